@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock
+
+.PHONY: demo test lint e2e lock
+
+demo: $(VENV)/.run  ## Watch probed notice and heal a broken server
+	@$(BIN)/probed demo
+
+test: lint  ## Linter, type checker and the tests that need no root
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict probed
+	$(BIN)/lint-imports
+
+e2e: $(VENV)/.dev  ## Real systemd, real model servers; needs root and micromamba
+	$(BIN)/pytest tests/e2e
+
+lock:  ## Pin every dependency anew; needs uv
+	uv pip compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 \
+		--upgrade --no-header --no-annotate --output-file requirements.lock
+
+$(VENV)/.run: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("probed needs Python 3.11 or later; set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.run
+	$(PIP) --editable '.[dev]'
+	@touch $@
