@@ -1,0 +1,333 @@
+"""The words that probed speaks, as frozen types.
+
+Fields named `at` or ending in `_until` are wall-clock seconds since the epoch and are for people.
+Decisions use the monotonic clock only. Durations are seconds, in names ending `_s`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any
+
+from probed.detect import Finding
+
+Json = dict[str, Any]
+
+
+class Verdict(StrEnum):
+    """Listed from best to worst."""
+
+    OK = auto()
+    DEGENERATE = auto()
+    HTTPERROR = auto()
+    UNREACHABLE = auto()
+
+
+class Cause(StrEnum):
+    EMPTY = auto()
+    CHAR_RUN = auto()
+    LOOP = auto()
+    SPECIAL_TOKENS = auto()
+    SALAD = auto()
+    NAN = auto()
+    WRONG_ANSWER = auto()
+
+    SERVER_ERROR = auto()
+    BAD_BODY = auto()
+    AUTH = auto()
+    NOT_FOUND = auto()
+    BAD_REQUEST = auto()
+    GRAMMAR = auto()
+    NOT_A_MODEL_SERVER = auto()
+    OVERLOADED = auto()
+    LOADING = auto()
+
+    REFUSED = auto()
+    RESET = auto()
+    CRASH_LOOP = auto()
+    TIMEOUT = auto()
+    STALLED = auto()
+    DNS = auto()
+    TLS = auto()
+
+    @property
+    def verdict(self) -> Verdict:
+        if self in _DEGENERATE:
+            return Verdict.DEGENERATE
+        return Verdict.UNREACHABLE if self in _UNREACHABLE else Verdict.HTTPERROR
+
+
+# The server took the request and said nothing more. Only signs of progress tell busy from hung.
+SILENCE = frozenset({Cause.TIMEOUT, Cause.STALLED})
+# The request or its route is wrong, which no restart can cure.
+MISTAKES = frozenset(
+    {
+        Cause.AUTH,
+        Cause.NOT_FOUND,
+        Cause.BAD_REQUEST,
+        Cause.GRAMMAR,
+        Cause.NOT_A_MODEL_SERVER,
+        Cause.DNS,
+        Cause.TLS,
+    }
+)
+_DEGENERATE = frozenset(
+    {
+        Cause.EMPTY,
+        Cause.CHAR_RUN,
+        Cause.LOOP,
+        Cause.SPECIAL_TOKENS,
+        Cause.SALAD,
+        Cause.NAN,
+        Cause.WRONG_ANSWER,
+    }
+)
+_UNREACHABLE = SILENCE | {Cause.REFUSED, Cause.RESET, Cause.CRASH_LOOP, Cause.DNS, Cause.TLS}
+
+
+class State(StrEnum):
+    STARTING = auto()
+    HEALTHY = auto()
+    SUSPECT = auto()
+    UNHEALTHY = auto()
+    RESTARTING = auto()
+    GAVE_UP = auto()
+    BUSY = auto()
+    ASLEEP = auto()
+    STOPPED = auto()
+    MISCONFIGURED = auto()
+
+    @property
+    def ok(self) -> bool:
+        """Whether nobody needs to look."""
+        return self not in {State.UNHEALTHY, State.RESTARTING, State.GAVE_UP, State.MISCONFIGURED}
+
+    @property
+    def takes_traffic(self) -> bool:
+        """`misconfigured` does, so that a mistake in probed's config drains no pool."""
+        return self is State.MISCONFIGURED or (
+            self.ok and self not in {State.STARTING, State.STOPPED}
+        )
+
+
+class Hold(StrEnum):
+    """Why an unhealthy target is not being restarted."""
+
+    COOLDOWN = auto()
+    BUDGET = auto()
+    TURN = auto()
+    PAUSED = auto()
+    DRY_RUN = auto()
+    NO_UNIT = auto()
+    DENIED = auto()
+    FLEET = auto()
+
+
+class Warn(StrEnum):
+    DRIFT = auto()
+    SLOW = auto()
+    CPU_FALLBACK = auto()
+    SAMPLING_LOOP = auto()
+    STARVED = auto()
+    SPIKE = auto()
+
+
+class Fault(Exception):
+    """A request that failed for a reason on the other side. Any other exception is probed's bug."""
+
+    def __init__(self, cause: Cause, detail: str) -> None:
+        super().__init__(detail)
+        self.cause = cause
+        self.detail = detail
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProbeResult:
+    """One model's verdict, with its evidence."""
+
+    at: float
+    model: str = ""
+    cause: Cause | None = None
+    detail: str = ""  # why, in plain words
+    text: str = ""
+    reasoning: str = ""
+    finish_reason: str | None = None
+    findings: tuple[Finding, ...] = ()
+    request: Json = field(default_factory=dict)  # the body as sent
+    first_token_s: float | None = None
+    total_s: float = 0.0
+    tokens_per_s: float | None = None
+    drift: float | None = None  # distance from the baseline's logprobs; may be infinite
+    warnings: Mapping[Warn, str] = field(default_factory=dict)  # each with its figures
+    advice: str = ""
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.cause.verdict if self.cause else Verdict.OK
+
+
+class Phase(StrEnum):
+    """What a unit is doing, as far as it matters to recovery."""
+
+    RUNNING = auto()  # active, or on its way up
+    STOPPING = auto()  # on its way down, or a stop or restart is queued
+    STOPPED = auto()  # on purpose, also where the stop left it `failed`
+    CRASHED = auto()  # failed by itself, or waiting for systemd's own restart
+    MISSING = auto()  # not found, masked or invalid
+    UNKNOWN = auto()  # the service manager cannot be asked
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UnitStatus:
+    phase: Phase
+    invocation: str = ""  # changes with every start; empty where unknown
+    started: float | None = None  # on the monotonic clock
+    auto_restarts: int = 0  # systemd's NRestarts
+    on_demand: bool = False  # a connection to its port would start it
+    detail: str = ""  # for MISSING and UNKNOWN: what is wrong and what to do
+
+
+class Method(StrEnum):
+    RESTART = auto()
+    UNLOAD = auto()
+
+
+class Outcome(StrEnum):
+    """How an attempt at recovery ended."""
+
+    PENDING = auto()
+    CURED = auto()
+    NOT_CURED = auto()
+    ASLEEP = auto()  # the model is no longer loaded, so nothing could confirm the cure
+    FAILED = auto()  # the job, command or unload failed
+    STOPPED = auto()  # the operator stopped the unit meanwhile
+    DENIED = auto()  # nothing was touched, so it costs no budget
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    """A line of the restart ledger."""
+
+    id: str
+    unit: str  # the key of the unit, such as `system:llama.service`
+    target: str
+    model: str
+    method: Method
+    began: float  # on this boot's monotonic clock; negative for an earlier boot
+    invocation: str = ""  # the one that failed
+    successor: str = ""  # the one that the attempt started
+    outcome: Outcome = Outcome.PENDING
+    settled: bool = False  # an `ok` or `probed resume` has since ended its run of attempts
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Incident:
+    """An attempt at recovery, with the evidence that it would have destroyed."""
+
+    id: str  # the attempt's
+    at: float
+    target: str
+    unit: str
+    model: str
+    server: str
+    server_version: str
+    method: Method
+    cause: Cause | None
+    reason: str
+    outcome: Outcome = Outcome.PENDING
+    outcome_detail: str = ""
+    recover_s: float | None = None
+    # Keys, each where it could be had: `probes` (a list, oldest first, of ProbeResult's fields and
+    # `verdict`), `baseline`, `signals`, `unit` (objects), `journal` (lines), `gpu` (text).
+    evidence: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """One probe in a target's history."""
+
+    at: float
+    state: State
+    cause: Cause | None
+    first_token_s: float | None
+    tokens_per_s: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """What an application says about one real reply."""
+
+    text: str | None = None
+    error: str | None = None
+    finish_reason: str | None = None
+    model: str | None = None
+    params: Json = field(default_factory=dict)
+    profile: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Traffic:
+    """Reports about real traffic."""
+
+    ok: int = 0  # this and `causes` count from probed's start
+    causes: Mapping[Cause, int] = field(default_factory=dict)  # of `unavailable` replies
+    window: int = 0  # the latest reports, kept across restarts
+    window_degenerate: int = 0
+
+
+LATENCY_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, float("inf"))
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    counts: tuple[int, ...] = (0,) * len(LATENCY_BUCKETS_S)  # per bucket, not cumulative
+    sum_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tally:
+    """A target's counters, from probed's start."""
+
+    probes: Mapping[Cause | None, int] = field(default_factory=dict)
+    attempts: Mapping[Method, int] = field(default_factory=dict)
+    holds: Mapping[Hold, int] = field(default_factory=dict)  # times that each began
+    first_token: Histogram = Histogram()
+    total: Histogram = Histogram()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TargetStatus:
+    name: str
+    state: State
+    reason: str = ""  # the state and any hold, in plain words
+    hold: Hold | None = None
+    hold_until: float | None = None
+    warnings: Mapping[Warn, str] = field(default_factory=dict)
+    paused_until: float | None = None
+    turns: int = 0  # open leases
+    unit: str | None = None
+    model: str | None = None
+    models: Mapping[str, ProbeResult | None] = field(default_factory=dict)  # None: not yet probed
+    server: str | None = None
+    server_version: str | None = None
+    restarts: int = 0  # within restart_window
+    last_probe: ProbeResult | None = None  # the worst of `models`, else the latest
+    last_probe_age_s: float | None = None
+    baseline_first_token_s: float | None = None
+    baseline_tokens_per_s: float | None = None
+    traffic: Traffic = Traffic()
+    tally: Tally = Tally()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    """Everything that the routes, the metrics and the page show."""
+
+    at: float
+    targets: Mapping[str, TargetStatus]
+    dry_run: bool = False
+    problems: tuple[str, ...] = ()  # probed's own, such as a full disk or a refused reload
+
+    @property
+    def ok(self) -> bool:
+        return all(target.state.ok for target in self.targets.values())

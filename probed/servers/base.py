@@ -1,0 +1,127 @@
+"""The one interface behind which every kind of model server stands."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import ClassVar
+
+from probed.detect import Token
+from probed.model import Fault, Json
+
+MODELS_MAX = 32  # loaded at once on one server
+
+
+class Residence(StrEnum):
+    READY = auto()
+    LOADING = auto()
+    ASLEEP = auto()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Model:
+    """A model that the server holds, or that the config names."""
+
+    name: str
+    residence: Residence = Residence.READY
+    digest: str = ""  # changes when the weights behind the name do
+    embedding: bool = False  # it cannot chat
+    context_length: int | None = None
+    vram_share: float | None = None
+    upstream: str | None = None  # where a proxy runs it
+    expires: bool = False  # it has an idle timer, which a probe would reset
+    idle_s: float | None = None  # that timer's length, where known
+    use_mark: str | None = None  # changes whenever a request to it ends
+    in_use: bool = False  # a request is known to be in flight
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Survey:
+    """What a server holds now. With `model: NAME`, that model alone, asleep if not loaded."""
+
+    models: tuple[Model, ...]
+    version: str = ""
+    others: int = 0  # models that are loaded or loading but not listed, because of `model: NAME`
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ask:
+    """A request in no server's dialect."""
+
+    prompt: str
+    max_tokens: int
+    temperature: float = 0.0
+    logprobs: bool = True  # with the top five
+    thinking_off: bool = True
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    block_ngrams: bool = False
+    schema: Json | None = None
+    extra_body: Json = field(default_factory=dict)
+    may_load: bool = False  # only to confirm a cure
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reply:
+    """All that arrived, also when the request failed: the text is judged before the framing."""
+
+    request: Json
+    total_s: float
+    fault: Fault | None = None
+    text: str = ""
+    reasoning: str = ""
+    finish_reason: str | None = None
+    tokens: tuple[Token, ...] = ()  # empty where the server gives no logprobs
+    vector: tuple[float, ...] = ()  # of an embedding; a null is NaN
+    first_token_s: float | None = None
+    tokens_per_s: float | None = None  # the server's own figure, else measured
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    load_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """The engine's own counters. A rise in any of them is work done."""
+
+    counters: Mapping[str, float]
+    running: int
+    waiting: int = 0
+
+
+class Server(ABC):
+    kind: ClassVar[str]
+    # A probe replaces the user's cached prompt, so it should wait for a lull.
+    evicts_cache: ClassVar[bool] = False
+
+    @property
+    def on_demand(self) -> bool:
+        """Whether a request loads the model that it names."""
+        return False
+
+    @property
+    def can_unload(self) -> bool:
+        return False
+
+    @abstractmethod
+    async def survey(self, timeout_s: float) -> Survey:
+        """Look without loading, waking or resetting a timer. Raises Fault."""
+
+    @abstractmethod
+    async def chat(
+        self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
+    ) -> Reply:
+        """One streamed request, bounded in time and bytes. A failure is the reply's `fault`."""
+
+    @abstractmethod
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+        """Embed `ask.prompt`, within the same bounds."""
+
+    async def progress(self, model: Model, timeout_s: float) -> Progress | None:
+        """None where there are no counters or they do not answer. May reset an idle timer."""
+        return None
+
+    async def unload(self, model: Model, timeout_s: float) -> None:
+        """Unload the model and wait until it is gone. Raises Fault."""
+        raise NotImplementedError(f"{self.kind} cannot unload a model")
