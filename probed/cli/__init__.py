@@ -1,0 +1,61 @@
+"""The `probed` command. Each subcommand is imported only when it runs, to keep start-up short."""
+
+import sys
+from importlib import import_module
+
+import click
+
+from probed import __version__
+from probed.cli.errors import USAGE_ERROR
+
+_MODULES = {
+    "run": "run",
+    "check": "check",
+    "validate": "validate",
+    "demo": "demo",
+    "init": "init",
+    "install": "install",
+    "uninstall": "install",
+    "doctor": "doctor",
+    "status": "status",
+    "incidents": "incidents",
+    "pause": "actions",
+    "resume": "actions",
+    "turn": "turn",
+    "rebaseline": "actions",
+    "scan": "scan",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(
+            import_module(f"probed.cli.{_MODULES[cmd_name]}"), cmd_name
+        )
+        return command
+
+
+@click.group(
+    cls=_LazyGroup,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog='Shell completion: eval "$(_PROBED_COMPLETE=bash_source probed)", or zsh_source.',
+)
+@click.version_option(__version__, prog_name="probed")
+def cli() -> None:
+    """Ask model servers to say hello, and restart those that hang or emit garbage."""
+
+
+def main() -> None:
+    try:
+        sys.exit(cli.main(prog_name="probed", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        # click's own code for a usage error is 2, which here means that a probe failed.
+        sys.exit(USAGE_ERROR if isinstance(error, click.UsageError) else error.exit_code)
+    except click.Abort:
+        sys.exit(130)
