@@ -1,0 +1,59 @@
+"""How a config is refused: every mistake at once, each with its line, its key and its fix."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from probed.text import printable, quote
+
+MISTAKES_SHOWN_MAX = 100
+
+_SECRET = r"\b(?:sk-|hf_|gsk_|xox.-)|://|(?i:bearer )|(?=[A-Za-z]{0,64}\d)[A-Za-z\d]{14}"
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Mistake:
+    line: int  # 0 for the file as a whole
+    key: str  # such as `targets.chat.timeout`; empty where there is none
+    message: str
+
+    def __str__(self) -> str:
+        parts = (f"line {self.line}" if self.line else "", self.key, self.message)
+        return printable(": ".join(filter(None, parts)))
+
+
+class ConfigError(ValueError):
+    """`str()` gives the whole report."""
+
+    def __init__(self, path: Path, problems: Iterable[Mistake]) -> None:
+        self.problems = tuple(sorted(problems))
+        count = len(self.problems)
+        lines = [f"{printable(str(path))} has {count} problem{'' if count == 1 else 's'}:"]
+        lines += map(str, self.problems[:MISTAKES_SHOWN_MAX])
+        if count > MISTAKES_SHOWN_MAX:
+            lines.append(f"and {count - MISTAKES_SHOWN_MAX} more")
+        super().__init__("\n  ".join(lines))
+
+
+def may_be_secret(text: str) -> bool:
+    """Whether this looks like a key, or is a URL, which may hold one."""
+    return re.search(_SECRET, text[:256]) is not None
+
+
+def shown(value: object) -> str:
+    """A wrong value as a message may name it. Keys get pasted into the oddest places."""
+    if isinstance(value, dict):
+        return "a section"
+    if isinstance(value, list):
+        return "a list"
+    if value is None:
+        return "an empty value"
+    return "the value" if may_be_secret(str(value)) else quote(str(value), 60)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    from difflib import get_close_matches  # only a bad config pays for it
+
+    close = get_close_matches(word[:64].lower().replace("-", "_"), list(known), n=1, cutoff=0.7)
+    return f'did you mean "{close[0]}"?' if close else None

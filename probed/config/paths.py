@@ -1,0 +1,29 @@
+"""Where the config and the state live when nobody says."""
+
+import os
+from pathlib import Path
+
+SYSTEM_CONFIG = Path("/etc/probed/config.yaml")
+
+
+def find_config(explicit: Path | None) -> Path | None:
+    """A file that was asked for is returned even if missing, so that loading it says so."""
+    if explicit is not None:
+        return explicit
+    if named := os.environ.get("PROBED_CONFIG"):
+        return Path(named)
+    usual = (_xdg("XDG_CONFIG_HOME", ".config") / "probed/config.yaml", SYSTEM_CONFIG)
+    # Path.exists raises where a sandbox hides the home folder.
+    return next(filter(os.path.exists, usual), None)
+
+
+def default_state_dir() -> Path:
+    if given := os.environ.get("STATE_DIRECTORY"):
+        return Path(given.split(":")[0])
+    return _xdg("XDG_STATE_HOME", ".local/state") / "probed"
+
+
+def _xdg(variable: str, fallback: str) -> Path:
+    given = Path(os.environ.get(variable, ""))
+    # Path.home raises for a user with no passwd entry, as in many containers.
+    return given if given.is_absolute() else Path(os.path.expanduser("~"), fallback)  # noqa: PTH111
