@@ -1,0 +1,110 @@
+"""Who may read and write.
+
+What counts is the address that probed listens on, not the peer's: behind a local proxy every peer
+looks local.
+"""
+
+import hmac
+import ipaddress
+import logging
+import os
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+
+from probed.text import keep_secret, quote
+from probed.web.errors import Rejected
+
+log = logging.getLogger(__name__)
+
+TOKEN_FILE = "token"
+_TOKEN = re.compile(rb"[!-~]{16,512}")
+_HOST = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")
+_SEND_IT = 'send "Authorization: Bearer TOKEN" with the file "token" in probed\'s state folder'
+
+
+class Need(Enum):
+    READ = auto()
+    WRITE = auto()  # turns and reports, from applications
+    OPERATE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    token: str
+    host: str  # as `listen` spells it
+    loopback: bool
+
+    def admit(self, need: Need, headers: Mapping[str, str]) -> bool:
+        """Raise Rejected, or say whether the caller may see model text."""
+        # Browsers add these to every write, and a page can neither forge nor remove them.
+        if need is not Need.READ and ("Origin" in headers or "Sec-Fetch-Site" in headers):
+            raise Rejected(403, "a web page may not write to probed")
+        authorization = headers.get("Authorization")
+        if authorization and self._is_token(authorization):
+            return True
+        host = headers.get("Host")
+        if self.loopback and host and not self._cannot_be_rebound(host):
+            raise Rejected(403, f"Host {quote(host)} is not local; use localhost or 127.0.0.1")
+        if need is Need.OPERATE or (need is Need.WRITE and not self.loopback):
+            problem = "the token is wrong" if authorization else "this needs the token"
+            raise Rejected(401, f"{problem}: {_SEND_IT}")
+        return self.loopback
+
+    def _is_token(self, authorization: str) -> bool:
+        scheme, _, given = authorization.partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(
+            given.strip().encode(errors="replace"), self.token.encode()
+        )
+
+    def _cannot_be_rebound(self, host: str) -> bool:
+        """A stranger's DNS can point any other name at this machine."""
+        found = _HOST.fullmatch(host)
+        if not found:
+            return False
+        name = (found["v6"] or found["name"]).lower().removesuffix(".")
+        if name in ("localhost", self.host.lower()) or name.endswith(".localhost"):
+            return True
+        try:
+            ipaddress.ip_address(name)
+        except ValueError:
+            return False
+        return True
+
+
+def load_token(state_dir: Path) -> str:
+    """The operator's token, made on first use. If the disk refuses, it lives in memory only."""
+    path = state_dir / TOKEN_FILE
+    if kept := _read_token(path):
+        return keep_secret(kept)
+    token = keep_secret(secrets.token_urlsafe(32))
+    try:
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(token + "\n")
+    except OSError as error:
+        log.error(
+            "cannot write %s (%s): pause, resume and rebaseline will be refused until probed is "
+            "restarted with a writable state folder",
+            path,
+            error.strerror,
+        )
+    return token
+
+
+def _read_token(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            kept = file.read(1024).strip()
+            mode = os.fstat(file.fileno()).st_mode
+    except OSError:
+        return None
+    # A group may be given the token on purpose. One that everybody could read is spent.
+    if mode & 0o006 or not _TOKEN.fullmatch(kept):
+        log.warning("%s is open to every user or holds no usable token; replacing it", path)
+        return None
+    return kept.decode()

@@ -1,0 +1,49 @@
+"""What the routes need from the daemon."""
+
+from typing import Protocol
+
+from probed.model import Cause, Incident, Report, Sample, Snapshot, TargetStatus
+
+
+class UnknownTarget(LookupError):
+    """Raised by any method that is given a name which the config does not have."""
+
+
+class Refused(Exception):
+    """A bound has been reached. The message says which."""
+
+
+class Backend(Protocol):
+    def alive(self) -> bool:
+        """Whether probes are being made on time."""
+
+    async def snapshot(self) -> Snapshot: ...
+
+    def target(self, name: str) -> TargetStatus: ...
+
+    async def history(self, name: str, since: float) -> list[Sample]:
+        """Oldest first; `since` is on the wall clock."""
+
+    async def incidents(self, target: str | None, limit: int) -> list[Incident]:
+        """Newest first."""
+
+    async def incident(self, id: str) -> Incident | None:
+        """By its id, or the start of it."""
+
+    def begin_turn(self, name: str, ttl_s: float) -> str: ...
+
+    def renew_turn(self, name: str, id: str, ttl_s: float) -> bool:
+        """False once the turn has ended or expired."""
+
+    def end_turn(self, name: str, id: str) -> bool: ...
+
+    def report(self, name: str, report: Report) -> Cause | None:
+        """Why the reply is unusable, or None."""
+
+    async def pause(self, name: str, for_s: float) -> None: ...
+
+    async def resume(self, name: str) -> None: ...
+
+    def probe(self, name: str) -> None: ...
+
+    async def rebaseline(self, name: str) -> None: ...

@@ -1,0 +1,110 @@
+"""What callers send: read within bounds, then checked."""
+
+import asyncio
+import json
+import math
+from typing import Any
+
+from aiohttp import web
+
+from probed.config import parse_duration
+from probed.model import Json, Report
+from probed.text import duration, quote
+from probed.web.errors import Rejected
+
+BODY_MAX_BYTES = 1 << 20
+BODY_TIMEOUT_S = 10.0
+DEPTH_MAX = 32
+
+_TOO_LARGE = f"the body is too large: at most {BODY_MAX_BYTES} bytes"
+_TOO_DEEP = f"the JSON is nested too deeply: at most {DEPTH_MAX} levels"
+
+
+async def read_json(request: web.Request) -> Json:
+    """The body, whatever its Content-Type says, since `curl -d` calls JSON a form."""
+    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        raise Rejected(415, "the body is compressed: send it without Content-Encoding")
+    if (request.content_length or 0) > BODY_MAX_BYTES:
+        raise Rejected(413, _TOO_LARGE)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            while chunk := await request.content.readany():
+                body += chunk
+                if len(body) > BODY_MAX_BYTES:
+                    raise Rejected(413, _TOO_LARGE)
+    except TimeoutError:
+        raise Rejected(408, f"the body did not arrive within {duration(BODY_TIMEOUT_S)}") from None
+    except (web.RequestPayloadError, ConnectionError):
+        raise Rejected(400, "the body is cut short or badly framed") from None
+    return parse_json(bytes(body))
+
+
+def parse_json(body: bytes) -> Json:
+    if not body.strip():
+        return {}
+    try:
+        document = _decoder.decode(body.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise Rejected(400, f"the body is not valid UTF-8, at byte {error.start}") from None
+    except RecursionError:
+        raise Rejected(400, _TOO_DEEP) from None
+    except ValueError as error:
+        raise Rejected(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise Rejected(400, "the body must be a JSON object")
+    level: list[Any] = [document]
+    for _ in range(DEPTH_MAX):
+        values = (v for part in level for v in (part.values() if type(part) is dict else part))
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return document
+    raise Rejected(400, _TOO_DEEP)
+
+
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise ValueError(f"{quote(literal, 20)} is not a finite number")
+    return number
+
+
+_decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
+def report(body: Json) -> Report:
+    """Other keys are ignored, so that a newer client can talk to this probed."""
+    strings = {key: body.get(key) for key in ("text", "error", "finish_reason", "model", "profile")}
+    for key, value in strings.items():
+        if value is not None and not isinstance(value, str):
+            raise Rejected(400, f'"{key}" must be a string')
+    if strings["text"] is None and not strings["error"]:
+        raise Rejected(400, 'a report needs "text" or "error"')
+    if strings["profile"] not in (None, "prose", "code"):
+        raise Rejected(400, '"profile" must be "prose" or "code"')
+    params = body.get("params")
+    if params is not None and not isinstance(params, dict):
+        raise Rejected(400, '"params" must be an object')
+    return Report(**strings, params=params or {})
+
+
+def only_duration(body: Json, key: str, *, default_s: float, max_s: float) -> float:
+    """The one key of a body. A misspelt key must not quietly mean the default."""
+    if unknown := next((other for other in body if other != key), None):
+        raise Rejected(400, f'unknown key {quote(unknown)}; the only key is "{key}"')
+    return seconds(key, body.get(key), default_s=default_s, max_s=max_s)
+
+
+def seconds(key: str, value: object, *, default_s: float, max_s: float) -> float:
+    if value is None:
+        return default_s
+    try:
+        # The longest sensible spelling is short, and the message must not echo a megabyte.
+        if type(value) in (str, int, float) and len(spelled := str(value)) <= 40:
+            parsed = parse_duration(value if isinstance(value, float) else spelled)
+            if 0 < parsed <= max_s:
+                return parsed
+    except ValueError:
+        pass
+    raise Rejected(
+        400,
+        f'"{key}" must be seconds or a duration such as "5m", above 0 and at most {duration(max_s)}',
+    )

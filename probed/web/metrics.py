@@ -1,0 +1,153 @@
+"""`/metrics`. A label is a target's name or one of probed's own words, never a server's."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from probed import __version__
+from probed.model import LATENCY_BUCKETS_S, Histogram, Method, Snapshot, State, TargetStatus, Warn
+
+SAMPLES_PER_PIECE = 100
+
+Series = Iterable[tuple[str, dict[str, str], float]]  # the name's suffix, labels, value
+_BOUNDS = [floatToGoString(bound) for bound in LATENCY_BUCKETS_S]  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    name: str
+    kind: str
+    help: str
+    series: Callable[[TargetStatus], Series]
+
+
+def _gauge(name: str, help: str, value: Callable[[TargetStatus], float | None]) -> Family:
+    return Family(name, "gauge", help, lambda t: [] if (v := value(t)) is None else [("", {}, v)])
+
+
+def _histogram(histogram: Histogram) -> Series:
+    for bound, count in zip(_BOUNDS, accumulate(histogram.counts), strict=True):
+        yield "_bucket", {"le": bound}, count
+    yield "_count", {}, sum(histogram.counts)
+    yield "_sum", {}, histogram.sum_s
+
+
+def _probes(target: TargetStatus) -> Series:
+    for cause, count in {None: 0, **target.tally.probes}.items():
+        yield "_total", {"verdict": cause.verdict if cause else "ok", "cause": cause or ""}, count
+
+
+def _reports(target: TargetStatus) -> Series:
+    yield "_total", {"outcome": "ok", "cause": ""}, target.traffic.ok
+    for cause, count in target.traffic.causes.items():
+        yield "_total", {"outcome": "unavailable", "cause": cause}, count
+
+
+def _restarts(target: TargetStatus) -> Series:
+    # From zero, or increase() would miss the first.
+    return [("_total", {"method": way}, target.tally.attempts.get(way, 0)) for way in Method]
+
+
+FAMILIES = (
+    Family("probes", "counter", "Probes by verdict and cause.", _probes),
+    Family(
+        "state",
+        "gauge",
+        "1 for the target's state, 0 for the others.",
+        lambda t: [("", {"state": state}, state is t.state) for state in State],
+    ),
+    _gauge("takes_traffic", "1 while /health/NAME answers 200.", lambda t: t.state.takes_traffic),
+    Family(
+        "first_token_seconds",
+        "histogram",
+        "Time from a probe's request to its first token.",
+        lambda t: _histogram(t.tally.first_token),
+    ),
+    Family(
+        "probe_duration_seconds",
+        "histogram",
+        "Time from a probe's request to its end.",
+        lambda t: _histogram(t.tally.total),
+    ),
+    _gauge(
+        "tokens_per_second",
+        "Speed of the last probe's reply.",
+        lambda t: t.last_probe.tokens_per_s if t.last_probe else None,
+    ),
+    _gauge("baseline_tokens_per_second", "The usual speed.", lambda t: t.baseline_tokens_per_s),
+    _gauge(
+        "baseline_first_token_seconds",
+        "The usual time to the first token.",
+        lambda t: t.baseline_first_token_s,
+    ),
+    _gauge(
+        "drift_distance",
+        "Distance of the last probe's logprobs from the baseline.",
+        lambda t: t.last_probe.drift if t.last_probe else None,
+    ),
+    _gauge("last_probe_age_seconds", "Time since the last verdict.", lambda t: t.last_probe_age_s),
+    Family("restarts", "counter", "Attempts at recovery.", _restarts),
+    _gauge("recent_restarts", "Restarts within restart_window.", lambda t: t.restarts),
+    Family(
+        "holds",
+        "counter",
+        "Times that a restart was held back.",
+        lambda t: [("_total", {"hold": hold}, count) for hold, count in t.tally.holds.items()],
+    ),
+    Family(
+        "hold",
+        "gauge",
+        "1 while a restart is held back for this reason.",
+        lambda t: [("", {"hold": t.hold}, 1)] if t.hold else [],
+    ),
+    Family(
+        "warning",
+        "gauge",
+        "1 while this warning stands.",
+        lambda t: [("", {"warning": warning}, 1) for warning in Warn if warning in t.warnings],
+    ),
+    _gauge("paused", "1 while restarts are paused.", lambda t: t.paused_until is not None),
+    _gauge("turns", "Open turns.", lambda t: t.turns),
+    Family("reports", "counter", "Reports of real replies by outcome and cause.", _reports),
+)
+
+
+def render(snapshot: Snapshot) -> Iterator[bytes]:
+    """In small pieces, so that the caller can pause and few samples exist at once."""
+    yield generate_latest(PROCESS_COLLECTOR)
+    for name, help, labels, value in (
+        ("build_info", "probed's version.", {"version": __version__}, 1),
+        ("dry_run", "1 while probed restarts nothing.", {}, snapshot.dry_run),
+        ("problems", "probed's own problems, such as a full disk.", {}, len(snapshot.problems)),
+    ):
+        metric = Metric(f"probed_{name}", help, "gauge")
+        metric.add_sample(metric.name, labels, value)
+        yield generate_latest(_Only(metric))
+    for family in FAMILIES:
+        yield from _pieces(family, snapshot.targets.values())
+
+
+def _pieces(family: Family, targets: Iterable[TargetStatus]) -> Iterator[bytes]:
+    metric = Metric(f"probed_{family.name}", family.help, family.kind)
+    # HELP and TYPE may stand only once, and the library repeats them in each piece.
+    header = generate_latest(_Only(metric))
+    yield header
+    for target in targets:
+        for suffix, labels, value in family.series(target):
+            metric.add_sample(metric.name + suffix, {"target": target.name, **labels}, value)
+        if len(metric.samples) >= SAMPLES_PER_PIECE:
+            yield generate_latest(_Only(metric)).removeprefix(header)
+            metric.samples.clear()
+    yield generate_latest(_Only(metric)).removeprefix(header)
+
+
+@dataclass(frozen=True)
+class _Only(Collector):
+    metric: Metric
+
+    def collect(self) -> Iterable[Metric]:
+        return [self.metric]

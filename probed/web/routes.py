@@ -1,0 +1,200 @@
+"""The routes. Each takes the request, and whether its caller may see model text."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import cache, partial
+from importlib.resources import files
+
+from aiohttp import web
+
+from probed.model import Incident, Json, Snapshot
+from probed.text import quote
+from probed.web import bodies, views
+from probed.web.access import Need
+from probed.web.answers import JSON, Rendering, encode, gather, json_answer, send
+from probed.web.backend import Backend
+from probed.web.errors import Rejected
+from probed.web.timeline import timeline
+
+Route = Callable[[web.Request, bool], Awaitable[web.StreamResponse]]
+
+TURN_DEFAULT_S, TURN_MAX_S = 60.0, 3600.0
+PAUSE_DEFAULT_S, PAUSE_MAX_S = 3600.0, 365 * 86400.0
+SPAN_DEFAULT_S, SPAN_MAX_S = 3600.0, 30 * 86400.0
+INCIDENTS_DEFAULT, INCIDENTS_MAX = 100, 1000
+
+_METRICS = "text/plain; version=0.0.4; charset=utf-8"
+_PAGE_FILES = {
+    "index.html": "text/html",
+    "page.css": "text/css",
+    "icon.svg": "image/svg+xml",
+    **dict.fromkeys(("page.js", "target.js", "charts.js", "incidents.js"), "text/javascript"),
+    **dict.fromkeys(("api.js", "dom.js", "words.js"), "text/javascript"),
+}
+
+
+class Routes:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._metrics = Rendering(backend.snapshot, _render_metrics)
+        self._status = {
+            trusted: Rendering(backend.snapshot, partial(_render_status, trusted=trusted))
+            for trusted in (False, True)
+        }
+        self._reading_store = asyncio.Lock()  # one large read in memory at a time
+
+    def table(self) -> list[tuple[str, str, Need, Route]]:
+        return [
+            ("GET", "/", Need.READ, self.page),
+            ("GET", "/static/{file}", Need.READ, self.page),
+            ("GET", "/status", Need.READ, self.status),
+            ("GET", "/status/{name}", Need.READ, self.target_status),
+            ("GET", "/health", Need.READ, self.health),
+            ("GET", "/health/{name}", Need.READ, self.target_health),
+            # HAProxy's checks use OPTIONS unless told otherwise.
+            ("OPTIONS", "/health", Need.READ, self.health),
+            ("OPTIONS", "/health/{name}", Need.READ, self.target_health),
+            ("GET", "/metrics", Need.READ, self.metrics),
+            ("GET", "/history/{name}", Need.READ, self.history),
+            ("GET", "/incidents", Need.READ, self.incidents),
+            ("GET", "/incidents/{id}", Need.READ, self.incident),
+            ("POST", "/targets/{name}/turns", Need.WRITE, self.begin_turn),
+            ("PUT", "/targets/{name}/turns/{id}", Need.WRITE, self.renew_turn),
+            ("DELETE", "/targets/{name}/turns/{id}", Need.WRITE, self.end_turn),
+            ("POST", "/targets/{name}/replies", Need.WRITE, self.report),
+            ("POST", "/targets/{name}/pause", Need.OPERATE, self.pause),
+            ("POST", "/targets/{name}/resume", Need.OPERATE, self.resume),
+            ("POST", "/targets/{name}/probe", Need.OPERATE, self.probe),
+            ("POST", "/targets/{name}/rebaseline", Need.OPERATE, self.rebaseline),
+        ]
+
+    async def page(self, request: web.Request, trusted: bool) -> web.Response:
+        name = request.match_info.get("file", "index.html")
+        if name not in _PAGE_FILES:
+            raise web.HTTPNotFound
+        return web.Response(body=_page_file(name), content_type=_PAGE_FILES[name], charset="utf-8")
+
+    async def status(self, request: web.Request, trusted: bool) -> web.StreamResponse:
+        return await send(request, await self._status[trusted].blocks(), JSON)
+
+    async def target_status(self, request: web.Request, trusted: bool) -> web.Response:
+        return json_answer(views.target(self._backend.target(_name(request)), trusted))
+
+    async def health(self, request: web.Request, trusted: bool) -> web.Response:
+        alive = self._backend.alive()
+        return json_answer({"ok": alive}, 200 if alive else 503)
+
+    async def target_health(self, request: web.Request, trusted: bool) -> web.Response:
+        state = self._backend.target(_name(request)).state
+        ok = state.takes_traffic
+        return json_answer({"ok": ok, "state": state}, 200 if ok else 503)
+
+    async def metrics(self, request: web.Request, trusted: bool) -> web.StreamResponse:
+        return await send(request, await self._metrics.blocks(), _METRICS)
+
+    async def history(self, request: web.Request, trusted: bool) -> web.Response:
+        span = request.query.get("span")
+        span_s = max(1, bodies.seconds("span", span, default_s=SPAN_DEFAULT_S, max_s=SPAN_MAX_S))
+        async with self._reading_store:
+            now = time.time()
+            samples = await self._backend.history(_name(request), now - span_s)
+            return json_answer(await asyncio.to_thread(timeline, samples, now - span_s, now))
+
+    async def incidents(self, request: web.Request, trusted: bool) -> web.StreamResponse:
+        limit = request.query.get("limit", str(INCIDENTS_DEFAULT))
+        if not (len(limit) < 10 and limit.isdecimal() and 1 <= int(limit) <= INCIDENTS_MAX):
+            raise Rejected(400, f'"limit" must be a whole number from 1 to {INCIDENTS_MAX}')
+        evidence = request.query.get("evidence") not in ("0", "false")
+        async with self._reading_store:
+            records = await self._backend.incidents(request.query.get("target"), int(limit))
+            blocks = await gather(_render_incidents(records, trusted, evidence))
+        return await send(request, blocks, JSON)
+
+    async def incident(self, request: web.Request, trusted: bool) -> web.Response:
+        id = request.match_info["id"]
+        record = await self._backend.incident(id) if id.isprintable() else None
+        if record is None:
+            raise Rejected(404, f"no single incident has an id that starts with {quote(id)}")
+        return json_answer(views.incident(record, trusted))
+
+    async def begin_turn(self, request: web.Request, trusted: bool) -> web.Response:
+        ttl_s = _ttl_s(await bodies.read_json(request))
+        return json_answer({"id": self._backend.begin_turn(_name(request), ttl_s), "ttl_s": ttl_s})
+
+    async def renew_turn(self, request: web.Request, trusted: bool) -> web.Response:
+        id, ttl_s = request.match_info["id"], _ttl_s(await bodies.read_json(request))
+        if not self._backend.renew_turn(_name(request), id, ttl_s):
+            raise _no_such_turn(id)
+        return json_answer({"id": id, "ttl_s": ttl_s})
+
+    async def end_turn(self, request: web.Request, trusted: bool) -> web.Response:
+        id = request.match_info["id"]
+        if not self._backend.end_turn(_name(request), id):
+            raise _no_such_turn(id)
+        return json_answer({"id": id})
+
+    async def report(self, request: web.Request, trusted: bool) -> web.Response:
+        cause = self._backend.report(_name(request), bodies.report(await bodies.read_json(request)))
+        return json_answer({"outcome": "unavailable" if cause else "ok", "cause": cause})
+
+    async def pause(self, request: web.Request, trusted: bool) -> web.Response:
+        body = await bodies.read_json(request)
+        for_s = bodies.only_duration(body, "for", default_s=PAUSE_DEFAULT_S, max_s=PAUSE_MAX_S)
+        await self._backend.pause(_name(request), for_s)
+        return await self._changed(request)
+
+    async def resume(self, request: web.Request, trusted: bool) -> web.Response:
+        await self._backend.resume(_name(request))
+        return await self._changed(request)
+
+    async def probe(self, request: web.Request, trusted: bool) -> web.Response:
+        self._backend.probe(_name(request))
+        return await self._changed(request)
+
+    async def rebaseline(self, request: web.Request, trusted: bool) -> web.Response:
+        await self._backend.rebaseline(_name(request))
+        return await self._changed(request)
+
+    async def _changed(self, request: web.Request) -> web.Response:
+        """The operator sees the effect of an action, in its answer and in the next `/status`."""
+        for rendering in self._status.values():
+            rendering.expire()
+        return await self.target_status(request, trusted=True)
+
+
+def _name(request: web.Request) -> str:
+    return request.match_info["name"]
+
+
+def _ttl_s(body: Json) -> float:
+    return bodies.only_duration(body, "ttl", default_s=TURN_DEFAULT_S, max_s=TURN_MAX_S)
+
+
+def _no_such_turn(id: str) -> Rejected:
+    return Rejected(404, f"turn {quote(id)} has ended or expired")
+
+
+@cache
+def _page_file(name: str) -> bytes:
+    return files("probed.web").joinpath("static", name).read_bytes()
+
+
+def _render_status(snapshot: Snapshot, trusted: bool) -> Iterator[bytes]:
+    yield encode(views.overview(snapshot, trusted)).removesuffix(b"}") + b',"targets":{'
+    for index, (name, status) in enumerate(snapshot.targets.items()):
+        yield b"," * bool(index) + encode(name) + b":" + encode(views.target(status, trusted))
+    yield b"}}\n"
+
+
+def _render_incidents(records: list[Incident], trusted: bool, evidence: bool) -> Iterator[bytes]:
+    yield b'{"schema":%d,"incidents":[' % views.SCHEMA
+    for index, record in enumerate(records):
+        yield b"," * bool(index) + encode(views.incident(record, trusted, evidence=evidence))
+    yield b"]}\n"
+
+
+def _render_metrics(snapshot: Snapshot) -> Iterable[bytes]:
+    from probed.web import metrics  # a daemon that nobody scrapes never loads prometheus_client
+
+    return metrics.render(snapshot)

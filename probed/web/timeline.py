@@ -1,0 +1,86 @@
+"""A target's history, cut into equal slots for the page."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median
+
+from probed.model import Json, Sample, State
+from probed.text import rfc3339
+from probed.web.views import SCHEMA, number
+
+SLOTS = 90
+REACH_MIN_S = 60.0
+_UNRATED = {State.ASLEEP, State.STOPPED, State.MISCONFIGURED}  # neither up nor down
+
+
+@dataclass(slots=True)
+class _Slot:
+    worst: Sample | None = None
+    probes: list[Sample] = field(default_factory=list)
+
+
+def timeline(samples: Sequence[Sample], start: float, end: float) -> Json:
+    """Each probe speaks for the time until the next.
+
+    Counting probes instead would overstate outages, since failures are probed more often.
+    """
+    samples = sorted((s for s in samples if start <= s.at <= end), key=lambda sample: sample.at)
+    slot_s = (end - start) / SLOTS
+    slots = [_Slot() for _ in range(SLOTS)]
+    reach_s = _reach_s(samples)
+    up_s = rated_s = 0.0
+    for sample, following in zip(samples, [*(s.at for s in samples[1:]), end], strict=False):
+        until = min(following, sample.at + reach_s)
+        first = min(int((sample.at - start) / slot_s), SLOTS - 1)
+        slots[first].probes.append(sample)
+        for slot in slots[first : int((until - start) / slot_s) + 1]:
+            if slot.worst is None or _badness(sample) >= _badness(slot.worst):
+                slot.worst = sample
+        if sample.state not in _UNRATED:
+            rated_s += until - sample.at
+            up_s += 0 if _failed(sample) else until - sample.at
+    return {
+        "schema": SCHEMA,
+        "start": rfc3339(start),
+        "slot_s": slot_s,
+        "probes": len(samples),
+        "availability": number(up_s / rated_s) if rated_s else None,
+        "slots": [_view(slot) for slot in slots],
+    }
+
+
+def _reach_s(samples: Sequence[Sample]) -> float:
+    """A gap of over three usual intervals is time that probed knows nothing about."""
+    gaps = [after.at - before.at for before, after in pairwise(samples) if before.cause is None]
+    return max(REACH_MIN_S, 3 * median(gaps)) if gaps else REACH_MIN_S
+
+
+def _failed(sample: Sample) -> bool:
+    return sample.cause is not None and sample.state not in {State.BUSY, *_UNRATED}
+
+
+def _badness(sample: Sample) -> tuple[bool, bool, bool]:
+    # The fault that led to a restart says more than the refusals during it.
+    coming_up = sample.state in (State.STARTING, State.RESTARTING)
+    return _failed(sample), sample.cause is not None, not coming_up
+
+
+def _view(slot: _Slot) -> Json | None:
+    if slot.worst is None:
+        return None
+    cause = slot.worst.cause
+    good = [probe for probe in slot.probes if probe.cause is None]
+    return {
+        "state": slot.worst.state,
+        "verdict": cause.verdict if cause else "ok",
+        "cause": cause,
+        "probes": len(slot.probes),
+        "first_token_s": _median([probe.first_token_s for probe in good]),
+        "tokens_per_s": _median([probe.tokens_per_s for probe in good]),
+    }
+
+
+def _median(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return number(median(known)) if known else None

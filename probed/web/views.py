@@ -1,0 +1,163 @@
+"""The daemon's types as strict JSON.
+
+A model can be quoted inside any sentence that probed writes, so a caller who may not see model text
+(`trusted` is false) gets names, words from the design's tables and numbers, and no sentence at all.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from probed import __version__
+from probed.model import Incident, Json, ProbeResult, Snapshot, TargetStatus, Traffic
+from probed.text import REDACTED, clip, redact, rfc3339, scrub
+
+SCHEMA = 1
+TEXT_MAX_CHARS = 2000
+HIDDEN_PROBLEM = "probed has a problem; the details need the token"
+_SECRET_KEYS = ("apikey", "authorization", "password", "secret", "accesstoken", "hftoken")
+
+
+def overview(snapshot: Snapshot, trusted: bool) -> Json:
+    """`/status` without its targets."""
+    return {
+        "schema": SCHEMA,
+        "ok": snapshot.ok,
+        "time": rfc3339(snapshot.at),
+        "version": __version__,
+        "dry_run": snapshot.dry_run,
+        "problems": [_text(problem, trusted) or HIDDEN_PROBLEM for problem in snapshot.problems],
+        "text_hidden": not trusted,
+    }
+
+
+def target(status: TargetStatus, trusted: bool) -> Json:
+    probe = status.last_probe
+    return {
+        "state": status.state,
+        "verdict": probe.verdict if probe else None,
+        "cause": probe.cause if probe else None,
+        "reason": _text(status.reason, trusted),
+        "hold": status.hold,
+        "hold_until": _time(status.hold_until),
+        "warnings": list(status.warnings),
+        "warning_details": {name: _text(why, trusted) for name, why in status.warnings.items()},
+        "paused_until": _time(status.paused_until),
+        "turns": status.turns,
+        "unit": status.unit,
+        "model": status.model,
+        "models": {name: _model(result, trusted) for name, result in status.models.items()},
+        "server": status.server,
+        "server_version": status.server_version,
+        "restarts": status.restarts,
+        "last_probe": _probe(probe, status.last_probe_age_s, trusted) if probe else None,
+        "baseline": {
+            "first_token_s": number(status.baseline_first_token_s),
+            "tokens_per_s": number(status.baseline_tokens_per_s),
+        },
+        "traffic": _traffic(status.traffic),
+    }
+
+
+def _model(result: ProbeResult | None, trusted: bool) -> Json:
+    if result is None:
+        return {"verdict": None, "cause": None, "detail": None}
+    detail = _text(result.detail, trusted)
+    return {"verdict": result.verdict, "cause": result.cause, "detail": detail}
+
+
+def _probe(probe: ProbeResult, age_s: float | None, trusted: bool) -> Json:
+    return {
+        "time": rfc3339(probe.at),
+        "age_s": number(age_s),
+        "model": probe.model,
+        "first_token_s": number(probe.first_token_s),
+        "total_s": number(probe.total_s),
+        "tokens_per_s": number(probe.tokens_per_s),
+        "drift": number(probe.drift),
+        "text": _text(probe.text, trusted),
+        "reasoning": _text(probe.reasoning, trusted),
+        "finish_reason": _text(probe.finish_reason, trusted),
+        "detail": _text(probe.detail, trusted),
+        "advice": _text(probe.advice, trusted),
+        "findings": [
+            {
+                "rule": finding.rule,
+                "cause": finding.cause,
+                "measured": number(finding.measured),
+                "threshold": number(finding.threshold),
+                "detail": _text(finding.detail, trusted),
+            }
+            for finding in probe.findings
+        ],
+    }
+
+
+def _traffic(traffic: Traffic) -> Json:
+    return {
+        "ok": traffic.ok,
+        "unavailable": sum(traffic.causes.values()),
+        "causes": dict(traffic.causes),
+        "window": traffic.window,
+        "window_degenerate": traffic.window_degenerate,
+    }
+
+
+def incident(record: Incident, trusted: bool, *, evidence: bool = True) -> Json:
+    view = {
+        "id": record.id,
+        "time": rfc3339(record.at),
+        "target": record.target,
+        "unit": record.unit,
+        "model": record.model,
+        "server": record.server,
+        "server_version": record.server_version,
+        "method": record.method,
+        "verdict": record.cause.verdict if record.cause else None,
+        "cause": record.cause,
+        "reason": scrub(record.reason) if trusted else None,
+        "outcome": record.outcome,
+        "outcome_detail": scrub(record.outcome_detail) if trusted else None,
+        "recover_s": number(record.recover_s),
+    }
+    if evidence:
+        view["evidence"] = _evidence(record.evidence) if trusted else None
+    return view
+
+
+def _evidence(value: Any) -> Any:
+    """Evidence quotes other programs, which may print secrets that probed never read."""
+    if isinstance(value, str):
+        return scrub(value)
+    if isinstance(value, float):
+        return number(value)
+    if isinstance(value, Mapping):
+        return dict(_entries(value.items()))
+    if isinstance(value, list | tuple):
+        return [_evidence(item) for item in value]
+    return value
+
+
+def _entries(items: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
+    for key, value in items:
+        if key == "at" and isinstance(value, int | float):
+            yield "time", rfc3339(value)
+        elif str(key).lower().replace("_", "").replace("-", "").endswith(_SECRET_KEYS):
+            yield str(key), REDACTED
+        else:
+            yield str(key), _evidence(value)
+
+
+def number(value: float | None) -> float | None:
+    """JSON has no NaN or infinity."""
+    return round(value, 4) if value is not None and math.isfinite(value) else None
+
+
+def _time(at: float | None) -> str | None:
+    return None if at is None else rfc3339(at)
+
+
+def _text(text: str | None, trusted: bool) -> str | None:
+    if not trusted:
+        return None
+    return text and clip(redact(text), TEXT_MAX_CHARS)
