@@ -2,6 +2,8 @@
 
 import codecs
 
+UNDECODABLE = "\ufffd"
+
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -12,9 +14,9 @@ _MARKS = (
 
 
 def decode(data: bytes) -> str:
-    """Lines end in \\n. Bytes that are not UTF-8 become lone surrogates, for the caller to judge."""
+    """Undecodable bytes become UNDECODABLE: harmless in a comment, so the caller judges."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
     if encoding == "utf-8" and 0 in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
-    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
+    text = data.decode(encoding, "replace")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from probed.text import printable, quote
+from probed.text import REDACTED, clip, printable, quote
 
 MISTAKES_SHOWN_MAX = 100
 
@@ -52,8 +52,17 @@ def shown(value: object) -> str:
     return "the value" if may_be_secret(str(value)) else quote(str(value), 60)
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+def named(key: str) -> str:
+    """A key as a message may name it. `api_key=…` with no colon is all key."""
+    return (
+        REDACTED
+        if may_be_secret(key)
+        else clip(re.sub(r"(?si)((?:key|token|password|secret)[:= ]).+", r"\1…", key), 100)
+    )
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
     from difflib import get_close_matches  # only a bad config pays for it
 
     close = get_close_matches(word[:64].lower().replace("-", "_"), list(known), n=1, cutoff=0.7)
-    return f'did you mean "{close[0]}"?' if close else None
+    return close[0] if close else None

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from probed.config.encoding import decode
+from probed.config.encoding import UNDECODABLE, decode
 from probed.config.errors import may_be_secret
 from probed.config.settings import Settings
 from probed.text import keep_secret, printable
@@ -35,7 +35,7 @@ def read_secret(env: str | None, file: str | None) -> str | None:
     value = keep_secret(value.strip())
     if not value:
         raise SecretError(f"{source} is empty; put the secret in it")
-    if not value.isprintable():
+    if not value.isprintable() or UNDECODABLE in value:
         raise SecretError(f"{source} must hold only the secret, on one line")
     return value
 

@@ -5,8 +5,9 @@ This module imports neither YAML nor pydantic, so that `probed check URL` starts
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from probed.detect import Thresholds
 from probed.model import Json, Warn
@@ -17,52 +18,90 @@ ServerKind = Literal[
 Scope = Literal["system", "user"]
 
 
+class Form(Enum):
+    """How a value is written, where its type does not say. `forms.py` reads each."""
+
+    ADDRESS = auto()
+    COMMAND = auto()
+    DURATION = auto()
+    ENDPOINTS = auto()
+    JSON = auto()
+    LINE = auto()
+    NAME = auto()
+    PATH = auto()
+    SERVER_URL = auto()
+    SHARE = auto()
+    TEXT = auto()
+    UNIT = auto()
+    VARIABLE = auto()
+    WARNINGS = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    above: float | None = None
+    least: float | None = None
+    most: float | None = None
+
+
+Wait = Annotated[float, Form.DURATION]  # 0 is none
+Period = Annotated[float, Form.DURATION, Bounds(above=0)]
+Count = Annotated[int, Bounds(least=1, most=1_000_000)]
+Variable = Annotated[str | None, Form.VARIABLE]
+File = Annotated[str | None, Form.PATH]
+Command = Annotated[tuple[str, ...], Form.COMMAND]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Target:
     name: str
-    url: str  # with a scheme, and without a trailing / or /v1
+    url: Annotated[str, Form.SERVER_URL]  # with a scheme, and without a trailing / or /v1
     server: ServerKind = "auto"
-    model: str = "auto"
-    api_key_env: str | None = None
-    api_key_file: str | None = None
-    ca_file: str | None = None
+    model: Annotated[str, Form.LINE] = "auto"
+    api_key_env: Variable = None
+    api_key_file: File = None
+    ca_file: File = None
 
-    unit: str | Mapping[str, str] | None = None
+    unit: Annotated[str | Mapping[str, str] | None, Form.UNIT] = None
     scope: Scope = "system"
-    restart_command: tuple[str, ...] = ()
-    status_command: tuple[str, ...] = ()
+    restart_command: Command = ()
+    status_command: Command = ()
 
-    interval: float = 30
-    retry_interval: float = 5
-    timeout: float = 30
-    failure_threshold: int = 3
-    flaky_threshold: int = 5  # the loader's default is failure_threshold + 2
-    grace: float = 600
-    cooldown: float = 120
-    max_restarts: int = 3
-    restart_window: float = 3600
-    turn_wait: float = 300
-    busy_limit: float = 1800
-    idle_unload: float | None = None  # the server's idle timer, where probed cannot see it; 0: none
-    restart_on: frozenset[Warn] = frozenset()
+    interval: Period = 30
+    retry_interval: Period = 5
+    timeout: Period = 30
+    failure_threshold: Count = 3
+    # the loader's default is failure_threshold + 2
+    flaky_threshold: Annotated[int, Bounds(least=1, most=20)] = 5
+    grace: Wait = 600
+    cooldown: Wait = 120
+    max_restarts: Annotated[int, Bounds(least=1, most=1000)] = 3
+    restart_window: Period = 3600
+    turn_wait: Wait = 300
+    busy_limit: Wait = 1800
+    # the server's idle timer, where probed cannot see it; 0: none
+    idle_unload: Annotated[float | None, Form.DURATION] = None
+    restart_on: Annotated[frozenset[Warn], Form.WARNINGS] = frozenset()
 
     probe: Literal["auto", "chat", "embeddings"] = "auto"
-    prompt: str = "Say hello in one word"
-    max_tokens: int = 32
-    extra_body: Json = field(default_factory=dict)
+    prompt: Annotated[str, Form.TEXT] = "Say hello in one word"
+    max_tokens: Count = 32
+    extra_body: Annotated[Json, Form.JSON] = field(default_factory=dict)
     strict: bool = False  # any run of four of one character is degenerate
     thresholds: Thresholds = field(default_factory=Thresholds)
-    drift_threshold: float = 0.5
-    slow_factor: float = 3.0  # `slow` is this many times below the baseline's speed
-    recall_tokens: int = 0  # the long-prompt probe's length; 0: off
+    drift_threshold: Annotated[float, Bounds(above=0)] = 0.5
+    # `slow` is this many times below the baseline's speed
+    slow_factor: Annotated[float, Bounds(above=1)] = 3.0
+    # the long-prompt probe's length; 0: off
+    recall_tokens: Annotated[int, Bounds(least=0, most=1_000_000)] = 0
     json_probe: bool = False
 
     profile: Literal["prose", "code"] = "prose"
     keep_report_text: bool = False
-    spike_window: int = 200
-    spike_min_reports: int = 50
-    spike_share: float = 0.15
-    spike_cooldown: float = 600
+    spike_window: Annotated[int, Bounds(least=1, most=10_000)] = 200
+    spike_min_reports: Count = 50
+    spike_share: Annotated[float, Form.SHARE, Bounds(above=0, most=1)] = 0.15
+    spike_cooldown: Wait = 600
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -71,28 +110,28 @@ class Receiver:
 
     type: Literal["gotify", "webhook", "alertmanager", "heartbeat", "apprise"]
     url: str | None = field(default=None, repr=False)  # a webhook's URL is a secret
-    url_env: str | None = None
-    url_file: str | None = None
-    token_env: str | None = None
-    token_file: str | None = None
+    url_env: Variable = None
+    url_file: File = None
+    token_env: Variable = None
+    token_file: File = None
     token_in: Literal["header", "query"] = "header"
     degenerate_reports: bool = False  # also alert on a single degenerate report
-    interval: float = 60  # between heartbeats, and between resends to Alertmanager
+    interval: Period = 60  # between heartbeats, and between resends to Alertmanager
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Fleet:
-    endpoints: tuple[str, ...]
-    group: str
-    max_restarting: int = 1
-    lease_ttl: float = 30
+    endpoints: Annotated[tuple[str, ...], Form.ENDPOINTS]
+    group: Annotated[str, Form.NAME]
+    max_restarting: Count = 1
+    lease_ttl: Period = 30
     when_unreachable: Literal["hold", "restart"] = "hold"
-    username: str | None = None
-    password_env: str | None = None
-    password_file: str | None = None
-    ca_file: str | None = None
-    cert_file: str | None = None
-    key_file: str | None = None
+    username: Annotated[str | None, Form.LINE] = None
+    password_env: Variable = None
+    password_file: File = None
+    ca_file: File = None
+    cert_file: File = None
+    key_file: File = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,9 +143,9 @@ class Address:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     targets: Mapping[str, Target]
-    state_dir: Path
-    listen: Address = Address()
+    state_dir: Annotated[Path, Form.PATH]
+    listen: Annotated[Address, Form.ADDRESS] = Address()
     dry_run: bool = False
-    retention: float = 30 * 86400  # of incidents and history
+    retention: Period = 30 * 86400  # of incidents and history
     notify: tuple[Receiver, ...] = ()
     fleet: Fleet | None = None
