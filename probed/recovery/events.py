@@ -1,0 +1,99 @@
+"""What the state machine is told, and what it asks for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from probed.model import Attempt, Cause, Outcome, UnitStatus
+from probed.recovery.state import Policy, Reading
+
+
+@dataclass(frozen=True, slots=True)
+class Joined:
+    """A target uses this unit, or its settings changed."""
+
+    target: str
+    policy: Policy
+
+
+@dataclass(frozen=True, slots=True)
+class Left:
+    target: str
+
+
+@dataclass(frozen=True, slots=True)
+class Paused:
+    target: str
+    until: float
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    target: str
+
+
+@dataclass(frozen=True, slots=True)
+class UnitSeen:
+    status: UnitStatus
+
+
+@dataclass(frozen=True, slots=True)
+class Probed:
+    """A reading for every model that the target's server holds now."""
+
+    target: str
+    epoch: int  # the unit's, when the probe began
+    readings: Mapping[str, Reading]
+    on_demand: bool = False  # a model that is gone may be loaded again
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    """The answer to `Check`."""
+
+    target: str
+    epoch: int
+    attempt_id: str
+    turn: str | None = None  # why a user's turn seems to be running
+    queue: str | None = None  # why others must restart first
+
+
+@dataclass(frozen=True, slots=True)
+class Acted:
+    """The answer to `Recover`. PENDING means that it was done, and awaits a good reply."""
+
+    outcome: Outcome = Outcome.PENDING
+    detail: str = ""
+
+
+Event = Joined | Left | Paused | Resumed | UnitSeen | Probed | Checked | Acted
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """A restart is due. Take a place in the queue, look for a user's turn, and answer `Checked`."""
+
+    target: str
+    epoch: int
+    mind_turns: bool
+    trust_indirect: bool  # bytes and CPU time have not yet used up their credit
+
+
+@dataclass(frozen=True, slots=True)
+class Recover:
+    """Write the attempt to the ledger, then carry it out, then answer `Acted`."""
+
+    attempt: Attempt
+    cause: Cause | None
+    reason: str
+    number: int  # within restart_window
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """Update the ledger. With a `detail`, the attempt has just ended."""
+
+    attempt: Attempt
+    detail: str = ""
+
+
+Action = Check | Recover | Record

@@ -1,0 +1,143 @@
+"""How one model's readings add up: grace first, then excuses, and only then a failure."""
+
+from dataclasses import replace
+
+from probed.model import MISTAKES, SILENCE, Cause, Warn
+from probed.recovery.state import Condition, Grace, Policy, Reading, Signs, Skip, Track
+from probed.text import duration
+
+FLAKY_WINDOW = 20
+GRACE_STRETCH = 3  # visible loading makes grace at most this many times as long
+GRACE_STEP = 0.25  # of `grace`, from each sign of loading
+
+
+def grace_from(began: float, policy: Policy) -> Grace:
+    return Grace(began, began + policy.grace_s)
+
+
+def in_grace(track: Track, now: float) -> bool:
+    return track.grace is not None and now < track.grace.until
+
+
+def sustained(track: Track, policy: Policy) -> bool:
+    return track.streak >= policy.failure_threshold or sum(track.recent) >= policy.flaky_threshold
+
+
+def due(track: Track, policy: Policy) -> Reading | None:
+    """The failure that calls for a restart now.
+
+    Garbage stays on record while the server is busy: it may be streaming more of it to a user.
+    """
+    return track.failure if sustained(track, policy) and track.latest.skip is None else None
+
+
+def starved(track: Track, policy: Policy, now: float) -> bool:
+    return track.busy_since is not None and now - track.busy_since >= policy.busy_limit_s
+
+
+def summary(track: Track, policy: Policy) -> str:
+    """A failure in plain words."""
+    failure = track.failure
+    if failure is None:
+        return f"{sum(track.recent)} of the last {len(track.recent)} probes failed"
+    what = f"{failure.cause.verdict} ({failure.cause})" if failure.cause else failure.warning
+    if not sustained(track, policy):
+        count = f"{track.streak} of {policy.failure_threshold} in a row"
+    elif track.streak < policy.failure_threshold:
+        count = f"{sum(track.recent)} of the last {len(track.recent)} probes"
+    else:
+        count = f"{track.streak} probes in a row" if track.streak > 1 else "1 probe"
+    return f"{what}, {count}: {failure.detail}"
+
+
+def observe(track: Track, reading: Reading, policy: Policy, now: float) -> Track:
+    if reading.skip is Skip.ASLEEP:
+        return Track(condition=Condition.ASLEEP, latest=reading)
+    if track.grace is None and (reading.just_loaded or reading.cause is Cause.LOADING):
+        track = Track(grace=grace_from(now, policy))
+    if reading.skip:
+        return _skipped(track, reading)
+    if reading.cause is None and reading.warning is None:
+        return _passed(track, reading, policy)
+
+    track = replace(track, latest=reading)
+    if reading.cause is None:
+        return _failed(replace(track, grace=None), reading)  # it did answer, so it has loaded
+    if reading.cause in MISTAKES:
+        grace = track.grace if in_grace(track, now) else None
+        recent = _without_outage(track, policy)
+        return Track(condition=Condition.MISTAKE, latest=reading, grace=grace, recent=recent)
+    if reading.cause is Cause.OVERLOADED or reading.signs is Signs.COUNTERS:
+        return _busy(replace(track, silent_since=None), policy, now)
+
+    track = _stretch_grace(track, policy, now)
+    if in_grace(track, now):
+        loading = reading.cause is Cause.LOADING
+        return replace(track, condition=Condition.LOADING if loading else Condition.FAILING)
+    if reading.cause in SILENCE:
+        return _silent(track, policy, now)
+    return _failed(replace(track, silent_since=None), reading)
+
+
+def _skipped(track: Track, reading: Reading) -> Track:
+    if track.condition in {Condition.NEW, Condition.LOADING, Condition.ASLEEP}:
+        return replace(track, condition=Condition.BUSY, latest=reading)
+    # The last verdict stands, with its reason.
+    latest = (
+        reading if track.condition is Condition.OK else replace(track.latest, skip=reading.skip)
+    )
+    return replace(track, latest=latest)
+
+
+def _passed(track: Track, reading: Reading, policy: Policy) -> Track:
+    recent = (*_without_outage(track, policy), False)[-FLAKY_WINDOW:]
+    return Track(condition=Condition.OK, latest=reading, recent=recent)
+
+
+def _without_outage(track: Track, policy: Policy) -> tuple[bool, ...]:
+    """An outage that ended by itself counts once, or the next blip would pass for flakiness."""
+    if track.streak < policy.failure_threshold:
+        return track.recent
+    return (*track.recent[: -track.streak], True)
+
+
+def _failed(track: Track, reading: Reading) -> Track:
+    return replace(
+        track,
+        condition=Condition.FAILING,
+        failure=reading,
+        streak=track.streak + 1,
+        recent=(*track.recent, True)[-FLAKY_WINDOW:],
+        busy_since=track.busy_since if reading.warning is Warn.STARVED else None,
+    )
+
+
+def _busy(track: Track, policy: Policy, now: float) -> Track:
+    if track.busy_since is None:
+        track = replace(track, busy_since=now)
+    if policy.restart_starved and starved(track, policy, now):
+        detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
+        return _failed(track, Reading(warning=Warn.STARVED, detail=detail))
+    if track.failure and track.failure.cause in SILENCE:
+        # Work shows, so the silence before it was no hang either.
+        track = replace(track, failure=None, streak=0, recent=track.recent[: -track.streak])
+    return replace(track, condition=Condition.BUSY)
+
+
+def _silent(track: Track, policy: Policy, now: float) -> Track:
+    since = now if track.silent_since is None else track.silent_since
+    track = replace(track, silent_since=since)
+    signs = track.latest.signs
+    if signs is Signs.INDIRECT and now - since < policy.busy_limit_s:
+        return _busy(track, policy, now)
+    if signs is Signs.NONE and now - since < policy.turn_wait_s:
+        return replace(track, condition=Condition.SILENT)
+    return _failed(track, track.latest)
+
+
+def _stretch_grace(track: Track, policy: Policy, now: float) -> Track:
+    if track.grace is None or track.streak or track.latest.signs is not Signs.INDIRECT:
+        return track
+    began = track.grace.began
+    wanted = max(track.grace.until, now + GRACE_STEP * policy.grace_s)
+    return replace(track, grace=Grace(began, min(wanted, began + GRACE_STRETCH * policy.grace_s)))

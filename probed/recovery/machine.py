@@ -1,0 +1,236 @@
+"""Every transition of a unit's recovery.
+
+A restart takes three steps, so that the last look at the world comes just before it:
+
+    Probed  -> Check     the failure is sustained, and nothing here holds the restart
+    Checked -> Recover   no user's turn is running, and nobody else is restarting
+    Acted                it is done, and pending until the new process gives a good reply
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from probed.model import MISTAKES, Attempt, Cause, Hold, Method, Outcome, Phase, UnitStatus, Verdict
+from probed.recovery import evidence, ledger, restraint
+from probed.recovery.events import (
+    Acted,
+    Check,
+    Checked,
+    Event,
+    Joined,
+    Left,
+    Paused,
+    Probed,
+    Recover,
+    Resumed,
+    UnitSeen,
+)
+from probed.recovery.ledger import Step
+from probed.recovery.state import (
+    SERVER,
+    Condition,
+    Held,
+    Member,
+    Policy,
+    Reading,
+    Signs,
+    Track,
+    Unit,
+)
+
+_DOWN_ON_PURPOSE = {Phase.STOPPING, Phase.STOPPED}
+
+
+def step(unit: Unit, event: Event, now: float) -> Step:
+    match event:
+        case Joined(target, policy):
+            return _joined(unit, target, policy, now), []
+        case Left(target):
+            members = {name: member for name, member in unit.members.items() if name != target}
+            return replace(unit, members=members), []
+        case Paused(target, until):
+            return _with(unit, target, replace(unit.members[target], paused_until=until)), []
+        case Resumed(target):
+            unit = _with(unit, target, replace(unit.members[target], paused_until=None))
+            return ledger.settle(replace(unit, denied=None))
+        case UnitSeen(status):
+            return ledger.follow_unit(_unit_seen(unit, status, now))
+        case Probed():
+            return _probed(unit, event, now)
+        case Checked():
+            return _checked(unit, event, now)
+        case Acted():
+            return _acted(unit, event, now)
+
+
+def _joined(unit: Unit, target: str, policy: Policy, now: float) -> Unit:
+    if target in unit.members:
+        return _with(unit, target, replace(unit.members[target], policy=policy))
+    track = _fresh_track(unit.status.started, policy, now)
+    return _with(unit, target, Member(policy=policy, tracks={SERVER: track}))
+
+
+def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
+    old = unit.status
+    if status.phase is Phase.UNKNOWN:
+        return replace(unit, status=replace(old, phase=status.phase, detail=status.detail))
+    # systemd forgets the invocation of a stopped unit.
+    unit = replace(unit, status=replace(status, invocation=status.invocation or old.invocation))
+
+    if status.phase in _DOWN_ON_PURPOSE:
+        if status.phase is old.phase:
+            return unit
+        if status.phase is Phase.STOPPING:
+            return replace(unit, epoch=unit.epoch + 1)
+        return _forget(replace(unit, crashes=0), lambda policy: Track())
+
+    revived = old.phase is Phase.STOPPED and status.phase is Phase.RUNNING
+    if unit.status.invocation == old.invocation and not revived:
+        return unit
+    crashed = max(status.auto_restarts - old.auto_restarts, 0) if old.invocation else 0
+    unit = replace(unit, crashes=unit.crashes + crashed if status.auto_restarts else 0)
+    if unit.crash_looping:
+        return unit  # the loop is the fault, so its evidence outlives each process
+    return _forget(unit, lambda policy: _fresh_track(status.started, policy, now))
+
+
+def _probed(unit: Unit, probed: Probed, now: float) -> Step:
+    if not _current(unit, probed.target, probed.epoch) or unit.status.phase is Phase.STOPPING:
+        return unit, []
+    member = unit.members[probed.target]
+    unnamed = member.tracks.get(SERVER) or Track()
+    tracks = {
+        model: _observe(unit, member.tracks.get(model, unnamed), reading, member.policy, now)
+        for model, reading in probed.readings.items()
+    }
+    unit = _with(unit, probed.target, replace(member, tracks=tracks))
+    if unit.status.phase is Phase.STOPPED:
+        return unit, []
+    if unit.crashes and any(
+        t.condition in {Condition.OK, Condition.ASLEEP} for t in tracks.values()
+    ):
+        unit = replace(unit, crashes=0)
+
+    unit, actions = ledger.follow_probe(unit, probed, now)
+    if culprit := _culprit(unit, probed.target, now):
+        wait_s = restraint.limits(unit).turn_wait_s
+        waited_s = 0 if unit.turn_since is None else now - unit.turn_since
+        spinning = culprit[1].signs is Signs.INDIRECT
+        actions.append(Check(probed.target, unit.epoch, waited_s < wait_s, not spinning))
+    elif (unit.waiting or unit.denied) and not _any_sustained(unit):
+        unit = replace(unit, waiting=None, denied=None, turn_since=None)
+    return unit, actions
+
+
+def _observe(unit: Unit, track: Track, reading: Reading, policy: Policy, now: float) -> Track:
+    if unit.status.phase is Phase.STOPPED:
+        track = Track()  # nothing adds up against a unit that is meant to be down
+    elif unit.crash_looping and _down(reading):
+        detail = f"{unit.name} keeps crashing before it gives a good reply"
+        reading = Reading(cause=Cause.CRASH_LOOP, detail=detail)
+        track = replace(track, grace=None)
+    elif unit.status.phase is Phase.CRASHED:
+        track = replace(track, grace=None)  # a dead process is not loading
+    return evidence.observe(track, reading, policy, now)
+
+
+def _checked(unit: Unit, checked: Checked, now: float) -> Step:
+    if not _current(unit, checked.target, checked.epoch):
+        return unit, []
+    culprit = _culprit(unit, checked.target, now)
+    if culprit is None:
+        return unit, []
+    if checked.queue:
+        return replace(unit, waiting=Held(Hold.FLEET, checked.queue), denied=None), []
+    since = now if unit.turn_since is None else unit.turn_since
+    until = since + restraint.limits(unit).turn_wait_s
+    if checked.turn and now < until:
+        waiting = Held(Hold.TURN, checked.turn, until)
+        return replace(unit, waiting=waiting, denied=None, turn_since=since), []
+
+    model, failure = culprit
+    member = unit.members[checked.target]
+    attempt = Attempt(
+        id=checked.attempt_id,
+        unit=unit.key,
+        target=checked.target,
+        model=model,
+        method=Method.UNLOAD if _gentle(unit, member, model, failure) else Method.RESTART,
+        began=now,
+        invocation=unit.status.invocation,
+    )
+    unit = replace(ledger.begin(unit, attempt), acting=True, waiting=None, turn_since=None)
+    reason = evidence.summary(member.tracks[model], member.policy)
+    return unit, [Recover(attempt, failure.cause, reason, len(restraint.spent(unit, now)))]
+
+
+def _acted(unit: Unit, acted: Acted, now: float) -> Step:
+    attempt = unit.attempts[-1]
+    unit = replace(unit, acting=False, denied=None, epoch=unit.epoch + 1)
+    if acted.outcome is Outcome.DENIED:
+        # Ask again later: the operator may have mended the rule by then.
+        intervals = [member.policy.interval_s for member in unit.members.values()]
+        wait_s = max([restraint.limits(unit).cooldown_s, *intervals])
+        unit = replace(unit, denied=Held(Hold.DENIED, acted.detail, now + wait_s))
+    elif attempt.method is Method.RESTART and not attempt.invocation:
+        # Even a command that failed may have restarted the server.
+        unit = _forget(unit, lambda policy: _fresh_track(now, policy, now))
+    if acted.outcome is Outcome.PENDING:
+        return ledger.follow_unit(unit)
+    return ledger.end(unit, acted.outcome, acted.detail)
+
+
+def _culprit(unit: Unit, target: str, now: float) -> tuple[str, Reading] | None:
+    """The model whose failure calls for a restart that nothing here holds."""
+    if unit.pending or unit.status.phase in _DOWN_ON_PURPOSE:
+        return None
+    member = unit.members[target]
+    for model, track in member.tracks.items():
+        if failure := evidence.due(track, member.policy):
+            if restraint.restrain(unit, target, now):
+                return None
+            return model, failure
+    return None
+
+
+def _gentle(unit: Unit, member: Member, model: str, failure: Reading) -> bool:
+    """Unload first, where that spares models that work."""
+    others_fail = any(track.streak for name, track in member.tracks.items() if name != model)
+    return failure.can_unload and not unit.futile and not others_fail
+
+
+def _current(unit: Unit, target: str, epoch: int) -> bool:
+    return target in unit.members and epoch == unit.epoch and not unit.acting
+
+
+def _down(reading: Reading) -> bool:
+    cause = reading.cause
+    if cause is None or cause in MISTAKES or reading.signs is Signs.COUNTERS:
+        return False
+    return cause is not Cause.OVERLOADED and cause.verdict is not Verdict.DEGENERATE
+
+
+def _any_sustained(unit: Unit) -> bool:
+    return any(
+        evidence.sustained(track, member.policy)
+        for member in unit.members.values()
+        for track in member.tracks.values()
+    )
+
+
+def _fresh_track(started: float | None, policy: Policy, now: float) -> Track:
+    grace = evidence.grace_from(now if started is None else started, policy)
+    return Track(grace=grace if now < grace.until else None)
+
+
+def _forget(unit: Unit, fresh: Callable[[Policy], Track]) -> Unit:
+    """Drop the evidence about a process that is gone."""
+    members = {
+        name: replace(member, tracks={SERVER: fresh(member.policy)})
+        for name, member in unit.members.items()
+    }
+    return replace(unit, members=members, epoch=unit.epoch + 1, waiting=None, turn_since=None)
+
+
+def _with(unit: Unit, target: str, member: Member) -> Unit:
+    return replace(unit, members={**unit.members, target: member})

@@ -1,0 +1,128 @@
+"""The reasons to hold a restart that is due. Where targets share a unit, the strictest wins."""
+
+from dataclasses import dataclass
+
+from probed.model import Attempt, Cause, Hold, Phase, Verdict
+from probed.recovery.state import Condition, Held, Unit
+from probed.text import duration
+
+DOUBLINGS_MAX = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    cooldown_s: float
+    max_restarts: int
+    window_s: float
+    turn_wait_s: float
+
+
+def limits(unit: Unit) -> Limits:
+    policies = [member.policy for member in unit.members.values()]
+    return Limits(
+        cooldown_s=max((policy.cooldown_s for policy in policies), default=0),
+        max_restarts=min((policy.max_restarts for policy in policies), default=0),
+        window_s=max((policy.restart_window_s for policy in policies), default=0),
+        turn_wait_s=max((policy.turn_wait_s for policy in policies), default=0),
+    )
+
+
+def spent(unit: Unit, now: float) -> list[Attempt]:
+    """The attempts that count against the budget."""
+    if not unit.attempts:
+        return []
+    window_s = limits(unit).window_s
+    return [attempt for attempt in unit.attempts if now - attempt.began < window_s]
+
+
+def gave_up(unit: Unit) -> bool:
+    return unit.futile > 0 and not unit.pending and unit.futile >= limits(unit).max_restarts
+
+
+def restrain(unit: Unit, target: str, now: float) -> Held | None:
+    if unit.name is None:
+        return Held(Hold.NO_UNIT, "there is no unit to restart")
+    if unit.status.phase is Phase.MISSING:
+        return Held(Hold.NO_UNIT, unit.status.detail)
+    if unit.members[target].policy.dry_run:
+        return Held(Hold.DRY_RUN, f"dry_run is on, or probed would restart {unit.name}")
+    if unit.status.phase is Phase.UNKNOWN:
+        return Held(Hold.DENIED, unit.status.detail)
+    for held in (
+        _pause(unit),
+        unit.denied,
+        _last_resort(unit),
+        _budget(unit, now),
+        _cooldown(unit),
+    ):
+        if held and (held.until is None or now < held.until):
+            return held
+    return None
+
+
+def is_loading(unit: Unit) -> bool:
+    """Whether a restart by probed is still bringing a model up, and so has the GPU."""
+    attempt = unit.pending
+    if attempt is None or attempt.target not in unit.members:
+        return False
+    return unit.acting or any(
+        track.condition in {Condition.NEW, Condition.LOADING}
+        or (track.condition is Condition.FAILING and not _answered(track.latest.cause))
+        for track in unit.members[attempt.target].tracks.values()
+    )
+
+
+def needs_fleet_slot(unit: Unit, now: float) -> bool:
+    """A slot is held from the first attempt until the cure is confirmed or given up."""
+    if unit.pending:
+        return True
+    if not unit.futile or gave_up(unit) or unit.status.phase is Phase.STOPPED:
+        return False
+    target = unit.attempts[-1].target
+    if target not in unit.members:
+        return False
+    held = restrain(unit, target, now)
+    failing = any(track.streak for track in unit.members[target].tracks.values())
+    return failing and (held is None or held.hold in {Hold.COOLDOWN, Hold.BUDGET})
+
+
+def _answered(cause: Cause | None) -> bool:
+    return cause is None or cause.verdict is Verdict.DEGENERATE
+
+
+def _pause(unit: Unit) -> Held | None:
+    pauses = [(m.paused_until, n) for n, m in unit.members.items() if m.paused_until is not None]
+    if not pauses:
+        return None
+    until, name = max(pauses)
+    return Held(Hold.PAUSED, f"an operator paused {name}", until)
+
+
+def _last_resort(unit: Unit) -> Held | None:
+    if not gave_up(unit):
+        return None
+    window_s = limits(unit).window_s
+    reason = f"probed now tries once in {duration(window_s)}"
+    return Held(Hold.BUDGET, reason, unit.attempts[-1].began + window_s)
+
+
+def _budget(unit: Unit, now: float) -> Held | None:
+    allowed, used = limits(unit), spent(unit, now)
+    if len(used) < allowed.max_restarts:
+        return None
+    reason = f"{len(used)} of {allowed.max_restarts} restarts used in {duration(allowed.window_s)}"
+    until = used[-allowed.max_restarts].began + allowed.window_s if allowed.max_restarts else None
+    return Held(Hold.BUDGET, reason, until)
+
+
+def _cooldown(unit: Unit) -> Held | None:
+    allowed = limits(unit)
+    if not unit.attempts:
+        if unit.amnesia_since is None:
+            return None
+        reason = "the restart ledger could not be read, so probed assumes a recent restart"
+        return Held(Hold.COOLDOWN, reason, unit.amnesia_since + allowed.cooldown_s)
+    doubled_s = allowed.cooldown_s * 2 ** min(max(unit.futile - 1, 0), DOUBLINGS_MAX)
+    cooldown_s = min(doubled_s, max(allowed.window_s, allowed.cooldown_s))
+    reason = f"cooling down for {duration(cooldown_s)} after the last restart"
+    return Held(Hold.COOLDOWN, reason, unit.attempts[-1].began + cooldown_s)

@@ -1,0 +1,138 @@
+"""What recovery remembers about a unit, the targets that share it, and their models."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from probed.model import Attempt, Cause, Hold, Outcome, Phase, UnitStatus, Warn
+
+SERVER = ""  # the name of the only track while no model is known
+CRASH_LOOP_CRASHES = 3
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Policy:
+    interval_s: float
+    retry_interval_s: float
+    failure_threshold: int
+    flaky_threshold: int
+    grace_s: float
+    cooldown_s: float
+    max_restarts: int
+    restart_window_s: float
+    turn_wait_s: float
+    busy_limit_s: float
+    restart_starved: bool = False
+    dry_run: bool = False
+
+
+class Skip(Enum):
+    """Why a model was left alone."""
+
+    ASLEEP = auto()
+    IDLE = auto()  # a probe would keep it from its idle unload
+    IN_USE = auto()  # a probe would disturb a conversation or a load
+
+
+class Signs(Enum):
+    """What showed of the server's work while it did not answer."""
+
+    NONE = auto()  # there was no signal to read
+    STILL = auto()
+    INDIRECT = auto()  # bytes or CPU time moved, as they also do in a wedge that spins
+    COUNTERS = auto()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reading:
+    """One model's part in one probe. With no skip, cause or warning, it is `ok`."""
+
+    skip: Skip | None = None
+    cause: Cause | None = None
+    warning: Warn | None = None  # one that `restart_on` makes a failure
+    signs: Signs = Signs.NONE
+    detail: str = ""
+    just_loaded: bool = False
+    can_unload: bool = False  # unloading it would spare other models a restart
+
+
+class Condition(Enum):
+    """What a model's latest reading came to."""
+
+    NEW = auto()
+    OK = auto()
+    LOADING = auto()
+    FAILING = auto()
+    SILENT = auto()  # and nothing tells whether it is busy or hung
+    BUSY = auto()
+    ASLEEP = auto()
+    MISTAKE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Grace:
+    began: float
+    until: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Track:
+    """The evidence about one model."""
+
+    condition: Condition = Condition.NEW
+    latest: Reading = Reading()
+    # Kept after it runs out, so that a server that never gets going cannot earn another.
+    grace: Grace | None = None
+    failure: Reading | None = None  # the last of the current streak
+    streak: int = 0
+    recent: tuple[bool, ...] = ()  # True for a failure
+    silent_since: float | None = None
+    busy_since: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Member:
+    """A target, as its unit sees it."""
+
+    policy: Policy
+    tracks: Mapping[str, Track]
+    paused_until: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    hold: Hold
+    reason: str
+    until: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Unit:
+    key: str
+    name: str | None  # None: there is nothing to restart, and probed only watches
+    members: Mapping[str, Member] = field(default_factory=dict)
+    status: UnitStatus = field(default_factory=lambda: UnitStatus(phase=Phase.UNKNOWN))
+    # Moves on whenever the process may have changed. A probe from an earlier epoch says nothing.
+    epoch: int = 0
+    crashes: int = 0  # since the last `ok`
+    attempts: tuple[Attempt, ...] = ()  # oldest first
+    acting: bool = False
+    denied: Held | None = None
+    waiting: Held | None = None  # for a turn, or for others to restart first
+    turn_since: float | None = None
+    amnesia_since: float | None = None  # restarts before this may be missing from the ledger
+
+    @property
+    def pending(self) -> Attempt | None:
+        if self.attempts and self.attempts[-1].outcome is Outcome.PENDING:
+            return self.attempts[-1]
+        return None
+
+    @property
+    def futile(self) -> int:
+        """Attempts in a row that no `ok` has followed."""
+        return sum(not attempt.settled for attempt in self.attempts)
+
+    @property
+    def crash_looping(self) -> bool:
+        return self.crashes + (self.status.phase is Phase.CRASHED) >= CRASH_LOOP_CRASHES

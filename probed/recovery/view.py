@@ -1,0 +1,144 @@
+"""A target's state in plain words, and what that means for its next probe."""
+
+from dataclasses import dataclass, replace
+
+from probed.model import Hold, Method, Outcome, Phase, State
+from probed.recovery import evidence, restraint
+from probed.recovery.state import Condition, Held, Policy, Track, Unit
+from probed.text import duration, quote
+
+_WORST_FIRST = (
+    State.UNHEALTHY,
+    State.MISCONFIGURED,
+    State.SUSPECT,
+    State.STARTING,
+    State.BUSY,
+    State.HEALTHY,
+    State.ASLEEP,
+)
+_PLAIN = {
+    Condition.OK: State.HEALTHY,
+    Condition.BUSY: State.BUSY,
+    Condition.ASLEEP: State.ASLEEP,
+    Condition.MISTAKE: State.MISCONFIGURED,
+}
+_SHORT_HOLDS = {Hold.TURN, Hold.FLEET}
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    state: State
+    reason: str
+    held: Held | None = None
+    starved: bool = False
+
+
+def describe(unit: Unit, target: str, now: float) -> View:
+    view = _of_models(unit, target, now)
+    phase = unit.status.phase
+    if not unit.acting and phase in {Phase.STOPPING, Phase.STOPPED}:
+        return _of_stopped(unit, target)
+    if recovery := _of_recovery(unit, target, view, now):
+        return recovery
+    if view.state is State.UNHEALTHY:
+        return _held(view, restraint.restrain(unit, target, now) or unit.waiting or unit.denied)
+    if phase is Phase.MISSING:
+        return View(State.MISCONFIGURED, unit.status.detail)
+    return view
+
+
+def next_probe_s(unit: Unit, target: str, view: View, now: float) -> float:
+    policy = unit.members[target].policy
+    soon_s = min(policy.retry_interval_s, policy.interval_s)
+    if view.held and view.held.hold not in _SHORT_HOLDS:
+        left_s = policy.interval_s if view.held.until is None else view.held.until - now
+        return min(max(left_s, soon_s), policy.interval_s)
+    unsettled = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
+    return soon_s if view.state in unsettled else policy.interval_s
+
+
+def confirming(unit: Unit, target: str, view: View) -> frozenset[str]:
+    """The models with a failure or a cure to confirm, whose probes do not wait for use or a lull.
+
+    Under a long hold there is none, so that a broken model may still reach its idle unload.
+    """
+    if view.held and view.held.hold not in _SHORT_HOLDS | {Hold.COOLDOWN}:
+        return frozenset()
+    models = {
+        model
+        for model, track in unit.members[target].tracks.items()
+        if track.streak or track.condition in {Condition.FAILING, Condition.SILENT}
+    }
+    if unit.pending and unit.pending.target == target:
+        models.add(unit.pending.model)
+    return frozenset(models)
+
+
+def _of_models(unit: Unit, target: str, now: float) -> View:
+    member = unit.members[target]
+    views = {model: _of_track(track, member.policy, now) for model, track in member.tracks.items()}
+    model = min(views, key=lambda name: _WORST_FIRST.index(views[name].state))
+    view = views[model]
+    if len(views) == 1:
+        return view
+    reason = view.reason if view.state is State.HEALTHY else f"{quote(model)}: {view.reason}"
+    return replace(view, reason=reason, starved=any(each.starved for each in views.values()))
+
+
+def _of_track(track: Track, policy: Policy, now: float) -> View:
+    detail = track.latest.detail
+    starved = evidence.starved(track, policy, now)
+    if track.condition is not Condition.MISTAKE and evidence.sustained(track, policy):
+        return View(State.UNHEALTHY, evidence.summary(track, policy), starved=starved)
+    if track.condition in _PLAIN:
+        return View(_PLAIN[track.condition], detail, starved=starved)
+    if track.streak:
+        return View(State.SUSPECT, evidence.summary(track, policy))
+    if track.condition is Condition.SILENT:
+        wait = duration(policy.turn_wait_s)
+        return View(State.SUSPECT, f"{detail}; it may be busy, so this counts only after {wait}")
+    if track.grace:
+        left = duration(track.grace.until - now)
+        return View(State.STARTING, f"{detail or 'not probed yet'}; {left} of grace left")
+    return View(State.HEALTHY, "not probed yet")
+
+
+def _of_stopped(unit: Unit, target: str) -> View:
+    if unit.status.phase is Phase.STOPPING:
+        return View(State.STOPPED, f"{unit.name} is stopping")
+    if any(track.condition is Condition.OK for track in unit.members[target].tracks.values()):
+        reason = f"the server answers although {unit.name} is stopped; name the unit that runs it"
+        return View(State.MISCONFIGURED, reason)
+    return View(State.STOPPED, f"{unit.name} is stopped, and probed leaves it so")
+
+
+def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None:
+    """The states that come from probed's own attempts."""
+    if not unit.futile:
+        return None
+    attempt = unit.attempts[-1]
+    mine = attempt.target == target
+    unload = attempt.method is Method.UNLOAD
+    what = f"the unload of {quote(attempt.model)}" if unload else f"the restart of {unit.name}"
+    if unit.acting and (mine or not unload):
+        return View(State.RESTARTING, f"{what} is under way")
+    if unit.pending and (mine or view.state is State.STARTING):
+        return View(State.RESTARTING, f"waiting for a good reply to confirm {what}")
+    if mine and attempt.outcome is Outcome.FAILED and view.state is State.STARTING:
+        return View(State.RESTARTING, f"{what} reported a failure; {view.reason}")
+
+    troubled = {State.UNHEALTHY, State.SUSPECT, State.STARTING} if mine else {State.UNHEALTHY}
+    unprobed = mine and all(
+        t.condition is Condition.NEW for t in unit.members[target].tracks.values()
+    )
+    if restraint.gave_up(unit) and (view.state in troubled or unprobed):
+        count = "1 restart" if unit.futile == 1 else f"{unit.futile} restarts in a row"
+        view = View(State.GAVE_UP, f"{count} did not help; {view.reason}")
+        return _held(view, restraint.restrain(unit, target, now) or unit.waiting)
+    return None
+
+
+def _held(view: View, held: Held | None) -> View:
+    if held is None:
+        return view
+    return replace(view, held=held, reason=f"{view.reason}; restart held: {held.reason}")
