@@ -1,8 +1,16 @@
-"""Which rules apply to which kind of reply."""
+"""Which rules apply to which kind of reply. Their order picks the cause."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from probed.detect import logprobs, loops, runs, salad
+from probed.detect.markup import is_code, mask_structure, split_thinking, without_special_tokens
 from probed.detect.types import DEFAULTS, Finding, Judgement, Thresholds, Token
+
+PROBE_CHARS = 4000  # of a longer reply to the hello prompt, the middle is not read
+
+_INVISIBLE = "\x00\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
+_EMPTY = Finding("empty", "empty", 0, 1, "the reply is empty")
+_TRUNCATED = Finding("truncated", "", 1, 1, "the reply was cut at the token limit")
 
 
 def judge_probe(
@@ -14,7 +22,23 @@ def judge_probe(
     strict: bool = False,
     thresholds: Thresholds = DEFAULTS,
 ) -> Judgement:
-    return judge_text(text.strip() or reasoning, thresholds=thresholds)
+    """Judge a reply to "Say hello in one word". Sane reasoning with no answer is healthy."""
+    truncated = finish_reason == "length"
+    # JSON gives null for either, and callers pass that on.
+    text, reasoning = text or "", reasoning or ""
+    parts = [_both_ends(part) for part in (reasoning, *split_thinking(text)) if part]
+    whole = _both_ends(reasoning + text)
+    findings = [
+        logprobs.nan_logprobs(tokens, thresholds),
+        runs.special_run(whole, thresholds),
+        runs.debris(whole, thresholds),
+        _EMPTY if all(map(_is_blank, parts)) else None,
+        runs.extra_turns(whole, thresholds),
+    ]
+    for part in parts:
+        findings += _greeting_rules(part, thresholds, truncated=truncated, strict=strict)
+    findings.append(logprobs.flat_logprobs(tokens, thresholds))
+    return _judgement(findings, truncated=truncated)
 
 
 def judge_text(
@@ -22,13 +46,65 @@ def judge_text(
     *,
     finish_reason: str | None = None,
     profile: str = "prose",
+    tokens: Sequence[Token] = (),
+    strict: bool = False,
     thresholds: Thresholds = DEFAULTS,
 ) -> Judgement:
-    text = text.strip()
-    if not text:
-        return Judgement((Finding("empty", "empty", 0, 1, "the reply is empty"),))
-    run = len(text) - len(text.rstrip(text[-1]))
-    limit = 4 if run == len(text) else thresholds.char_run
-    if run >= limit:
-        return Judgement((Finding("char_run", "char_run", run, limit, "one character repeats"),))
-    return Judgement()
+    """Judge a reply to any prompt. `profile` is "prose", or the more lenient "code"."""
+    code, truncated, text = is_code(profile), finish_reason == "length", text or ""
+    parts = [part for part in split_thinking(text) if part]
+    findings = [
+        logprobs.nan_logprobs(tokens, thresholds),
+        runs.special_run(text, thresholds),
+        runs.debris(text, thresholds),
+        _EMPTY if all(map(_is_blank, parts)) else None,
+    ]
+    for part in parts:
+        findings += _text_rules(part, thresholds, code=code, truncated=truncated, strict=strict)
+    findings.append(logprobs.flat_logprobs(tokens, thresholds))
+    return _judgement(findings, truncated=truncated)
+
+
+def _greeting_rules(
+    text: str, limits: Thresholds, *, truncated: bool, strict: bool
+) -> Iterator[Finding | None]:
+    text = without_special_tokens(text)
+    yield runs.sole_character(text, truncated=truncated)
+    yield runs.final_run(text, limits, truncated=truncated)
+    yield runs.any_run(text) if strict else None
+    yield runs.blank_run(text, limits.blank_run)
+    yield from loops.greeting_loops(text, limits)
+    yield salad.replaced_bytes(text, limits)
+    yield salad.mixed_scripts(text, limits)
+    yield salad.greeting_salad(text, limits)
+
+
+def _text_rules(
+    text: str, limits: Thresholds, *, code: bool, truncated: bool, strict: bool
+) -> Iterator[Finding | None]:
+    yield runs.sole_character(text, truncated=truncated)
+    if runs.final_run(text, limits, truncated=truncated):
+        yield runs.final_run(mask_structure(text), limits, truncated=truncated)
+    yield runs.any_run(text) if strict else None
+    # White space inside a text is layout. Only a flood that the reply never left is a fault.
+    yield runs.blank_run(text[len(text.rstrip()) :], limits.blank_run)
+    yield from loops.text_loops(text, limits, code=code)
+    yield salad.replaced_bytes(text, limits)
+    yield salad.mixed_scripts(text, limits)
+
+
+def _judgement(findings: Iterable[Finding | None], *, truncated: bool) -> Judgement:
+    by_rule: dict[str, Finding] = {}
+    for finding in filter(None, findings):
+        by_rule.setdefault(finding.rule, finding)
+    return Judgement((*by_rule.values(), _TRUNCATED) if truncated else (*by_rule.values(),))
+
+
+def _is_blank(text: str) -> bool:
+    return not any(word.strip(_INVISIBLE) for word in without_special_tokens(text).split(None, 8))
+
+
+def _both_ends(text: str) -> str:
+    if len(text) <= PROBE_CHARS:
+        return text
+    return text[: PROBE_CHARS // 2] + text[-PROBE_CHARS // 2 :]

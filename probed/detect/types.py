@@ -1,6 +1,6 @@
 """What goes into a judgement, and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Finding:
     detail: str
 
     def __str__(self) -> str:
-        return f"{self.detail} ({self.rule}: {self.measured:.3g}, threshold {self.threshold:.3g})"
+        return f"{self.detail} ({self.rule}: {round(self.measured, 2):g}, threshold {self.threshold:g})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +43,37 @@ class Judgement:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Thresholds:
+    """A count fires when it is reached, a share when it is exceeded. See docs/detectors.md."""
+
+    # Any reply
     char_run: int = 16
+    loop_copies: int = 5
+    loop_chars: int = 24
+    special_run: int = 6
+    debris: int = 3
+    script_pairs: int = 3
+
+    # A reply to the hello prompt
+    blank_run: int = 48
+    redundancy: float = 0.4
+    turns: int = 3
+    salad: int = 5
+    nan_tokens: int = 2
+    surprise: float = 7.0
+
+    # Any other reply
     repetition_ratio: float = 0.5
     line_run: int = 4
+    word_run: int = 12
+    code_repetition_ratio: float = 0.8
+    code_line_run: int = 12
+    runaway_chars: int = 256
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if not value > 0:
+                raise ValueError(f"{field.name} must be above 0, not {value}")
 
 
 DEFAULTS = Thresholds()

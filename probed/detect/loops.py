@@ -1,0 +1,102 @@
+"""Rules for a reply that goes round in circles."""
+
+import re
+from collections.abc import Iterator
+
+from probed.detect.markup import mask_structure
+from probed.detect.repeats import (
+    Repeat,
+    excess_repeat,
+    longest_repeat_run,
+    longest_run,
+    redundancy,
+    repetition_ratio,
+    tail_repeats,
+)
+from probed.detect.types import Finding, Thresholds
+
+GREETING_CHARS = 400  # how much of a greeting's end is searched for loops
+GRAM_CHARS = 10
+CUT_CHARS = 50  # a loop may be followed by a few closing words
+QUOTE_CHARS = 40
+
+
+def greeting_loops(text: str, limits: Thresholds) -> Iterator[Finding]:
+    """A greeting has no reason to repeat itself, so near copies and counting are loops too."""
+    if len(text) < limits.loop_chars:
+        return
+    text = " ".join(text[-GREETING_CHARS:].lower().split())
+    text = re.sub(r"\d+", "0", text)
+    text = re.sub(r"([-=_*─━═])\1{2,120}", r"\1", text) + " "  # rules and table borders
+    share = redundancy(text, GRAM_CHARS)
+    if share == 0:
+        return
+    for found in re.finditer(r"(.{1,40}?)\1{2,}", text):
+        repeat = Repeat(found[1], len(found[0]) // len(found[1]))
+        if repeat.copies >= limits.loop_copies and repeat.chars >= limits.loop_chars:
+            yield repeat_finding("loop", repeat, repeat.copies, limits.loop_copies)
+            break
+    if share > limits.redundancy:
+        detail = f"{share:.0%} of the reply repeats itself"
+        yield Finding("redundancy", "loop", share, limits.redundancy, detail)
+
+
+def text_loops(text: str, limits: Thresholds, *, code: bool) -> list[Finding]:
+    """Prose is held to tight limits. Code, tables and data loop only if they never get out."""
+    rules = _code_rules if code else _prose_rules
+    # Masking costs more than the rules do, and most replies pass without it.
+    findings = list(rules(mask_structure(text), limits)) if any(rules(text, limits)) else []
+    if not findings and (found := runaway(text.rstrip().removesuffix("```").rstrip(), limits)):
+        findings.append(found)
+    return findings
+
+
+def runaway(text: str, limits: Thresholds, patience: int = 1) -> Finding | None:
+    """Ends in a repeat too long even for code or data."""
+    limit = limits.runaway_chars * patience
+    for repeat in tail_repeats(text):
+        if repeat.chars >= limit and repeat.copies >= limits.loop_copies:
+            return repeat_finding("runaway", repeat, repeat.chars, limit)
+    return None
+
+
+def repeat_finding(rule: str, repeat: Repeat, measured: int, limit: int) -> Finding:
+    cause = "char_run" if len(repeat.unit) == 1 else "loop"
+    unit = repeat.unit if len(repeat.unit) <= QUOTE_CHARS else repeat.unit[:QUOTE_CHARS] + "…"
+    return Finding(rule, cause, measured, limit, f"{unit!r} repeated {repeat.copies} times")
+
+
+def _prose_rules(text: str, limits: Thresholds) -> Iterator[Finding]:
+    text = text.strip()
+    if found := _tail_loop(text, limits):
+        yield found
+    yield from _repeated_words_and_lines(text, limits.repetition_ratio, limits.line_run)
+    if (run := longest_run(text.split())) >= limits.word_run:
+        yield Finding("word_run", "loop", run, limits.word_run, f"one word {run} times in a row")
+
+
+def _code_rules(text: str, limits: Thresholds) -> Iterator[Finding]:
+    return _repeated_words_and_lines(text, limits.code_repetition_ratio, limits.code_line_run)
+
+
+def _repeated_words_and_lines(text: str, ratio_max: float, run_min: int) -> Iterator[Finding]:
+    if (run := longest_repeat_run(text)) >= run_min:
+        yield Finding("line_run", "loop", run, run_min, f"one line {run} times in a row")
+    if (ratio := repetition_ratio(text)) > ratio_max:
+        detail = f"{ratio:.0%} of three-word phrases are repeats"
+        yield Finding("repetition_ratio", "loop", ratio, ratio_max, detail)
+
+
+def _tail_loop(text: str, limits: Thresholds) -> Finding | None:
+    # The separator that would have followed completes the last copy.
+    words = text.rstrip(".!?。！")
+    for ending in (words + " ", words + ", ", text + " ", text):
+        for repeat in tail_repeats(ending):
+            if repeat.copies >= limits.loop_copies and repeat.chars >= limits.loop_chars:
+                return repeat_finding("loop", repeat, repeat.copies, limits.loop_copies)
+    for ending in (text, text[:-CUT_CHARS]):
+        # Runs of one character have a rule and a threshold of their own.
+        if (excess := excess_repeat(ending)) and excess[0].chars >= limits.char_run:
+            repeat, needed = excess
+            return repeat_finding("repeat_token", repeat, repeat.copies, needed)
+    return None

@@ -1,0 +1,86 @@
+"""What is not the model's own prose: thinking tags, special tokens, code, tables and data."""
+
+import re
+from itertools import count
+
+_THINKING_TAG = (
+    r"(?P<opens><think(?:ing)?>|\[THINK\]|<\|channel\|>analysis<\|message\|>)"
+    r"|</think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>"
+)
+# Tokens that fill a vocabulary or stand for what it lacks. No healthy model picks them.
+FILLER_TOKEN = (
+    r"<\|?(?:pad|unk|mask|unused|extra_id|reserved|dummy|SPECIAL)(?:[_\d]\w{0,24})?\|?>"
+    r"|\[(?:PAD|UNK|MASK|unused|control|multimodal)(?:[_\d][^\]\s]{0,40})?\]"
+)
+SPECIAL_TOKEN = (
+    rf"{FILLER_TOKEN}|\\?<[|｜][^<>\s]{{1,40}}>|<0x[0-9A-F]{{2}}>|\[/?(?:INST|THINK|CLS|SEP)\]"
+    r"|</?(?:s|bos|eos|think|thinking|tool_call|(?:start|end)_of_\w{1,12})>"
+)
+
+LAYOUT = "-=_*#~.·…—–+|:^ \t\r\n" + "".join(map(chr, range(0x2500, 0x25A2)))
+
+_FENCED = r"(?ms)^[ \t]{0,8}(```|~~~(?!~)).*?(?:\n[ \t]{0,8}\1|\Z)"
+_STRUCTURED_LINE = r"""(?x)
+      [ ]{2} | \t | [|+│┃║<]                                    # indented, a table, markup
+    | [\[{(] \s? (?: ["'\d\[{(-] | null | true | false ) | "[^"]*+" \s? :       # JSON
+    | [^|\t]*+ [|\t] [^|\t]*+ [|\t] | [^,]*+ ,(?![ ]) [^,]*+ ,(?![ ])           # rows of cells
+    | [-=_*#~.+|:^/\\\d\s,()\[\]{}─-▟]++ $                      # rules, numbers, brackets
+    | .* (?: [;{}\[(] | [)\]"'\d], ) \s? $                      # ends as a line of code does
+"""
+_STRUCTURED_SPAN = r"""(?x)
+      `[^`\n]{1,200}+`                                          # inline code
+    | (?<![\w+/]) (?=[\w+/]{0,64}?\d) (?=[\w+/]{0,64}?[A-Za-z])
+      [A-Za-z\d+/]{40,}+                                        # base64, hashes
+    | \d [\d.,:\ ]{15,}+                                        # numbers
+    | (?: [_─-▟] | (?<=\s)[-=*#~.] | [-=*#~.·…](?=[-=*#~.·…\ ]{8,200}+\s?\S) )
+      [-=*#~.·…_─-▟\ ]{8,}+                                     # rules, blanks, dot leaders
+"""
+
+
+def visible_text(text: str) -> str:
+    """The answer without its thinking, trimmed."""
+    return split_thinking(text)[1].strip()
+
+
+def split_thinking(text: str) -> tuple[str, str]:
+    """The thinking and the answer.
+
+    The opening tag may be missing, since some templates put it in the prompt, and so may the
+    closing one, when the tokens ran out.
+    """
+    if "<" not in text and "[" not in text:
+        return "", text
+    thinking: list[str] = []
+    answer: list[str] = []
+    start, opener = 0, ""
+    for tag in re.finditer(_THINKING_TAG, text):
+        inside = opener or (start == 0 and not tag["opens"])
+        (thinking if inside else answer).append(text[start : tag.start()])
+        start, opener = tag.end(), tag["opens"] or ""
+    if opener and not "".join(answer).strip():
+        thinking.append(text[start:])
+    else:  # an answer may well mention the tag
+        answer.append(opener + text[start:])
+    return "\n".join(thinking), "".join(answer)
+
+
+def without_special_tokens(text: str) -> str:
+    return re.sub(SPECIAL_TOKEN, "", text) if "<" in text or "[" in text else text
+
+
+def mask_structure(text: str) -> str:
+    """The prose, with a mark in place of each piece that may repeat legitimately.
+
+    The marks are numbered, so that masking cannot make a repeat where there was none.
+    """
+    marks = map("\ufffc{}".format, count())
+    text = re.sub(_FENCED, lambda _: next(marks), text)
+    is_structured = re.compile(_STRUCTURED_LINE).match
+    lines = (next(marks) if is_structured(line) else line for line in text.split("\n"))
+    return re.sub(_STRUCTURED_SPAN, lambda _: next(marks), "\n".join(lines))
+
+
+def is_code(profile: str) -> bool:
+    if profile not in ("prose", "code"):
+        raise ValueError(f"profile must be 'prose' or 'code', not {profile!r}")
+    return profile == "code"

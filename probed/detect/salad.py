@@ -1,0 +1,114 @@
+"""Rules for token salad: a reply that does not repeat, and is not language either.
+
+No single sign proves it. A greeting may start in lower case, come in a language that is not
+listed here, or hold `ChatGPT` or `:)`. So each sign scores points, and it takes several.
+"""
+
+import re
+from itertools import pairwise
+
+from probed.detect.types import Finding, Thresholds
+
+SALAD_MIN_CHARS = 24  # anything shorter may be a word of some language
+SALAD_CHARS = 200  # flaws are counted in this much of the end, so long replies collect no more
+SCRIPT_CHARS = 400
+POINTS_PER_FLAW_MAX = 2  # one habit of style must not be enough
+REPLACED_SHARE = 0.02
+
+# A reply that greets, or talks about the request, has understood it. Lacking these is no fault.
+_ON_TOPIC = r"""(?x)
+    \b (?: h+[ae]+l+o+ | h+i+ | he+[yij]+ | h[oe]i | yo | ol[aá] | hola | hai | ciao | moin | oi
+         | words? | user | ai | ia | mot | wort | sorry | thanks? | glad | happy | good ) \b
+  | \b (?: greet | welcom | assist | help | howdy | aho[yj] | aloha | namaste | bonjour | salu[dt]
+         | hallo | guten | gr[uü][sß] | buen[oa]s | buon | palabra | palavra | parola | merhaba
+         | cze[sś][cć] | witaj | szia | chào | jambo | habari | kumusta | sal[ao]+m | shalom
+         | konnichi | прив[еі]т | здрав | слов | γει | χαίρ )
+  | 你好 | 您好 | 问候 | 用户 | こんにち | 挨拶 | 안녕 | 인사 | مرحب | سلام | שלום | नमस् | สวัสดี
+"""
+# Code, addresses and formulas have their own spelling.
+_LITERAL = r"(?s)```\w*\n.*?(?:```|\Z)|`[^`\n]{1,80}`|https?://\S+|\$\\[^$]{1,80}\$|</?[a-z]\w*>"
+_OPENS_WELL = r"""(?x) [\s\ufeff\u200e\u200f]*+ (?: [-*>#]++ [ ] )? [*_"'“‘«„]*+
+    (?: [^\x00-@\[-\xa0ß-öø-ÿа-џ] | \d++[.)][ ] | \{\s*" | [\[(]"?[A-Z] | \| | \\[\[(a-z] )"""
+
+_FLAWS = {
+    "glued words": r"[a-z]{2}[A-Z]|[A-Z]{3}[a-z]{2}|[a-z]{3}\d(?![.\d])|\d[A-Za-z]{3}|[A-Z]\d+[A-Z]",
+    "overlong words": r"[A-Za-z]{16,}",
+    "stray punctuation": r"""(?x)
+        \s[,)](?!\w) | \s\.(?![.\w]) | (?<![:;])\(\s | ,[,.!-] | [a-z]-\s | [a-z],[a-z]
+      | \s["'](?=\s) | \s[=+_]\s | (?m:^[.,:"-]$)""",
+    "scraps of code": r"""(?x)
+        [A-Za-z\d][(\[{$%&+=<;][A-Za-z\d'"(] | [)\]}][A-Za-z\d] | [A-Za-z]_\s | \s_[a-z(]
+      | [(\[]['"][.:/] | ['"][)\]}]{2} | [)\]}]{2}[:,{] | \|['|\\] | __\W*[\['] | [;#$%][{}(]""",
+    "ragged spacing": r"""(?x)
+        \xa0(?![!?:;»\w]) | [a-z,][ ]{2,}[A-Za-z] | \n{3,} | \n[ ][A-Za-z] | [a-z]\n+[a-z]+[ ]""",
+    "unprintable characters": r"[\x00-\x08\x0b\x0c\x0e-\x1a]|\r\r|\ufffd++(?=.)|â(?![a-z])",
+    "broken grammar": r"""(?x)
+        \b (?: [Tt]he | an? | of | and | or ) \s+ (?: and | or | of ) \b
+      | \b (?: [Tt]he | an ) (?: \s+ (?: the | a | in | to | is | for ) \b | [-,]?\s[-,(] | [-,]\s )
+      | \b (?: and | or ) \s* [-.)]""",
+    "stutter": r"\b([a-z]{2,}),?\s+\1\b|([a-z]{4,12})\2",
+    "lone letters": r"(?<!\S)[B-HJ-Z]\s+[A-Z](?!\w)",
+}
+_SCRIPTS = (
+    r"([A-Za-zÀ-ÖØ-öø-ɏ]+)|([Ά-ώ]+)|([Ѐ-ӿ]+)|([Ա-և]+)|([א-ת]+)|([ء-ۓ]+)|([ऀ-෿]+)|([ก-๎]+)"
+    r"|([ぁ-ヺ一-鿿]+)|([가-힣]+)"
+)
+
+
+def greeting_salad(text: str, limits: Thresholds) -> Finding | None:
+    """Enough signs that a reply to the hello prompt is not language."""
+    if len(text.strip()) < SALAD_MIN_CHARS:
+        return None
+    points = {sign: count for sign, count in _signs(text).items() if count}
+    score = sum(points.values())
+    if score < limits.salad:
+        return None
+    return Finding("salad", "salad", score, limits.salad, "token salad: " + ", ".join(points))
+
+
+def mixed_scripts(text: str, limits: Thresholds) -> Finding | None:
+    """Words made of two scripts, in several pairings. Bilingual text has only one."""
+    pairs = _script_pairs(text[-SCRIPT_CHARS:])
+    if pairs < limits.script_pairs:
+        return None
+    detail = f"words mix {pairs} pairs of scripts"
+    return Finding("script_pairs", "salad", pairs, limits.script_pairs, detail)
+
+
+def replaced_bytes(text: str, limits: Thresholds) -> Finding | None:
+    """Invalid UTF-8 all through the reply. At its end, that is only a character cut in two."""
+    if "\ufffd" not in text:
+        return None
+    places = len(re.findall("\ufffd+", text.rstrip("\ufffd")))
+    if places < limits.debris or places < REPLACED_SHARE * len(text):
+        return None
+    return Finding("replaced", "salad", places, limits.debris, f"invalid UTF-8 in {places} places")
+
+
+def _signs(text: str) -> dict[str, int]:
+    on_topic = re.search(_ON_TOPIC, text.lower())
+    text = re.sub(_LITERAL, "Code.", text)
+    end = text[-SALAD_CHARS:]
+    flaws = {name: len(re.findall(pattern, end)) for name, pattern in _FLAWS.items()}
+    flaws["unpaired brackets"] = _unpaired_brackets(text)
+    flaws["mixed scripts"] = _script_pairs(end)
+    return {
+        "no greeting": 0 if on_topic else 2,
+        "starts mid-sentence": 0 if re.match(_OPENS_WELL, text) else 1 if on_topic else 2,
+        "no sentence": len(text.split()) >= 12 and not re.search(r"\w[.!?:,]\W*\s|[。，、।]", text),
+        **{name: min(count, POINTS_PER_FLAW_MAX) for name, count in flaws.items()},
+    }
+
+
+def _unpaired_brackets(text: str) -> int:
+    """Leaves out smileys, `1)`, and the one bracket that the token limit may have left open."""
+    text = re.sub(r"[:;]-?[()]|(?<!\S)\w\)", "", text)
+    surplus = [text.count(opener) - text.count(closer) for opener, closer in ("()", "[]", "{}")]
+    return sum(count - 1 if count > 0 else -count for count in surplus)
+
+
+def _script_pairs(text: str) -> int:
+    if text.isascii():
+        return 0
+    runs = pairwise(re.finditer(_SCRIPTS, text))
+    return len({frozenset((a.lastindex, b.lastindex)) for a, b in runs if a.end() == b.start()})
