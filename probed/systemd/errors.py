@@ -1,0 +1,81 @@
+"""What goes wrong between probed and systemd, in words that say what to do."""
+
+from probed.config.settings import Scope
+from probed.model import Outcome
+
+_BUS = "org.freedesktop.DBus.Error."
+_SYSTEMD = "org.freedesktop.systemd1."
+
+INVALID_NAME = _BUS + "InvalidArgs"
+CONFLICTING_JOB = _SYSTEMD + "TransactionIsDestructive"
+NO_REPLY = _BUS + "NoReply"
+NO_MANAGER = frozenset({_BUS + "ServiceUnknown", _BUS + "NameHasNoOwner"})
+
+
+class RecoveryError(Exception):
+    """A restart that did not end in a new start."""
+
+    def __init__(self, outcome: Outcome, detail: str) -> None:
+        super().__init__(detail)
+        self.outcome = outcome
+        self.detail = detail
+
+
+class BusError(Exception):
+    """A call that failed. Unless it is `Unanswered`, it had no effect."""
+
+
+class Unanswered(BusError):
+    """The call was sent, and may or may not have been carried out."""
+
+
+class Refused(BusError):
+    """The answer was the D-Bus error `name`."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message or name)
+        self.name = name
+
+
+def systemctl(scope: Scope) -> str:
+    return "systemctl --user" if scope == "user" else "systemctl"
+
+
+def no_bus(scope: Scope, why: str) -> str:
+    if scope == "user":
+        return (
+            f"cannot reach the user's systemd ({why}); run probed as that user "
+            "(`probed install --user`), with dbus-user-session installed and "
+            "`loginctl enable-linger` set"
+        )
+    return (
+        f"cannot reach systemd on the system bus ({why}); check `systemctl status dbus`, "
+        "or use `restart_command` where there is no systemd"
+    )
+
+
+def not_loaded(unit: str, load_state: str, scope: Scope) -> str:
+    if load_state == "not-found":
+        return (
+            f"{unit} does not exist; set `unit` and `scope` to a unit that "
+            f"`{systemctl(scope)} list-unit-files` shows"
+        )
+    if load_state == "masked":
+        return f"{unit} is masked; `{systemctl(scope)} unmask {unit}` lets it run again"
+    return f"{unit} has an invalid unit file; `{systemctl(scope)} status {unit}` says why"
+
+
+def not_restarted(unit: str, error: Refused) -> str:
+    """Why systemd refused to restart a unit that is known to exist."""
+    if error.name == _BUS + "InteractiveAuthorizationRequired":
+        return (
+            f"polkit does not let probed restart {unit}; run `sudo probed install` again, "
+            "or add the unit to /etc/polkit-1/rules.d/50-probed.rules"
+        )
+    # UnitMasked is about polkit.service here, since the unit itself has just been read.
+    if error.name in {_BUS + "AccessDenied", _SYSTEMD + "UnitMasked"}:
+        return (
+            f"systemd does not let probed restart {unit} ({error}); check that polkit is "
+            "installed and running, then run `sudo probed install` again"
+        )
+    return f"systemd refused to restart {unit}: {error}"

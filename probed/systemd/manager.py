@@ -1,0 +1,153 @@
+"""systemd as the rest of probed sees it. Only `restart` raises, and only it waits on a stalled bus."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+from probed.config.settings import Scope
+from probed.model import Json, Phase, UnitStatus
+from probed.systemd import errors
+from probed.systemd.bus import MANAGER, ROOT, SERVICE, UNIT, bus_address
+from probed.systemd.errors import BusError
+from probed.systemd.phase import INFINITY
+from probed.systemd.restart import restart
+from probed.systemd.units import Units
+from probed.text import clip, printable, scrub
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+STALL_S = 1.5  # after this long without any answer, questions stop waiting until one comes
+COMMAND_LINES_MAX = 256
+TEXT_MAX_CHARS = 1000
+
+_COUNTERS = {
+    "cpu_s": ("CPUUsageNSec", 1e9),
+    "memory_bytes": ("MemoryCurrent", 1),
+    "read_bytes": ("IOReadBytes", 1),
+}
+# Not Environment: it holds secrets.
+_DESCRIBED = (
+    *("Id", "Description", "LoadState", "ActiveState", "SubState", "Result", "StatusText"),
+    *("Type", "Restart", "NRestarts", "MainPID", "ExecMainCode", "ExecMainStatus"),
+    *("CPUUsageNSec", "MemoryCurrent", "MemoryMax", "TasksCurrent", "FragmentPath"),
+)
+
+
+class Manager:
+    """The system's service manager, or this user's. It connects when first asked."""
+
+    def __init__(self, scope: Scope, address: str | None = None) -> None:
+        self.scope = scope
+        self._units = Units(scope, address or bus_address(scope))
+        self._bus = self._units.bus
+        self._questions: dict[object, asyncio.Future[Any]] = {}
+        self._stalled_after: float | None = None  # the last answer before a stall
+
+    def close(self) -> None:
+        for question in self._questions.values():
+            question.cancel()
+        self._bus.close()
+
+    async def status(self, unit: str, *, fresh: bool = False) -> UnitStatus:
+        """Unless `fresh`, this costs no bus traffic while the unit does not change."""
+        if not fresh and (kept := self._units.kept(unit)):
+            return kept
+        try:
+            if fresh:
+                return (await self._ask(lambda: self._units.read(unit))).status
+            return await self._ask(lambda: self._units.current(unit), shared_as=unit)
+        except BusError as error:
+            return UnitStatus(phase=Phase.UNKNOWN, detail=str(error))
+
+    async def restart(self, unit: str, invocation: str) -> None:
+        """Return once systemd has started a new invocation in place of that one.
+
+        Raises RecoveryError: STOPPED if the unit was or is being stopped on purpose, else DENIED
+        if nothing was touched, else FAILED.
+        """
+        await restart(self._units, unit, invocation)
+
+    async def cpu_s(self, unit: str) -> float | None:
+        return (await self._ask_or(lambda: self._counters(unit, "cpu_s"), {})).get("cpu_s")
+
+    async def work_done(self, unit: str) -> Mapping[str, float]:
+        """`cpu_s`, `memory_bytes` and `read_bytes`, each where systemd counts it."""
+        return await self._ask_or(lambda: self._counters(unit, *_COUNTERS), {})
+
+    async def describe(self, unit: str) -> Json:
+        """The unit's state under systemd's own names, without secrets; {} where unreadable."""
+        return await self._ask_or(lambda: self._describe(unit), {})
+
+    async def command_lines(self, unit: str) -> list[str]:
+        """Of every process in the unit. They may hold secrets."""
+        found = await self._ask_or(
+            lambda: self._bus.call(ROOT, MANAGER, "GetUnitProcesses", unit), [[]]
+        )
+        return [line for _cgroup, _pid, line in found[0][:COMMAND_LINES_MAX]]
+
+    async def triggers(self, unit: str) -> list[str]:
+        """The units that a socket starts."""
+
+        async def read() -> list[str]:
+            return list(await self._bus.get(await self._units.path(unit), UNIT, "Triggers"))
+
+        return await self._ask_or(read, [])
+
+    async def _counters(self, unit: str, *names: str) -> dict[str, float]:
+        path = await self._units.path(unit)
+        counters = {}
+        for name in names:
+            source, scale = _COUNTERS[name]
+            if (value := await self._bus.get(path, SERVICE, source)) != INFINITY:
+                counters[name] = value / scale
+        return counters
+
+    async def _describe(self, unit: str) -> Json:
+        properties = await self._bus.get_all(await self._units.path(unit))
+        found = {name: properties.get(name) for name in _DESCRIBED}
+        found["InvocationID"] = properties["InvocationID"].hex()
+        found["ExecStart"] = "; ".join(" ".join(run[1]) for run in properties.get("ExecStart", ()))
+        return {
+            name: clip(printable(scrub(value)), TEXT_MAX_CHARS) if isinstance(value, str) else value
+            for name, value in found.items()
+            if value not in {None, "", INFINITY}
+        }
+
+    async def _ask_or(self, question: Callable[[], Awaitable[T]], default: T) -> T:
+        try:
+            return await self._ask(question)
+        except BusError as error:
+            log.debug("no answer from systemd: %s", error)
+            return default
+
+    async def _ask(self, question: Callable[[], Awaitable[T]], shared_as: str | None = None) -> T:
+        """Wait for the answer while systemd answers anyone. A question that is given up on stays
+        open in the background, and its answer is how the end of a stall is noticed.
+        """
+        if not (self._stalled and self._questions):
+            answer = self._open(question, shared_as or object())
+            while not answer.done() and not self._stalled:
+                last = self._bus.answered_at
+                await asyncio.wait([answer], timeout=STALL_S)
+                if not answer.done() and self._bus.answered_at == last:
+                    self._stalled_after = last
+            if answer.done() and not answer.cancelled():
+                return answer.result()
+        raise BusError(errors.no_bus(self.scope, "it does not answer"))
+
+    @property
+    def _stalled(self) -> bool:
+        return self._stalled_after == self._bus.answered_at
+
+    def _open(self, question: Callable[[], Awaitable[T]], key: object) -> asyncio.Future[T]:
+        def forget(answer: asyncio.Future[T]) -> None:
+            del self._questions[key]
+            if not answer.cancelled():
+                answer.exception()  # or asyncio would log it, if nobody is waiting any more
+
+        if key not in self._questions:
+            self._questions[key] = asyncio.ensure_future(question())
+            self._questions[key].add_done_callback(forget)
+        return self._questions[key]

@@ -1,0 +1,39 @@
+"""From a target's `unit` setting and a model's name to a unit's name."""
+
+import string
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+PLACEHOLDER = "{model}"
+NAME_MAX = 255  # systemd's own limit
+
+_PLAIN = frozenset(string.ascii_letters + string.digits + ":_.")
+
+
+def resolve_unit(unit: str | Mapping[str, str], model: str | None) -> str | None:
+    """The unit that serves `model`, or None where that cannot be said."""
+    name = unit if isinstance(unit, str) else _look_up(unit, model)
+    if name and PLACEHOLDER in name:
+        name = name.replace(PLACEHOLDER, escape(model[:NAME_MAX])) if model else None
+    return name if name and len(name) <= NAME_MAX else None
+
+
+def escape(text: str) -> str:
+    """As `systemd-escape` does. The result has no `@`, `/`, space or glob character."""
+    escaped = "".join(_escape_byte(byte) for byte in text.encode(errors="surrogatepass"))
+    return r"\x2e" + escaped[1:] if escaped.startswith(".") else escaped
+
+
+def _escape_byte(byte: int) -> str:
+    char = chr(byte)
+    if char == "/":
+        return "-"
+    return char if char in _PLAIN else rf"\x{byte:02x}"
+
+
+def _look_up(units: Mapping[str, str], model: str | None) -> str | None:
+    if model:
+        return next((name for glob, name in units.items() if fnmatchcase(model, glob)), None)
+    # Even "*" would be a guess, unless there is nothing else to choose.
+    names = set(units.values())
+    return names.pop() if len(names) == 1 else None

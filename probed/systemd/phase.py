@@ -1,0 +1,102 @@
+"""From a unit's properties to its phase: above all, did it crash, or did someone stop it?
+
+`failed` does not answer that. A stop also ends there if the server ignores SIGTERM or exits
+non-zero on it. The best evidence is the unit's last job. Where nobody saw that, the order of
+events remains: on a stop the unit leaves `active` before its process exits, on a crash after.
+"""
+
+import os
+import signal
+from typing import NamedTuple
+
+from probed.model import Json, Phase
+
+STOP_JOBS = frozenset({"stop", "restart", "try-restart"})
+INFINITY = 2**64 - 1  # also how systemd says "unknown"
+
+# systemd gave up on the unit by itself.
+_FAULTS = frozenset({"start-limit-hit", "watchdog", "oom-kill", "resources", "protocol"})
+# The program never ran: the shell's two statuses for that, and systemd's range.
+_CANNOT_EXECUTE = frozenset({126, 127, *range(200, 246)})
+_START_COMMANDS = ("ExecCondition", "ExecStartPre", "ExecStart", "ExecStartPost")
+
+
+class _Process(NamedTuple):
+    exited: int  # monotonic microseconds, like every time here
+    started: int
+    code: int  # CLD_EXITED, CLD_KILLED or CLD_DUMPED
+    status: int  # the exit status, or the signal
+
+
+def phase_of(unit: Json, job_type: str = "", job_result: str | None = None) -> Phase | None:
+    """`job_type` is of the queued job. `job_result` is of the last job that left this invocation
+    down, where known. None: only that result can tell a failed start from a stop.
+    """
+    state = unit["ActiveState"]
+    down = state in {"inactive", "failed"}
+    # A unit that is masked or deleted while it runs cannot be restarted either.
+    if unit["LoadState"] != "loaded":
+        return Phase.MISSING
+    if state == "deactivating" or job_type in STOP_JOBS or (down and job_type):
+        return Phase.STOPPING
+    if unit["SubState"].endswith(("auto-restart", "auto-restart-queued")):
+        return Phase.CRASHED
+    if not down:
+        return Phase.RUNNING
+    if state == "inactive":
+        return Phase.STOPPED
+    # Only a stop is `done` with the unit down, and only a start can be `failed`.
+    crashed = job_result == "failed" if job_result else _crashed(unit)
+    return None if crashed is None else Phase.CRASHED if crashed else Phase.STOPPED
+
+
+def _crashed(unit: Json) -> bool | None:
+    if unit.get("Result") in _FAULTS:
+        return True
+    began = unit["InactiveExitTimestampMonotonic"]
+    processes = _processes(unit)
+    if not processes:
+        return None
+    if max(processes).exited < began:
+        return True  # it woke for an automatic restart, which the start limit refused
+    if unit["ActiveEnterTimestampMonotonic"] < began:
+        return _start_failed(unit, max(processes))
+    main_exited: int = unit["ExecMainExitTimestampMonotonic"]
+    return 0 < main_exited <= int(unit["ActiveExitTimestampMonotonic"])
+
+
+def _start_failed(unit: Json, last: _Process) -> bool | None:
+    """The unit never became active, so there is no order of events to go by."""
+    killed_by = last.status if last.code != os.CLD_EXITED else None
+    if unit["Result"] == "timeout":
+        # Either the start timed out, or a stop did. Which one depends on when SIGTERM came.
+        stopping = unit["TimeoutStopUSec"] if killed_by == signal.SIGKILL else 0
+        return bool(last.exited - stopping - last.started >= unit["TimeoutStartUSec"] * 0.99)
+    if killed_by is not None:
+        return bool(killed_by != unit["KillSignal"])
+    return True if last.status in _CANNOT_EXECUTE else None
+
+
+def _processes(unit: Json) -> list[_Process]:
+    """Those that the last start ran and that have exited."""
+    main = _Process(
+        unit.get("ExecMainExitTimestampMonotonic", 0),
+        unit.get("ExecMainStartTimestampMonotonic", 0),
+        unit.get("ExecMainCode", 0),
+        unit.get("ExecMainStatus", 0),
+    )
+    commands = [
+        _Process(exited, started, code, status)
+        for kind in _START_COMMANDS
+        for *_, started, _, exited, _, code, status in unit.get(kind, ())
+    ]
+    return [process for process in (main, *commands) if process.exited]
+
+
+def started_at(unit: Json, phase: Phase) -> float | None:
+    """When this invocation began, on the monotonic clock."""
+    began: int = unit["InactiveExitTimestampMonotonic"]
+    if phase is Phase.CRASHED:
+        # Waiting for an automatic restart also counts as leaving `inactive`.
+        began = min(began, unit["ConditionTimestampMonotonic"] or began)
+    return began / 1e6 if began else None

@@ -1,0 +1,127 @@
+"""Restart one invocation of a unit, and never override a stop."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from probed.model import Outcome, Phase
+from probed.systemd import errors
+from probed.systemd.bus import MANAGER, ROOT, SERVICE
+from probed.systemd.errors import BusError, RecoveryError, Refused, Unanswered
+from probed.systemd.units import Reading, Units
+from probed.text import duration
+
+JOB_MARGIN_S = 30.0  # beyond the unit's own time-outs, for its other commands and dependencies
+JOB_WAIT_MAX_S = 3600.0  # those time-outs can be infinite
+SIGNAL_CHECK_S = 0.02
+POLL_S = 1.0  # a restart of the bus loses the job's signal
+
+
+async def restart(units: Units, unit: str, invocation: str) -> None:
+    try:
+        wait_s = await _job_wait_s(units, unit)
+        before = await units.read(unit)
+        _check(unit, invocation, before)
+        if not before.failed:
+            # Our restarts count towards the start limit, past which the unit would stay down.
+            await _reset_failed(units, unit)
+    except BusError as error:
+        raise RecoveryError(Outcome.DENIED, str(error)) from error
+
+    result, after = await _run_job(units, unit, before, wait_s)
+    hit_start_limit = result == "failed" and after.status.invocation == invocation
+    # The reset comes second for a failed unit, as it leaves it `inactive`, which reads as stopped.
+    # It would make a transient unit vanish.
+    if hit_start_limit and after.status.phase is Phase.CRASHED and not after.transient:
+        with suppress(BusError):
+            await _reset_failed(units, unit)
+        result, after = await _run_job(units, unit, after, wait_s)
+    _judge(units, unit, invocation, result, after)
+
+
+def _check(unit: str, invocation: str, now: Reading) -> None:
+    """Raise unless the unit is still the one that was found at fault, and nobody else is at it."""
+    if now.status.phase is Phase.MISSING:
+        raise RecoveryError(Outcome.DENIED, now.status.detail)
+    if now.status.phase is Phase.STOPPED or now.job_type == "stop":
+        raise _stopped(unit)
+    if now.job or now.status.phase is Phase.STOPPING:
+        raise RecoveryError(Outcome.DENIED, f"systemd is already starting or stopping {unit}")
+    if now.status.invocation != invocation:
+        raise RecoveryError(Outcome.DENIED, f"{unit} has started anew since it was found at fault")
+
+
+def _judge(units: Units, unit: str, invocation: str, result: str | None, after: Reading) -> None:
+    """Raise unless the job started the unit. `result` is None where its signal was lost."""
+    phase = after.status.phase
+    started = after.status.invocation not in {invocation, ""}
+    if started and (result == "done" or (result is None and phase is Phase.RUNNING)):
+        return
+    if result in {"canceled", "done", None} and phase in {Phase.STOPPED, Phase.STOPPING}:
+        raise _stopped(unit)
+    raise RecoveryError(
+        Outcome.FAILED,
+        f"{unit} did not start (the job's result: {result or 'unknown'}); "
+        f"`{errors.systemctl(units.scope)} status {unit}` says why",
+    )
+
+
+def _stopped(unit: str) -> RecoveryError:
+    return RecoveryError(Outcome.STOPPED, f"{unit} was stopped on purpose, so it stays stopped")
+
+
+async def _job_wait_s(units: Units, unit: str) -> float:
+    try:
+        path = await units.path(unit)
+        stop_us = await units.bus.get(path, SERVICE, "TimeoutStopUSec")
+        start_us = await units.bus.get(path, SERVICE, "TimeoutStartUSec")
+    except Refused:  # not a service
+        return JOB_WAIT_MAX_S
+    # The stop's time-out runs once after SIGTERM and once more after SIGKILL.
+    return min(float(2 * stop_us + start_us) / 1e6 + JOB_MARGIN_S, JOB_WAIT_MAX_S)
+
+
+async def _reset_failed(units: Units, unit: str) -> None:
+    with suppress(Refused):  # the restart may be allowed even so, and else explains the refusal
+        await units.bus.call(ROOT, MANAGER, "ResetFailedUnit", unit)
+
+
+async def _run_job(
+    units: Units, unit: str, before: Reading, wait_s: float
+) -> tuple[str | None, Reading]:
+    """The job's result, where its signal came, and the unit as the job left it."""
+    job = await _queue_job(units, unit, before)
+    deadline = time.monotonic() + wait_s
+    while time.monotonic() < deadline:
+        poll_at = time.monotonic() + POLL_S
+        while time.monotonic() < poll_at and not before.watch.result_of(job):
+            await asyncio.sleep(SIGNAL_CHECK_S)
+        try:
+            after = await units.read(unit)
+        except BusError:
+            await asyncio.sleep(POLL_S)
+            continue
+        if not after.job or (job and after.job != job):
+            return before.watch.result_of(job), after
+    raise RecoveryError(
+        Outcome.FAILED,
+        f"the restart of {unit} was not seen to finish in {duration(wait_s)}; "
+        f"see `{errors.systemctl(units.scope)} list-jobs`",
+    )
+
+
+async def _queue_job(units: Units, unit: str, before: Reading) -> str:
+    """The job's path, or "" where the answer was lost."""
+    # TryRestartUnit does nothing to a unit that has stopped since it was read, but nothing to a
+    # failed one either. Mode `fail` refuses to displace a queued stop.
+    method = "RestartUnit" if before.failed else "TryRestartUnit"
+    try:
+        return str((await units.bus.call(ROOT, MANAGER, method, unit, "fail"))[0])
+    except Unanswered:
+        return ""
+    except Refused as error:
+        if error.name == errors.CONFLICTING_JOB:
+            raise _stopped(unit) from error
+        raise RecoveryError(Outcome.DENIED, errors.not_restarted(unit, error)) from error
+    except BusError as error:
+        raise RecoveryError(Outcome.DENIED, str(error)) from error

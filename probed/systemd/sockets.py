@@ -1,0 +1,126 @@
+"""The kernel's table of TCP sockets, over netlink, as `ss` reads it. It needs no privilege."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+Address = IPv4Address | IPv6Address
+
+ESTABLISHED = 1
+LISTEN = 10
+TIMEOUT_S = 2.0
+SOCKETS_MAX = 65_536  # for each address family
+
+# From linux/netlink.h, rtnetlink.h, inet_diag.h and tcp.h.
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_RTM_GETADDR = 22
+_REQUEST_DUMP = 0x301
+_ERROR, _DONE = 2, 3
+_IFA_ADDRESS, _IFA_LOCAL = 1, 2
+_DIAG_INFO, _DIAG_V6ONLY, _DIAG_CGROUP_ID = 2, 11, 21
+_HEADER = struct.Struct("=IHHII")
+_IFADDRMSG = struct.Struct("=8x")
+_DIAG_REQUEST = struct.Struct("=BBBxI2s2s44x")
+_DIAG_MESSAGE = struct.Struct("=4x2s2s16s16s4xQ12xII")
+_BYTES_ACKED_AND_RECEIVED = struct.Struct("=120xQQ")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TcpSocket:
+    address: Address
+    port: int
+    peer_address: Address
+    peer_port: int
+    cookie: int  # never reused
+    uid: int
+    inode: int
+    cgroup_id: int | None  # Linux 5.8 and later
+    v6_only: bool
+    sent: int
+    received: int
+
+
+def tcp_sockets(state: int, *, port: int = 0, peer_port: int = 0) -> list[TcpSocket]:
+    """IPv4 and IPv6; port 0 is any. Raises OSError."""
+    found = []
+    for family in (socket.AF_INET, socket.AF_INET6):
+        request = _DIAG_REQUEST.pack(
+            family,
+            socket.IPPROTO_TCP,
+            1 << (_DIAG_INFO - 1),
+            1 << state,
+            port.to_bytes(2),
+            peer_port.to_bytes(2),
+        )
+        replies = _dump(_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, request)
+        found += [_parse(reply, 4 if family == socket.AF_INET else 16) for reply in replies]
+    return found
+
+
+def local_addresses() -> set[Address]:
+    """Those of this machine's interfaces. Raises OSError."""
+    found = set()
+    for reply in _dump(socket.NETLINK_ROUTE, _RTM_GETADDR, _IFADDRMSG.pack()):
+        attributes = _attributes(reply[_IFADDRMSG.size :])
+        packed = attributes.get(_IFA_LOCAL) or attributes.get(_IFA_ADDRESS, b"")
+        if len(packed) in {4, 16}:
+            found.add(ip_address(packed))
+    return found
+
+
+def unmapped(address: Address) -> Address:
+    """An IPv6 socket shows an IPv4 peer as ::ffff:a.b.c.d."""
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def _parse(reply: bytes, address_bytes: int) -> TcpSocket:
+    port, peer_port, address, peer, cookie, uid, inode = _DIAG_MESSAGE.unpack_from(reply)
+    attributes = _attributes(reply[_DIAG_MESSAGE.size :])
+    info = attributes.get(_DIAG_INFO, b"").ljust(_BYTES_ACKED_AND_RECEIVED.size, b"\0")
+    sent, received = _BYTES_ACKED_AND_RECEIVED.unpack_from(info)
+    cgroup_id = attributes.get(_DIAG_CGROUP_ID)
+    return TcpSocket(
+        address=unmapped(ip_address(address[:address_bytes])),
+        port=int.from_bytes(port),
+        peer_address=unmapped(ip_address(peer[:address_bytes])),
+        peer_port=int.from_bytes(peer_port),
+        cookie=cookie,
+        uid=uid,
+        inode=inode,
+        cgroup_id=struct.unpack("=Q", cgroup_id)[0] if cgroup_id else None,
+        v6_only=attributes.get(_DIAG_V6ONLY) == b"\1",
+        sent=sent,
+        received=received,
+    )
+
+
+def _dump(protocol: int, kind: int, request: bytes) -> list[bytes]:
+    replies: list[bytes] = []
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol) as netlink:
+        netlink.settimeout(TIMEOUT_S)
+        netlink.send(_HEADER.pack(_HEADER.size + len(request), kind, _REQUEST_DUMP, 1, 0) + request)
+        while len(replies) < SOCKETS_MAX:
+            for reply_kind, reply in _records(netlink.recv(1 << 16), "=IH", _HEADER.size):
+                if reply_kind in {_DONE, _ERROR}:
+                    if errno := -struct.unpack_from("=i", reply)[0]:
+                        raise OSError(errno, os.strerror(errno))
+                    return replies
+                replies.append(reply)
+    return replies
+
+
+def _attributes(data: bytes) -> dict[int, bytes]:
+    return dict(_records(data, "=HH", 4))
+
+
+def _records(data: bytes, layout: str, header_bytes: int) -> Iterator[tuple[int, bytes]]:
+    """Messages and attributes alike begin with a length and a type, and are padded to 4 bytes."""
+    offset = 0
+    while offset + header_bytes <= len(data):
+        length, kind = struct.unpack_from(layout, data, offset)
+        yield kind, data[offset + header_bytes : offset + length]
+        offset += (max(length, header_bytes) + 3) & ~3
