@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
@@ -96,15 +97,8 @@ def only_duration(body: Json, key: str, *, default_s: float, max_s: float) -> fl
 def seconds(key: str, value: object, *, default_s: float, max_s: float) -> float:
     if value is None:
         return default_s
-    try:
-        # The longest sensible spelling is short, and the message must not echo a megabyte.
-        if type(value) in (str, int, float) and len(spelled := str(value)) <= 40:
-            parsed = parse_duration(value if isinstance(value, float) else spelled)
-            if 0 < parsed <= max_s:
-                return parsed
-    except ValueError:
-        pass
-    raise Rejected(
-        400,
-        f'"{key}" must be seconds or a duration such as "5m", above 0 and at most {duration(max_s)}',
-    )
+    with suppress(ValueError):
+        if isinstance(value, str | int | float) and 0 < (parsed := parse_duration(value)) <= max_s:
+            return parsed
+    bounds = f"above 0 and at most {duration(max_s)}"
+    raise Rejected(400, f'"{key}" must be seconds or a duration such as "5m", {bounds}')

@@ -116,7 +116,7 @@ class Routes:
         record = await self._backend.incident(id) if id.isprintable() else None
         if record is None:
             raise Rejected(404, f"no single incident has an id that starts with {quote(id)}")
-        return json_answer(views.incident(record, trusted))
+        return json_answer({**views.incident(record, trusted), "text_hidden": not trusted})
 
     async def begin_turn(self, request: web.Request, trusted: bool) -> web.Response:
         ttl_s = _ttl_s(await bodies.read_json(request))
@@ -188,7 +188,8 @@ def _render_status(snapshot: Snapshot, trusted: bool) -> Iterator[bytes]:
 
 
 def _render_incidents(records: list[Incident], trusted: bool, evidence: bool) -> Iterator[bytes]:
-    yield b'{"schema":%d,"incidents":[' % views.SCHEMA
+    head = encode({"schema": views.SCHEMA, "text_hidden": not trusted})
+    yield head.removesuffix(b"}") + b',"incidents":['
     for index, record in enumerate(records):
         yield b"," * bool(index) + encode(views.incident(record, trusted, evidence=evidence))
     yield b"]}\n"
