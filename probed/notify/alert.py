@@ -1,0 +1,92 @@
+"""An alert, as it is stored and handed to every receiver."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum, auto
+from typing import Self
+
+from probed.model import Json
+
+
+class Kind(StrEnum):
+    UNHEALTHY = auto()
+    RESTARTED = auto()
+    HELD = auto()
+    GAVE_UP = auto()
+    MISCONFIGURED = auto()
+
+    # One for each warning, under its name.
+    DRIFT = auto()
+    SLOW = auto()
+    CPU_FALLBACK = auto()
+    SAMPLING_LOOP = auto()
+    STARVED = auto()
+    SPIKE = auto()
+
+    # These end others.
+    RECOVERED = auto()
+    CLEARED = auto()
+
+    # These are over as soon as they are told.
+    DEGENERATE_REPORT = auto()
+    TEST = auto()
+
+    @property
+    def priority(self) -> int:
+        """On Gotify's scale of 0 to 10."""
+        return _PRIORITIES.get(self, 5)
+
+    @property
+    def severity(self) -> str:
+        if self in {Kind.UNHEALTHY, Kind.HELD, Kind.GAVE_UP}:
+            return "critical"
+        return "info" if self in {Kind.RECOVERED, Kind.CLEARED, Kind.TEST} else "warning"
+
+
+EVENTS = frozenset({Kind.DEGENERATE_REPORT, Kind.TEST})
+_PRIORITIES = {
+    Kind.GAVE_UP: 9,
+    Kind.UNHEALTHY: 8,
+    Kind.HELD: 8,
+    Kind.SPIKE: 8,
+    Kind.DEGENERATE_REPORT: 7,
+    Kind.RESTARTED: 6,
+    Kind.MISCONFIGURED: 6,
+    Kind.RECOVERED: 4,
+    Kind.CLEARED: 2,
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Alert:
+    id: str  # the same on every try, so that a receiver can drop a repeat
+    kind: Kind
+    at: float
+    host: str
+    target: str
+    title: str
+    details: Mapping[str, str]  # in reading order; each is one harmless line
+    resolves: Mapping[Kind, float] = field(default_factory=dict)  # each with the time it began
+
+    @property
+    def message(self) -> str:
+        return "\n".join(
+            f"{name.replace('_', ' ').capitalize()}: {value}"
+            for name, value in self.details.items()
+        )
+
+    def to_json(self) -> Json:
+        return {**asdict(self), "details": list(self.details.items())}
+
+    @classmethod
+    def from_json(cls, saved: Json) -> Self:
+        return cls(
+            id=saved["id"],
+            kind=Kind(saved["kind"]),
+            at=saved["at"],
+            host=saved["host"],
+            target=saved["target"],
+            title=saved["title"],
+            details=dict(saved["details"]),
+            resolves={Kind(kind): at for kind, at in saved["resolves"].items()},
+        )

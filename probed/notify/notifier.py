@@ -1,0 +1,230 @@
+"""Turns changes of status into alerts, remembers the open ones, and hands them to the outboxes."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import time
+import uuid
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from probed.config import Receiver, Target
+from probed.model import Incident, TargetStatus
+from probed.notify import outbox, rules, wording
+from probed.notify.alert import Alert, Kind
+from probed.notify.channels import Channel
+from probed.notify.errors import Undelivered
+from probed.notify.outbox import Outbox, receiver_id
+from probed.store import Store
+from probed.traffic import Judged
+
+log = logging.getLogger(__name__)
+
+STORED_AS = "alerts"
+REPORT_ALERT_EVERY_S = 60.0
+REVIEW_EVERY_S = 15.0
+CLOSE_WAIT_S = 1.0
+
+_EPOCH = time.time() - time.monotonic()
+
+
+def _steady_time() -> float:
+    """Monotonic, yet comparable with what an earlier probed stored."""
+    return _EPOCH + time.monotonic()
+
+
+@dataclass(slots=True)
+class _Record:
+    """One target's alerts."""
+
+    told: rules.Told = field(default_factory=rules.Told)
+    open: dict[Kind, Alert] = field(default_factory=dict)
+    status: TargetStatus | None = None
+    report_alert_at: float = float("-inf")
+
+
+class Notifier:
+    """Call `configure` before `observe`. Only `close` waits for a receiver."""
+
+    def __init__(
+        self,
+        receivers: Sequence[Receiver],
+        store: Store,
+        *,
+        alive: Callable[[], bool],
+        clock: Callable[[], float] = _steady_time,
+    ) -> None:
+        self._store = store
+        self._alive = alive
+        self._clock = clock
+        self._targets: Mapping[str, Target] = {}
+        self._records = {name: self._load(name) for name in store.keys(STORED_AS)}
+        self._outboxes: dict[str, Outbox] = {}
+        self._deliveries: dict[str, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._started = False
+        self._set_receivers(receivers)
+
+    @property
+    def problems(self) -> tuple[str, ...]:
+        return tuple(box.problem for box in self._outboxes.values() if box.problem)
+
+    def start(self) -> None:
+        self._started = True
+        self._spawn(self._review())
+        self._start_deliveries()
+
+    def configure(self, receivers: Sequence[Receiver], targets: Mapping[str, Target]) -> None:
+        self._targets = targets
+        self._set_receivers(receivers)
+        for name in self._records.keys() - targets.keys():
+            if kinds := self._records[name].told.open:
+                self._resolve(name, Kind.CLEARED, kinds, wording.cleared(kinds, None))
+            del self._records[name]
+            self._store.delete(STORED_AS, name)
+
+    async def close(self) -> None:
+        """Whatever is not delivered in a moment is sent after the next start."""
+        if self._started:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CLOSE_WAIT_S):
+                    for box in list(self._outboxes.values()):
+                        await box.settled()
+        self._started = False
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def observe(self, status: TargetStatus) -> None:
+        if (record := self._record(status.name)) is None:
+            return
+        name, before = status.name, record.told
+        cooldown = self._targets[name].spike_cooldown
+        record.told, news = rules.step(before, status, cooldown, self._clock())
+        record.status = status if record.told.clearing else None
+        if news.recovered:
+            lasted_s = time.time() - min(record.open[kind].at for kind in news.recovered)
+            self._resolve(name, Kind.RECOVERED, news.recovered, wording.recovered(status, lasted_s))
+        if news.cleared:
+            self._resolve(name, Kind.CLEARED, news.cleared, wording.cleared(news.cleared, status))
+        for kind in news.opened:
+            record.open[kind] = self._post(_alert(name, kind, wording.opened(kind, status)))
+        if record.told.open != before.open:
+            self._save(name)
+
+    def restarted(self, status: TargetStatus, incident: Incident) -> None:
+        """Each attempt is told. The alert stays open until the episode ends."""
+        if (record := self._record(status.name)) is None:
+            return
+        alert = _alert(status.name, Kind.RESTARTED, wording.restarted(status, incident))
+        alert = replace(alert, id=incident.id)
+        if (earlier := record.open.get(Kind.RESTARTED)) and earlier.id == alert.id:
+            return
+        record.open[Kind.RESTARTED] = self._post(alert)
+        record.told = replace(record.told, open=record.told.open | {Kind.RESTARTED})
+        self._save(status.name)
+
+    def degenerate_report(self, status: TargetStatus, judged: Judged) -> None:
+        record, now = self._record(status.name), self._clock()
+        if record and judged.degenerate and now - record.report_alert_at >= REPORT_ALERT_EVERY_S:
+            record.report_alert_at = now
+            words = wording.degenerate_report(status, judged)
+            self._post(_alert(status.name, Kind.DEGENERATE_REPORT, words))
+
+    def _record(self, name: str) -> _Record | None:
+        """None for a target that a reload removed while its last probe was under way."""
+        if name in self._targets and name not in self._records:
+            self._records[name] = _Record()
+        return self._records.get(name) if name in self._targets else None
+
+    def _resolve(self, name: str, kind: Kind, ended: frozenset[Kind], words: wording.Words) -> None:
+        began = {each: self._records[name].open.pop(each).at for each in sorted(ended)}
+        self._post(replace(_alert(name, kind, words), resolves=began))
+
+    def _post(self, alert: Alert) -> Alert:
+        for box in self._outboxes.values():
+            receiver = box.channel.receiver
+            wanted = receiver.degenerate_reports or alert.kind is not Kind.DEGENERATE_REPORT
+            if wanted and receiver.type != "heartbeat":
+                box.add(alert)
+        return alert
+
+    def _firing(self) -> Iterator[Alert]:
+        for record in self._records.values():
+            yield from record.open.values()
+
+    async def _review(self) -> None:
+        """An alert can clear by time alone, long before the target's next probe."""
+        while True:
+            await asyncio.sleep(REVIEW_EVERY_S)
+            for record in list(self._records.values()):
+                if record.status:
+                    self.observe(record.status)
+
+    def _set_receivers(self, receivers: Sequence[Receiver]) -> None:
+        before, self._outboxes = self._outboxes, {}
+        for index, receiver in enumerate(receivers):
+            key = receiver_id(receiver)
+            box = before.get(key) or Outbox(
+                receiver, self._store, firing=self._firing, alive=self._alive
+            )
+            box.configure(receiver, f"notify[{index}] ({receiver.type})")
+            self._outboxes[key] = box
+        for key in self._deliveries.keys() - self._outboxes.keys():
+            self._deliveries.pop(key).cancel()
+        for key in self._store.keys(outbox.STORED_AS):
+            if key.partition("/")[0] not in self._outboxes:
+                self._store.delete(outbox.STORED_AS, key)
+        if self._started:
+            self._start_deliveries()
+
+    def _start_deliveries(self) -> None:
+        for key in self._outboxes.keys() - self._deliveries.keys():
+            self._deliveries[key] = self._spawn(self._outboxes[key].run())
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _save(self, name: str) -> None:
+        record = self._records[name]
+        alerts = [alert.to_json() for alert in record.open.values()]
+        self._store.put(STORED_AS, name, {"open": alerts, "spike_at": record.told.spike_at})
+
+    def _load(self, name: str) -> _Record:
+        saved = self._store.get(STORED_AS, name) or {}
+        try:
+            alerts = {alert.kind: alert for alert in map(Alert.from_json, saved["open"])}
+            return _Record(rules.Told(open=frozenset(alerts), spike_at=saved["spike_at"]), alerts)
+        except (KeyError, TypeError, ValueError):
+            log.warning("%s: cannot read its stored alerts; they may be sent again", name)
+            return _Record()
+
+
+async def check_receiver(receiver: Receiver, *, send: bool) -> str | None:
+    """What is wrong with a receiver, or None. `send` tries it with a real test alert."""
+    channel = Channel(receiver)
+    words = wording.Words("can send alerts here", {"status": "this is only a test"})
+    try:
+        await (channel.send(_alert("probed", Kind.TEST, words)) if send else channel.check())
+    except Undelivered as error:
+        return str(error)
+    finally:
+        await channel.close()
+    return None
+
+
+def _alert(target: str, kind: Kind, words: wording.Words) -> Alert:
+    host = socket.gethostname()
+    return Alert(
+        id=uuid.uuid4().hex,
+        kind=kind,
+        at=time.time(),
+        host=host,
+        target=target,
+        title=wording.harmless(f"{target} on {host} {words.headline}"),
+        details={name: wording.harmless(str(text)) for name, text in words.details.items() if text},
+    )

@@ -1,0 +1,170 @@
+"""What alerts say. No I/O and no clock."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from probed.detect import Finding
+from probed.model import Cause, Hold, Incident, Method, Outcome, TargetStatus, Verdict, Warn
+from probed.notify.alert import Kind
+from probed.notify.rules import EPISODE
+from probed.text import clip, duration, printable, quote, redact
+from probed.traffic import EXCERPT_CHARS, Judged, generation_params
+
+DETAIL_CHARS = 400
+
+_HEADLINES = {
+    Kind.UNHEALTHY: "is unhealthy",
+    Kind.HELD: "is unhealthy and cannot be restarted now",
+    Kind.GAVE_UP: "is still failing, and probed gave up",
+    Kind.MISCONFIGURED: "is misconfigured",
+    Kind.DRIFT: "has drifted from its baseline",
+    Kind.SLOW: "is slow",
+    Kind.CPU_FALLBACK: "fell back to the CPU",
+    Kind.SAMPLING_LOOP: "loops with its sampling settings",
+    Kind.STARVED: "is too busy to be probed",
+    Kind.SPIKE: "has a spike of degenerate replies",
+}
+_PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
+_ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
+    Kind.GAVE_UP: "Restarts did not help. Check the model file, the GPU and the server's log, "
+    "then run: probed resume",
+    Kind.MISCONFIGURED: "No restart can cure this. Check the URL, model and key: probed doctor",
+    Kind.DRIFT: "If you changed the model or the server on purpose, run: probed rebaseline",
+    Kind.SLOW: "Check the GPU for throttling, and for other programs that use it.",
+    Kind.CPU_FALLBACK: "Check the GPU's driver and free memory, then restart the server.",
+    Kind.SAMPLING_LOOP: _PENALTIES,
+    Kind.STARVED: "Give the server another slot, or less load.",
+    Kind.SPIKE: f"While probes pass, suspect the prompts or the sampling settings. {_PENALTIES}",
+    Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",
+    Hold.DENIED: "Restart it yourself, then find out what probed lacks with: probed doctor",
+    Hold.NO_UNIT: "Restart it yourself. With a unit or a restart_command, probed would.",
+    Hold.DRY_RUN: "Restart it yourself. Without dry_run, probed would.",
+    Hold.PAUSED: "To let probed restart it, run: probed resume",
+    Hold.BUDGET: "It keeps failing after restarts. Look for the pattern with: probed incidents",
+    Verdict.DEGENERATE: "If this comes back, check the model file's checksum and the GPU's memory.",
+    Verdict.HTTPERROR: "The server's log should say why it fails requests.",
+    Verdict.UNREACHABLE: "Look for a crash or lack of memory in the server's and kernel's logs.",
+}
+
+_LOOKALIKES = str.maketrans("<>[]*`~|", "‹›［］∗'∼¦")
+# An @ or _ inside a word is inert, and unit and model names need theirs.
+_MARKUP = re.compile(
+    r"(?i)(?<![a-z0-9])@|@(?=everyone|here|channel|all|room)|&(?=#?\w+;)"
+    r"|(?<![a-z0-9])_|_(?![a-z0-9])|:(?=//)"
+)
+_FULL_WIDTH = {"@": "＠", "&": "＆", "_": "＿", ":": "："}
+
+
+@dataclass(frozen=True, slots=True)
+class Words:
+    headline: str  # follows the target's name
+    details: Mapping[str, str | None]
+
+
+def harmless(text: str) -> str:
+    """One line that no chat service reads as a mention, a link or markup."""
+    line = clip(printable(redact(text)[: DETAIL_CHARS + 1]), DETAIL_CHARS).translate(_LOOKALIKES)
+    return _MARKUP.sub(lambda found: _FULL_WIDTH[found[0]], line)
+
+
+def opened(kind: Kind, status: TargetStatus) -> Words:
+    if kind in EPISODE:
+        evidence = {"status": status.reason, "hold": status.hold, **_probe(status)}
+        advice = _health_advice(kind, status)
+    else:
+        evidence = {"warning": status.warnings[Warn(kind)], "status": status.reason}
+        advice = _ADVICE[kind]
+        if kind is not Kind.SPIKE:  # which no probe is evidence for
+            evidence |= _probe(status)
+            advice = _own_advice(status) or advice
+    return Words(_HEADLINES[kind], {**evidence, **_identity(status), "advice": advice})
+
+
+def restarted(status: TargetStatus, incident: Incident) -> Words:
+    verb = "unloaded" if incident.method is Method.UNLOAD else "restarted"
+    failed = incident.outcome in {Outcome.FAILED, Outcome.DENIED, Outcome.STOPPED}
+    return Words(
+        f"could not be {verb}" if failed else f"was {verb}",
+        {
+            "reason": incident.reason,
+            "outcome": incident.outcome_detail,
+            **_probe(status),
+            **_identity(status),
+            "advice": f"The evidence is kept as incident {incident.id}. See: probed incidents",
+        },
+    )
+
+
+def recovered(status: TargetStatus, after_s: float) -> Words:
+    return Words(
+        "recovered",
+        {
+            "status": f"a probe passed, {duration(after_s)} after the first alert",
+            **_probe(status),
+            **_identity(status),
+        },
+    )
+
+
+def cleared(kinds: Iterable[Kind], status: TargetStatus | None) -> Words:
+    """Without a status, the target has left the config."""
+    headline = f"no longer has the alert {', '.join(sorted(kinds))}"
+    if status is None:
+        return Words(headline, {"status": "the target was removed from the config"})
+    return Words(headline, {"status": status.reason or status.state, **_identity(status)})
+
+
+def degenerate_report(status: TargetStatus, judged: Judged) -> Words:
+    return Words(
+        "gave an application a degenerate reply",
+        {
+            "cause": judged.cause,
+            "findings": _findings(judged.findings),
+            "reply": judged.excerpt and quote(judged.excerpt, EXCERPT_CHARS),
+            "parameters": _parameters(judged.params),
+            "status": "a report restarts nothing; it brings the next probe forward",
+            **_identity(status),
+            "model": judged.model or status.model,
+            "advice": _ADVICE[Kind.DEGENERATE_REPORT],
+        },
+    )
+
+
+def _identity(status: TargetStatus) -> dict[str, str | None]:
+    return {
+        "unit": status.unit,
+        "model": (status.last_probe and status.last_probe.model) or status.model,
+        "server": " ".join(filter(None, [status.server, status.server_version])),
+    }
+
+
+def _probe(status: TargetStatus) -> dict[str, str | None]:
+    if (probe := status.last_probe) is None:
+        return {}
+    text = probe.text or probe.reasoning
+    return {
+        "cause": probe.cause,
+        "detail": None if probe.detail in status.reason else probe.detail,
+        "findings": _findings(probe.findings),
+        "reply": quote(text, EXCERPT_CHARS) if text or probe.cause is Cause.EMPTY else None,
+        "parameters": _parameters(generation_params(probe.request)),
+    }
+
+
+def _findings(findings: Iterable[Finding]) -> str:
+    return "; ".join(f"{f.rule} {f.measured:.3g} (threshold {f.threshold:.3g})" for f in findings)
+
+
+def _parameters(params: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:g}" for name, value in params.items())
+
+
+def _own_advice(status: TargetStatus) -> str:
+    return status.last_probe.advice if status.last_probe else ""
+
+
+def _health_advice(kind: Kind, status: TargetStatus) -> str:
+    verdict = status.last_probe.verdict if status.last_probe else None
+    general = next((_ADVICE[key] for key in (kind, status.hold, verdict) if key in _ADVICE), "")
+    return f"{general} {_own_advice(status)}".strip()
