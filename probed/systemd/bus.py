@@ -1,4 +1,4 @@
-"""A connection to systemd that is bounded and reconnects. The only module that imports dbus-next."""
+"""A bounded, reconnecting connection to systemd. The only module that imports dbus-next."""
 
 import asyncio
 import os
@@ -54,7 +54,8 @@ class _Connection(MessageBus):
 
     def _setup_socket(self) -> None:
         # The original's connect() blocks the event loop once a stalled bus has a full backlog.
-        options = next((options for kind, options in self._bus_address if kind == "unix"), {})
+        unix = (options for kind, options in self._bus_address if kind == "unix")
+        options: dict[str, str] = next(unix, {})
         if not options.keys() & {"path", "abstract"}:
             raise OSError("its address names no Unix socket")
         self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)

@@ -1,4 +1,4 @@
-"""systemd as the rest of probed sees it. Only `restart` raises, and only it waits on a stalled bus."""
+"""systemd as the rest of probed sees it. Only `restart` raises, or waits on a stalled bus."""
 
 import asyncio
 import logging
@@ -70,7 +70,8 @@ class Manager:
         await restart(self._units, unit, invocation)
 
     async def cpu_s(self, unit: str) -> float | None:
-        return (await self._ask_or(lambda: self._counters(unit, "cpu_s"), {})).get("cpu_s")
+        counters: dict[str, float] = await self._ask_or(lambda: self._counters(unit, "cpu_s"), {})
+        return counters.get("cpu_s")
 
     async def work_done(self, unit: str) -> Mapping[str, float]:
         """`cpu_s`, `memory_bytes` and `read_bytes`, each where systemd counts it."""
@@ -82,7 +83,7 @@ class Manager:
 
     async def command_lines(self, unit: str) -> list[str]:
         """Of every process in the unit. They may hold secrets."""
-        found = await self._ask_or(
+        found: list[Any] = await self._ask_or(
             lambda: self._bus.call(ROOT, MANAGER, "GetUnitProcesses", unit), [[]]
         )
         return [line for _cgroup, _pid, line in found[0][:COMMAND_LINES_MAX]]
