@@ -1,0 +1,187 @@
+"""What all adapters share. Each adds how to look at its server and how to word a request."""
+
+import asyncio
+import re
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from probed.model import Cause, Fault, Json
+from probed.servers.base import MODELS_MAX, Ask, Model, Reply, Residence, Server, Survey
+from probed.servers.draft import Draft
+from probed.servers.endpoint import Deadline, Endpoint, peek
+from probed.servers.errors import CANNOT_CHAT, CANNOT_EMBED
+from probed.servers.fields import label, mapping, merged, real
+from probed.text import duration, quote
+
+FRESH_S = 1.0  # how long a survey vouches that a model is still loaded
+VERSION_S = 60  # between looks at a version that has a route of its own
+ASIDE_S = 5.0  # the longest that a survey waits for something it can do without
+UNLOAD_POLL_S = 0.2
+VECTOR_MAX = 65_536
+NAMES_SHOWN = 5
+
+
+class Adapter(Server):
+    chat_path: ClassVar[str]
+    embed_path: ClassVar[str]
+    draft: ClassVar[type[Draft]]
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.wanted = None if endpoint.target.model == "auto" else endpoint.target.model
+        self._cannot_chat: set[tuple[str, str]] = set()  # names and digests
+        self._surveyed = float("-inf")
+        self._version = ""
+        self._version_due = float("-inf")
+
+    @abstractmethod
+    async def look(self, deadline: Deadline) -> Survey:
+        """The survey, as the server tells it."""
+
+    @abstractmethod
+    def chat_body(self, model: Model, ask: Ask) -> Json: ...
+
+    @abstractmethod
+    def vector(self, body: Json) -> Any:
+        """The embedding in a reply."""
+
+    def embed_body(self, model: Model, ask: Ask) -> Json:
+        return {"model": model.name, "input": ask.prompt}
+
+    def query(self, ask: Ask) -> str:
+        return ""
+
+    def refuses_chat(self, fault: Fault) -> bool:
+        """Whether this is how the server says that a model can only embed."""
+        return fault.cause is Cause.BAD_REQUEST and _says(fault, CANNOT_CHAT)
+
+    @property
+    def loads_unasked(self) -> bool:
+        """Whether nothing in a request can forbid loading its model."""
+        return self.on_demand
+
+    async def survey(self, timeout_s: float) -> Survey:
+        survey = await self.look(Deadline(timeout_s))
+        self._surveyed = time.monotonic()
+        if not self._cannot_chat:
+            return survey
+        models = tuple(
+            replace(model, embedding=True)
+            if (model.name, model.digest) in self._cannot_chat
+            else model
+            for model in survey.models
+        )
+        return replace(survey, models=models)
+
+    async def chat(
+        self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
+    ) -> Reply:
+        deadline = Deadline(timeout_s)
+        try:
+            model = await self.still_loaded(model, ask, deadline)
+        except Fault as fault:
+            return Reply(request={}, total_s=deadline.spent_s, fault=fault)
+        body = merged(self.chat_body(model, ask), ask.extra_body)
+        path = self.chat_path + self.query(ask)
+        reply = await self.endpoint.generate(
+            path, body, self.draft(on_token), Deadline(deadline.left_s), ask.max_tokens
+        )
+        if reply.fault and self.refuses_chat(reply.fault):
+            if len(self._cannot_chat) >= MODELS_MAX:
+                self._cannot_chat.pop()
+            self._cannot_chat.add((model.name, model.digest))
+        return reply
+
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+        deadline = Deadline(timeout_s)
+        body: Json = {}
+        try:
+            model = await self.still_loaded(model, ask, deadline)
+            body = merged(self.embed_body(model, ask), ask.extra_body)
+            answer = await self.endpoint.json(self.embed_path + self.query(ask), deadline, body)
+            vector = _numbers(self.vector(mapping(answer)))
+        except Fault as fault:
+            if fault.cause is Cause.NOT_FOUND or _says(fault, CANNOT_EMBED):
+                self._cannot_chat.discard((model.name, model.digest))
+            return Reply(request=body, total_s=deadline.spent_s, fault=fault)
+        self.endpoint.proven = True
+        spent_s = deadline.spent_s
+        return Reply(request=body, total_s=spent_s, first_token_s=spent_s, vector=vector)
+
+    async def still_loaded(self, model: Model, ask: Ask, deadline: Deadline) -> Model:
+        """The model as it is now, so that a request does not load what has since left."""
+        if ask.may_load or not self.loads_unasked or time.monotonic() < self._surveyed + FRESH_S:
+            return model
+        for current in (await self.survey(deadline.left_s)).models:
+            if current.name == model.name and current.residence is Residence.READY:
+                return current
+        raise gone(model)
+
+    async def await_unloaded(self, model: Model, deadline: Deadline) -> None:
+        while True:
+            models = (await self.look(deadline)).models
+            if not any(
+                m.name == model.name and m.residence is not Residence.ASLEEP for m in models
+            ):
+                return
+            if deadline.left_s < 2 * UNLOAD_POLL_S:
+                waited = duration(deadline.spent_s)
+                raise Fault(Cause.TIMEOUT, f"{quote(model.name)} is still loaded after {waited}")
+            await asyncio.sleep(UNLOAD_POLL_S)
+
+    async def version(self, path: str, deadline: Deadline, key: str = "version") -> str:
+        """From a route of its own, which is asked now and then."""
+        if time.monotonic() >= self._version_due:
+            try:
+                response = await self.endpoint.optional(path, deadline.part(ASIDE_S))
+            except Fault:
+                return self._version
+            self._version = label(mapping(peek(response)).get(key)) or self._version
+            self._version_due = time.monotonic() + VERSION_S
+        return self._version
+
+
+def narrowed(held: list[Model], wanted: Model | None, version: str = "") -> Survey:
+    """A survey of all that the server holds, or of the one model that the config names."""
+    if wanted is None:
+        return Survey(
+            models=tuple({m.name: m for m in held[:MODELS_MAX]}.values()), version=version
+        )
+    others = sum(m.name != wanted.name and m.residence is not Residence.ASLEEP for m in held)
+    return Survey(models=(wanted,), version=version, others=others)
+
+
+def listed(body: Any, key: str) -> Any:
+    """The list that a route must give. Go writes an empty one as null."""
+    if not isinstance(mapping(body).get(key, ""), list | None):
+        raise Fault(Cause.NOT_A_MODEL_SERVER, "the list of models is missing; check `server`")
+    return body[key]
+
+
+def unknown_model(name: str, known: Iterable[str]) -> Fault:
+    return Fault(Cause.NOT_FOUND, f"the server has no model {quote(name)}; it has {some(known)}")
+
+
+def gone(model: Model) -> Fault:
+    return Fault(Cause.LOADING, f"{quote(model.name)} was unloaded during the probe")
+
+
+def some(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(map(quote, names[:NAMES_SHOWN])) + more or "none"
+
+
+def _says(fault: Fault, pattern: str) -> bool:
+    return bool(re.search(pattern, fault.detail.lower()))
+
+
+def _numbers(vector: Any) -> tuple[float, ...]:
+    if isinstance(vector, list) and len(vector) <= VECTOR_MAX:
+        numbers = tuple(number for number in map(real, vector) if number is not None)
+        if len(numbers) == len(vector):
+            return numbers
+    raise Fault(Cause.BAD_BODY, "the reply holds no embedding")

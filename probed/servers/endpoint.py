@@ -1,0 +1,149 @@
+"""One server's address, key and certificate authority, and the requests made with them."""
+
+import asyncio
+import ssl
+import time
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from probed.config import SecretError, read_secret
+from probed.config.settings import Target
+from probed.model import Cause, Fault, Json
+from probed.servers.base import Reply
+from probed.servers.draft import Draft, is_error
+from probed.servers.errors import inner_fault, response_fault, web_page_fault
+from probed.servers.frames import is_html
+from probed.transport import BODY_MAX_BYTES, Response, Stream, Transport, tls_context
+
+LISTING_MAX_BYTES = 4 << 20  # of a list of models, or of metrics
+TOKEN_MAX_BYTES = 2048  # a frame with its logprobs; a reply may have this much more per token
+SLICE_BYTES = 16 << 10  # parsed before other targets get a turn
+ABSENT_S = 300  # how long a missing route is left alone
+ABSENT = frozenset({404, 405, 501})
+
+
+class Deadline:
+    """One time limit, shared by several requests."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._began = time.monotonic()
+        self._timeout_s = timeout_s
+
+    @property
+    def spent_s(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def left_s(self) -> float:
+        return max(self._timeout_s - self.spent_s, 0)
+
+    def part(self, most_s: float) -> "Deadline":
+        """For a request that must leave time for the next."""
+        return Deadline(min(self.left_s / 2, most_s))
+
+
+class Endpoint:
+    def __init__(self, target: Target, transport: Transport) -> None:
+        self.target = target
+        self.transport = transport
+        self.proven = False  # a model server has answered here
+        self._tls: ssl.SSLContext | None = None
+        self._absent_until: dict[str, float] = {}
+
+    async def get(self, path: str, deadline: Deadline) -> Response:
+        """Whatever the status."""
+        async with self._request(path, None, deadline, LISTING_MAX_BYTES) as stream:
+            return await stream.whole()
+
+    async def post(self, path: str, deadline: Deadline, body: Json) -> Response:
+        """Whatever the status."""
+        async with self._request(path, body, deadline, LISTING_MAX_BYTES) as stream:
+            return await stream.whole()
+
+    async def json(self, path: str, deadline: Deadline, body: Json | None = None) -> Any:
+        """GET, or POST `body`. Anything but JSON under a 200 raises Fault."""
+        request = self.get(path, deadline) if body is None else self.post(path, deadline, body)
+        return self.checked(await request)
+
+    async def optional(self, path: str, deadline: Deadline) -> Response | None:
+        """GET a route that this server may lack or hide. None unless the status is 200."""
+        route = path.partition("?")[0]
+        if time.monotonic() < self._absent_until.get(route, 0):
+            return None
+        response = await self.get(path, deadline)
+        if response.status in ABSENT:
+            self._absent_until[route] = time.monotonic() + ABSENT_S
+        return response if response.status == 200 else None
+
+    def checked(self, response: Response) -> Any:
+        """The response's JSON. Raises Fault."""
+        if response.status != 200:
+            raise self.fault(response)
+        if is_html(response.body):
+            raise web_page_fault(response.status)
+        body = response.json()
+        if is_error(body):
+            raise inner_fault(body)
+        return body
+
+    def fault(self, response: Response) -> Fault:
+        fault = response_fault(response)
+        if fault.cause is not Cause.AUTH:
+            return fault
+        has_key = self.target.api_key_env or self.target.api_key_file
+        fix = "check the API key" if has_key else "set `api_key_env` or `api_key_file`"
+        return Fault(Cause.AUTH, f"{fault.detail}; {fix}")
+
+    async def generate(
+        self, path: str, body: Json, draft: Draft, deadline: Deadline, max_tokens: int
+    ) -> Reply:
+        """POST `body` and read the answer into `draft`. A failure is the reply's `fault`."""
+        max_bytes = BODY_MAX_BYTES + max_tokens * TOKEN_MAX_BYTES
+        fault = None
+        try:
+            async with self._request(path, body, deadline, max_bytes) as stream:
+                if stream.status != 200:
+                    raise self.fault(await stream.whole())
+                while not draft.closed and (chunk := await stream.read()):
+                    await _feed(draft, chunk, deadline.spent_s)
+            content_type = stream.headers.get("Content-Type", "")
+            draft.end(maybe_foreign=not self.proven, content_type=content_type)
+        except Fault as failure:
+            fault = Fault(failure.cause, failure.detail)  # a traceback would keep the body alive
+        self.proven |= draft.understood
+        return draft.reply(body, deadline.spent_s, fault)
+
+    def _request(
+        self, path: str, body: Json | None, deadline: Deadline, max_bytes: int
+    ) -> AbstractAsyncContextManager[Stream]:
+        target = self.target
+        try:
+            key = read_secret(target.api_key_env, target.api_key_file)
+        except SecretError as error:
+            raise Fault(Cause.AUTH, f"no API key: {error}") from None
+        if target.ca_file and not self._tls:
+            self._tls = tls_context(target.ca_file)
+        return self.transport.stream(
+            "GET" if body is None else "POST",
+            target.url + path,
+            timeout_s=deadline.left_s,
+            headers={"Authorization": f"Bearer {key}"} if key else None,
+            json=body,
+            max_bytes=max_bytes,
+            tls=self._tls,
+        )
+
+
+def peek(response: Response | None) -> Any:
+    """The JSON of a 200, else None."""
+    try:
+        return response.json() if response and response.status == 200 else None
+    except Fault:
+        return None
+
+
+async def _feed(draft: Draft, chunk: bytes, now: float) -> None:
+    for start in range(0, len(chunk), SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        draft.feed(chunk[start : start + SLICE_BYTES], now)

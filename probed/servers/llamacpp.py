@@ -1,0 +1,157 @@
+"""llama.cpp's llama-server, with one model or as a router."""
+
+from itertools import pairwise
+from typing import Any
+from urllib.parse import urlencode
+
+from probed.model import Fault, Json
+from probed.servers.adapter import narrowed, unknown_model
+from probed.servers.base import Ask, Model, Progress, Residence, Survey
+from probed.servers.endpoint import ABSENT, Deadline, Endpoint, peek
+from probed.servers.fields import amount, count, label, mapping, mappings, sequence, string
+from probed.servers.metrics import Gauges
+from probed.servers.openai import UNNAMED, OpenAI
+
+DRY_MULTIPLIER = 0.8  # the usual strength of llama.cpp's penalty on repeated sequences
+SLOTS_MAX = 1024
+
+# The token totals move only when a phase ends.
+_GAUGES = Gauges(
+    steps="llamacpp:n_decode_total",
+    running="llamacpp:requests_processing",
+    waiting="llamacpp:requests_deferred",
+)
+_RESIDENCES = {
+    "loaded": Residence.READY,
+    "loading": Residence.LOADING,
+    "downloading": Residence.LOADING,
+    "sleeping": Residence.ASLEEP,
+}
+_EMBEDDING_FLAGS = frozenset({"--embedding", "--embeddings"})
+
+
+class LlamaCpp(OpenAI):
+    kind = "llamacpp"
+    repetition_field = "repeat_penalty"
+    takes_template_kwargs = True
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._router = False
+        self._has_metrics = True
+
+    @property
+    def on_demand(self) -> bool:
+        return self._router
+
+    @property
+    def can_unload(self) -> bool:
+        return self._router
+
+    @property
+    def loads_unasked(self) -> bool:
+        return False
+
+    async def look(self, deadline: Deadline) -> Survey:
+        props = {} if self._router else await self._props(deadline)
+        name = self.wanted or label(props.get("model_alias"))
+        if not props or not name or props.get("role") == "router":
+            entries = await self.listing(deadline) or {}
+            self._router = props.get("role") == "router" or any(
+                "value" in mapping(entry.get("status")) for entry in entries.values()
+            )
+            if self._router:
+                version = await self.version("/props", deadline, "build_info")
+                return self._routed(entries, version)
+            name = name or next(iter(entries), UNNAMED)
+        self._has_metrics = props.get("endpoint_metrics") is not False
+        model = Model(
+            name=name,
+            residence=Residence.ASLEEP if props.get("is_sleeping") is True else Residence.READY,
+            digest=label(props.get("model_path")),
+            context_length=count(mapping(props.get("default_generation_settings")).get("n_ctx")),
+        )
+        return Survey(models=(model,), version=label(props.get("build_info")))
+
+    async def _props(self, deadline: Deadline) -> Json:
+        response = await self.endpoint.get("/props", deadline)
+        # A gateway may let only /v1 through. If the key is wrong, the next request says so.
+        if response.status not in {200, 403, *ABSENT}:
+            raise self.endpoint.fault(response)
+        return mapping(peek(response))
+
+    def _routed(self, entries: dict[str, Json], version: str) -> Survey:
+        held = [_child(name, entry) for name, entry in entries.items() if _residence(entry)]
+        if not self.wanted:
+            return narrowed(held, None, version)
+        for name, entry in entries.items():
+            if self.wanted in (name, *sequence(entry.get("aliases"))):
+                return narrowed(held, _child(name, entry), version)
+        raise unknown_model(self.wanted, entries)
+
+    def chat_body(self, model: Model, ask: Ask) -> Json:
+        # A cached prompt shifts the logprobs, and keeps NaN after its source is gone.
+        body = super().chat_body(model, ask) | {"cache_prompt": False}
+        if ask.block_ngrams:
+            body["dry_multiplier"] = DRY_MULTIPLIER
+        return body
+
+    def query(self, ask: Ask) -> str:
+        return f"?autoload={str(ask.may_load).lower()}" if self._router else ""
+
+    async def progress(self, model: Model, timeout_s: float) -> Progress | None:
+        if model.residence is not Residence.READY:
+            return None  # both routes would wake it
+        deadline = Deadline(timeout_s)
+        query = "?" + urlencode({"model": model.name, "autoload": "false"}) if self._router else ""
+        try:
+            if self._has_metrics:
+                metrics = await self.endpoint.optional(f"/metrics{query}", deadline)
+                if metrics and (progress := _GAUGES.read(metrics.body)):
+                    return progress
+            return slots_progress(peek(await self.endpoint.optional(f"/slots{query}", deadline)))
+        except Fault:
+            return None
+
+    async def unload(self, model: Model, timeout_s: float) -> None:
+        deadline = Deadline(timeout_s)
+        try:
+            await self.endpoint.json("/models/unload", deadline, {"model": model.name})
+        except Fault as fault:
+            if "model is not running" not in fault.detail:
+                raise
+        await self.await_unloaded(model, deadline)
+
+
+def slots_progress(body: Any) -> Progress | None:
+    """A slot's counts begin again with each task, but then its task number rises."""
+    slots = mappings(body)[:SLOTS_MAX]
+    counters = {}
+    for index, slot in enumerate(slots):
+        token = slot.get("next_token")
+        token = next(iter(mappings(token)), mapping(token))  # an object in older builds
+        counters[f"slot{index}.task"] = amount(slot.get("id_task")) or 0
+        counters[f"slot{index}.prompt"] = amount(slot.get("n_prompt_tokens_processed")) or 0
+        counters[f"slot{index}.decoded"] = amount(token.get("n_decoded")) or 0
+    running = sum(slot.get("is_processing") is True for slot in slots)
+    return Progress(counters, running) if slots else None
+
+
+def _residence(entry: Json) -> Residence | None:
+    return _RESIDENCES.get(string(mapping(entry.get("status")).get("value")))
+
+
+def _child(name: str, entry: Json) -> Model:
+    args = [label(arg) for arg in sequence(mapping(entry.get("status")).get("args"))]
+    values = dict(pairwise(args))
+    sleep = values.get("--sleep-idle-seconds", "")
+    idle_s = amount(int(sleep)) if sleep.isdecimal() else None
+    return Model(
+        name=name,
+        residence=_residence(entry) or Residence.ASLEEP,
+        digest=values.get("--model", ""),
+        embedding=not _EMBEDDING_FLAGS.isdisjoint(args),
+        context_length=count(mapping(entry.get("meta")).get("n_ctx")),
+        expires=bool(idle_s),
+        idle_s=idle_s or None,
+    )

@@ -1,0 +1,174 @@
+"""llama-swap. A request through it swaps its model in and resets `ttl`, so probed goes round it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from ipaddress import ip_address
+from urllib.parse import quote, urlsplit
+
+from probed.config.settings import Target
+from probed.model import SILENCE, Cause, Fault, Json
+from probed.servers.adapter import ASIDE_S, gone, listed, narrowed, unknown_model
+from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Reply, Residence, Server, Survey
+from probed.servers.endpoint import Deadline, Endpoint
+from probed.servers.fields import amount, label, mappings
+from probed.servers.openai import OpenAI
+
+Recognise = Callable[[Endpoint, Deadline], Awaitable[Server]]
+
+_RESIDENCES = {"ready": Residence.READY, "starting": Residence.LOADING}
+
+
+@dataclass(frozen=True, slots=True)
+class _Upstream:
+    """The server that runs one model, reached directly."""
+
+    url: str
+    server: Server
+    model: Model  # under that server's name for it
+
+
+class LlamaSwap(OpenAI):
+    kind = "llama-swap"
+    repetition_field = "repeat_penalty"
+    takes_template_kwargs = True
+
+    def __init__(self, endpoint: Endpoint, recognise: Recognise) -> None:
+        super().__init__(endpoint)
+        self._recognise = recognise
+        self._upstreams: dict[str, _Upstream] = {}
+        self._wanted_ran = False
+
+    @property
+    def on_demand(self) -> bool:
+        return True
+
+    @property
+    def can_unload(self) -> bool:
+        return True
+
+    async def look(self, deadline: Deadline) -> Survey:
+        running = await self._running(deadline)
+        held = [_model(name, entry) for name, entry in running.items()]
+        wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
+        survey = narrowed(held, wanted)
+        ready = [m.name for m in survey.models if m.residence is Residence.READY]
+        aside = deadline.part(ASIDE_S)
+        found = await asyncio.gather(*(self._reach(name, running[name], aside) for name in ready))
+        self._upstreams = {name: up for name, up in zip(ready, found, strict=True) if up}
+        models = tuple(
+            replace(up.model, name=m.name, upstream=up.url)
+            if (up := self._upstreams.get(m.name))
+            else m
+            for m in survey.models
+        )
+        return replace(survey, models=models)
+
+    async def _running(self, deadline: Deadline) -> dict[str, Json]:
+        entries = mappings(listed(await self.endpoint.json("/running", deadline), "running"))
+        named = ((label(entry.get("model")), entry) for entry in entries[: 2 * MODELS_MAX])
+        return {name: e for name, e in named if name and label(e.get("state")) in _RESIDENCES}
+
+    async def _named(self, wanted: str, held: list[Model], deadline: Deadline) -> Model:
+        for model in held:
+            if model.name == wanted:
+                self._wanted_ran = True  # which is the only sign of an `unlisted` model
+                return model
+        if not self._wanted_ran:
+            entries = await self.listing(deadline)
+            if entries is not None and wanted not in entries:
+                raise unknown_model(wanted, entries)
+        return Model(name=wanted, residence=Residence.ASLEEP)
+
+    async def _reach(self, name: str, entry: Json, deadline: Deadline) -> _Upstream | None:
+        """None where the model can be asked only through llama-swap."""
+        url = direct_url(self.endpoint.target.url, label(entry.get("proxy")))
+        if url is None:
+            return None
+        known = self._upstreams.get(name)
+        known = known if known and known.url == url else None
+        # The key is for llama-swap, and goes nowhere else.
+        target = Target(name=name, url=url, ca_file=self.endpoint.target.ca_file)
+        endpoint = Endpoint(target, self.endpoint.transport)
+        try:
+            server = known.server if known else await self._recognise(endpoint, deadline)
+            if isinstance(server, LlamaSwap) or not server.settled:
+                return None
+            models = (await server.survey(deadline.left_s)).models
+        except Fault as fault:
+            return known if fault.cause in SILENCE else None
+        if server.on_demand or len(models) != 1:
+            return None
+        return _Upstream(url, server, models[0])
+
+    def chat_body(self, model: Model, ask: Ask) -> Json:
+        return super().chat_body(model, ask) | {"cache_prompt": False}  # as for llama.cpp
+
+    async def chat(
+        self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
+    ) -> Reply:
+        deadline = Deadline(timeout_s)
+        if not ask.may_load and (up := self._upstreams.get(model.name)):
+            reply = await up.server.chat(up.model, ask, timeout_s, on_token)
+            return await self._unless_swapped(model, reply, deadline)
+        reply = await super().chat(model, ask, timeout_s, on_token)
+        # `sendLoadingState` streams a progress bar as if it were reasoning.
+        return replace(reply, reasoning="") if ask.may_load and reply.text else reply
+
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+        deadline = Deadline(timeout_s)
+        if not ask.may_load and (up := self._upstreams.get(model.name)):
+            reply = await up.server.embed(up.model, ask, timeout_s)
+            return await self._unless_swapped(model, reply, deadline)
+        return await super().embed(model, ask, timeout_s)
+
+    async def _unless_swapped(self, model: Model, reply: Reply, deadline: Deadline) -> Reply:
+        """llama-swap does not know of a direct request, and may stop the model under it."""
+        if reply.fault and reply.fault.cause not in {*SILENCE, Cause.LOADING}:
+            with suppress(Fault):
+                if model.name not in await self._running(deadline):
+                    return Reply(request=reply.request, total_s=reply.total_s, fault=gone(model))
+        return reply
+
+    async def progress(self, model: Model, timeout_s: float) -> Progress | None:
+        up = self._upstreams.get(model.name)
+        return await up.server.progress(up.model, timeout_s) if up else None
+
+    async def unload(self, model: Model, timeout_s: float) -> None:
+        deadline = Deadline(timeout_s)
+        if {".", "..", ""} & set(model.name.split("/")):
+            # The path would collapse into another, such as the one that unloads every model.
+            raise Fault(Cause.BAD_REQUEST, "the model's name cannot stand in a URL")
+        response = await self.endpoint.post(f"/api/models/unload/{quote(model.name)}", deadline, {})
+        if response.status != 200:
+            raise self.endpoint.fault(response)
+        await self.await_unloaded(model, deadline)
+
+
+def direct_url(own_url: str, proxy_url: str) -> str | None:
+    """`proxy_url`, if it is a plain address on the host that the operator named."""
+    try:
+        own, proxy = urlsplit(own_url), urlsplit(proxy_url)
+        host, port = proxy.hostname, proxy.port
+    except ValueError:
+        return None
+    if proxy.scheme not in {"http", "https"} or not host or not port or proxy.path.strip("/"):
+        return None
+    if host != own.hostname and not (_loopback(host) and _loopback(own.hostname or "")):
+        return None
+    return f"{proxy.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def _loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _model(name: str, entry: Json) -> Model:
+    ttl_s = amount(entry.get("ttl"))
+    residence = _RESIDENCES[entry["state"]]
+    # Older versions do not show `ttl`, so there may be one.
+    return Model(name=name, residence=residence, expires=ttl_s != 0, idle_s=ttl_s or None)

@@ -1,0 +1,198 @@
+"""Ollama, through its native API: /v1 cannot keep the context size, and drops errors."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from probed.model import Cause, Fault, Json
+from probed.servers.adapter import ASIDE_S, Adapter, listed, narrowed, unknown_model
+from probed.servers.base import Ask, Model, Residence, Survey
+from probed.servers.draft import Draft
+from probed.servers.endpoint import Deadline, Endpoint
+from probed.servers.fields import amount, count, label, mapping, mappings, sequence
+from probed.servers.openai import TOP_LOGPROBS, penalties
+from probed.text import quote
+from probed.transport import Response
+
+PINNED_S = 10 * 365 * 86400  # `keep_alive: -1` shows as an expiry centuries away
+NANOSECONDS = 1e9
+
+
+class OllamaDraft(Draft):
+    def read(self, frame: Json) -> None:
+        self.understood |= "message" in frame or "done" in frame
+        message = frame.get("message")
+        if not isinstance(message, dict | None):
+            raise Fault(Cause.BAD_BODY, "the reply's message is not an object")
+        message = message or {}
+        self.add(message.get("content"), message.get("thinking"), frame.get("logprobs"))
+        if frame.get("done") is not True:
+            return
+        self.closed = True
+        self.finish_reason = label(frame.get("done_reason")) or None
+        self.prompt_tokens = count(frame.get("prompt_eval_count"))
+        self.completion_tokens = count(frame.get("eval_count"))
+        if (load_ns := count(frame.get("load_duration"))) is not None:
+            self.load_s = load_ns / NANOSECONDS
+        if self.completion_tokens and (eval_ns := count(frame.get("eval_duration"))):
+            self.tokens_per_s = self.completion_tokens * NANOSECONDS / eval_ns
+        if self.finish_reason in {"load", "unload"}:
+            raise Fault(
+                Cause.BAD_REQUEST,
+                f"Ollama took the request as an order to {self.finish_reason} the model; "
+                "check `prompt` and `extra_body`",
+            )
+
+
+class Ollama(Adapter):
+    kind = "ollama"
+    evicts_cache = True
+    chat_path = "/api/chat"
+    embed_path = "/api/embed"
+    draft = OllamaDraft
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._embeds: dict[tuple[str, str], bool] = {}  # by name and digest
+
+    @property
+    def on_demand(self) -> bool:
+        return True
+
+    @property
+    def can_unload(self) -> bool:
+        return True
+
+    async def look(self, deadline: Deadline) -> Survey:
+        response = await self._ps(deadline)
+        now = _server_time(response)
+        entries = _entries(self.endpoint.checked(response))
+        held = [_loaded(name, entry, now) for name, entry in entries.items() if _local(entry)]
+        wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
+        survey = narrowed(held, wanted, await self.version("/api/version", deadline))
+        return replace(survey, models=await self._with_abilities(survey.models, deadline))
+
+    async def _ps(self, deadline: Deadline) -> Response:
+        try:
+            return await self.endpoint.get("/api/ps", deadline.part(ASIDE_S))
+        except Fault as fault:
+            if fault.cause is not Cause.TIMEOUT:
+                raise
+        await self.endpoint.json("/api/version", deadline)
+        raise Fault(Cause.LOADING, "Ollama answers but holds back /api/ps, as while a model loads")
+
+    async def _named(self, wanted: str, held: list[Model], deadline: Deadline) -> Model:
+        for model in held:
+            if full_name(model.name) == full_name(wanted):
+                return model
+        installed = _entries(await self.endpoint.json("/api/tags", deadline))
+        for name, entry in installed.items():
+            if full_name(name) != full_name(wanted):
+                continue
+            if not _local(entry):
+                raise Fault(Cause.BAD_REQUEST, f"{quote(name)} is a cloud model; name a local one")
+            digest = label(entry.get("digest"))
+            return Model(name=name, residence=Residence.ASLEEP, digest=digest, expires=True)
+        raise unknown_model(wanted, installed)
+
+    async def _with_abilities(
+        self, models: tuple[Model, ...], deadline: Deadline
+    ) -> tuple[Model, ...]:
+        keys = [(model.name, model.digest) for model in models]
+        self._embeds = {key: self._embeds[key] for key in keys if key in self._embeds}
+        aside = deadline.part(ASIDE_S)
+        for name, digest in set(keys) - self._embeds.keys():
+            try:
+                shown = await self.endpoint.json("/api/show", aside, {"model": name})
+            except Fault as fault:
+                if fault.cause is not Cause.NOT_FOUND:
+                    continue
+                shown = {}
+            able = sequence(mapping(shown).get("capabilities"))
+            self._embeds[name, digest] = "embedding" in able and "completion" not in able
+        return tuple(
+            replace(model, embedding=True) if self._embeds.get(key) else model
+            for model, key in zip(models, keys, strict=True)
+        )
+
+    def chat_body(self, model: Model, ask: Ask) -> Json:
+        body = _as_loaded(model, ask)
+        body |= {"messages": [{"role": "user", "content": ask.prompt}], "stream": True}
+        body["options"] |= {"temperature": ask.temperature, "num_predict": ask.max_tokens}
+        body["options"] |= penalties(ask, "repeat_penalty")
+        if ask.logprobs:
+            body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        if ask.thinking_off:
+            body["think"] = False
+        if ask.schema is not None:
+            body["format"] = ask.schema
+        return body
+
+    def embed_body(self, model: Model, ask: Ask) -> Json:
+        return _as_loaded(model, ask) | {"input": ask.prompt}
+
+    def vector(self, body: Json) -> Any:
+        return next(iter(sequence(body.get("embeddings"))), None)
+
+    async def unload(self, model: Model, timeout_s: float) -> None:
+        deadline = Deadline(timeout_s)
+        body = {"model": model.name, "messages": [], "keep_alive": 0, "stream": False}
+        await self.endpoint.json(self.chat_path, deadline, body)
+        await self.await_unloaded(model, deadline)
+
+
+def full_name(name: str) -> str:
+    """A model's name as Ollama compares it.
+
+    >>> full_name("library/Llama3")
+    'llama3:latest'
+    """
+    name = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def _as_loaded(model: Model, ask: Ask) -> Json:
+    """Any other context size reloads the model, and any `keep_alive` replaces the user's."""
+    body: Json = {"model": model.name, "options": {}}
+    if model.context_length:
+        body["options"]["num_ctx"] = model.context_length
+    if ask.may_load and model.use_mark and not model.expires:
+        body["keep_alive"] = -1  # it was seen pinned
+    return body
+
+
+def _entries(body: Any) -> dict[str, Json]:
+    entries = mappings(listed(body, "models"))
+    return {name: e for e in entries if (name := label(e.get("name") or e.get("model")))}
+
+
+def _local(entry: Json) -> bool:
+    return not entry.get("remote_host")
+
+
+def _loaded(name: str, entry: Json, now: float) -> Model:
+    mark = label(entry.get("expires_at"))
+    left_s = None
+    with suppress(ValueError, OverflowError):
+        left_s = datetime.fromisoformat(mark).timestamp() - now
+    size, vram = count(entry.get("size")), amount(entry.get("size_vram"))
+    return Model(
+        name=name,
+        digest=label(entry.get("digest")),
+        context_length=count(entry.get("context_length")),
+        vram_share=min(vram / size, 1) if size and vram is not None else None,
+        expires=left_s is None or left_s < PINNED_S,
+        use_mark=mark or None,
+        in_use=left_s is not None and left_s < 0,  # only a running request outlasts the timer
+    )
+
+
+def _server_time(response: Response) -> float:
+    """By the clock that wrote the expiry times, which need not agree with ours."""
+    try:
+        return parsedate_to_datetime(response.headers.get("Date", "")).timestamp()
+    except (ValueError, OverflowError):
+        return time.time()

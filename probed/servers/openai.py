@@ -1,0 +1,112 @@
+"""OpenAI-style chat: a server of no known kind, and the dialect that most others extend."""
+
+from typing import Any, ClassVar
+
+from probed.model import Cause, Fault, Json
+from probed.servers.adapter import Adapter, some
+from probed.servers.base import Ask, Model, Survey
+from probed.servers.draft import Draft
+from probed.servers.endpoint import ABSENT, Deadline, peek
+from probed.servers.fields import amount, count, label, mapping, mappings
+
+TOP_LOGPROBS = 5
+UNNAMED = "default"  # the model of a server that lists none
+
+
+class OpenAIDraft(Draft):
+    def read(self, frame: Json) -> None:
+        if usage := mapping(frame.get("usage")):
+            self.prompt_tokens = count(usage.get("prompt_tokens"))
+            self.completion_tokens = count(usage.get("completion_tokens"))
+        if timings := mapping(frame.get("timings")):
+            self.tokens_per_s = amount(timings.get("predicted_per_second"))
+        self.understood |= "choices" in frame
+        for choice in mappings(frame.get("choices"))[:1]:
+            delta, message = choice.get("delta"), choice.get("message")
+            part = delta if isinstance(delta, dict) else message
+            if isinstance(part, dict):
+                reasoning = part.get("reasoning_content") or part.get("reasoning")
+                logprobs = mapping(choice.get("logprobs")).get("content")
+                self.add(part.get("content"), reasoning, logprobs)
+                self.closed = part is message  # the server ignored `stream`
+            elif part is not None or delta is not None:
+                raise Fault(Cause.BAD_BODY, "the reply's message is not an object")
+            self.finish_reason = label(choice.get("finish_reason")) or self.finish_reason
+            if self.finish_reason in {"error", "abort"}:
+                raise Fault(Cause.SERVER_ERROR, f"the reply ended with `{self.finish_reason}`")
+
+
+class OpenAI(Adapter):
+    kind = "openai"
+    chat_path = "/v1/chat/completions"
+    embed_path = "/v1/embeddings"
+    draft = OpenAIDraft
+    # Neither is standard, and a strict server refuses a field that it does not know.
+    repetition_field: ClassVar[str | None] = None
+    takes_template_kwargs: ClassVar[bool] = False
+
+    @property
+    def settled(self) -> bool:
+        # A proxy whose backend is down may answer 404 to everything, just as a minimal server does.
+        return self.endpoint.proven or self.endpoint.target.server != "auto"
+
+    async def look(self, deadline: Deadline) -> Survey:
+        if self.wanted:
+            return Survey(models=(Model(name=self.wanted),))
+        entries = await self.listing(deadline)
+        names = [UNNAMED] if entries is None else list(entries)
+        if len(names) > 1:
+            raise Fault(
+                Cause.BAD_REQUEST,
+                f"the server lists {len(names)} models and asking one may load it; "
+                f"set `model` to one of {some(names)}",
+            )
+        return Survey(models=tuple(Model(name=name) for name in names))
+
+    async def listing(self, deadline: Deadline) -> dict[str, Json] | None:
+        """The entries of /v1/models by name, or None if the server has no such list."""
+        response = await self.endpoint.get("/v1/models", deadline)
+        if response.status != 200 and response.status not in ABSENT:
+            raise self.endpoint.fault(response)
+        return model_entries(peek(response))
+
+    def chat_body(self, model: Model, ask: Ask) -> Json:
+        body: Json = {
+            "model": model.name,
+            "messages": [{"role": "user", "content": ask.prompt}],
+            "max_tokens": ask.max_tokens,
+            "temperature": ask.temperature,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **penalties(ask, self.repetition_field),
+        }
+        if ask.logprobs:
+            body |= {"logprobs": True, "top_logprobs": TOP_LOGPROBS}
+        if ask.thinking_off and self.takes_template_kwargs:
+            body["chat_template_kwargs"] = {"enable_thinking": False, "thinking": False}
+        if ask.schema is not None:
+            schema = {"name": "probe", "schema": ask.schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return body
+
+    def vector(self, body: Json) -> Any:
+        return next((entry.get("embedding") for entry in mappings(body.get("data"))), None)
+
+
+def model_entries(body: Any) -> dict[str, Json] | None:
+    data = mapping(body).get("data")
+    if not isinstance(data, list):
+        return None
+    return {name: entry for entry in mappings(data) if (name := label(entry.get("id")))}
+
+
+def penalties(ask: Ask, repetition_field: str | None) -> Json:
+    """Only those that are not neutral, so that the server's own defaults stand."""
+    fields = {}
+    if ask.frequency_penalty:
+        fields["frequency_penalty"] = ask.frequency_penalty
+    if ask.presence_penalty:
+        fields["presence_penalty"] = ask.presence_penalty
+    if ask.repetition_penalty != 1 and repetition_field:
+        fields[repetition_field] = ask.repetition_penalty
+    return fields

@@ -1,0 +1,105 @@
+"""Which kind of server is this? Found out with GETs that load, wake and swap nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+from probed.config.settings import Target
+from probed.model import Cause, Fault
+from probed.servers.adapter import ASIDE_S
+from probed.servers.base import Server
+from probed.servers.endpoint import ABSENT, Deadline, Endpoint, peek
+from probed.servers.errors import web_page_fault
+from probed.servers.fields import label, mapping
+from probed.servers.frames import is_html
+from probed.servers.llamacpp import LlamaCpp
+from probed.servers.llamaswap import LlamaSwap
+from probed.servers.lmstudio import LmStudio, is_v0_listing, is_v1_listing
+from probed.servers.ollama import Ollama
+from probed.servers.openai import OpenAI, model_entries
+from probed.servers.sglang import Sglang
+from probed.servers.tgi import Tgi
+from probed.servers.vllm import Vllm
+from probed.transport import Response, Transport
+
+_ADAPTERS: dict[str, Callable[[Endpoint], Server]] = {
+    **{
+        adapter.kind: adapter for adapter in (LlamaCpp, Ollama, Vllm, Sglang, Tgi, LmStudio, OpenAI)
+    },
+    LlamaSwap.kind: lambda endpoint: LlamaSwap(endpoint, recognise),
+}
+_OWNERS = frozenset({LlamaCpp.kind, LlamaSwap.kind, Vllm.kind, Sglang.kind})
+
+
+def _has(*keys: str) -> Callable[[Any], bool]:
+    return lambda body: all(key in mapping(body) for key in keys)
+
+
+# Servers copy each other's routes, so the bodies decide.
+_SIGNS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
+    ("/api/version", _has("version"), Ollama.kind),
+    ("/api/v1/models", is_v1_listing, LmStudio.kind),
+    ("/api/v0/models", is_v0_listing, LmStudio.kind),
+    ("/info", _has("model_id", "max_total_tokens"), Tgi.kind),
+    ("/props", _has("default_generation_settings", "build_info"), LlamaCpp.kind),
+)
+
+
+async def connect(target: Target, transport: Transport, timeout_s: float) -> Server:
+    """The adapter for a target. Raises Fault while `server: auto` cannot be sure."""
+    endpoint = Endpoint(target, transport)
+    if target.server != "auto":
+        return _ADAPTERS[target.server](endpoint)
+    return await recognise(endpoint, Deadline(timeout_s))
+
+
+async def recognise(endpoint: Endpoint, deadline: Deadline) -> Server:
+    kind = await _kind(endpoint, deadline)
+    endpoint.proven |= kind != OpenAI.kind
+    return _ADAPTERS[kind](endpoint)
+
+
+async def _kind(endpoint: Endpoint, deadline: Deadline) -> str:
+    # llama-swap comes first, because it passes other routes on to a model that it loads for them.
+    running = await endpoint.get("/running", deadline)
+    if isinstance(mapping(peek(running)).get("running", ""), list | None):
+        return LlamaSwap.kind
+    if running.headers.get("Server") == "llama.cpp":
+        return LlamaCpp.kind
+    models = await endpoint.get("/v1/models", deadline)
+    entries = model_entries(peek(models))
+    owners = {label(entry.get("owned_by")) for entry in (entries or {}).values()}
+    if len(owners) == 1 and owners <= _OWNERS:
+        return owners.pop()
+    _require_definite(endpoint, models)
+    statuses = {running.status}
+    for path, matches, kind in _SIGNS:
+        response = await endpoint.get(path, deadline)
+        statuses.add(response.status)
+        if matches(peek(response)) and (
+            kind != Ollama.kind or await _lists_running_models(endpoint, deadline)
+        ):
+            return kind
+    if statuses - ABSENT - {200}:
+        # Either it always treats unknown routes so, or it has just gone down.
+        _require_definite(endpoint, await endpoint.get("/v1/models", deadline))
+    endpoint.proven = entries is not None
+    return OpenAI.kind
+
+
+async def _lists_running_models(endpoint: Endpoint, deadline: Deadline) -> bool:
+    """Tells Ollama from others that have an /api/version."""
+    try:
+        response = await endpoint.get("/api/ps", deadline.part(ASIDE_S))
+    except Fault as fault:
+        if fault.cause is not Cause.TIMEOUT:
+            raise
+        return True  # it holds that route back while a model loads
+    return response.status >= 500 or _has("models")(peek(response))
+
+
+def _require_definite(endpoint: Endpoint, models: Response) -> None:
+    """A server that is loading, failing or refusing the key could be of any kind."""
+    if models.status == 200 and is_html(models.body):
+        raise web_page_fault(models.status)
+    if models.status != 200 and models.status not in ABSENT:
+        raise endpoint.fault(models)
