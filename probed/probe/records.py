@@ -1,0 +1,143 @@
+"""All that probed knows about one model on one target, what outdates it, and where it is kept."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Container, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Protocol, Self
+from urllib.parse import quote
+
+from probed.config.settings import Target
+from probed.model import Json
+from probed.probe.baseline import Baseline
+from probed.probe.questions import Calibration
+from probed.probe.sampling import Style
+from probed.servers.base import MODELS_MAX
+
+log = logging.getLogger(__name__)
+
+KIND = "baseline"
+RECORDS_MAX = 2 * MODELS_MAX  # per target
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """One start of the server."""
+
+    id: str = ""  # empty where unknown
+    ours: bool = False  # probed caused it
+
+
+class Memory(Protocol):
+    def get(self, kind: str, key: str) -> Json | None: ...
+    def put(self, kind: str, key: str, value: Json) -> None: ...
+    def delete(self, kind: str, key: str) -> None: ...
+    def keys(self, kind: str, prefix: str = "") -> list[str]: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Record:
+    # The server's kind and version, the model's digest, and how it is probed.
+    subject: Mapping[str, str] = field(default_factory=dict)
+    start: str = ""
+    style: Style = field(default_factory=Style)
+    style_passed: bool = False  # since the last start that probed did not cause
+    passed_greedy: bool = False  # ever, at temperature 0
+    baseline: Baseline | None = None
+    renewing: bool = False  # the baseline's reply is out of date, though not its speed
+    calibration: Calibration = field(default_factory=dict)
+    recalls: int = 0  # long prompts passed in a row while healthy
+
+    @property
+    def current(self) -> Baseline | None:
+        """The baseline, if a reply can be compared with it."""
+        return None if self.renewing else self.baseline
+
+    def about(self, subject: Mapping[str, str]) -> Self:
+        """This record, or a blank one for a new subject. What is unknown just now is no change."""
+        known = {key: value for key, value in subject.items() if value}
+        if any(self.subject.get(key, value) != value for key, value in known.items()):
+            return type(self)(subject=known)
+        if known.keys() <= self.subject.keys():
+            return self
+        return replace(self, subject={**self.subject, **known})
+
+    def after(self, start: Start) -> Self:
+        """What still holds after a new start."""
+        if start.ours:
+            return replace(self, start=start.id)  # the old baseline confirms the cure
+        # Flags may have changed: the template, the context size, what made a retry necessary.
+        return replace(
+            self,
+            start=start.id,
+            style=Style(),
+            style_passed=False,
+            renewing=self.baseline is not None,
+            recalls=0,
+        )
+
+    def styled(self, style: Style) -> Self:
+        """Other options give another reply, though more tokens only give more of it."""
+        same_reply = replace(style, min_tokens=0) == replace(self.style, min_tokens=0)
+        renewing = self.renewing or (self.baseline is not None and not same_reply)
+        return replace(self, style=style, style_passed=False, renewing=renewing)
+
+    def passed(self) -> Self:
+        greedy = self.passed_greedy or self.style.temperature == 0
+        return replace(self, style_passed=True, passed_greedy=greedy)
+
+    def learned(self, new: Baseline) -> Self:
+        baseline = self.baseline.renewed(new) if self.baseline else new
+        return replace(self, baseline=baseline, renewing=False)
+
+    def to_json(self) -> Json:
+        return asdict(self) | {"baseline": self.baseline and self.baseline.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        fields = dict(stored)
+        style, baseline = fields.pop("style"), fields.pop("baseline")
+        return cls(
+            style=Style(**style),
+            baseline=Baseline.from_json(baseline) if baseline else None,
+            **fields,
+        )
+
+
+class Records:
+    """One target's records in a Memory."""
+
+    def __init__(self, target: Target, memory: Memory) -> None:
+        self._memory = memory
+        self._prefix = quote(target.name, safe="") + "/"
+        request = [target.url, target.prompt, target.max_tokens, target.extra_body]
+        # A hash, since extra_body may hold a secret.
+        spelled = json.dumps(request, sort_keys=True, default=str)
+        self._request = hashlib.sha256(spelled.encode()).hexdigest()[:16]
+
+    def load(self, model: str) -> Record:
+        stored = self._memory.get(KIND, self._prefix + model)
+        if not stored or stored.get("request") != self._request:
+            return Record()
+        try:
+            return Record.from_json(stored["record"])
+        except (KeyError, TypeError, ValueError) as error:
+            log.warning("the baseline of %s is unreadable (%r); learning anew", model, error)
+            return Record()
+
+    def save(self, model: str, record: Record, in_use: Container[str]) -> None:
+        stored = {"request": self._request, "at": time.time(), "record": record.to_json()}
+        self._memory.put(KIND, self._prefix + model, stored)
+
+        def worth(key: str) -> tuple[bool, float]:
+            at = (self._memory.get(KIND, key) or {}).get("at", 0)
+            return key.removeprefix(self._prefix) in in_use, at
+
+        for key in sorted(self._memory.keys(KIND, self._prefix), key=worth)[:-RECORDS_MAX]:
+            self._memory.delete(KIND, key)
+
+    def clear(self) -> None:
+        for key in self._memory.keys(KIND, self._prefix):
+            self._memory.delete(KIND, key)

@@ -1,0 +1,147 @@
+"""Second opinions: is the server broken, or does it only dislike the way that probed asks?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from probed.config.settings import Target
+from probed.detect import penalty_advice
+from probed.model import MISTAKES, SILENCE, Cause
+from probed.probe.judge import HELLO, NoEvidence, Reading, Send, greets, read
+from probed.servers.base import Ask
+from probed.text import quote
+
+TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
+ROOMY_TOKENS = 128  # for a model that is allowed to think
+HIDDEN_TOKENS = 512  # for one that thinks out of sight
+
+_UNANSWERED = SILENCE | {Cause.OVERLOADED, Cause.LOADING, Cause.REFUSED, Cause.RESET}
+_ERRORS = frozenset({Cause.SERVER_ERROR, Cause.BAD_BODY})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Style:
+    """How probed asks one model. Anything but the default was found by a second opinion."""
+
+    temperature: float = 0.0  # the penalties rise with it
+    logprobs: bool = True
+    thinking_off: bool = True
+    min_tokens: int = 0  # raises the target's max_tokens
+    why: str = ""  # the `sampling_loop` warning
+    advice: str = ""
+
+    def ask(self, target: Target, prompt: str) -> Ask:
+        return Ask(
+            prompt=prompt,
+            max_tokens=max(target.max_tokens, self.min_tokens),
+            temperature=self.temperature,
+            logprobs=self.logprobs,
+            thinking_off=self.thinking_off,
+            frequency_penalty=self.temperature,
+            presence_penalty=self.temperature,
+            repetition_penalty=round(1 + self.temperature / 4, 2),
+            block_ngrams=self.temperature > 0,
+            extra_body=target.extra_body,
+        )
+
+    def __str__(self) -> str:
+        changes = {
+            f"at temperature {self.temperature:g} with penalties": self.temperature > 0,
+            "without logprobs": not self.logprobs,
+            "without switching thinking off": not self.thinking_off,
+            f"with {self.min_tokens} tokens": self.min_tokens > 0,
+        }
+        return " and ".join(words for words, made in changes.items() if made) or "at temperature 0"
+
+
+def without_options(style: Style) -> Iterator[Style]:
+    """`style` less probed's own request options, giving up as little as possible."""
+    if style.logprobs:
+        yield replace(style, logprobs=False)
+    if style.thinking_off:
+        yield replace(style, thinking_off=False)
+    bare = replace(style, logprobs=False, thinking_off=False)
+    if style.min_tokens < ROOMY_TOKENS or (style.logprobs and style.thinking_off):
+        yield replace(bare, min_tokens=max(style.min_tokens, ROOMY_TOKENS))
+
+
+def warmer(style: Style) -> Iterator[Style]:
+    """The rungs of the ladder above `style`. From the top one, another draw."""
+    above = [step for step in TEMPERATURES if step > style.temperature] or TEMPERATURES[-1:]
+    return (replace(style, temperature=step) for step in above)
+
+
+def loop_advice(reading: Reading) -> str:
+    advice = penalty_advice(reading.reply.tokens) if reading.loops else None
+    if advice is None:
+        return ""
+    return (
+        f"a frequency penalty of {advice.frequency:g} or a presence penalty of "
+        f"{advice.presence:g} would have changed the looping token {quote(advice.token, 24)}"
+    )
+
+
+class SecondOpinion:
+    """Asks again in other ways. `reading` and `style` hold the conclusion so far."""
+
+    def __init__(self, send: Send, target: Target, reading: Reading, style: Style) -> None:
+        self._send = send
+        self._target = target
+        self.reading = reading
+        self.style = style
+
+    async def seek(self, *, options: bool, sampling: bool) -> None:
+        """`options` and `sampling` say what may be to blame. Raises NoEvidence."""
+        if self.reading.cause is Cause.BAD_REQUEST:
+            await self._drop_refused_options()
+        if self.reading.hidden:
+            await self._allow_more_tokens()
+        if options and (self.reading.degenerate or self.reading.cause in _ERRORS):
+            await self._find_cure(without_options(self.style))
+        if sampling and self.reading.loops:
+            await self._find_cure(warmer(self.style))
+
+    async def _drop_refused_options(self) -> None:
+        for style in without_options(self.style):
+            retry = await self._hear(style)
+            if retry.cause not in MISTAKES:
+                # Also if it failed: a server that refuses an option can be broken as well.
+                await self._adopt(style, retry)
+                return
+
+    async def _allow_more_tokens(self) -> None:
+        if max(self._target.max_tokens, self.style.min_tokens) >= HIDDEN_TOKENS:
+            return
+        style = replace(self.style, min_tokens=HIDDEN_TOKENS)
+        retry = await self._hear(style)
+        if retry.cause is None:
+            self.reading, self.style = retry, style
+        elif retry.degenerate:
+            self.reading = retry
+
+    async def _find_cure(self, styles: Iterator[Style]) -> None:
+        for style in styles:
+            retry = await self._hear(style)
+            if retry.cause is None and await self._greets(style, retry):
+                await self._adopt(style, retry)
+                return
+
+    async def _greets(self, style: Style, retry: Reading) -> bool:
+        """Different garbage is no cure, and only a greeting can be told from it for certain."""
+        if self._target.prompt != HELLO:
+            retry = await self._hear(style, HELLO)
+        return retry.cause is None and greets(retry.reply)
+
+    async def _adopt(self, style: Style, retry: Reading) -> None:
+        """Keep `style`, unless the old one now works too: then the fault comes and goes."""
+        if (await self._hear(self.style)).cause is None:
+            raise NoEvidence("the same request then passed")
+        why = f"passes only {style}; {self.style}: {self.reading.detail}"
+        advice = self.style.advice or loop_advice(self.reading)
+        self.reading, self.style = retry, replace(style, why=why, advice=advice)
+
+    async def _hear(self, style: Style, prompt: str | None = None) -> Reading:
+        ask = style.ask(self._target, prompt or self._target.prompt)
+        reading = read(await self._send(ask), ask.prompt, self._target)
+        if reading.cause in _UNANSWERED:
+            raise NoEvidence(f"a retry {style} got no answer: {reading.detail}")
+        return reading
