@@ -1,0 +1,112 @@
+"""The application's handle on one target."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any, Literal
+
+from probed.client.link import Link
+from probed.client.replies import CALLERS_BUGS, Reading, Result, read
+from probed.client.sampling import loosen
+from probed.client.streams import AsyncStream, Stream
+from probed.client.target import Target, refusal
+from probed.client.turn import Turn
+from probed.model import Cause
+
+_CURABLE_BY_SAMPLING = frozenset({Cause.LOOP, Cause.CHAR_RUN})
+
+
+class Probed:
+    """Safe to share between threads and tasks. It holds nothing that needs closing.
+
+    `timeout` bounds each wait for probed, in seconds. `retries` is the budget of extra calls after
+    a loop. `fail_fast` skips the call while probed knows the target to be unhealthy.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        *,
+        url: str = "http://127.0.0.1:9741",
+        token: str | None = None,
+        timeout: float = 0.25,
+        retries: int = 2,
+        fail_fast: bool = True,
+        profile: Literal["prose", "code"] | None = None,
+    ) -> None:
+        if profile not in (None, "prose", "code"):
+            raise ValueError('profile must be "prose" or "code"')
+        self._link = Link(url, token, timeout)
+        self._target = Target(target, profile, fail_fast)
+        self._retries = retries
+
+    def turn(self, ttl: float = 60) -> Turn:
+        """Hold back restarts in a `with` or `async with` block, or `ttl` seconds past a crash."""
+        return Turn(self._link, self._target.turns_path, ttl)
+
+    def call(self, chat: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Result:
+        """`chat(*args, **kwargs)`, judged and reported, and retried if it loops."""
+        link, target = self._link, self._target
+        if target.fail_fast and (refused := refusal(link.ask(target.status()), kwargs)):
+            return refused
+        for attempt in count(1):
+            try:
+                reading = read(chat(*args, **kwargs))
+            except CALLERS_BUGS:
+                raise
+            except Exception as error:
+                reading = Reading(error=error)
+            result = reading.result(link.ask(target.report(reading, kwargs)), target.profile)
+            if not self._retry(result, attempt):
+                break
+            kwargs = loosen(chat, kwargs)
+        return replace(result, attempts=attempt)
+
+    async def acall(
+        self, chat: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any
+    ) -> Result:
+        """`call`, for an async chat function."""
+        link, target = self._link, self._target
+        if target.fail_fast and (refused := refusal(await link.ask_async(target.status()), kwargs)):
+            return refused
+        for attempt in count(1):
+            try:
+                reading = read(await chat(*args, **kwargs))
+            except CALLERS_BUGS:
+                raise
+            except Exception as error:
+                reading = Reading(error=error)
+            answer = await link.ask_async(target.report(reading, kwargs))
+            result = reading.result(answer, target.profile)
+            if not self._retry(result, attempt):
+                break
+            kwargs = loosen(chat, kwargs)
+        return replace(result, attempts=attempt)
+
+    def stream(self, chat: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Stream:
+        """The chunks of `chat(*args, **kwargs)`, cut short if they loop."""
+        return Stream(self._link, self._target, partial(chat, *args, **kwargs), kwargs)
+
+    def astream(self, chat: Callable[..., Any], /, *args: Any, **kwargs: Any) -> AsyncStream:
+        """`stream`, for an async chat function."""
+        return AsyncStream(self._link, self._target, partial(chat, *args, **kwargs), kwargs)
+
+    def report(self, reply: Any, /, **request: Any) -> Result:
+        """Judge and report a reply, or an exception, from a call that the application made."""
+        reading = _reading(reply)
+        answer = self._link.ask(self._target.report(reading, request))
+        return reading.result(answer, self._target.profile)
+
+    async def areport(self, reply: Any, /, **request: Any) -> Result:
+        """`report`, without blocking the event loop."""
+        reading = _reading(reply)
+        answer = await self._link.ask_async(self._target.report(reading, request))
+        return reading.result(answer, self._target.profile)
+
+    def _retry(self, result: Result, attempt: int) -> bool:
+        return result.cause in _CURABLE_BY_SAMPLING and attempt <= self._retries
+
+
+def _reading(reply: Any) -> Reading:
+    return Reading(error=reply) if isinstance(reply, Exception) else read(reply)

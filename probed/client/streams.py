@@ -1,0 +1,140 @@
+"""Streams that stop as soon as they loop."""
+
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator
+from dataclasses import replace
+from typing import Any, Self
+
+from probed.client.link import Link
+from probed.client.replies import CALLERS_BUGS, Reading, Result, known_cause, read
+from probed.client.target import Target, refusal
+from probed.detect import LoopWatcher
+from probed.model import Cause, Json
+
+
+class _Guarded:
+    """What the sync and the async stream share: everything but the waiting."""
+
+    def __init__(self, link: Link, target: Target, start: Callable[[], Any], kwargs: Json) -> None:
+        self.result: Result | None = None  # None until the end, and if the caller leaves early
+        self._link = link
+        self._target = target
+        self._start = start
+        self._kwargs = kwargs
+        self._chunks: list[Reading] = []
+        self._text_watcher = LoopWatcher(profile=target.profile or "prose")
+        self._reasoning_watcher = LoopWatcher(profile=target.profile or "prose")
+        self._looped: Cause | None = None
+        self._error: Exception | None = None
+
+    def _accept(self, chunk: Any) -> bool:
+        part = read(chunk)
+        self._chunks.append(replace(part, reply=None))  # the chunk itself is large
+        finding = self._text_watcher.feed(part.text) or self._reasoning_watcher.feed(part.reasoning)
+        self._looped = (known_cause(finding.cause) or Cause.LOOP) if finding else None
+        self._error = part.error
+        return not (self._looped or self._error)
+
+    def _whole(self) -> Reading:
+        parts = self._chunks
+        return Reading(
+            text="".join(part.text for part in parts),
+            reasoning="".join(part.reasoning for part in parts),
+            finish_reason=next((p.finish_reason for p in reversed(parts) if p.finish_reason), None),
+            called_tool=any(part.called_tool for part in parts),
+            error=self._error,
+            looped=self._looped,
+        )
+
+
+class Stream(_Guarded):
+    """Yields the chat function's own chunks. Afterwards, `result` says whether to trust them."""
+
+    _running: Generator[Any, None, None] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        self._running = self._running or self._run()
+        return next(self._running)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._running:
+            self._running.close()
+
+    def _run(self) -> Generator[Any, None, None]:
+        link, target, kwargs = self._link, self._target, self._kwargs
+        if target.fail_fast and (refused := refusal(link.ask(target.status()), kwargs)):
+            self.result = refused
+            return
+        upstream = None
+        try:
+            upstream = self._start()
+            for chunk in upstream:
+                if not self._accept(chunk):
+                    break
+                yield chunk
+        except CALLERS_BUGS:
+            raise
+        except Exception as error:
+            self._error = error
+        finally:
+            _close(upstream)
+        whole = self._whole()
+        self.result = whole.result(link.ask(target.report(whole, kwargs)), target.profile)
+
+
+class AsyncStream(_Guarded):
+    """`Stream`, for `async with` and `async for`."""
+
+    _running: AsyncGenerator[Any, None] | None = None
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        self._running = self._running or self._run()
+        return await anext(self._running)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._running:
+            await self._running.aclose()
+
+    async def _run(self) -> AsyncGenerator[Any, None]:
+        link, target, kwargs = self._link, self._target, self._kwargs
+        if target.fail_fast and (refused := refusal(await link.ask_async(target.status()), kwargs)):
+            self.result = refused
+            return
+        upstream = None
+        try:
+            upstream = await _awaited(self._start())
+            async for chunk in upstream:
+                if not self._accept(chunk):
+                    break
+                yield chunk
+        except CALLERS_BUGS:
+            raise
+        except Exception as error:
+            self._error = error
+        finally:
+            await _awaited(_close(upstream))
+        whole = self._whole()
+        answer = await link.ask_async(target.report(whole, kwargs))
+        self.result = whole.result(answer, target.profile)
+
+
+def _close(upstream: Any) -> Any:
+    """Hanging up is what makes the server stop generating."""
+    close = getattr(upstream, "aclose", None) or getattr(upstream, "close", None)
+    return close() if close else None
+
+
+async def _awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
