@@ -1,0 +1,159 @@
+"""A pretend model behind the examiner's `send`, and an examiner with a clock to probe it."""
+
+import json
+import re
+from dataclasses import replace
+from random import Random
+
+from probed.config.settings import Target
+from probed.detect import Token
+from probed.model import Fault
+from probed.probe.examiner import Examiner, Start
+from probed.probe.extras import JSON_PROMPT
+from probed.probe.judge import HELLO
+from probed.probe.questions import KINDS
+from probed.probe.speed import TIMED_PROMPT
+from probed.servers.base import Model, Reply
+
+GREETING = "Hello, welcome to our chat about the world of technology."
+LOOP = "hello " * 32
+SHRUG = "That is a good question, and I am glad that you asked."
+TOP = (("Hello", -1.47), ('"', -1.79), ("I", -2.11), ("The", -3.63), ("Sure", -3.7))
+QUESTIONS = {each.prompt: (kind, each.answer) for kind in KINDS for each in KINDS[kind]}
+
+
+def says(text, *, shift=0.0, logprobs=True, **fields):
+    """A reply of one token a word, whose likeliest first token has lost `shift`."""
+    words = re.findall(r"\s*\S+", text)
+    top = (("Hello", TOP[0][1] - shift), *TOP[1:])
+    usual = {
+        "finish_reason": "length" if len(words) >= 32 else "stop",
+        "tokens": tuple(Token(word, -1.0, top) for word in words) if logprobs else (),
+        "completion_tokens": len(words) + 1,
+        "tokens_per_s": 30.0,
+        "first_token_s": 0.1,
+        "total_s": 0.5,
+    }
+    return Reply(request={}, text=text, **usual | fields)
+
+
+def fails(cause, detail="it failed", text=""):
+    return says(text, logprobs=False, finish_reason=None, fault=Fault(cause, detail))
+
+
+class Pretend:
+    """Healthy until a test sets an attribute. `quirk(ask)` may return a reply of its own."""
+
+    def __init__(self):
+        self.greeting = GREETING
+        self.shift = 0.0
+        self.speed = 30.0
+        self.logprobs = True
+        self.knows = set(KINDS) | {"recall"}
+        self.quirk = lambda ask: None
+        self.asks = []
+
+    async def __call__(self, ask):
+        self.asks.append(ask)
+        reply = self.quirk(ask) or says(
+            self._text(ask.prompt),
+            shift=self.shift,
+            logprobs=self.logprobs and ask.logprobs,
+            tokens_per_s=self.speed,
+        )
+        return replace(reply, request={"prompt": ask.prompt, "temperature": ask.temperature})
+
+    def _text(self, prompt):
+        if prompt in QUESTIONS:
+            kind, answer = QUESTIONS[prompt]
+            return f"It is {answer}." if kind in self.knows else SHRUG
+        if fact := re.search(r"The dragon is (\w+)", prompt):
+            return f"It is {fact[1]}." if "recall" in self.knows else SHRUG
+        others = {
+            JSON_PROMPT: '{"greeting": "hello"}',
+            TIMED_PROMPT: "The sea is wide and deep, and its waves never come to rest.",
+        }
+        return others.get(prompt, self.greeting)
+
+
+def on_follow_ups(reply):
+    """A quirk that spares the probe's own request."""
+    return lambda ask: None if ask.prompt == HELLO else reply
+
+
+class Notebook:
+    """A Memory that holds only strict JSON, and counts writes."""
+
+    def __init__(self):
+        self.pages = {}
+        self.writes = 0
+
+    def get(self, kind, key):
+        return json.loads(self.pages.get((kind, key), "null"))
+
+    def put(self, kind, key, value):
+        self.pages[kind, key] = json.dumps(value, allow_nan=False)
+        self.writes += 1
+
+    def delete(self, kind, key):
+        del self.pages[kind, key]
+
+    def keys(self, kind, prefix=""):
+        return [key for of, key in self.pages if of == kind and key.startswith(prefix)]
+
+
+class Watch:
+    """Probes `send` at 30-second steps of a clock of its own."""
+
+    def __init__(self, send=None, *, memory=None, seed=0, **settings):
+        self.send = send or Pretend()
+        self.memory = memory or Notebook()
+        self.target = Target(**{"name": "chat", "url": "http://llm.invalid"} | settings)
+        self.model = Model(name="smol")
+        self.version = "1"
+        self.start = Start("first")
+        self.idle = True
+        self.idle_checks = 0
+        self.now = 0.0
+        self._rng = Random(seed)
+        self.restart_probed()
+
+    def restart_probed(self):
+        self.examiner = Examiner(self.target, self.memory, rng=self._rng)
+
+    @property
+    def asks(self):
+        """The requests of the latest probe."""
+        return self.send.asks
+
+    @property
+    def baseline(self):
+        return self.examiner.baseline(self.model.name)
+
+    async def probe(self, after=30):
+        self.now += after
+        self.send.asks = []
+        return await self.examiner.examine(
+            self.send,
+            model=self.model,
+            server="llamacpp",
+            version=self.version,
+            start=self.start,
+            embedding=self.model.embedding,
+            idle=self._idle,
+            now=self.now,
+        )
+
+    async def probes(self, count):
+        return [await self.probe() for _ in range(count)]
+
+    async def settle(self):
+        """Probe until the baseline is learned and the questions are calibrated."""
+        for result in await self.probes(10):
+            assert result.cause is None, result.detail
+        assert len(self.asks) == 1
+        return self
+
+    async def _idle(self):
+        self.idle_checks += 1
+        return self.idle
