@@ -113,7 +113,7 @@ class TrafficLog:
         self._target = target
         self._window = self._window[-target.spike_window :]
 
-    def add(self, report: Report, now: float) -> Judged:
+    def add(self, report: Report) -> Judged:
         judged = judge_report(report, self._target)
         if judged.cause:
             self._causes[judged.cause] += 1
