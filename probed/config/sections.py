@@ -61,7 +61,8 @@ class Key:
             le=self.bounds.most,
             allow_inf_nan=False if self.type is float else None,
         )
-        return TypeAdapter(Annotated[self.type, bounds])
+        bounded: Any = Annotated[self.type, bounds]
+        return TypeAdapter(bounded)
 
 
 @cache

@@ -1,0 +1,21 @@
+"""What probed remembers: the restart ledger, small documents, history and incidents.
+
+store      what the daemon calls; answers from memory
+writer     the one thread that touches the disk
+disk       what that thread does, also when the disk fails
+backlog    what is not yet written
+database   the SQLite file: its format and its tables
+salvage    a corrupt file set aside
+folder     the state folder and its lock
+ledger     attempts, and their times across reboots
+spare      the ledger's copy in systemd's runtime folder
+documents  small JSON documents
+records    incidents and JSON as text
+offline    incidents for the CLI while no daemon runs
+"""
+
+from probed.store.folder import StoreError
+from probed.store.offline import read_incident, read_incidents
+from probed.store.store import Store
+
+__all__ = ["Store", "StoreError", "read_incident", "read_incidents"]

@@ -1,0 +1,55 @@
+"""What is not yet on disk. It stays bounded however long the disk refuses."""
+
+from dataclasses import dataclass, field
+
+from probed.model import Sample
+from probed.store.documents import Edits
+from probed.store.ledger import Changes
+from probed.store.records import IncidentRow
+
+TARGET_SAMPLES_MAX = 3000  # 25 hours at the default interval
+HELD_SAMPLES_MAX = 50_000
+HELD_INCIDENTS_MAX = 100
+HELD_DELETIONS_MAX = 10_000
+
+
+@dataclass(slots=True)
+class Backlog:
+    ledger: Changes = field(default_factory=dict)
+    documents: Edits = field(default_factory=dict)
+    incidents: dict[str, IncidentRow] = field(default_factory=dict)
+    samples: dict[str, list[Sample]] = field(default_factory=dict)
+    sample_count: int = 0
+
+    @property
+    def urgent(self) -> bool:
+        """Whether there is more than history."""
+        return bool(self.ledger or self.documents or self.incidents)
+
+    def add_sample(self, target: str, sample: Sample) -> None:
+        samples = self.samples.setdefault(target, [])
+        samples.append(sample)
+        crowded = self.sample_count >= HELD_SAMPLES_MAX and len(samples) > 1
+        if crowded or len(samples) > TARGET_SAMPLES_MAX:
+            del samples[0]
+        else:
+            self.sample_count += 1
+
+    def add_incident(self, row: IncidentRow) -> None:
+        self.incidents[row.id] = row
+        if len(self.incidents) > HELD_INCIDENTS_MAX:
+            del self.incidents[next(iter(self.incidents))]
+
+    def extend(self, later: "Backlog") -> None:
+        self.ledger |= later.ledger
+        self.documents |= later.documents
+        # A row whose deletion is forgotten is pruned again when it is next read.
+        for changes in (self.ledger, self.documents):
+            deleted = [name for name, value in changes.items() if value is None]
+            for name in deleted[:-HELD_DELETIONS_MAX]:
+                del changes[name]  # type: ignore[arg-type]
+        for row in later.incidents.values():
+            self.add_incident(row)
+        for target, samples in later.samples.items():
+            for sample in samples:
+                self.add_sample(target, sample)

@@ -1,0 +1,31 @@
+"""Incidents straight from the file, for the CLI. Takes no lock on the folder and writes nothing."""
+
+from contextlib import closing
+from pathlib import Path
+
+from probed.model import Incident
+from probed.store.database import FILE_NAME, TROUBLE, Database, check_format
+from probed.store.folder import StoreError
+from probed.store.records import named_by
+
+
+def read_incidents(state_dir: Path, target: str | None = None, limit: int = 100) -> list[Incident]:
+    """Newest first; none where there is no store. Raises StoreError if it cannot be read."""
+    return _read(state_dir / FILE_NAME, target, "", limit)
+
+
+def read_incident(state_dir: Path, id_or_prefix: str) -> Incident | None:
+    return named_by(id_or_prefix, _read(state_dir / FILE_NAME, None, id_or_prefix, 100))
+
+
+def _read(path: Path, target: str | None, prefix: str, limit: int) -> list[Incident]:
+    try:
+        check_format(path)
+        with closing(Database(path, "mode=ro")) as database:
+            return list(database.incidents(target, prefix, limit))
+    except FileNotFoundError:
+        return []
+    except PermissionError:
+        raise StoreError(f"cannot read {path}; run this with sudo, or as probed's user") from None
+    except TROUBLE as error:
+        raise StoreError(f"cannot read {path}: {error}; start probed, which repairs it") from None

@@ -1,0 +1,160 @@
+"""The store as the daemon sees it. Once it is open, no call raises and none blocks on the disk."""
+
+import json
+import logging
+from pathlib import Path
+
+from probed.model import Attempt, Incident, Json, Sample
+from probed.store.backlog import TARGET_SAMPLES_MAX
+from probed.store.database import Database
+from probed.store.disk import Disk, Memory
+from probed.store.documents import DOCUMENT_MAX_BYTES
+from probed.store.ledger import Clock
+from probed.store.records import UNDECODABLE, incident_row, named_by, to_incident, to_text
+from probed.store.spare import Spare
+from probed.store.writer import Writer
+from probed.text import quote
+
+log = logging.getLogger(__name__)
+
+
+class Store:
+    def __init__(self, disk: Disk, memory: Memory, spare: Spare, *, ledger_lost: bool) -> None:
+        self.ledger_lost = ledger_lost  # restarts from before this start may be unknown
+        self._disk = disk
+        self._memory = memory
+        self._spare = spare
+        self._writer = Writer(disk, memory)
+        self._closed = False
+        self._refused_kinds: set[str] = set()
+
+    @classmethod
+    def open(cls, state_dir: Path, *, retention_s: float, clock: Clock | None = None) -> "Store":
+        """Blocks. Raises StoreError if another probed holds the store or a newer one wrote it."""
+        clock = clock or Clock()
+        memory = Memory(clock)
+        disk = Disk(state_dir, memory, clock, retention_s)
+        disk.claim()
+        spare = Spare(state_dir)
+        spared, spare_is_whole = spare.read()
+        memory.backlog.ledger |= memory.ledger.merge(spared)
+        disk.write()
+
+        entries = list(memory.ledger.entries.values())
+        whole = bool(spare_is_whole or disk.read_whole)
+        if disk.failure and spare_is_whole is False:
+            whole = False
+        spare.rewrite(entries, whole=whole)
+        # Where neither can be written, the run before this one kept its attempts in memory only.
+        if disk.failure and not spare.working and not spare_is_whole:
+            whole = False
+        if not whole:
+            log.error("restarts from before this start may be missing from the ledger")
+        return cls(disk, memory, spare, ledger_lost=not whole)
+
+    @property
+    def problem(self) -> str | None:
+        return self._disk.failure or self._disk.damage
+
+    def set_retention(self, retention_s: float) -> None:
+        self._disk.retention_s = retention_s
+
+    async def flush(self) -> None:
+        await self._writer.call(self._writer.flush)
+
+    async def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            await self._writer.call(self._writer.stop)
+
+    async def record(self, attempt: Attempt) -> None:
+        """Insert or update. On return it is on the disk, or `problem` says why not."""
+        memory = self._memory
+        with memory.lock:
+            memory.backlog.ledger |= memory.ledger.record(attempt)
+            entry = memory.ledger.entries.get(attempt.id)
+            entries = list(memory.ledger.entries.values())
+        # Not left to the writer, which may be stuck on the disk. The runtime folder is memory.
+        if entry and not self._closed:
+            self._spare.append(entry, entries, whole=not self.ledger_lost)
+        await self.flush()
+
+    def attempts(self, unit: str) -> list[Attempt]:
+        """Oldest first, with `began` on this boot's monotonic clock."""
+        with self._memory.lock:
+            return self._memory.ledger.attempts(unit)
+
+    def get(self, kind: str, key: str) -> Json | None:
+        with self._memory.lock:
+            text = self._memory.documents.get(kind, key)
+        return None if text is None else json.loads(text)
+
+    def put(self, kind: str, key: str, value: Json) -> None:
+        try:
+            text = to_text(value)
+            if len(text) > DOCUMENT_MAX_BYTES:
+                raise ValueError(f"it is larger than {DOCUMENT_MAX_BYTES} bytes")
+        except UNDECODABLE as error:
+            if kind not in self._refused_kinds:
+                self._refused_kinds.add(kind)
+                log.warning("cannot remember %s %s: %s", kind, quote(key), error)
+        else:
+            self._set(kind, key, text)
+
+    def delete(self, kind: str, key: str) -> None:
+        self._set(kind, key, None)
+
+    def keys(self, kind: str, prefix: str = "") -> list[str]:
+        with self._memory.lock:
+            return self._memory.documents.keys(kind, prefix)
+
+    def _set(self, kind: str, key: str, text: str | None) -> None:
+        with self._memory.lock:
+            self._memory.backlog.documents |= self._memory.documents.set(kind, key, text)
+
+    def add_sample(self, target: str, sample: Sample) -> None:
+        with self._memory.lock:
+            self._memory.backlog.add_sample(target, sample)
+
+    async def history(self, target: str, since: float) -> list[Sample]:
+        """Oldest first, from the wall-clock time `since`."""
+
+        def held() -> list[Sample]:
+            with self._memory.lock:
+                return [s for s in self._memory.backlog.samples.get(target, ()) if s.at >= since]
+
+        # Both in one job, so that no write moves samples from one to the other in between.
+        found = await self._writer.call(
+            lambda: self._disk.read(lambda database: database.samples(target, since)) + held()
+        )
+        return (held() if found is None else found)[-TARGET_SAMPLES_MAX:]
+
+    def save_incident(self, incident: Incident) -> None:
+        """Insert or update."""
+        row = incident_row(incident)
+        with self._memory.lock:
+            self._memory.backlog.add_incident(row)
+
+    async def incidents(self, target: str | None = None, limit: int = 100) -> list[Incident]:
+        """Newest first."""
+        return await self._find_incidents(target, "", limit)
+
+    async def incident(self, id_or_prefix: str) -> Incident | None:
+        """None also where the prefix fits several."""
+        return named_by(id_or_prefix, await self._find_incidents(None, id_or_prefix, 100))
+
+    async def _find_incidents(self, target: str | None, prefix: str, limit: int) -> list[Incident]:
+        def with_held(stored: list[Incident]) -> list[Incident]:
+            with self._memory.lock:
+                rows = list(self._memory.backlog.incidents.values())
+            by_id = {incident.id: incident for incident in reversed(stored)}
+            for row in rows:
+                if target in (None, row.target) and row.id.startswith(prefix):
+                    by_id[row.id] = to_incident(row.text)
+            return sorted(by_id.values(), key=lambda incident: incident.at)[::-1][: max(limit, 0)]
+
+        def query(database: Database) -> list[Incident]:
+            return list(database.incidents(target, prefix, limit))
+
+        found = await self._writer.call(lambda: with_held(self._disk.read(query)))
+        return with_held([]) if found is None else found
