@@ -1,0 +1,65 @@
+"""What the gate does when etcd is not there. tests/e2e/test_etcd.py has the real one."""
+
+import socket
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from probed.config import Fleet
+from probed.fleet import FleetGate, gate
+from tests.support.ports import free_port
+
+
+async def ask(*endpoints, **settings):
+    member = FleetGate(Fleet(endpoints=endpoints, group="chat", **settings), "box")
+    refusal = await member.acquire("llama.service")
+    await member.release("llama.service")
+    await member.close()
+    return refusal
+
+
+async def test_restarts_are_held_by_default_and_each_endpoint_is_named():
+    ports = free_port(), free_port()
+    refusal = await ask(*(f"http://127.0.0.1:{port}" for port in ports))
+    assert refusal.startswith("etcd cannot be asked for a restart slot")
+    assert all(f"{port}: connection refused" in refusal for port in ports)
+
+
+async def test_restarts_can_go_ahead_with_a_warning(caplog):
+    assert await ask(f"http://127.0.0.1:{free_port()}", when_unreachable="restart") is None
+    assert "going ahead without a restart slot" in caplog.text
+
+
+async def test_one_deadline_covers_any_number_of_silent_endpoints(monkeypatch):
+    monkeypatch.setattr(gate, "CALL_TIMEOUT_S", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert (await ask(*[url] * 50)).endswith("no answer in 100ms")
+
+
+async def test_an_unreadable_certificate_is_named(tmp_path):
+    refusal = await ask(f"https://127.0.0.1:{free_port()}", ca_file=str(tmp_path / "ca.pem"))
+    assert "cannot load" in refusal and "ca.pem" in refusal
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "said"),
+    [
+        (404, "404 page not found", "HTTP 404"),
+        (200, "<html>", "HTTP 200"),
+        (200, "[]", "HTTP 200"),
+        (200, "{}", "not from etcd's v3 gateway"),
+        (200, '{"header": {}}', "no lease"),
+        (200, '{"header": {}, "kvs": [1]}', "malformed"),
+        (200, '{"header": {}, "kvs": [{"key": "a"}]}', "malformed"),
+        (200, '{"error": {"message": "no leader"}}', "no leader"),
+        (503, '{"error": "a\\u001b[2Jb"}', r"a\x1b[2Jb"),
+    ],
+)
+async def test_only_etcds_own_answer_grants_a_slot(status, body, said):
+    async def answer(request):
+        return web.Response(status=status, text=body)
+
+    async with RawTestServer(answer) as server:
+        assert said in await ask(str(server.make_url("")))
