@@ -104,11 +104,6 @@ class Server(ABC):
     def can_unload(self) -> bool:
         return False
 
-    @property
-    def settled(self) -> bool:
-        """False while the kind is a guess that no reply has borne out: connect again next time."""
-        return True
-
     @abstractmethod
     async def survey(self, timeout_s: float) -> Survey:
         """Look without loading, waking or resetting a timer. Raises Fault."""

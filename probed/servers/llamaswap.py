@@ -93,7 +93,7 @@ class LlamaSwap(OpenAI):
         endpoint = Endpoint(target, self.endpoint.transport)
         try:
             server = known.server if known else await self._recognise(endpoint, deadline)
-            if isinstance(server, LlamaSwap) or not server.settled:
+            if isinstance(server, LlamaSwap) or not (known or endpoint.proven):
                 return None
             models = (await server.survey(deadline.left_s)).models
         except Fault as fault:

@@ -45,11 +45,6 @@ class OpenAI(Adapter):
     repetition_field: ClassVar[str | None] = None
     takes_template_kwargs: ClassVar[bool] = False
 
-    @property
-    def settled(self) -> bool:
-        # A proxy whose backend is down may answer 404 to everything, just as a minimal server does.
-        return self.endpoint.proven or self.endpoint.target.server != "auto"
-
     async def look(self, deadline: Deadline) -> Survey:
         if self.wanted:
             return Survey(models=(Model(name=self.wanted),))

@@ -1,0 +1,280 @@
+"""The servers that speak OpenAI-style chat."""
+
+import json
+
+from tests.support.fake_servers.engine import FakeServer
+from tests.support.fake_servers.http import Response
+
+
+class FakeOpenAI(FakeServer):
+    owner = "someone"
+    cannot_chat = (400, "The model does not support Chat Completions API")
+
+    async def route(self, path, request):
+        if self.loading:
+            return self.failure(503, "Loading model")
+        if request.method == "POST" and path in {"/v1/chat/completions", "/v1/embeddings"}:
+            model = self.pick(request.json.get("model"), request)
+            return model if isinstance(model, Response) else await self._ask(model, path, request)
+        if path == "/v1/models":
+            return {"object": "list", "data": [self.entry(m) for m in self.models.values()]}
+        return self.own_route(path, request)
+
+    def own_route(self, path, request):
+        return {"status": "ok"} if path == "/health" else None
+
+    def entry(self, model):
+        return {"id": model.name, "object": "model", "owned_by": self.owner}
+
+    def pick(self, name, request):
+        """The model, or the response that refuses it."""
+        return self.models.get(name) or self.failure(404, f"The model `{name}` does not exist.")
+
+    def closing_fields(self, model):
+        return {}
+
+    async def _ask(self, model, path, request):
+        if model.embedding and path != "/v1/embeddings":
+            return self.failure(*self.cannot_chat)
+        if refusal := await self.admit(model, request):
+            return refusal
+        if path == "/v1/embeddings":
+            return {"data": [{"embedding": model.vector}]}
+        return Response(self._events(model, request), 200, {"Content-Type": "text/event-stream"})
+
+    async def _events(self, model, request):
+        yield _event(choices=[{"delta": {"role": "assistant", "content": None}}])
+        count = 0
+        async for thinking, token, entry in self.tokens(model, request):
+            count += 1
+            choice = {"delta": {"reasoning_content" if thinking else "content": token}}
+            yield _event(choices=[choice | ({"logprobs": {"content": [entry]}} if entry else {})])
+        if model.stream_error:
+            yield _event(**self.failure(*model.stream_error).body)
+        elif model.cut_after is None:
+            yield _event(choices=[{"finish_reason": model.finish_reason, "delta": {}}])
+            usage = {"prompt_tokens": 35, "completion_tokens": count}
+            yield _event(choices=[], usage=usage, **self.closing_fields(model))
+            yield "data: [DONE]\n\n"
+
+
+class _AnyName(FakeOpenAI):
+    def pick(self, name, request):
+        return self.model
+
+
+class FakeMinimal(_AnyName):
+    """Has nothing but POST /v1/chat/completions."""
+
+    get_status = 404
+
+    async def route(self, path, request):
+        if request.method == "GET":
+            return Response("<html>Nothing here</html>", self.get_status)
+        return await super().route(path, request)
+
+
+class FakeLlama(_AnyName):
+    """With `idle_s`, it sleeps; chat, /slots and /metrics wake it."""
+
+    owner = "llamacpp"
+    idle_state = "sleeping"
+    open_paths = ("/health", "/v1/models", "/models")
+    cannot_chat = (500, "the current context does not support logits computation")
+    metrics = True
+    slots = True
+
+    async def start(self):
+        self.headers["Server"] = "llama.cpp"
+        await super().start()
+
+    def closing_fields(self, model):
+        return {"timings": {"predicted_per_second": model.tokens_per_s}}
+
+    def own_route(self, path, request):
+        if path == "/props":
+            return {
+                "default_generation_settings": {"n_ctx": self.model.context_length},
+                "model_alias": self.model.name,
+                "model_path": f"/models/{self.model.digest}.gguf",
+                "endpoint_slots": self.slots,
+                "endpoint_metrics": self.metrics,
+                "build_info": self.version,
+                "is_sleeping": self.model.state == "sleeping",
+            }
+        if path not in {"/slots", "/metrics"}:
+            return super().own_route(path, request)
+        if not getattr(self, path[1:]):
+            return self.failure(501, f"This server does not support {path[1:]} endpoint.")
+        model = self.pick(request.query.get("model"), request)
+        if isinstance(model, Response):
+            return model
+        self.touch(model)
+        steps, running = self.read_steps(model), bool(model.busy)
+        if path == "/slots":
+            token = [{"n_decoded": steps}]
+            return [{"id": 0, "is_processing": running, "id_task": 1, "next_token": token}]
+        return _metrics("llamacpp:", n_decode_total=steps, requests_processing=running)
+
+
+class FakeLlamaRouter(FakeLlama):
+    def entry(self, model):
+        args = ["llama-server", "--model", f"/models/{model.digest}.gguf"]
+        args += ["--sleep-idle-seconds", f"{model.idle_s:.0f}"] if model.idle_s else []
+        args += ["--embeddings"] if model.embedding else []
+        return super().entry(model) | {"status": {"value": model.state, "args": args}}
+
+    def pick(self, name, request):
+        if name not in self.models:
+            return self.failure(400, f"model '{name}' not found")
+        absent = self.models[name].state in {"unloaded", "loading"}
+        if absent and request.query.get("autoload") == "false":
+            return self.failure(400, "model is not loaded")
+        return self.models[name]
+
+    def own_route(self, path, request):
+        if path == "/props":
+            return {"role": "router", "model_alias": "llama-server", "build_info": self.version}
+        if path == "/models/unload":
+            self.unload(self.models[request.json["model"]])
+            return {"success": True}
+        return super().own_route(path, request)
+
+
+class FakeVllm(FakeOpenAI):
+    """`busy = "prefill"` moves only the cache gauge."""
+
+    owner = "vllm"
+    open_paths = ("/health", "/version", "/metrics", "/running", "/is_sleeping")
+    cannot_chat = (404, "Not Found")
+    dev_mode = False
+    cache_usage = 0.0
+
+    def own_route(self, path, request):
+        model = self.model
+        if path == "/version":
+            return {"version": self.version}
+        if path == "/is_sleeping" and self.dev_mode:
+            return {"is_sleeping": model.state == "sleeping"}
+        if path != "/metrics":
+            return super().own_route(path, request)
+        self.cache_usage += 0.001 * (model.busy == "prefill")
+        awake = float(model.state != "sleeping")
+        return f'vllm:engine_sleep_state{{sleep_state="awake"}} {awake}\n' + _metrics(
+            "vllm:",
+            '{engine="0"}',
+            generation_tokens_total=self.read_steps(model),
+            kv_cache_usage_perc=self.cache_usage,
+            num_requests_running=bool(model.busy),
+        )
+
+
+class FakeSglang(_AnyName):
+    owner = "sglang"
+
+    async def route(self, path, request):
+        if self.loading and path in {"/ready", "/health"}:
+            return Response("", 503)
+        if self.loading and path == "/v1/models":
+            return {"data": [self.entry(self.model)]}
+        return await super().route(path, request)
+
+    def own_route(self, path, request):
+        if path == "/model_info":
+            return {"is_generation": not self.model.embedding}
+        if path == "/metrics":
+            return _metrics(
+                "sglang:",
+                '{mode="decode"}',
+                realtime_tokens_total=self.read_steps(self.model),
+                num_running_reqs=bool(self.model.busy),
+            )
+        return "" if path in {"/ready", "/health"} else None
+
+
+class FakeTgi(_AnyName):
+    def failure(self, status, message):
+        kind = {422: "validation", 429: "overloaded"}.get(status, "generation")
+        return Response({"error": message, "error_type": kind}, status)
+
+    def own_route(self, path, request):
+        model = self.model
+        if path == "/info":
+            return {
+                "model_id": model.name,
+                "model_sha": model.digest,
+                "max_total_tokens": model.context_length,
+                "version": self.version,
+            }
+        if path == "/metrics":
+            steps = self.read_steps(model)
+            return _metrics(
+                "tgi_", batch_inference_success=steps, batch_current_size=bool(model.busy)
+            )
+        return super().own_route(path, request)
+
+
+class FakeLlamaSwap(FakeOpenAI):
+    """`upstreams` maps a model to its `proxy` URL, such as a FakeLlama's. By default that is on
+    another host. Requests through the proxy are answered by its own models.
+    """
+
+    owner = "llama-swap"
+
+    def __init__(self, *names, upstreams=None, **settings):
+        super().__init__(*names, **settings)
+        self.upstreams = upstreams or {}
+
+    def own_route(self, path, request):
+        if path == "/running":
+            states = {"loaded": "ready", "loading": "starting"}
+            running = [
+                {
+                    "model": name,
+                    "state": states[model.state],
+                    "proxy": self.upstreams.get(name, "http://upstream.invalid:5800"),
+                    "ttl": model.idle_s or 0,
+                }
+                for name, model in self.models.items()
+                if model.state in states
+            ]
+            return {"running": running}
+        if path.startswith("/api/models/unload/"):
+            self.unload(self.models[path.removeprefix("/api/models/unload/")])
+            return "OK"
+        return super().own_route(path, request)
+
+
+class FakeLmStudio(FakeOpenAI):
+    owner = "organization_owner"
+    has_v1 = True
+
+    def own_route(self, path, request):
+        models = self.models.values()
+        if path == "/api/v1/models" and self.has_v1:
+            return {"models": [_lm_studio_v1(model) for model in models]}
+        if path == "/api/v0/models":
+            states = {"loaded": "loaded"}
+            data = [{"id": m.name, "state": states.get(m.state, "not-loaded")} for m in models]
+            return {"data": data}
+        if path == "/api/v1/models/unload":
+            self.unload(self.models[request.json["instance_id"]])
+            return request.json
+        return {"error": f"Unexpected endpoint or method. ({request.method} {path})"}
+
+
+def _lm_studio_v1(model):
+    instance = {"id": model.name, "config": {"context_length": model.context_length}}
+    return {
+        "key": model.name,
+        "type": "embedding" if model.embedding else "llm",
+        "loaded_instances": [instance] if model.state == "loaded" else [],
+    }
+
+
+def _event(**fields):
+    return f"data: {json.dumps(fields)}\n\n"
+
+
+def _metrics(prefix, labels="", **values):
+    return "".join(f"{prefix}{name}{labels} {float(value)}\n" for name, value in values.items())
