@@ -22,7 +22,7 @@ Route = Callable[[web.Request, bool], Awaitable[web.StreamResponse]]
 TURN_DEFAULT_S, TURN_MAX_S = 60.0, 3600.0
 PAUSE_DEFAULT_S, PAUSE_MAX_S = 3600.0, 365 * 86400.0
 SPAN_DEFAULT_S, SPAN_MAX_S = 3600.0, 30 * 86400.0
-INCIDENTS_DEFAULT, INCIDENTS_MAX = 100, 1000
+INCIDENTS_DEFAULT = 100
 
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
 _PAGE_FILES = {
@@ -103,8 +103,8 @@ class Routes:
 
     async def incidents(self, request: web.Request, trusted: bool) -> web.StreamResponse:
         limit = request.query.get("limit", str(INCIDENTS_DEFAULT))
-        if not (len(limit) < 10 and limit.isdecimal() and 1 <= int(limit) <= INCIDENTS_MAX):
-            raise Rejected(400, f'"limit" must be a whole number from 1 to {INCIDENTS_MAX}')
+        if not (len(limit) < 10 and limit.isdecimal() and 1 <= int(limit) <= views.INCIDENTS_MAX):
+            raise Rejected(400, f'"limit" must be a whole number from 1 to {views.INCIDENTS_MAX}')
         evidence = request.query.get("evidence") not in ("0", "false")
         async with self._reading_store:
             records = await self._backend.incidents(request.query.get("target"), int(limit))

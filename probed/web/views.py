@@ -14,6 +14,7 @@ from probed.text import REDACTED, clip, redact, rfc3339, scrub
 
 SCHEMA = 1
 TEXT_MAX_CHARS = 2000
+INCIDENTS_MAX = 1000
 HIDDEN_PROBLEM = "probed has a problem; the details need the token"
 _SECRET_KEYS = ("apikey", "authorization", "password", "secret", "accesstoken", "hftoken")
 

@@ -1,0 +1,91 @@
+"""`/status` as a table, with a note in plain words under each target that needs one."""
+
+from collections.abc import Iterator
+
+from rich.text import Text
+
+from probed.cli.terminal import columns, plain
+from probed.cli.when import until
+from probed.model import Hold, Json, State
+from probed.text import clip, duration, quote
+
+_HEADS = ("TARGET", "STATE", "MODEL", "LAST PROBE", "FIRST TOKEN", "TOK/S", "RESTARTS")
+_STYLES: dict[str, str] = {
+    State.HEALTHY: "green",
+    State.SUSPECT: "yellow",
+    State.RESTARTING: "yellow",
+    State.MISCONFIGURED: "yellow",
+    State.UNHEALTHY: "bold red",
+    State.GAVE_UP: "bold red",
+}
+_HOLDS: dict[str, str] = {
+    Hold.COOLDOWN: "the cooldown after the last restart",
+    Hold.BUDGET: "the restart budget is spent",
+    Hold.TURN: "a user's turn is running",
+    Hold.PAUSED: "paused by the operator",
+    Hold.DRY_RUN: "this is a dry run",
+    Hold.NO_UNIT: "there is no unit to restart",
+    Hold.DENIED: "probed may not restart the unit",
+    Hold.FLEET: "waiting for a restart slot in the fleet",
+}
+
+
+def lines(status: Json, token_advice: str) -> Iterator[Text]:
+    for problem in status["problems"]:
+        for line in f"Problem: {problem}".split("\n"):
+            yield plain(line, "bold red")
+    targets = status["targets"]
+    head, *rows = columns(_HEADS, [_row(name, target) for name, target in targets.items()])
+    yield head
+    for row, target in zip(rows, targets.values(), strict=True):
+        yield row
+        for note, style in _notes(target, status["time"]):
+            yield plain(f"  {note}", style)
+    if status["dry_run"]:
+        yield plain("Dry run: probed watches and restarts nothing.", "yellow")
+    if status["text_hidden"]:
+        yield plain(f"Reasons and replies are hidden: {token_advice}.", "dim")
+
+
+def silence(message: str) -> list[Text]:
+    return [plain(message, "bold red")]
+
+
+def _row(name: str, target: Json) -> list[Text]:
+    probe = target["last_probe"] or {}
+    first_token_s, speed = probe.get("first_token_s"), probe.get("tokens_per_s")
+    age = duration(round(probe.get("age_s") or 0))
+    return [
+        plain(name, "bold"),
+        plain(target["state"], _STYLES.get(target["state"], "cyan")),
+        plain(clip(target["model"] or "-", 32)),
+        plain(f"{target['cause'] or target['verdict']}, {age} ago" if probe else "-"),
+        plain("-" if first_token_s is None else duration(first_token_s)),
+        plain("-" if speed is None else f"{speed:.{0 if speed >= 10 else 1}f}"),
+        plain(str(target["restarts"])),
+    ]
+
+
+def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
+    probe, hold = target["last_probe"] or {}, target["hold"]
+    if target["reason"] and target["state"] != State.HEALTHY:
+        yield target["reason"], ""
+    if target["cause"] and probe.get("text"):
+        yield f"reply: {quote(probe['text'], 60)}", ""
+    if hold:
+        end = f" {until(target['hold_until'], now)}" if target["hold_until"] else ""
+        yield f"restart held{end}: {_HOLDS.get(hold, hold)}", "yellow"
+    if target["paused_until"] and not (hold == Hold.PAUSED and target["hold_until"]):
+        yield f"paused {until(target['paused_until'], now)}", "yellow"
+    if target["turns"]:
+        yield f"open turns: {target['turns']}", ""
+    if len(target["models"]) > 1:
+        verdicts = (
+            f"{name} {model['cause'] or model['verdict'] or 'not yet probed'}"
+            for name, model in target["models"].items()
+        )
+        yield f"models: {', '.join(verdicts)}", ""
+    for warning, detail in target["warning_details"].items():
+        yield f"warning {warning}{f': {detail}' if detail else ''}", "yellow"
+    if probe.get("advice"):
+        yield f"advice: {probe['advice']}", ""
