@@ -8,7 +8,7 @@ from probed.detect.types import DEFAULTS, Finding, Judgement, Thresholds, Token
 
 PROBE_CHARS = 4000  # of a longer reply to the hello prompt, the middle is not read
 
-_INVISIBLE = "\x00\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
+_SAYS_NOTHING = "`\x00\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"  # an empty fence, or invisible
 _EMPTY = Finding("empty", "empty", 0, 1, "the reply is empty")
 _TRUNCATED = Finding("truncated", "", 1, 1, "the reply was cut at the token limit")
 
@@ -24,18 +24,18 @@ def judge_probe(
 ) -> Judgement:
     """Judge a reply to "Say hello in one word". Sane reasoning with no answer is healthy."""
     truncated = finish_reason == "length"
-    # JSON gives null for either, and callers pass that on.
-    text, reasoning = text or "", reasoning or ""
+    text, reasoning = text or "", reasoning or ""  # servers send null for either
     parts = [_both_ends(part) for part in (reasoning, *split_thinking(text)) if part]
     whole = _both_ends(reasoning + text)
+    empty = all(map(_is_blank, parts))
     findings = [
         logprobs.nan_logprobs(tokens, thresholds),
         runs.special_run(whole, thresholds),
         runs.debris(whole, thresholds),
-        _EMPTY if all(map(_is_blank, parts)) else None,
+        _EMPTY if empty else None,
         runs.extra_turns(whole, thresholds),
     ]
-    for part in parts:
+    for part in () if empty else parts:
         findings += _greeting_rules(part, thresholds, truncated=truncated, strict=strict)
     findings.append(logprobs.flat_logprobs(tokens, thresholds))
     return _judgement(findings, truncated=truncated)
@@ -53,13 +53,14 @@ def judge_text(
     """Judge a reply to any prompt. `profile` is "prose", or the more lenient "code"."""
     code, truncated, text = is_code(profile), finish_reason == "length", text or ""
     parts = [part for part in split_thinking(text) if part]
+    empty = all(map(_is_blank, parts))
     findings = [
         logprobs.nan_logprobs(tokens, thresholds),
         runs.special_run(text, thresholds),
         runs.debris(text, thresholds),
-        _EMPTY if all(map(_is_blank, parts)) else None,
+        _EMPTY if empty else None,
     ]
-    for part in parts:
+    for part in () if empty else parts:
         findings += _text_rules(part, thresholds, code=code, truncated=truncated, strict=strict)
     findings.append(logprobs.flat_logprobs(tokens, thresholds))
     return _judgement(findings, truncated=truncated)
@@ -76,19 +77,21 @@ def _greeting_rules(
     yield from loops.greeting_loops(text, limits)
     yield salad.replaced_bytes(text, limits)
     yield salad.mixed_scripts(text, limits)
-    yield salad.greeting_salad(text, limits)
+    yield salad.greeting_salad(text, limits, truncated=truncated)
 
 
 def _text_rules(
     text: str, limits: Thresholds, *, code: bool, truncated: bool, strict: bool
 ) -> Iterator[Finding | None]:
     yield runs.sole_character(text, truncated=truncated)
-    if runs.final_run(text, limits, truncated=truncated):
-        yield runs.final_run(mask_structure(text), limits, truncated=truncated)
+    if run := runs.final_run(text, limits, truncated=truncated):
+        # A rule or a number may end a reply, but not make up most of one that had to be cut.
+        swamped = truncated and run.measured > len(text) / 2
+        yield run if swamped else runs.final_run(mask_structure(text), limits, truncated=truncated)
     yield runs.any_run(text) if strict else None
     # White space inside a text is layout. Only a flood that the reply never left is a fault.
     yield runs.blank_run(text[len(text.rstrip()) :], limits.blank_run)
-    yield from loops.text_loops(text, limits, code=code)
+    yield from loops.text_loops(text, limits, code=code, truncated=truncated)
     yield salad.replaced_bytes(text, limits)
     yield salad.mixed_scripts(text, limits)
 
@@ -101,7 +104,7 @@ def _judgement(findings: Iterable[Finding | None], *, truncated: bool) -> Judgem
 
 
 def _is_blank(text: str) -> bool:
-    return not any(word.strip(_INVISIBLE) for word in without_special_tokens(text).split(None, 8))
+    return not without_special_tokens(text).strip().strip(_SAYS_NOTHING).strip()
 
 
 def _both_ends(text: str) -> str:

@@ -41,22 +41,26 @@ def greeting_loops(text: str, limits: Thresholds) -> Iterator[Finding]:
         yield Finding("redundancy", "loop", share, limits.redundancy, detail)
 
 
-def text_loops(text: str, limits: Thresholds, *, code: bool) -> list[Finding]:
+def text_loops(text: str, limits: Thresholds, *, code: bool, truncated: bool) -> list[Finding]:
     """Prose is held to tight limits. Code, tables and data loop only if they never get out."""
     rules = _code_rules if code else _prose_rules
     # Masking costs more than the rules do, and most replies pass without it.
     findings = list(rules(mask_structure(text), limits)) if any(rules(text, limits)) else []
-    if not findings and (found := runaway(text.rstrip().removesuffix("```").rstrip(), limits)):
-        findings.append(found)
-    return findings
+    if findings:
+        return findings
+    text = text.rstrip().removesuffix("```").rstrip()
+    chars = limits.runaway_chars
+    if truncated:  # a short reply cannot reach that, but may have spent most of its tokens so
+        chars = min(chars, max(len(text) // 2, limits.loop_chars))
+    found = runaway(text, limits, chars)
+    return [found] if found else []
 
 
-def runaway(text: str, limits: Thresholds, patience: int = 1) -> Finding | None:
+def runaway(text: str, limits: Thresholds, chars: int) -> Finding | None:
     """Ends in a repeat too long even for code or data."""
-    limit = limits.runaway_chars * patience
     for repeat in tail_repeats(text):
-        if repeat.chars >= limit and repeat.copies >= limits.loop_copies:
-            return repeat_finding("runaway", repeat, repeat.chars, limit)
+        if repeat.chars >= chars and repeat.copies >= limits.loop_copies:
+            return repeat_finding("runaway", repeat, repeat.chars, chars)
     return None
 
 

@@ -17,8 +17,6 @@ SPECIAL_TOKEN = (
     r"|</?(?:s|bos|eos|think|thinking|tool_call|(?:start|end)_of_\w{1,12})>"
 )
 
-LAYOUT = "-=_*#~.·…—–+|:^ \t\r\n" + "".join(map(chr, range(0x2500, 0x25A2)))
-
 _FENCED = r"(?ms)^[ \t]{0,8}(```|~~~(?!~)).*?(?:\n[ \t]{0,8}\1|\Z)"
 _STRUCTURED_LINE = r"""(?x)
       [ ]{2} | \t | [|+│┃║<]                                    # indented, a table, markup
@@ -31,9 +29,10 @@ _STRUCTURED_SPAN = r"""(?x)
       `[^`\n]{1,200}+`                                          # inline code
     | (?<![\w+/]) (?=[\w+/]{0,64}?\d) (?=[\w+/]{0,64}?[A-Za-z])
       [A-Za-z\d+/]{40,}+                                        # base64, hashes
+    | [ ]{8,}+                                                  # columns
     | \d [\d.,:\ ]{15,}+                                        # numbers
-    | (?: [_─-▟] | (?<=\s)[-=*#~.] | [-=*#~.·…](?=[-=*#~.·…\ ]{8,200}+\s?\S) )
-      [-=*#~.·…_─-▟\ ]{8,}+                                     # rules, blanks, dot leaders
+    | (?: [_─-▟] | (?<=\s)[-=*#~.+] | [-=*#~.·…](?=[-=*#~.·…\ ]{8,200}+\s?[\w(\[$€£]) )
+      [-=*#~.+·…_─-▟\ ]{8,}+                                    # rules, blanks, dot leaders
 """
 
 
@@ -74,7 +73,7 @@ def mask_structure(text: str) -> str:
     The marks are numbered, so that masking cannot make a repeat where there was none.
     """
     marks = map("\ufffc{}".format, count())
-    text = re.sub(_FENCED, lambda _: next(marks), text)
+    text = re.sub(_FENCED, lambda _: next(marks), text.lstrip())
     is_structured = re.compile(_STRUCTURED_LINE).match
     lines = (next(marks) if is_structured(line) else line for line in text.split("\n"))
     return re.sub(_STRUCTURED_SPAN, lambda _: next(marks), "\n".join(lines))

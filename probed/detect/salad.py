@@ -7,35 +7,46 @@ listed here, or hold `ChatGPT` or `:)`. So each sign scores points, and it takes
 import re
 from itertools import pairwise
 
+from probed.detect.repeats import redundancy
 from probed.detect.types import Finding, Thresholds
 
-SALAD_MIN_CHARS = 24  # anything shorter may be a word of some language
+SALAD_MIN_CHARS = 16  # anything shorter may be a word of some language
 SALAD_CHARS = 200  # flaws are counted in this much of the end, so long replies collect no more
 SCRIPT_CHARS = 400
 POINTS_PER_FLAW_MAX = 2  # one habit of style must not be enough
 REPLACED_SHARE = 0.02
+CLAUSE_WORDS = 8
+ECHO_CHARS = 5
+ECHO_SHARE = 0.15  # each such share of repeated ECHO_CHARS-grams is a flaw
 
 # A reply that greets, or talks about the request, has understood it. Lacking these is no fault.
 _ON_TOPIC = r"""(?x)
     \b (?: h+[ae]+l+o+ | h+i+ | he+[yij]+ | h[oe]i | yo | ol[aá] | hola | hai | ciao | moin | oi
          | words? | user | ai | ia | mot | wort | sorry | thanks? | glad | happy | good ) \b
-  | \b (?: greet | welcom | assist | help | howdy | aho[yj] | aloha | namaste | bonjour | salu[dt]
-         | hallo | guten | gr[uü][sß] | buen[oa]s | buon | palabra | palavra | parola | merhaba
-         | cze[sś][cć] | witaj | szia | chào | jambo | habari | kumusta | sal[ao]+m | shalom
-         | konnichi | прив[еі]т | здрав | слов | γει | χαίρ )
+  | \b (?: greet | welcom | assist | help | howdy | hiya | wave | aho[yj] | aloha | namaste
+         | bonjour | salu[dt] | hallo | guten | gr[uü][sß] | buen[oa]s | buon | palabra | palavra
+         | parola | merhaba | cze[sś][cć] | witaj | szia | chào | jambo | habari | kumusta
+         | sal[ao]+m | shalom | konnichi | прив[еі]т | здрав | слов | γει | χαίρ )
   | 你好 | 您好 | 问候 | 用户 | こんにち | 挨拶 | 안녕 | 인사 | مرحب | سلام | שלום | नमस् | สวัสดี
 """
+# In any other language, a greeting is a word or two and then an exclamation mark.
+_EXCLAIMS = r"""\s*+[*"“«¡]*+[^\x00-@\[-\xa0][^\s!]{0,15}(?: [^\s!]{1,15})?\s?[!！]"""
+_CLAUSE_END = r"[^\s!-/:-@][.!?:,]\W{0,8}(?!\S)|[。，、]"
 # Code, addresses and formulas have their own spelling.
 _LITERAL = r"(?s)```\w*\n.*?(?:```|\Z)|`[^`\n]{1,80}`|https?://\S+|\$\\[^$]{1,80}\$|</?[a-z]\w*>"
+# After any markup and quotes: a letter that is not lower case, an emoji, a list, JSON or a formula.
 _OPENS_WELL = r"""(?x) [\s\ufeff\u200e\u200f]*+ (?: [-*>#]++ [ ] )? [*_"'“‘«„]*+
     (?: [^\x00-@\[-\xa0ß-öø-ÿа-џ] | \d++[.)][ ] | \{\s*" | [\[(]"?[A-Z] | \| | \\[\[(a-z] )"""
 
+# What written language rarely has, and tokens drawn at random have all the time.
 _FLAWS = {
-    "glued words": r"[a-z]{2}[A-Z]|[A-Z]{3}[a-z]{2}|[a-z]{3}\d(?![.\d])|\d[A-Za-z]{3}|[A-Z]\d+[A-Z]",
-    "overlong words": r"[A-Za-z]{16,}",
+    "glued words": r"""(?x)
+        [a-z]{2}[A-Z] | [A-Z]{3}[a-z]{2} | [a-z]{3}\d(?![.\d]) | \d[A-Za-z]{3} | [A-Z]\d+[A-Z]""",
+    "overlong words": r"[A-Za-z]{18,}",
     "stray punctuation": r"""(?x)
-        \s[,)](?!\w) | \s\.(?![.\w]) | (?<![:;])\(\s | ,[,.!-] | [a-z]-\s | [a-z],[a-z]
-      | \s["'](?=\s) | \s[=+_]\s | (?m:^[.,:"-]$)""",
+        \s[,)] | \s;\S | \s\.\.?(?![.\w]) | (?<![:;])\(\s | [a-z]-\s | [a-z],[a-z]
+      | [a-z]\.[A-Z][a-z] | ,[,.!-] | [^\s:]""(?!") | [:;’]{3}
+      | \s\*\*(?=\s) | \s["'](?=\s) | \s[=+_]\s | (?m:^[.,:"-]$)""",
     "scraps of code": r"""(?x)
         [A-Za-z\d][(\[{$%&+=<;][A-Za-z\d'"(] | [)\]}][A-Za-z\d] | [A-Za-z]_\s | \s_[a-z(]
       | [(\[]['"][.:/] | ['"][)\]}]{2} | [)\]}]{2}[:,{] | \|['|\\] | __\W*[\['] | [;#$%][{}(]""",
@@ -49,17 +60,18 @@ _FLAWS = {
     "stutter": r"\b([a-z]{2,}),?\s+\1\b|([a-z]{4,12})\2",
     "lone letters": r"(?<!\S)[B-HJ-Z]\s+[A-Z](?!\w)",
 }
+# Latin, Greek, Cyrillic, Armenian, Hebrew, Arabic, Indic, Thai, Chinese with Japanese, Korean.
 _SCRIPTS = (
     r"([A-Za-zÀ-ÖØ-öø-ɏ]+)|([Ά-ώ]+)|([Ѐ-ӿ]+)|([Ա-և]+)|([א-ת]+)|([ء-ۓ]+)|([ऀ-෿]+)|([ก-๎]+)"
     r"|([ぁ-ヺ一-鿿]+)|([가-힣]+)"
 )
 
 
-def greeting_salad(text: str, limits: Thresholds) -> Finding | None:
+def greeting_salad(text: str, limits: Thresholds, *, truncated: bool) -> Finding | None:
     """Enough signs that a reply to the hello prompt is not language."""
     if len(text.strip()) < SALAD_MIN_CHARS:
         return None
-    points = {sign: count for sign, count in _signs(text).items() if count}
+    points = {sign: count for sign, count in _signs(text, truncated).items() if count}
     score = sum(points.values())
     if score < limits.salad:
         return None
@@ -85,19 +97,28 @@ def replaced_bytes(text: str, limits: Thresholds) -> Finding | None:
     return Finding("replaced", "salad", places, limits.debris, f"invalid UTF-8 in {places} places")
 
 
-def _signs(text: str) -> dict[str, int]:
-    on_topic = re.search(_ON_TOPIC, text.lower())
+def _signs(text: str, truncated: bool) -> dict[str, int]:
+    greets = bool(re.search(_ON_TOPIC, text.lower()) or re.match(_EXCLAIMS, text))
     text = re.sub(_LITERAL, "Code.", text)
+    opens_well = bool(re.match(_OPENS_WELL, text))
     end = text[-SALAD_CHARS:]
     flaws = {name: len(re.findall(pattern, end)) for name, pattern in _FLAWS.items()}
     flaws["unpaired brackets"] = _unpaired_brackets(text)
+    flaws["no sentence"] = _unpunctuated_words(text) // CLAUSE_WORDS
     flaws["mixed scripts"] = _script_pairs(end)
+    flaws["repeats"] = int(redundancy(" ".join(end.split()), ECHO_CHARS) / ECHO_SHARE)
     return {
-        "no greeting": 0 if on_topic else 2,
-        "starts mid-sentence": 0 if re.match(_OPENS_WELL, text) else 1 if on_topic else 2,
-        "no sentence": len(text.split()) >= 12 and not re.search(r"\w[.!?:,]\W*\s|[。，、।]", text),
+        "no greeting": 0 if greets else 2,
+        "starts mid-sentence": 0 if opens_well else 1 if greets else 2,
+        "rambles on": truncated and not greets,
+        "starts with a gap": opens_well and not greets and text[0].isspace(),
         **{name: min(count, POINTS_PER_FLAW_MAX) for name, count in flaws.items()},
     }
+
+
+def _unpunctuated_words(text: str) -> int:
+    """Counts only ASCII words, since some scripts do without punctuation."""
+    return 0 if re.search(_CLAUSE_END, text) else sum(map(str.isascii, text.split()))
 
 
 def _unpaired_brackets(text: str) -> int:

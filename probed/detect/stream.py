@@ -1,7 +1,7 @@
 """Spot a loop while the reply is still arriving."""
 
 from probed.detect.loops import repeat_finding, runaway
-from probed.detect.markup import LAYOUT, is_code, mask_structure
+from probed.detect.markup import is_code, mask_structure
 from probed.detect.repeats import TAIL_CHARS, Repeat, tail_repeats
 from probed.detect.types import DEFAULTS, Finding, Thresholds
 
@@ -9,6 +9,7 @@ STEP_CHARS = 16
 # A finding here cuts a reply short, and an unfinished repeat may yet end: so wait longer.
 PATIENCE = 4
 CONTEXT_CHARS = 400  # what is read, before a repeat, to tell prose from a table or data
+LAYOUT = "-=_*#~.·…—–+|:^ \t\r\n" + "".join(map(chr, range(0x2500, 0x25A2)))  # and box drawing
 
 
 class LoopWatcher:
@@ -50,7 +51,7 @@ class LoopWatcher:
                 continue
             if self._in_prose(repeat):
                 return repeat_finding("loop", repeat, repeat.copies, limits.loop_copies)
-            return runaway(self._tail, limits, PATIENCE)
+            return runaway(self._tail, limits, limits.runaway_chars * PATIENCE)
         return None
 
     def _in_prose(self, repeat: Repeat) -> bool:

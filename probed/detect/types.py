@@ -23,7 +23,8 @@ class Finding:
     detail: str
 
     def __str__(self) -> str:
-        return f"{self.detail} ({self.rule}: {round(self.measured, 2):g}, threshold {self.threshold:g})"
+        measured = round(self.measured, 2)
+        return f"{self.detail} ({self.rule}: {measured:g}, threshold {self.threshold:g})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,7 @@ class Thresholds:
 
     # A reply to the hello prompt
     blank_run: int = 48
-    redundancy: float = 0.4
+    redundancy: float = 0.35
     turns: int = 3
     salad: int = 5
     nan_tokens: int = 2
@@ -65,7 +66,7 @@ class Thresholds:
     repetition_ratio: float = 0.5
     line_run: int = 4
     word_run: int = 12
-    code_repetition_ratio: float = 0.8
+    code_repetition_ratio: float = 0.9
     code_line_run: int = 12
     runaway_chars: int = 256
 

@@ -1,0 +1,89 @@
+"""Accuracy of each rule beside the published ones: python -m tests.bench.accuracy [--misses]"""
+
+import argparse
+
+from probed.detect import detect_repeat_token, longest_repeat_run, repetition_ratio
+from tests.corpus import rows as corpus
+
+SETS = ("real", "written", "heldout-real", "heldout-written")
+PUBLISHED = {
+    "`repetition_ratio` > 0.5": lambda text: repetition_ratio(text) > 0.5,
+    "`longest_repeat_run` >= 4": lambda text: longest_repeat_run(text) >= 4,
+    "`detect_repeat_token`": lambda text: (
+        detect_repeat_token(text) or detect_repeat_token(text, cut_from_end=50)
+    ),
+}
+
+
+def fired(row):
+    """The names of the table's lines that flag this reply."""
+    published = {name for name, rule in PUBLISHED.items() if rule(row["text"])}
+    own = {f"`{finding.rule}`" for finding in corpus.judge(row).findings if finding.cause}
+    return {
+        *published,
+        *own,
+        *(["**Any published rule**"] if published else []),
+        *(["**`judge_probe`**"] if own else []),
+    }
+
+
+def share(hits):
+    return f"{sum(hits) / len(hits):.1%} ({sum(hits)} of {len(hits)})"
+
+
+def print_row(*cells):
+    print("|", " | ".join(cells), "|")
+
+
+def print_rules(sets):
+    flags = {
+        (name, label): [fired(row) for row in corpus.labelled(rows, label)]
+        for name, rows in sets.items()
+        for label in ("degenerate", "ok")
+    }
+    first, last = [*PUBLISHED, "**Any published rule**"], ["**`judge_probe`**"]
+    own = {rule for column in flags.values() for rules in column for rule in rules}
+    print("Degenerate replies flagged, and after the slash false alarms, from text alone.\n")
+    sizes = (f"{n} ({len(flags[n, 'degenerate'])} / {len(flags[n, 'ok'])})" for n in sets)
+    print_row("Rule", *sizes)
+    print_row(*["---"] * (len(sets) + 1))
+    for rule in [*first, *sorted(own - {*first, *last}), *last]:
+        cells = []
+        for name in sets:
+            hits = [rule in rules for rules in flags[name, "degenerate"]]
+            alarms = sum(rule in rules for rules in flags[name, "ok"])
+            cells.append(f"{sum(hits) / len(hits):.1%} / {alarms}")
+        print_row(rule, *cells)
+
+
+def print_with_baseline(rows):
+    baselines = corpus.baselines(rows)
+    print("\nWith logprobs and a baseline, on the real replies that were asked as a probe is.\n")
+    print_row("Label", "Noticed")
+    print_row("---", "---")
+    for label in ("degenerate", "drift", "unaffected"):
+        asked = corpus.labelled(corpus.comparable(rows), label)
+        print_row(f"`{label}`", share([corpus.noticed(row, baselines) for row in asked]))
+
+
+def print_misses(sets):
+    print()
+    for name, rows in sets.items():
+        for row in rows:
+            if row["label"] == ("ok" if corpus.judge(row).degenerate else "degenerate"):
+                print(name, row["id"], row["label"], repr(row["text"][:100]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--misses", action="store_true", help="list the misjudged replies")
+    arguments = parser.parse_args()
+    sets = {name: corpus.load(name) for name in SETS}
+    print_rules(sets)
+    print_with_baseline(sets["real"])
+    if arguments.misses:
+        print_misses(sets)
+
+
+if __name__ == "__main__":
+    main()
