@@ -106,7 +106,7 @@ class Database:
     @classmethod
     def damaged(cls, path: Path) -> "Database":
         """Opened so that nothing is written, and a file that was cut short is still read."""
-        database = cls(path, "immutable=1")
+        database = cls(path, "mode=ro&immutable=1")
         database._sql.execute("PRAGMA writable_schema = ON")
         return database
 

@@ -77,9 +77,10 @@ class Disk:
 
     def write(self) -> None:
         """Write the backlog, or keep it and say why not."""
+        was_open = self._database is not None
         error = self._try_write()
-        if error and is_corruption(error):
-            error = self._try_write()  # into a new file
+        if error and (was_open or is_corruption(error)):
+            error = self._try_write()  # which opens the file anew, or replaces it
         if error:
             reason = getattr(error, "strerror", None) or error
             self.fail(str(reason))

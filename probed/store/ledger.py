@@ -81,7 +81,9 @@ class Ledger:
         if old := self.entries.get(attempt.id):
             entry = Entry(attempt, clock.boot, max(wall, old.wall), old.number, old.revision + 1)
         else:
-            entry = Entry(attempt, clock.boot, wall, self._last_number + 1, 0)
+            # By the wall clock too, to come after those in a database that is unreadable for now.
+            number = max(self._last_number + 1, int(clock.wall() * 1000))
+            entry = Entry(attempt, clock.boot, wall, number, 0)
         self._put(entry)
         return {attempt.id: entry, **self._prune([attempt.unit])}
 

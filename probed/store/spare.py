@@ -56,7 +56,7 @@ class Spare:
             self.rewrite(ledger, whole=whole)
             return
         try:
-            with open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "w") as file:
+            with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_APPEND), "w") as file:
                 file.write(entry.to_text() + "\n")
             self._lines += 1
         except OSError:
