@@ -1,0 +1,140 @@
+"""Busy or hung? What a series of looks at a server says about its work. No I/O."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import pairwise
+
+from probed.recovery.state import Signs
+from probed.servers.base import Progress
+
+CPU_MIN_CORES = 0.1  # answering health checks and scrapes takes far less
+CPU_MIN_S = 0.02
+# Older llama.cpp answers only between batches, so a slow answer itself means work.
+COUNTERS_PROMPT_S = 0.2
+
+
+class Signal(StrEnum):
+    COUNTERS = "the engine's counters"
+    TOKENS = "the reply's own tokens"
+    BYTES = "bytes to another client"
+    CPU = "the unit's CPU time"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Look:
+    """Every signal at one moment. None: it could not be read."""
+
+    at: float
+    progress: Progress | None = None
+    progress_took_s: float = 0.0
+    cpu_s: float | None = None
+    flows: Mapping[int, tuple[int, int]] | None = None  # bytes sent and received, by connection
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    signs: Signs
+    signals: tuple[Signal, ...] = ()  # those that moved, or that stood still
+
+    def __str__(self) -> str:
+        if not self.signals:
+            return "there is no sign of progress to read"
+        verb = "stood still" if self.signs is Signs.STILL else "kept moving"
+        return f"{' and '.join(self.signals)} {verb}"
+
+
+def judge_silence(
+    before: Sequence[Look], during: Sequence[Look], proven: Collection[Signal]
+) -> Activity:
+    """Judge a request that got no answer.
+
+    `before` spans the time since the last silent request, and `during` begins a moment after this
+    one was sent: what moved between the two may be probed's own request. `proven` holds the
+    indirect signals that have been seen moving; any other is absent, not still.
+    """
+    if _engine_works(before, during):
+        return Activity(Signs.COUNTERS, (Signal.COUNTERS,))
+    if len(during) > 1 and all(_prompt(look) for look in during):
+        return Activity(Signs.STILL, (Signal.COUNTERS,))
+    late = during[-max(3, len(during) // 2 + 1) :]
+    if moving := _moving(late):
+        return Activity(Signs.INDIRECT, moving)
+    still = tuple(signal for signal in _readable(late) if signal in proven)
+    return Activity(Signs.STILL if still else Signs.NONE, still)
+
+
+def judge_turn(looks: Sequence[Look], *, engine_answers: bool) -> Activity:
+    """Judge whether somebody else is being served, while probed itself asks nothing.
+
+    `engine_answers`: it has just replied to a probe, so a request in it is no wedged leftover.
+    """
+    last = looks[-1].progress
+    if _engine_works((), looks) or (last and last.running and engine_answers):
+        return Activity(Signs.COUNTERS, (Signal.COUNTERS,))
+    if engine_idle(looks[-1]) or all(_prompt(look) for look in looks):
+        return Activity(Signs.STILL, (Signal.COUNTERS,))
+    # Threads spin on for a moment after a reply, so CPU time counts in the last interval only.
+    moving = {Signal.BYTES: _bytes_flow(looks), Signal.CPU: cpu_moved(looks[-2:])}
+    signals = tuple(signal for signal, moved in moving.items() if moved)
+    return Activity(Signs.INDIRECT if signals else Signs.NONE, signals)
+
+
+def engine_idle(look: Look) -> bool:
+    return look.progress is not None and not look.progress.running and not look.progress.waiting
+
+
+def counters_rose(earlier: Look, later: Look) -> bool:
+    if earlier.progress is None or later.progress is None:
+        return False
+    old = earlier.progress.counters
+    return any(value > old.get(name, value) for name, value in later.progress.counters.items())
+
+
+def cpu_moved(looks: Sequence[Look], min_cores: float = CPU_MIN_CORES) -> bool:
+    if len(looks) < 2 or looks[0].cpu_s is None or looks[-1].cpu_s is None:
+        return False
+    used_s = looks[-1].cpu_s - looks[0].cpu_s
+    return used_s >= max(CPU_MIN_S, min_cores * (looks[-1].at - looks[0].at))
+
+
+def _engine_works(before: Sequence[Look], during: Sequence[Look]) -> bool:
+    counted = [look for look in during if look.progress]
+    rises = [counters_rose(*pair) for pair in pairwise(counted)]
+    if counted and counted[-1].progress and not counted[-1].progress.running:
+        # Nothing runs, and still no answer: only work that goes on can explain that.
+        return any(rises[-1:])
+    return any(rises) or any(counters_rose(*pair) for pair in pairwise(before))
+
+
+def _prompt(look: Look) -> bool:
+    return look.progress is not None and look.progress_took_s < COUNTERS_PROMPT_S
+
+
+def _moving(looks: Sequence[Look]) -> tuple[Signal, ...]:
+    moved = {Signal.BYTES: _bytes_flow(looks), Signal.CPU: cpu_moved(looks)}
+    return tuple(signal for signal, did in moved.items() if did)
+
+
+def _readable(looks: Sequence[Look]) -> list[Signal]:
+    if len(looks) < 2:
+        return []
+    read = {
+        Signal.BYTES: all(look.flows is not None for look in looks),
+        Signal.CPU: all(look.cpu_s is not None for look in looks),
+    }
+    return [signal for signal, was in read.items() if was]
+
+
+def _bytes_flow(looks: Sequence[Look]) -> bool:
+    """Whether one reply keeps streaming. A scraper's connection also moves, but in both ways."""
+    streaming: set[int] = set()
+    for earlier, later in pairwise(look.flows or {} for look in looks):
+        for key, (sent, received) in later.items():
+            if key in earlier and sent > earlier[key][0] and received == earlier[key][1]:
+                if key in streaming:
+                    return True
+                streaming.add(key)
+            elif key in earlier and received != earlier[key][1]:
+                streaming.discard(key)
+    return False

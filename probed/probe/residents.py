@@ -1,0 +1,122 @@
+"""The models that a target's server holds, who has used them, and which ran there last."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from probed.config import Target
+from probed.probe import etiquette
+from probed.probe.etiquette import Visit
+from probed.probe.examiner import Memory
+from probed.recovery.state import Reading
+from probed.servers.base import Model, Residence
+
+_KIND = "residents"
+_KEPT = ("name", "embedding", "context_length", "expires")  # enough to load it as it was
+_SLEEP_FLAG = re.compile(r"--sleep-idle-seconds[=\s]+(-?\d{1,9})\b")
+
+
+def idle_timer(command_lines: Sequence[str]) -> float | None:
+    """llama-server's idle timer, which its API does not show. 0: it has none. None: unknown."""
+    for line in command_lines:
+        if flag := _SLEEP_FLAG.search(line):
+            return max(int(flag[1]), 0)
+    return 0 if any("llama-server" in line for line in command_lines) else None
+
+
+class Residents:
+    def __init__(self, target: Target, memory: Memory | None) -> None:
+        self.target = target
+        self.models: dict[str, Model] = {}
+        self.timer_s: float | None = None  # from the server's command line
+        self._memory = memory
+        self._visits: dict[str, Visit] = {}
+        self._awake: set[str] | None = None  # None: not seen since the server started
+        stored = memory.get(_KIND, target.name) if memory else None
+        self._stored = stored if stored and stored["url"] == target.url else {}
+        # A dead server cannot say what it ran, and that may decide which unit to restart.
+        self.last_running = [Model(**fields) for fields in self._stored.get("models", [])]
+        self._sleeps = bool(self._stored.get("sleeps"))
+
+    @property
+    def lull_s(self) -> float:
+        return min(self.target.interval, etiquette.LULL_MAX_S)
+
+    @property
+    def use_is_hidden(self) -> bool:
+        """Whether a model has an idle timer, but its server does not show who resets it."""
+        return any(model.expires and model.use_mark is None for model in self.models.values())
+
+    def forget(self) -> None:
+        """The server has started anew."""
+        self._visits, self._awake = {}, None
+
+    def update(
+        self, models: Sequence[Model], now: float, *, on_demand: bool, worked: bool
+    ) -> set[str]:
+        """Take in a survey, and return the names of the models that have just loaded."""
+        if not on_demand and any(model.residence is Residence.ASLEEP for model in models):
+            self._sleeps = True
+        self.models = {model.name: self._with_timer(model) for model in models}
+        awake = {name for name, m in self.models.items() if m.residence is Residence.READY}
+        loaded = set() if self._awake is None else awake - self._awake
+        self._awake = awake
+        self._visits = {
+            name: etiquette.notice(
+                self._visits.get(name, Visit()),
+                self.models[name],
+                now,
+                worked=name in loaded or (worked and self.models[name].use_mark is None),
+            )
+            for name in awake
+        }
+        self._remember()
+        return loaded
+
+    def reason_to_wait(self, model: Model, now: float, evicts_cache: bool) -> Reading | None:
+        return etiquette.reason_to_wait(
+            self._visits.get(model.name, Visit()),
+            model,
+            now,
+            # A little less than the time between two looks, so that jitter costs no extra one.
+            lull_s=0.9 * self.lull_s if evicts_cache else 0,
+            patience_s=self.target.turn_wait,
+        )
+
+    def refresh(self, models: Sequence[Model]) -> None:
+        """A second survey within one round. Models that are new wait for the next."""
+        found = {model.name: self._with_timer(model) for model in models}
+        self.models = {
+            name: found.get(name) or replace(model, residence=Residence.ASLEEP)
+            for name, model in self.models.items()
+        }
+
+    def visited(self, name: str, now: float) -> None:
+        mark = self.models[name].use_mark if name in self.models else None
+        self._visits[name] = Visit(probed_at=now, mark=mark)
+
+    def still_owed(self, name: str, now: float) -> None:
+        """A probe was not served, so the next need not wait for somebody else's use."""
+        self._visits[name] = etiquette.notice(
+            self._visits.get(name, Visit()),
+            self.models.get(name, Model(name=name)),
+            now,
+            worked=True,
+        )
+
+    def _with_timer(self, model: Model) -> Model:
+        timer_s = self.timer_s if self.target.idle_unload is None else self.target.idle_unload
+        if timer_s:
+            return replace(model, expires=True, idle_s=timer_s)
+        if self.target.idle_unload == 0:
+            return replace(model, expires=False)
+        return replace(model, expires=True) if timer_s is None and self._sleeps else model
+
+    def _remember(self) -> None:
+        if running := [m for m in self.models.values() if m.residence is not Residence.ASLEEP]:
+            self.last_running = running
+        models = [{key: getattr(model, key) for key in _KEPT} for model in self.last_running]
+        stored = {"url": self.target.url, "models": models, "sleeps": self._sleeps}
+        if self._memory and stored != self._stored:
+            self._stored = stored
+            self._memory.put(_KIND, self.target.name, stored)
