@@ -184,7 +184,7 @@ class UnitStatus:
     started: float | None = None  # on the monotonic clock
     auto_restarts: int = 0  # systemd's NRestarts
     on_demand: bool = False  # a connection to its port would start it
-    detail: str = ""  # for MISSING and UNKNOWN: what is wrong and what to do
+    detail: str = ""  # where it cannot be restarted: why not, and what to do
 
 
 class Method(StrEnum):

@@ -52,7 +52,7 @@ class Checked:
 
     target: str
     epoch: int
-    attempt_id: str
+    attempt_id: str = ""
     turn: str | None = None  # why a user's turn seems to be running
     queue: str | None = None  # why others must restart first
 
@@ -85,7 +85,7 @@ class Recover:
     attempt: Attempt
     cause: Cause | None
     reason: str
-    number: int  # within restart_window
+    budget: str  # how much of it this attempt has used, in plain words
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,6 +63,14 @@ def step(unit: Unit, event: Event, now: float) -> Step:
             return _acted(unit, event, now)
 
 
+def in_crash_loop(unit: Unit, reading: Reading) -> bool:
+    """Whether the reading is only a symptom: the server is down because it keeps crashing."""
+    cause = reading.cause
+    if not unit.crash_looping or cause is None or reading.signs is Signs.COUNTERS:
+        return False
+    return cause not in MISTAKES | {Cause.OVERLOADED} and cause.verdict is not Verdict.DEGENERATE
+
+
 def _joined(unit: Unit, target: str, policy: Policy, now: float) -> Unit:
     if target in unit.members:
         return _with(unit, target, replace(unit.members[target], policy=policy))
@@ -125,7 +133,7 @@ def _probed(unit: Unit, probed: Probed, now: float) -> Step:
 def _observe(unit: Unit, track: Track, reading: Reading, policy: Policy, now: float) -> Track:
     if unit.status.phase is Phase.STOPPED:
         track = Track()  # nothing adds up against a unit that is meant to be down
-    elif unit.crash_looping and _down(reading):
+    elif in_crash_loop(unit, reading):
         detail = f"{unit.name} keeps crashing before it gives a good reply"
         reading = Reading(cause=Cause.CRASH_LOOP, detail=detail)
         track = replace(track, grace=None)
@@ -161,7 +169,7 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
     )
     unit = replace(ledger.begin(unit, attempt), acting=True, waiting=None, turn_since=None)
     reason = evidence.summary(member.tracks[model], member.policy)
-    return unit, [Recover(attempt, failure.cause, reason, len(restraint.spent(unit, now)))]
+    return unit, [Recover(attempt, failure.cause, reason, restraint.budget_used(unit, now))]
 
 
 def _acted(unit: Unit, acted: Acted, now: float) -> Step:
@@ -201,13 +209,6 @@ def _gentle(unit: Unit, member: Member, model: str, failure: Reading) -> bool:
 
 def _current(unit: Unit, target: str, epoch: int) -> bool:
     return target in unit.members and epoch == unit.epoch and not unit.acting
-
-
-def _down(reading: Reading) -> bool:
-    cause = reading.cause
-    if cause is None or cause in MISTAKES or reading.signs is Signs.COUNTERS:
-        return False
-    return cause is not Cause.OVERLOADED and cause.verdict is not Verdict.DEGENERATE
 
 
 def _any_sustained(unit: Unit) -> bool:

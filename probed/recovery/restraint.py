@@ -35,14 +35,19 @@ def spent(unit: Unit, now: float) -> list[Attempt]:
     return [attempt for attempt in unit.attempts if now - attempt.began < window_s]
 
 
+def budget_used(unit: Unit, now: float) -> str:
+    allowed = limits(unit)
+    return (
+        f"{len(spent(unit, now))} of {allowed.max_restarts} allowed in {duration(allowed.window_s)}"
+    )
+
+
 def gave_up(unit: Unit) -> bool:
     return unit.futile > 0 and not unit.pending and unit.futile >= limits(unit).max_restarts
 
 
 def restrain(unit: Unit, target: str, now: float) -> Held | None:
-    if unit.name is None:
-        return Held(Hold.NO_UNIT, "there is no unit to restart")
-    if unit.status.phase is Phase.MISSING:
+    if unit.name is None or unit.status.phase is Phase.MISSING:
         return Held(Hold.NO_UNIT, unit.status.detail)
     if unit.members[target].policy.dry_run:
         return Held(Hold.DRY_RUN, f"dry_run is on, or probed would restart {unit.name}")
@@ -110,7 +115,7 @@ def _budget(unit: Unit, now: float) -> Held | None:
     allowed, used = limits(unit), spent(unit, now)
     if len(used) < allowed.max_restarts:
         return None
-    reason = f"{len(used)} of {allowed.max_restarts} restarts used in {duration(allowed.window_s)}"
+    reason = f"the restart budget is spent ({budget_used(unit, now)})"
     until = used[-allowed.max_restarts].began + allowed.window_s if allowed.max_restarts else None
     return Held(Hold.BUDGET, reason, until)
 

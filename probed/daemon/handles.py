@@ -1,0 +1,160 @@
+"""The three kinds of unit: a systemd unit, a restart command, and nothing at all."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from probed.model import Json, Outcome, Phase, UnitStatus
+from probed.systemd import command, journal
+from probed.systemd.errors import RecoveryError
+from probed.systemd.manager import Manager
+from probed.text import duration, quote, scrub
+
+RESTART_COMMAND_S = 300.0
+STATUS_COMMAND_S = 10.0
+JOURNAL_LINES = 40
+JOURNAL_WAIT_S = 5.0
+
+_RUNNING = UnitStatus(phase=Phase.RUNNING)
+
+
+class Handle(ABC):
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """Targets with the same key share their state, and their lines in the ledger."""
+
+    @property
+    def name(self) -> str | None:
+        """For a sentence. None where there is nothing to restart."""
+        return self.unit
+
+    @property
+    def unit(self) -> str | None:
+        return None
+
+    @abstractmethod
+    async def status(self, *, fresh: bool) -> UnitStatus: ...
+
+    @abstractmethod
+    async def restart(self, invocation: str) -> None:
+        """Raises RecoveryError."""
+
+    async def cpu_s(self) -> float | None:
+        return None
+
+    async def work_done(self) -> Mapping[str, float]:
+        return {}
+
+    async def command_lines(self) -> list[str]:
+        return []
+
+    async def describe(self) -> Json:
+        return {}
+
+    async def journal(self) -> list[str]:
+        return []
+
+
+@dataclass
+class NoUnit(Handle):
+    """probed only watches."""
+
+    target: str
+    why: str
+
+    @property
+    def key(self) -> str:
+        return f"none:{self.target}"
+
+    async def status(self, *, fresh: bool) -> UnitStatus:
+        return UnitStatus(phase=Phase.RUNNING, detail=self.why)
+
+    async def restart(self, invocation: str) -> None:
+        raise RecoveryError(Outcome.DENIED, self.why)
+
+
+@dataclass
+class SystemdHandle(Handle):
+    _manager: Manager
+    _unit: str
+
+    @property
+    def key(self) -> str:
+        return f"{self._manager.scope}:{self._unit}"
+
+    @property
+    def unit(self) -> str:
+        return self._unit
+
+    async def status(self, *, fresh: bool) -> UnitStatus:
+        return await self._manager.status(self.unit, fresh=fresh)
+
+    async def restart(self, invocation: str) -> None:
+        await self._manager.restart(self.unit, invocation)
+
+    async def cpu_s(self) -> float | None:
+        return await self._manager.cpu_s(self.unit)
+
+    async def work_done(self) -> Mapping[str, float]:
+        return await self._manager.work_done(self.unit)
+
+    async def command_lines(self) -> list[str]:
+        return await self._manager.command_lines(self.unit)
+
+    async def describe(self) -> Json:
+        return await self._manager.describe(self.unit)
+
+    async def journal(self) -> list[str]:
+        return await journal.tail(self.unit, self._manager.scope, JOURNAL_LINES, JOURNAL_WAIT_S)
+
+
+@dataclass
+class CommandHandle(Handle):
+    _restart: tuple[str, ...] = field(repr=False)
+    _status: tuple[str, ...] = field(repr=False)
+    _last: UnitStatus | None = field(default=None, compare=False)
+
+    @property
+    def key(self) -> str:
+        # It is stored, and a command line may hold a secret.
+        return f"command:{hashlib.sha256(ascii(self._restart).encode()).hexdigest()[:16]}"
+
+    @property
+    def name(self) -> str:
+        return "the server"
+
+    async def status(self, *, fresh: bool) -> UnitStatus:
+        # While all is well, no process is started for each probe.
+        if self._status and (fresh or self._last != _RUNNING):
+            self._last = await self._ask()
+        return self._last or _RUNNING
+
+    async def restart(self, invocation: str) -> None:
+        try:
+            done = await command.run(self._restart, RESTART_COMMAND_S)
+        except OSError as error:
+            detail = _cannot_run("restart_command", self._restart, error)
+            raise RecoveryError(Outcome.DENIED, detail) from error
+        if done.code is None:
+            detail = f"restart_command was killed after {duration(RESTART_COMMAND_S)}"
+            raise RecoveryError(Outcome.FAILED, detail)
+        if done.code:
+            output = f": {quote(scrub(done.output.strip()), 200)}" if done.output.strip() else ""
+            raise RecoveryError(Outcome.FAILED, f"restart_command exited with {done.code}{output}")
+
+    async def _ask(self) -> UnitStatus:
+        try:
+            done = await command.run(self._status, STATUS_COMMAND_S)
+        except OSError as error:
+            detail = _cannot_run("status_command", self._status, error)
+            return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
+        if done.code is None:
+            detail = f"status_command did not end within {duration(STATUS_COMMAND_S)}"
+            return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
+        return UnitStatus(phase=Phase.STOPPED) if done.code else _RUNNING
+
+
+def _cannot_run(key: str, argv: tuple[str, ...], error: OSError) -> str:
+    return f"cannot run {key} {quote(argv[0])}: {error.strerror}; check its path and permissions"

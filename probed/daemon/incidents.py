@@ -1,0 +1,88 @@
+"""One unit's incidents: the evidence that a restart would destroy, and how the restart ended."""
+
+import asyncio
+import logging
+import re
+import secrets
+import shutil
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import Any
+
+from probed.daemon.handles import Handle
+from probed.model import Attempt, Incident, Json, Outcome
+from probed.store import Store
+from probed.systemd import command
+from probed.text import REDACTED, scrub
+
+log = logging.getLogger(__name__)
+
+GPU_WAIT_S = 10.0  # nvidia-smi hangs on the very faults that it is wanted for
+_SECRET_KEY = re.compile(r"(?i)(api.?key|password|secret|authorization|(\b|_)token)$")
+
+
+class Incidents:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._latest: Incident | None = None
+
+    def next_id(self) -> str:
+        """A denied attempt is overwritten by the next, so that a missing rule fills no table."""
+        if self._latest and self._latest.outcome is Outcome.DENIED:
+            return self._latest.id
+        return secrets.token_hex(4)
+
+    def open(self, incident: Incident) -> Incident:
+        return self._save(replace(incident, evidence=scrubbed(incident.evidence)))
+
+    def add(self, incident_id: str, evidence: Json) -> None:
+        if self._latest and self._latest.id == incident_id:
+            self._save(replace(self._latest, evidence=self._latest.evidence | scrubbed(evidence)))
+
+    async def close(self, attempt: Attempt, detail: str, took_s: float) -> None:
+        incident = self._latest
+        if incident is None or incident.id != attempt.id:
+            incident = await self._store.incident(attempt.id)  # an earlier probed opened it
+        if incident:
+            recover_s = took_s if attempt.outcome is Outcome.CURED else None
+            self._save(
+                replace(
+                    incident, outcome=attempt.outcome, outcome_detail=detail, recover_s=recover_s
+                )
+            )
+
+    def _save(self, incident: Incident) -> Incident:
+        self._latest = incident
+        self._store.save_incident(incident)
+        return incident
+
+
+async def collect_from_host(handle: Handle, into: Json) -> None:
+    """Add each piece to `into` as it comes, so that a restart need not wait for the slowest."""
+
+    async def add(key: str, piece: Awaitable[object]) -> None:
+        try:
+            if value := await piece:
+                into[key] = value
+        except OSError as error:
+            log.debug("no %s for the incident: %s", key, error)
+
+    await asyncio.gather(
+        add("unit", handle.describe()), add("journal", handle.journal()), add("gpu", _gpu())
+    )
+
+
+def scrubbed(value: Any, key: object = "") -> Any:
+    """A copy without credentials, such as a key in `extra_body`."""
+    if isinstance(value, str):
+        return REDACTED if _SECRET_KEY.search(str(key)) else scrub(value)
+    if isinstance(value, dict):
+        return {name: scrubbed(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [scrubbed(item) for item in value]
+    return value
+
+
+async def _gpu() -> str | None:
+    program = shutil.which("nvidia-smi")
+    return (await command.run([program], GPU_WAIT_S)).output if program else None

@@ -1,0 +1,123 @@
+"""The probe schedule. The only module that knows APScheduler.
+
+APScheduler runs on the wall clock, which can step. So each job's next run is also kept on the
+monotonic clock, and the two are compared every second.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from apscheduler.executors.debug import DebugExecutor
+from apscheduler.schedulers.asyncio import AsyncIOScheduler
+from apscheduler.triggers.base import BaseTrigger
+
+from probed.text import duration
+
+log = logging.getLogger(__name__)
+
+CLOCK_CHECK_S = 1.0
+CLOCK_STEP_MIN_S = 0.5
+OVERDUE_S = 30.0  # a job this late means that the scheduler is stuck
+
+
+class _Every(BaseTrigger):  # type: ignore[misc]
+    """Unlike IntervalTrigger, it does not list each run it missed, which takes seconds for days."""
+
+    def __init__(self, interval_s: float) -> None:
+        self.interval = timedelta(seconds=interval_s)
+
+    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
+        previous = previous_fire_time or now
+        return previous + self.interval * (max((now - previous) // self.interval, 0) + 1)
+
+
+@dataclass(slots=True)
+class _Job:
+    run: Callable[[], None]
+    interval_s: float
+    due: float
+
+
+class Schedule:
+    def __init__(self, on_wake: Callable[[], None]) -> None:
+        """`on_wake` is called when the machine has resumed from suspend."""
+        self._on_wake = on_wake
+        self._jobs: dict[str, _Job] = {}
+        self._clock_task: asyncio.Task[None] | None = None
+        logging.getLogger("apscheduler").setLevel(logging.ERROR)
+        self._scheduler = AsyncIOScheduler(
+            timezone=UTC,  # it raises on a POSIX TZ such as UTC+3
+            executors={"default": DebugExecutor()},  # calls in the loop; jobs only start a task
+            job_defaults={"misfire_grace_time": None, "coalesce": True},  # late beats never
+        )
+
+    def start(self) -> None:
+        self._scheduler.start()
+        self._clock_task = asyncio.create_task(self._mind_the_clock())
+
+    def stop(self) -> None:
+        if self._clock_task:
+            self._clock_task.cancel()
+            self._scheduler.shutdown(wait=False)
+
+    def add(self, name: str, run: Callable[[], None], interval_s: float, first_s: float) -> None:
+        job = self._jobs[name] = _Job(run, interval_s, time.monotonic() + first_s)
+        self._scheduler.add_job(
+            _fire,
+            _Every(interval_s),
+            args=[job],
+            id=name,
+            next_run_time=_wall(first_s),
+            replace_existing=True,
+        )
+
+    def remove(self, name: str) -> None:
+        del self._jobs[name]
+        self._scheduler.remove_job(name)
+
+    def move(self, name: str, delay_s: float) -> None:
+        """Run a job next after `delay_s`, and at its interval from then on."""
+        self._jobs[name].due = time.monotonic() + delay_s
+        self._scheduler.modify_job(name, next_run_time=_wall(delay_s))
+
+    def due_in_s(self, name: str) -> float:
+        return max(self._jobs[name].due - time.monotonic(), 0)
+
+    def on_time(self) -> bool:
+        earliest = min((job.due for job in self._jobs.values()), default=float("inf"))
+        return time.monotonic() - earliest < OVERDUE_S
+
+    async def _mind_the_clock(self) -> None:
+        wall, slept = _offsets()
+        while True:
+            await asyncio.sleep(CLOCK_CHECK_S)
+            (wall_was, slept_was), (wall, slept) = (wall, slept), _offsets()
+            if abs(wall - wall_was) >= CLOCK_STEP_MIN_S:
+                for name in self._jobs:
+                    self.move(name, self.due_in_s(name))
+            if slept - slept_was >= CLOCK_STEP_MIN_S:
+                log.info("resumed after %s of suspend; probing now", duration(slept - slept_was))
+                self._on_wake()
+            elif abs(wall - wall_was) >= CLOCK_STEP_MIN_S:
+                way = "forward" if wall > wall_was else "back"
+                log.info("the clock stepped %s %s", way, duration(abs(wall - wall_was)))
+
+
+def _fire(job: _Job) -> None:
+    job.due = time.monotonic() + job.interval_s
+    job.run()
+
+
+def _wall(delay_s: float) -> datetime:
+    return datetime.now(UTC) + timedelta(seconds=delay_s)
+
+
+def _offsets() -> tuple[float, float]:
+    """How far the wall clock, and the clock that counts suspend, are ahead of the monotonic one."""
+    now = time.monotonic()
+    boot_clock = getattr(time, "CLOCK_BOOTTIME", None)  # Linux only
+    return time.time() - now, 0 if boot_clock is None else time.clock_gettime(boot_clock) - now

@@ -1,0 +1,110 @@
+"""The log: one line for each change and each decision, with its reason."""
+
+import logging
+import time
+from typing import Any
+
+from probed.daemon.handles import Handle
+from probed.model import Attempt, Method, Outcome, Phase, State, TargetStatus, UnitStatus
+from probed.recovery.events import Recover
+from probed.text import duration, quote
+
+log = logging.getLogger(__name__)
+
+_LEVELS = {
+    State.SUSPECT: logging.WARNING,
+    State.UNHEALTHY: logging.ERROR,
+    State.GAVE_UP: logging.CRITICAL,
+    State.MISCONFIGURED: logging.ERROR,
+}
+_ENDINGS = {
+    Outcome.CURED: (logging.INFO, "ok again, {took} after {what}"),
+    Outcome.NOT_CURED: (logging.ERROR, "{what} did not help; {detail}"),
+    Outcome.ASLEEP: (logging.INFO, "{what} is done; {detail}"),
+    Outcome.FAILED: (logging.ERROR, "{what} failed: {detail}"),
+    Outcome.STOPPED: (logging.INFO, "{what} is called off: {detail}"),
+    Outcome.DENIED: (logging.ERROR, "{what} was not made: {detail}"),
+}
+
+
+def tell(before: TargetStatus | None, now: TargetStatus) -> None:
+    """Log what differs between two statuses of one target."""
+    # `attempt_began` and `attempt_ended` tell the story of a restart.
+    if _headline(before) != _headline(now) and now.state is not State.RESTARTING:
+        level = _LEVELS.get(now.state, logging.INFO)
+        log.log(
+            level, "%s: %s: %s%s", now.name, now.state, now.reason, _more(now), extra=_fields(now)
+        )
+    had = before.warnings if before else {}
+    for warning, detail in now.warnings.items():
+        if warning not in had:
+            log.warning("%s: warning %s: %s", now.name, warning, detail, extra=_fields(now))
+    for warning in had.keys() - now.warnings.keys():
+        log.info("%s: the warning %s has cleared", now.name, warning, extra=_fields(now))
+
+
+def attempt_began(status: TargetStatus, handle: Handle, action: Recover) -> None:
+    attempt = action.attempt
+    unload = attempt.method is Method.UNLOAD
+    log.warning(
+        "%s: %s (%s; incident %s): %s",
+        status.name,
+        f"unloading {quote(attempt.model)}" if unload else f"restarting {handle.name}",
+        action.budget,
+        attempt.id,
+        action.reason,
+        extra=_fields(status),
+    )
+
+
+def attempt_ended(attempt: Attempt, handle: Handle, detail: str, took_s: float) -> None:
+    level, words = _ENDINGS[attempt.outcome]
+    unload = attempt.method is Method.UNLOAD
+    what = f"the unload of {quote(attempt.model)}" if unload else f"the restart of {handle.name}"
+    verdict = "ok" if attempt.outcome is Outcome.CURED else None
+    log.log(
+        level,
+        "%s: %s",
+        attempt.target,
+        words.format(what=what, detail=detail, took=duration(took_s)),
+        extra={"target": attempt.target, "unit": handle.unit, "verdict": verdict},
+    )
+
+
+def reach_changed(handle: Handle, before: UnitStatus, now: UnitStatus) -> None:
+    was_lost = before.phase is Phase.UNKNOWN and bool(before.detail)
+    if now.phase is Phase.UNKNOWN and not was_lost:
+        log.error(
+            "%s cannot be restarted: %s", handle.name, now.detail, extra={"unit": handle.unit}
+        )
+    elif now.phase is not Phase.UNKNOWN and was_lost:
+        log.info("%s is within reach again", handle.name, extra={"unit": handle.unit})
+
+
+def operator(status: TargetStatus, deed: str) -> None:
+    log.info("%s: %s", status.name, deed, extra={"target": status.name, "unit": status.unit})
+
+
+def _headline(status: TargetStatus | None) -> object:
+    if status is None or (status.last_probe is None and status.state is State.HEALTHY):
+        return None  # nothing to tell before the first probe
+    if status.state in {State.STARTING, State.STOPPED, State.BUSY, State.ASLEEP}:
+        return status.state
+    return status.state, status.hold, status.last_probe and status.last_probe.verdict
+
+
+def _more(status: TargetStatus) -> str:
+    left_s = status.hold_until and status.hold_until - time.time()
+    until = f" (for up to {duration(left_s)})" if left_s else ""
+    advice = status.last_probe.advice if status.last_probe else ""
+    return f"{until}; advice: {advice}" if advice else until
+
+
+def _fields(status: TargetStatus) -> dict[str, Any]:
+    probe = status.last_probe
+    return {
+        "target": status.name,
+        "unit": status.unit,
+        "verdict": probe and probe.verdict,
+        "cause": probe and probe.cause,
+    }
