@@ -1,0 +1,129 @@
+"""`probed check`: one probe, for people, scripts and monitoring plug-ins."""
+
+import asyncio
+import json
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from probed.cli.errors import USAGE_ERROR, Problem
+from probed.cli.options import DURATION, config_option, load_config
+from probed.config import Target, find_config, normalize_url
+from probed.model import Json
+from probed.probe.once import Checked, check_once
+from probed.text import duration, printable, quote
+from probed.transport import LocalError, Transport
+
+OK, WARNING, FAILED = range(3)
+_COLOURS = {OK: "green", WARNING: "yellow", FAILED: "red"}
+
+
+@click.command()
+@click.argument("url", required=False)
+@config_option
+@click.option("--timeout", type=DURATION, metavar="D", help="How long to wait, such as 10s.")
+@click.option("--model", metavar="NAME", help="With a URL: the model to ask. Default: any loaded.")
+@click.option("--api-key-env", metavar="VAR", help="With a URL: the variable that holds the key.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def check(
+    url: str | None,
+    config: Path | None,
+    timeout: float | None,
+    model: str | None,
+    api_key_env: str | None,
+    as_json: bool,
+) -> None:
+    """Probe a URL, or every target in the config, once. Restarts nothing and loads no model.
+
+    \b
+    Exit codes:
+      0  ok
+      1  a warning, or skipped: the server is busy, or its model is not loaded
+      2  failed
+      3  a usage or config error
+    """
+    if timeout == 0:
+        raise Problem("--timeout must be above 0")
+    targets = [_target_at(url, config)] if url else _configured(config)
+    given = {"timeout": timeout, "model": model, "api_key_env": api_key_env}
+    targets = [replace(t, **{key: v for key, v in given.items() if v}) for t in targets]  # type: ignore[arg-type]
+    try:
+        found = asyncio.run(_check_all(targets))
+    except LocalError as error:
+        raise Problem(f"cannot make a probe from this machine: {error}", USAGE_ERROR) from None
+
+    if as_json:
+        objects = {name: _as_json(models) for name, models in found.items()}
+        click.echo(json.dumps(next(iter(objects.values())) if url else {"targets": objects}))
+    else:
+        for name, models in found.items():
+            for checked in models:
+                click.echo(_as_line(name, checked))
+    sys.exit(max((_code(checked) for models in found.values() for checked in models), default=OK))
+
+
+def _configured(config: Path | None) -> list[Target]:
+    if path := find_config(config):
+        return list(load_config(path).targets.values())
+    raise Problem("give a URL, such as `probed check localhost:8080`, or a config with -c FILE")
+
+
+def _target_at(url: str, config: Path | None) -> Target:
+    """With a config, a target's name or URL brings its key and other settings."""
+    targets = load_config(config).targets if config else {}
+    if url in targets:
+        return targets[url]
+    try:
+        url = normalize_url(url)
+    except ValueError as error:
+        raise Problem(str(error)) from None
+    return next((t for t in targets.values() if t.url == url), Target(name=url, url=url))
+
+
+async def _check_all(targets: list[Target]) -> dict[str, list[Checked]]:
+    async with Transport() as transport:
+        found = await asyncio.gather(*(check_once(target, transport) for target in targets))
+    return {target.name: models for target, models in zip(targets, found, strict=True)}
+
+
+def _code(checked: Checked) -> int:
+    result = checked.result
+    if result is None or checked.busy:
+        return WARNING
+    return FAILED if result.cause else WARNING if result.warnings else OK
+
+
+def _as_line(name: str, checked: Checked) -> str:
+    result = checked.result
+    word, details = "skipped", [checked.detail]
+    if result:
+        word = f"{result.verdict} ({result.cause})" if result.cause else "ok"
+        word = "busy" if checked.busy else word
+        if result.cause is None:
+            details = [f"{quote(result.text or result.reasoning)} in {duration(result.total_s)}"]
+            details = details if result.text or result.reasoning else [checked.detail]
+        details += [f"warning {warning}: {why}" for warning, why in result.warnings.items()]
+        details += [f"advice: {result.advice}"] if result.advice else []
+    model = f" {quote(checked.model)}" if checked.model else ""
+    word = word if os.environ.get("NO_COLOR") else click.style(word, fg=_COLOURS[_code(checked)])
+    return f"{name}{model}: {word}: {printable('; '.join(details))}"
+
+
+def _as_json(models: list[Checked]) -> Json:
+    """The worst model's result, with every model's beside it."""
+    each = {checked.model: _model_json(checked) for checked in models}
+    return each[max(models, key=_code).model] | {"models": {m: v for m, v in each.items() if m}}
+
+
+def _model_json(checked: Checked) -> Json:
+    found: Json = {"verdict": None, "cause": None, "text": None, "model": checked.model or None}
+    found |= {"server": checked.server, "detail": checked.detail, "busy": checked.busy}
+    if result := checked.result:
+        found |= {"verdict": result.verdict, "cause": result.cause, "text": result.text}
+        found |= {"reasoning": result.reasoning, "advice": result.advice}
+        found |= {"warnings": list(result.warnings), "findings": list(map(str, result.findings))}
+        found |= {"first_token_s": result.first_token_s, "total_s": result.total_s}
+    return found
