@@ -30,7 +30,7 @@ _PART = rf"({_NUMBER})\s*([A-Za-z]+)[\s,]*"
 _HOST = r"[\w-]+(?:\.[\w-]+)*\.?"
 # What people paste from a client's settings or a curl line.
 _ROUTE = (
-    r"(?:/v1(?:/chat/completions|/completions|/embeddings|/models|/responses)?"
+    r"(?<!:/)(?:/v1(?:/chat/completions|/completions|/embeddings|/models|/responses)?"
     r"|/api/(?:chat|generate|tags))$"
 )
 

@@ -1,0 +1,91 @@
+# probed's config. Only a target's url is required; check yours with `probed validate -c FILE`.
+# Commented keys show their default, or an example where there is none.
+# docs/configuration.md has the details.
+
+# listen: 127.0.0.1:9741                     # the status page and API
+# state_dir: /var/lib/probed                 # default: systemd's StateDirectory, else XDG's
+# dry_run: false                             # true: decide and report, but restart nothing
+# retention: 30d                             # of incidents and history
+
+# Any target key, for every target.
+defaults: {}
+
+targets:
+  chat:
+    url: http://127.0.0.1:8080
+    # A name, llama@{model}.service, a map from model patterns to names, or auto.
+    # Without it, probed only watches.
+    unit: llama.service
+
+    ## The server
+    # server: auto                           # or llamacpp, ollama, vllm, sglang, tgi, llama-swap, lmstudio, openai
+    # model: auto                            # whatever is loaded now
+    # api_key_env: LLAMA_KEY                 # the variable's name, not the key
+    # api_key_file: llama-key                # or a file, or a systemd credential
+    # ca_file: ca.pem
+
+    ## What to restart
+    # scope: system                          # or user
+    # restart_command: [docker, restart, llm] # in place of unit; no shell
+    # status_command: [docker, top, llm]     # failing means stopped on purpose
+
+    ## When to restart
+    # interval: 30s
+    # retry_interval: 5s                     # after a failure
+    # timeout: 30s
+    # failure_threshold: 3                   # in a row
+    # flaky_threshold: 5                     # of the last 20; default: failure_threshold + 2
+    # grace: 10m                             # time to load after each start
+    # cooldown: 2m                           # doubles while restarts do not help
+    # max_restarts: 3                        # per restart_window
+    # restart_window: 1h
+    # turn_wait: 5m                          # the longest a restart waits for a user's turn
+    # busy_limit: 30m                        # the longest that signs of work excuse silence
+    # idle_unload: 5m                        # the server's idle timer, if probed cannot see it
+    # restart_on: []                         # warnings that also restart, such as [drift]
+
+    ## The probe
+    # probe: auto                            # or chat, embeddings
+    # prompt: Say hello in one word
+    # max_tokens: 32
+    # extra_body: {}                         # merged into the request
+    # strict: false                          # any run of four of one character is degenerate
+    # thresholds: {}                         # the detectors' limits
+    # drift_threshold: 0.5                   # distance from the baseline's logprobs
+    # slow_factor: 3                         # times below the baseline's speed
+    # recall_tokens: 0                       # length of the long-prompt probe; 0 is off
+    # json_probe: false
+
+    ## Reported traffic
+    # profile: prose                         # or code
+    # keep_report_text: false
+    # spike_window: 200                      # reports
+    # spike_min_reports: 50
+    # spike_share: 0.15
+    # spike_cooldown: 10m
+
+## Alerts
+# notify:
+#   - type: gotify                           # or webhook, alertmanager, heartbeat, apprise
+#     url: https://push.example.org
+#     url_env: ALERT_URL                     # in place of url, where it is a secret
+#     url_file: alert-url
+#     token_env: GOTIFY_TOKEN
+#     token_file: gotify-token
+#     token_in: header                       # or query
+#     degenerate_reports: false
+#     interval: 1m
+
+## At most max_restarting machines of a group restart at once
+# fleet:
+#   endpoints: [http://127.0.0.1:2379]       # etcd
+#   group: chat
+#   max_restarting: 1
+#   lease_ttl: 30s
+#   when_unreachable: hold                   # or restart
+#   username: probed
+#   password_env: ETCD_PASSWORD
+#   password_file: etcd-password
+#   ca_file: ca.pem
+#   cert_file: client.pem
+#   key_file: client.key
