@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 from probed.cli.errors import USAGE_ERROR, Problem
-from probed.cli.options import DURATION, config_option, load_config
-from probed.config import Target, find_config, normalize_url
+from probed.cli.options import config_option, load_config
+from probed.config import Target, find_config, normalize_url, parse_duration
 from probed.model import Json
 from probed.probe.once import Checked, check_once
 from probed.text import duration, printable, quote
@@ -24,7 +24,7 @@ _COLOURS = {OK: "green", WARNING: "yellow", FAILED: "red"}
 @click.command()
 @click.argument("url", required=False)
 @config_option
-@click.option("--timeout", type=DURATION, metavar="D", help="How long to wait, such as 10s.")
+@click.option("--timeout", type=parse_duration, metavar="D", help="How long to wait, such as 10s.")
 @click.option("--model", metavar="NAME", help="With a URL: the model to ask. Default: any loaded.")
 @click.option("--api-key-env", metavar="VAR", help="With a URL: the variable that holds the key.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")

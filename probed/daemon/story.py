@@ -30,7 +30,7 @@ _ENDINGS = {
 def tell(before: TargetStatus | None, now: TargetStatus) -> None:
     """Log what differs between two statuses of one target."""
     # `attempt_began` and `attempt_ended` tell the story of a restart.
-    if _headline(before) != _headline(now) and now.state is not State.RESTARTING:
+    if _headline(now) not in (None, _headline(before)) and now.state is not State.RESTARTING:
         level = _LEVELS.get(now.state, logging.INFO)
         log.log(
             level, "%s: %s: %s%s", now.name, now.state, now.reason, _more(now), extra=_fields(now)
@@ -86,7 +86,9 @@ def operator(status: TargetStatus, deed: str) -> None:
 
 
 def _headline(status: TargetStatus | None) -> object:
-    if status is None or (status.last_probe is None and status.state is State.HEALTHY):
+    if status is None or (
+        not status.last_probe and status.state in {State.HEALTHY, State.STARTING}
+    ):
         return None  # nothing to tell before the first probe
     if status.state in {State.STARTING, State.STOPPED, State.BUSY, State.ASLEEP}:
         return status.state

@@ -75,7 +75,7 @@ class Units:
             self._supervisors.pop(supervisor.unit.key, None)
 
     async def observe(self) -> None:
-        """Learn of the units that are new, so that one that is long up does not show as starting."""
+        """Look at the new units, so that one that is long up does not show as starting."""
         new = [each for each in self._supervisors.values() if not each.observed]
         await asyncio.gather(*(each.observe(fresh=False) for each in new))
 

@@ -54,6 +54,7 @@ class Watch:
         self._services, self._dry_run = services, dry_run
         self._traffic = TrafficLog(target, services.store)
         self._probing = asyncio.Lock()
+        self._owner_epoch: int | None = None  # the unit's, when `unit: auto` was last looked up
         self.told: TargetStatus | None = None  # as the log and the alerts last heard it
         pause = services.store.get(_PAUSE, self.name)
         self._paused_until = pause["until"] - time.time() + time.monotonic() if pause else 0.0
@@ -238,7 +239,7 @@ class Watch:
         senses = HostSenses(self.target.url, lambda: self.supervisor.handle)
         self._prober = Prober(self.target, self._services.transport, senses, self._services.store)
         self._dossier = Dossier()
-        self._owner_epoch: int | None = None
+        self._owner_epoch = None
 
     def _find_place(self, found: Round | None = None) -> Place:
         """Where several models have units of their own, a failing model's unit comes first."""

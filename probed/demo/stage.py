@@ -1,4 +1,4 @@
-"""Where the stand-in runs: as a transient user unit where there is a user systemd, else as a child."""
+"""Where the stand-in runs: a transient unit where there is a user systemd, else a child process."""
 
 import asyncio
 import os

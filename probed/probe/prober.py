@@ -90,8 +90,8 @@ class Prober:
         )
         errand = replace(errand, start=replace(errand.start, id=errand.start.id or self._up_since))
         if failed := self._to_reload(server, survey, errand):
-            result, reading = await self._ask(server, failed, errand, load=True)
-            return Round({failed.name: reading}, {failed.name: result}, server.on_demand)
+            proof, reading = await self._ask(server, failed, errand, load=True)
+            return Round({failed.name: reading}, {failed.name: proof}, server.on_demand)
 
         readings: dict[str, Reading] = {}
         results: dict[str, ProbeResult] = {}
