@@ -1,6 +1,5 @@
 """Applications' reports about real replies: each one judged, and counted without its text."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,6 @@ from probed.text import clip
 
 EXCERPT_CHARS = 200
 MODEL_CHARS = 200
-ERROR_CHARS = 2000  # what names an error's cause comes first
 
 GENERATION_PARAMS = (
     "temperature",
@@ -31,8 +29,6 @@ GENERATION_PARAMS = (
 )
 _TOOL_CALLS = frozenset({"tool_calls", "function_call"})
 _CAUSES = {cause.value: cause for cause in Cause}
-# As the openai package, the ollama package, and probed.client and urllib spell a status.
-_STATUS = re.compile(r"(?:Error code:|status code:|\bHTTP(?: Error)?) ([45]\d\d)\b")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,9 +89,7 @@ def _judge_text(report: Report, target: Target) -> tuple[Cause | None, tuple[Fin
 
 def _cause_of(error: str) -> Cause:
     """An application that knows the cause, as when it cuts a loop short, may just name it."""
-    error = error[:ERROR_CHARS]
-    status = _STATUS.search(error)
-    return _CAUSES.get(error) or classify_error(error, int(status[1]) if status else None)
+    return _CAUSES.get(error) or classify_error(error)
 
 
 class TrafficLog:

@@ -4,7 +4,7 @@ import ipaddress
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
 from probed.config import Receiver, SecretError, read_secret
 from probed.model import Fault, Json
@@ -19,6 +19,7 @@ FIRING_MIN_S = 300.0  # Alertmanager keeps an alert this long without hearing fr
 MISSED_RESENDS = 4
 SECRET_PART_MIN_CHARS = 16  # shorter parts of a URL are words such as "services"
 
+_PLAIN_IN_QUERY = "/?:@!$'()*,"  # as aiohttp sends them, so that redaction knows that spelling
 _TRY_AGAIN = frozenset({408, 425, 429})
 
 
@@ -71,9 +72,8 @@ class Channel:
         if route:
             url = url._replace(path=url.path.rstrip("/").removesuffix(route) + route)
         if token and self.receiver.token_in == "query":
-            pair = urlencode({"token": token}, quote_via=quote)
-            keep_secret(pair.removeprefix("token="))
-            url = url._replace(query=f"{url.query}&{pair}".lstrip("&"))
+            spelled = keep_secret(quote(token, safe=_PLAIN_IN_QUERY))
+            url = url._replace(query=f"{url.query}&token={spelled}".lstrip("&"))
         elif token and self.receiver.type == "gotify":
             headers["X-Gotify-Key"] = token
         elif token:

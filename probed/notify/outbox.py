@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 STORED_AS = "outbox"
 ALERTS_MAX = 2000
 RETRY_FIRST_S = 1.0
-RETRY_MAX_S = 300.0
+RETRY_MAX_S = 60.0
+RETRY_AFTER_MAX_S = 600.0
 PATIENCE_S = 86400.0
 # apprise does not say whether a failure is final, so one bad alert must not block it for a day.
 APPRISE_PATIENCE_S = 3600.0
@@ -101,11 +102,13 @@ class Outbox:
                 self._remove(key)
                 delay = RETRY_FIRST_S
             else:
-                await asyncio.sleep(min(max(delay, error.wait_s), RETRY_MAX_S))
+                await asyncio.sleep(max(delay, min(error.wait_s, RETRY_AFTER_MAX_S)))
                 delay = min(2 * delay, RETRY_MAX_S)
 
     async def _deliver(self, key: str) -> None:
-        alert = Alert.from_json(self._store.get(STORED_AS, key) or {})
+        if (saved := self._store.get(STORED_AS, key)) is None:
+            raise Undelivered("the store is full of waiting alerts, and dropped one", final=True)
+        alert = Alert.from_json(saved)
         patience = APPRISE_PATIENCE_S if self.channel.receiver.type == "apprise" else PATIENCE_S
         try:
             await self.channel.send(alert)

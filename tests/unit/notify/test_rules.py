@@ -1,0 +1,98 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from probed.model import Hold, State, Warn
+from probed.notify.alert import Kind
+from probed.notify.rules import EPISODE, Told, step
+from tests.support.statuses import BAD, status
+
+
+def story(*statuses, every_s=10, told=None):
+    """What people hear: +kind for an alert, -kind for a clearing, and `recovered`."""
+    told, heard = told or Told(), []
+    for tick, each in enumerate(statuses):
+        each = status(each) if isinstance(each, str) else each
+        told, news = step(told, each, 600, tick * every_s)
+        heard += ["recovered"] * bool(news.recovered)
+        heard += [f"-{kind}" for kind in sorted(news.cleared)]
+        heard += [f"+{kind}" for kind in news.opened]
+    return " ".join(heard)
+
+
+def warned(warning):
+    return status("healthy", warnings={warning: "with figures"})
+
+
+@pytest.mark.parametrize(
+    ("states", "heard"),
+    [
+        ("starting healthy suspect healthy busy asleep stopped starting healthy", ""),
+        ("suspect restarting healthy", "+unhealthy recovered"),
+        ("unhealthy restarting starting suspect busy unhealthy stopped restarting", "+unhealthy"),
+        ("unhealthy healthy healthy unhealthy", "+unhealthy recovered +unhealthy"),
+        ("unhealthy gave_up restarting gave_up healthy", "+unhealthy +gave_up recovered"),
+        ("gave_up restarting gave_up", "+gave_up"),
+        ("misconfigured suspect misconfigured healthy", "+misconfigured recovered"),
+    ],
+)
+def test_an_episode_is_told_once(states, heard):
+    assert story(*states.split()) == heard
+
+
+def test_only_a_good_probe_is_a_recovery():
+    unprobed, stale = status("healthy", last_probe=None), status("healthy", last_probe=BAD)
+    assert story("unhealthy", unprobed, stale, "starting", "busy", every_s=9999) == "+unhealthy"
+
+
+def test_a_restart_that_will_not_come_is_told_once():
+    holds = [status("unhealthy", hold=hold) for hold in (Hold.TURN, Hold.FLEET, Hold.COOLDOWN)]
+    denied = status("unhealthy", hold=Hold.DENIED)
+    assert story(*holds) == "+unhealthy"
+    assert story("restarting", denied, "restarting", denied) == "+unhealthy +held"
+
+
+@pytest.mark.parametrize("state", ["stopped", "asleep"])
+def test_a_target_that_stays_unprobed_is_cleared_but_not_recovered(state):
+    assert story("unhealthy", *[state] * 30) == "+unhealthy"
+    assert story("unhealthy", *[state] * 31, "healthy") == "+unhealthy -unhealthy"
+
+
+@pytest.mark.parametrize("warning", Warn)
+def test_a_flapping_warning_is_told_once(warning):
+    flapping = [warned(warning), "healthy"] * 100
+    assert story(*flapping) == f"+{warning}"
+    assert story(*flapping, *["healthy"] * 30) == f"+{warning} -{warning}"
+
+
+def test_a_warning_outlasts_a_time_without_a_verdict():
+    unprobed = status("starting", last_probe=None)
+    assert story(unprobed, unprobed, every_s=9999, told=Told(open=frozenset({Kind.DRIFT}))) == ""
+
+
+def test_a_new_spike_waits_for_the_cooldown():
+    first = [warned(Warn.SPIKE), *["healthy"] * 31]
+    assert story(*first, *[warned(Warn.SPIKE)] * 28) == "+spike -spike"
+    assert story(*first, *[warned(Warn.SPIKE)] * 29) == "+spike -spike +spike"
+
+
+def test_a_clock_set_back_by_days_does_not_silence_spikes():
+    assert story(warned(Warn.SPIKE), told=Told(spike_at=86400 * 3)) == "+spike"
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.sampled_from(State), st.sets(st.sampled_from(Warn)), st.integers(0, 400)))
+)
+def test_each_alert_opens_and_ends_in_turn_and_health_ends_them_all(steps):
+    told, now, heard, spikes = Told(), 0, set(), []
+    for state, warnings, wait_s in [*steps, ("healthy", (), 0), ("healthy", (), 300)]:
+        now += wait_s
+        told, news = step(told, status(state, warnings=dict.fromkeys(warnings, "")), 600, now)
+        assert news.recovered <= EPISODE and news.recovered | news.cleared <= heard
+        assert heard.isdisjoint(news.opened)
+        heard = heard.union(news.opened) - news.recovered - news.cleared
+        if Kind.SPIKE in news.opened:
+            assert not spikes or now - spikes[-1] >= 600
+            spikes.append(now)
+    assert not heard

@@ -1,0 +1,63 @@
+import pytest
+
+from probed.model import Hold, Method, Outcome, Warn
+from probed.notify import wording
+from probed.notify.alert import Kind
+from probed.notify.wording import harmless
+from probed.text import keep_secret
+from tests.support.statuses import incident, status
+
+
+@pytest.mark.parametrize(
+    "markup",
+    [
+        *["@everyone", "@here", "@room", "@alice", "<!channel>", "<@123>", "<b>", "&lt;", "&#64;"],
+        *["[a](b)", "**a**", "_a_", "`a`", "~a~", "||a||", "https://example.org", "\n# a", "\x1b"],
+        *["\u202e", "\ud800"],
+    ],
+)
+def test_model_text_stays_text(markup):
+    assert markup not in harmless(f"say {markup} now")
+
+
+def test_a_mention_inside_a_word_is_defused_too():
+    assert "@everyone" not in harmless("a@everyone")
+
+
+@pytest.mark.parametrize("name", ["llama@qwen.service", "org/Qwen3-8B-Q4_K_M.gguf", "smol:latest"])
+def test_names_can_still_be_copied(name):
+    assert harmless(name) == name
+
+
+def test_a_detail_is_short_and_holds_no_secret():
+    secret = keep_secret("sk-wording-0123456789")
+    line = harmless("x" * 390 + secret + "y" * 9999)
+    assert len(line) == wording.DETAIL_CHARS
+    assert "sk-" not in line
+
+
+@pytest.mark.parametrize("warning", Warn)
+def test_every_warning_has_figures_and_advice(warning):
+    words = wording.opened(Kind(warning), status("healthy", warnings={warning: "3.1 times"}))
+    assert words.details["warning"] == "3.1 times"
+    assert words.details["advice"]
+
+
+def test_advice_follows_the_hold_else_the_verdict():
+    def advice(hold):
+        return wording.opened(Kind.UNHEALTHY, status("unhealthy", hold=hold)).details["advice"]
+
+    assert "probed resume" in advice(Hold.PAUSED)
+    assert "checksum" in advice(Hold.TURN)
+
+
+@pytest.mark.parametrize(
+    ("fields", "headline"),
+    [
+        ({}, "was restarted"),
+        ({"method": Method.UNLOAD}, "was unloaded"),
+        ({"outcome": Outcome.FAILED}, "could not be restarted"),
+    ],
+)
+def test_an_attempt_is_called_what_it_was(fields, headline):
+    assert wording.restarted(status("restarting"), incident(**fields)).headline == headline
