@@ -18,16 +18,6 @@ _STYLES: dict[str, str] = {
     State.UNHEALTHY: "bold red",
     State.GAVE_UP: "bold red",
 }
-_HOLDS: dict[str, str] = {
-    Hold.COOLDOWN: "the cooldown after the last restart",
-    Hold.BUDGET: "the restart budget is spent",
-    Hold.TURN: "a user's turn is running",
-    Hold.PAUSED: "paused by the operator",
-    Hold.DRY_RUN: "this is a dry run",
-    Hold.NO_UNIT: "there is no unit to restart",
-    Hold.DENIED: "probed may not restart the unit",
-    Hold.FLEET: "waiting for a restart slot in the fleet",
-}
 
 
 def lines(status: Json, token_advice: str) -> Iterator[Text]:
@@ -73,8 +63,8 @@ def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
     if target["cause"] and probe.get("text"):
         yield f"reply: {quote(probe['text'], 60)}", ""
     if hold:
-        end = f" {until(target['hold_until'], now)}" if target["hold_until"] else ""
-        yield f"restart held{end}: {_HOLDS.get(hold, hold)}", "yellow"
+        end = f", {until(target['hold_until'], now)}" if target["hold_until"] else ""
+        yield f"hold: {hold}{end}", "yellow"
     if target["paused_until"] and not (hold == Hold.PAUSED and target["hold_until"]):
         yield f"paused {until(target['paused_until'], now)}", "yellow"
     if target["turns"]:

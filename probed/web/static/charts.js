@@ -3,7 +3,7 @@
 import { html, svg } from "./dom.js";
 import { clock, percent, plural, spaced } from "./words.js";
 
-const HEIGHT = 64;
+const HEIGHT = 84;
 const NO_FAULT = new Set(["starting", "busy", "asleep", "stopped", "misconfigured"]);
 
 const startOf = (history, slot) => Date.parse(history.start) + slot * history.slot_s * 1000;

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { chart, timeline } from "./charts.js";
 import { facts, fill, html } from "./dom.js";
-import { HOLDS, STATES, ago, badge, clock, duration, percent, plural, rate, reply, spaced, visible } from "./words.js";
+import { STATES, ago, badge, clock, duration, percent, plural, rate, reply, spaced, visible } from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
 
@@ -49,7 +49,7 @@ export class TargetRow {
     fill(parts.past, history && timeline(history, incidents));
     fill(parts.figures,
       html("p", { title: "Share of the time shown in which the latest probe found no fault" },
-        history?.availability == null ? "–" : html("b", {}, percent(history.availability))),
+        history?.availability == null ? "–" : [html("b", {}, percent(history.availability)), html("span", { class: "dim" }, " up")]),
       html("p", { class: "dim" }, probe ? ago(probe.age_s ?? 0) : "no probe yet"));
     if (!this.node.open) return;
     fill(parts.facts, facts(details(target)));
@@ -68,8 +68,8 @@ function why(target, now) {
   return [
     reason && html("p", { class: "reason" }, visible(reason)),
     (probe?.text || (probe?.text === "" && target.cause === "empty")) && html("p", { class: "said" }, reply(probe.text)),
-    target.hold && flag(`Restart held${target.hold_until ? until(target.hold_until) : ""}: ${HOLDS[target.hold]}`),
-    target.paused_until && target.hold !== "paused" && flag(`Paused${until(target.paused_until)}`),
+    target.hold && flag(`Hold: ${spaced(target.hold)}${target.hold_until ? `,${until(target.hold_until)}` : ""}`),
+    target.paused_until && !(target.hold === "paused" && target.hold_until) && flag(`Paused${until(target.paused_until)}`),
     target.warnings.map((name) => flag(visible([spaced(name), target.warning_details[name]].filter(Boolean).join(": ")))),
   ];
 }

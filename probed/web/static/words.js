@@ -18,17 +18,6 @@ export const STATES = {
 
 export const NEEDS_ATTENTION = new Set(["gave_up", "unhealthy", "restarting", "misconfigured"]);
 
-export const HOLDS = {
-  cooldown: "the cooldown after the last restart",
-  budget: "the restart budget is spent",
-  turn: "a user's turn is running",
-  paused: "paused by the operator",
-  dry_run: "this is a dry run",
-  no_unit: "there is no unit to restart",
-  denied: "probed may not restart the unit",
-  fleet: "waiting for a restart slot in the fleet",
-};
-
 export const spaced = (word) => word.replaceAll("_", " ");
 export const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
