@@ -8,6 +8,7 @@ from random import Random
 from probed.config.settings import Target
 from probed.detect import Token
 from probed.model import Fault
+from probed.probe.baseline import SAMPLES
 from probed.probe.examiner import Examiner, Start
 from probed.probe.extras import JSON_PROMPT
 from probed.probe.judge import HELLO
@@ -105,8 +106,8 @@ class Notebook:
 class Watch:
     """Probes `send` at 30-second steps of a clock of its own."""
 
-    def __init__(self, send=None, *, memory=None, seed=0, **settings):
-        self.send = send or Pretend()
+    def __init__(self, *, memory=None, seed=0, **settings):
+        self.send = Pretend()
         self.memory = memory or Notebook()
         self.target = Target(**{"name": "chat", "url": "http://llm.invalid"} | settings)
         self.model = Model(name="smol")
@@ -149,10 +150,12 @@ class Watch:
 
     async def settle(self):
         """Probe until the baseline is learned and the questions are calibrated."""
-        for result in await self.probes(10):
+        for number in range(30):
+            result = await self.probe()
             assert result.cause is None, result.detail
-        assert len(self.asks) == 1
-        return self
+            if number > SAMPLES and len(self.asks) == 1:
+                return self
+        raise AssertionError("the examiner never stopped asking")
 
     async def _idle(self):
         self.idle_checks += 1
