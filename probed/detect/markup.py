@@ -3,17 +3,16 @@
 import re
 from itertools import count
 
-_THINKING_TAG = (
-    r"(?P<opens><think(?:ing)?>|\[THINK\]|<\|channel\|>analysis<\|message\|>)"
-    r"|</think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>"
-)
+_THINKING_TAG = r"</?think(?:ing)?>|\[/?THINK\]|<\|channel\|>(?:analysis|final)<\|message\|>"
 # Tokens that fill a vocabulary or stand for what it lacks. No healthy model picks them.
 FILLER_TOKEN = (
     r"<\|?(?:pad|unk|mask|unused|extra_id|reserved|dummy|SPECIAL)(?:[_\d]\w{0,24})?\|?>"
     r"|\[(?:PAD|UNK|MASK|unused|control|multimodal)(?:[_\d][^\]\s]{0,40})?\]"
 )
+# Each branch begins with a plain character, which lets `re` skip ahead to it.
 SPECIAL_TOKEN = (
-    rf"{FILLER_TOKEN}|\\?<[|｜][^<>\s]{{1,40}}>|<0x[0-9A-F]{{2}}>|\[/?(?:INST|THINK|CLS|SEP)\]"
+    rf"{FILLER_TOKEN}|<[|｜][^<>\s]{{1,40}}>|\\<\|[^<>\s]{{1,40}}>"
+    r"|<0x[0-9A-F]{2}>|\[/?(?:INST|THINK|CLS|SEP)\]"
     r"|</?(?:s|bos|eos|think|thinking|tool_call|(?:start|end)_of_\w{1,12})>"
 )
 
@@ -53,9 +52,10 @@ def split_thinking(text: str) -> tuple[str, str]:
     answer: list[str] = []
     start, opener = 0, ""
     for tag in re.finditer(_THINKING_TAG, text):
-        inside = opener or (start == 0 and not tag["opens"])
+        closes = "/" in tag[0] or "final" in tag[0]
+        inside = opener or (start == 0 and closes)
         (thinking if inside else answer).append(text[start : tag.start()])
-        start, opener = tag.end(), tag["opens"] or ""
+        start, opener = tag.end(), "" if closes else tag[0]
     if opener and not "".join(answer).strip():
         thinking.append(text[start:])
     else:  # an answer may well mention the tag

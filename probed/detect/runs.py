@@ -72,7 +72,8 @@ def debris(text: str, limits: Thresholds) -> Finding | None:
     if text.isascii() and "<" not in text and "[" not in text:
         return None
     pieces = len(re.findall(FILLER_TOKEN, text))
-    pieces += len(re.findall(r"[ĠĊ▁](?<=[!-@a-z].)", without_special_tokens(text)))
+    if not text.isascii():
+        pieces += len(re.findall(r"[ĠĊ▁](?<=[!-@a-z].)", without_special_tokens(text)))
     # An answer about tokenizers quotes a few, among many more words.
     if pieces < limits.debris or pieces * 2 < text.count(" "):
         return None

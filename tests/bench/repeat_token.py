@@ -1,6 +1,7 @@
 """The detectors' speed: python -m tests.bench.repeat_token"""
 
 import sys
+import time
 import timeit
 from pydoc_data.topics import topics
 
@@ -15,7 +16,8 @@ HEALTHY = [MANUAL[start : start + CHARS] for start in range(0, 20 * CHARS, CHARS
 
 def microseconds(function, texts):
     """The mean over the texts, in the best of several rounds."""
-    rounds = timeit.repeat(lambda: [function(text) for text in texts], number=5, repeat=20)
+    timer = timeit.Timer(lambda: [function(text) for text in texts], timer=time.process_time)
+    rounds = timer.repeat(number=5, repeat=20)
     return min(rounds) / 5 / len(texts) * 1e6
 
 

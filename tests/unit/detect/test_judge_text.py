@@ -1,3 +1,11 @@
+import argparse
+import calendar
+import difflib
+import html.entities
+import inspect
+import stat
+import textwrap
+
 import pytest
 
 from probed.detect import LoopWatcher, Thresholds, judge_text
@@ -103,3 +111,10 @@ def test_an_unknown_profile_is_named():
         judge_text("Hello", profile="poem")
     with pytest.raises(ValueError, match="not 'poem'"):
         LoopWatcher("poem")
+
+
+@pytest.mark.parametrize("module", [argparse, calendar, difflib, html.entities, stat, textwrap])
+def test_real_source_code_passes_in_reply_sized_pieces(module):
+    lines = inspect.getsource(module).splitlines(keepends=True)
+    for start in range(0, len(lines) - 50, 50):
+        assert judge_text("".join(lines[start : start + 50])).findings == ()
