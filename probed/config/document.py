@@ -86,7 +86,8 @@ def _read_text(path: Path) -> str:
     if found := re.search(r"(?m)^ *\xa0|^[ \w-]+:\xa0", text):
         line = text.count("\n", 0, found.start()) + 1
         raise Unreadable(line, "a no-break space, as pasted from a web page; use plain spaces")
-    text = re.sub(r"(?m)^[ \t]+$", "", text)  # YAML refuses a tab even on a blank line
+    # YAML refuses a tab even on a blank line, and the fence that comes along from Markdown.
+    text = re.sub(r"(?m)^(?:[ \t]+|```\w* *)$", "", text)
     return _BARE_IPV6.sub(r'\1"\2"', text)
 
 

@@ -52,6 +52,8 @@ TROUBLE = (OSError, sqlite3.Error, Corrupt, *UNDECODABLE)
 
 def is_corruption(error: Exception) -> bool:
     """Whether the file is at fault, rather than the disk."""
+    if isinstance(error, sqlite3.ProgrammingError | sqlite3.InterfaceError):
+        return False  # probed's own bug
     if isinstance(error, sqlite3.Error):
         # SQLITE_ERROR is a missing table or column. Text that is not UTF-8 comes with no code.
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF

@@ -154,7 +154,7 @@ class Disk:
             self._start_anew()
         check_format(self._path)
         database = self._database = Database(self._path)
-        database.check()
+        database.check(ledger_only=self.failure is not None)  # retries must stay cheap
         stored = Backlog(documents=dict(database.documents()))
         stored.ledger = {entry.attempt.id: entry for entry in database.entries()}
         self._memory.take_in(stored)

@@ -25,7 +25,6 @@ class Store:
         self._memory = memory
         self._spare = spare
         self._writer = Writer(disk, memory)
-        self._closed = False
         self._refused_kinds: set[str] = set()
 
     @classmethod
@@ -63,9 +62,7 @@ class Store:
         await self._writer.call(self._writer.flush)
 
     async def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            await self._writer.call(self._writer.stop)
+        await self._writer.close()
 
     async def record(self, attempt: Attempt) -> None:
         """Insert or update. On return it is on the disk, or `problem` says why not."""
@@ -75,7 +72,7 @@ class Store:
             entry = memory.ledger.entries.get(attempt.id)
             entries = list(memory.ledger.entries.values())
         # Not left to the writer, which may be stuck on the disk. The runtime folder is memory.
-        if entry and not self._closed:
+        if entry and not self._writer.closed:
             self._spare.append(entry, entries, whole=not self.ledger_lost)
         await self.flush()
 

@@ -29,13 +29,22 @@ class Writer:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._written_at = time.monotonic()
         self._running = True
+        self.closed = False
         # A daemon thread: one that is stuck on a dead disk must not keep the process alive.
         threading.Thread(target=self._run, name="store", daemon=True).start()
 
     async def call(self, job: Callable[[], T]) -> T | None:
         """The job's result, or None if the disk gives none in time. The job may yet be done."""
-        if not self._running or self._jobs.qsize() >= JOBS_MAX:
+        if self.closed or self._jobs.qsize() >= JOBS_MAX:
             return None
+        return await self._submit(job)
+
+    async def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            await self._submit(self._stop)
+
+    async def _submit(self, job: Callable[[], T]) -> T | None:
         result: Future[T] = Future()
         result.set_running_or_notify_cancel()  # so that a caller who leaves cancels no write
         self._jobs.put((job, result))
@@ -52,7 +61,7 @@ class Writer:
             self._disk.write()
             self._written_at = time.monotonic()
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         """The last job."""
         self.flush()
         self._disk.close()

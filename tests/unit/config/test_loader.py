@@ -95,6 +95,10 @@ def test_a_comment_may_be_in_any_encoding(read):
     assert read(f"# Grüß\n{BASE}".encode("latin-1")) == read(BASE)
 
 
+def test_a_paste_from_markdown(read):
+    assert read(f"```yaml\n{BASE}```\n") == read(BASE)
+
+
 def test_paths(read, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/op")
     settings = read(f"state_dir: state\n{BASE}    ca_file: ~/ca\n    restart_command: ./go a/b")

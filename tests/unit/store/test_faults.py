@@ -214,6 +214,12 @@ async def test_a_hung_disk_holds_up_nothing(reopen, monkeypatch):
     assert ids(await reopen()) == ["a"]
 
 
+async def test_a_read_that_races_with_close_is_no_fault(reopen):
+    store = await reopen()
+    assert await asyncio.gather(store.close(), store.incidents()) == [None, []]
+    assert store.problem is None
+
+
 async def test_a_cancelled_record_is_still_written(reopen):
     store = await reopen()
     task = asyncio.create_task(store.record(attempt()))
