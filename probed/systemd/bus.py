@@ -27,6 +27,7 @@ UNIT = f"{SYSTEMD}.Unit"
 SERVICE = f"{SYSTEMD}.Service"
 JOB = f"{SYSTEMD}.Job"
 PROPERTIES = "org.freedesktop.DBus.Properties"
+_DBUS = "org.freedesktop.DBus"
 
 CALL_TIMEOUT_S = 25.0  # as in systemd's own tools: a reload or polkit can take many seconds
 # dbus-next drops the connection when its socket is full, at about 300 calls. Far fewer are
@@ -106,6 +107,7 @@ class Bus:
         self._on_signal = on_signal
         self._connection: _Connection | None = None
         self._connecting = asyncio.Lock()
+        self._matching = asyncio.Lock()
         self._slots = asyncio.Semaphore(CALLS_MAX)
         self.connections = 0  # made so far; signals are lost between one and the next
         self.answered_at = 0.0  # when systemd last answered, on the monotonic clock
@@ -130,19 +132,26 @@ class Bus:
 
     async def listen(self, rule: str) -> None:
         """Receive systemd's signals that match `rule`, for as long as this connection lasts."""
-        if self._connection and self.connected and rule in self._connection.matches:
+        if self._has_match(rule):
             return
-        match = f"type='signal',sender='{SYSTEMD}',{rule}"
-        bus = "org.freedesktop.DBus"
-        await self._call(_message(bus, "/org/freedesktop/DBus", bus, "AddMatch", match))
-        if self._connection:
-            self._connection.matches.add(rule)
+        # The bus would add a rule twice, and counts each copy against its limit.
+        async with self._matching:
+            if not self._has_match(rule):
+                match = f"type='signal',sender='{SYSTEMD}',{rule}"
+                await self._call(_message(_DBUS, "/org/freedesktop/DBus", _DBUS, "AddMatch", match))
+                assert self._connection is not None
+                self._connection.matches.add(rule)
+
+    def _has_match(self, rule: str) -> bool:
+        return self._connection is not None and self.connected and rule in self._connection.matches
 
     async def _call(self, message: Message) -> list[Any]:
         sent_on = None
         try:
-            async with asyncio.timeout(CALL_TIMEOUT_S), self._slots:
+            async with asyncio.timeout(CALL_TIMEOUT_S) as timeout, self._slots:
                 sent_on = await self._connect()
+                # Time spent in our own queue is no reason to drop the connection.
+                timeout.reschedule(asyncio.get_running_loop().time() + CALL_TIMEOUT_S)
                 return await self._exchange(sent_on, message)
         except TimeoutError:
             why = errors.no_bus(self._scope, f"no answer in {duration(CALL_TIMEOUT_S)}")
@@ -179,7 +188,7 @@ class Bus:
         except Exception as error:  # dbus-next passes on whatever ended the connection
             raise Unanswered(f"the connection to systemd was lost: {_reason(error)}") from error
         assert reply is not None
-        if reply.sender != "org.freedesktop.DBus":
+        if reply.sender != _DBUS:
             self.answered_at = time.monotonic()
         if reply.message_type is not MessageType.ERROR:
             return list(reply.body)

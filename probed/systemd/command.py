@@ -48,8 +48,25 @@ class _Collector(asyncio.SubprocessProtocol):
 
 async def run(argv: Sequence[str], timeout_s: float) -> Completed:
     """Kills the command's process group on time-out or cancel. OSError: it could not start."""
+    # Shielded: cancelled halfway, asyncio would kill the command and leave its children.
+    starting = asyncio.ensure_future(_start(argv))
     try:
-        process, collector = await asyncio.get_running_loop().subprocess_exec(
+        _, collector = await asyncio.shield(starting)
+        await _wait(collector.exited, timeout_s)
+    finally:
+        process, collector = await starting
+        code = process.get_returncode()
+        if code is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.get_pid(), signal.SIGKILL)
+            await _wait(collector.exited, REAP_S)
+        await _wait(collector.drained, DRAIN_S)
+    return Completed(code, collector.output.decode(errors="replace"))
+
+
+async def _start(argv: Sequence[str]) -> tuple[asyncio.SubprocessTransport, _Collector]:
+    try:
+        return await asyncio.get_running_loop().subprocess_exec(
             _Collector,
             *argv,
             stdin=subprocess.DEVNULL,
@@ -60,17 +77,6 @@ async def run(argv: Sequence[str], timeout_s: float) -> Completed:
         )
     except ValueError as error:  # a NUL in an argument
         raise OSError(f"cannot pass the command's arguments: {error}") from error
-
-    try:
-        await _wait(collector.exited, timeout_s)
-    finally:
-        code = process.get_returncode()
-        if code is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.get_pid(), signal.SIGKILL)
-            await _wait(collector.exited, REAP_S)
-    await _wait(collector.drained, DRAIN_S)
-    return Completed(code, collector.output.decode(errors="replace"))
 
 
 async def _wait(event: asyncio.Event, timeout_s: float) -> None:

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STALL_S = 1.5  # after this long without any answer, questions stop waiting until one comes
+STALL_RETRY_S = 0.1  # but for one question at a time, which waits this long
 COMMAND_LINES_MAX = 256
 TEXT_MAX_CHARS = 1000
 
@@ -129,6 +130,8 @@ class Manager:
         """
         if not (self._stalled and self._questions):
             answer = self._open(question, shared_as or object())
+            if self._stalled:
+                await asyncio.wait([answer], timeout=STALL_RETRY_S)
             while not answer.done() and not self._stalled:
                 last = self._bus.answered_at
                 await asyncio.wait([answer], timeout=STALL_S)

@@ -1,11 +1,12 @@
 """Tell systemd how probed is doing. The only module that imports sdnotify."""
 
 import os
+import re
 import time
 
 import sdnotify
 
-from probed.text import printable, redact
+from probed.text import redact
 
 STATUS_MAX_CHARS = 1000  # systemd ignores a whole message that is over 4 kB
 # These must arrive, and are rare, so they may wait this long for room in systemd's queue.
@@ -36,8 +37,9 @@ class ServiceNotifier:
 
     def status(self, text: str) -> None:
         # sdnotify encodes as Latin-1 and systemd reads UTF-8: only ASCII survives both.
-        line = printable(redact(text)).encode("ascii", "backslashreplace").decode()
-        self._send(f"STATUS={line[:STATUS_MAX_CHARS]}")
+        # Escapes would not help, since systemd 252 eats backslashes.
+        line = re.sub(r"[^ -~]", "?", redact(text)[:STATUS_MAX_CHARS])
+        self._send(f"STATUS={line}")
 
     def watchdog(self) -> None:
         if self._ready_unsent:

@@ -18,6 +18,8 @@ INFINITY = 2**64 - 1  # also how systemd says "unknown"
 _FAULTS = frozenset({"start-limit-hit", "watchdog", "oom-kill", "resources", "protocol"})
 # The program never ran: the shell's two statuses for that, and systemd's range.
 _CANNOT_EXECUTE = frozenset({126, 127, *range(200, 246)})
+# How far from its time a time-out can be seen to fire.
+_EARLY_US, _LATE_US = 50_000, 2_000_000
 _START_COMMANDS = ("ExecCondition", "ExecStartPre", "ExecStart", "ExecStartPost")
 
 
@@ -60,21 +62,23 @@ def _crashed(unit: Json) -> bool | None:
     if max(processes).exited < began:
         return True  # it woke for an automatic restart, which the start limit refused
     if unit["ActiveEnterTimestampMonotonic"] < began:
-        return _start_failed(unit, max(processes))
+        return _start_failed(unit, processes)
     main_exited: int = unit["ExecMainExitTimestampMonotonic"]
     return 0 < main_exited <= int(unit["ActiveExitTimestampMonotonic"])
 
 
-def _start_failed(unit: Json, last: _Process) -> bool | None:
+def _start_failed(unit: Json, processes: list[_Process]) -> bool | None:
     """The unit never became active, so there is no order of events to go by."""
-    killed_by = last.status if last.code != os.CLD_EXITED else None
+    last = max(processes)
+    killed = last.code == os.CLD_KILLED and last.status == signal.SIGKILL
     if unit["Result"] == "timeout":
-        # Either the start timed out, or a stop did. Which one depends on when SIGTERM came.
-        stopping = unit["TimeoutStopUSec"] if killed_by == signal.SIGKILL else 0
-        return bool(last.exited - stopping - last.started >= unit["TimeoutStartUSec"] * 0.99)
-    if killed_by is not None:
-        return bool(killed_by != unit["KillSignal"])
-    return True if last.status in _CANNOT_EXECUTE else None
+        # Either the start timed out, or a stop did. It was the start if SIGTERM came on time.
+        due = max(process.started for process in processes) + unit["TimeoutStartUSec"]
+        sigterm_at = last.exited - (unit["TimeoutStopUSec"] if killed else 0)
+        return True if -_EARLY_US <= sigterm_at - due <= _LATE_US else None
+    if killed and unit["KillSignal"] != signal.SIGKILL:
+        return True
+    return True if last.code == os.CLD_EXITED and last.status in _CANNOT_EXECUTE else None
 
 
 def _processes(unit: Json) -> list[_Process]:

@@ -142,6 +142,10 @@ STOPS = {
     "starting, clean": (NEVER_READY + PLAIN, "dead"),
     "starting, ignores SIGTERM": (NEVER_READY + DEAF, "failed"),
     "starting, exits 1 on SIGTERM": (NEVER_READY + RUDE, "failed"),
+    "starting, aborts on SIGTERM": (
+        NEVER_READY + script("kill -ABRT $$$$") + "LimitCORE=0",
+        "failed",
+    ),
     "in ExecStartPre": (script(None, "ExecStartPre") + AFTER_PRE, "failed"),
     "in ExecStartPre, exits 1": (script("exit 1", "ExecStartPre") + AFTER_PRE, "failed"),
     "in ExecStartPre, ignores SIGTERM": (
@@ -203,6 +207,7 @@ async def test_a_crash_is_a_crash(shared_box, manager, text, end, watched):
 
 FAILED_STARTS = {
     "ExecStartPre": "ExecStartPre=false\n" + AFTER_PRE,
+    "ExecStartPost": "ExecStartPost=false\n" + AFTER_PRE,
     "never ready": NEVER_READY + "ExecStart=false",
 }
 

@@ -168,7 +168,7 @@ class Box:
             self.systemctl("start", name, user=user)
 
     def journal(self, *matches):
-        """Entries as dicts, oldest first. `matches` are journalctl's, as in "PROBED_TARGET=chat"."""
+        """Entries as dicts, oldest first. `matches` are journalctl's, such as PRIORITY=3."""
         output = self.run("journalctl", "--quiet", "--all", "--output=json", *matches).stdout
         return [json.loads(line) for line in output.split("\n") if line]
 
@@ -229,7 +229,7 @@ class Box:
         return f"{venv}/bin/python"
 
     def install_command(self):
-        """Put `probed` at /usr/local/bin/probed and nothing else: the state before `probed init`."""
+        """Put `probed` in /usr/local/bin and do nothing else: the state before `probed init`."""
         script = f"#!{self.python}\nfrom probed.cli import main\n\nmain()\n"
         self.write("/usr/local/bin/probed", script, mode=0o755)
 

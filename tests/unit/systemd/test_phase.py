@@ -1,0 +1,56 @@
+"""Endings that the test box cannot produce. tests/e2e/test_manager.py has the rest, for real."""
+
+import os
+import signal
+
+import pytest
+
+from probed.model import Phase
+from probed.systemd.phase import phase_of
+
+S = 1_000_000
+# Started at 10 s, told to stop at 100 s, killed at 190 s.
+KILLED_AFTER_SIGTERM = {
+    "LoadState": "loaded",
+    "ActiveState": "failed",
+    "SubState": "failed",
+    "Result": "timeout",
+    "InactiveExitTimestampMonotonic": 10 * S,
+    "ExecMainStartTimestampMonotonic": 10 * S,
+    "ActiveEnterTimestampMonotonic": 10 * S,
+    "ActiveExitTimestampMonotonic": 100 * S,
+    "ExecMainExitTimestampMonotonic": 190 * S,
+    "ExecMainCode": os.CLD_KILLED,
+    "ExecMainStatus": signal.SIGKILL,
+    "KillSignal": signal.SIGTERM,
+    "TimeoutStartUSec": 30 * S,
+    "TimeoutStopUSec": 90 * S,
+}
+NEVER_ACTIVE = {"ActiveEnterTimestampMonotonic": 0, "ActiveExitTimestampMonotonic": 0}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, Phase.STOPPED),
+        # A child was killed for memory, and systemd then stopped the main process.
+        ({"Result": "oom-kill"}, Phase.CRASHED),
+        # Sub-states of systemd 254 and later.
+        ({"ActiveState": "activating", "SubState": "auto-restart-queued"}, Phase.CRASHED),
+        ({"SubState": "failed-before-auto-restart"}, Phase.CRASHED),
+        ({"ActiveState": "refreshing", "SubState": "mounting"}, Phase.RUNNING),
+        # The server had extended its start's time-out, so this SIGTERM may be anyone's.
+        (NEVER_ACTIVE, None),
+        ({**NEVER_ACTIVE, "TimeoutStartUSec": 90 * S}, Phase.CRASHED),
+        # A process in a GPU driver that outlives SIGKILL.
+        ({"ExecMainExitTimestampMonotonic": 0}, None),
+    ],
+)
+def test_phase_of(changes, expected):
+    assert phase_of({**KILLED_AFTER_SIGTERM, **changes}) is expected
+
+
+def test_the_last_job_outweighs_the_order_of_events():
+    assert phase_of(KILLED_AFTER_SIGTERM, job_result="failed") is Phase.CRASHED
+    out_of_memory = {**KILLED_AFTER_SIGTERM, "Result": "oom-kill"}
+    assert phase_of(out_of_memory, job_result="done") is Phase.STOPPED
