@@ -76,7 +76,8 @@ class Link:
 
     async def wait_async(self, work: Future[T]) -> T | None:
         if not self.resting:
-            await asyncio.wait([asyncio.wrap_future(work)], timeout=self.timeout_s)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(asyncio.wrap_future(work), self.timeout_s)
         return self._outcome(work)
 
     def exchange(self, request: Request, timeout_s: float | None = None) -> Json | None:

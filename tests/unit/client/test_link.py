@@ -1,10 +1,12 @@
 """Turns, and what the client does when probed misbehaves."""
 
+import asyncio
 import socket
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 
 import pytest
 
@@ -111,6 +113,14 @@ def test_a_slow_probed_is_hung_up_on_and_left_alone_for_a_while(daemon, monkeypa
     probed.report("Hello.")
     daemon.answer = route
     wait_for(lambda: probed.report("Hello.") and daemon.causes)
+
+
+def test_an_answer_after_the_event_loop_has_closed_is_dropped_quietly(caplog):
+    late = Future()
+    late.set_running_or_notify_cancel()
+    assert asyncio.run(link.Link("http://127.0.0.1:1", None, 0.01).wait_async(late)) is None
+    late.set_result({})
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
 
 
 def test_a_refusal_is_logged_once(daemon, caplog):
