@@ -3,13 +3,20 @@
 import asyncio
 import signal
 import socket
+import subprocess
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 
 from probed.config import Fleet
 from probed.fleet import FleetGate
+from tests.support.daemon import Restarter, write_config
 from tests.support.etcd import PASSWORD, USER, EtcdServer
+from tests.support.fake_servers import FakeLlama
 from tests.support.ports import free_port
+from tests.support.rig import http
 from tests.support.waiting import until
 
 UNIT = "llama.service"
@@ -187,3 +194,57 @@ async def test_an_expired_token_is_replaced(tmp_path, gate, monkeypatch):
         await member.release(UNIT)
         assert etcd.holders() == []
         assert member._etcd._token != first_token
+
+
+@asynccontextmanager
+async def replica(folder, etcd):
+    """A model server whose restart cures nothing until the test heals it, and its own probed."""
+    folder.mkdir()
+    listen = f"127.0.0.1:{free_port()}"
+    fleet = {"endpoints": [etcd.url], "group": "chat", "lease_ttl": 5}
+
+    def shows(**fields):
+        code, status = http(f"http://{listen}/status/chat")
+        return code == 200 and fields.items() <= status.items() and status
+
+    async with FakeLlama() as server, Restarter() as restarter:
+        target = {"url": server.url, "interval": 0.2, "retry_interval": 0.2, "grace": 600}
+        config = write_config(
+            folder, {"chat": target | restarter.config}, listen=listen, fleet=fleet
+        )
+        daemon = subprocess.Popen([sys.executable, "-m", "probed", "run", "-c", config])
+        try:
+            yield SimpleNamespace(server=server, restarter=restarter, daemon=daemon, shows=shows)
+        finally:
+            daemon.kill()
+            daemon.wait()
+
+
+async def test_three_daemons_restart_one_at_a_time(tmp_path, etcd):
+    async def next_to_restart(waiting):
+        [first] = await until(lambda: [each for each in waiting if each.restarter.count])
+        waiting.remove(first)
+        await outlive_a_lease(etcd, 6)
+        for other in waiting:
+            status = await until(lambda other=other: other.shows(state="unhealthy", hold="fleet"))
+            assert etcd.holders()[0] in status["reason"]
+            assert other.restarter.count == 0
+        return first
+
+    async with AsyncExitStack() as stack:
+        replicas = [await stack.enter_async_context(replica(tmp_path / n, etcd)) for n in "abc"]
+        await until(lambda: all(each.shows(verdict="ok") for each in replicas), timeout=90)
+        for each in replicas:
+            each.server.text = "G" * 64  # one bad rollout
+        waiting = list(replicas)
+
+        cured = await next_to_restart(waiting)
+        cured.server.heal()
+        dying = await next_to_restart(waiting)
+        assert cured.shows(state="healthy")
+        dying.daemon.kill()
+        [last] = waiting
+        await until(lambda: last.restarter.count)
+        last.server.heal()
+        await until(lambda: last.shows(state="healthy") and not etcd.holders())
+        assert [each.restarter.count for each in replicas] == [1, 1, 1]
