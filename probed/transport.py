@@ -26,6 +26,7 @@ from probed.text import duration, keep_secret
 
 BODY_MAX_BYTES = 1 << 20
 HEADER_MAX_BYTES = 8190
+JSON_MAX_VALUES = 200_000  # once parsed, `{},` takes over 20 times its size
 
 _HEADERS = {"User-Agent": f"probed/{__version__}", "Accept-Encoding": "identity"}
 _LOCAL_ERRNOS = frozenset(
@@ -41,6 +42,8 @@ class LocalError(OSError):
 
 def parse_json(raw: bytes) -> Any:
     """Raises Fault. Invalid UTF-8 becomes U+FFFD, so that broken text can still be judged."""
+    if len(raw) > JSON_MAX_VALUES and sum(map(raw.count, b",[{")) > JSON_MAX_VALUES:
+        raise Fault(Cause.BAD_BODY, f"the reply has over {JSON_MAX_VALUES:,} JSON values")
     try:
         return jsonlib.loads(raw.decode(errors="replace").removeprefix("\ufeff"))
     except (ValueError, RecursionError):
@@ -278,10 +281,9 @@ def _split_login(url: str) -> tuple[URL, dict[str, str]]:
 
 
 def _local_errno(error: OSError) -> int | None:
-    if isinstance(getattr(error, "os_error", error.__cause__), ssl.SSLError | socket.gaierror):
+    origins = error, error.__cause__
+    if any(isinstance(origin, ssl.SSLError | socket.gaierror) for origin in origins):
         return None  # their codes are not errnos
-    if isinstance(error, ssl.SSLError):
-        return None
     # Where several addresses failed in different ways, only the message has the codes.
     message = str(getattr(error, "os_error", ""))
     codes = {error.errno or 0, *map(int, re.findall(r"\[Errno (\d+)\]", message))}

@@ -18,6 +18,7 @@ CANNOT_EMBED = r"does not support embedding"
 
 # Wording that outranks the status. The first match wins.
 _WORDING = (
+    (Cause.NOT_FOUND, r"^model .{0,200}not found|no models? (are |is )?(currently )?loaded"),
     (Cause.NAN, r"unsupported value: [-+]?(nan|inf)|out of range float|tensor contains .{0,20}nan"),
     (Cause.LOOP, r"token repeat limit"),
     (Cause.BAD_REQUEST, rf"{CANNOT_CHAT}|{CANNOT_EMBED}|input validation error(?!.*grammar)"),
@@ -25,7 +26,6 @@ _WORDING = (
     (Cause.GRAMMAR, r"grammar|json.schema|^invalid format|does not match the expected"),
     (Cause.OVERLOADED, r"server (is )?busy|overloaded|queue is full|context size has been exceed"),
     (Cause.LOADING, r"^model is not loaded"),
-    (Cause.NOT_FOUND, r"^model .{0,200}not found|no models? (are |is )?(currently )?loaded"),
 )
 _WORDING_5XX = (
     (Cause.NAN, r"\bnans?\b"),
@@ -33,7 +33,8 @@ _WORDING_5XX = (
 )
 _WORDING_503 = (
     (Cause.OVERLOADED, r"\bbusy\b(?! or unavailable)|backlog|no slot|too many|capacity"),
-    (Cause.LOADING, r"^(?!.*(error|fail|unable)).*(\bloading|\bstarting|not ready|warming)"),
+    (Cause.SERVER_ERROR, r"(error|failed) (while )?(loading|starting)|(failed|unable) to load"),
+    (Cause.LOADING, r"\b(loading|starting|not ready|warming)"),
 )
 # What client libraries say when there is no status to give.
 _WORDING_NO_STATUS = (

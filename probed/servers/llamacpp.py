@@ -150,7 +150,8 @@ def _child(name: str, entry: Json) -> Model:
         name=name,
         residence=_residence(entry) or Residence.ASLEEP,
         digest=values.get("--model", ""),
-        embedding=not _EMBEDDING_FLAGS.isdisjoint(args),
+        # A chat model may have the flag too, and without pooling it cannot embed.
+        embedding=bool(_EMBEDDING_FLAGS & set(args)) and values.get("--pooling", "none") != "none",
         context_length=count(mapping(entry.get("meta")).get("n_ctx")),
         expires=bool(idle_s),
         idle_s=idle_s or None,

@@ -39,6 +39,7 @@ class LlamaSwap(OpenAI):
         self._recognise = recognise
         self._upstreams: dict[str, _Upstream] = {}
         self._wanted_ran = False
+        self._needs_key = False  # an upstream has refused a request for lack of it
 
     @property
     def on_demand(self) -> bool:
@@ -84,7 +85,7 @@ class LlamaSwap(OpenAI):
     async def _reach(self, name: str, entry: Json, deadline: Deadline) -> _Upstream | None:
         """None where the model can be asked only through llama-swap."""
         url = direct_url(self.endpoint.target.url, label(entry.get("proxy")))
-        if url is None:
+        if url is None or self._needs_key:
             return None
         known = self._upstreams.get(name)
         known = known if known and known.url == url else None
@@ -110,25 +111,32 @@ class LlamaSwap(OpenAI):
     ) -> Reply:
         deadline = Deadline(timeout_s)
         if not ask.may_load and (up := self._upstreams.get(model.name)):
-            reply = await up.server.chat(up.model, ask, timeout_s, on_token)
-            return await self._unless_swapped(model, reply, deadline)
-        reply = await super().chat(model, ask, timeout_s, on_token)
+            direct = await up.server.chat(up.model, ask, timeout_s, on_token)
+            if reply := await self._vetted(model, direct, deadline):
+                return reply
+        reply = await super().chat(model, ask, deadline.left_s, on_token)
         # `sendLoadingState` streams a progress bar as if it were reasoning.
         return replace(reply, reasoning="") if ask.may_load and reply.text else reply
 
     async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
         deadline = Deadline(timeout_s)
         if not ask.may_load and (up := self._upstreams.get(model.name)):
-            reply = await up.server.embed(up.model, ask, timeout_s)
-            return await self._unless_swapped(model, reply, deadline)
-        return await super().embed(model, ask, timeout_s)
+            direct = await up.server.embed(up.model, ask, timeout_s)
+            if reply := await self._vetted(model, direct, deadline):
+                return reply
+        return await super().embed(model, ask, deadline.left_s)
 
-    async def _unless_swapped(self, model: Model, reply: Reply, deadline: Deadline) -> Reply:
-        """llama-swap does not know of a direct request, and may stop the model under it."""
-        if reply.fault and reply.fault.cause not in {*SILENCE, Cause.LOADING}:
-            with suppress(Fault):
-                if model.name not in await self._running(deadline):
-                    return Reply(request=reply.request, total_s=reply.total_s, fault=gone(model))
+    async def _vetted(self, model: Model, reply: Reply, deadline: Deadline) -> Reply | None:
+        """A direct request's reply, or None if the request must go through llama-swap after all."""
+        if reply.fault is None or reply.fault.cause in SILENCE:
+            return reply
+        if reply.fault.cause is Cause.AUTH:
+            self._needs_key, self._upstreams = True, {}
+            return None
+        # llama-swap does not know of a direct request, and may have stopped the model under it.
+        with suppress(Fault):
+            if model.name not in await self._running(deadline):
+                return Reply(request=reply.request, total_s=reply.total_s, fault=gone(model))
         return reply
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:

@@ -121,7 +121,7 @@ class FakeLlamaRouter(FakeLlama):
     def entry(self, model):
         args = ["llama-server", "--model", f"/models/{model.digest}.gguf"]
         args += ["--sleep-idle-seconds", f"{model.idle_s:.0f}"] if model.idle_s else []
-        args += ["--embeddings"] if model.embedding else []
+        args += ["--embeddings", "--pooling", "mean"] if model.embedding else []
         return super().entry(model) | {"status": {"value": model.state, "args": args}}
 
     def pick(self, name, request):
