@@ -131,7 +131,8 @@ def daemon_options(command: Command) -> Command:
         "--config",
         envvar="PROBED_CONFIG",
         show_envvar=True,
-        type=click.Path(path_type=Path),
+        type=click.Path(path_type=Path, readable=False),
+        metavar="FILE",
         help="The daemon's config, if not in the usual place.",
     )(command)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from probed.cli.errors import Problem
-from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
+from probed.cli.remote import NO_ANSWER, Remote, complete_target, daemon_options
 
 WAIT_S = 2.0  # for each answer from probed; the job matters more than its turn
 _FROM_KEYS = {signal.SIGINT, signal.SIGQUIT}
@@ -47,7 +47,9 @@ def _lease(remote: Remote, name: str) -> AbstractContextManager[object]:
 
     try:
         remote.ask("GET", "status", name)  # finds the daemon, and catches a misspelt name
-    except Unreachable as error:
+    except Problem as error:
+        if error.exit_code != NO_ANSWER:
+            raise
         if not remote.url:
             click.echo(f"probed turn: {error}", err=True)
             return nullcontext()

@@ -10,13 +10,12 @@ from typing import Any
 
 from probed import __version__
 from probed.model import Incident, Json, ProbeResult, Snapshot, TargetStatus, Traffic
-from probed.text import REDACTED, clip, redact, rfc3339, scrub
+from probed.text import clip, redact, rfc3339, scrub
 
 SCHEMA = 1
 TEXT_MAX_CHARS = 2000
-INCIDENTS_MAX = 1000
+INCIDENTS_MAX = 200  # in one answer
 HIDDEN_PROBLEM = "probed has a problem; the details need the token"
-_SECRET_KEYS = ("apikey", "authorization", "password", "secret", "accesstoken", "hftoken")
 
 
 def overview(snapshot: Snapshot, trusted: bool) -> Json:
@@ -127,7 +126,7 @@ def incident(record: Incident, trusted: bool, *, evidence: bool = True) -> Json:
 
 
 def _evidence(value: Any) -> Any:
-    """Evidence quotes other programs, which may print secrets that probed never read."""
+    """Scrubbed again on the way out, for secrets that probed has read since it was saved."""
     if isinstance(value, str):
         return scrub(value)
     if isinstance(value, float):
@@ -143,8 +142,6 @@ def _entries(items: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
     for key, value in items:
         if key == "at" and isinstance(value, int | float):
             yield "time", rfc3339(value)
-        elif str(key).lower().replace("_", "").replace("-", "").endswith(_SECRET_KEYS):
-            yield str(key), REDACTED
         else:
             yield str(key), _evidence(value)
 

@@ -9,7 +9,7 @@ import { NEEDS_ATTENTION, STATES, badge, clock, duration, plural, spaced, visibl
 const POLL_MS = 2000;
 const POLL_MS_PER_TARGET = 5; // a thousand targets are a megabyte, so they are asked for less often
 const INCIDENTS_AGE_MS = 30000;
-const INCIDENTS_MAX = 500;
+const INCIDENTS_MAX = 100;
 const TARGETS_STEP = 25;
 const INCIDENTS_STEP = 8;
 const OPEN_MAX = 3;

@@ -65,7 +65,7 @@ async def test_json_survives_nan_infinity_and_lone_surrogates(backend, call):
 async def test_secrets_stay_out_and_text_is_bounded(backend, call):
     secret = keep_secret("sk-echoed-by-the-server")
     backend.targets["chat"] = broken("chat", secret + "x" * 10_000)
-    evidence = {"journal": ["--api-key never-read"], "unit": {"env": {"HF_TOKEN": "never-read"}}}
+    evidence = {"journal": ["--api-key never-read"]}
     backend.records = [incident(said=secret), incident(evidence=evidence)]
     _, status = await call("GET", "/status")
     assert len(status["targets"]["chat"]["last_probe"]["text"]) == views.TEXT_MAX_CHARS
@@ -134,7 +134,7 @@ async def test_incidents_by_target_limit_and_id(backend, call):
     assert "evidence" not in (await call("GET", "/incidents?evidence=0"))[1]["incidents"][0]
     assert (await call("GET", "/incidents/bb"))[1]["evidence"]["journal"][0] == "slot released"
     assert (await call("GET", "/incidents/zz"))[0] == 404
-    for limit in ("0", "-1", "many", "1001", "9" * 5000):
+    for limit in ("0", "-1", "many", "201", "9" * 5000):
         assert (await call("GET", f"/incidents?limit={limit}"))[0] == 400
 
 

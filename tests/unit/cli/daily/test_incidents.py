@@ -1,0 +1,79 @@
+import asyncio
+import json
+
+import pytest
+from markdown_it import MarkdownIt
+
+from probed.store import Store
+from tests.support.ports import free_port
+from tests.unit.cli.daily.shell import probed
+from tests.unit.web.fake_backend import incident, serving
+
+BREAKOUTS = [
+    "```\n# Heading\n@everyone <img src=x>",
+    "`````` [link](http://example.org) ``",
+    "` @everyone `",
+    "\r~~~\u2028</code></pre>\x1b[2J\ud800",
+    "ends in a backslash \\",
+]
+
+
+def test_the_list_and_one_in_full(url, backend):
+    assert probed("incidents").stdout == "No incidents on record.\n"
+    backend.records = [incident("a1b2"), incident("c3d4", "code", recover_s=None, evidence={})]
+    _, first, second = map(str.split, probed("incidents").stdout.splitlines())
+    assert [first[0], *first[-5:]] == ["a1b2", "chat", "char_run", "restart", "cured", "41s"]
+    assert second[-1] == "-"
+    shown = probed("incidents", "a1").stdout
+    for words in ("3 probes in a row", 'reply: "GGGG', "Say hello", "slot released", "44.0"):
+        assert words in shown
+    assert "c3d4" in probed("incidents", "--markdown", "--target", "code").stdout
+    assert json.loads(probed("incidents", "c3", "--json").stdout)["target"] == "code"
+    assert len(json.loads(probed("incidents", "--json", "-n", 1).stdout)["incidents"]) == 1
+    assert probed("incidents", "zz").exit_code == 3
+
+
+@pytest.mark.parametrize("said", BREAKOUTS, ids=ascii)
+def test_model_text_cannot_break_out(url, backend, said):
+    def outside_code(text):
+        backend.records = [incident(said=text, model=text, server_version=text, unit=text)]
+        assert probed("incidents", "a1").stdout.replace("\n", "").isprintable()
+        tokens = MarkdownIt().parse(probed("incidents", "a1", "--markdown").stdout)
+        leaves = [leaf for token in tokens for leaf in token.children or [token]]
+        return [
+            (leaf.type, leaf.type in ("fence", "code_inline") or leaf.content) for leaf in leaves
+        ]
+
+    assert outside_code(said) == outside_code("harmless")
+
+
+def test_without_the_token_it_says_what_is_missing(backend):
+    backend.records = [incident()]
+    with serving(backend, "0.0.0.0") as url:
+        result = probed("incidents", "a1", "--url", url)
+    assert "char_run" in result.stdout
+    assert "hidden" in result.stderr
+
+
+def test_with_no_daemon_it_reads_the_store_and_removes_secrets(tmp_path):
+    async def save():
+        store = Store.open(tmp_path / "own", retention_s=86400)
+        store.save_incident(incident(said="echoes key-from-the-config and --api-key their-own"))
+        await store.close()
+
+    config = tmp_path / "c.yaml"
+    config.write_text(
+        f"listen: {free_port()}\nstate_dir: {tmp_path / 'own'}\n"
+        "targets:\n  chat: {url: '127.0.0.1:1', api_key_env: KEY}\n"
+    )
+    assert probed("incidents", "-c", config).exit_code == 2
+    asyncio.run(save())
+    assert "a1b2c3" in probed("incidents", "-c", config).stdout
+    result = probed("incidents", "a1", "--markdown", "-c", config, KEY="key-from-the-config")
+    assert "not answering" in result.stderr
+    assert "echoes [redacted] and --api-key [redacted]" in result.stdout
+    assert "their-own" not in result.stdout
+    assert "key-from-the-config" not in result.stdout
+    assert probed("incidents", "zz", "-c", config).exit_code == 3
+    elsewhere = probed("incidents", "-c", config, "--url", f"127.0.0.1:{free_port()}")
+    assert elsewhere.exit_code == 2

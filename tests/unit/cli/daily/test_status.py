@@ -1,0 +1,81 @@
+import json
+import re
+import time
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+
+from probed.model import Hold
+from tests.unit.cli.daily.shell import probed
+from tests.unit.web.fake_backend import broken, serving
+
+HOSTILE = "[bold red]x[/] [/nothing] :smile: \x1b]0;title\x07\x1b[2J\x9b2J\r\n\u202e\ud800"
+
+
+def test_a_healthy_target_takes_one_line(url):
+    result = probed("status")
+    assert result.exit_code == 0
+    assert [re.split(r"  +", line) for line in result.stdout.splitlines()] == [
+        ["TARGET", "STATE", "MODEL", "LAST PROBE", "FIRST TOKEN", "TOK/S", "RESTARTS"],
+        ["chat", "healthy", "qwen", "ok, 3s ago", "80ms", "42", "0"],
+    ]
+
+
+@pytest.mark.parametrize("hold", Hold)
+def test_a_hold_has_its_reason_and_its_end(url, backend, hold):
+    reason = "degenerate; restart held: in plain words"
+    backend.targets["chat"] = broken(
+        "chat", reason=reason, hold=hold, hold_until=time.time() + 7220
+    )
+    shown = probed("status").stdout
+    assert f"  {reason}\n" in shown
+    assert re.search(rf"hold: {hold}, until [-\d ]*\d\d:\d\d:\d\d \(2h more\)", shown)
+    assert "warning drift: first token" in shown
+
+
+@pytest.mark.parametrize("env", [{}, {"FORCE_COLOR": "1", "NO_COLOR": "1", "TERM": "xterm"}])
+def test_no_escapes_in_a_pipe_or_under_no_color_whatever_a_model_says(url, backend, env):
+    backend.targets["chat"] = broken(
+        "chat", HOSTILE, model=HOSTILE, models={HOSTILE: None, "b": None}
+    )
+    backend.problems = (HOSTILE,)
+    shown = probed("status", **env).stdout
+    assert "[bold red]x[/] [/nothing] :smile: \\x1b" in shown
+    assert shown.replace("\n", "").isprintable()
+
+
+def test_colour_on_a_terminal(url):
+    assert "\x1b[32mhealthy" in probed("status", FORCE_COLOR="1", TERM="xterm").stdout
+
+
+def test_json_and_names(url, backend):
+    backend.targets["code"] = broken("code", HOSTILE)
+    assert list(json.loads(probed("status", "--json").stdout)["targets"]) == ["chat", "code"]
+    assert list(json.loads(probed("status", "code", "--json").stdout)["targets"]) == ["code"]
+    assert probed("status", "nope").exit_code == 3
+
+
+def test_hidden_text_is_explained(backend):
+    backend.targets["chat"] = broken("chat")
+    with serving(backend, "0.0.0.0") as url:
+        shown = probed("status", "--url", url).stdout
+    assert "hold: cooldown" in shown
+    assert "hidden" in shown
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"), [((), {}), (("--json",), {}), ((), {"FORCE_COLOR": "1", "TERM": "xterm"})]
+)
+def test_watch_follows_changes_and_outlasts_the_daemon(backend, monkeypatch, flags, env):
+    daemon = ExitStack()
+    url = daemon.enter_context(serving(backend))
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    steps = iter([lambda: backend.targets.update(chat=broken("chat")), daemon.close, interrupt])
+    monkeypatch.setattr("probed.cli.status.time", SimpleNamespace(sleep=lambda _: next(steps)()))
+    with daemon:
+        shown = probed("status", "--watch", "--url", url, *flags, **env).stdout
+    assert re.search(r"(?<!un)healthy.*unhealthy.*does not answer", shown, re.DOTALL)
