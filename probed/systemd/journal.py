@@ -6,6 +6,7 @@ import socket
 import struct
 import sys
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ VALUE_MAX_BYTES = 4000  # `journalctl -o json` shows a value of 4 kB or more as 
 TRACEBACK_MAX_CHARS = 16_000  # well within a datagram
 BACKLOG_MAX = 1000  # entries kept while journald is stalled or away
 RETRY_S = 0.5
+BURST_RETRY_S = 0.01  # a healthy journald's queue may hold as few as 10 entries
 TAIL_LINE_MAX_CHARS = 1000
 READ_TIMEOUT_S = 1.0
 
@@ -81,6 +83,7 @@ class JournalHandler(logging.Handler):
         self._socket.setblocking(False)
         self._backlog: deque[bytes] = deque(maxlen=BACKLOG_MAX)
         self._dropped = 0
+        self._sent_at = 0.0
         self._retry: threading.Timer | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -101,15 +104,24 @@ class JournalHandler(logging.Handler):
             self._send_backlog()
         except OSError:
             if self._retry is None and self._socket.fileno() >= 0:
-                self._retry = threading.Timer(RETRY_S, self._flush_again)
+                wait_s = BURST_RETRY_S if self._moving else RETRY_S
+                self._retry = threading.Timer(wait_s, self._flush_again)
                 self._retry.daemon = True
                 self._retry.start()
         finally:
             self.release()
 
     def close(self) -> None:
+        # At exit no timer will fire, and the last entries are the ones that say why.
+        while self._backlog and self._moving:
+            time.sleep(BURST_RETRY_S)
+            self.flush()
         self._socket.close()
         super().close()
+
+    @property
+    def _moving(self) -> bool:
+        return time.monotonic() - self._sent_at < RETRY_S
 
     def _flush_again(self) -> None:
         self._retry = None
@@ -123,6 +135,7 @@ class JournalHandler(logging.Handler):
         while self._backlog:
             self._socket.sendto(self._backlog[0], self._path)
             self._backlog.popleft()
+            self._sent_at = time.monotonic()
 
 
 def _entry(level: int, message: str, fields: Mapping[str, str]) -> bytes:

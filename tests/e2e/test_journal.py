@@ -76,6 +76,11 @@ def test_a_stalled_journald_blocks_nothing_and_loses_nothing(box):
     assert [entry["MESSAGE"] for entry in entries_until(box, "899")] == list(map(str, range(900)))
 
 
+def test_a_burst_just_before_exit_arrives_whole(box):
+    start(box, 'for number in range(500): log.info("%d", number)\nraise SystemExit')
+    assert len(entries_until(box, "499")) == 500
+
+
 def test_logging_outlives_journald_and_its_socket(box):
     start(box, 'log.info("before"); after("gone"); log.info("during"); open("/share/logged", "w")')
     entries_until(box, "before")

@@ -171,6 +171,21 @@ async def test_a_stopped_unit_stays_stopped(shared_box, manager, text, substate,
     assert service.show("SubState") == substate
 
 
+@pytest.mark.parametrize(
+    ("text", "end"),
+    [
+        (PLAIN, lambda service: service("kill", "--kill-whom=main")),
+        (PLAIN + "RuntimeMaxSec=1", wait),
+    ],
+    ids=["plain kill", "RuntimeMaxSec"],
+)
+async def test_other_deliberate_endings_read_as_stopped(shared_box, manager, text, end):
+    service = await Service(shared_box, text).start()
+    end(service)
+    await service.reaches("dead", "failed")
+    assert (await manager.status(service.name)).phase is Phase.STOPPED
+
+
 UP = "ExecStartPre=touch /share/%n.up\n"
 CRASHES = {
     "exits 1": (UP + "ExecStart=sh -c 'sleep 0.1; exit 1'", wait),

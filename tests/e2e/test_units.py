@@ -61,7 +61,7 @@ def test_a_bad_config_is_not_retried(box):
 
 
 @pytest.mark.parametrize("kind", ["llama", "ollama"])
-def test_the_kit_serves_a_fresh_model_at_each_start(box, kind):
+def test_the_sandboxed_daemon_may_restart_a_real_server(box, kind):
     server = getattr(box, kind)()
     probed = box.probed({"defaults": QUICK, "targets": {"chat": server.target()}})
     probed.wait_state("chat", "healthy")
