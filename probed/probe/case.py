@@ -156,6 +156,8 @@ class Case:
             self.record = replace(self.record, baseline=baseline, calibration=calibration)
         elif new := self._learn(interview.hello, model):
             await self._vet(found, interview, new, now)
+        elif len(self._samples) == SAMPLES:
+            found.advice.append("no baseline yet: its replies differ by more than drift_threshold")
 
     def _learn(self, reply: Reply, model: Model) -> Baseline | None:
         self._samples.append(reply)

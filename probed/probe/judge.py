@@ -41,7 +41,7 @@ class Reading:
     @property
     def loops(self) -> bool:
         """Whether the sampler could be to blame. It cannot be for NaN."""
-        causes = {finding.cause for finding in self.findings}
+        causes = {self.cause, *(finding.cause for finding in self.findings)}
         return Cause.NAN not in causes and not causes.isdisjoint({Cause.LOOP, Cause.CHAR_RUN})
 
     @property

@@ -8,10 +8,11 @@ import pytest
 
 from probed.detect import penalty_advice
 from probed.model import Verdict, Warn
+from probed.probe.baseline import Fingerprint
 from probed.probe.examiner import Start
 from probed.probe.extras import RECALL_PASSES
 from probed.probe.judge import HELLO
-from probed.probe.questions import reliable
+from probed.probe.questions import EXAMINE_EVERY_S, reliable
 from probed.probe.records import Records
 from probed.servers.base import Ask
 from tests.support.live import watching
@@ -67,6 +68,27 @@ async def test_fluent_damage_is_noticed_as_drift(known):
     server.corrupt("drift")
     for result in await watch.probes(3):
         assert Warn.DRIFT in result.warnings, result.detail
+
+
+async def test_fluent_damage_that_costs_the_model_its_answers_is_degenerate(known):
+    server, watch = known
+    for seed in range(4):  # after only one or two rounds, it may still know its answers
+        server.corrupt("drift", seed)
+    for result in await watch.probes(3):
+        assert result.verdict is Verdict.DEGENERATE, result.detail
+
+
+async def test_a_healthy_model_that_drifts_passes_its_questions(known):
+    _, watch = known
+    learned = record(watch)
+    elsewhere = Fingerprint("Bonjour", (("Bonjour", -0.1),))
+    learned = replace(learned, baseline=replace(learned.baseline, fingerprint=elsewhere))
+    Records(watch.target, watch.memory).save(watch.model.name, learned, in_use=())
+    watch.restart_probed()
+    for _ in range(3):
+        result = await watch.probe(after=EXAMINE_EVERY_S)
+        assert (result.cause, list(result.warnings)) == (None, [Warn.DRIFT]), result.detail
+        assert len(watch.asks) > 1
 
 
 @pytest.mark.parametrize("mode", GARBAGE)

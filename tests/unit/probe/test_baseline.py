@@ -49,7 +49,7 @@ async def test_an_examiner_without_memory_still_learns():
 
 async def test_replies_that_disagree_are_not_learned():
     watch = Watch()
-    await shifted(watch, 0, 2, 0, 0)
+    assert "no baseline yet" in (await shifted(watch, 0, 2, 0, 0))[-1].advice
     assert watch.baseline is None
     assert (await shifted(watch, 0, 0))[-1].drift == 0
 

@@ -38,6 +38,11 @@ async def test_a_sampling_loop_is_a_warning_and_the_settings_that_worked_are_kep
     assert min(ask.frequency_penalty, ask.presence_penalty, ask.repetition_penalty - 1) > 0
 
 
+async def test_a_servers_own_repeat_limit_may_be_a_sampling_loop_too():
+    watch = watching(lambda ask: None if ask.temperature else fails(Cause.LOOP))
+    assert Warn.SAMPLING_LOOP in (await watch.probe()).warnings
+
+
 async def test_a_loop_gets_advice_on_penalties():
     tokens = (Token(" hello", -0.5, ((" hello", -0.5), (" there", -1.5))),) * 11
     watch = watching(lambda ask: None if ask.temperature else says(LOOP, tokens=tokens))
