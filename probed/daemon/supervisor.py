@@ -91,6 +91,10 @@ class Supervisor:
             return Start(invocation, any(a.successor == invocation for a in self.unit.attempts))
         return Start("", self.unit.futile > 0)
 
+    @property
+    def _label(self) -> str:
+        return self.handle.unit or next(iter(self._tenants), "another server")
+
     def join(self, name: str, tenant: Tenant, policy: Policy) -> None:
         self._tenants[name] = tenant
         self.apply(Joined(name, policy))
@@ -165,7 +169,7 @@ class Supervisor:
             tenant.probe_now()
 
     async def _check_and_act(self, check: Check) -> None:
-        queue = await self._gate.enter(self.unit.key, self.handle.unit or check.target)
+        queue = await self._gate.enter(self.unit.key, self._label)
         turn = None
         if check.mind_turns and not queue:
             turn = self._declared_turn() or await self._observed_turn(check.trust_indirect)
@@ -230,7 +234,9 @@ class Supervisor:
     def _give_back(self) -> None:
         if self._work is None:
             fleet = bool(self._tenants) and restraint.needs_fleet_slot(self.unit, time.monotonic())
-            self._gate.keep(self.unit.key, box=restraint.is_loading(self.unit), fleet=fleet)
+            self._gate.keep(
+                self.unit.key, self._label, box=restraint.is_loading(self.unit), fleet=fleet
+            )
 
     def _chore(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -87,7 +87,10 @@ def needs_fleet_slot(unit: Unit, now: float) -> bool:
     if target not in unit.members:
         return False
     held = restrain(unit, target, now)
-    failing = any(track.streak for track in unit.members[target].tracks.values())
+    failing = any(
+        track.streak or track.condition is Condition.NEW
+        for track in unit.members[target].tracks.values()
+    )
     return failing and (held is None or held.hold in {Hold.COOLDOWN, Hold.BUDGET})
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from probed.config import Fleet
 from probed.fleet import FleetGate
-from tests.support.daemon import Restarter, write_config
+from tests.support.daemon import Restarter, probed, write_config
 from tests.support.etcd import PASSWORD, USER, EtcdServer
 from tests.support.fake_servers import FakeLlama
 from tests.support.ports import free_port
@@ -248,3 +248,19 @@ async def test_three_daemons_restart_one_at_a_time(tmp_path, etcd):
         last.server.heal()
         await until(lambda: last.shows(state="healthy") and not etcd.holders())
         assert [each.restarter.count for each in replicas] == [1, 1, 1]
+
+
+async def test_a_new_probed_takes_back_the_slot_of_a_restart_that_is_not_confirmed(tmp_path, etcd):
+    fleet = {"endpoints": [etcd.url], "group": "chat", "lease_ttl": 5}
+    top = {"listen": f"127.0.0.1:{free_port()}", "fleet": fleet}
+    async with FakeLlama() as server, Restarter() as restarter:
+        target = {"url": server.url, "grace": 600, **restarter.config}
+        async with probed(tmp_path, top, chat=target) as daemon:
+            await daemon.reaches("healthy")
+            server.text = "G" * 30
+            await until(lambda: restarter.count)
+        await until(lambda: not etcd.holders())
+        async with probed(tmp_path, top, chat=target) as daemon:
+            await until(etcd.holders)
+            server.heal()
+            await until(lambda: not etcd.holders())
