@@ -11,6 +11,7 @@ from probed.servers import classify_error
 from probed.store import Store
 from probed.text import clip
 
+JUDGED_CHARS = 64_000  # a reply that goes bad stays bad to its end, and probes must not wait
 EXCERPT_CHARS = 200
 MODEL_CHARS = 200
 
@@ -76,7 +77,7 @@ def _is_number(value: object) -> bool:
 
 def _judge_text(report: Report, target: Target) -> tuple[Cause | None, tuple[Finding, ...]]:
     judgement = judge_text(
-        report.text or "",
+        (report.text or "")[-JUDGED_CHARS:],
         finish_reason=report.finish_reason,
         profile=report.profile or target.profile,
         thresholds=target.thresholds,

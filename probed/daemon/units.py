@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
 from probed.config import Scope, Target
@@ -16,6 +17,7 @@ from probed.systemd.names import resolve_unit
 from probed.text import quote
 
 CLOSE_WAIT_S = 10.0
+FIRST_LOOK_S = 3.0
 _OWNER = "port_owner"
 
 
@@ -50,15 +52,20 @@ class Units:
 
     async def find_owner(self, target: Target) -> None:
         """For `unit: auto`. It is remembered, because a dead server holds no port."""
-        if listener := await asyncio.to_thread(ports.owner, target.url):
-            owner = {
-                "url": target.url,
-                "unit": listener.unit if listener.restartable else None,
-                "scope": listener.scope,
-                "why_none": listener.not_restartable,
-            }
-            if owner != self._store.get(_OWNER, target.name):
-                self._store.put(_OWNER, target.name, owner)
+        listener = await asyncio.to_thread(ports.owner, target.url)
+        if listener is None:
+            return
+        known = self._store.get(_OWNER, target.name)
+        if known and known["unit"] and (known["url"], known["unit"]) == (target.url, listener.unit):
+            return  # a stalled bus hides what runs in it, which is no reason to disown it
+        owner = {
+            "url": target.url,
+            "unit": listener.unit if listener.restartable else None,
+            "scope": listener.scope,
+            "why_none": listener.not_restartable,
+        }
+        if owner != known:
+            self._store.put(_OWNER, target.name, owner)
 
     def supervisor(self, target: Target, place: Place) -> Supervisor:
         handle = self._handle(target, place)
@@ -77,7 +84,10 @@ class Units:
     async def observe(self) -> None:
         """Look at the new units, so that one that is long up does not show as starting."""
         new = [each for each in self._supervisors.values() if not each.observed]
-        await asyncio.gather(*(each.observe(fresh=False) for each in new))
+        with suppress(TimeoutError):  # each target's first round looks again
+            async with asyncio.timeout(FIRST_LOOK_S):
+                for supervisor in new:
+                    await supervisor.observe(fresh=False)
 
     def problems(self) -> set[str]:
         statuses = (each.unit.status for each in self._supervisors.values())

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from probed.config import Target
+from probed.model import Json
 from probed.probe import etiquette
 from probed.probe.etiquette import Visit
 from probed.probe.examiner import Memory
@@ -12,7 +13,6 @@ from probed.recovery.state import Reading
 from probed.servers.base import Model, Residence
 
 _KIND = "residents"
-_KEPT = ("name", "embedding", "context_length", "expires")  # enough to load it as it was
 _SLEEP_FLAG = re.compile(r"--sleep-idle-seconds[=\s]+(-?\d{1,9})\b")
 
 
@@ -22,6 +22,17 @@ def idle_timer(command_lines: Sequence[str]) -> float | None:
         if flag := _SLEEP_FLAG.search(line):
             return max(int(flag[1]), 0)
     return 0 if any("llama-server" in line for line in command_lines) else None
+
+
+def _kept(model: Model) -> Json:
+    """Enough to load it as it was. Of the mark, which changes with each use, only that it had one."""
+    return {
+        "name": model.name,
+        "embedding": model.embedding,
+        "context_length": model.context_length,
+        "expires": model.expires,
+        "use_mark": model.use_mark and "unknown",
+    }
 
 
 class Residents:
@@ -115,7 +126,7 @@ class Residents:
     def _remember(self) -> None:
         if running := [m for m in self.models.values() if m.residence is not Residence.ASLEEP]:
             self.last_running = running
-        models = [{key: getattr(model, key) for key in _KEPT} for model in self.last_running]
+        models = [_kept(model) for model in self.last_running]
         stored = {"url": self.target.url, "models": models, "sleeps": self._sleeps}
         if self._memory and stored != self._stored:
             self._stored = stored

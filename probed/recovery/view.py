@@ -109,7 +109,9 @@ def _of_stopped(unit: Unit, target: str) -> View:
     if any(track.condition is Condition.OK for track in unit.members[target].tracks.values()):
         reason = f"the server answers although {unit.name} is stopped; name the unit that runs it"
         return View(State.MISCONFIGURED, reason)
-    return View(State.STOPPED, f"{unit.name} is stopped, and probed leaves it so")
+    return View(
+        State.STOPPED, unit.status.detail or f"{unit.name} is stopped, and probed leaves it so"
+    )
 
 
 def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None:
