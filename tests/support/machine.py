@@ -1,0 +1,90 @@
+"""Drives the recovery state machine event by event, on a clock that the test moves."""
+
+from dataclasses import replace
+
+from probed.model import Cause, Outcome, Phase, UnitStatus
+from probed.recovery import Policy, Unit, describe, step
+from probed.recovery.events import Acted, Check, Checked, Joined, Probed, Record, Recover, UnitSeen
+from probed.recovery.state import Reading, Signs, Skip
+
+POLICY = Policy(
+    interval_s=30,
+    retry_interval_s=5,
+    failure_threshold=3,
+    flaky_threshold=5,
+    grace_s=600,
+    cooldown_s=120,
+    max_restarts=3,
+    restart_window_s=3600,
+    turn_wait_s=300,
+    busy_limit_s=1800,
+)
+OK = Reading()
+GARBAGE = Reading(cause=Cause.LOOP, detail="a loop")
+REFUSED = Reading(cause=Cause.REFUSED)
+LOADING = Reading(cause=Cause.LOADING)
+ASLEEP = Reading(skip=Skip.ASLEEP)
+
+
+def silence(signs: Signs):
+    return Reading(cause=Cause.TIMEOUT, signs=signs)
+
+
+class Machine:
+    """A unit that has been up for long. Restarts that it asks for succeed at once."""
+
+    def __init__(self, targets=("chat",), attempts=(), **policy):
+        self.now = 100_000.0
+        self.unit = Unit(key="key", name="llm.service", attempts=attempts)
+        self.turn = self.queue = None
+        self.acted = Acted()
+        self.recoveries, self.ledger = [], {}
+        self._starts = 0
+        for target in targets:
+            self.apply(Joined(target, replace(POLICY, **policy)))
+        self.start(started=0)
+
+    def apply(self, event):
+        self.unit, actions = step(self.unit, event, self.now)
+        for action in actions:
+            if isinstance(action, Record | Recover):
+                self.ledger[action.attempt.id] = action.attempt
+        return actions
+
+    def see(self, **changes):
+        self.apply(UnitSeen(replace(self.unit.status, **changes)))
+
+    def start(self, started=None, **status):
+        self._starts += 1
+        started = self.now if started is None else started
+        new = UnitStatus(phase=Phase.RUNNING, invocation=str(self._starts), started=started)
+        self.apply(UnitSeen(replace(new, **status)))
+
+    def probe(self, *readings, target="chat", after=0, on_demand=False):
+        """Each of `readings` is one probe: a Reading, or a Reading for each model."""
+        for reading in readings:
+            self.now += after
+            by_model = reading if isinstance(reading, dict) else {"model": reading}
+            for action in self.apply(Probed(target, self.unit.epoch, by_model, on_demand)):
+                if isinstance(action, Check):
+                    self._check(action)
+        return self.view(target)
+
+    def view(self, target="chat"):
+        return describe(self.unit, target, self.now)
+
+    @property
+    def restarts(self):
+        return len(self.recoveries)
+
+    @property
+    def outcomes(self):
+        return [attempt.outcome for attempt in self.ledger.values()]
+
+    def _check(self, check):
+        checked = Checked(check.target, check.epoch, str(len(self.ledger)), self.turn, self.queue)
+        for action in self.apply(checked):
+            self.recoveries.append(action)
+            if self.acted.outcome is Outcome.PENDING and action.attempt.method == "restart":
+                self.start()
+            self.apply(self.acted)

@@ -1,0 +1,172 @@
+"""What adds up to a restart, and what does not."""
+
+from dataclasses import replace
+
+import pytest
+
+from probed.model import MISTAKES, Cause, Phase, Warn
+from probed.recovery.events import Probed
+from probed.recovery.state import Reading, Signs, Skip
+from tests.support.machine import ASLEEP, GARBAGE, LOADING, OK, REFUSED, Machine, silence
+
+NEVER_COUNT = MISTAKES | {Cause.OVERLOADED}
+
+
+@pytest.mark.parametrize("cause", sorted(set(Cause) - NEVER_COUNT - {Cause.LOADING}))
+def test_three_in_a_row_restart(cause):
+    machine, failure = Machine(), Reading(cause=cause, signs=Signs.STILL)
+    assert machine.probe(OK, failure, failure).state == "suspect"
+    assert machine.probe(failure).state == "restarting"
+    assert machine.restarts == 1
+
+
+@pytest.mark.parametrize("cause", sorted(NEVER_COUNT))
+def test_what_no_restart_can_cure_never_counts(cause):
+    machine = Machine()
+    view = machine.probe(*[Reading(cause=cause)] * 50, after=3600)
+    assert view.state == ("busy" if cause is Cause.OVERLOADED else "misconfigured")
+    assert machine.restarts == 0
+
+
+def test_five_of_the_last_twenty_restart():
+    machine = Machine()
+    assert machine.probe(*[GARBAGE, OK, OK] * 4).state == "healthy"
+    machine.probe(GARBAGE)
+    assert "5 of the last 13 probes" in machine.recoveries[0].reason
+
+
+def test_failures_further_apart_do_not():
+    machine = Machine()
+    machine.probe(*[GARBAGE, OK, OK, OK, OK] * 20)
+    assert machine.restarts == 0
+
+
+@pytest.mark.parametrize("ending", [[OK], [LOADING, OK], [Reading(cause=Cause.AUTH), OK]])
+def test_an_outage_that_ended_by_itself_does_not_make_the_next_blip_flaky(ending):
+    machine = Machine(dry_run=True)
+    assert machine.probe(*[REFUSED] * 10, *ending).state == "healthy"
+    assert machine.probe(REFUSED).state == "suspect"
+
+
+def test_nothing_counts_within_grace():
+    machine = Machine()
+    machine.start()
+    assert machine.probe(*[REFUSED, LOADING, GARBAGE] * 19, after=10).state == "starting"
+    assert machine.probe(GARBAGE, after=30).state == "suspect"
+
+
+def test_grace_ends_at_the_first_ok():
+    machine = Machine()
+    machine.start()
+    machine.probe(OK, GARBAGE, GARBAGE, GARBAGE)
+    assert machine.restarts == 1
+
+
+@pytest.mark.parametrize("load", [LOADING, replace(GARBAGE, just_loaded=True)])
+def test_a_load_begins_grace_once(load):
+    machine = Machine()
+    assert machine.probe(OK, *[load] * 60, after=10).state == "starting"
+    machine.probe(*[load] * 3, after=10)
+    assert machine.restarts == 1
+
+
+def test_visible_loading_stretches_grace_to_three_times_its_length():
+    machine, progress = Machine(), replace(LOADING, signs=Signs.INDIRECT)
+    machine.start()
+    assert machine.probe(*[progress] * 179, after=10).state == "starting"
+    machine.probe(*[progress] * 3, after=10)
+    assert machine.restarts == 1
+
+
+def test_a_probe_that_a_restart_cut_off_says_nothing():
+    machine = Machine(failure_threshold=1, grace_s=0)
+    epoch = machine.unit.epoch
+    machine.start()
+    assert machine.apply(Probed("chat", epoch, {"model": REFUSED})) == []
+    assert machine.view().state == "healthy"
+
+
+def test_three_crashes_are_a_crash_loop_and_not_more_grace():
+    machine = Machine()
+    for crashes in (1, 2):
+        machine.start(auto_restarts=crashes)
+        assert machine.probe(*[REFUSED] * 5).state == "starting"
+    for crashes in (3, 4, 5):
+        machine.start(auto_restarts=crashes)
+        machine.probe(REFUSED)
+    assert [recovery.cause for recovery in machine.recoveries] == [Cause.CRASH_LOOP]
+
+
+def test_an_operators_restarts_are_no_crashes():
+    machine = Machine()
+    for _ in range(5):
+        machine.start()
+        assert machine.probe(*[REFUSED] * 5).state == "starting"
+
+
+def test_crashes_with_an_ok_between_are_no_loop():
+    machine = Machine()
+    for crashes in range(1, 6):
+        machine.start(auto_restarts=crashes)
+        assert machine.probe(*[REFUSED] * 5, OK).state == "healthy"
+    assert machine.restarts == 0
+
+
+def test_a_failed_unit_is_not_loading():
+    machine = Machine()
+    machine.start(phase=Phase.CRASHED)
+    machine.probe(*[REFUSED] * 3)
+    assert machine.restarts == 1
+
+
+def test_moving_counters_are_busy_for_ever_and_starved_past_the_limit():
+    machine = Machine()
+    assert not machine.probe(*[silence(Signs.COUNTERS)] * 30, after=60).starved
+    view = machine.probe(*[silence(Signs.COUNTERS)] * 1000, after=60)
+    assert (view.state, view.starved, machine.restarts) == ("busy", True, 0)
+
+
+def test_starved_restarts_where_opted_in():
+    machine = Machine(restart_starved=True)
+    machine.probe(*[silence(Signs.COUNTERS)] * 33, after=60)
+    assert machine.restarts == 1
+
+
+@pytest.mark.parametrize(
+    ("signs", "state", "excused_s"), [(Signs.INDIRECT, "busy", 1800), (Signs.NONE, "suspect", 300)]
+)
+def test_weaker_excuses_run_out(signs, state, excused_s):
+    machine = Machine()
+    assert machine.probe(*[silence(signs)] * (excused_s // 10), after=10).state == state
+    machine.probe(*[silence(signs)] * 2, after=10)
+    assert machine.restarts == 0
+    machine.probe(silence(signs), after=10)
+    assert machine.restarts == 1
+
+
+def test_work_clears_the_timeouts_before_it():
+    machine = Machine()
+    machine.probe(*[silence(Signs.STILL), silence(Signs.STILL), silence(Signs.COUNTERS)] * 10)
+    assert machine.restarts == 0
+
+
+def test_a_warning_restarts_where_opted_in_and_is_no_cure():
+    machine, slow = Machine(cooldown_s=0), Reading(warning=Warn.SLOW)
+    machine.probe(*[slow] * 6)
+    assert machine.outcomes == ["not_cured", "pending"]
+
+
+def test_each_model_is_judged_by_itself():
+    machine = Machine()
+    machine.probe(*[{"a": GARBAGE, "b": OK}, {"a": OK, "b": GARBAGE}] * 4)
+    assert machine.restarts == 0
+
+
+def test_a_skipped_probe_restarts_nothing():
+    machine = Machine()
+    machine.turn = "a turn"
+    machine.probe(GARBAGE, GARBAGE, GARBAGE)
+    machine.turn = None
+    assert machine.probe(Reading(skip=Skip.IDLE)).state == "unhealthy"
+    assert machine.probe(ASLEEP).state == "asleep"
+    assert machine.restarts == 0

@@ -1,0 +1,199 @@
+"""What holds a restart that is due, and how an attempt ends."""
+
+from dataclasses import replace
+
+import pytest
+
+from probed.model import Cause, Outcome, Phase
+from probed.recovery import restraint
+from probed.recovery.events import Acted, Joined, Left, Paused, Resumed
+from probed.recovery.state import Signs
+from probed.recovery.view import next_probe_s
+from tests.support.machine import ASLEEP, GARBAGE, OK, POLICY, REFUSED, Machine, silence
+
+BROKEN = [GARBAGE] * 3
+
+
+def hold(view):
+    return view.state, view.held.hold
+
+
+def restart_times(machine):
+    first = machine.recoveries[0].attempt.began
+    return [recovery.attempt.began - first for recovery in machine.recoveries]
+
+
+def test_a_restart_is_a_success_only_after_an_ok():
+    machine = Machine()
+    assert machine.probe(*BROKEN, REFUSED, GARBAGE).state == "restarting"
+    assert machine.outcomes == ["pending"]
+    assert machine.probe(OK).state == "healthy"
+    assert machine.outcomes == ["cured"]
+
+
+def test_the_cooldown_doubles_then_probed_gives_up_and_tries_once_a_window():
+    machine = Machine(grace_s=0)
+    view = machine.probe(*[GARBAGE] * 800, after=10)
+    assert restart_times(machine) == [0, 120, 360, 3960, 7560]
+    assert view.state == "gave_up"
+    assert machine.probe(OK).state == "healthy"
+    assert machine.unit.futile == 0
+
+
+def test_restarts_that_help_still_spend_the_budget():
+    machine = Machine()
+    for _ in range(3):
+        machine.probe(*BROKEN, OK, after=50)
+    view = machine.probe(*BROKEN, after=50)
+    assert hold(view) == ("unhealthy", "budget")
+    machine.probe(GARBAGE, after=view.held.until - machine.now)
+    assert restart_times(machine) == [0, 200, 400, 3600]
+
+
+def test_resume_clears_gave_up_but_refills_no_budget():
+    machine = Machine(grace_s=0, cooldown_s=0)
+    assert machine.probe(*BROKEN * 4).state == "gave_up"
+    machine.apply(Resumed("chat"))
+    assert hold(machine.probe(GARBAGE)) == ("unhealthy", "budget")
+
+
+def test_a_new_probed_goes_on_from_the_ledger():
+    old = Machine(grace_s=0, cooldown_s=0)
+    old.probe(*BROKEN * 4)
+    new = Machine(attempts=tuple(old.ledger.values()))
+    assert new.view().state == "gave_up"
+    new.probe(*BROKEN)
+    assert new.restarts == 0
+
+
+def test_an_attempt_that_probed_died_before_making_is_no_success():
+    old = Machine()
+    old.probe(*BROKEN)
+    new = Machine(attempts=(old.recoveries[0].attempt,))
+    assert new.outcomes == ["failed"]
+    assert hold(new.probe(*BROKEN)) == ("unhealthy", "cooldown")
+
+
+def test_a_lost_ledger_costs_one_cooldown():
+    machine = Machine()
+    machine.unit = replace(machine.unit, amnesia_since=machine.now)
+    assert hold(machine.probe(*BROKEN)) == ("unhealthy", "cooldown")
+    assert machine.probe(GARBAGE, after=120).state == "restarting"
+
+
+def test_dry_run_only_says_what_it_would_do():
+    view = Machine(dry_run=True).probe(*BROKEN)
+    assert hold(view) == ("unhealthy", "dry_run")
+    assert "would restart llm.service" in view.reason
+
+
+def test_a_stopped_unit_stays_stopped_and_gets_grace_when_started():
+    machine = Machine()
+    machine.probe(GARBAGE, GARBAGE)
+    machine.see(phase=Phase.STOPPED, invocation="")
+    assert machine.probe(*[REFUSED] * 30, after=600).state == "stopped"
+    machine.start()
+    assert machine.probe(*[REFUSED] * 3).state == "starting"
+    assert machine.restarts == 0
+
+
+def test_a_stopped_unit_whose_server_answers_is_the_wrong_unit():
+    machine = Machine()
+    machine.see(phase=Phase.STOPPED)
+    assert machine.probe(OK).state == "misconfigured"
+
+
+@pytest.mark.parametrize(("phase", "held"), [(Phase.MISSING, "no_unit"), (Phase.UNKNOWN, "denied")])
+def test_a_unit_out_of_reach_says_what_to_do(phase, held):
+    machine = Machine()
+    machine.see(phase=phase, detail="do this")
+    view = machine.probe(*BROKEN)
+    assert hold(view) == ("unhealthy", held)
+    assert view.reason.endswith("do this")
+
+
+def test_a_refusal_costs_no_budget_and_is_tried_again():
+    machine = Machine()
+    machine.acted = Acted(Outcome.DENIED, "polkit says no")
+    view = machine.probe(*BROKEN * 3)
+    assert (hold(view), machine.restarts) == (("unhealthy", "denied"), 1)
+    assert restraint.spent(machine.unit, machine.now) == []
+    machine.acted = Acted()
+    assert machine.probe(GARBAGE, after=120).state == "restarting"
+
+
+def test_a_turn_holds_a_restart_until_turn_wait_even_if_it_holds_the_only_slot():
+    machine = Machine()
+    machine.turn = "a user's turn"
+    assert hold(machine.probe(*BROKEN)) == ("unhealthy", "turn")
+    assert hold(machine.probe(silence(Signs.COUNTERS), after=299)) == ("unhealthy", "turn")
+    assert machine.probe(silence(Signs.COUNTERS), after=1).state == "restarting"
+
+
+def test_each_failure_waits_for_turns_anew():
+    machine = Machine()
+    machine.turn = "a user's turn"
+    machine.probe(*BROKEN, OK)
+    assert hold(machine.probe(*BROKEN, after=1000)) == ("unhealthy", "turn")
+
+
+def test_pausing_one_target_holds_the_unit_that_it_shares():
+    machine = Machine(targets=("chat", "code"))
+    machine.apply(Paused("code", machine.now + 60))
+    assert hold(machine.probe(*BROKEN)) == ("unhealthy", "paused")
+    assert machine.probe(GARBAGE, after=60).state == "restarting"
+
+
+def test_targets_that_share_a_unit_share_its_strictest_budget():
+    machine = Machine(cooldown_s=0)
+    machine.apply(Joined("code", replace(POLICY, max_restarts=1, cooldown_s=0)))
+    assert hold(machine.probe(*BROKEN, OK, *BROKEN)) == ("unhealthy", "budget")
+
+
+def test_only_the_target_that_failed_confirms_the_cure_unless_it_is_gone():
+    machine = Machine(targets=("chat", "code"))
+    machine.probe(*BROKEN)
+    machine.probe(OK, target="code")
+    assert machine.outcomes == ["pending"]
+    machine.apply(Left("chat"))
+    machine.probe(OK, target="code")
+    assert machine.outcomes == ["cured"]
+
+
+def test_a_model_that_is_not_loaded_again_ends_recovery_as_asleep():
+    machine = Machine()
+    assert machine.probe(*BROKEN, {"": ASLEEP}, on_demand=True).state == "asleep"
+    assert machine.outcomes == ["asleep"]
+
+
+def test_one_broken_model_is_unloaded_first_and_its_unit_restarted_second():
+    machine = Machine(cooldown_s=0)
+    one_broken = {"a": replace(GARBAGE, can_unload=True), "b": OK}
+    machine.probe(*[one_broken] * 3, {"b": OK}, {"b": OK}, *[one_broken] * 3, on_demand=True)
+    assert [recovery.attempt.method for recovery in machine.recoveries] == ["unload", "restart"]
+    assert len(restraint.spent(machine.unit, machine.now)) == 2
+
+
+def test_the_box_is_free_once_the_model_answers_and_the_fleet_once_it_is_cured():
+    machine = Machine(grace_s=0)
+
+    def needs():
+        return restraint.is_loading(machine.unit), restraint.needs_fleet_slot(
+            machine.unit, machine.now
+        )
+
+    machine.probe(*BROKEN, REFUSED)
+    assert needs() == (True, True)
+    assert hold(machine.probe(GARBAGE, GARBAGE)) == ("unhealthy", "cooldown")
+    assert needs() == (False, True)
+    machine.probe(OK)
+    assert needs() == (False, False)
+
+
+def test_a_failure_is_confirmed_at_the_retry_interval():
+    machine = Machine(dry_run=True)
+    waits = [
+        next_probe_s(machine.unit, "chat", view, machine.now)
+        for view in map(machine.probe, [OK, *BROKEN, replace(REFUSED, cause=Cause.AUTH)])
+    ]
+    assert waits == [30, 5, 5, 30, 30]
