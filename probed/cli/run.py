@@ -1,5 +1,6 @@
 """`probed run`: the daemon."""
 
+import logging
 import signal
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,9 @@ import click
 
 from probed.cli.errors import Problem
 from probed.cli.options import config_option, load_config
+from probed.config import Settings, default_state_dir, find_config
+
+log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -23,7 +27,6 @@ def run(config: Path | None, verbose: bool) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     import asyncio
 
-    from probed.config import find_config
     from probed.config.loader import load
     from probed.daemon.run import serve
     from probed.store import StoreError
@@ -32,7 +35,25 @@ def run(config: Path | None, verbose: bool) -> None:
 
     setup_logging(verbose)
     path = find_config(config)
+    settings = load_config(path) if path else _discovered()
     try:
-        asyncio.run(serve(load_config(path), partial(load, path) if path else None))
+        asyncio.run(serve(settings, partial(load, path) if path else None))
     except (StoreError, ListenError) as error:
         raise Problem(str(error)) from None
+
+
+def _discovered() -> Settings:
+    from probed.setup import starter
+    from probed.setup.discover import discover
+
+    discovery = discover()
+    for line in starter.report(discovery):
+        log.info("%s", line)
+    if not discovery.found:
+        raise Problem(f"there is no config, and probed {starter.NOTHING_FOUND}")
+    log.warning(
+        "there is no config, so probed watches what it found in dry run and restarts nothing; "
+        "`probed init` writes one"
+    )
+    targets = starter.targets(discovery.found)
+    return Settings(targets=targets, state_dir=default_state_dir(), dry_run=True)

@@ -1,0 +1,119 @@
+"""Which ports may be contacted. No I/O.
+
+A stray HTTP request can upset a database, or the sockets between a server's own workers, so a
+port must first look like a model server's by its process, its unit or its number.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from probed.setup.processes import Port
+
+USUAL_PORTS = frozenset({1234, 3000, 5000, 5001, 8000, 8080, 11434, 30000})
+
+_PROGRAMS = re.compile(
+    r"(?i)llama[-_]?(server|swap|file|cpp)|.*\.llamafile|ollama|vllm|sglang|text-generation"
+    r"|lm-?studio|llmster|koboldcpp|local-?ai|aphrodite|tabbyapi"
+)
+_UNITS = re.compile(r"(?i)llama|llm|sglang|\btgi\b|text-generation|lm-?studio|kobold|local-?ai")
+# Each starts a server for every model, on a port that comes and goes with the model.
+_LAUNCHERS = re.compile(r"(?i)ollama|llama-swap|llama-server|lm-?studio|llmster")
+# These take their port from the command line only, and their workers listen on many more.
+_WITH_WORKERS = re.compile(r"(?i)vllm|sglang|aphrodite")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    port: Port
+    likely: bool  # more than its number speaks for it
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    where: str
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    candidates: tuple[Candidate, ...]
+    left_out: tuple[LeftOut, ...]
+    unlike: tuple[int, ...]  # ports that look like no model server's
+
+
+def choose(ports: Iterable[Port], only: Collection[int] = ()) -> Choice:
+    """`only` names the ports to look at, whatever they look like."""
+    ports = _one_per_server(ports)
+    if only:
+        silent = sorted(set(only) - {port.number for port in ports})
+        return Choice(
+            tuple(Candidate(port, likely=True) for port in ports if port.number in only),
+            tuple(LeftOut(f"port {number}", "nothing listens there") for number in silent),
+            (),
+        )
+
+    candidates, left_out, unlike = [], [], []
+    owned = Counter(_owner(port) for port in ports if not _launcher(port))
+    for port in ports:
+        likely = _looks_like_a_server(port)
+        if likely and (launcher := _launcher(port)):
+            left_out.append(
+                LeftOut(port.url, f"{launcher} runs it for one model, and answers for it")
+            )
+        elif port.number in USUAL_PORTS or (likely and _is_the_api(port, owned[_owner(port)])):
+            candidates.append(Candidate(port, likely))
+        elif likely:
+            why = f"it may be internal to its server; if it is the API, pass --port {port.number}"
+            left_out.append(LeftOut(port.url, why))
+        else:
+            unlike.append(port.number)
+    return Choice(tuple(candidates), tuple(left_out), tuple(dict.fromkeys(unlike)))
+
+
+def _one_per_server(ports: Iterable[Port]) -> list[Port]:
+    """A server may listen on several addresses. IPv4 loopback is the plainest."""
+    best: dict[tuple[int, str], Port] = {}
+    for port in sorted(
+        ports, key=lambda p: (p.number, "//127." not in p.url, "[::1]" not in p.url)
+    ):
+        best.setdefault((port.number, port.listener.cgroup), port)
+    return list(best.values())
+
+
+def _looks_like_a_server(port: Port) -> bool:
+    listener = port.listener
+    by_unit = listener.restartable and _UNITS.search(listener.unit or "")
+    return bool(by_unit) or _runs(port, _PROGRAMS)
+
+
+def _is_the_api(port: Port, ports_of_owner: int) -> bool:
+    if named := {process.port for process in port.processes} - {None}:
+        return port.number in named
+    return ports_of_owner == 1 and not _runs(port, _WITH_WORKERS)
+
+
+def _owner(port: Port) -> object:
+    return port.listener.cgroup if port.listener.restartable else port.processes
+
+
+def _launcher(port: Port) -> str | None:
+    for process in port.processes:
+        parent = process.parent.partition(" ")[0].rpartition("/")[2]
+        forked = process.parent == process.line
+        if process.port == port.number and not forked and (found := _LAUNCHERS.match(parent)):
+            return found[0]
+    return None
+
+
+def _runs(port: Port, programs: re.Pattern[str]) -> bool:
+    return any(programs.match(name) for each in port.processes for name in _names(each.line))
+
+
+def _names(line: str) -> list[str]:
+    """The program's name and, for an interpreter, its script's or module's."""
+    words = [word.rpartition("/")[2] for word in line.split() if not word.startswith("-")]
+    return (
+        words[:2] if words and words[0].startswith(("python", "node", "ape", ".ape")) else words[:1]
+    )

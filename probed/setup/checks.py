@@ -1,0 +1,146 @@
+"""What `probed doctor` concludes from each thing that it has seen. No I/O."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from probed.config import Target
+from probed.model import Cause, Phase, UnitStatus
+from probed.probe.once import Checked
+from probed.systemd.errors import systemctl
+from probed.systemd.names import PLACEHOLDER
+from probed.systemd.ports import Listener
+from probed.text import duration, quote
+
+GRACE_MARGIN = 2  # a cold disk cache easily doubles a load
+
+_SERVER_FIXES = {
+    Cause.REFUSED: "start the server, or correct `url`",
+    Cause.DNS: "correct the host in `url`",
+    Cause.TLS: "correct the scheme in `url`, or name the certificate's authority in `ca_file`",
+    Cause.NOT_A_MODEL_SERVER: "correct `url`; `probed init --dry-run` shows the servers here",
+    Cause.NOT_FOUND: "correct `url`, or `server` if it is set",
+    Cause.BAD_REQUEST: "check `model`, `extra_body` and `max_tokens`",
+    Cause.GRAMMAR: "check `extra_body` and `json_probe`",
+}
+
+
+class Grade(IntEnum):
+    """Also the exit code."""
+
+    OK = 0
+    WARN = 1
+    FAIL = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    name: str
+    grade: Grade
+    detail: str
+    fix: str = ""
+
+
+def answers(target: Target, checked: Sequence[Checked]) -> Iterator[Link]:
+    """The server, the key and the models. A broken link hides those after it."""
+    first = checked[0]
+    cause = first.result.cause if first.result else None
+    key = target.api_key_file or (target.api_key_env and f"${target.api_key_env}")
+    about_model = cause is Cause.NOT_FOUND and target.model != "auto" and first.server
+    if cause is Cause.AUTH:
+        fix = f"put the server's key in {key}" if key else "set `api_key_file` or `api_key_env`"
+        yield Link("key", Grade.FAIL, first.detail, fix)
+    elif cause and not (first.model or about_model):
+        yield _trouble("server", cause, first.detail, first.busy)
+    else:
+        yield Link("server", Grade.OK, f"{first.server} at {target.url}")
+        if key:
+            yield Link("key", Grade.OK, f"from {key}, and not refused")
+        yield from map(_model, checked)
+
+
+def _model(checked: Checked) -> Link:
+    name, result = quote(checked.model), checked.result
+    if result is None:  # asleep, which is no fault
+        return Link(
+            "model", Grade.OK, f"{name}: {checked.detail}" if checked.model else checked.detail
+        )
+    if result.cause is Cause.NOT_FOUND:
+        fix = "set `model` to one that the server has, or to auto"
+        return Link("model", Grade.FAIL, checked.detail, fix)
+    if result.cause:
+        return _trouble("model", result.cause, f"{name}: {checked.detail}", checked.busy)
+    if result.warnings:
+        return Link(
+            "model", Grade.WARN, f"{name}: {'; '.join(result.warnings.values())}", result.advice
+        )
+    said = quote(result.text or result.reasoning) if result.text or result.reasoning else "well"
+    return Link("model", Grade.OK, f"{name} answers {said} in {duration(result.total_s)}")
+
+
+def _trouble(name: str, cause: Cause, detail: str, busy: bool) -> Link:
+    if busy or cause in {Cause.LOADING, Cause.OVERLOADED}:
+        return Link(name, Grade.WARN, detail, "run this again when the server is ready and idle")
+    fix = _SERVER_FIXES.get(cause, "see the server's log; this is a fault that probed restarts for")
+    return Link(name, Grade.FAIL, f"{cause}: {detail}", fix)
+
+
+def unit_state(target: Target, unit: str, status: UnitStatus, in_use: bool) -> Link:
+    """`in_use`: it should be running, unlike the other units of a map."""
+    if status.phase in {Phase.MISSING, Phase.UNKNOWN}:
+        detail, _, fix = status.detail.partition("; ")
+        return Link("unit", Grade.FAIL, detail, fix)
+    command = systemctl(target.scope)
+    if status.phase is Phase.CRASHED:
+        return Link("unit", Grade.FAIL, f"{unit} has crashed", f"see `{command} status {unit}`")
+    if status.phase is Phase.RUNNING or status.on_demand or not in_use:
+        return Link("unit", Grade.OK, f"{unit} is {status.phase}")
+    detail = f"{unit} is {status.phase}, and probed leaves it so"
+    return Link("unit", Grade.WARN, detail, f"`{command} start {unit}` if it should run")
+
+
+def no_unit(target: Target, listener: Listener | None) -> Link:
+    fix = "set `unit` or `restart_command`"
+    if target.unit == "auto":
+        why = listener.not_restartable if listener else "nothing here listens on its port"
+        return Link("unit", Grade.FAIL, f"`unit: auto` finds none: {why}", fix)
+    if listener and listener.restartable:
+        fix = f"set {_setting(target, listener)}"
+    return Link("unit", Grade.WARN, "none is set, so probed only watches", fix)
+
+
+def port_owner(target: Target, unit: str, listener: Listener) -> Link:
+    """`unit` is a real name."""
+    if (listener.unit, listener.scope) == (unit, target.scope):
+        if listener.not_restartable:
+            fix = "name the model server's own unit, or use `restart_command`"
+            return Link("port", Grade.WARN, listener.not_restartable, fix)
+        return Link("port", Grade.OK, f"{unit} owns port {listener.port}")
+    # With a unit for each model, a proxy in front of them may rightly hold the port.
+    if listener.restartable and isinstance(target.unit, str) and PLACEHOLDER not in target.unit:
+        detail = f"wrong unit: port {listener.port} belongs to {listener.unit}, not to {unit}"
+        return Link("port", Grade.FAIL, detail, f"set {_setting(target, listener)}")
+    why = listener.not_restartable or f"{listener.unit} holds it"
+    detail = f"cannot tell whether {unit} is behind port {listener.port}: {why}"
+    return Link(
+        "port", Grade.WARN, detail, f"make sure that restarting {unit} restarts this server"
+    )
+
+
+def _setting(target: Target, listener: Listener) -> str:
+    scope = f" and `scope: {listener.scope}`" if listener.scope != target.scope else ""
+    return f"`unit: {listener.unit}`{scope}"
+
+
+def grace(target: Target, loads_s: Sequence[float]) -> Link:
+    """`loads_s`: how long starts and recoveries have been seen to take."""
+    given = duration(target.grace)
+    if not loads_s:
+        return Link("grace", Grade.OK, f"{given}; no load has been timed yet")
+    slowest = max(loads_s)
+    detail = f"{given}; the slowest start or recovery took {duration(slowest)}"
+    if target.grace >= slowest * GRACE_MARGIN:
+        return Link("grace", Grade.OK, detail)
+    minutes = int(slowest * GRACE_MARGIN // 60) + 1
+    fix = f"set `grace: {minutes}m`, or a load may be taken for a fault"
+    return Link("grace", Grade.FAIL if slowest > target.grace else Grade.WARN, detail, fix)

@@ -1,0 +1,120 @@
+"""Which config to install, and what it will mean to the service."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from probed.config import Settings
+from probed.config.loader import load
+from probed.setup import SetupError, named, starter
+from probed.setup.discover import discover
+from probed.setup.layout import Layout, operators_config
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """What the last install knew."""
+
+    digest: str = ""  # of the config, if install wrote it
+    source: str = ""  # the file that it was a copy of
+    owners: Mapping[str, str] = field(default_factory=dict)  # by URL, for `unit: auto`
+
+    @classmethod
+    def read(cls, path: Path) -> "Receipt":
+        try:
+            return cls(**json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return cls()
+
+    def encode(self) -> bytes:
+        return json.dumps(asdict(self), indent=2, sort_keys=True).encode() + b"\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Chosen:
+    settings: Settings
+    content: bytes | None = field(default=None, repr=False)  # None: the one in place stays
+    source: Path | None = None  # None: discovered just now
+    notes: tuple[str, ...] = ()
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> Chosen:
+    """Raises SetupError or ConfigError."""
+    source = given or (operators_config() if layout.scope == "system" else None)
+    source = source.absolute() if source else None
+    in_place = _read(layout.config) if os.path.lexists(layout.config) else None
+    if source is None and in_place is None:
+        discovery = discover()
+        if not discovery.found:
+            raise SetupError("\n".join([starter.NOTHING_FOUND, *starter.report(discovery)]))
+        content = starter.config_text(discovery.found).encode()
+        return Chosen(_load_copy(content, layout), content, notes=tuple(starter.report(discovery)))
+
+    if source is None or (content := _read(source)) == in_place:
+        return Chosen(load_as_service(layout.config, layout))
+    # Another admin's old file must not displace what is installed, unless it is asked for.
+    follows = given is not None or receipt.source in {"", str(source)}
+    if in_place is None or (digest(in_place) == receipt.digest and follows):
+        load(source)  # so that a mistake is reported under the file's own name
+        return Chosen(_load_copy(content, layout), content, source)
+    if given:
+        raise SetupError(
+            f"{layout.config} exists, and is not as install left it; edit that, "
+            f"or move it away to install {source}"
+        )
+    note = f"Kept {layout.config}, which differs from {source}. The service reads only the first."
+    return Chosen(load_as_service(layout.config, layout), notes=(note,))
+
+
+def load_as_service(path: Path, layout: Layout) -> Settings:
+    """The system service has its own state folder, and that is also its `~`."""
+    if layout.scope == "user":
+        return load(path)
+    with _environment(STATE_DIRECTORY=str(layout.state_dir), HOME=str(layout.state_dir)):
+        return load(path)
+
+
+def _load_copy(content: bytes, layout: Layout) -> Settings:
+    """Refuses a path that would mean something else once the file has moved."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "config.yaml")
+        copy.write_bytes(content)
+        with _environment(STATE_DIRECTORY=str(layout.state_dir), HOME=folder):
+            settings = load(copy) if layout.scope == "system" else None
+        settings = settings or load(copy)
+    paths = [settings.state_dir, *named.secret_files(settings), *named.plain_files(settings)]
+    if relative := [str(p.relative_to(folder)) for p in paths if p.is_relative_to(folder)]:
+        raise SetupError(
+            f"the config is copied to {layout.config}, where a relative path or ~ would lead "
+            f"elsewhere; write the full path of {', '.join(relative)}"
+        )
+    return settings
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise SetupError(f"{path} is not a plain file")
+        return path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -1,0 +1,135 @@
+"""Look at each link between a config and a restart. Restarts nothing and loads no model."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
+
+from probed.config import Scope, Settings, Target
+from probed.model import Cause, Json, Phase, State
+from probed.notify import check_receiver
+from probed.probe.once import check_once
+from probed.setup import checks, named
+from probed.setup.checks import Grade, Link
+from probed.setup.doctor_units import Recovery, as_root
+from probed.setup.layout import with_sudo
+from probed.setup.service import Service, address, ask_status
+from probed.systemd import ports
+from probed.systemd.manager import Manager
+from probed.transport import Transport
+
+TARGETS_AT_ONCE = 8
+
+Section = tuple[str, list[Link]]
+
+
+class Doctor:
+    """`service` is the one that runs this config, if any does."""
+
+    def __init__(self, settings: Settings, service: Service | None) -> None:
+        self._settings, self._service = settings, service
+        self._managers: dict[Scope, Manager] = {s: Manager(s) for s in ("system", "user")}
+        self._recovery = Recovery(settings, service, self._managers)
+        self._slots = asyncio.Semaphore(TARGETS_AT_ONCE)
+        self._status: Json | None = None
+
+    async def examine(self, *, send: bool) -> AsyncIterator[Section]:
+        self._use_the_services_secrets()
+        if self._service and self._service.state == "active":
+            self._status = await ask_status(self._settings)
+        yield "probed", list(self._daemon())
+        try:
+            async with Transport() as transport:
+                targets = self._settings.targets.values()
+                tasks = [asyncio.create_task(self._target(each, transport)) for each in targets]
+                for target, task in zip(targets, tasks, strict=True):
+                    yield target.name, await task
+        finally:
+            for manager in self._managers.values():
+                manager.close()
+        if self._settings.notify:
+            yield "alerts", [link async for link in self._receivers(send)]
+
+    def _use_the_services_secrets(self) -> None:
+        """A key that only this shell has would hide the very fault."""
+        if self._service and self._service.variables is not None:
+            for name in named.secret_variables(self._settings):
+                os.environ.pop(name, None)
+                if name in self._service.variables:
+                    os.environ[name] = self._service.variables[name]
+
+    def _daemon(self) -> Iterator[Link]:
+        service, status = self._service, self._status
+        if self._settings.dry_run:
+            yield Link("config", Grade.WARN, "dry_run is on, so nothing is restarted", "remove it")
+        if service is None:
+            detail = "no probed.service runs this config"
+            yield Link("service", Grade.WARN, detail, f"run `{with_sudo('install')}`")
+            return
+        layout = service.layout
+        again = f"run `{layout.command('install')}`"
+        if service.state != "active":
+            log = f"journalctl --{'user-' if layout.scope == 'user' else ''}unit probed"
+            detail = f"probed.service is {service.state}"
+            yield Link("service", Grade.FAIL, detail, f"see `{log}`, then {again}")
+        elif status is None:
+            detail = f"probed.service does not answer at {address(self._settings)}"
+            yield Link("service", Grade.FAIL, detail, again)
+        elif status["targets"].keys() != self._settings.targets.keys():
+            yield Link("service", Grade.FAIL, "it runs with other targets than the config's", again)
+        elif not service.enabled:
+            yield Link("service", Grade.WARN, "it runs, but will not start at boot", again)
+        else:
+            yield Link("service", Grade.OK, f"running, at {address(self._settings)}")
+        for problem in status["problems"] if status else ():
+            yield Link("service", Grade.FAIL, problem)
+
+    async def _target(self, target: Target, transport: Transport) -> list[Link]:
+        async with self._slots:
+            listener = await asyncio.to_thread(ports.owner, target.url)
+            seen = (self._status or {}).get("targets", {}).get(target.name, {})
+            model = seen.get("model") if target.model == "auto" else target.model
+            if await self._would_start(listener):
+                links = [Link("server", Grade.OK, "not asked, as a connection would start it")]
+            else:
+                checked = await check_once(target, transport)
+                model = checked[0].model or model
+                links = [self._as_service(link, seen) for link in checks.answers(target, checked)]
+            return links + [link async for link in self._recovery.links(target, model, listener)]
+
+    async def _would_start(self, listener: ports.Listener | None) -> bool:
+        if not (listener and listener.unit and listener.cgroup.endswith(".socket")):
+            return False
+        status = await self._managers[listener.scope].status(listener.unit)
+        return listener.unit.endswith(".socket") or status.phase is not Phase.RUNNING
+
+    def _as_service(self, link: Link, seen: Json) -> Link:
+        """This shell and the service may not have the same key."""
+        if link.name != "key" or self._service is None:
+            return link
+        layout = self._service.layout
+        again = f"run `{layout.command('install')}`"
+        refused = seen.get("state") == State.MISCONFIGURED and seen.get("cause") == Cause.AUTH
+        if link.grade is Grade.OK and refused:
+            detail = f"it works here, but not for the service: {seen['reason']}"
+            return Link("key", Grade.FAIL, detail, again)
+        if link.grade is Grade.OK:
+            return link
+        if link.detail.startswith("no API key") and os.geteuid() and seen and not refused:
+            return Link("key", Grade.WARN, "only the service can read it", as_root())
+        where = f", in {layout.env}" if "$" in link.fix else ""
+        return replace(link, fix=f"{link.fix}{where}; then {again}")
+
+    async def _receivers(self, send: bool) -> AsyncIterator[Link]:
+        hidden = self._service is not None and self._service.variables is None
+        for index, receiver in enumerate(self._settings.notify):
+            name, what = receiver.type, f"notify[{index}]"
+            problem = await check_receiver(receiver, send=send)
+            if problem is None:
+                done = "took a test alert" if send else "is set up; --send-test tries an alert"
+                yield Link(name, Grade.OK, f"{what} {done}")
+            elif hidden and (receiver.url_env or receiver.token_env):
+                yield Link(name, Grade.WARN, f"{what}: {problem}", as_root())
+            else:
+                fix = "check its URL and token, and that the receiver runs"
+                yield Link(name, Grade.FAIL, f"{what}: {problem}", fix)

@@ -1,0 +1,150 @@
+"""The links from a target to its restart: the unit, its port, the permission, and grace."""
+
+import asyncio
+import os
+import pwd
+import shutil
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from probed.config import Scope, Settings, Target
+from probed.model import Outcome, Phase
+from probed.setup import checks, named, polkit
+from probed.setup.checks import Grade, Link
+from probed.setup.facts import SOME_MODEL
+from probed.setup.layout import SERVICE_USER, with_sudo
+from probed.setup.service import Service, show
+from probed.setup.steps import capture
+from probed.setup.verify import NO_POLKIT
+from probed.store import StoreError, read_incidents
+from probed.systemd.manager import Manager
+from probed.systemd.names import PLACEHOLDER, resolve_unit
+from probed.systemd.ports import Listener
+from probed.text import quote
+
+START_MIN_S = 1.0  # a unit that starts faster does not wait for its model, so it times nothing
+
+_BEGAN, _READY = "InactiveExitTimestampMonotonic", "ActiveEnterTimestampMonotonic"
+
+
+def as_root() -> str:
+    return f"run `{with_sudo('doctor')}`"
+
+
+class Recovery:
+    def __init__(
+        self, settings: Settings, service: Service | None, managers: Mapping[Scope, Manager]
+    ) -> None:
+        self._state_dir, self._managers = settings.state_dir, managers
+        self._me = _name(os.geteuid())
+        if service:
+            self._user = service.user or self._me
+        else:  # as `install` would have it; without that user, `probed run` in this shell
+            self._user = SERVICE_USER if _exists(SERVICE_USER) else self._me
+        self._installed = service is not None
+
+    async def links(
+        self, target: Target, model: str | None, listener: Listener | None
+    ) -> AsyncIterator[Link]:
+        loads_s = await asyncio.to_thread(_recoveries_s, self._state_dir, target.name)
+        if target.unit == "auto" and listener and listener.restartable:
+            target = replace(target, unit=listener.unit, scope=listener.scope)
+        if target.restart_command:
+            yield _command(target)
+        elif target.unit is None or target.unit == "auto":
+            yield checks.no_unit(target, listener)
+            return
+        elif target.scope == "user" and self._installed and self._user != self._me:
+            yield self._foreign_user_unit()
+        else:
+            current = resolve_unit(target.unit, model)
+            if model and not current:
+                detail = f"`unit` names none for {quote(model)}"
+                yield Link("unit", Grade.FAIL, detail, 'add the model, or "*", to the map')
+            for unit in _to_check(target, current):
+                links, start_s = await self._unit(target, unit, listener, unit == current)
+                loads_s += [start_s] if start_s >= START_MIN_S else []
+                for link in links:
+                    yield link
+        yield checks.grace(target, loads_s)
+
+    async def _unit(
+        self, target: Target, unit: str, listener: Listener | None, in_use: bool
+    ) -> tuple[list[Link], float]:
+        """Also how long its last start took."""
+        status = await self._managers[target.scope].status(unit, fresh=True)
+        links = [checks.unit_state(target, unit, status, in_use)]
+        found = dict(await asyncio.to_thread(show, target.scope, unit, "Id", _BEGAN, _READY))
+        real = found.get("Id", unit)
+        if listener and in_use:
+            links.append(checks.port_owner(target, real, listener))
+        if target.scope == "system" and status.phase not in {Phase.MISSING, Phase.UNKNOWN}:
+            untroubled = status.phase is Phase.RUNNING and not status.auto_restarts
+            links.append(await asyncio.to_thread(self._permission, real, untroubled))
+        links = [replace(each, detail=each.detail.replace(SOME_MODEL, "*")) for each in links]
+        return links, (int(found.get(_READY, 0)) - int(found.get(_BEGAN, 0))) / 1e6
+
+    def _permission(self, unit: str, untroubled: bool) -> Link:
+        user, again = self._user, f"run `{with_sudo('install')}`"
+        if not _exists(user):
+            return Link("permission", Grade.FAIL, f"there is no user {user}", again)
+        if os.geteuid() == 0 or user == "root":
+            allowed = polkit.allows(user, unit)
+        elif user == self._me and untroubled:
+            # polkit takes no questions from others, so try the verb that has nothing to do here.
+            allowed = not capture(("systemctl", "--no-ask-password", "reset-failed", "--", unit))[0]
+        else:
+            detail = f"only root can ask polkit whether {user} may restart {unit}"
+            return Link("permission", Grade.WARN, detail, as_root())
+        if allowed:
+            return Link("permission", Grade.OK, f"{user} may restart {unit}")
+        if allowed is None:
+            return Link("permission", Grade.FAIL, "polkit does not answer", NO_POLKIT)
+        return Link("permission", Grade.FAIL, f"no polkit rule lets {user} restart {unit}", again)
+
+    def _foreign_user_unit(self) -> Link:
+        if self._user == SERVICE_USER:
+            detail = f"the service runs as {SERVICE_USER}, who cannot reach a user's units"
+            return Link("unit", Grade.FAIL, detail, f"run `{with_sudo('install')}`")
+        detail = f"only {self._user} can see their own units"
+        return Link("unit", Grade.WARN, detail, f"run `probed doctor` as {self._user}")
+
+
+def _to_check(target: Target, current: str | None) -> list[str]:
+    """Every unit that is named. With no model to go by, a template gets a made-up instance."""
+    names = [unit for unit in named.units(target) if not (current and PLACEHOLDER in unit)]
+    names = [unit.replace(PLACEHOLDER, SOME_MODEL) for unit in names]
+    return list(dict.fromkeys([current, *names] if current else names))
+
+
+def _command(target: Target) -> Link:
+    for command in filter(None, (target.restart_command, target.status_command)):
+        if not shutil.which(command[0]):
+            fix = "install it, or give its full path"
+            return Link("command", Grade.FAIL, f"cannot find the program {quote(command[0])}", fix)
+    return Link("command", Grade.OK, f"{quote(target.restart_command[0])} exists; it was not run")
+
+
+def _recoveries_s(state_dir: Path, target: str) -> list[float]:
+    try:
+        incidents = read_incidents(state_dir, target)
+    except StoreError:
+        return []
+    return [
+        each.recover_s for each in incidents if each.outcome is Outcome.CURED and each.recover_s
+    ]
+
+
+def _name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _exists(user: str) -> bool:
+    try:
+        return bool(pwd.getpwnam(user))
+    except KeyError:
+        return False

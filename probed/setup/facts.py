@@ -1,0 +1,183 @@
+"""All that a plan depends on, read from the machine. Changes nothing."""
+
+import asyncio
+import grp
+import os
+import pwd
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from probed.config import Settings
+from probed.setup import SetupError, named, sandbox
+from probed.setup.chosen import Chosen, Receipt, choose_config
+from probed.setup.layout import SERVICE_USER, Layout, operator, shipped
+from probed.setup.program import Program
+from probed.systemd import ports
+from probed.systemd.manager import Manager
+from probed.systemd.names import PLACEHOLDER
+
+SOME_MODEL = "probedexample"  # stands in for any instance of a template
+
+_SHIPPED = ("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules")
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    name: str = SERVICE_USER
+    group: str = SERVICE_USER
+    uid: int | None = None  # set for a person, whose own units the service is to restart
+
+
+@dataclass(frozen=True, slots=True)
+class Restartable:
+    system: frozenset[str] = frozenset()  # real names, and templates
+    user_ids: frozenset[int] = frozenset()  # whose user units are named
+    owners: Mapping[str, str] = field(default_factory=dict)  # by URL, for `unit: auto`
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Facts:
+    layout: Layout
+    config: Chosen
+    program: Program
+    shipped: Mapping[str, str]
+    units: Restartable = field(default_factory=Restartable)
+    account: Account = field(default_factory=Account)
+    receipt: Receipt = field(default_factory=Receipt)
+    files: Mapping[Path, bytes] = field(default_factory=dict, repr=False)  # as they are now
+    closed: frozenset[Path] = frozenset()  # that the account may not read
+    missing: frozenset[Path] = frozenset()
+    state_dir_taken: bool = False  # it has files, and is somebody else's
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets in this shell
+    groups: frozenset[str] = frozenset()
+    nvidia: bool = False
+    lingers: bool = True
+
+
+def gather(layout: Layout, given: Path | None) -> Facts:
+    """Raises SetupError or ConfigError."""
+    receipt = Receipt.read(layout.receipt)
+    config = choose_config(layout, given, receipt)
+    settings, program = config.settings, Program.this()
+    units = restartable(settings, receipt.owners)
+    account = _account(units.user_ids if layout.scope == "system" else {os.geteuid()})
+    needed = [*named.secret_files(settings), *named.plain_files(settings), *program.paths]
+    needed += [layout.config, layout.config.parent]
+    variables = named.secret_variables(settings)
+    return Facts(
+        layout=layout,
+        config=config,
+        program=program,
+        shipped={name: shipped(name) for name in _SHIPPED},
+        units=units,
+        account=account,
+        receipt=receipt,
+        files=read_files(layout),
+        closed=frozenset(path for path in needed if sandbox.is_closed(path, account.name)),
+        missing=frozenset(path for path in needed if not os.path.lexists(path)),
+        state_dir_taken=_is_taken(settings.state_dir, account.name),
+        variables={name: os.environ[name] for name in variables if os.environ.get(name)},
+        groups=frozenset(filter(_is_group, ("systemd-journal", "docker", "video"))),
+        nvidia=shutil.which("nvidia-smi") is not None,
+        lingers=Path("/var/lib/systemd/linger", account.name).exists(),
+    )
+
+
+def read_files(layout: Layout) -> dict[Path, bytes]:
+    """Those of an installation that exist and can be read."""
+    files = {}
+    for path in (
+        *(layout.config, layout.env, layout.receipt),
+        *(layout.unit, layout.drop_in, layout.sysusers, layout.rule),
+    ):
+        with suppress(OSError):
+            files[path] = path.read_bytes()
+    return files
+
+
+def has_service_user(layout: Layout) -> bool:
+    """A person who happens to be called probed has another home."""
+    try:
+        return Path(pwd.getpwnam(SERVICE_USER).pw_dir) == layout.state_dir
+    except KeyError:
+        return False
+
+
+def restartable(settings: Settings, remembered: Mapping[str, str]) -> Restartable:
+    """`remembered` answers for an `auto` whose server is down just now."""
+    system, user_ids, owners, notes = set(), set(), {}, []
+    for target in settings.targets.values():
+        if target.unit != "auto" and target.scope == "system":
+            system.update(named.units(target))
+            continue
+        listener = ports.owner(target.url) if target.unit else None
+        if target.unit != "auto":
+            person = operator()
+            if listener and listener.scope == "user":
+                user_ids.add(listener.uid)
+            elif target.unit and person:
+                user_ids.add(person.pw_uid)
+        elif listener is None and target.url in remembered:
+            owners[target.url] = remembered[target.url]
+        elif listener is None or listener.unit is None or listener.not_restartable:
+            why = listener.not_restartable if listener else "nothing here listens on its port"
+            notes.append(
+                f"{target.name} cannot be restarted, as `unit: auto` finds none: {why}. "
+                "Name its unit or start it, then install again."
+            )
+        elif listener.scope == "user":
+            user_ids.add(listener.uid)
+        else:
+            owners[target.url] = listener.unit
+    real = asyncio.run(_real_names(system | set(owners.values())))
+    return Restartable(frozenset(real), frozenset(user_ids), owners, tuple(notes))
+
+
+async def _real_names(units: Iterable[str]) -> list[str]:
+    """polkit is asked about the real name, not an alias."""
+    manager = Manager("system")
+
+    async def real(unit: str) -> str:
+        example = unit.replace(PLACEHOLDER, SOME_MODEL)
+        name = str((await manager.describe(example)).get("Id", example))
+        return unit if name == example else name.replace(SOME_MODEL, PLACEHOLDER)
+
+    try:
+        return [await real(unit) for unit in units]
+    finally:
+        manager.close()
+
+
+def _account(user_ids: Iterable[int]) -> Account:
+    """A user's bus lets nobody else in, so a service that restarts user units runs as that user."""
+    try:
+        people = [pwd.getpwuid(uid) for uid in sorted(user_ids)]
+        accounts = [Account(p.pw_name, grp.getgrgid(p.pw_gid).gr_name, p.pw_uid) for p in people]
+    except KeyError as error:
+        raise SetupError(f"cannot find the user that the service must run as: {error}") from None
+    if len(accounts) > 1:
+        raise SetupError(
+            f"the config names user units of {' and '.join(a.name for a in accounts)}, and one "
+            "service can reach only one user's; have each run `probed install --user`"
+        )
+    return accounts[0] if accounts else Account()
+
+
+def _is_taken(folder: Path, user: str) -> bool:
+    try:
+        return any(folder.iterdir()) and folder.owner() != user
+    except FileNotFoundError:
+        return False
+    except (OSError, KeyError):
+        return os.geteuid() == 0  # others only preview, and cannot look inside
+
+
+def _is_group(name: str) -> bool:
+    try:
+        return bool(grp.getgrnam(name))
+    except KeyError:
+        return False

@@ -1,0 +1,168 @@
+"""What a config needs beyond the hardened unit, as settings for a drop-in. No I/O."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from probed.setup import SetupError, named
+from probed.setup.facts import Facts
+from probed.setup.sandbox import TEMPORARY, is_hidden
+from probed.setup.unitfile import whole, word
+
+FIRST_UNPRIVILEGED_PORT = 1024
+
+_MOUNTS = ("BindPaths=", "BindReadOnlyPaths=")
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    why: str
+    service: tuple[str, ...] = ()  # with neither, it is only advice
+    unit: tuple[str, ...] = ()
+
+
+def needs(facts: Facts) -> list[Need]:
+    """Raises SetupError for what no drop-in can give."""
+    if facts.layout.scope == "user":
+        return list(_python_path(facts))
+    each = (_code, _python_path, _person, _secrets, _files, _state, _commands, _evidence, _port)
+    return [need for find in each for need in find(facts)]
+
+
+def drop_in(needs: list[Need]) -> str:
+    """Empty where nothing is needed."""
+    unit = "".join(f"{line}\n" for need in needs for line in need.unit)
+    blocks = [[f"# {need.why}", *need.service] for need in needs if need.service]
+    if any(line.startswith(_MOUNTS) for block in blocks for line in block):
+        blocks.append(["# Homes stay empty, but for what is mounted above.", "ProtectHome=tmpfs"])
+    service = "\n".join("".join(f"{line}\n" for line in block) for block in blocks)
+    return (f"[Unit]\n{unit}\n" if unit else "") + (f"[Service]\n{service}" if service else "")
+
+
+def _code(facts: Facts) -> Iterator[Need]:
+    paths = facts.program.paths
+    if closed := [str(path) for path in paths if path in facts.closed]:
+        raise SetupError(
+            f"the user {facts.account.name} may not read {', '.join(closed)}, so the service could "
+            "not start. Open it and the folders above it with `chmod -R a+rX`, or install probed "
+            "for everyone: `sudo sh -c 'umask 022; /usr/bin/python3 -m venv /opt/probed && "
+            "/opt/probed/bin/pip install SOURCE'`, then `sudo /opt/probed/bin/probed install`"
+        )
+    if hidden := list(filter(is_hidden, paths)):
+        yield Need(
+            "probed or its Python lies where the unit cannot look, so those folders are mounted "
+            "read-only. Whoever can write to them can run code as the service.",
+            tuple(f"BindReadOnlyPaths={word(path)}" for path in hidden),
+        )
+    for path in paths:
+        if ".cache" in path.parts or any(map(path.is_relative_to, TEMPORARY)):
+            yield Need(f"{whole(path)} may get cleaned away, and the service needs it to start.")
+
+
+def _python_path(facts: Facts) -> Iterator[Need]:
+    if entries := ":".join(map(str, facts.program.python_path)):
+        why = "probed is found through this shell's environment, so the service gets a PYTHONPATH."
+        yield Need(why, (f"Environment={word(f'PYTHONPATH={entries}')}",))
+
+
+def _person(facts: Facts) -> Iterator[Need]:
+    account = facts.account
+    if account.uid is not None:
+        manager = f"user@{account.uid}.service"
+        yield Need(
+            f"Only {whole(account.name)} can reach their own units, so the service runs as them.",
+            (
+                *(f"User={whole(account.name)}", f"Group={whole(account.group)}"),
+                # The whole folder, since each user's is mounted anew when their manager starts.
+                "BindReadOnlyPaths=/run/user",
+                "RemoveIPC=no",  # or stopping probed would take their servers' shared memory
+            ),
+            (f"Wants={manager}", f"After={manager}"),
+        )
+
+
+def _secrets(facts: Facts) -> Iterator[Need]:
+    """probed looks for a credential of the file's name when it cannot read the file."""
+    files = named.secret_files(facts.config.settings)
+    passed = [p for p in files if is_hidden(p) or p in facts.closed or p in facts.missing]
+    for path in passed:
+        if [other.name for other in passed].count(path.name) > 1:
+            raise SetupError(f"two secret files are called {path.name}; rename one of them")
+        if not re.fullmatch(r"[\w.@+-]+", path.name, re.ASCII):
+            raise SetupError(
+                f"systemd cannot pass {path} on; use only A-Z a-z 0-9 . _ - in its name"
+            )
+        yield Need(
+            f"systemd passes {whole(path)} to the service. After changing it, restart probed.",
+            # Without the empty fallback, one missing file would keep the whole watchdog down.
+            (f"LoadCredential={path.name}:{whole(path)}", rf"SetCredential={path.name}:\n"),
+        )
+
+
+def _files(facts: Facts) -> Iterator[Need]:
+    for path in named.plain_files(facts.config.settings):
+        if is_hidden(path):
+            why = f"{whole(path)} lies where the unit cannot look, so it is mounted read-only."
+            yield Need(why, (f"BindReadOnlyPaths={word(f'-{path}')}",))
+        if path in facts.closed:
+            yield Need(
+                f"The service may not read {path}. Give the group {facts.account.group} access "
+                "to it and to the folders above it."
+            )
+
+
+def _state(facts: Facts) -> Iterator[Need]:
+    folder, account = facts.config.settings.state_dir, facts.account
+    if folder == facts.layout.state_dir:
+        return
+    if facts.state_dir_taken:
+        raise SetupError(
+            f"state_dir {folder} has files and is not {account.name}'s; name a new folder or, if "
+            f"it is probed's alone, run `sudo chown -R {account.name}: {folder}`"
+        )
+    setting = "BindPaths" if is_hidden(folder) else "ReadWritePaths"
+    yield Need(f"The service may write to {whole(folder)}.", (f"{setting}={word(folder)}",))
+
+
+def _commands(facts: Facts) -> Iterator[Need]:
+    commands = named.commands(facts.config.settings)
+    # Also within `sh -c "…"`.
+    programs = {Path(name).name for command in commands for name in " ".join(command).split()}
+    if programs & {"docker", "docker-compose"} and "docker" in facts.groups:
+        why = "The service joins the group docker to restart containers. That is as good as root."
+        yield Need(why, ("SupplementaryGroups=docker",))
+    if programs & {"sudo", "doas", "su", "pkexec", "podman", "systemctl"}:
+        yield Need(
+            "sudo, systemctl and podman do not work in the service, which has no privileges. "
+            "Run the server or its container as a systemd unit, and name that in `unit`."
+        )
+    elif commands:
+        yield Need(
+            f"Commands run as {facts.account.name}, on a read-only file system. "
+            "`sudo systemctl edit probed` can allow them more."
+        )
+
+
+def _evidence(facts: Facts) -> Iterator[Need]:
+    targets = facts.config.settings.targets.values()
+    if any(target.unit for target in targets) and "systemd-journal" in facts.groups:
+        why = "The service may read the journal, to keep a unit's last lines with each incident."
+        yield Need(why, ("SupplementaryGroups=systemd-journal",))
+    if facts.nvidia:
+        yield Need(
+            "The service may open NVIDIA's devices, to keep nvidia-smi's output with incidents.",
+            ("PrivateDevices=no", "DevicePolicy=closed", "DeviceAllow=char-nvidia* rw")
+            + (("SupplementaryGroups=video",) if "video" in facts.groups else ()),
+        )
+
+
+def _port(facts: Facts) -> Iterator[Need]:
+    if 0 < (port := facts.config.settings.listen.port) < FIRST_UNPRIVILEGED_PORT:
+        yield Need(
+            f"The service may listen on port {port}.",
+            tuple(
+                f"{key}=CAP_NET_BIND_SERVICE"
+                for key in ("CapabilityBoundingSet", "AmbientCapabilities")
+            ),
+        )

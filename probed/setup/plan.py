@@ -1,0 +1,155 @@
+"""From facts to the steps that install or uninstall the service. No I/O."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from probed.setup import named, polkit, unitfile
+from probed.setup.chosen import digest
+from probed.setup.facts import Facts
+from probed.setup.layout import SERVICE, SERVICE_USER, Layout
+from probed.setup.needs import drop_in, needs
+from probed.setup.steps import Plan, Remove, Run, Step, Write
+
+# A file without this is somebody's own work: install backs it up, and uninstall leaves it.
+MARK = "Written by `probed install`, which overwrites it."
+
+_PERSONAL_RULE = "The polkit rule lets every program of {} restart the system units that it names."
+
+
+def install_plan(facts: Facts) -> Plan:
+    """Only what differs is written. The restart is what applies a new config or a new version."""
+    layout, wanted = facts.layout, needs(facts)
+    own_user = layout.scope == "system" and facts.account.uid is None
+    steps: list[Step] = []
+    if own_user:
+        steps += _managed(facts, layout.sysusers, facts.shipped["probed.sysusers"], "its user")
+        steps.append(Run(("systemd-sysusers", str(layout.sysusers))))
+    steps += [*_config(facts), *_env(facts), *_state_dir(facts)]
+    steps += _managed(facts, layout.unit, _unit(facts), "the service")
+    steps += _managed(facts, layout.drop_in, drop_in(wanted), "what this set-up needs besides")
+    if layout.scope == "system":
+        units = facts.units.system
+        rule = polkit.rule(facts.shipped["50-probed.rules"], units, facts.account.name)
+        why = f"{facts.account.name} may restart {', '.join(sorted(units))}"
+        steps += _managed(facts, layout.rule, rule if units else "", why)
+    steps += _receipt(facts)
+    steps += [Run(layout.systemctl("daemon-reload")), Run(layout.systemctl("enable", SERVICE))]
+    steps.append(Run(layout.systemctl("restart", SERVICE)))
+    notes = (*facts.config.notes, *facts.units.notes, *(need.why for need in wanted))
+    return Plan(tuple(steps), (*notes, *_still_to_do(facts)))
+
+
+def uninstall_plan(
+    layout: Layout, files: Mapping[Path, bytes], *, has_state: bool, has_user: bool, purge: bool
+) -> Plan:
+    found = [p for p in (layout.unit, layout.drop_in, layout.rule, layout.sysusers) if p in files]
+    ours = [path for path in found if _is_ours(files[path])]
+    notes = [f"Kept {path}, which install did not write." for path in found if path not in ours]
+    steps: list[Step] = list(map(Remove, ours))
+    if layout.unit in ours:
+        steps.insert(0, Run(layout.systemctl("disable", "--now", SERVICE)))
+        steps.append(Run(layout.systemctl("daemon-reload")))
+
+    data = [path for path in (layout.config, layout.env) if path in files]
+    data += [layout.state_dir] if has_state else []
+    # A service that somebody installed by hand still runs on them.
+    if purge and (layout.unit in ours or layout.unit not in found):
+        steps += map(Remove, [*data, *([layout.receipt] if layout.receipt in files else [])])
+        steps += [Run(("userdel", SERVICE_USER))] if has_user else []
+    elif kept := [*map(str, data), *([f"the user {SERVICE_USER}"] if has_user else [])]:
+        notes.append(f"Kept {', '.join(kept)}." + ("" if purge else " --purge removes them too."))
+    return Plan(tuple(steps), tuple(notes))
+
+
+def _unit(facts: Facts) -> str:
+    layout = facts.layout
+    unit = facts.shipped["probed.service" if layout.scope == "system" else "probed-user.service"]
+    argv = facts.program.argv("run", "-c", str(layout.config))
+    unit = unitfile.with_setting(unit, "ExecStart", unitfile.command_line(argv))
+    return unitfile.with_setting(unit, "EnvironmentFile", f"-{unitfile.whole(layout.env)}")
+
+
+def _managed(facts: Facts, path: Path, text: str, why: str) -> Iterator[Step]:
+    """An empty `text` means that the file should not exist."""
+    now = facts.files.get(path)
+    if not text:
+        yield from [Remove(path)] if now is not None and _is_ours(now) else []
+        return
+    comment = "//" if path == facts.layout.rule else "#"
+    content = f"{comment} {MARK}\n{text}".encode()
+    if now is not None and not _is_ours(now):
+        yield Write(Path(f"{path}.bak"), now, "a copy of what was there", 0o600, shown=False)
+    if content != now:
+        yield Write(path, content, why)
+
+
+def _is_ours(content: bytes) -> bool:
+    return MARK.encode() in content.partition(b"\n")[0]
+
+
+def _config(facts: Facts) -> Iterator[Step]:
+    layout, config = facts.layout, facts.config
+    group = facts.account.group if layout.scope == "system" else None
+    if config.content is not None:
+        why = f"a copy of {config.source}" if config.source else "the servers that were found"
+        # A receiver's URL, or a word of a command, may be a secret.
+        private = any(r.url for r in config.settings.notify) or named.commands(config.settings)
+        mode = (0o640 if group else 0o600) if private else 0o644
+        shown = config.source is None
+        yield Write(layout.config, config.content, why, mode, group if private else None, shown)
+    for path, access in ((layout.config.parent, "g+rx"), (layout.config, "g+r")):
+        replaced = path == layout.config and config.content is not None
+        if group and path in facts.closed and not replaced:
+            yield from (Run(("chgrp", group, str(path))), Run(("chmod", access, str(path))))
+
+
+def _env(facts: Facts) -> Iterator[Step]:
+    """Secrets that this shell has and the service lacks. What the file already has is kept."""
+    if new := {name: facts.variables[name] for name in _unset(facts) if name in facts.variables}:
+        old = facts.files.get(facts.layout.env, b"")
+        old += b"\n" if old and not old.endswith(b"\n") else b""
+        lines = "".join(unitfile.env_line(*item) for item in new.items())
+        why = f"{', '.join(new)}, from this shell"
+        content = old + lines.encode(errors="surrogateescape")
+        yield Write(facts.layout.env, content, why, 0o600, shown=False)
+
+
+def _unset(facts: Facts) -> list[str]:
+    given = unitfile.read_env(facts.files.get(facts.layout.env, b"").decode(errors="replace"))
+    return [name for name in named.secret_variables(facts.config.settings) if name not in given]
+
+
+def _state_dir(facts: Facts) -> Iterator[Step]:
+    folder, account = facts.config.settings.state_dir, facts.account
+    if facts.layout.scope == "system" and folder != facts.layout.state_dir:
+        yield Run(("install", "-d", "-m700", "-o", account.name, "-g", account.group, str(folder)))
+
+
+def _receipt(facts: Facts) -> Iterator[Step]:
+    receipt, config = replace(facts.receipt, owners=facts.units.owners), facts.config
+    if config.content is not None:
+        receipt = replace(receipt, digest=digest(config.content), source=str(config.source or ""))
+    if receipt != facts.receipt:
+        why = "a record for the next install"
+        yield Write(facts.layout.receipt, receipt.encode(), why, shown=False)
+
+
+def _still_to_do(facts: Facts) -> Iterator[str]:
+    layout, settings, user = facts.layout, facts.config.settings, facts.account.name
+    restart = f"`{' '.join(layout.systemctl('restart', 'probed'))}`"
+    for name in _unset(facts):
+        if name not in facts.variables:
+            yield f"A secret is missing. Put {name}=… in {layout.env} (mode 600), then {restart}."
+    for path in (*named.secret_files(settings), *named.plain_files(settings)):
+        if path in facts.missing:
+            yield f"{path} does not exist. Create it, then {restart}."
+    if settings.dry_run:
+        yield "The config says `dry_run: true`, so nothing will be restarted."
+    if layout.scope == "system" and facts.account.uid and facts.units.system:
+        yield _PERSONAL_RULE.format(user)
+    if layout.scope == "user" and facts.units.system and facts.account.uid:
+        units = ", ".join(sorted(facts.units.system))
+        yield f"A user service may not restart {units}. For that, use `sudo probed install`."
+    if layout.scope == "user" and not facts.lingers:
+        yield f"It stops when you log out, unless you run `loginctl enable-linger {user}`."

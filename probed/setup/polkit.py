@@ -1,0 +1,68 @@
+"""The rule that lets the service restart its units, and the question whether it may."""
+
+import json
+import os
+import pwd
+import re
+import subprocess
+from collections.abc import Collection
+from pathlib import Path
+
+from probed.setup.steps import capture
+from probed.systemd.names import PLACEHOLDER
+
+ACTION = "org.freedesktop.systemd1.manage-units"
+VERBS = ("try-restart", "restart")  # of a running unit, and of a failed one
+
+_INSTANCE = r"[A-Za-z0-9:_.\\-]+"  # all that an escaped model name can hold
+_IS_LISTED = 'units.indexOf(action.lookup("unit")) >= 0'
+_IS_LISTED_OR_MATCHES = (
+    f"({_IS_LISTED} ||\n"
+    '       templates.some(function (t) { return new RegExp(t).test(action.lookup("unit")); }))'
+)
+_NOT_AUTHORIZED = {1, 2}  # pkcheck's codes for "no", and for "only with a password"
+
+
+def rule(shipped: str, units: Collection[str], user: str) -> str:
+    """The shipped rule, for these real names and `{model}` templates. No I/O."""
+    names = sorted(unit for unit in units if PLACEHOLDER not in unit)
+    listed = json.dumps(names)
+    text = _replaced(shipped, '== "probed"', f"== {json.dumps(user)}")
+    text = text.replace("`probed`", f"`{json.dumps(user)[1:-1]}`")
+    if templates := sorted(set(units) - set(names)):
+        listed += f";\n  var templates = {json.dumps(list(map(_pattern, templates)))}"
+        text = _replaced(text, _IS_LISTED, _IS_LISTED_OR_MATCHES)
+    return _replaced(text, '["llama.service"]', listed)
+
+
+def allows(user: str, unit: str) -> bool | None:
+    """Ask polkit, which restarts nothing. Only root may ask. None: polkit does not answer.
+
+    polkit judges a process, so one is started as that user.
+    """
+    account = pwd.getpwnam(user)
+    if account.pw_uid == 0:
+        return True  # systemd does not ask polkit about root
+    groups = os.getgrouplist(user, account.pw_gid)
+    with subprocess.Popen(
+        ["cat"],
+        stdin=subprocess.PIPE,
+        user=account.pw_uid,
+        group=account.pw_gid,
+        extra_groups=groups,
+    ) as subject:
+        started = Path(f"/proc/{subject.pid}/stat").read_text().rpartition(")")[2].split()[19]
+        process = f"{subject.pid},{started},{account.pw_uid}"
+        ask = ("pkcheck", "--action-id", ACTION, "--process", process, "--detail", "unit", unit)
+        codes = {capture((*ask, "--detail", "verb", verb))[0] for verb in VERBS}
+    return False if codes & _NOT_AUTHORIZED else True if codes == {0} else None
+
+
+def _pattern(template: str) -> str:
+    parts = (re.sub(r"[.\\]", r"\\\g<0>", part) for part in template.split(PLACEHOLDER))
+    return f"^{_INSTANCE.join(parts)}$"
+
+
+def _replaced(text: str, old: str, new: str) -> str:
+    assert text.count(old) == 1, f"the shipped rule has changed: {old}"
+    return text.replace(old, new)

@@ -1,0 +1,103 @@
+"""The installed service, as systemd and its own status route see it."""
+
+import asyncio
+import os
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from probed.config import Scope, Settings
+from probed.model import Fault, Json
+from probed.setup import unitfile
+from probed.setup.layout import SERVICE, Layout
+from probed.setup.steps import capture
+from probed.systemd import journal
+from probed.transport import LocalError, Transport
+
+ANSWER_WAIT_S = 10.0
+STATUS_MAX_BYTES = 64 << 20
+JOURNAL_LINES = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    layout: Layout
+    state: str  # systemd's ActiveState
+    user: str  # "" for a user service
+    enabled: bool
+    config: Path
+    # What systemd gives it. None where that is not for this user to read.
+    variables: dict[str, str] | None = field(repr=False)
+
+
+def show(scope: Scope, unit: str, *names: str) -> list[tuple[str, str]]:
+    """A unit's properties, of which some can repeat; [] where systemd does not answer."""
+    argv = Layout.of(scope).systemctl("show", f"--property={','.join(names)}", "--", unit)
+    code, output = capture(argv)
+    return [] if code else [line.partition("=")[::2] for line in output.splitlines()]
+
+
+def find_service(scope: Scope) -> Service | None:
+    names = ("LoadState", "ActiveState", "UnitFileState", "User", "ExecStart", "Environment")
+    pairs = show(scope, SERVICE, *names, "EnvironmentFiles")
+    found, layout = dict(pairs), Layout.of(scope)
+    if found.get("LoadState", "not-found") == "not-found":
+        return None
+    named = found.get("ExecStart", "").partition(" -c ")[2].partition(" ; ")[0]
+    files = [value.rpartition(" (")[0] for name, value in pairs if name == "EnvironmentFiles"]
+    return Service(
+        layout,
+        found["ActiveState"],
+        found.get("User") or ("root" if scope == "system" else ""),
+        found.get("UnitFileState") == "enabled",
+        Path(named) if os.path.exists(named) else layout.config,  # noqa: PTH110 - it never raises
+        _variables(found.get("Environment", ""), files),
+    )
+
+
+def service_for(config: Path | None) -> Service | None:
+    """The service that runs this config or, with none given, this user's and else the system's."""
+    for service in filter(None, (find_service("user"), find_service("system"))):
+        if config is None or config.resolve() == service.config.resolve():
+            return service
+    return None
+
+
+def address(settings: Settings) -> str:
+    with suppress(OSError):
+        if not settings.listen.port:
+            return (settings.state_dir / "address").read_text().strip()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{settings.listen.port}"
+
+
+async def ask_status(settings: Settings) -> Json | None:
+    with suppress(Fault, LocalError):
+        async with Transport() as transport:
+            url = f"{address(settings)}/status"
+            response = await transport.fetch(
+                "GET", url, timeout_s=ANSWER_WAIT_S, max_bytes=STATUS_MAX_BYTES
+            )
+        status = response.json()
+        if isinstance(status, dict) and {"schema", "targets"} <= status.keys():
+            return status
+    return None
+
+
+def last_lines(scope: Scope) -> list[str]:
+    return asyncio.run(journal.tail(SERVICE, scope, JOURNAL_LINES, ANSWER_WAIT_S))
+
+
+def _variables(environment: str, files: list[str]) -> dict[str, str] | None:
+    variables: dict[str, str] = {}
+    with suppress(ValueError):
+        variables.update(word.partition("=")[::2] for word in shlex.split(environment))
+    for file in files:
+        try:
+            variables |= unitfile.read_env(Path(file).read_text(errors="replace"))
+        except PermissionError:
+            return None
+        except OSError:
+            continue
+    return variables

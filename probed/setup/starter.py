@@ -1,0 +1,128 @@
+"""What was discovered, as targets, as a first config, and as a report. No I/O."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from probed.config import Target
+from probed.config.forms import read_form
+from probed.config.settings import Form
+from probed.model import Cause
+from probed.servers.base import Residence
+from probed.setup.discover import Discovery, Found
+from probed.text import clip, printable, quote
+
+MODELS_SHOWN = 3
+NOTHING_FOUND = "found no model server; start one, or name its port with `probed init --port PORT`"
+
+_HEAD = """\
+# probed's config, from `probed init`. docs/configuration.md lists every key.
+# After an edit: `probed validate`, then `probed install` again.
+"""
+_TAIL = """
+# defaults:
+#   interval: 30s
+#   grace: 10m      # longer than your slowest model takes to load
+
+# notify:
+#   - {type: gotify, url: "https://push.example.org", token_env: GOTIFY_TOKEN}
+"""
+
+
+def targets(found: Iterable[Found]) -> dict[str, Target]:
+    return {
+        name: Target(name=name, url=each.port.url, unit=_unit(each), scope=each.port.listener.scope)
+        for name, each in _named(found).items()
+    }
+
+
+def config_text(found: Iterable[Found]) -> str:
+    entries = ("".join(f"  {line}\n" for line in _entry(*item)) for item in _named(found).items())
+    return f"{_HEAD}\ntargets:\n" + "\n".join(entries) + _TAIL
+
+
+def report(discovery: Discovery) -> Iterator[str]:
+    for name, found in _named(discovery.found).items():
+        unit = _unit(found)
+        place = f", {found.port.listener.scope} unit {unit}" if unit else ""
+        yield printable(f"Found {name} at {found.port.url}{place}: {_summary(found)}")
+        yield from (printable(f"  {remark}") for remark, _ in _remarks(name, found))
+    for left in discovery.left_out:
+        yield printable(f"Left out {left.where}: {left.why}")
+    if discovery.unlike:
+        numbers = ", ".join(map(str, discovery.unlike))
+        yield f"Not contacted, since nothing suggests a model server: port {numbers}"
+
+
+def _entry(name: str, found: Found) -> Iterator[str]:
+    # What a server says goes only into comments, and `printable` keeps each to one line.
+    yield f"# {printable(_summary(found))}"
+    yield f"{_scalar(name)}:"
+    yield f"  url: {_scalar(found.port.url)}"
+    if unit := _unit(found):
+        yield f"  unit: {_scalar(unit)}"
+        if found.port.listener.scope == "user":
+            yield "  scope: user"
+    for remark, setting in _remarks(name, found):
+        yield f"  # {printable(remark)}"
+        if setting:
+            yield f"  # {setting}"
+
+
+def _summary(found: Found) -> str:
+    server = found.kind or "a server of unknown kind"
+    server += f" {quote(found.version, 40)}" if found.version else ""
+    if found.fault or found.dormant:
+        return server
+    awake = [model.name for model in found.models if model.residence is not Residence.ASLEEP]
+    more = f" and {len(awake) - MODELS_SHOWN} more" if len(awake) > MODELS_SHOWN else ""
+    shown = ", ".join(quote(name, 60) for name in awake[:MODELS_SHOWN])
+    return f"{server} with {shown or 'no model loaded'}{more}"
+
+
+def _remarks(name: str, found: Found) -> Iterator[tuple[str, str]]:
+    """What the operator should know, each with the setting that would answer it."""
+    cause = found.fault.cause if found.fault else None
+    if found.needs_key:
+        yield (
+            "It needs an API key. Until it has one, probed cannot probe it and restarts nothing.",
+            f"api_key_file: /etc/probed/{name}.key",
+        )
+    if cause is Cause.LOADING or any(m.residence is Residence.LOADING for m in found.models):
+        yield "It is still loading. If that takes over 10m, raise `grace`.", "grace: 30m"
+    elif found.fault and cause is Cause.BAD_REQUEST:
+        yield f"It cannot be probed yet: {clip(found.fault.detail, 300)}", "model: NAME"
+    elif found.fault and cause is not Cause.AUTH:
+        yield f"It failed to answer: {quote(found.fault.detail, 160)}", ""
+    if found.dormant:
+        yield "It was not contacted, because a connection would start it.", ""
+    if not _unit(found):
+        why = found.port.listener.not_restartable or "`unit` cannot name its unit"
+        yield f"Watched but never restarted: {why}.", "restart_command: [docker, restart, NAME]"
+
+
+def _unit(found: Found) -> str | None:
+    listener = found.port.listener
+    try:
+        return str(read_form(Form.UNIT, listener.unit, Path())) if listener.restartable else None
+    except ValueError:
+        return None
+
+
+def _named(found: Iterable[Found]) -> dict[str, Found]:
+    """After the unit, which the operator already knows by name, else after the kind."""
+    named: dict[str, Found] = {}
+    for each in found:
+        unit = (_unit(each) or "").removesuffix(".service")
+        stem = re.sub(r"\\x..|[^\w.@-]", "-", unit)[:80].strip("-.@") or each.kind or "server"
+        name = f"{stem}-{each.port.number}" if stem in named else stem
+        while name in named:
+            name += "+"
+        named[name] = each
+    return named
+
+
+def _scalar(text: str) -> str:
+    plain = re.fullmatch(r"[A-Za-z][\w.@:/+-]*\w", text, re.ASCII)
+    return text if plain and text.lower() not in {"null", "true", "false"} else json.dumps(text)

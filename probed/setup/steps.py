@@ -1,0 +1,117 @@
+"""A plan is a list of steps. `--dry-run` prints them, and otherwise each is also applied."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from probed.setup import SetupError
+from probed.text import duration
+
+COMMAND_WAIT_S = 200.0  # systemd allows a stop and a start 90 s each
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    path: Path
+    content: bytes = field(repr=False)
+    why: str
+    mode: int = 0o644
+    group: str | None = None
+    shown: bool = True  # in a dry run; not if it may hold a secret
+
+    def __str__(self) -> str:
+        return f"write {self.path}: {self.why}"
+
+    def apply(self) -> None:
+        """Whole or not at all, and never more readable than `mode`."""
+        _make_folders(self.path.parent)
+        descriptor, draft = tempfile.mkstemp(dir=self.path.parent, prefix=".probed-")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(self.content)
+                file.flush()
+                os.fsync(descriptor)
+            if self.group:
+                shutil.chown(draft, group=self.group)
+            Path(draft).chmod(self.mode)
+            Path(draft).replace(self.path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Remove:
+    path: Path
+
+    def __str__(self) -> str:
+        return f"remove {self.path}"
+
+    def apply(self) -> None:
+        if self.path.is_dir() and not self.path.is_symlink():
+            shutil.rmtree(self.path)
+        else:
+            self.path.unlink(missing_ok=True)
+        if self.path.parent.name in {"probed", "probed.service.d"}:
+            with suppress(OSError):  # it still holds the operator's own files
+                self.path.parent.rmdir()
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    argv: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"run {shlex.join(self.argv)}"
+
+    def apply(self) -> None:
+        code, output = capture(self.argv)
+        if code:
+            raise SetupError(f"`{shlex.join(self.argv)}` failed: {output.strip()}")
+
+
+Step = Write | Remove | Run
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    steps: tuple[Step, ...]
+    notes: tuple[str, ...] = ()  # what the operator should know, or must still do
+
+
+def apply(step: Step) -> None:
+    try:
+        step.apply()
+    except (OSError, LookupError) as error:
+        raise SetupError(f"cannot {step}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def capture(argv: tuple[str, ...]) -> tuple[int, str]:
+    """The exit code and all output. A program that cannot run gives the shell's codes for that."""
+    try:
+        done = subprocess.run(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=COMMAND_WAIT_S,
+            umask=0o022,
+        )
+    except OSError as error:
+        return 127, f"cannot run {argv[0]}: {error.strerror}"
+    except subprocess.TimeoutExpired:
+        return 124, f"{argv[0]} did not end within {duration(COMMAND_WAIT_S)}"
+    return done.returncode, done.stdout
+
+
+def _make_folders(folder: Path) -> None:
+    """Open to the service's user, whatever the operator's umask."""
+    if not folder.is_dir():
+        _make_folders(folder.parent)
+        folder.mkdir()
+        folder.chmod(0o755)

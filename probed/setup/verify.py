@@ -1,0 +1,46 @@
+"""After an install: does the service really run, and may it restart its units?"""
+
+import asyncio
+import time
+
+from probed.setup import SetupError, polkit, service
+from probed.setup.facts import SOME_MODEL, Facts
+from probed.setup.layout import Layout
+from probed.setup.steps import capture
+from probed.systemd.errors import no_bus
+from probed.systemd.names import PLACEHOLDER
+
+POLKIT_WAIT_S = 5.0  # it notices a new rule by itself, but not at once
+POLL_S = 0.2
+
+NO_POLKIT = (
+    "install polkit 0.106 or later (`apt install polkitd`, `dnf install polkit`), "
+    "then install again"
+)
+
+
+def require_systemd(layout: Layout) -> None:
+    code, output = capture(layout.systemctl("show", "--property=Version"))
+    if code:
+        raise SetupError(no_bus(layout.scope, output.strip().partition("\n")[0]))
+
+
+def verify(facts: Facts) -> None:
+    """Raises SetupError."""
+    settings = facts.config.settings
+    found = service.find_service(facts.layout.scope)
+    if not found or found.state != "active":
+        raise SetupError("probed.service does not run")
+    if asyncio.run(service.ask_status(settings)) is None:
+        raise SetupError(f"probed.service does not answer at {service.address(settings)}")
+    if facts.layout.scope == "system":
+        deadline = time.monotonic() + POLKIT_WAIT_S
+        for unit in sorted(facts.units.system):
+            # The user that it really runs as, should another drop-in have changed that.
+            while not polkit.allows(found.user, unit.replace(PLACEHOLDER, SOME_MODEL)):
+                if time.monotonic() > deadline:
+                    raise SetupError(
+                        f"probed runs, but polkit does not let {found.user} restart {unit}. Look "
+                        f"for a rule that overrides {facts.layout.rule}, or {NO_POLKIT}"
+                    )
+                time.sleep(POLL_S)
