@@ -104,7 +104,7 @@ def _sections(incident: Json) -> Iterator[tuple[str, list[str]]]:
 
 def _probe(probe: Json) -> Iterator[str]:
     yield _joined("  ", probe.get("time"), _joined(": ", probe.get("verdict"), probe.get("cause")))
-    if probe.get("detail"):
+    if probe.get("detail") and not probe.get("findings"):
         yield f"detail: {probe['detail']}"
     for finding in probe.get("findings", []):
         figures = f"{_figure(finding['measured'])}, threshold {_figure(finding['threshold'])}"

@@ -56,15 +56,23 @@ def _row(name: str, target: Json) -> list[Text]:
     ]
 
 
+def _reasons(target: Json) -> tuple[str, str]:
+    """The hold ends the reason, and gets a line of its own. Without the token it is a name."""
+    reason = target["reason"] or ""
+    fault, found, held = reason.rpartition("; restart held: ")
+    return (fault, held) if found and target["hold"] else (reason, target["hold"])
+
+
 def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
     probe, hold = target["last_probe"] or {}, target["hold"]
-    if target["reason"] and target["state"] != State.HEALTHY:
-        yield target["reason"], ""
-    if target["cause"] and probe.get("text"):
+    reason, held = _reasons(target)
+    if reason and target["state"] != State.HEALTHY:
+        yield reason, ""
+    if target["cause"] and probe.get("text") and quote(probe["text"], 20)[:-2] not in reason:
         yield f"reply: {quote(probe['text'], 60)}", ""
     if hold:
-        end = f", {until(target['hold_until'], now)}" if target["hold_until"] else ""
-        yield f"hold: {hold}{end}", "yellow"
+        end = f" {until(target['hold_until'], now)}" if target["hold_until"] else ""
+        yield f"restart held{end}: {held}", "yellow"
     if target["paused_until"] and not (hold == Hold.PAUSED and target["hold_until"]):
         yield f"paused {until(target['paused_until'], now)}", "yellow"
     if target["turns"]:

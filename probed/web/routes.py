@@ -2,20 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from importlib.resources import files
 
 from aiohttp import web
 
-from probed.model import Incident, Json, Snapshot
+from probed.model import Json, Snapshot
 from probed.text import quote
 from probed.web import bodies, views
 from probed.web.access import Need
-from probed.web.answers import JSON, Rendering, encode, gather, json_answer, send
+from probed.web.answers import JSON, Rendering, encode, json_answer, send
 from probed.web.backend import Backend
 from probed.web.errors import Rejected
-from probed.web.timeline import timeline
+from probed.web.timeline import LOOK_BACK_S, timeline
 
 Route = Callable[[web.Request, bool], Awaitable[web.StreamResponse]]
 
@@ -97,9 +98,9 @@ class Routes:
         span = request.query.get("span")
         span_s = max(1, bodies.seconds("span", span, default_s=SPAN_DEFAULT_S, max_s=SPAN_MAX_S))
         async with self._reading_store:
-            now = time.time()
-            samples = await self._backend.history(_name(request), now - span_s)
-            return json_answer(await asyncio.to_thread(timeline, samples, now - span_s, now))
+            start = time.time() - span_s
+            samples = await self._backend.history(_name(request), start - LOOK_BACK_S)
+            return json_answer(await asyncio.to_thread(timeline, samples, start, start + span_s))
 
     async def incidents(self, request: web.Request, trusted: bool) -> web.StreamResponse:
         limit = request.query.get("limit", str(INCIDENTS_DEFAULT))
@@ -107,9 +108,21 @@ class Routes:
             raise Rejected(400, f'"limit" must be a whole number from 1 to {views.INCIDENTS_MAX}')
         evidence = request.query.get("evidence") not in ("0", "false")
         async with self._reading_store:
-            records = await self._backend.incidents(request.query.get("target"), int(limit))
-            blocks = await gather(_render_incidents(records, trusted, evidence))
-        return await send(request, blocks, JSON)
+            found = await self._backend.incidents(request.query.get("target"), int(limit))
+            records = [replace(record, evidence={}) for record in found]
+            del found
+
+        async def pieces() -> AsyncIterator[bytes]:
+            head = encode({"schema": views.SCHEMA, "text_hidden": not trusted})
+            yield head.removesuffix(b"}") + b',"incidents":['
+            for index, record in enumerate(records):
+                # Read anew as it is sent, so that a slow reader holds one incident's evidence.
+                whole = await self._backend.incident(record.id) if evidence and trusted else None
+                view = views.incident(whole or record, trusted, evidence=evidence)
+                yield b"," * bool(index) + encode(view)
+            yield b"]}\n"
+
+        return web.Response(body=pieces(), content_type=JSON)
 
     async def incident(self, request: web.Request, trusted: bool) -> web.Response:
         id = request.match_info["id"]
@@ -185,14 +198,6 @@ def _render_status(snapshot: Snapshot, trusted: bool) -> Iterator[bytes]:
     for index, (name, status) in enumerate(snapshot.targets.items()):
         yield b"," * bool(index) + encode(name) + b":" + encode(views.target(status, trusted))
     yield b"}}\n"
-
-
-def _render_incidents(records: list[Incident], trusted: bool, evidence: bool) -> Iterator[bytes]:
-    head = encode({"schema": views.SCHEMA, "text_hidden": not trusted})
-    yield head.removesuffix(b"}") + b',"incidents":['
-    for index, record in enumerate(records):
-        yield b"," * bool(index) + encode(views.incident(record, trusted, evidence=evidence))
-    yield b"]}\n"
 
 
 def _render_metrics(snapshot: Snapshot) -> Iterable[bytes]:

@@ -11,6 +11,7 @@ from probed.web.views import SCHEMA, number
 
 SLOTS = 90
 REACH_MIN_S = 60.0
+LOOK_BACK_S = 3600.0
 _UNRATED = {State.ASLEEP, State.STOPPED, State.MISCONFIGURED}  # neither up nor down
 
 
@@ -23,28 +24,32 @@ class _Slot:
 def timeline(samples: Sequence[Sample], start: float, end: float) -> Json:
     """Each probe speaks for the time until the next.
 
-    Counting probes instead would overstate outages, since failures are probed more often.
+    So `samples` should begin `LOOK_BACK_S` before `start`. Counting probes instead would overstate
+    outages, since failures are probed more often.
     """
-    samples = sorted((s for s in samples if start <= s.at <= end), key=lambda sample: sample.at)
+    samples = sorted((s for s in samples if s.at <= end), key=lambda sample: sample.at)
     slot_s = (end - start) / SLOTS
     slots = [_Slot() for _ in range(SLOTS)]
     reach_s = _reach_s(samples)
     up_s = rated_s = 0.0
     for sample, following in zip(samples, [*(s.at for s in samples[1:]), end], strict=False):
-        until = min(following, sample.at + reach_s)
-        first = min(int((sample.at - start) / slot_s), SLOTS - 1)
-        slots[first].probes.append(sample)
+        since, until = max(sample.at, start), min(following, sample.at + reach_s)
+        first = min(int((since - start) / slot_s), SLOTS - 1)
+        if sample.at >= start:
+            slots[first].probes.append(sample)
+        elif until <= start:
+            continue
         for slot in slots[first : int((until - start) / slot_s) + 1]:
             if slot.worst is None or _badness(sample) >= _badness(slot.worst):
                 slot.worst = sample
         if sample.state not in _UNRATED:
-            rated_s += until - sample.at
-            up_s += 0 if _failed(sample) else until - sample.at
+            rated_s += until - since
+            up_s += 0 if _failed(sample) else until - since
     return {
         "schema": SCHEMA,
         "start": rfc3339(start),
         "slot_s": slot_s,
-        "probes": len(samples),
+        "probes": sum(len(slot.probes) for slot in slots),
         "availability": number(up_s / rated_s) if rated_s else None,
         "slots": [_view(slot) for slot in slots],
     }

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { facts, fill, html } from "./dom.js";
-import { finding } from "./target.js";
+import { findings } from "./target.js";
 import { badge, clock, duration, reply, spaced, visible } from "./words.js";
 
 const OUTCOMES = {
@@ -53,9 +53,9 @@ function details(incident) {
     ["Unit", visible(incident.unit)],
     ["Server", visible([incident.server, incident.server_version, incident.model].filter(Boolean).join(" "))],
     ["Outcome", visible(incident.outcome_detail ?? "")],
-    ...probes.map((probe) => [probe.time ? clock(probe.time) : "Probe", [
-      html("p", {}, visible(probe.findings?.map(finding).join("; ") || probe.detail || probe.verdict)),
-      probe.text && reply(probe.text)]]),
+    ...probes.map((probe) => [probe.time ? clock(probe.time) : "Probe", visible(probe.detail || probe.verdict)]),
+    ["Last reply", probes.at(-1)?.text && reply(probes.at(-1).text)],
+    ["Findings", probes.length && findings(probes.at(-1))],
     ["Journal", block(journal.join("\n"))],
     ["GPU", block(gpu)],
     ["Evidence", incident.evidence === null && "needs the token"],

@@ -99,8 +99,13 @@ function drawNotices(status) {
     'It is in the file "token" in probed\'s state folder.');
 }
 
+// Trouble first. The rest keep the config's order, so that no row jumps when it turns busy.
+function rank({ state, warnings }) {
+  const calm = ORDER.indexOf("starting");
+  return Math.min(ORDER.indexOf(state), warnings.length ? calm : calm + 1);
+}
+
 function drawTargets(targets) {
-  const rank = (t) => (t.warnings.length ? Math.min(ORDER.indexOf(t.state), ORDER.indexOf("suspect") + 0.5) : ORDER.indexOf(t.state));
   const words = byId("filter").value.toLowerCase().split(/\s+/);
   const matching = targets
     .filter(([name, t]) => {

@@ -6,6 +6,8 @@ import { facts, fill, html } from "./dom.js";
 import { STATES, ago, badge, clock, duration, percent, plural, rate, reply, spaced, visible } from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
+const HELD = "; restart held: ";
+const QUOTED_CHARS = 20; // a reason that quotes this much of the reply has said it already
 
 export class TargetRow {
   constructor(name, open) {
@@ -63,15 +65,22 @@ export class TargetRow {
 function why(target, now) {
   const probe = target.last_probe;
   const until = (time) => ` until ${clock(time)} (${duration(Math.max(1, Math.round((Date.parse(time) - now) / 1000)))} more)`;
-  const reason = target.reason || (target.cause && `${target.verdict}: ${spaced(target.cause)}`);
+  const [reason, held] = reasons(target);
   const flag = (text) => html("p", { class: "flag" }, text);
   return [
     reason && html("p", { class: "reason" }, visible(reason)),
-    (probe?.text || (probe?.text === "" && target.cause === "empty")) && html("p", { class: "said" }, reply(probe.text)),
-    target.hold && flag(`Hold: ${spaced(target.hold)}${target.hold_until ? `,${until(target.hold_until)}` : ""}`),
+    probe?.text && !reason?.includes(`"${probe.text.slice(0, QUOTED_CHARS)}`) && html("p", { class: "said" }, reply(probe.text)),
+    target.hold && flag(visible(`Restart held${target.hold_until ? until(target.hold_until) : ""}: ${held}`)),
     target.paused_until && !(target.hold === "paused" && target.hold_until) && flag(`Paused${until(target.paused_until)}`),
     target.warnings.map((name) => flag(visible([spaced(name), target.warning_details[name]].filter(Boolean).join(": ")))),
   ];
+}
+
+// The hold ends the reason, and gets a line of its own. Without the token there are only the names.
+function reasons({ reason, verdict, cause, hold }) {
+  const at = hold && reason ? reason.lastIndexOf(HELD) : -1;
+  if (at >= 0) return [reason.slice(0, at), reason.slice(at + HELD.length)];
+  return [reason || (cause && `${verdict} (${cause})`), hold && spaced(hold)];
 }
 
 function details(target) {
@@ -84,8 +93,8 @@ function details(target) {
     ["Last probe", probe && `${verdict(target)} at ${clock(probe.time)}, in ${duration(probe.total_s ?? 0)}`],
     ["Reply", probe && (probe.text === null ? html("span", { class: "dim" }, "needs the token") : reply(probe.text))],
     ["Reasoning", probe?.reasoning && reply(probe.reasoning)],
-    ["Detail", probe?.detail && !probe.findings.length && visible(probe.detail)],
-    ["Findings", probe && lines(probe.findings.map(finding))],
+    ["Detail", target.cause && probe.detail && !probe.findings.length && visible(probe.detail)],
+    ["Findings", probe && findings(probe)],
     ["Advice", probe?.advice && visible(probe.advice)],
     ["Models", models.length > 1 && lines(models.map(([name, model]) => `${name}: ${verdict(model)}`))],
     ["Server", visible([target.server, target.server_version].filter(Boolean).join(" "))],
@@ -96,7 +105,10 @@ function details(target) {
   ];
 }
 
-export function finding({ rule, detail, measured, threshold }) {
+export function findings(probe) {
   const figure = (value) => (typeof value === "number" ? Number(value.toPrecision(3)) : "not finite");
-  return `${detail ?? ""} (${rule}: ${figure(measured)}, threshold ${figure(threshold)})`.trim();
+  const items = (probe.findings ?? []).map(({ rule, detail, measured, threshold }) =>
+    html("li", {}, visible(detail ?? ""), " ",
+      html("span", { class: "dim" }, `${rule}: ${figure(measured)}, threshold ${figure(threshold)}`)));
+  return items.length && html("ul", {}, items);
 }

@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 
-// Worst first, which is also the order of the targets.
+// Worst first.
 export const STATES = {
   gave_up: ["bad", "■"],
   unhealthy: ["bad", "✕"],

@@ -129,6 +129,7 @@ async def test_incidents_by_target_limit_and_id(backend, call):
             record["id"] for record in (await call("GET", f"/incidents{query}"))[1]["incidents"]
         ]
 
+    assert await call("HEAD", "/incidents") == (200, "")
     assert await ids("") == ["aa1", "bb2", "cc3"]
     assert await ids("?target=chat&limit=1") == ["aa1"]
     assert "evidence" not in (await call("GET", "/incidents?evidence=0"))[1]["incidents"][0]

@@ -56,3 +56,9 @@ def test_a_probe_covers_its_interval_but_not_the_time_that_probed_was_down():
 def test_a_clock_that_stepped_back_breaks_nothing():
     view = timeline(probes([100, 5000, 50, 900]), 0, 900)
     assert (view["probes"], view["availability"]) == (3, 1)
+
+
+def test_a_probe_from_before_the_span_covers_its_start():
+    view = timeline(probes([0, 600, 1200]), 1300, 1600)
+    assert (view["probes"], view["availability"]) == (0, 1)
+    assert all(view["slots"])

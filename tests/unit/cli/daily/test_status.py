@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from probed.model import Hold
 from tests.unit.cli.daily.shell import probed
 from tests.unit.web.fake_backend import broken, serving
 
@@ -22,15 +21,12 @@ def test_a_healthy_target_takes_one_line(url):
     ]
 
 
-@pytest.mark.parametrize("hold", Hold)
-def test_a_hold_has_its_reason_and_its_end(url, backend, hold):
+def test_a_hold_has_its_reason_and_its_end(url, backend):
     reason = "degenerate; restart held: in plain words"
-    backend.targets["chat"] = broken(
-        "chat", reason=reason, hold=hold, hold_until=time.time() + 7220
-    )
+    backend.targets["chat"] = broken("chat", reason=reason, hold_until=time.time() + 7220)
     shown = probed("status").stdout
-    assert f"  {reason}\n" in shown
-    assert re.search(rf"hold: {hold}, until [-\d ]*\d\d:\d\d:\d\d \(2h more\)", shown)
+    assert "  degenerate\n" in shown
+    assert re.search(r"restart held until [-\d ]*\d\d:\d\d:\d\d \(2h more\): in plain words", shown)
     assert "warning drift: first token" in shown
 
 
@@ -60,7 +56,7 @@ def test_hidden_text_is_explained(backend):
     backend.targets["chat"] = broken("chat")
     with serving(backend, "0.0.0.0") as url:
         shown = probed("status", "--url", url).stdout
-    assert "hold: cooldown" in shown
+    assert re.search("restart held until .*: cooldown", shown)
     assert "hidden" in shown
 
 
