@@ -34,14 +34,21 @@ async def serve(settings: Settings, reload: Callable[[], Settings] | None = None
     _raise_file_limit()
 
     service = ServiceNotifier()
-    async with running(settings) as (daemon, _):
-        beat_s = min(BEAT_S, (service.watchdog_s or float("inf")) / 4)
-        daemon.schedule.add(_BEAT, lambda: _beat(daemon, service), beat_s, 0)
-        service.ready()
-        reloads = asyncio.create_task(_reload_on(hangup, daemon, service, reload))
-        await stop.wait()
-        service.stopping()
-        reloads.cancel()
+    async with AsyncExitStack() as stack:
+        # Starting may wait on the bus or on a status_command, and a stop should not.
+        starting = asyncio.create_task(stack.enter_async_context(running(settings)))
+        stopping = asyncio.create_task(stop.wait())
+        stopping.add_done_callback(lambda _: starting.cancel())
+        await asyncio.wait([starting])
+        if not starting.cancelled():
+            daemon, _ = starting.result()
+            beat_s = min(BEAT_S, (service.watchdog_s or float("inf")) / 4)
+            daemon.schedule.add(_BEAT, lambda: _beat(daemon, service), beat_s, 0)
+            service.ready()
+            reloads = asyncio.create_task(_reload_on(hangup, daemon, service, reload))
+            await stopping
+            service.stopping()
+            reloads.cancel()
     log.info("stopped")
 
 

@@ -1,7 +1,8 @@
 """The probe schedule. The only module that knows APScheduler.
 
 APScheduler runs on the wall clock, which can step. So each job's next run is also kept on the
-monotonic clock, and the two are compared every second.
+monotonic clock, which has the last word: no job runs before that time, and every second the jobs
+whose two times differ are put right.
 """
 
 import asyncio
@@ -48,6 +49,8 @@ class Schedule:
         self._on_wake = on_wake
         self._jobs: dict[str, _Job] = {}
         self._clock_task: asyncio.Task[None] | None = None
+        self._look_due = float("inf")
+        self._frozen_s = 0.0
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         self._scheduler = AsyncIOScheduler(
             timezone=UTC,  # it raises on a POSIX TZ such as UTC+3
@@ -91,14 +94,17 @@ class Schedule:
         earliest = min((job.due for job in self._jobs.values()), default=float("inf"))
         return time.monotonic() - earliest < OVERDUE_S
 
+    def frozen_s(self) -> float:
+        """For how long in all probed could not run: stopped, swapped out or blocked."""
+        return self._frozen_s + max(time.monotonic() - self._look_due, 0)
+
     async def _mind_the_clock(self) -> None:
         wall, slept = _offsets()
         while True:
+            self._frozen_s, self._look_due = self.frozen_s(), time.monotonic() + CLOCK_CHECK_S
             await asyncio.sleep(CLOCK_CHECK_S)
             (wall_was, slept_was), (wall, slept) = (wall, slept), _offsets()
-            if abs(wall - wall_was) >= CLOCK_STEP_MIN_S:
-                for name in self._jobs:
-                    self.move(name, self.due_in_s(name))
+            self._put_right(wall)
             if slept - slept_was >= CLOCK_STEP_MIN_S:
                 log.info("resumed after %s of suspend; probing now", duration(slept - slept_was))
                 self._on_wake()
@@ -106,10 +112,20 @@ class Schedule:
                 way = "forward" if wall > wall_was else "back"
                 log.info("the clock stepped %s %s", way, duration(abs(wall - wall_was)))
 
+    def _put_right(self, wall_offset: float) -> None:
+        """Job by job, since a step may have come and gone between two looks at the clock."""
+        for entry in self._scheduler.get_jobs():
+            due = self._jobs[entry.id].due + wall_offset
+            if abs(entry.next_run_time.timestamp() - due) >= CLOCK_STEP_MIN_S:
+                entry.modify(next_run_time=datetime.fromtimestamp(due, UTC))
+        self._scheduler.wakeup()  # its timer, too, may have been set by the wrong clock
+
 
 def _fire(job: _Job) -> None:
-    job.due = time.monotonic() + job.interval_s
-    job.run()
+    late_s = time.monotonic() - job.due
+    if late_s > -CLOCK_STEP_MIN_S:
+        job.due += job.interval_s * (max(late_s // job.interval_s, 0) + 1)
+        job.run()
 
 
 def _wall(delay_s: float) -> datetime:
