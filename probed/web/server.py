@@ -20,6 +20,7 @@ from probed.web.routes import Route, Routes
 log = logging.getLogger(__name__)
 
 SHUTDOWN_S = 0.5
+BACKLOG = 2048  # a client that finds the kernel's queue full waits a second to try again
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
@@ -80,6 +81,10 @@ class WebServer:
             loopback = all(ipaddress.ip_address(address[0]).is_loopback for address in bound)
             self._access = Access(self._token, host, loopback)
             await self._listener.start_serving()
+            for sock in self._listener.sockets:
+                # Not through asyncio, whose `backlog` is also how many it accepts without a pause.
+                with sock.dup() as same:
+                    same.listen(BACKLOG)
         except (OSError, UnicodeError) as error:
             await self.close()
             fix = _FIXES.get(getattr(error, "errno", 0))
