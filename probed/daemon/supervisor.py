@@ -59,7 +59,7 @@ class Tenant(Protocol):
 
 
 class Supervisor:
-    def __init__(self, handle: Handle, store: Store, gate: Gate, born: float) -> None:
+    def __init__(self, handle: Handle, store: Store, gate: Gate) -> None:
         self.handle = handle
         self.unit = Unit(
             key=handle.key,
@@ -67,7 +67,7 @@ class Supervisor:
             attempts=tuple(
                 a for a in store.attempts(handle.key) if a.outcome is not Outcome.DENIED
             ),
-            amnesia_since=born if store.ledger_lost else None,
+            amnesia_since=store.ledger_lost_at,
         )
         self._tenants: dict[str, Tenant] = {}
         self._store, self._gate = store, gate

@@ -1,7 +1,6 @@
 """Which unit a target belongs to, and the one supervisor of each unit."""
 
 import asyncio
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -33,7 +32,6 @@ class Place:
 class Units:
     def __init__(self, store: Store, gate: Gate) -> None:
         self._store, self._gate = store, gate
-        self._born = time.monotonic()
         self._managers: dict[Scope, Manager] = {}
         self._supervisors: dict[str, Supervisor] = {}
 
@@ -70,7 +68,7 @@ class Units:
     def supervisor(self, target: Target, place: Place) -> Supervisor:
         handle = self._handle(target, place)
         if handle.key not in self._supervisors:
-            self._supervisors[handle.key] = Supervisor(handle, self._store, self._gate, self._born)
+            self._supervisors[handle.key] = Supervisor(handle, self._store, self._gate)
         supervisor = self._supervisors[handle.key]
         if supervisor.handle != handle:
             supervisor.handle = handle  # the same unit, with another status_command, say

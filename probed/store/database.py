@@ -22,6 +22,7 @@ from probed.store.records import UNDECODABLE, IncidentRow, to_incident
 FILE_NAME = "probed.db"
 FORMAT = 1
 INCIDENTS_MAX = 1000
+SAMPLES_MAX = 300_000  # shared among the targets that are being probed
 BUSY_WAIT_S = 2
 FULL_CHECK_MAX_BYTES = 32 * 1024 * 1024  # above this, start-up checks only the ledger
 
@@ -184,7 +185,8 @@ class Database:
             for row in backlog.incidents.values():
                 self._write_incident(row)
             for target, samples in backlog.samples.items():
-                self._write_samples(_blob(target), samples)
+                keep = min(TARGET_SAMPLES_MAX, SAMPLES_MAX // len(backlog.samples))
+                self._write_samples(_blob(target), samples[-keep:], keep)
 
     def _write_incident(self, row: IncidentRow) -> None:
         self._sql.execute(
@@ -197,12 +199,12 @@ class Database:
             (INCIDENTS_MAX,),
         )
 
-    def _write_samples(self, target: bytes, samples: list[Sample]) -> None:
+    def _write_samples(self, target: bytes, samples: list[Sample], keep: int) -> None:
         query = "SELECT coalesce(max(number), 0) FROM samples WHERE target = ?"
         (last,) = self._sql.execute(query, (target,)).fetchone()
         self._sql.execute(
             "DELETE FROM samples WHERE target = ? AND number <= ?",
-            (target, last + len(samples) - TARGET_SAMPLES_MAX),
+            (target, last + len(samples) - keep),
         )
         self._sql.executemany(
             "INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?)",

@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 from probed.model import Attempt, Incident, Json, Sample
+from probed.store import moments
 from probed.store.backlog import TARGET_SAMPLES_MAX
 from probed.store.database import Database
 from probed.store.disk import Disk, Memory
@@ -17,15 +18,24 @@ from probed.text import quote
 
 log = logging.getLogger(__name__)
 
+_LOST = ("ledger", "lost")
+
 
 class Store:
-    def __init__(self, disk: Disk, memory: Memory, spare: Spare, *, ledger_lost: bool) -> None:
+    def __init__(
+        self, disk: Disk, memory: Memory, spare: Spare, clock: Clock, *, ledger_lost: bool
+    ) -> None:
         self.ledger_lost = ledger_lost  # restarts from before this start may be unknown
         self._disk = disk
         self._memory = memory
         self._spare = spare
-        self._writer = Writer(disk, memory)
         self._refused_kinds: set[str] = set()
+        self._clock = clock
+        if ledger_lost:  # the next start finds a sound database, and must still know
+            self.put_moment(*_LOST, clock.monotonic())
+            disk.write()
+        self.ledger_lost_at = self.get_moment(*_LOST)
+        self._writer = Writer(disk, memory)
 
     @classmethod
     def open(cls, state_dir: Path, *, retention_s: float, clock: Clock | None = None) -> "Store":
@@ -49,7 +59,7 @@ class Store:
             whole = False
         if not whole:
             log.error("restarts from before this start may be missing from the ledger")
-        return cls(disk, memory, spare, ledger_lost=not whole)
+        return cls(disk, memory, spare, clock, ledger_lost=not whole)
 
     @property
     def problem(self) -> str | None:
@@ -97,6 +107,14 @@ class Store:
                 log.warning("cannot remember %s %s: %s", kind, quote(key), error)
         else:
             self._set(kind, key, text)
+
+    def get_moment(self, kind: str, key: str) -> float | None:
+        """On the monotonic clock, so that a step of the wall clock does not move it."""
+        stored = self.get(kind, key)
+        return moments.from_stored(stored, self._clock) if stored else None
+
+    def put_moment(self, kind: str, key: str, moment: float) -> None:
+        self.put(kind, key, moments.to_stored(moment, self._clock))
 
     def delete(self, kind: str, key: str) -> None:
         self._set(kind, key, None)

@@ -72,6 +72,15 @@ async def test_the_file_stops_growing(reopen, state):
     assert history[-1].at == now + 11 * 1000 + 999
 
 
+async def test_many_targets_share_one_bound_on_history(reopen, monkeypatch):
+    monkeypatch.setattr("probed.store.database.SAMPLES_MAX", 100)
+    store, now = await reopen(), time.time()
+    for n in range(1000):
+        store.add_sample(str(n % 10), sample(now + n))
+    await store.flush()
+    assert [s.at for s in await store.history("9", 0)] == [now + n for n in range(909, 1000, 10)]
+
+
 def test_the_backlog_is_bounded():
     held = backlog.Backlog()
     for n in range(60_000):
