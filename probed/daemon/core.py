@@ -8,6 +8,7 @@ from collections import Counter
 from probed.config import Settings
 from probed.daemon.gate import Gate
 from probed.daemon.schedule import Schedule
+from probed.daemon.senses import Scanner
 from probed.daemon.units import Units
 from probed.daemon.watch import Services, Watch
 from probed.fleet import FleetGate
@@ -34,7 +35,9 @@ class Daemon:
         member = f"{socket.gethostname()}:{settings.listen.port}"
         fleet = FleetGate(settings.fleet, member) if settings.fleet else None
         self._units = Units(store, Gate(fleet))
-        self._services = Services(store, Transport(), self.schedule, self._units, self._notifier)
+        self._services = Services(
+            store, Transport(), self.schedule, self._units, self._notifier, Scanner()
+        )
 
     async def configure(self, settings: Settings) -> None:
         """Targets that stay keep their state. Probes begin once the schedule is started."""
@@ -63,6 +66,7 @@ class Daemon:
         self.schedule.stop()
         await self._notifier.close()
         await self._services.transport.close()
+        self._services.scanner.close()
 
     def summary(self) -> str:
         states = Counter(watch.told.state for watch in self._watches.values() if watch.told)

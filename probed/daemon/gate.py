@@ -22,7 +22,7 @@ class Gate:
         return await self._acquire(key)
 
     def keep(self, key: str, name: str, *, box: bool, fleet: bool) -> None:
-        """Give back what the unit no longer needs, and take up what an earlier probed held for it."""
+        """Give back what the unit no longer needs, and take up what an earlier probed held."""
         if box and self._loading is None:
             self._loading = key, name
         elif not box and self._loading and self._loading[0] == key:

@@ -1,17 +1,58 @@
 """What this host shows of a target's server, through its unit and its port."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from probed.daemon.handles import Handle
+from probed.probe.residents import TELLS_OF_TIMER
 from probed.systemd import ports
+
+T = TypeVar("T")
+
+FLOWS_WAIT_S = 0.5
+COMMAND_LINES_WAIT_S = 5.0
+REUSE_FACTOR = 20  # so that scans of one port take at most a twentieth of a core
+
+
+class Scanner:
+    """Reads /proc and netlink in one thread, since many at once would starve the event loop.
+
+    Targets on one port share a scan.
+    """
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "scanner")
+        self._scans: dict[object, asyncio.Future[Any]] = {}
+
+    async def scan(self, read: Callable[[str], T], url: str, wait_s: float) -> T | None:
+        """None if it takes longer than `wait_s`."""
+        key = read, urlsplit(url)[:2]
+        if key not in self._scans:
+            loop = asyncio.get_running_loop()
+            self._scans[key] = loop.run_in_executor(self._thread, _timed, read, url)
+            self._scans[key].add_done_callback(partial(self._expire, key))
+        scan = self._scans[key]
+        if not scan.done():
+            await asyncio.wait([scan], timeout=wait_s)
+        return scan.result()[0] if scan.done() else None
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _expire(self, key: object, scan: asyncio.Future[Any]) -> None:
+        cost_s = 0 if scan.cancelled() or scan.exception() else scan.result()[1]
+        scan.get_loop().call_later(cost_s * REUSE_FACTOR, self._scans.pop, key)
 
 
 class HostSenses:
-    def __init__(self, url: str, handle: Callable[[], Handle]) -> None:
+    def __init__(self, url: str, handle: Callable[[], Handle], scanner: Scanner) -> None:
         """`handle` is asked each time, since a target's unit can change with its model."""
-        self._url = url
-        self._handle = handle
+        self._url, self._handle, self._scanner = url, handle, scanner
 
     async def cpu_s(self) -> float | None:
         return await self._handle().cpu_s()
@@ -20,9 +61,22 @@ class HostSenses:
         return await self._handle().work_done()
 
     async def flows(self) -> Mapping[int, tuple[int, int]] | None:
-        flows = await asyncio.to_thread(ports.flows, self._url)
-        return None if flows is None else {k: (f.sent, f.received) for k, f in flows.items()}
+        return await self._scanner.scan(_flows, self._url, FLOWS_WAIT_S)
 
     async def command_lines(self) -> list[str]:
         lines = await self._handle().command_lines()
-        return lines or await asyncio.to_thread(ports.command_lines, self._url)
+        return lines or await self._scanner.scan(_lines, self._url, COMMAND_LINES_WAIT_S) or []
+
+
+def _timed(read: Callable[[str], T], url: str) -> tuple[T, float]:
+    began = time.thread_time()
+    return read(url), time.thread_time() - began
+
+
+def _flows(url: str) -> dict[int, tuple[int, int]] | None:
+    flows = ports.flows(url)
+    return None if flows is None else {key: (f.sent, f.received) for key, f in flows.items()}
+
+
+def _lines(url: str) -> list[str]:
+    return ports.command_lines(url, TELLS_OF_TIMER)

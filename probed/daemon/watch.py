@@ -10,7 +10,7 @@ from probed.daemon.dossier import Dossier
 from probed.daemon.leases import Leases
 from probed.daemon.pacer import Pacer
 from probed.daemon.schedule import Schedule
-from probed.daemon.senses import HostSenses
+from probed.daemon.senses import HostSenses, Scanner
 from probed.daemon.status import incident_of, policy_of, sample_of, status_of
 from probed.daemon.units import Place, Units
 from probed.model import (
@@ -45,6 +45,7 @@ class Services:
     schedule: Schedule
     units: Units
     notifier: Notifier
+    scanner: Scanner
 
 
 class Watch:
@@ -56,8 +57,6 @@ class Watch:
         self._probing = asyncio.Lock()
         self._owner_epoch: int | None = None  # the unit's, when `unit: auto` was last looked up
         self.told: TargetStatus | None = None  # as the log and the alerts last heard it
-        pause = services.store.get(_PAUSE, self.name)
-        self._paused_until = pause["until"] - time.time() + time.monotonic() if pause else 0.0
         self._meet_server()
         self._place = self._find_place()
         self.supervisor = services.units.supervisor(target, self._place)
@@ -106,13 +105,12 @@ class Watch:
         return judged.cause
 
     def pause(self, for_s: float) -> None:
-        self._paused_until = time.monotonic() + for_s
-        self._services.store.put(_PAUSE, self.name, {"until": time.time() + for_s})
+        until = time.monotonic() + for_s
+        self._services.store.put_moment(_PAUSE, self.name, until)
         story.operator(self.status(), f"paused for {duration(for_s)}; probes go on, restarts wait")
-        self.supervisor.apply(Paused(self.name, self._paused_until))
+        self.supervisor.apply(Paused(self.name, until))
 
     def resume(self) -> None:
-        self._paused_until = 0.0
         self._services.store.delete(_PAUSE, self.name)
         story.operator(self.status(), "resumed")
         self.supervisor.apply(Resumed(self.name))
@@ -178,8 +176,12 @@ class Watch:
         supervisor, unit = self.supervisor, self.supervisor.unit
         if unit.status.on_demand and unit.status.phase in {Phase.STOPPING, Phase.STOPPED}:
             return self.target.interval  # a connection to its socket would start it
+        frozen_s = self._services.schedule.frozen_s()
         async with self._probing:
             found = await self._prober.probe(self._errand(urgent))
+        frozen_s = self._services.schedule.frozen_s() - frozen_s
+        if found.troubled and frozen_s > self.target.timeout / 2:
+            return self.target.retry_interval  # probed stood still, and the reply may lie unread
 
         # Whatever else may have taken the port shows as a failure, or as a new start.
         if self.target.unit == "auto" and (found.troubled or self._owner_epoch != unit.epoch):
@@ -236,7 +238,7 @@ class Watch:
     # Its server and its unit.
 
     def _meet_server(self) -> None:
-        senses = HostSenses(self.target.url, lambda: self.supervisor.handle)
+        senses = HostSenses(self.target.url, lambda: self.supervisor.handle, self._services.scanner)
         self._prober = Prober(self.target, self._services.transport, senses, self._services.store)
         self._dossier = Dossier()
         self._owner_epoch = None
@@ -264,5 +266,5 @@ class Watch:
 
     def _join(self) -> None:
         self.supervisor.join(self.name, self, policy_of(self.target, dry_run=self._dry_run))
-        if self._paused_until > time.monotonic():
-            self.supervisor.apply(Paused(self.name, self._paused_until))
+        if until := self._services.store.get_moment(_PAUSE, self.name):
+            self.supervisor.apply(Paused(self.name, until))

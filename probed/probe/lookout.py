@@ -70,8 +70,6 @@ class Lookout:
         """The request that `vigil` watched ended in silence."""
         self._looks = list(vigil.looks)
         self._last_silent = self._looks[-1] if self._looks else None
-        if vigil.still_streaming():
-            return Activity(Signs.COUNTERS, (Signal.TOKENS,))
         return self._learn(activity.judge_silence(vigil.before, self._looks, self._proven))
 
     def answered(self) -> None:
@@ -159,7 +157,6 @@ class Vigil:
         self._lookout = lookout
         self._counters = counters
         self._period_s = min(timeout_s / LOOKS_PER_WAIT, LOOK_PERIOD_MAX_S)
-        self._gap_s = timeout_s / 4
         self._token_at = float("-inf")
         self._task: asyncio.Task[None] | None = None
 
@@ -180,9 +177,6 @@ class Vigil:
         self._token_at = time.monotonic()
         self.before = []
         self.looks.clear()
-
-    def still_streaming(self) -> bool:
-        return time.monotonic() - self._token_at < self._gap_s
 
     def _begin(self) -> None:
         self._task = asyncio.create_task(self._keep_looking())

@@ -9,7 +9,7 @@ from functools import partial
 
 from probed.config import Target
 from probed.model import SILENCE, Attempt, Cause, Fault, ProbeResult
-from probed.probe.activity import Activity, Look, cpu_moved
+from probed.probe.activity import Activity, Look, Signal, cpu_moved
 from probed.probe.examiner import Examiner, Memory, Start
 from probed.probe.lookout import Counters, Lookout, Senses
 from probed.probe.residents import Residents, idle_timer
@@ -207,7 +207,9 @@ class Prober:
                 reply = await server.embed(model, ask, timeout_s)
             else:
                 reply = await server.chat(model, ask, timeout_s, vigil.token)
-        if reply.fault and reply.fault.cause in SILENCE:
+        if reply.fault and reply.fault.cause is Cause.TIMEOUT and reply.first_token_s is not None:
+            self._silence = Activity(Signs.COUNTERS, (Signal.TOKENS,))  # slow, but not stalled
+        elif reply.fault and reply.fault.cause in SILENCE:
             self._silence = self.lookout.judge(vigil)
         else:
             await self.lookout.end_proof(proof)

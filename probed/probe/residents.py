@@ -12,6 +12,7 @@ from probed.probe.examiner import Memory
 from probed.recovery.state import Reading
 from probed.servers.base import Model, Residence
 
+TELLS_OF_TIMER = "llama-server|--sleep-idle-seconds"  # the command lines that `idle_timer` reads
 _KIND = "residents"
 _SLEEP_FLAG = re.compile(r"--sleep-idle-seconds[=\s]+(-?\d{1,9})\b")
 
@@ -25,7 +26,7 @@ def idle_timer(command_lines: Sequence[str]) -> float | None:
 
 
 def _kept(model: Model) -> Json:
-    """Enough to load it as it was. Of the mark, which changes with each use, only that it had one."""
+    """Enough to load it as it was. The mark changes with each use, so only its presence is kept."""
     return {
         "name": model.name,
         "embedding": model.embedding,

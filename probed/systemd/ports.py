@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import socket
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -58,14 +59,21 @@ def owner(url: str) -> Listener | None:
     return _identify([listening])[0] if listening else None
 
 
-def command_lines(url: str) -> list[str]:
-    """Of the processes that hold a local URL's port, where /proc shows them. May hold secrets."""
+def command_lines(url: str, pattern: str = "") -> list[str]:
+    """Of the processes that hold a local URL's port, where /proc shows them. May hold secrets.
+
+    Only those that match `pattern` are looked into, which is the costly part.
+    """
     listening = _listening(url)
     if not listening:
         return []
     cgroup = _cgroups_of([listening])[0]
-    pids = cgroups.pids(cgroup) if cgroup else _all_pids()
-    return _command_lines([pid for pid in pids if listening.inode in _socket_inodes(pid)])
+    return [
+        line
+        for pid in (cgroups.pids(cgroup) if cgroup else _all_pids())
+        for line in _command_lines([pid])
+        if re.search(pattern, line) and listening.inode in _socket_inodes(pid)
+    ]
 
 
 def flows(url: str) -> Mapping[int, Flow] | None:

@@ -7,7 +7,7 @@ import pytest
 
 from probed.model import Report
 from tests.support.daemon import Restarter, probed
-from tests.support.fake_servers import FakeLlama, FakeMinimal, FakeOllama, FakeVllm
+from tests.support.fake_servers import FakeLlama, FakeMinimal, FakeOllama, FakeVllm, Response
 from tests.support.waiting import until
 
 GARBAGE = "G" * 30
@@ -44,6 +44,7 @@ def watch(tmp_path, server, restarter):
         ),
         pytest.param({"hang": True}, "timeout", id="idle slot and no answer"),
         pytest.param({"busy": "still"}, "timeout", id="silent hang"),
+        pytest.param({"stall_after": 0}, "timeout", id="200 and then nothing"),
         pytest.param({"stall_after": 1}, "stalled", id="stream stalls midway"),
         pytest.param({"busy": "still", "error": (429, "queue full")}, "stalled", id="wedged queue"),
     ],
@@ -81,6 +82,24 @@ async def test_the_log_tells_the_story_and_nothing_else(watch, server, caplog):
         (level, message[: len(start)])
         for (level, message), (_, start) in zip(told, expected, strict=True)
     ] == expected
+
+
+async def test_a_servers_own_health_checks_do_not_excuse_it(tmp_path):
+    async with FakeVllm(busy="still") as server, Restarter(server.heal) as restarter:
+        server.routes["/health_generate"] = Response("")
+        target = {"url": server.url, "grace": 0, "timeout": 1, **restarter.config}
+        async with probed(tmp_path, chat=target) as daemon:
+            await daemon.reaches("healthy", restarts=1)
+    assert [path for path in server.paths if "health" in path] == []
+
+
+async def test_a_hung_server_has_one_probe_in_flight(watch, server):
+    server.hang = True
+    async with watch(timeout=600) as daemon:
+        await until(lambda: server.chats)
+        daemon.core.probe("chat")
+        await until(lambda: "/metrics" in server.paths)  # twenty intervals later
+        assert len(server.chats) == 1
 
 
 async def test_an_intermittent_fault_is_restarted(watch, server):
@@ -266,6 +285,22 @@ async def test_the_failed_model_is_loaded_once_as_it_was_to_confirm_the_cure(tmp
             await daemon.reaches("healthy", restarts=1)
     assert [effect for effect, _ in server.effects].count("load") == 1
     assert (server.model.context_length, server.model.idle_s) == (12345, None)
+
+
+async def test_a_load_that_confirms_a_cure_may_outlast_the_timeout(tmp_path):
+    def restart():
+        server.heal()
+        server.model.state, server.hang = "unloaded", True
+        asyncio.get_running_loop().call_later(2, server.heal)
+
+    async with FakeOllama() as server, Restarter(restart) as restarter:
+        async with probed(
+            tmp_path, chat={"url": server.url, "timeout": 1, **restarter.config}
+        ) as daemon:
+            await daemon.reaches("healthy")
+            server.text = GARBAGE
+            status = await daemon.reaches("healthy", restarts=1)
+    assert set(status.tally.probes) == {None, "char_run"}
 
 
 async def test_a_bug_in_probed_is_logged_once_and_never_counts(

@@ -138,7 +138,7 @@ class Referee:
             )
 
     def deadline(self):
-        """The stated time: once nothing holds a restart, to detect the fault and wait for a turn."""
+        """The stated time: once nothing holds a restart, to detect and to wait for a turn."""
         policy, service = self.policy, self.service
         free = [self.waiting_since, service.fault_since, service.ready + policy.grace_s]
         if service.turn_blocks:
