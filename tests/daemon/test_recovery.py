@@ -294,9 +294,8 @@ async def test_a_load_that_confirms_a_cure_may_outlast_the_timeout(tmp_path):
         asyncio.get_running_loop().call_later(2, server.heal)
 
     async with FakeOllama() as server, Restarter(restart) as restarter:
-        async with probed(
-            tmp_path, chat={"url": server.url, "timeout": 1, **restarter.config}
-        ) as daemon:
+        target = {"url": server.url, "timeout": 1, **restarter.config}
+        async with probed(tmp_path, chat=target) as daemon:
             await daemon.reaches("healthy")
             server.text = GARBAGE
             status = await daemon.reaches("healthy", restarts=1)
