@@ -34,11 +34,14 @@ async def read_json(request: web.Request) -> Json:
                 body += chunk
                 if len(body) > BODY_MAX_BYTES:
                     raise Rejected(413, _TOO_LARGE)
+        return parse_json(bytes(body))
     except TimeoutError:
         raise Rejected(408, f"the body did not arrive within {duration(BODY_TIMEOUT_S)}") from None
-    except (web.RequestPayloadError, ConnectionError):
+    except (web.RequestPayloadError, ConnectionError) as error:
+        error.__traceback__ = None  # aiohttp keeps the error, which would keep this frame
         raise Rejected(400, "the body is cut short or badly framed") from None
-    return parse_json(bytes(body))
+    finally:
+        body.clear()
 
 
 def parse_json(body: bytes) -> Json:

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { chart, timeline } from "./charts.js";
 import { facts, fill, html } from "./dom.js";
-import { STATES, ago, badge, clock, duration, percent, plural, rate, reply, spaced, visible } from "./words.js";
+import { STATES, ago, badge, clock, duration, percent, rate, reply, spaced, visible } from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
 const HELD = "; restart held: ";
@@ -98,7 +98,8 @@ function details(target) {
     ["Advice", probe?.advice && visible(probe.advice)],
     ["Models", models.length > 1 && lines(models.map(([name, model]) => `${name}: ${verdict(model)}`))],
     ["Server", visible([target.server, target.server_version].filter(Boolean).join(" "))],
-    ["Unit", target.unit && `${visible(target.unit)}, ${plural(target.restarts, "recent restart")}`],
+    ["Unit", target.unit && visible(target.unit)],
+    ["Restarts", (target.unit || target.restarts > 0) && `${target.restarts} recent`],
     ["Turns", target.turns && `${target.turns} open`],
     ["Traffic", traffic.ok + traffic.unavailable &&
       `${traffic.ok} ok, ${traffic.unavailable} unavailable${causes && ` (${causes})`}`],
