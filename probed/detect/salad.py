@@ -15,6 +15,7 @@ SALAD_CHARS = 200  # flaws are counted in this much of the end, so long replies 
 SCRIPT_CHARS = 400
 POINTS_PER_FLAW_MAX = 2  # one habit of style must not be enough
 REPLACED_SHARE = 0.02
+REPLACED_ALONE_MIN = 4  # more than one character cut in two can leave
 CLAUSE_WORDS = 8
 ECHO_CHARS = 5
 ECHO_SHARE = 0.15  # each such share of repeated ECHO_CHARS-grams is a flaw
@@ -91,6 +92,9 @@ def replaced_bytes(text: str, limits: Thresholds) -> Finding | None:
     """Invalid UTF-8 all through the reply. At its end, that is only a character cut in two."""
     if "\ufffd" not in text:
         return None
+    count = text.count("\ufffd")
+    if count >= REPLACED_ALONE_MIN and not any(map(str.isalnum, text)) and 2 * count > len(text):
+        return Finding("replaced", "salad", count, REPLACED_ALONE_MIN, "little but invalid UTF-8")
     places = len(re.findall("\ufffd+", text.rstrip("\ufffd")))
     if places < limits.debris or places < REPLACED_SHARE * len(text):
         return None
