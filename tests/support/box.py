@@ -405,6 +405,16 @@ class Probed(_Unit):
             raise AssertionError(f"{error}; it is {last}") from None
         return last
 
+    def wait_probes(self, target, count):
+        """Wait for this many more verdicts."""
+        times = set()
+
+        def enough():
+            times.add((self.status(target).get("last_probe") or {}).get("time"))
+            return len(times) > count
+
+        wait_for(enough, what=f"{count} probes of {target}", timeout=150)
+
     def messages(self):
         """The daemon's log lines, oldest first."""
         return [entry["MESSAGE"] for entry in self.journal()]

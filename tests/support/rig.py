@@ -36,7 +36,7 @@ MODES = ("nan", "zero", "loop", "salad", "invert", "drift")
 LLAMA_ARGS = ("--host", "127.0.0.1", "-t", "1", "-c", "2048", "-np", "1")
 OLLAMA_ENV = {"OLLAMA_NO_CLOUD": "1", "OLLAMA_NOPRUNE": "1"}
 
-_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def http(url, body=None, *, method=None, headers=None, timeout=60):
     )
     try:
         try:
-            response = _opener.open(request, timeout=timeout)
+            response = opener.open(request, timeout=timeout)
         except urllib.error.HTTPError as error:
             response = error
         with response:
