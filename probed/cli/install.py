@@ -110,7 +110,7 @@ def _follow(plan: "Plan", dry_run: bool) -> None:
     from probed.setup.steps import Write, apply
 
     if dry_run and plan.steps:
-        click.echo("Dry run. This is what would be done:")
+        click.echo("Dry run. This is what would be done, going by what this user can read:")
     try:
         for step in plan.steps:
             click.echo(printable(str(step)))

@@ -1,17 +1,20 @@
 """`probed run`: the daemon."""
 
 import logging
+import os
 import signal
 from functools import partial
 from pathlib import Path
 
 import click
 
-from probed.cli.errors import Problem
+from probed.cli.errors import USAGE_ERROR, Problem
 from probed.cli.options import config_option, load_config
 from probed.config import Settings, default_state_dir, find_config
 
 log = logging.getLogger(__name__)
+
+TRY_AGAIN = 2
 
 
 @click.command()
@@ -38,8 +41,12 @@ def run(config: Path | None, verbose: bool) -> None:
     settings = load_config(path) if path else _discovered()
     try:
         asyncio.run(serve(settings, partial(load, path) if path else None))
-    except (StoreError, ListenError) as error:
+    except StoreError as error:
         raise Problem(str(error)) from None
+    except ListenError as error:
+        # At boot the address may only be late, and the unit does not retry a usage error.
+        code = TRY_AGAIN if "NOTIFY_SOCKET" in os.environ else USAGE_ERROR
+        raise Problem(str(error), code) from None
 
 
 def _discovered() -> Settings:

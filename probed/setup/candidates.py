@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from probed.setup.processes import Port
+from probed.systemd.ports import Listener
 
 USUAL_PORTS = frozenset({1234, 3000, 5000, 5001, 8000, 8080, 11434, 30000})
 
@@ -39,20 +40,16 @@ class LeftOut:
 @dataclass(frozen=True, slots=True)
 class Choice:
     candidates: tuple[Candidate, ...]
-    left_out: tuple[LeftOut, ...]
-    unlike: tuple[int, ...]  # ports that look like no model server's
+    left_out: tuple[LeftOut, ...] = ()
+    unlike: tuple[int, ...] = ()  # ports that look like no model server's
 
 
 def choose(ports: Iterable[Port], only: Collection[int] = ()) -> Choice:
     """`only` names the ports to look at, whatever they look like."""
     ports = _one_per_server(ports)
     if only:
-        silent = sorted(set(only) - {port.number for port in ports})
-        return Choice(
-            tuple(Candidate(port, likely=True) for port in ports if port.number in only),
-            tuple(LeftOut(f"port {number}", "nothing listens there") for number in silent),
-            (),
-        )
+        ports += map(_unseen, sorted(set(only) - {port.number for port in ports}))
+        return Choice(tuple(Candidate(port, likely=True) for port in ports if port.number in only))
 
     candidates, left_out, unlike = [], [], []
     owned = Counter(_owner(port) for port in ports if not _launcher(port))
@@ -70,6 +67,11 @@ def choose(ports: Iterable[Port], only: Collection[int] = ()) -> Choice:
         else:
             unlike.append(port.number)
     return Choice(tuple(candidates), tuple(left_out), tuple(dict.fromkeys(unlike)))
+
+
+def _unseen(number: int) -> Port:
+    """A firewall rule can forward a port to a container, with no socket to show for it."""
+    return Port(Listener("127.0.0.1", number, None, "system", 0, "", "no process holds the port"))
 
 
 def _one_per_server(ports: Iterable[Port]) -> list[Port]:

@@ -77,9 +77,12 @@ def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> Chose
 
 def load_as_service(path: Path, layout: Layout) -> Settings:
     """The system service has its own state folder, and that is also its `~`."""
-    if layout.scope == "user":
-        return load(path)
-    with _environment(STATE_DIRECTORY=str(layout.state_dir), HOME=str(layout.state_dir)):
+    return _load(path, layout, system_home=layout.state_dir)
+
+
+def _load(path: Path, layout: Layout, system_home: Path) -> Settings:
+    home = {"HOME": str(system_home)} if layout.scope == "system" else {}
+    with _environment(STATE_DIRECTORY=str(layout.state_dir), **home):
         return load(path)
 
 
@@ -88,9 +91,7 @@ def _load_copy(content: bytes, layout: Layout) -> Settings:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "config.yaml")
         copy.write_bytes(content)
-        with _environment(STATE_DIRECTORY=str(layout.state_dir), HOME=folder):
-            settings = load(copy) if layout.scope == "system" else None
-        settings = settings or load(copy)
+        settings = _load(copy, layout, system_home=Path(folder))
     paths = [settings.state_dir, *named.secret_files(settings), *named.plain_files(settings)]
     if relative := [str(p.relative_to(folder)) for p in paths if p.is_relative_to(folder)]:
         raise SetupError(

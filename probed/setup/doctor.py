@@ -3,12 +3,14 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from probed.config import Scope, Settings, Target
-from probed.model import Cause, Json, Phase, State
+from probed.model import Cause, Fault, Json, Phase, State
 from probed.notify import check_receiver
 from probed.probe.once import check_once
+from probed.servers import connect
 from probed.setup import checks, named
 from probed.setup.checks import Grade, Link
 from probed.setup.doctor_units import Recovery, as_root
@@ -16,6 +18,7 @@ from probed.setup.layout import with_sudo
 from probed.setup.service import Service, address, ask_status
 from probed.systemd import ports
 from probed.systemd.manager import Manager
+from probed.text import quote
 from probed.transport import Transport
 
 TARGETS_AT_ONCE = 8
@@ -95,6 +98,8 @@ class Doctor:
                 checked = await check_once(target, transport)
                 model = checked[0].model or model
                 links = [self._as_service(link, seen) for link in checks.answers(target, checked)]
+                if checked[0].server == "llamacpp" and not any(link.grade for link in links):
+                    links += await _ignored_name(target, transport)
             return links + [link async for link in self._recovery.links(target, model, listener)]
 
     async def _would_start(self, listener: ports.Listener | None) -> bool:
@@ -133,3 +138,18 @@ class Doctor:
             else:
                 fix = "check its URL and token, and that the receiver runs"
                 yield Link(name, Grade.FAIL, f"{what}: {problem}", fix)
+
+
+async def _ignored_name(target: Target, transport: Transport) -> list[Link]:
+    """A llama-server with one model answers to any name, so a probe cannot tell a wrong one."""
+    if target.model == "auto":
+        return []
+    with suppress(Fault):
+        server = await connect(replace(target, model="auto"), transport, target.timeout)
+        held = [model.name for model in (await server.survey(target.timeout)).models]
+        if not server.on_demand and target.model not in held:
+            detail = (
+                f"unknown model {quote(target.model)}: the server answers with {quote(held[0])}"
+            )
+            return [Link("model", Grade.WARN, detail, "set `model` to that, or to auto")]
+    return []

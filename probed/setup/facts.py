@@ -66,7 +66,7 @@ def gather(layout: Layout, given: Path | None) -> Facts:
     units = restartable(settings, receipt.owners)
     account = _account(units.user_ids if layout.scope == "system" else {os.geteuid()})
     needed = [*named.secret_files(settings), *named.plain_files(settings), *program.paths]
-    needed += [layout.config, layout.config.parent]
+    needed += [program.package, layout.config, layout.config.parent]
     variables = named.secret_variables(settings)
     return Facts(
         layout=layout,
@@ -134,20 +134,27 @@ def restartable(settings: Settings, remembered: Mapping[str, str]) -> Restartabl
         else:
             owners[target.url] = listener.unit
     real = asyncio.run(_real_names(system | set(owners.values())))
-    return Restartable(frozenset(real), frozenset(user_ids), owners, tuple(notes))
+    notes += (
+        f"{unit} does not exist; check `unit` and `scope`." for unit in real if not real[unit]
+    )
+    names = frozenset(name or unit for unit, name in real.items())
+    return Restartable(names, frozenset(user_ids), owners, tuple(notes))
 
 
-async def _real_names(units: Iterable[str]) -> list[str]:
-    """polkit is asked about the real name, not an alias."""
+async def _real_names(units: Iterable[str]) -> dict[str, str | None]:
+    """polkit is asked about the real name, not an alias. None: there is no such unit."""
     manager = Manager("system")
 
-    async def real(unit: str) -> str:
+    async def real(unit: str) -> str | None:
         example = unit.replace(PLACEHOLDER, SOME_MODEL)
-        name = str((await manager.describe(example)).get("Id", example))
+        found = await manager.describe(example)
+        if found.get("LoadState") == "not-found" and example == unit:
+            return None
+        name = str(found.get("Id", example))
         return unit if name == example else name.replace(SOME_MODEL, PLACEHOLDER)
 
     try:
-        return [await real(unit) for unit in units]
+        return {unit: await real(unit) for unit in sorted(units)}
     finally:
         manager.close()
 

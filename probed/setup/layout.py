@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import probed
-from probed.config import Scope, default_state_dir, find_config
+from probed.config import Scope, find_config
 from probed.config.paths import SYSTEM_CONFIG
 
 SERVICE = "probed.service"
@@ -28,9 +28,9 @@ class Layout:
     def of(cls, scope: Scope) -> "Layout":
         if scope == "system":
             return cls(scope, SYSTEM_CONFIG.parents[1], Path("/var/lib/probed"))
-        given = Path(os.environ.get("XDG_CONFIG_HOME", ""))
-        etc = given if given.is_absolute() else Path.home() / ".config"
-        return cls(scope, etc, default_state_dir())
+        # Not this shell's $STATE_DIRECTORY: that is another service's, and --purge would delete it.
+        state = _xdg("XDG_STATE_HOME", ".local/state")
+        return cls(scope, _xdg("XDG_CONFIG_HOME", ".config"), state / "probed")
 
     @property
     def config(self) -> Path:
@@ -102,3 +102,8 @@ def operators_config() -> Path | None:
         if os.path.exists(theirs):  # noqa: PTH110 - Path.exists raises where NFS squashes root
             return theirs
     return find_config(None)
+
+
+def _xdg(variable: str, fallback: str) -> Path:
+    given = Path(os.environ.get(variable, ""))
+    return given if given.is_absolute() else Path(os.path.expanduser("~"), fallback)  # noqa: PTH111

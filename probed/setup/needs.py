@@ -42,7 +42,7 @@ def drop_in(needs: list[Need]) -> str:
 
 def _code(facts: Facts) -> Iterator[Need]:
     paths = facts.program.paths
-    if closed := [str(path) for path in paths if path in facts.closed]:
+    if closed := [str(path) for path in (*paths, facts.program.package) if path in facts.closed]:
         raise SetupError(
             f"the user {facts.account.name} may not read {', '.join(closed)}, so the service could "
             "not start. Open it and the folders above it with `chmod -R a+rX`, or install probed "

@@ -14,8 +14,6 @@ from probed.setup.steps import Plan, Remove, Run, Step, Write
 # A file without this is somebody's own work: install backs it up, and uninstall leaves it.
 MARK = "Written by `probed install`, which overwrites it."
 
-_PERSONAL_RULE = "The polkit rule lets every program of {} restart the system units that it names."
-
 
 def install_plan(facts: Facts) -> Plan:
     """Only what differs is written. The restart is what applies a new config or a new version."""
@@ -147,7 +145,7 @@ def _still_to_do(facts: Facts) -> Iterator[str]:
     if settings.dry_run:
         yield "The config says `dry_run: true`, so nothing will be restarted."
     if layout.scope == "system" and facts.account.uid and facts.units.system:
-        yield _PERSONAL_RULE.format(user)
+        yield f"The polkit rule lets every program of {user} restart the system units it names."
     if layout.scope == "user" and facts.units.system and facts.account.uid:
         units = ", ".join(sorted(facts.units.system))
         yield f"A user service may not restart {units}. For that, use `sudo probed install`."

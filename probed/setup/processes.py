@@ -35,7 +35,7 @@ class Port:
 
     @property
     def url(self) -> str:
-        return _url(self.listener)
+        return local_url(self.listener.host, self.number)
 
 
 def open_ports() -> list[Port]:
@@ -43,9 +43,15 @@ def open_ports() -> list[Port]:
     return [Port(listener, _behind(listener)) for listener in ports.listeners()]
 
 
+def local_url(host: str, port: int) -> str:
+    """Where to reach what listens on this address."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
 def _behind(listener: Listener) -> tuple[Process, ...]:
     around = list(filter(None, map(_process, cgroups.pids(listener.cgroup or "/"))))
-    if holders := ports.command_lines(_url(listener)):
+    if holders := ports.command_lines(Port(listener).url):
         parents = {process.line: process.parent for process in around}
         return tuple(Process(line, parents.get(line, "")) for line in holders)
     named = tuple(process for process in around if process.port == listener.port)
@@ -67,8 +73,3 @@ def _line(pid: int) -> str:
             file.read(COMMAND_LINE_MAX_BYTES).replace(b"\0", b" ").strip().decode(errors="replace")
         )
     return ""
-
-
-def _url(listener: Listener) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listener.host, listener.host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{listener.port}"

@@ -3,7 +3,7 @@
 import os
 import site
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +15,7 @@ LINKS_MAX = 40  # the kernel's own limit
 @dataclass(frozen=True, slots=True)
 class Program:
     python: Path
+    package: Path
     paths: tuple[Path, ...] = ()  # every folder that it runs code from
     python_path: tuple[Path, ...] = ()  # those that only this shell's environment points to
 
@@ -32,14 +33,14 @@ class Program:
         # Also what .pth files add. The first entry is only where the shell happens to be.
         folders += [Path(entry) for entry in sys.path[1:] if Path(entry).is_absolute()]
         folders += [folder.resolve() for folder in folders]
-        return cls(python, outermost(filter(Path.is_dir, folders)), tuple(python_path))
+        return cls(python, package, _outermost(filter(Path.is_dir, folders)), tuple(python_path))
 
     def argv(self, *arguments: str) -> list[str]:
         # -P, or a folder called probed in the service's working folder would be imported instead.
         return [str(self.python), "-P", "-m", "probed", *arguments]
 
 
-def outermost(paths: Iterator[Path] | list[Path]) -> tuple[Path, ...]:
+def _outermost(paths: Iterable[Path]) -> tuple[Path, ...]:
     unique = set(paths)
     return tuple(sorted(path for path in unique if unique.isdisjoint(path.parents)))
 

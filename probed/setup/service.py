@@ -11,6 +11,7 @@ from probed.config import Scope, Settings
 from probed.model import Fault, Json
 from probed.setup import unitfile
 from probed.setup.layout import SERVICE, Layout
+from probed.setup.processes import local_url
 from probed.setup.steps import capture
 from probed.systemd import journal
 from probed.transport import LocalError, Transport
@@ -68,8 +69,7 @@ def address(settings: Settings) -> str:
     with suppress(OSError):
         if not settings.listen.port:
             return (settings.state_dir / "address").read_text().strip()
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{settings.listen.port}"
+    return local_url(settings.listen.host, settings.listen.port)
 
 
 async def ask_status(settings: Settings) -> Json | None:

@@ -47,12 +47,12 @@ def report(discovery: Discovery) -> Iterator[str]:
         unit = _unit(found)
         place = f", {found.port.listener.scope} unit {unit}" if unit else ""
         yield printable(f"Found {name} at {found.port.url}{place}: {_summary(found)}")
-        yield from (printable(f"  {remark}") for remark, _ in _remarks(name, found))
+        yield from (printable(f"  {remark}") for remark, _ in _remarks(found))
     for left in discovery.left_out:
         yield printable(f"Left out {left.where}: {left.why}")
     if discovery.unlike:
         numbers = ", ".join(map(str, discovery.unlike))
-        yield f"Not contacted, since nothing suggests a model server: port {numbers}"
+        yield f"Not contacted, as nothing suggests a model server: port {numbers} (see --port)"
 
 
 def _entry(name: str, found: Found) -> Iterator[str]:
@@ -64,7 +64,7 @@ def _entry(name: str, found: Found) -> Iterator[str]:
         yield f"  unit: {_scalar(unit)}"
         if found.port.listener.scope == "user":
             yield "  scope: user"
-    for remark, setting in _remarks(name, found):
+    for remark, setting in _remarks(found):
         yield f"  # {printable(remark)}"
         if setting:
             yield f"  # {setting}"
@@ -81,13 +81,13 @@ def _summary(found: Found) -> str:
     return f"{server} with {shown or 'no model loaded'}{more}"
 
 
-def _remarks(name: str, found: Found) -> Iterator[tuple[str, str]]:
+def _remarks(found: Found) -> Iterator[tuple[str, str]]:
     """What the operator should know, each with the setting that would answer it."""
     cause = found.fault.cause if found.fault else None
     if found.needs_key:
         yield (
             "It needs an API key. Until it has one, probed cannot probe it and restarts nothing.",
-            f"api_key_file: /etc/probed/{name}.key",
+            "api_key_file: /path/to/key",
         )
     if cause is Cause.LOADING or any(m.residence is Residence.LOADING for m in found.models):
         yield "It is still loading. If that takes over 10m, raise `grace`.", "grace: 30m"
@@ -95,6 +95,11 @@ def _remarks(name: str, found: Found) -> Iterator[tuple[str, str]]:
         yield f"It cannot be probed yet: {clip(found.fault.detail, 300)}", "model: NAME"
     elif found.fault and cause is not Cause.AUTH:
         yield f"It failed to answer: {quote(found.fault.detail, 160)}", ""
+    if found.kind == "openai":
+        yield (
+            "Remove it if it is a gateway: probes may cost money, and a restart cures nothing.",
+            "",
+        )
     if found.dormant:
         yield "It was not contacted, because a connection would start it.", ""
     if not _unit(found):

@@ -1,0 +1,223 @@
+"""From facts to steps, and those steps applied under a temporary root."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from probed.config import Receiver, Settings, Target
+from probed.setup import SetupError, unitfile
+from probed.setup.chosen import Chosen, Receipt
+from probed.setup.facts import Account, Facts, Restartable, read_files
+from probed.setup.layout import Layout, shipped
+from probed.setup.plan import install_plan, uninstall_plan
+from probed.setup.program import Program
+from probed.setup.steps import Remove, Run, Write, apply
+
+SHIPPED = ("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules")
+
+
+@pytest.fixture
+def layout(tmp_path):
+    return Layout("system", tmp_path / "etc", tmp_path / "state")
+
+
+def program(venv="/opt/probed"):
+    return Program(Path(venv, "bin/python"), Path(venv, "lib/probed"), (Path(venv),))
+
+
+def facts(layout, target=(), top=(), **given):
+    targets = {"chat": Target(name="chat", url="http://127.0.0.1:1", **dict(target))}
+    settings = Settings(**{"targets": targets, "state_dir": layout.state_dir, **dict(top)})
+    content = None if layout.config.exists() else b"the config"
+    defaults = {
+        "config": Chosen(settings, content, Path("/home/alice/config.yaml")),
+        "program": program(),
+        "units": Restartable(frozenset({"llm.service"})),
+        "files": read_files(layout),
+        "receipt": Receipt.read(layout.receipt),
+        "shipped": {name: shipped(name) for name in SHIPPED},
+    }
+    return Facts(layout=layout, **(defaults | given))
+
+
+def follow(plan):
+    """All but the commands, and the group that one of them would create."""
+    for step in plan.steps:
+        if not isinstance(step, Run):
+            apply(replace(step, group=None) if isinstance(step, Write) else step)
+    return plan
+
+
+def install(layout, *args, **given):
+    return follow(install_plan(facts(layout, *args, **given)))
+
+
+def uninstall(layout, purge=False):
+    state = {"has_state": layout.state_dir.exists(), "has_user": True}
+    return follow(uninstall_plan(layout, read_files(layout), **state, purge=purge))
+
+
+def test_the_unit_is_the_shipped_one_with_this_interpreter(layout):
+    install(layout, program=program("/opt/my $venv 100%"))
+    changed = set(layout.unit.read_text().splitlines()[1:]) - set(shipped(SHIPPED[0]).splitlines())
+    assert changed == {
+        f'ExecStart="/opt/my $venv 100%%/bin/python" -P -m probed run -c {layout.config}',
+        f"EnvironmentFile=-{layout.env}",
+    }
+    assert not layout.drop_in.exists()
+
+
+def test_the_service_can_read_its_files_whatever_the_umask(layout):
+    before = os.umask(0o077)
+    try:
+        install(layout)
+    finally:
+        os.umask(before)
+    modes = {path.stat().st_mode & 0o777 for path in layout.etc.rglob("*")}
+    assert modes == {0o644, 0o755}
+
+
+def test_a_config_with_a_receivers_url_is_for_the_service_alone(layout):
+    notify = (Receiver(type="webhook", url="https://example.org/secret"),)
+    plan = install_plan(facts(layout, top={"notify": notify}))
+    [write] = [step for step in plan.steps if getattr(step, "path", None) == layout.config]
+    assert (write.mode, write.group, write.shown) == (0o640, "probed", False)
+
+
+def test_a_second_install_writes_nothing(layout):
+    install(layout, nvidia=True)
+    assert all(isinstance(step, Run) for step in install(layout, nvidia=True).steps)
+
+
+def test_what_is_no_longer_needed_is_taken_away(layout):
+    install(layout, nvidia=True)
+    plan = install(layout, units=Restartable())
+    removed = [step.path for step in plan.steps if isinstance(step, Remove)]
+    assert removed == [layout.drop_in, layout.rule]
+
+
+def test_somebodys_own_unit_is_left_by_uninstall_and_backed_up_by_install(layout):
+    apply(Write(layout.unit, b"mine", ""))
+    apply(Write(layout.config, b"mine too", ""))
+    assert uninstall(layout, purge=True).steps == ()
+    install(layout)
+    assert Path(f"{layout.unit}.bak").read_text() == "mine"
+
+
+def test_uninstall_keeps_config_and_state_unless_asked(layout):
+    install(layout, nvidia=True)
+    apply(Write(layout.state_dir / "token", b"", ""))
+    apply(Write(layout.drop_in.with_name("override.conf"), b"", ""))
+
+    def left():
+        return {path.name for path in layout.etc.parent.rglob("*") if path.is_file()}
+
+    assert "--purge" in uninstall(layout).notes[-1]
+    assert left() == {"config.yaml", ".installed.json", "token", "override.conf"}
+    assert Run(("userdel", "probed")) in uninstall(layout, purge=True).steps
+    assert left() == {"override.conf"}
+
+
+def test_the_rule_names_units_as_json_and_templates_as_whole_patterns(layout):
+    units = frozenset({r"a\x2db.service", "pool.v1@{model}.service"})
+    install(layout, units=Restartable(units), account=Account('al"ice', "staff", 1000))
+    rule = layout.rule.read_text()
+    assert r'var units = ["a\\x2db.service"];' in rule and r'subject.user == "al\"ice"' in rule
+    assert json.dumps([r"^pool\.v1@[A-Za-z0-9:_.\\-]+\.service$"]) in rule
+
+
+def test_a_user_install_needs_no_root(layout):
+    layout = replace(layout, scope="user")
+    plan = install(layout, account=Account("alice", "alice", 1000), lingers=False)
+    assert {step.argv[:2] for step in plan.steps if isinstance(step, Run)} == {
+        ("systemctl", "--user")
+    }
+    assert not layout.rule.exists() and not layout.sysusers.exists()
+    assert "may not restart llm.service" in plan.notes[0] and "linger alice" in plan.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "lines"),
+    [
+        (
+            {},
+            {"program": program("/home/a b/venv")},
+            ['BindReadOnlyPaths="/home/a b/venv"', "ProtectHome=tmpfs"],
+        ),
+        (
+            {},
+            {"program": replace(program(), python_path=(Path("/opt/more"),))},
+            ["Environment=PYTHONPATH=/opt/more"],
+        ),
+        (
+            {"unit": "a.service"},
+            {"groups": {"systemd-journal"}},
+            ["SupplementaryGroups=systemd-journal"],
+        ),
+        (
+            {"restart_command": ("sh", "-c", "/usr/bin/docker restart x")},
+            {"groups": {"docker"}},
+            ["SupplementaryGroups=docker"],
+        ),
+        ({"ca_file": "/root/ca.pem"}, {}, ["BindReadOnlyPaths=-/root/ca.pem", "ProtectHome=tmpfs"]),
+        ({"api_key_file": "/etc/open.key"}, {}, []),
+        (
+            {"api_key_file": "/etc/k"},
+            {"closed": {Path("/etc/k")}},
+            ["LoadCredential=k:/etc/k", r"SetCredential=k:\n"],
+        ),
+        ({}, {"top": {"state_dir": Path("/srv/s")}}, ["ReadWritePaths=/srv/s"]),
+        ({}, {"top": {"state_dir": Path("/root/s")}}, ["BindPaths=/root/s", "ProtectHome=tmpfs"]),
+    ],
+)
+def test_the_drop_in_gives_what_is_needed_and_no_more(layout, target, given, lines):
+    install(layout, target, **given)
+    text = layout.drop_in.read_text() if layout.drop_in.exists() else ""
+    assert [line for line in text.splitlines() if line and line[0] not in "#["] == lines
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "fix"),
+    [
+        ({}, {"closed": {Path("/opt/probed/lib/probed")}}, "chmod -R a+rX"),
+        ({}, {"program": program("/opt/a\nUser=root")}, "cannot stand in a unit file"),
+        ({}, {"top": {"state_dir": Path("/var")}, "state_dir_taken": True}, "name a new folder"),
+        ({"api_key_file": "/root/a:b"}, {}, "in its name"),
+        (
+            {"api_key_file": "/root/a/key"},
+            {"top": {"notify": (Receiver(type="gotify", token_file="/root/b/key"),)}},
+            "rename one",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_fix(layout, target, given, fix):
+    with pytest.raises(SetupError) as refusal:
+        install_plan(facts(layout, target, **given))
+    assert fix in str(refusal.value)
+
+
+def test_a_secret_of_this_shell_is_added_once_and_never_shown(layout):
+    apply(Write(layout.env, b"OTHER='kept'", "", 0o600))
+    value = 'a"b\\c $d `e'
+    plan = install(layout, {"api_key_env": "KEY"}, variables={"KEY": value})
+    assert not any(b"KEY=" in s.content for s in plan.steps if isinstance(s, Write) and s.shown)
+    install(layout, {"api_key_env": "KEY"}, variables={"KEY": "another"})
+    assert unitfile.read_env(layout.env.read_text()) == {"OTHER": "kept", "KEY": value}
+    assert layout.env.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_step_that_fails_says_why(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SetupError, match="cannot write"):
+        apply(Write(tmp_path / "file/below", b"", "a test"))
+    with pytest.raises(SetupError, match="failed: no luck"):
+        apply(Run(("sh", "-c", "echo no luck; false")))
+
+
+def test_purge_cannot_reach_another_services_state(monkeypatch, tmp_path):
+    monkeypatch.setenv("STATE_DIRECTORY", "/var/lib/other")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    assert Layout.of("user").state_dir == tmp_path / "probed"
