@@ -26,8 +26,9 @@ def run(config: Path | None, verbose: bool) -> None:
     With no config, watch the model servers found on this box, and restart nothing.
     SIGHUP reloads the config; SIGTERM stops.
     """
-    # Until the daemon takes over, a reload would kill it. The config is about to be read anyway.
+    # Until the daemon takes the signals over, the config is yet to be read and nothing is open.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     import asyncio
 
     from probed.config.loader import load
@@ -40,13 +41,16 @@ def run(config: Path | None, verbose: bool) -> None:
     path = find_config(config)
     settings = load_config(path) if path else _discovered()
     try:
-        asyncio.run(serve(settings, partial(load, path) if path else None))
+        asyncio.Runner().run(serve(settings, partial(load, path) if path else None))
     except StoreError as error:
         raise Problem(str(error)) from None
     except ListenError as error:
         # At boot the address may only be late, and the unit does not retry a usage error.
         code = TRY_AGAIN if "NOTIFY_SOCKET" in os.environ else USAGE_ERROR
         raise Problem(str(error), code) from None
+    # All is closed. A normal exit would wait for any thread that is stuck in a name lookup.
+    logging.shutdown()
+    os._exit(0)
 
 
 def _discovered() -> Settings:
