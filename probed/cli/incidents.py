@@ -49,14 +49,15 @@ def incidents(
     if markdown and as_json:
         raise Problem("choose one of --markdown and --json")
     remote = Remote(config, url)
+    limit, evidence = 1 if markdown else limit, markdown or as_json
     try:
-        answer = _ask(remote, id, target, 1 if markdown else limit, evidence=markdown or as_json)
+        answer = _ask(remote, id, target, limit, evidence=evidence)
     except Unreachable:
         state_dir = _store_folder(remote.where, url)
         if state_dir is None:
             raise
         click.echo(f"probed is not answering; reading {state_dir}", err=True)
-        answer = _read(remote.where, state_dir, id, target, 1 if markdown else limit)
+        answer = _read(remote.where, state_dir, id, target, limit, evidence=evidence)
 
     records = [answer] if id else answer["incidents"]
     if answer["text_hidden"]:
@@ -95,7 +96,13 @@ def _store_folder(where: Whereabouts, url: str | None) -> Path | None:
 
 
 def _read(
-    where: Whereabouts, state_dir: Path, id: str | None, target: str | None, limit: int
+    where: Whereabouts,
+    state_dir: Path,
+    id: str | None,
+    target: str | None,
+    limit: int,
+    *,
+    evidence: bool,
 ) -> Json:
     """What the daemon would have answered."""
     from probed.store import StoreError, read_incident, read_incidents
@@ -104,7 +111,8 @@ def _read(
         unreadable_secrets(where.settings)  # reads the others, so that they are redacted
     try:
         if not id:
-            records = [views.incident(r, True) for r in read_incidents(state_dir, target, limit)]
+            found = read_incidents(state_dir, target, limit, evidence=evidence)
+            records = [views.incident(each, True, evidence=evidence) for each in found]
             return {"schema": views.SCHEMA, "text_hidden": False, "incidents": records}
         if record := read_incident(state_dir, id):
             return {**views.incident(record, True), "text_hidden": False}

@@ -128,7 +128,7 @@ def _command(target: Target) -> Link:
 
 def _recoveries_s(state_dir: Path, target: str) -> list[float]:
     try:
-        incidents = read_incidents(state_dir, target)
+        incidents = read_incidents(state_dir, target, evidence=False)
     except StoreError:
         return []
     return [

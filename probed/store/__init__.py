@@ -8,6 +8,7 @@ database   the SQLite file: its format and its tables
 salvage    a corrupt file set aside
 folder     the state folder and its lock
 ledger     attempts, and their times across reboots
+moments    other times across reboots, such as the end of a pause
 spare      the ledger's copy in systemd's runtime folder
 documents  small JSON documents
 records    incidents and JSON as text

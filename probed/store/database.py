@@ -134,7 +134,9 @@ class Database:
             json.loads(text)  # so that damage shows now, and not in a caller
             yield (_name(kind), _name(key)), text
 
-    def incidents(self, target: str | None, prefix: str, limit: int) -> Iterator[Incident]:
+    def incidents(
+        self, target: str | None, prefix: str, limit: int, *, evidence: bool = True
+    ) -> Iterator[Incident]:
         rows = self._sql.execute(
             "SELECT body FROM incidents WHERE (:target IS NULL OR target = :target) "
             "AND id >= :prefix AND id < :beyond ORDER BY at DESC, rowid DESC LIMIT :limit",
@@ -145,7 +147,7 @@ class Database:
                 "limit": max(0, min(limit, INCIDENTS_MAX)),
             },
         )
-        return (to_incident(text) for (text,) in rows)
+        return (to_incident(text, evidence=evidence) for (text,) in rows)
 
     def samples(self, target: str, since: float) -> Iterator[Sample]:
         for at, state, cause, first_token_s, tokens_per_s in self._sql.execute(

@@ -49,7 +49,7 @@ class Memory:
 
 class Disk:
     def __init__(self, state_dir: Path, memory: Memory, clock: Clock, retention_s: float) -> None:
-        self.retention_s = retention_s
+        self._retention_s = retention_s
         self.failure: str | None = None  # why writes fail
         self.damage: str | None = None  # said until the operator removes the corrupt file
         self.read_whole: bool | None = None  # whether the first look found the whole ledger
@@ -136,7 +136,7 @@ class Disk:
             return None
         self._next_expiry = now + EXPIRE_EVERY_S
         # A wall clock that leaps ahead must not expire everything.
-        return min(self._clock.wall(), self._boot_wall + now) - self.retention_s
+        return min(self._clock.wall(), self._boot_wall + now) - self._retention_s
 
     def _disconnect(self, error: Exception | None) -> None:
         """The next use opens the file anew, since it may have been remounted or replaced."""

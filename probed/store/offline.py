@@ -6,23 +6,28 @@ from pathlib import Path
 from probed.model import Incident
 from probed.store.database import FILE_NAME, TROUBLE, Database, check_format
 from probed.store.folder import StoreError
-from probed.store.records import named_by
+from probed.store.records import MATCHES_MAX, named_by
 
 
-def read_incidents(state_dir: Path, target: str | None = None, limit: int = 100) -> list[Incident]:
+def read_incidents(
+    state_dir: Path, target: str | None = None, limit: int = 100, *, evidence: bool = True
+) -> list[Incident]:
     """Newest first; none where there is no store. Raises StoreError if it cannot be read."""
-    return _read(state_dir / FILE_NAME, target, "", limit)
+    return _read(state_dir / FILE_NAME, target, "", limit, evidence=evidence)
 
 
 def read_incident(state_dir: Path, id_or_prefix: str) -> Incident | None:
-    return named_by(id_or_prefix, _read(state_dir / FILE_NAME, None, id_or_prefix, 100))
+    matches = _read(state_dir / FILE_NAME, None, id_or_prefix, MATCHES_MAX, evidence=True)
+    return named_by(id_or_prefix, matches)
 
 
-def _read(path: Path, target: str | None, prefix: str, limit: int) -> list[Incident]:
+def _read(
+    path: Path, target: str | None, prefix: str, limit: int, *, evidence: bool
+) -> list[Incident]:
     try:
         check_format(path)
         with closing(Database(path, "mode=ro")) as database:
-            return list(database.incidents(target, prefix, limit))
+            return list(database.incidents(target, prefix, limit, evidence=evidence))
     except FileNotFoundError:
         return []
     except PermissionError:

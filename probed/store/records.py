@@ -9,6 +9,7 @@ from probed.model import Cause, Incident, Method, Outcome
 from probed.text import clip
 
 INCIDENT_MAX_BYTES = 128 * 1024
+MATCHES_MAX = 100  # incidents looked at for the start of an id
 FIELD_MAX_CHARS = 1000  # of an incident's own fields, beside the evidence
 
 # What reading damaged text can raise.
@@ -71,8 +72,10 @@ def _trim(value: Any, chars: int, items: int, depth: int = 0) -> Any:
     return value
 
 
-def to_incident(text: str) -> Incident:
+def to_incident(text: str, *, evidence: bool = True) -> Incident:
     record = json.loads(text)
+    if not evidence:
+        record["evidence"] = {}
     record["method"] = Method(record["method"])
     record["outcome"] = Outcome(record["outcome"])
     record["cause"] = record["cause"] and Cause(record["cause"])

@@ -11,7 +11,14 @@ from probed.store.database import Database
 from probed.store.disk import Disk, Memory
 from probed.store.documents import DOCUMENT_MAX_BYTES
 from probed.store.ledger import Clock
-from probed.store.records import UNDECODABLE, incident_row, named_by, to_incident, to_text
+from probed.store.records import (
+    MATCHES_MAX,
+    UNDECODABLE,
+    incident_row,
+    named_by,
+    to_incident,
+    to_text,
+)
 from probed.store.spare import Spare
 from probed.store.writer import Writer
 from probed.text import quote
@@ -64,9 +71,6 @@ class Store:
     @property
     def problem(self) -> str | None:
         return self._disk.failure or self._disk.damage
-
-    def set_retention(self, retention_s: float) -> None:
-        self._disk.retention_s = retention_s
 
     async def flush(self) -> None:
         await self._writer.call(self._writer.flush)
@@ -150,26 +154,31 @@ class Store:
         with self._memory.lock:
             self._memory.backlog.add_incident(row)
 
-    async def incidents(self, target: str | None = None, limit: int = 100) -> list[Incident]:
-        """Newest first."""
-        return await self._find_incidents(target, "", limit)
+    async def incidents(
+        self, target: str | None = None, limit: int = 100, *, evidence: bool = True
+    ) -> list[Incident]:
+        """Newest first. Without `evidence`, only one incident's is in memory at a time."""
+        return await self._find_incidents(target, "", limit, evidence=evidence)
 
     async def incident(self, id_or_prefix: str) -> Incident | None:
         """None also where the prefix fits several."""
-        return named_by(id_or_prefix, await self._find_incidents(None, id_or_prefix, 100))
+        matches = await self._find_incidents(None, id_or_prefix, MATCHES_MAX, evidence=True)
+        return named_by(id_or_prefix, matches)
 
-    async def _find_incidents(self, target: str | None, prefix: str, limit: int) -> list[Incident]:
+    async def _find_incidents(
+        self, target: str | None, prefix: str, limit: int, *, evidence: bool
+    ) -> list[Incident]:
         def with_held(stored: list[Incident]) -> list[Incident]:
             with self._memory.lock:
                 rows = list(self._memory.backlog.incidents.values())
             by_id = {incident.id: incident for incident in reversed(stored)}
             for row in rows:
                 if target in (None, row.target) and row.id.startswith(prefix):
-                    by_id[row.id] = to_incident(row.text)
+                    by_id[row.id] = to_incident(row.text, evidence=evidence)
             return sorted(by_id.values(), key=lambda incident: incident.at)[::-1][: max(limit, 0)]
 
         def query(database: Database) -> list[Incident]:
-            return list(database.incidents(target, prefix, limit))
+            return list(database.incidents(target, prefix, limit, evidence=evidence))
 
         found = await self._writer.call(lambda: with_held(self._disk.read(query)))
         return with_held([]) if found is None else found

@@ -115,12 +115,14 @@ async def test_incidents(reopen, state):
     store.save_incident(old)
     for _ in ("unwritten", "written"):
         assert await store.incidents() == [new, old]
+        assert await store.incidents(evidence=False) == [new, replace(old, evidence={})]
         assert await store.incidents(limit=1) == await store.incidents(ODD) == [new]
         assert [await store.incident(id) for id in ("ab", "abc", "a", "%", "")] == [
             *(old, new, None, None, None)
         ]
         store = await reopen()
     assert read_incidents(state) == [new, old]
+    assert read_incidents(state, evidence=False) == [new, replace(old, evidence={})]
     assert read_incident(state, "abc") == new
     assert read_incidents(state / "nowhere") == []
 
