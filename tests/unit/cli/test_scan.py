@@ -6,7 +6,8 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from probed.cli.scan import REPLY_MAX_CHARS, scan
+from probed.cli.saved import REPLY_MAX_CHARS
+from probed.cli.scan import scan
 
 LINES = '{"id": "a", "text": "Grüße"}\n\n{"id": 7, "text": "GGGG"}\n'
 
