@@ -28,9 +28,9 @@ _HEADLINES = {
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.GAVE_UP: "Restarts did not help. Check the model file, the GPU and the server's log, "
-    "then run: probed resume",
+    "then run: probed resume NAME",
     Kind.MISCONFIGURED: "No restart can cure this. Check the URL, model and key: probed doctor",
-    Kind.DRIFT: "If you changed the model or the server on purpose, run: probed rebaseline",
+    Kind.DRIFT: "If you changed the model or the server on purpose, run: probed rebaseline NAME",
     Kind.SLOW: "Check the GPU for throttling, and for other programs that use it.",
     Kind.CPU_FALLBACK: "Check the GPU's driver and free memory, then restart the server.",
     Kind.SAMPLING_LOOP: _PENALTIES,
@@ -40,7 +40,7 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Hold.DENIED: "Restart it yourself, then find out what probed lacks with: probed doctor",
     Hold.NO_UNIT: "Restart it yourself. With a unit or a restart_command, probed would.",
     Hold.DRY_RUN: "Restart it yourself. Without dry_run, probed would.",
-    Hold.PAUSED: "To let probed restart it, run: probed resume",
+    Hold.PAUSED: "To let probed restart it, run: probed resume NAME",
     Hold.BUDGET: "It keeps failing after restarts. Look for the pattern with: probed incidents",
     Verdict.DEGENERATE: "If this comes back, check the model file's checksum and the GPU's memory.",
     Verdict.HTTPERROR: "The server's log should say why it fails requests.",
