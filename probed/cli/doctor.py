@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from probed.cli.errors import Problem
+from probed.cli.options import NO_CONFIG, config_file_option
 from probed.config import ConfigError
 from probed.text import printable, redact
 
@@ -19,13 +20,9 @@ _WORDS = (("ok  ", "green"), ("warn", "yellow"), ("FAIL", "red"))  # by grade
 
 
 @click.command()
-@click.option(
-    "-c",
-    "--config",
+@config_file_option(
+    "The config. Default: $PROBED_CONFIG, then the service's, then the usual places.",
     envvar="PROBED_CONFIG",
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help="The config. Default: $PROBED_CONFIG, then the service's, then the usual places.",
 )
 @click.option("--send-test", is_flag=True, help="Send a test alert to each receiver.")
 def doctor(config: Path | None, send_test: bool) -> None:
@@ -53,7 +50,7 @@ def doctor(config: Path | None, send_test: bool) -> None:
     service = service_for(config)
     path = service.config if service else config or operators_config()
     if path is None:
-        raise Problem("no config found; name one with -c FILE, or write one with `probed init`")
+        raise Problem(NO_CONFIG)
     try:
         settings = load_as_service(path, service.layout) if service else load(path)
         click.echo(f"Config: {printable(str(path))} is valid")

@@ -6,18 +6,16 @@ from pathlib import Path
 import click
 
 from probed.cli.errors import Problem
+from probed.cli.options import config_file_option
 
 FOUND_NOTHING = 2
 
 
 @click.command()
-@click.option(
-    "-c",
-    "--config",
+@config_file_option(
+    "Where to write. Default: $PROBED_CONFIG, else /etc/probed as root, or ~/.config/probed.",
+    dir_okay=False,
     envvar="PROBED_CONFIG",
-    type=click.Path(path_type=Path, readable=False, dir_okay=False),
-    metavar="FILE",
-    help="Where to write. Default: $PROBED_CONFIG, else /etc/probed as root, or ~/.config/probed.",
 )
 @click.option(
     "-p",

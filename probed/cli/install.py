@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from probed.cli.errors import Problem
+from probed.cli.options import config_file_option
 from probed.config import ConfigError
 from probed.setup import SetupError
 from probed.text import printable
@@ -24,12 +25,8 @@ _dry_run = click.option("-n", "--dry-run", is_flag=True, help="Print the plan, a
 
 
 @click.command()
-@click.option(
-    "-c",
-    "--config",
-    type=click.Path(path_type=Path, readable=False),
-    metavar="FILE",
-    help="The config to install. Default: what `probed init` wrote, else what it would write.",
+@config_file_option(
+    "The config to install. Default: what `probed init` wrote, else what it would write."
 )
 @_user
 @_dry_run

@@ -9,10 +9,8 @@ from urllib.parse import urlsplit
 
 from probed.cli.errors import Problem
 from probed.config import Address, ConfigError, Settings, default_state_dir, find_config
-from probed.config.paths import SYSTEM_CONFIG
+from probed.config.paths import ADDRESS_FILE, SYSTEM_CONFIG, SYSTEM_STATE_DIR
 from probed.config.spelling import base_url
-
-SYSTEM_STATE_DIR = Path("/var/lib/probed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,14 +69,13 @@ def _load(path: Path, *, asked_for: bool) -> Settings | None:
 
 def _address(state_dir: Path) -> str | None:
     try:
-        return base_url((state_dir / "address").read_text())
+        return base_url((state_dir / ADDRESS_FILE).read_text())
     except (OSError, ValueError):
         return None
 
 
 def _url(listen: Address) -> str | None:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen.host, listen.host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{listen.port}" if listen.port else None
+    return listen.url if listen.port else None
 
 
 def _same_listener(one: str, other: str | None) -> bool:

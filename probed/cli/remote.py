@@ -2,15 +2,15 @@
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import quote, urlsplit
 
 import click
 
 from probed.cli.errors import USAGE_ERROR, Problem
 from probed.cli.locate import locate
+from probed.cli.options import Command, config_file_option
+from probed.config.paths import TOKEN_FILE
 from probed.model import Json
 from probed.text import printable
 
@@ -18,8 +18,6 @@ NO_ANSWER = 2
 TIMEOUT_S = 15.0
 COMPLETION_TIMEOUT_S = 1.0
 ANSWER_MAX_BYTES = 64 << 20
-
-Command = TypeVar("Command", bound=Callable[..., object])
 
 
 class Unreachable(Problem):
@@ -81,9 +79,9 @@ class Remote:
         tokens: list[str | None] = []
         for state_dir in self.where.state_dirs_of(url):
             try:
-                tokens.append((state_dir / "token").read_text(errors="replace").strip())
+                tokens.append((state_dir / TOKEN_FILE).read_text(errors="replace").strip())
             except PermissionError:
-                self._unreadable = state_dir / "token"
+                self._unreadable = state_dir / TOKEN_FILE
             except OSError:
                 continue
         return tokens
@@ -126,14 +124,8 @@ def daemon_options(command: Command) -> Command:
         metavar="URL",
         help="The daemon's address, if not on this machine. Its token goes in $PROBED_TOKEN.",
     )(command)
-    return click.option(
-        "-c",
-        "--config",
-        envvar="PROBED_CONFIG",
-        show_envvar=True,
-        type=click.Path(path_type=Path, readable=False),
-        metavar="FILE",
-        help="The daemon's config, if not in the usual place.",
+    return config_file_option(
+        "The daemon's config, if not in the usual place.", envvar="PROBED_CONFIG", show_envvar=True
     )(command)
 
 

@@ -7,7 +7,7 @@ from probed.config.errors import ConfigError, Mistake
 from probed.config.paths import default_state_dir, find_config
 from probed.config.secrets import SecretError, read_secret, unreadable_secrets
 from probed.config.settings import Address, Fleet, Receiver, Scope, ServerKind, Settings, Target
-from probed.config.spelling import normalize_url, parse_address, parse_duration
+from probed.config.spelling import normalize_url, parse_duration
 
 __all__ = [
     "Address",
@@ -23,7 +23,6 @@ __all__ = [
     "default_state_dir",
     "find_config",
     "normalize_url",
-    "parse_address",
     "parse_duration",
     "read_secret",
     "unreadable_secrets",

@@ -4,6 +4,11 @@ import os
 from pathlib import Path
 
 SYSTEM_CONFIG = Path("/etc/probed/config.yaml")
+SYSTEM_STATE_DIR = Path("/var/lib/probed")
+
+# The daemon leaves these in its state folder, for the commands.
+ADDRESS_FILE = "address"
+TOKEN_FILE = "token"
 
 
 def find_config(explicit: Path | None) -> Path | None:
@@ -12,7 +17,7 @@ def find_config(explicit: Path | None) -> Path | None:
         return explicit
     if named := os.environ.get("PROBED_CONFIG"):
         return Path(named)
-    usual = (_xdg("XDG_CONFIG_HOME", ".config") / "probed/config.yaml", SYSTEM_CONFIG)
+    usual = (user_config_home() / "probed/config.yaml", SYSTEM_CONFIG)
     # Path.exists raises where a sandbox hides the home folder.
     return next(filter(os.path.exists, usual), None)
 
@@ -20,6 +25,14 @@ def find_config(explicit: Path | None) -> Path | None:
 def default_state_dir() -> Path:
     if given := os.environ.get("STATE_DIRECTORY"):
         return Path(given.split(":")[0])
+    return user_state_dir()
+
+
+def user_config_home() -> Path:
+    return _xdg("XDG_CONFIG_HOME", ".config")
+
+
+def user_state_dir() -> Path:
     return _xdg("XDG_STATE_HOME", ".local/state") / "probed"
 
 

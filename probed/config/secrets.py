@@ -43,7 +43,7 @@ def read_secret(env: str | None, file: str | None) -> str | None:
 def unreadable_secrets(settings: Settings) -> list[str]:
     """One warning for each secret that this process cannot read."""
     warnings: dict[tuple[str | None, str | None], str] = {}
-    for key, env, file in _named_secrets(settings):
+    for key, env, file in named_secrets(settings):
         try:
             read_secret(env, file)
         except SecretError as error:
@@ -51,7 +51,8 @@ def unreadable_secrets(settings: Settings) -> list[str]:
     return list(warnings.values())
 
 
-def _named_secrets(settings: Settings) -> Iterator[tuple[str, str | None, str | None]]:
+def named_secrets(settings: Settings) -> Iterator[tuple[str, str | None, str | None]]:
+    """Each place for a secret: its key without `_env` or `_file`, its variable and its file."""
     for name, target in settings.targets.items():
         yield f"targets.{name}.api_key", target.api_key_env, target.api_key_file
     for index, receiver in enumerate(settings.notify):

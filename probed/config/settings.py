@@ -139,6 +139,12 @@ class Address:
     host: str = "127.0.0.1"
     port: int = 9741
 
+    @property
+    def url(self) -> str:
+        """Where this machine reaches what listens here. A wildcard address becomes loopback."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:

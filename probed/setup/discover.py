@@ -13,6 +13,7 @@ from probed.servers.openai import UNNAMED
 from probed.setup.candidates import Candidate, LeftOut, choose
 from probed.setup.processes import Port, open_ports
 from probed.systemd.manager import Manager
+from probed.systemd.ports import Listener
 from probed.text import quote
 from probed.transport import Transport
 
@@ -65,7 +66,7 @@ async def examine(ports: Iterable[Port], only: Collection[int] = ()) -> Discover
 async def _look(candidate: Candidate, transport: Transport) -> Found | LeftOut:
     port = candidate.port
     found = Found(port=port)
-    if await _is_dormant(port):
+    if await is_dormant(port.listener):
         if candidate.likely and port.listener.restartable:
             return replace(found, dormant=True)
         return LeftOut(port.url, "a connection would start the service behind it")
@@ -86,9 +87,8 @@ async def _look(candidate: Candidate, transport: Transport) -> Found | LeftOut:
     return replace(found, kind=server.kind, version=survey.version, models=survey.models)
 
 
-async def _is_dormant(port: Port) -> bool:
+async def is_dormant(listener: Listener) -> bool:
     """Whether systemd holds the port for a service that is not known to run."""
-    listener = port.listener
     if not listener.cgroup.endswith(".socket"):
         return False
     if listener.unit is None or listener.unit.endswith(".socket"):

@@ -7,12 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from probed.config import Scope, Settings, Target
-from probed.model import Cause, Fault, Json, Phase, State
+from probed.model import Cause, Fault, Json, State
 from probed.notify import check_receiver
 from probed.probe.once import check_once
 from probed.servers import connect
 from probed.setup import checks, named
 from probed.setup.checks import Grade, Link
+from probed.setup.discover import is_dormant
 from probed.setup.doctor_units import Recovery, as_root
 from probed.setup.layout import with_sudo
 from probed.setup.service import Service, address, ask_status
@@ -92,7 +93,7 @@ class Doctor:
             listener = await asyncio.to_thread(ports.owner, target.url)
             seen = (self._status or {}).get("targets", {}).get(target.name, {})
             model = seen.get("model") if target.model == "auto" else target.model
-            if await self._would_start(listener):
+            if listener and await is_dormant(listener):
                 links = [Link("server", Grade.OK, "not asked, as a connection would start it")]
             else:
                 checked = await check_once(target, transport)
@@ -101,12 +102,6 @@ class Doctor:
                 if checked[0].server == "llamacpp" and not any(link.grade for link in links):
                     links += await _ignored_name(target, transport)
             return links + [link async for link in self._recovery.links(target, model, listener)]
-
-    async def _would_start(self, listener: ports.Listener | None) -> bool:
-        if not (listener and listener.unit and listener.cgroup.endswith(".socket")):
-            return False
-        status = await self._managers[listener.scope].status(listener.unit)
-        return listener.unit.endswith(".socket") or status.phase is not Phase.RUNNING
 
     def _as_service(self, link: Link, seen: Json) -> Link:
         """This shell and the service may not have the same key."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import probed
 from probed.config import Scope, find_config
-from probed.config.paths import SYSTEM_CONFIG
+from probed.config.paths import SYSTEM_CONFIG, SYSTEM_STATE_DIR, user_config_home, user_state_dir
 
 SERVICE = "probed.service"
 SERVICE_USER = "probed"
@@ -27,10 +27,9 @@ class Layout:
     @classmethod
     def of(cls, scope: Scope) -> "Layout":
         if scope == "system":
-            return cls(scope, SYSTEM_CONFIG.parents[1], Path("/var/lib/probed"))
+            return cls(scope, SYSTEM_CONFIG.parents[1], SYSTEM_STATE_DIR)
         # Not this shell's $STATE_DIRECTORY: that is another service's, and --purge would delete it.
-        state = _xdg("XDG_STATE_HOME", ".local/state")
-        return cls(scope, _xdg("XDG_CONFIG_HOME", ".config"), state / "probed")
+        return cls(scope, user_config_home(), user_state_dir())
 
     @property
     def config(self) -> Path:
@@ -102,8 +101,3 @@ def operators_config() -> Path | None:
         if os.path.exists(theirs):  # noqa: PTH110 - Path.exists raises where NFS squashes root
             return theirs
     return find_config(None)
-
-
-def _xdg(variable: str, fallback: str) -> Path:
-    given = Path(os.environ.get(variable, ""))
-    return given if given.is_absolute() else Path(os.path.expanduser("~"), fallback)  # noqa: PTH111

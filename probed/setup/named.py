@@ -1,9 +1,9 @@
 """The units, secrets and files that a config names. No I/O."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from probed.config import Settings, Target
+from probed.config.secrets import named_secrets
 
 
 def units(target: Target) -> list[str]:
@@ -14,11 +14,11 @@ def units(target: Target) -> list[str]:
 
 
 def secret_variables(settings: Settings) -> list[str]:
-    return sorted({variable for variable, _ in _secrets(settings) if variable})
+    return sorted({variable for _, variable, _ in named_secrets(settings) if variable})
 
 
 def secret_files(settings: Settings) -> list[Path]:
-    return sorted({Path(file) for _, file in _secrets(settings) if file})
+    return sorted({Path(file) for _, _, file in named_secrets(settings) if file})
 
 
 def commands(settings: Settings) -> list[tuple[str, ...]]:
@@ -33,13 +33,3 @@ def plain_files(settings: Settings) -> list[Path]:
         files += [fleet.ca_file, fleet.cert_file, fleet.key_file]
     files += [command[0] for command in commands(settings) if "/" in command[0]]
     return sorted({Path(file) for file in files if file})
-
-
-def _secrets(settings: Settings) -> Iterator[tuple[str | None, str | None]]:
-    for target in settings.targets.values():
-        yield target.api_key_env, target.api_key_file
-    for receiver in settings.notify:
-        yield receiver.url_env, receiver.url_file
-        yield receiver.token_env, receiver.token_file
-    if settings.fleet:
-        yield settings.fleet.password_env, settings.fleet.password_file

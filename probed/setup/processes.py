@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from probed.config import Address
 from probed.systemd import cgroups, ports
-from probed.systemd.ports import COMMAND_LINE_MAX_BYTES, Listener
+from probed.systemd.ports import Listener
 
 _PORT_OPTION = re.compile(r"\s--?(?:port|listen|p)[= ](?:\S*:)?(\d{1,5})(?=\s|$)")
 
@@ -35,18 +36,12 @@ class Port:
 
     @property
     def url(self) -> str:
-        return local_url(self.listener.host, self.number)
+        return Address(self.listener.host, self.number).url
 
 
 def open_ports() -> list[Port]:
     """Blocks. Contacts none of them."""
     return [Port(listener, _behind(listener)) for listener in ports.listeners()]
-
-
-def local_url(host: str, port: int) -> str:
-    """Where to reach what listens on this address."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _behind(listener: Listener) -> tuple[Process, ...]:
@@ -63,13 +58,5 @@ def _behind(listener: Listener) -> tuple[Process, ...]:
 def _process(pid: int) -> Process | None:
     with suppress(OSError):
         parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1]
-        return Process(_line(pid), _line(int(parent)))
+        return Process(ports.command_line(pid), ports.command_line(int(parent)))
     return None
-
-
-def _line(pid: int) -> str:
-    with suppress(OSError), Path(f"/proc/{pid}/cmdline").open("rb") as file:
-        return (
-            file.read(COMMAND_LINE_MAX_BYTES).replace(b"\0", b" ").strip().decode(errors="replace")
-        )
-    return ""

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from probed.config import Scope, Settings
+from probed.config.paths import ADDRESS_FILE
 from probed.model import Fault, Json
 from probed.setup import unitfile
 from probed.setup.layout import SERVICE, Layout
-from probed.setup.processes import local_url
 from probed.setup.steps import capture
 from probed.systemd import journal
 from probed.transport import LocalError, Transport
@@ -68,8 +68,8 @@ def service_for(config: Path | None) -> Service | None:
 def address(settings: Settings) -> str:
     with suppress(OSError):
         if not settings.listen.port:
-            return (settings.state_dir / "address").read_text().strip()
-    return local_url(settings.listen.host, settings.listen.port)
+            return (settings.state_dir / ADDRESS_FILE).read_text().strip()
+    return settings.listen.url
 
 
 async def ask_status(settings: Settings) -> Json | None:

@@ -76,6 +76,14 @@ def command_lines(url: str, pattern: str = "") -> list[str]:
     ]
 
 
+def command_line(pid: int) -> str:
+    """Empty where /proc does not show it. May hold secrets."""
+    with suppress(OSError), Path(f"/proc/{pid}/cmdline").open("rb") as file:
+        words = file.read(COMMAND_LINE_MAX_BYTES)
+        return words.replace(b"\0", b" ").strip().decode(errors="replace")
+    return ""
+
+
 def flows(url: str) -> Mapping[int, Flow] | None:
     """Others' connections to a local URL's port, by socket cookie; None where unreadable."""
     listening = _listening(url)
@@ -177,11 +185,7 @@ def _all_pids() -> list[int]:
 
 
 def _command_lines(pids: list[int]) -> list[str]:
-    lines = []
-    for pid in pids:
-        with suppress(OSError), Path(f"/proc/{pid}/cmdline").open("rb") as file:
-            lines.append(file.read(COMMAND_LINE_MAX_BYTES).replace(b"\0", b" ").strip())
-    return [line.decode(errors="replace") for line in lines if line]
+    return list(filter(None, map(command_line, pids)))
 
 
 def _socket_inodes(pid: int) -> set[int]:

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+from probed.config.paths import TOKEN_FILE
 from probed.text import keep_secret, quote
 from probed.web.errors import Rejected
 
 log = logging.getLogger(__name__)
 
-TOKEN_FILE = "token"
 _TOKEN = re.compile(rb"[!-~]{16,512}")
 _HOST = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")
 _SEND_IT = 'send "Authorization: Bearer TOKEN" with the file "token" in probed\'s state folder'

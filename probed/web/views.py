@@ -1,7 +1,7 @@
 """The daemon's types as strict JSON.
 
 A model can be quoted inside any sentence that probed writes, so a caller who may not see model text
-(`trusted` is false) gets names, words from the design's tables and numbers, and no sentence at all.
+(`trusted` is false) gets names, probed's own fixed words and numbers, and no sentence at all.
 """
 
 import math

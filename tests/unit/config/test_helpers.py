@@ -8,6 +8,19 @@ from probed.config import SecretError, normalize_url, parse_duration, paths, rea
 
 
 @pytest.mark.parametrize(
+    ("host", "url"),
+    [
+        ("0.0.0.0", "http://127.0.0.1:80"),
+        ("::", "http://[::1]:80"),
+        ("2001:db8::1", "http://[2001:db8::1]:80"),
+        ("gpu1", "http://gpu1:80"),
+    ],
+)
+def test_a_listen_address_as_a_url(host, url):
+    assert config.Address(host, 80).url == url
+
+
+@pytest.mark.parametrize(
     ("typed", "url"),
     [
         ("localhost:8080", "http://localhost:8080"),
