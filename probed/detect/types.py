@@ -53,14 +53,14 @@ class Thresholds:
     special_run: int = 6
     debris: int = 3
     script_pairs: int = 3
+    blank_run: int = 48
+    nan_tokens: int = 2
+    surprise: float = 7.0
 
     # A reply to the hello prompt
-    blank_run: int = 48
     redundancy: float = 0.35
     turns: int = 3
     salad: int = 5
-    nan_tokens: int = 2
-    surprise: float = 7.0
 
     # Any other reply
     repetition_ratio: float = 0.5
