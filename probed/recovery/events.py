@@ -52,7 +52,7 @@ class Checked:
 
     target: str
     epoch: int
-    attempt_id: str = ""
+    attempt_id: str | None = None  # None: the supervisor is not ready to act on this check
     turn: str | None = None  # why a user's turn seems to be running
     queue: str | None = None  # why others must restart first
 

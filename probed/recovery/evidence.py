@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from probed.model import MISTAKES, SILENCE, Cause, Warn
+from probed.model import MISTAKES, SILENCE, Cause, Verdict, Warn
 from probed.recovery.state import Condition, Grace, Policy, Reading, Signs, Skip, Track
 from probed.text import duration
 
@@ -63,12 +63,12 @@ def observe(track: Track, reading: Reading, policy: Policy, now: float) -> Track
     track = replace(track, latest=reading)
     if reading.cause is None:
         return _failed(replace(track, grace=None), reading)  # it did answer, so it has loaded
+    grace = track.grace if in_grace(track, now) else None  # a server that gets this far has loaded
     if reading.cause in MISTAKES:
-        grace = track.grace if in_grace(track, now) else None
         recent = _without_outage(track, policy)
         return Track(condition=Condition.MISTAKE, latest=reading, grace=grace, recent=recent)
     if reading.cause is Cause.OVERLOADED or reading.signs is Signs.COUNTERS:
-        return _busy(replace(track, silent_since=None), policy, now)
+        return _busy(replace(track, grace=grace, silent_since=None), policy, now)
 
     track = _stretch_grace(track, policy, now)
     if in_grace(track, now):
@@ -118,8 +118,9 @@ def _busy(track: Track, policy: Policy, now: float) -> Track:
     if policy.restart_starved and starved(track, policy, now):
         detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
         return _failed(track, Reading(warning=Warn.STARVED, detail=detail))
-    if track.failure and track.failure.cause in SILENCE:
-        # Work shows, so the silence before it was no hang either.
+    cause = track.failure.cause if track.failure else None
+    if cause and cause.verdict is not Verdict.DEGENERATE:
+        # It is up and at work, so the silence or the outage before this is over.
         track = replace(track, failure=None, streak=0, recent=track.recent[: -track.streak])
     return replace(track, condition=Condition.BUSY)
 

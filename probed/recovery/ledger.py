@@ -26,13 +26,16 @@ def amend(unit: Unit, attempt: Attempt, detail: str = "") -> Step:
 
 def end(unit: Unit, outcome: Outcome, detail: str) -> Step:
     settled = outcome in {Outcome.CURED, Outcome.STOPPED, Outcome.DENIED}
-    return amend(unit, replace(unit.attempts[-1], outcome=outcome, settled=settled), detail)
+    attempt = unit.attempts[-1]
+    # Where no model had failed, a server that answers again is all the cure there can be.
+    settled |= outcome is Outcome.ASLEEP and attempt.model == SERVER
+    return amend(unit, replace(attempt, outcome=outcome, settled=settled), detail)
 
 
 def settle(unit: Unit) -> Step:
     """End the run of futile attempts. They still count against the budget."""
     attempts = tuple(
-        attempt if attempt.outcome is Outcome.PENDING else replace(attempt, settled=True)
+        attempt if attempt is unit.pending else replace(attempt, settled=True)
         for attempt in unit.attempts
     )
     changed = [new for new, old in zip(attempts, unit.attempts, strict=True) if new != old]

@@ -29,6 +29,7 @@ from probed.recovery.ledger import Step
 from probed.recovery.state import (
     SERVER,
     Condition,
+    Grace,
     Held,
     Member,
     Policy,
@@ -90,9 +91,10 @@ def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
             return unit
         if status.phase is Phase.STOPPING:
             return replace(unit, epoch=unit.epoch + 1)
-        return _forget(replace(unit, crashes=0), lambda policy: Track())
+        return _forget(replace(unit, crashes=0, was_stopped=True), lambda policy: Track())
 
-    revived = old.phase is Phase.STOPPED and status.phase is Phase.RUNNING
+    revived = unit.was_stopped and status.phase is Phase.RUNNING
+    unit = replace(unit, was_stopped=unit.was_stopped and not revived)
     if unit.status.invocation == old.invocation and not revived:
         return unit
     crashed = max(status.auto_restarts - old.auto_restarts, 0) if old.invocation else 0
@@ -125,9 +127,21 @@ def _probed(unit: Unit, probed: Probed, now: float) -> Step:
         waited_s = 0 if unit.turn_since is None else now - unit.turn_since
         spinning = culprit[1].signs is Signs.INDIRECT
         actions.append(Check(probed.target, unit.epoch, waited_s < wait_s, not spinning))
-    elif (unit.waiting or unit.denied) and not _any_sustained(unit):
-        unit = replace(unit, waiting=None, denied=None, turn_since=None)
-    return unit, actions
+        return unit, actions
+    return _stop_waiting(unit, probed.target, now), actions
+
+
+def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:
+    """Drop the holds of a restart that is no longer due."""
+    if not (unit.waiting or unit.denied or unit.turn_since is not None):
+        return unit
+    if any(_culprit(unit, name, now) for name in unit.members):
+        return unit
+    if not _any_sustained(unit):
+        return replace(unit, waiting=None, denied=None, turn_since=None)
+    # Between the failures of a flaky server, the wait for a turn runs on. Under a hold it does not.
+    held = restraint.restrain(unit, target, now)
+    return replace(unit, waiting=None, turn_since=None if held else unit.turn_since)
 
 
 def _observe(unit: Unit, track: Track, reading: Reading, policy: Policy, now: float) -> Track:
@@ -138,7 +152,7 @@ def _observe(unit: Unit, track: Track, reading: Reading, policy: Policy, now: fl
         reading = Reading(cause=Cause.CRASH_LOOP, detail=detail)
         track = replace(track, grace=None)
     elif unit.status.phase is Phase.CRASHED:
-        track = replace(track, grace=None)  # a dead process is not loading
+        track = replace(track, grace=Grace(now, now))  # a dead process is not loading
     return evidence.observe(track, reading, policy, now)
 
 
@@ -155,6 +169,10 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
     if checked.turn and now < until:
         waiting = Held(Hold.TURN, checked.turn, until)
         return replace(unit, waiting=waiting, denied=None, turn_since=since), []
+    if checked.attempt_id is None:
+        return replace(
+            unit, turn_since=since
+        ), []  # the wait ran out meanwhile; the next check acts
 
     model, failure = culprit
     member = unit.members[checked.target]

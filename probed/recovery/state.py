@@ -115,6 +115,7 @@ class Unit:
     # Moves on whenever the process may have changed. A probe from an earlier epoch says nothing.
     epoch: int = 0
     crashes: int = 0  # since the last `ok`
+    was_stopped: bool = False  # and has not been seen running since
     attempts: tuple[Attempt, ...] = ()  # oldest first
     acting: bool = False
     denied: Held | None = None

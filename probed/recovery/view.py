@@ -106,7 +106,8 @@ def _of_track(track: Track, policy: Policy, now: float) -> View:
 def _of_stopped(unit: Unit, target: str) -> View:
     if unit.status.phase is Phase.STOPPING:
         return View(State.STOPPED, f"{unit.name} is stopping")
-    if any(track.condition is Condition.OK for track in unit.members[target].tracks.values()):
+    tracks = unit.members[target].tracks.values()
+    if any(track.condition is Condition.OK or track.latest.skip for track in tracks):
         reason = f"the server answers although {unit.name} is stopped; name the unit that runs it"
         return View(State.MISCONFIGURED, reason)
     return View(
@@ -124,6 +125,8 @@ def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None
     what = f"the unload of {quote(attempt.model)}" if unload else f"the restart of {unit.name}"
     if unit.acting and (mine or not unload):
         return View(State.RESTARTING, f"{what} is under way")
+    if view.state is State.MISCONFIGURED:
+        return None  # nothing can confirm a cure, and the server may well be fine
     if unit.pending and (mine or view.state is State.STARTING):
         return View(State.RESTARTING, f"waiting for a good reply to confirm {what}")
     if mine and attempt.outcome is Outcome.FAILED and view.state is State.STARTING:

@@ -170,3 +170,34 @@ def test_a_skipped_probe_restarts_nothing():
     assert machine.probe(Reading(skip=Skip.IDLE)).state == "unhealthy"
     assert machine.probe(ASLEEP).state == "asleep"
     assert machine.restarts == 0
+
+
+@pytest.mark.parametrize("outage", [REFUSED, Reading(cause=Cause.SERVER_ERROR)])
+def test_an_outage_is_over_once_the_server_is_busy(outage):
+    machine = Machine()
+    machine.queue = "others first"
+    machine.probe(*[outage] * 3)
+    machine.queue = None
+    assert machine.probe(Reading(cause=Cause.OVERLOADED)).state == "busy"
+    assert machine.restarts == 0
+
+
+def test_a_crashed_unit_behind_a_proxy_that_says_loading_gets_no_grace():
+    machine = Machine()
+    machine.see(phase=Phase.CRASHED)
+    machine.probe(*[LOADING] * 3)
+    assert machine.restarts == 1
+
+
+def test_a_start_is_noticed_although_the_look_before_it_failed():
+    machine = Machine()
+    for phase in (Phase.STOPPED, Phase.UNKNOWN, Phase.RUNNING):
+        machine.see(phase=phase, started=None)
+    assert machine.probe(*[REFUSED] * 3).state == "starting"
+
+
+def test_a_server_that_was_only_ever_busy_gets_grace_for_its_next_load():
+    machine = Machine()
+    machine.start()
+    machine.probe(*[silence(Signs.COUNTERS)] * 2, after=600)
+    assert machine.probe(*[LOADING] * 3).state == "starting"

@@ -6,7 +6,7 @@ import pytest
 
 from probed.model import Cause, Outcome, Phase
 from probed.recovery import restraint
-from probed.recovery.events import Acted, Joined, Left, Paused, Resumed
+from probed.recovery.events import Acted, Checked, Joined, Left, Paused, Resumed
 from probed.recovery.state import Signs
 from probed.recovery.view import next_probe_s
 from tests.support.machine import ASLEEP, GARBAGE, OK, POLICY, REFUSED, Machine, silence
@@ -197,3 +197,41 @@ def test_a_failure_is_confirmed_at_the_retry_interval():
         for view in map(machine.probe, [OK, *BROKEN, replace(REFUSED, cause=Cause.AUTH)])
     ]
     assert waits == [30, 5, 5, 30, 30]
+
+
+def test_a_check_that_outlasts_turn_wait_begins_nothing_that_nobody_would_carry_out():
+    machine = Machine()
+    machine.turn = "a user's turn"
+    machine.probe(*BROKEN)
+    machine.now += 301
+    assert machine.apply(Checked("chat", machine.unit.epoch, turn=machine.turn)) == []
+    assert machine.probe(GARBAGE).state == "restarting"
+
+
+def test_a_turn_gets_its_whole_wait_after_a_pause():
+    machine = Machine()
+    machine.turn = "a user's turn"
+    machine.probe(*BROKEN)
+    machine.apply(Paused("chat", machine.now + 1000))
+    assert hold(machine.probe(GARBAGE, GARBAGE, after=600)) == ("unhealthy", "turn")
+
+
+def test_a_flaky_target_shows_no_hold_once_no_restart_is_due():
+    machine = Machine()
+    machine.turn = "a user's turn"
+    assert hold(machine.probe(*[OK, GARBAGE] * 5)) == ("unhealthy", "turn")
+    assert machine.probe(OK).held is None
+
+
+def test_restarts_of_a_server_that_held_no_model_do_not_add_up_to_giving_up():
+    machine = Machine()
+    for _ in range(4):
+        machine.probe(*[{"": REFUSED}] * 3, {"": ASLEEP}, after=3600, on_demand=True)
+    assert (machine.restarts, machine.unit.futile) == (4, 0)
+
+
+def test_a_wrong_unit_or_key_drains_no_pool():
+    machine = Machine()
+    assert machine.probe(*BROKEN, replace(REFUSED, cause=Cause.AUTH)).state == "misconfigured"
+    machine.see(phase=Phase.STOPPED)
+    assert machine.probe(ASLEEP).state == "misconfigured"
