@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import MutableMapping
 from dataclasses import dataclass, replace
 
 from probed.config import Target
@@ -23,10 +24,11 @@ from probed.model import (
 )
 from probed.notify import Notifier
 from probed.probe.prober import Errand, Prober, Round
+from probed.probe.residents import Visits
 from probed.recovery import describe
 from probed.recovery.events import Paused, Probed, Recover, Resumed
 from probed.recovery.machine import in_crash_loop
-from probed.recovery.state import SERVER, Signs, Skip
+from probed.recovery.state import SERVER, Reading, Signs, Skip
 from probed.recovery.view import confirming, next_probe_s
 from probed.store import Store
 from probed.text import duration
@@ -46,6 +48,7 @@ class Services:
     units: Units
     notifier: Notifier
     scanner: Scanner
+    visits: MutableMapping[str, Visits]  # by URL
 
 
 class Watch:
@@ -231,6 +234,7 @@ class Watch:
             for model, reading in found.readings.items()
             if model == SERVER or len(found.readings) == 1 or self._place_of(model) == self._place
         }
+        ours = ours or {SERVER: Reading(skip=Skip.ASLEEP, detail="none of its models is loaded")}
         self.supervisor.apply(Probed(self.name, epoch, ours, found.on_demand))
         if results and self.told and (shown := self._dossier.shown):
             self._services.store.add_sample(self.name, sample_of(shown, self.told.state))
@@ -239,7 +243,10 @@ class Watch:
 
     def _meet_server(self) -> None:
         senses = HostSenses(self.target.url, lambda: self.supervisor.handle, self._services.scanner)
-        self._prober = Prober(self.target, self._services.transport, senses, self._services.store)
+        visits = self._services.visits.setdefault(self.target.url, Visits())
+        self._prober = Prober(
+            self.target, self._services.transport, senses, self._services.store, visits
+        )
         self._dossier = Dossier()
         self._owner_epoch = None
 

@@ -19,10 +19,13 @@ class Visit:
     mark: str | None = None  # the model's `use_mark` at the last look
     used_since: float | None = None
     used_at: float | None = None
+    asking: bool = False  # a probe is in flight, so what moves now is probed's own doing
 
 
 def notice(visit: Visit, model: Model, now: float, *, worked: bool) -> Visit:
     """`worked`: the model has just loaded, or the host saw its server work."""
+    if visit.asking:
+        return visit
     marked = visit.mark is not None and model.use_mark != visit.mark
     if not (worked or marked or model.in_use or _outlived_timer(visit, model, now)):
         return replace(visit, mark=model.use_mark)

@@ -80,10 +80,11 @@ class Lookout:
         """Whether a server that says `overloaded` has had requests, and done nothing, `for_s`."""
         look = await self.look(counters, min(for_s, LOOK_PERIOD_MAX_S))
         since = self._overloaded_since
-        if look.progress is None or activity.engine_idle(look):
+        if look.progress is None or not (look.progress.running or look.progress.waiting):
             self._overloaded_since = None
             return False
-        if since is None or activity.counters_rose(since, look):
+        # Any change counts, since a restart sets the counters back.
+        if not (since and since.progress) or since.progress.counters != look.progress.counters:
             self._overloaded_since = look
             return False
         self._looks = [since, look]

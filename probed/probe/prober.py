@@ -12,7 +12,7 @@ from probed.model import SILENCE, Attempt, Cause, Fault, ProbeResult
 from probed.probe.activity import Activity, Look, Signal, cpu_moved
 from probed.probe.examiner import Examiner, Memory, Start
 from probed.probe.lookout import Counters, Lookout, Senses
-from probed.probe.residents import Residents, idle_timer
+from probed.probe.residents import Residents, Visits, idle_timer
 from probed.recovery.state import SERVER, Reading, Signs, Skip
 from probed.servers import connect
 from probed.servers.base import Ask, Model, Progress, Reply, Residence, Server, Survey
@@ -49,13 +49,18 @@ class Round:
 
 class Prober:
     def __init__(
-        self, target: Target, transport: Transport, senses: Senses, memory: Memory | None = None
+        self,
+        target: Target,
+        transport: Transport,
+        senses: Senses,
+        memory: Memory | None = None,
+        visits: Visits | None = None,
     ) -> None:
         self.target = target
         self.server: Server | None = None
         self.version = ""
         self.examiner = Examiner(target, memory)
-        self.residents = Residents(target, memory)
+        self.residents = Residents(target, memory, Visits() if visits is None else visits)
         self.lookout = Lookout(senses)
         self._transport, self._senses, self._memory = transport, senses, memory
         self._recognised = False
@@ -141,7 +146,10 @@ class Prober:
         result = ProbeResult(
             at=time.time(), cause=fault.cause, detail=fault.detail, total_s=total_s
         )
-        names = list(self.residents.models) or [SERVER]
+        held = self.residents.models.values()
+        names = [model.name for model in held if model.residence is not Residence.ASLEEP] or [
+            SERVER
+        ]
         result, reading = await self._read(result, self._counters(self._awake()))
         results = {name: replace(result, model=name) for name in names}
         return Round(dict.fromkeys(names, reading), results)
@@ -160,7 +168,8 @@ class Prober:
             wait = self.residents.reason_to_wait(model, time.monotonic(), server.evicts_cache)
             if wait:
                 return None, wait
-        return await self._ask(server, model, errand)
+        with self.residents.asking(model.name):
+            return await self._ask(server, model, errand)
 
     def _to_reload(self, server: Server, survey: Survey, errand: Errand) -> Model | None:
         empty = not survey.others and all(m.residence is Residence.ASLEEP for m in survey.models)
@@ -187,7 +196,7 @@ class Prober:
             now=time.monotonic(),
         )
         if result.cause in SILENCE or result.cause is Cause.OVERLOADED:
-            self.residents.still_owed(model.name, time.monotonic())
+            self.residents.still_owed(model.name)
         else:
             await self._leave(server, model, refused=result.cause is Cause.BAD_REQUEST)
             latest = self.residents.models.get(model.name, model)
@@ -232,7 +241,9 @@ class Prober:
         if not self.residents.use_is_hidden:
             return False
         before, self._rested = self._rested, await self.lookout.cpu()
-        return before is not None and cpu_moved([before, self._rested], USE_MIN_CORES)
+        if before is None or self.residents.asked_since(before.at):
+            return False
+        return cpu_moved([before, self._rested], USE_MIN_CORES)
 
     async def _read(
         self, result: ProbeResult, counters: Counters | None
@@ -280,8 +291,9 @@ async def _progress(server: Server, models: list[Model], timeout_s: float) -> Pr
     read = {model.name: found for model, found in zip(models, each, strict=True) if found}
     if len(read) < len(models):
         return None
+    running = [found.running for found in read.values()]
     return Progress(
         {f"{name}/{key}": n for name, found in read.items() for key, n in found.counters.items()},
-        running=sum(found.running for found in read.values()),
+        running=None if None in running else sum(filter(None, running)),
         waiting=sum(found.waiting for found in read.values()),
     )

@@ -1,7 +1,8 @@
 """The models that a target's server holds, who has used them, and which ran there last."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from probed.config import Target
@@ -36,13 +37,18 @@ def _kept(model: Model) -> Json:
     }
 
 
+class Visits(dict[str, Visit]):
+    """By model. Targets on one server share them, or each would take the other for a user."""
+
+
 class Residents:
-    def __init__(self, target: Target, memory: Memory | None) -> None:
+    def __init__(self, target: Target, memory: Memory | None, visits: Visits) -> None:
         self.target = target
         self.models: dict[str, Model] = {}
         self.timer_s: float | None = None  # from the server's command line
         self._memory = memory
-        self._visits: dict[str, Visit] = {}
+        self._visits = visits
+        self._met: set[str] = set()  # the models that this target has asked since they loaded
         self._awake: set[str] | None = None  # None: not seen since the server started
         stored = memory.get(_KIND, target.name) if memory else None
         self._stored = stored if stored and stored["url"] == target.url else {}
@@ -61,7 +67,7 @@ class Residents:
 
     def forget(self) -> None:
         """The server has started anew."""
-        self._visits, self._awake = {}, None
+        self._met, self._awake = set(), None
 
     def update(
         self, models: Sequence[Model], now: float, *, on_demand: bool, worked: bool
@@ -72,22 +78,20 @@ class Residents:
         self.models = {model.name: self._with_timer(model) for model in models}
         awake = {name for name, m in self.models.items() if m.residence is Residence.READY}
         loaded = set() if self._awake is None else awake - self._awake
-        self._awake = awake
-        self._visits = {
-            name: etiquette.notice(
-                self._visits.get(name, Visit()),
-                self.models[name],
-                now,
-                worked=name in loaded or (worked and self.models[name].use_mark is None),
-            )
-            for name in awake
-        }
+        for name in (self._awake or set()) - awake:
+            self._visits.pop(name, None)
+        self._awake, self._met = awake, self._met & awake
+        for name in awake:
+            model = self.models[name]
+            used = name in loaded or (worked and model.use_mark is None)
+            self._visits[name] = etiquette.notice(self._visit(name), model, now, worked=used)
         self._remember()
         return loaded
 
     def reason_to_wait(self, model: Model, now: float, evicts_cache: bool) -> Reading | None:
+        visit = self._visit(model.name)
         return etiquette.reason_to_wait(
-            self._visits.get(model.name, Visit()),
+            visit if model.name in self._met else replace(visit, probed_at=None),
             model,
             now,
             # A little less than the time between two looks, so that jitter costs no extra one.
@@ -103,18 +107,28 @@ class Residents:
             for name, model in self.models.items()
         }
 
+    @contextmanager
+    def asking(self, name: str) -> Iterator[None]:
+        self._visits[name] = replace(self._visit(name), asking=True)
+        try:
+            yield
+        finally:
+            self._visits[name] = replace(self._visit(name), asking=False)
+
     def visited(self, name: str, now: float) -> None:
         mark = self.models[name].use_mark if name in self.models else None
         self._visits[name] = Visit(probed_at=now, mark=mark)
+        self._met.add(name)
 
-    def still_owed(self, name: str, now: float) -> None:
+    def still_owed(self, name: str) -> None:
         """A probe was not served, so the next need not wait for somebody else's use."""
-        self._visits[name] = etiquette.notice(
-            self._visits.get(name, Visit()),
-            self.models.get(name, Model(name=name)),
-            now,
-            worked=True,
-        )
+        self._met.discard(name)
+
+    def asked_since(self, moment: float) -> bool:
+        return any(v.asking or (v.probed_at or 0) > moment for v in self._visits.values())
+
+    def _visit(self, name: str) -> Visit:
+        return self._visits.get(name) or Visit()
 
     def _with_timer(self, model: Model) -> Model:
         timer_s = self.timer_s if self.target.idle_unload is None else self.target.idle_unload

@@ -86,7 +86,7 @@ class Progress:
     """The engine's own counters. A rise in any of them is work done."""
 
     counters: Mapping[str, float]
-    running: int
+    running: int | None  # None: the engine does not say
     waiting: int = 0
 
 

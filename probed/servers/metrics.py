@@ -30,8 +30,8 @@ class Gauges:
             totals[name] = totals.get(name, 0) + value
         if self.steps not in totals or not all(map(math.isfinite, totals.values())):
             return None
-        running, waiting = totals.pop(self.running, 0), totals.pop(self.waiting, 0)
-        return Progress(totals, int(running), int(waiting))
+        running, waiting = totals.pop(self.running, None), totals.pop(self.waiting, 0)
+        return Progress(totals, None if running is None else int(running), int(waiting))
 
     async def scrape(
         self, endpoint: Endpoint, deadline: Deadline, query: str = ""

@@ -157,3 +157,44 @@ async def test_a_conversation_on_ollama_keeps_its_cached_prompt(watch):
 async def test_an_embedding_model_is_probed_by_embedding(watch):
     async with FakeLlama(embedding=True) as server, watch(server) as daemon:
         assert (await daemon.probes(5)).tally.probes == {None: 5}
+
+
+async def test_a_queue_whose_counters_began_again_is_not_stuck(watch):
+    async with FakeLlama(busy="moving", error=(429, "queue full")) as server:
+        server.model.steps = 10**6
+        async with watch(server, timeout=1) as daemon:
+            await daemon.probes(2)
+            server.model.steps = 0
+            assert set((await daemon.probes(40)).tally.probes) == {"overloaded"}
+
+
+@pytest.mark.parametrize(("kind", "settings"), [(FakeOllama, {}), (FakeLlama, {"idle_unload": 2})])
+async def test_two_targets_do_not_keep_one_model_loaded_between_them(tmp_path, kind, settings):
+    async with kind(idle_s=2) as server:
+        target = {"url": server.url, **settings}
+        named = target | {"model": server.model.name, "interval": 0.3}
+        async with probed(tmp_path, chat=target, named=named) as daemon:
+            await daemon.reaches("asleep", "named")
+            assert (daemon.probe_count("chat"), daemon.probe_count("named")) == (1, 1)
+
+
+async def test_a_restart_loads_no_model_that_was_asleep_before_it(tmp_path):
+    async with FakeOllama() as server, Restarter(server.start) as restarter:
+        target = {"url": server.url, "model": "smol", **restarter.config}
+        async with probed(tmp_path, chat=target) as daemon:
+            await daemon.reaches("healthy")
+            server.model.state = "unloaded"
+            await daemon.reaches("asleep")
+            await server.stop()
+            await daemon.reaches("asleep", restarts=1)
+    assert server.effects == []
+
+
+async def test_a_unit_map_whose_models_all_sleep_still_has_a_status(tmp_path):
+    async with FakeLlamaRouter("a", "b") as server:
+        for model in server.models.values():
+            model.state = "sleeping"
+        # No model has been seen running, so no unit resolves and no systemd is asked.
+        target = {"url": server.url, "unit": {"a": "a.service", "b": "b.service"}}
+        async with probed(tmp_path, chat=target) as daemon:
+            await daemon.reaches("asleep")

@@ -38,6 +38,7 @@ PROVEN = {Signal.CPU, Signal.BYTES}
         pytest.param(looks([5, 4, 3, 2, 1]), (), Signs.STILL, id="a gauge only falls"),
         pytest.param(looks(STILL, RISING), PROVEN, Signs.STILL, id="counters overrule a spin"),
         pytest.param(looks([1, 2, 2, 2, 2], running=0), (), Signs.STILL, id="nothing runs"),
+        pytest.param(looks([1, 2, 3, 3, 3], running=None), (), Signs.COUNTERS, id="no gauge"),
         pytest.param(looks([5, 0, 0, 5, 0], RISING), (), Signs.INDIRECT, id="prefill blocks them"),
         pytest.param(looks(STILL, RISING, took_s=1), (), Signs.INDIRECT, id="prefill delays them"),
         pytest.param(looks(cpu=RISING), (), Signs.INDIRECT, id="CPU time moves"),
