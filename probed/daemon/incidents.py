@@ -5,7 +5,7 @@ import logging
 import re
 import secrets
 import shutil
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from probed.text import REDACTED, scrub
 
 log = logging.getLogger(__name__)
 
+CATCH_UP_ATTEMPTS = 5
 GPU_WAIT_S = 10.0  # nvidia-smi hangs on the very faults that it is wanted for
 _SECRET_KEY = re.compile(r"(?i)(api.?key|password|secret|authorization|(\b|_)token)$")
 
@@ -50,6 +51,14 @@ class Incidents:
                     incident, outcome=attempt.outcome, outcome_detail=detail, recover_s=recover_s
                 )
             )
+
+    async def catch_up(self, attempts: Sequence[Attempt]) -> None:
+        """A crash may have come after the ledger heard of an ending, and before its incident."""
+        for attempt in attempts[-CATCH_UP_ATTEMPTS:]:
+            if attempt.outcome is not Outcome.PENDING:
+                incident = await self._store.incident(attempt.id)
+                if incident and incident.outcome is Outcome.PENDING:
+                    self._store.save_incident(replace(incident, outcome=attempt.outcome))
 
     def _save(self, incident: Incident) -> Incident:
         self._latest = incident

@@ -74,8 +74,9 @@ class Supervisor:
         self._incidents = Incidents(store)
         self._work: asyncio.Task[None] | None = None  # a check, and the restart that follows it
         self._chores: set[asyncio.Task[None]] = set()
-        self._recording = asyncio.Lock()
         self._asked = self._answered = 0
+        if self.unit.attempts:
+            self._chore(self._incidents.catch_up(self.unit.attempts))
 
     @property
     def idle(self) -> bool:
@@ -131,10 +132,7 @@ class Supervisor:
         self.unit, actions = step(before, event, now)
         for action in actions:
             if isinstance(action, Record):
-                took_s = now - action.attempt.began
-                if action.detail:
-                    story.attempt_ended(action.attempt, self.handle, action.detail, took_s)
-                self._chore(self._record(action, took_s))
+                self._record(action, now)
             elif isinstance(action, Check) and self._work is None:
                 self._work = asyncio.create_task(self._pursue(action))
         self._give_back()
@@ -228,12 +226,12 @@ class Supervisor:
         seen = await asyncio.gather(*(tenant.observed_turn(trust_indirect) for tenant in tenants))
         return next(filter(None, seen), None)
 
-    async def _record(self, record: Record, took_s: float) -> None:
-        """In order, and the incident first, so that one write to the disk holds both."""
-        async with self._recording:
-            if record.detail:
-                await self._incidents.close(record.attempt, record.detail, took_s)
-            await self._store.record(record.attempt)
+    def _record(self, record: Record, now: float) -> None:
+        attempt = record.attempt
+        self._chore(self._store.record(attempt))
+        if record.detail:
+            story.attempt_ended(attempt, self.handle, record.detail, now - attempt.began)
+            self._chore(self._incidents.close(attempt, record.detail, now - attempt.began))
 
     def _give_back(self) -> None:
         if self._work is None:

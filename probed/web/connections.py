@@ -11,10 +11,13 @@ from typing import cast
 CONNECTIONS_MAX = 256
 PATIENCE_S = 15.0  # to send a request, to take an answer, or to sit idle
 UNANSWERED_MAX_BYTES = 16 << 20  # of requests not yet answered, over all clients
+# Every client may be read from before a dropped one is freed, and asyncio would read 256 KiB.
+READ_MAX_BYTES = 16 << 10
 
 
 class Connections:
     def __init__(self) -> None:
+        self.buffer = bytearray(READ_MAX_BYTES)  # each read is copied out before the next
         self._deadlines: OrderedDict[asyncio.Transport, float] = OrderedDict()  # soonest first
         self._unanswered: dict[asyncio.Transport, int] = {}
         self._unanswered_bytes = 0
@@ -68,7 +71,7 @@ class Connections:
             self._drop(transport)
 
 
-class Counted(asyncio.Protocol):
+class Counted(asyncio.BufferedProtocol):
     """Stands between a socket and aiohttp's protocol, and keeps `Connections` informed."""
 
     def __init__(self, inner: asyncio.Protocol, connections: Connections) -> None:
@@ -80,9 +83,12 @@ class Counted(asyncio.Protocol):
         self._connections.add(self._transport)
         self._inner.connection_made(transport)
 
-    def data_received(self, data: bytes) -> None:
-        self._connections.received(self._transport, len(data))
-        self._inner.data_received(data)
+    def get_buffer(self, sizehint: int) -> bytearray:
+        return self._connections.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._connections.received(self._transport, nbytes)
+        self._inner.data_received(bytes(self._connections.buffer[:nbytes]))
 
     def eof_received(self) -> bool | None:
         return self._inner.eof_received()
