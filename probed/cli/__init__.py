@@ -1,5 +1,6 @@
 """The `probed` command. Each subcommand is imported only when it runs, to keep start-up short."""
 
+import gc
 import sys
 from importlib import import_module
 
@@ -34,9 +35,12 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = getattr(
-            import_module(f"probed.cli.{_MODULES[cmd_name]}"), cmd_name
-        )
+        # Imports make no garbage, so looking for it among them is a tenth of start-up wasted.
+        gc.disable()
+        module = import_module(f"probed.cli.{_MODULES[cmd_name]}")
+        gc.freeze()
+        gc.enable()
+        command: click.Command = getattr(module, cmd_name)
         return command
 
 

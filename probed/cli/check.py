@@ -25,8 +25,8 @@ _COLOURS = {OK: "green", WARNING: "yellow", FAILED: "red"}
 @click.argument("url", required=False)
 @config_option
 @click.option("--timeout", type=parse_duration, metavar="D", help="How long to wait, such as 10s.")
-@click.option("--model", metavar="NAME", help="With a URL: the model to ask. Default: any loaded.")
-@click.option("--api-key-env", metavar="VAR", help="With a URL: the variable that holds the key.")
+@click.option("--model", metavar="NAME", help="The model to ask. Default: any loaded.")
+@click.option("--api-key-env", metavar="VAR", help="The variable that holds the API key.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def check(
     url: str | None,
@@ -73,7 +73,8 @@ def _configured(config: Path | None) -> list[Target]:
 
 def _target_at(url: str, config: Path | None) -> Target:
     """With a config, a target's name or URL brings its key and other settings."""
-    targets = load_config(config).targets if config else {}
+    named = config or os.environ.get("PROBED_CONFIG")
+    targets = load_config(config).targets if named else {}
     if url in targets:
         return targets[url]
     try:

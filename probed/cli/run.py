@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from probed.cli.errors import USAGE_ERROR, Problem
-from probed.cli.options import config_option, load_config
-from probed.config import Settings, default_state_dir, find_config
+from probed.cli.options import config_option
+from probed.config import ConfigError, Settings, default_state_dir, find_config
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def run(config: Path | None, verbose: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     import asyncio
 
-    from probed.config.loader import load
+    from probed.config.apart import load_apart
     from probed.daemon.run import serve
     from probed.store import StoreError
     from probed.systemd.journal import setup_logging
@@ -39,10 +39,10 @@ def run(config: Path | None, verbose: bool) -> None:
 
     setup_logging(verbose)
     path = find_config(config)
-    settings = load_config(path) if path else _discovered()
     try:
-        asyncio.Runner().run(serve(settings, partial(load, path) if path else None))
-    except StoreError as error:
+        settings = load_apart(path) if path else _discovered()
+        asyncio.Runner().run(serve(settings, partial(load_apart, path) if path else None))
+    except (ConfigError, StoreError) as error:
         raise Problem(str(error)) from None
     except ListenError as error:
         # At boot the address may only be late, and the unit does not retry a usage error.

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections import Counter
+from weakref import WeakValueDictionary
 
 from probed.config import Settings
 from probed.daemon.gate import Gate
@@ -19,6 +20,9 @@ from probed.transport import Transport
 from probed.web.backend import UnknownTarget
 
 SPREAD_MAX_S = 10.0
+SLOT_S = (
+    0.05  # probes that begin together wake the processor once, which is a good part of the cost
+)
 BATCH = 100  # targets handled between two turns of the event loop
 
 
@@ -36,7 +40,13 @@ class Daemon:
         fleet = FleetGate(settings.fleet, member) if settings.fleet else None
         self._units = Units(store, Gate(fleet))
         self._services = Services(
-            store, Transport(), self.schedule, self._units, self._notifier, Scanner()
+            store,
+            Transport(),
+            self.schedule,
+            self._units,
+            self._notifier,
+            Scanner(),
+            WeakValueDictionary(),
         )
 
     async def configure(self, settings: Settings) -> None:
@@ -51,8 +61,10 @@ class Daemon:
         added = {t.name: Watch(t, self._services, dry_run=settings.dry_run) for t in new}
         self._watches = {name: added.get(name) or self._watches[name] for name in settings.targets}
         await self._units.observe()
+        began = time.monotonic()
         for index, watch in enumerate(added.values()):
-            watch.pacer.start(min(watch.target.interval, SPREAD_MAX_S) * index / len(added))
+            first_s = min(watch.target.interval, SPREAD_MAX_S) * index / len(added)
+            watch.pacer.start(max(began + first_s - first_s % SLOT_S - time.monotonic(), 0))
 
     def start(self) -> None:
         self.schedule.start()
@@ -98,7 +110,7 @@ class Daemon:
         return await self._store.history(self._watch(name).name, since)
 
     async def incidents(self, target: str | None, limit: int) -> list[Incident]:
-        return await self._store.incidents(target, limit)
+        return await self._store.incidents(target, limit, evidence=False)
 
     async def incident(self, id: str) -> Incident | None:
         return await self._store.incident(id)

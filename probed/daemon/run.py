@@ -1,6 +1,7 @@
 """The life of the process: start, signals, reload, the watchdog, and stop."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -9,7 +10,8 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
 from probed import __version__
-from probed.config import ConfigError, Settings
+from probed.config import Address, ConfigError, Settings
+from probed.config.paths import ADDRESS_FILE
 from probed.daemon.core import Daemon
 from probed.store import Store
 from probed.systemd.notify import ServiceNotifier
@@ -44,6 +46,7 @@ async def serve(settings: Settings, reload: Callable[[], Settings] | None = None
             daemon, _ = starting.result()
             beat_s = min(BEAT_S, (service.watchdog_s or float("inf")) / 4)
             daemon.schedule.add(_BEAT, lambda: _beat(daemon, service), beat_s, 0)
+            gc.freeze()  # what start-up made stays, so collections need not walk it
             service.ready()
             reloads = asyncio.create_task(_reload_on(hangup, daemon, service, reload))
             await stopping
@@ -65,9 +68,9 @@ async def running(settings: Settings) -> AsyncIterator[tuple[Daemon, str]]:
         await web.start()
         stack.push_async_callback(web.close)
 
-        url = _url(settings.listen.host, web.port)
+        url = Address(settings.listen.host, web.port).url
         with suppress(OSError):  # the store has already said so, and commands can read the config
-            (settings.state_dir / "address").write_text(f"{url}\n")
+            (settings.state_dir / ADDRESS_FILE).write_text(f"{url}\n")
         log.info("probed %s watches %s; status at %s", __version__, _what(settings), url)
         daemon.start()
         yield daemon, url
@@ -118,11 +121,6 @@ async def _apply(daemon: Daemon, settings: Settings) -> None:
 def _what(settings: Settings) -> str:
     count = len(settings.targets)
     return f"{count} target{'' if count == 1 else 's'}{' in dry run' if settings.dry_run else ''}"
-
-
-def _url(host: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _raise_file_limit() -> None:

@@ -48,7 +48,7 @@ async def _break_and_watch(daemon: Daemon, target: Target, say: Callable[[str], 
     while not (cured := [i for i in await daemon.incidents(None, 1) if i.outcome is Outcome.CURED]):
         await asyncio.sleep(POLL_S)
 
-    incident = cured[0]
+    incident = await daemon.incident(cured[0].id) or cured[0]
     before = incident.evidence["probes"][-1]["text"]
     after = daemon.target(target.name).last_probe
     say(f"3. Healed in {duration(incident.recover_s or 0)}, with the evidence kept as an incident.")

@@ -25,7 +25,7 @@ class Backend(Protocol):
         """Oldest first; `since` is on the wall clock."""
 
     async def incidents(self, target: str | None, limit: int) -> list[Incident]:
-        """Newest first."""
+        """Newest first, without their evidence."""
 
     async def incident(self, id: str) -> Incident | None:
         """By its id, or the start of it."""

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import cache, partial
 from importlib.resources import files
 
@@ -108,9 +107,7 @@ class Routes:
             raise Rejected(400, f'"limit" must be a whole number from 1 to {views.INCIDENTS_MAX}')
         evidence = request.query.get("evidence") not in ("0", "false")
         async with self._reading_store:
-            found = await self._backend.incidents(request.query.get("target"), int(limit))
-            records = [replace(record, evidence={}) for record in found]
-            del found
+            records = await self._backend.incidents(request.query.get("target"), int(limit))
 
         async def pieces() -> AsyncIterator[bytes]:
             head = encode({"schema": views.SCHEMA, "text_hidden": not trusted})

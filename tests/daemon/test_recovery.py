@@ -56,7 +56,7 @@ async def test_a_fault_ends_in_one_restart_and_a_cure(watch, server, restarter, 
             setattr(server, name, value)
         await daemon.reaches("healthy", restarts=1)
         await daemon.probes(3)
-        [incident] = await daemon.core.incidents(None, 10)
+        [incident] = await daemon.incidents()
     assert restarter.count == 1
     assert (incident.cause, incident.outcome) == (cause, "cured")
     assert incident.evidence["probes"][-1]["cause"] == cause
@@ -107,7 +107,7 @@ async def test_an_intermittent_fault_is_restarted(watch, server):
         await daemon.probes(10)
         server.text = lambda _: GARBAGE if len(server.chats) % 3 == 0 else "Hello there!"
         await daemon.reaches("healthy", restarts=1)
-        [incident] = await daemon.core.incidents(None, 10)
+        [incident] = await daemon.incidents()
     assert "5 of the last" in incident.reason
 
 
@@ -167,7 +167,7 @@ async def test_a_restart_command_that_does_not_work(watch, server, command, stat
     async with watch(restart_command=command, grace=0) as daemon:
         await daemon.reaches(state, hold=hold, restarts=restarts)
         await daemon.probes(5)
-        assert len(await daemon.core.incidents(None, 10)) == max(restarts, 1)
+        assert len(await daemon.incidents()) == max(restarts, 1)
 
 
 async def test_a_pause_outlives_probed_and_resume_ends_it(watch, server, restarter):
@@ -335,6 +335,17 @@ async def test_slow_evidence_does_not_block_the_restart_and_is_added_later(
         await daemon.reaches("healthy", restarts=1)
         answer.set()
         await daemon.probes(2)
-        [incident] = await daemon.core.incidents(None, 10)
+        [incident] = await daemon.incidents()
     assert (incident.outcome, incident.evidence["gpu"]) == ("cured", "GPU 0 has fallen off the bus")
     assert "hunter2" not in str(incident)
+
+
+async def test_garbage_that_streams_for_ever_is_restarted_after_turn_wait(watch, server):
+    def garbage_and_then_a_user(_request):
+        server.busy = "moving"
+        return GARBAGE
+
+    async with watch(failure_threshold=1, timeout=0.5, turn_wait=1) as daemon:
+        await daemon.probes(10)
+        server.text = garbage_and_then_a_user
+        assert (await daemon.reaches("healthy", restarts=1)).tally.holds["turn"] == 1

@@ -50,7 +50,7 @@ def test_a_wrong_key_restarts_nothing(box):
 def test_a_long_turn_on_the_only_slot_is_busy(box, flags):
     llama = box.llama(*flags)
     probed = watch(box, llama, timeout="3s", turn_wait=0)
-    turn = Turn(llama.url, tokens=800)
+    turn = Turn(llama.url, tokens=500)
     assert "busy" in states_during(turn, probed)
     assert (turn.result(), llama.starts) == (True, 1)
 

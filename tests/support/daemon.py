@@ -82,6 +82,10 @@ class Running:
         wanted = {"state": state, **fields}
         return await self.shows(lambda s: all(getattr(s, k) == v for k, v in wanted.items()), name)
 
+    async def incidents(self):
+        """With their evidence, newest first."""
+        return [await self.core.incident(each.id) for each in await self.core.incidents(None, 100)]
+
     def probe_count(self, name=None):
         return sum(self.status(name).tally.probes.values())
 
