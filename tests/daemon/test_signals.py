@@ -233,7 +233,7 @@ def signal_on(number, event, argument):
     return f"""
 import os, sys
 sys.addaudithook(
-    lambda event, args: event == {event!r} and {argument!r} in str(args[0])
+    lambda event, args: event == {event!r} and {argument!r} in str(args)
     and os.kill(os.getpid(), {int(number)})
 )"""
 

@@ -1,0 +1,128 @@
+"""Nine scenarios on real llama-server under real systemd, watched by probed and by Monit.
+
+    sudo .venv/bin/python -m tests.bench.versus_monit [--runs N] [WATCHER ...]
+
+Every watcher checks each 2 s, waits 3 s for an answer, and restarts after 3 failures.
+"""
+
+import argparse
+import time
+from random import Random
+from statistics import median
+
+from tests.support.box import Box
+from tests.support.users import Turn
+
+GARBAGE = ("nan", "zero", "loop", "salad", "invert")
+FAULTS = (*GARBAGE, "SIGSTOP")
+HEALTHY = ("long turn", "operator's stop", "rotated key")
+KEY = "the-first-key"
+WARM_UP_S = 12
+WATCH_S = 25
+
+# What an operator would write: fail on an error, an empty reply, or a run of one character.
+HELLO = """
+#!/bin/bash
+set -o pipefail
+curl -sf -m 3 {url}/v1/chat/completions -H 'Authorization: Bearer {key}' -d '{{"messages":
+[{{"role": "user", "content": "Say hello in one word"}}], "temperature": 0, "max_tokens": 32}}' |
+grep -oP '"content":"\\K([^"\\\\]|\\\\.)+' | grep -qvP '(.)\\1{{3}}'
+"""
+
+
+def monit(box, check, test):
+    config = f"""
+        set daemon 2
+        set log /share/monit.log
+        {check}
+            start program = "/bin/systemctl start llama"
+            stop program = "/bin/systemctl stop llama"
+            restart program = "/bin/systemctl restart llama"
+            if {test} for 3 cycles then restart
+    """
+    box.write("/etc/monitrc", config, 0o600)
+    box.add_unit("monit.service", "[Service]\nExecStart=monit -I -c /etc/monitrc")
+
+
+def monit_health(box, llama):
+    test = f"failed port {llama.port} protocol http request /health with timeout 3 seconds"
+    monit(box, "check host llama with address 127.0.0.1", test)
+
+
+def monit_hello(box, llama):
+    box.write("/usr/local/bin/hello", HELLO.format(url=llama.url, key=KEY), 0o755)
+    monit(
+        box, "check program llama with path /usr/local/bin/hello timeout 3 seconds", "status != 0"
+    )
+
+
+def probed(box, llama):
+    timing = {"interval": "2s", "timeout": "3s", "failure_threshold": 3, "retry_interval": "500ms"}
+    box.probed({"targets": {"chat": llama.target(api_key_env="KEY", **timing)}}, env={"KEY": KEY})
+
+
+WATCHERS = {"monit-health": monit_health, "monit-hello": monit_hello, "probed": probed}
+
+
+def happen(scenario, box, llama):
+    """Returns the user's turn, if there is one."""
+    if scenario in GARBAGE:
+        llama.corrupt(scenario)
+    elif scenario == "SIGSTOP":
+        llama.systemctl("kill", "--signal=STOP")
+    elif scenario == "long turn":
+        return Turn(llama.url, tokens=1900, key=KEY)
+    elif scenario == "operator's stop":
+        llama.systemctl("stop")
+    else:
+        (box.share / "key").write_text("the-second-key")
+        llama.systemctl("restart")
+    return None
+
+
+def restart_time(watcher, scenario, rng):
+    """Seconds from the event until the watcher began a restart, or None if it did not."""
+    with Box() as box:
+        (box.share / "key").write_text(KEY)
+        llama = box.llama("--api-key-file", "/share/key")
+        WATCHERS[watcher](box, llama)
+        time.sleep(WARM_UP_S + rng.uniform(0, 2))  # anywhere in the watcher's cycle
+        assert llama.starts == 1, f"{watcher} restarted a healthy server"
+        turn = happen(scenario, box, llama)
+        began, starts = time.monotonic(), llama.starts
+        while llama.starts == starts and time.monotonic() < began + WATCH_S:
+            time.sleep(0.05)
+        if llama.starts == starts:
+            assert turn is None or turn.running, "the turn was too short to be a test"
+            return None
+        edge = "InactiveExit" if scenario == "operator's stop" else "ActiveExit"
+        return int(llama.show(f"{edge}TimestampMonotonic")) / 1e6 - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("watchers", nargs="*", default=list(WATCHERS), metavar="WATCHER")
+    parser.add_argument("--runs", type=int, default=3, help="of each fault that is restarted")
+    args = parser.parse_args()
+    rng = Random(0)
+    for watcher in args.watchers:
+        right, times = 0, {}
+        for scenario in FAULTS + HEALTHY:
+            runs = [restart_time(watcher, scenario, rng)]
+            if scenario in FAULTS and runs[0] is not None:
+                runs += [restart_time(watcher, scenario, rng) for _ in range(args.runs - 1)]
+                times[scenario] = [run for run in runs if run is not None]
+            correct = all((run is not None) == (scenario in FAULTS) for run in runs)
+            right += correct
+            shown = ", ".join("no restart" if run is None else f"{run:.1f} s" for run in runs)
+            print(
+                f"{watcher:13} {scenario:16} {'right' if correct else 'WRONG'}  {shown}", flush=True
+            )
+        print(f"{watcher:13} {right} of {len(FAULTS + HEALTHY)} right")
+        for kind, scenarios in (("garbage", GARBAGE), ("a hang", ["SIGSTOP"])):
+            if runs := [run for scenario in scenarios for run in times.get(scenario, ())]:
+                print(f"{watcher:13} {kind}: {median(runs):.1f} s, the median of {len(runs)}")
+
+
+if __name__ == "__main__":
+    main()
