@@ -26,6 +26,10 @@ class Pacer:
         self._hurried_at = float("-inf")
         self._hurry: asyncio.TimerHandle | None = None
 
+    @property
+    def _in_flight(self) -> bool:
+        return self._task is not None and not self._task.done()
+
     def start(self, first_s: float) -> None:
         self._started = True
         self._schedule.add(self._name, self._begin, self._interval_s, first_s)
@@ -33,7 +37,7 @@ class Pacer:
     def now(self, *, urgent: bool = False) -> None:
         """Run a round now, or straight after the one in flight, which may be out of date."""
         self._urgent |= urgent
-        self._again = self._task is not None
+        self._again = self._in_flight
         self._begin()
 
     def hurry(self) -> None:
@@ -66,12 +70,11 @@ class Pacer:
         self.now(urgent=True)
 
     def _begin(self) -> None:
-        if self._task is None and self._started:
+        if self._started and not self._in_flight:
             self._task = asyncio.create_task(self._run())
             self._task.add_done_callback(self._ended)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
-        self._task = None
         if self._again:
             self._begin()
 

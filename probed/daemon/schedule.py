@@ -1,8 +1,8 @@
 """The probe schedule. The only module that knows APScheduler.
 
 APScheduler runs on the wall clock, which can step. So each job's next run is also kept on the
-monotonic clock, which has the last word: no job runs before that time, and every second the jobs
-whose two times differ are put right.
+monotonic clock, which has the last word: no job runs before that time, and after a step, or when
+a job is late, those whose two times differ are put right.
 """
 
 import asyncio
@@ -91,12 +91,16 @@ class Schedule:
         return max(self._jobs[name].due - time.monotonic(), 0)
 
     def on_time(self) -> bool:
-        earliest = min((job.due for job in self._jobs.values()), default=float("inf"))
-        return time.monotonic() - earliest < OVERDUE_S
+        return self._behind_s() < OVERDUE_S
 
     def frozen_s(self) -> float:
         """For how long in all probed could not run: stopped, swapped out or blocked."""
         return self._frozen_s + max(time.monotonic() - self._look_due, 0)
+
+    def _behind_s(self) -> float:
+        return time.monotonic() - min(
+            (job.due for job in self._jobs.values()), default=float("inf")
+        )
 
     async def _mind_the_clock(self) -> None:
         wall, slept = _offsets()
@@ -104,7 +108,8 @@ class Schedule:
             self._frozen_s, self._look_due = self.frozen_s(), time.monotonic() + CLOCK_CHECK_S
             await asyncio.sleep(CLOCK_CHECK_S)
             (wall_was, slept_was), (wall, slept) = (wall, slept), _offsets()
-            self._put_right(wall)
+            if abs(wall - wall_was) >= CLOCK_STEP_MIN_S or self._behind_s() > 0:
+                self._put_right(wall)
             if slept - slept_was >= CLOCK_STEP_MIN_S:
                 log.info("resumed after %s of suspend; probing now", duration(slept - slept_was))
                 self._on_wake()

@@ -14,14 +14,7 @@ from probed.daemon.schedule import Schedule
 from probed.daemon.senses import HostSenses, Scanner
 from probed.daemon.status import incident_of, policy_of, sample_of, status_of
 from probed.daemon.units import Place, Units
-from probed.model import (
-    SILENCE,
-    Cause,
-    Incident,
-    Phase,
-    Report,
-    TargetStatus,
-)
+from probed.model import SILENCE, Cause, Incident, Phase, Report, TargetStatus
 from probed.notify import Notifier
 from probed.probe.prober import Errand, Prober, Round
 from probed.probe.residents import Visits
@@ -143,15 +136,12 @@ class Watch:
             pass
 
     def declared_turn(self) -> str | None:
-        return (
-            f"a user's turn is open on {self.name}" if self.leases.count(time.monotonic()) else None
-        )
+        is_open = self.leases.count(time.monotonic()) > 0
+        return f"a user's turn is open on {self.name}" if is_open else None
 
     async def observed_turn(self, trust_indirect: bool) -> str | None:
         shown = self._dossier.shown
-        answers = (
-            shown is not None and shown.first_token_s is not None and shown.cause not in SILENCE
-        )
+        answers = bool(shown and shown.first_token_s and shown.cause not in SILENCE)
         seen = await self._prober.turn(engine_answers=answers)
         if seen.signs is Signs.COUNTERS or (seen.signs is Signs.INDIRECT and trust_indirect):
             return f"a user's turn is running: {seen}"
@@ -179,7 +169,7 @@ class Watch:
         supervisor, unit = self.supervisor, self.supervisor.unit
         if unit.status.on_demand and unit.status.phase in {Phase.STOPPING, Phase.STOPPED}:
             return self.target.interval  # a connection to its socket would start it
-        frozen_s = self._services.schedule.frozen_s()
+        began, frozen_s = time.monotonic(), self._services.schedule.frozen_s()
         async with self._probing:
             found = await self._prober.probe(self._errand(urgent))
         frozen_s = self._services.schedule.frozen_s() - frozen_s
@@ -201,7 +191,7 @@ class Watch:
             return self.target.retry_interval
 
         unit, now = self.supervisor.unit, time.monotonic()
-        next_s = next_probe_s(unit, self.name, describe(unit, self.name, now), now)
+        next_s = next_probe_s(unit, self.name, describe(unit, self.name, now), now, now - began)
         if any(reading.skip is Skip.IN_USE for reading in found.readings.values()):
             return min(next_s, self._prober.residents.lull_s)
         return next_s

@@ -3,16 +3,17 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
 from types import TracebackType
 from typing import Protocol
 
-from probed.model import Json
+from probed.model import SILENCE, Cause, Json, ProbeResult
 from probed.probe import activity
 from probed.probe.activity import Activity, Look, Signal
+from probed.probe.counters import Counters
 from probed.recovery.state import Signs
-from probed.servers.base import Progress
+from probed.text import duration
 
 LOOKS_PER_WAIT = 6
 LOOK_PERIOD_MAX_S = 5.0
@@ -25,7 +26,7 @@ PROOF_EAGER_TRIES, PROOF_EVERY = 3, 20
 LOAD_MIN_CORES = 0.02
 LOAD_MIN_BYTES = 1 << 20
 
-Counters = Callable[[float], Awaitable[Progress | None]]  # takes a time-out
+_NOT_UP = {Cause.REFUSED, Cause.RESET, Cause.LOADING}
 
 
 class Senses(Protocol):
@@ -46,6 +47,7 @@ class Lookout:
         self._proven: set[Signal] = set()
         self._proof_tries = 0
         self._looks: list[Look] = []  # of the latest silence or turn check
+        self._silence = Activity(Signs.NONE)  # what showed during the latest
         self._last_silent: Look | None = None
         self._overloaded_since: Look | None = None
         self._load: tuple[float, Mapping[str, float]] | None = None
@@ -66,17 +68,32 @@ class Lookout:
             before = [self._last_silent, await self.look(counters, activity.COUNTERS_PROMPT_S)]
         return Vigil(self, counters, timeout_s, before)
 
-    def judge(self, vigil: "Vigil") -> Activity:
-        """The request that `vigil` watched ended in silence."""
+    def timed_out(self, vigil: "Vigil", *, flowing: bool = False) -> None:
+        """The request that `vigil` watched met its deadline. `flowing`: tokens still came."""
         self._looks = list(vigil.looks)
         self._last_silent = self._looks[-1] if self._looks else None
-        return self._learn(activity.judge_silence(vigil.before, self._looks, self._proven))
+        if flowing:
+            self._silence = Activity(Signs.COUNTERS, (Signal.TOKENS,))
+        else:
+            seen = activity.judge_silence(vigil.before, self._looks, self._proven)
+            self._silence = self._learn(seen)
 
-    def answered(self) -> None:
-        """The server replied, so what was seen of its silence or its queue is history."""
-        self._last_silent = self._overloaded_since = self._load = None
+    async def weigh(
+        self, result: ProbeResult, counters: Counters | None, timeout_s: float
+    ) -> tuple[ProbeResult, Signs]:
+        """Add what the signs of work say to a result."""
+        if result.cause in SILENCE:
+            return replace(result, detail=f"{result.detail}; {self._silence}"), self._silence.signs
+        if result.cause in _NOT_UP:
+            return result, Signs.INDIRECT if await self._is_loading() else Signs.NONE
+        if result.cause is not Cause.OVERLOADED:
+            self._last_silent = self._overloaded_since = self._load = None  # it has answered
+        elif await self._queue_is_stuck(counters, timeout_s):
+            detail = f"{result.detail}, yet {Signal.COUNTERS} stood still for {duration(timeout_s)}"
+            return replace(result, cause=Cause.STALLED, detail=detail), Signs.STILL
+        return result, Signs.NONE
 
-    async def queue_is_stuck(self, counters: Counters | None, for_s: float) -> bool:
+    async def _queue_is_stuck(self, counters: Counters | None, for_s: float) -> bool:
         """Whether a server that says `overloaded` has had requests, and done nothing, `for_s`."""
         look = await self.look(counters, min(for_s, LOOK_PERIOD_MAX_S))
         since = self._overloaded_since
@@ -95,6 +112,8 @@ class Lookout:
         looks = [await self.look(counters, TURN_PERIOD_S)]
         while len(looks) < TURN_LOOKS and not activity.engine_idle(looks[-1]):
             await asyncio.sleep(looks[-1].at + TURN_PERIOD_S - time.monotonic())
+            if len(looks) > 1 and not any(look.progress for look in looks):
+                counters = None  # a single reading could show no movement, so why wait for it
             looks.append(await self.look(counters, TURN_PERIOD_S))
         self._looks = looks
         return self._learn(activity.judge_turn(looks, engine_answers=engine_answers))
@@ -115,7 +134,7 @@ class Lookout:
         if before and activity.cpu_moved([before, await self.cpu()]):
             self._proven.add(Signal.CPU)
 
-    async def is_loading(self) -> bool:
+    async def _is_loading(self) -> bool:
         """Whether a server that is not up yet has read or computed something since last asked."""
         last, self._load = self._load, (time.monotonic(), await self._senses.work_done())
         if last is None:

@@ -9,20 +9,20 @@ from functools import partial
 
 from probed.config import Target
 from probed.model import SILENCE, Attempt, Cause, Fault, ProbeResult
-from probed.probe.activity import Activity, Look, Signal, cpu_moved
+from probed.probe.activity import Activity, Look, cpu_moved
+from probed.probe.counters import counters_of
 from probed.probe.examiner import Examiner, Memory, Start
-from probed.probe.lookout import Counters, Lookout, Senses
+from probed.probe.lookout import Lookout, Senses
 from probed.probe.residents import Residents, Visits, idle_timer
 from probed.recovery.state import SERVER, Reading, Signs, Skip
 from probed.servers import connect
-from probed.servers.base import Ask, Model, Progress, Reply, Residence, Server, Survey
-from probed.text import duration, quote
+from probed.servers.base import Ask, Model, Reply, Residence, Server, Survey
+from probed.text import quote
 from probed.transport import Transport
 
 SETTLE_S = 0.25  # a server books the end of a request a moment after its last byte
 USE_MIN_CORES = 0.02
 UNLOAD_WAIT_S = 60.0
-_NOT_UP = {Cause.REFUSED, Cause.RESET, Cause.LOADING}
 _ANOTHER_SERVER = {Cause.REFUSED, Cause.NOT_FOUND, Cause.NOT_A_MODEL_SERVER}
 
 
@@ -69,7 +69,6 @@ class Prober:
         self._was_down = False
         self._loaded_for = ""  # the attempt for which a model was last loaded
         self._rested: Look | None = None  # the CPU time when probed last left the server alone
-        self._silence = Activity(Signs.NONE)
 
     def configure(self, target: Target) -> None:
         """New settings for the same server."""
@@ -95,6 +94,7 @@ class Prober:
         )
         errand = replace(errand, start=replace(errand.start, id=errand.start.id or self._up_since))
         if failed := self._to_reload(server, survey, errand):
+            self.residents.adopt(failed)
             proof, reading = await self._ask(server, failed, errand, load=True)
             return Round({failed.name: reading}, {failed.name: proof}, server.on_demand)
 
@@ -113,7 +113,9 @@ class Prober:
 
     async def turn(self, *, engine_answers: bool) -> Activity:
         """Whether somebody else is being served, by any of the server's models."""
-        return await self.lookout.turn(self._counters(self._awake()), engine_answers=engine_answers)
+        return await self.lookout.turn(
+            counters_of(self.server, self._awake()), engine_answers=engine_answers
+        )
 
     async def unload(self, name: str) -> None:
         if self.server is None or name not in self.residents.models:
@@ -124,14 +126,14 @@ class Prober:
         timeout_s = self.target.timeout
         # Reading the counters may wake a model that has gone to sleep since the last look.
         wakeful = [model for model in self._awake() if not model.expires]
-        async with await self.lookout.vigil(self._counters(wakeful), timeout_s) as vigil:
+        async with await self.lookout.vigil(counters_of(self.server, wakeful), timeout_s) as vigil:
             try:
                 if self.server is None or not self._recognised:
                     self.server = await connect(self.target, self._transport, timeout_s)
                 survey = await self.server.survey(timeout_s)
             except Fault as fault:
                 if fault.cause in SILENCE:
-                    self._silence = self.lookout.judge(vigil)
+                    self.lookout.timed_out(vigil)
                 raise
         if not self._recognised:
             self._recognised = True
@@ -146,11 +148,9 @@ class Prober:
         result = ProbeResult(
             at=time.time(), cause=fault.cause, detail=fault.detail, total_s=total_s
         )
-        held = self.residents.models.values()
-        names = [model.name for model in held if model.residence is not Residence.ASLEEP] or [
-            SERVER
-        ]
-        result, reading = await self._read(result, self._counters(self._awake()))
+        held = [m for m in self.residents.models.values() if m.residence is not Residence.ASLEEP]
+        names = [model.name for model in held] or [SERVER]
+        result, reading = await self._read(result, self._awake())
         results = {name: replace(result, model=name) for name in names}
         return Round(dict.fromkeys(names, reading), results)
 
@@ -162,7 +162,7 @@ class Prober:
             result = ProbeResult(
                 at=time.time(), model=model.name, cause=Cause.LOADING, detail=detail
             )
-            return await self._read(result, None)
+            return await self._read(result, [])
         pressing = errand.urgent or model.name in errand.confirming
         if model.residence is Residence.ASLEEP or not pressing:
             wait = self.residents.reason_to_wait(model, time.monotonic(), server.evicts_cache)
@@ -202,7 +202,7 @@ class Prober:
             latest = self.residents.models.get(model.name, model)
             if self.target.probe == "auto" and latest.embedding and not embedding:
                 return await self._ask(server, latest, errand)  # its refusal told what it is
-        return await self._read(result, self._counters([model]))
+        return await self._read(result, [model])
 
     async def _send(
         self, server: Server, model: Model, embedding: bool, load: bool, ask: Ask
@@ -211,15 +211,14 @@ class Prober:
         timeout_s = max(self.target.timeout, self.target.grace) if load else self.target.timeout
         ask = replace(ask, may_load=True) if load else ask
         proof = await self.lookout.begin_proof()
-        async with await self.lookout.vigil(self._counters([model]), timeout_s) as vigil:
+        async with await self.lookout.vigil(counters_of(server, [model]), timeout_s) as vigil:
             if embedding:
                 reply = await server.embed(model, ask, timeout_s)
             else:
                 reply = await server.chat(model, ask, timeout_s, vigil.token)
-        if reply.fault and reply.fault.cause is Cause.TIMEOUT and reply.first_token_s is not None:
-            self._silence = Activity(Signs.COUNTERS, (Signal.TOKENS,))  # slow, but not stalled
-        elif reply.fault and reply.fault.cause in SILENCE:
-            self._silence = self.lookout.judge(vigil)
+        if reply.fault and reply.fault.cause in SILENCE:
+            flowing = reply.fault.cause is Cause.TIMEOUT and reply.first_token_s is not None
+            self.lookout.timed_out(vigil, flowing=flowing)
         else:
             await self.lookout.end_proof(proof)
         return reply
@@ -245,27 +244,10 @@ class Prober:
             return False
         return cpu_moved([before, self._rested], USE_MIN_CORES)
 
-    async def _read(
-        self, result: ProbeResult, counters: Counters | None
-    ) -> tuple[ProbeResult, Reading]:
-        """Add what the signs of work say to a result."""
-        signs = Signs.NONE
-        if result.cause in SILENCE:
-            signs = self._silence.signs
-            result = replace(result, detail=f"{result.detail}; {self._silence}")
-        elif result.cause is Cause.OVERLOADED:
-            if await self.lookout.queue_is_stuck(counters, self.target.timeout):
-                still = (
-                    f"the engine's counters have stood still for {duration(self.target.timeout)}"
-                )
-                signs = Signs.STILL
-                result = replace(
-                    result, cause=Cause.STALLED, detail=f"{result.detail}, yet {still}"
-                )
-        elif result.cause in _NOT_UP:
-            signs = Signs.INDIRECT if await self.lookout.is_loading() else Signs.NONE
-        else:
-            self.lookout.answered()
+    async def _read(self, result: ProbeResult, models: list[Model]) -> tuple[ProbeResult, Reading]:
+        """A result, and what recovery is to make of it."""
+        counters = counters_of(self.server, models)
+        result, signs = await self.lookout.weigh(result, counters, self.target.timeout)
         if result.cause in _ANOTHER_SERVER:
             self._recognised = False
         self._was_down |= result.cause is Cause.REFUSED
@@ -280,20 +262,3 @@ class Prober:
 
     def _awake(self) -> list[Model]:
         return [m for m in self.residents.models.values() if m.residence is Residence.READY]
-
-    def _counters(self, models: list[Model]) -> Counters | None:
-        return partial(_progress, self.server, models) if self.server and models else None
-
-
-async def _progress(server: Server, models: list[Model], timeout_s: float) -> Progress | None:
-    """The counters of several models as one. If any cannot be read, neither can the whole."""
-    each = await asyncio.gather(*(server.progress(model, timeout_s) for model in models))
-    read = {model.name: found for model, found in zip(models, each, strict=True) if found}
-    if len(read) < len(models):
-        return None
-    running = [found.running for found in read.values()]
-    return Progress(
-        {f"{name}/{key}": n for name, found in read.items() for key, n in found.counters.items()},
-        running=None if None in running else sum(filter(None, running)),
-        waiting=sum(found.waiting for found in read.values()),
-    )

@@ -99,6 +99,11 @@ class Residents:
             patience_s=self.target.turn_wait,
         )
 
+    def adopt(self, model: Model) -> None:
+        """probed itself is about to load it, which is no sign of a user."""
+        self.models[model.name] = model
+        self._awake = {model.name}
+
     def refresh(self, models: Sequence[Model]) -> None:
         """A second survey within one round. Models that are new wait for the next."""
         found = {model.name: self._with_timer(model) for model in models}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from probed.model import Hold, Method, Outcome, Phase, State
+from probed.model import SILENCE, Hold, Method, Outcome, Phase, State
 from probed.recovery import evidence, restraint
 from probed.recovery.state import Condition, Held, Policy, Track, Unit
 from probed.text import duration, quote
@@ -47,12 +47,16 @@ def describe(unit: Unit, target: str, now: float) -> View:
     return view
 
 
-def next_probe_s(unit: Unit, target: str, view: View, now: float) -> float:
+def next_probe_s(unit: Unit, target: str, view: View, now: float, took_s: float = 0) -> float:
+    """The wait after a probe that took `took_s`."""
     policy = unit.members[target].policy
     soon_s = min(policy.retry_interval_s, policy.interval_s)
     if view.held and view.held.hold not in _SHORT_HOLDS:
         left_s = policy.interval_s if view.held.until is None else view.held.until - now
         return min(max(left_s, soon_s), policy.interval_s)
+    tracks = unit.members[target].tracks.values()
+    if view.state is State.SUSPECT and not any(t.latest.cause in SILENCE for t in tracks):
+        return max(soon_s - took_s, 0)  # start to start; only a time-out is followed by a rest
     unsettled = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
     return soon_s if view.state in unsettled else policy.interval_s
 

@@ -31,7 +31,6 @@ from tests.support.rig import http
 from tests.support.waiting import wait_for
 
 RATE = 100  # probes a second, for both programs
-LEARNING_PROBES = 15  # until the baseline and its questions are learned
 
 
 def servers(url, count, kind="t"):
@@ -45,8 +44,9 @@ def ms_per_probe(url, pid, run):
 
 
 def probed_ms(url, count=RATE, interval_s=1, **settings):
+    """Over 30 s, after 15 s of warming up."""
     with daemon(servers(url, count), interval=interval_s, **settings) as probed:
-        time.sleep(LEARNING_PROBES * interval_s)
+        time.sleep(15)
         return ms_per_probe(url, probed.pid, lambda: time.sleep(30)), memory_mb(probed.pid)
 
 
@@ -124,7 +124,7 @@ def crowd(url):
 
 
 def scale(url):
-    """From 100 to 1,000 targets at 10 s."""
+    """From 100 to 1,000 targets at 10 s, while they learn their baselines."""
     figures = {count: probed_ms(url, count, 10) for count in (100, 1000)}
     for count, (ms, mb) in figures.items():
         print(f"{count} targets: {ms * count / 100:.1f}% of a core, {mb:.1f} MB")
@@ -175,7 +175,7 @@ def reports(url):
 
 def soak(url):
     """1,000,000 probes of 200 targets, as fast as they go."""
-    with daemon(servers(url, 200), interval=0.1) as probed:
+    with daemon(servers(url, 200), interval=0.2) as probed:
         for goal in range(100_000, 1_000_001, 100_000):
             while chats(url) < goal:
                 time.sleep(1)

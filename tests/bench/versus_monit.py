@@ -17,7 +17,8 @@ GARBAGE = ("nan", "zero", "loop", "salad", "invert")
 FAULTS = (*GARBAGE, "SIGSTOP")
 HEALTHY = ("long turn", "operator's stop", "rotated key")
 KEY = "the-first-key"
-WARM_UP_S = 12
+# Until the steady state: probed's first nine probes also learn a baseline and its questions.
+WARM_UP_S = {"monit-health": 6, "monit-hello": 6, "probed": 30}
 WATCH_S = 25
 
 # What an operator would write: fail on an error, an empty reply, or a run of one character.
@@ -86,7 +87,7 @@ def restart_time(watcher, scenario, rng):
         (box.share / "key").write_text(KEY)
         llama = box.llama("--api-key-file", "/share/key")
         WATCHERS[watcher](box, llama)
-        time.sleep(WARM_UP_S + rng.uniform(0, 2))  # anywhere in the watcher's cycle
+        time.sleep(WARM_UP_S[watcher] + rng.uniform(0, 2))  # anywhere in the watcher's cycle
         assert llama.starts == 1, f"{watcher} restarted a healthy server"
         turn = happen(scenario, box, llama)
         began, starts = time.monotonic(), llama.starts

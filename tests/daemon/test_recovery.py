@@ -272,7 +272,9 @@ async def test_one_broken_model_is_unloaded_and_the_others_are_spared(tmp_path):
     assert (server.loaded, list(status.models), restarter.count) == (["b:latest"], ["b:latest"], 0)
 
 
-async def test_the_failed_model_is_loaded_once_as_it_was_to_confirm_the_cure(tmp_path):
+async def test_the_failed_model_is_loaded_once_as_it_was_to_confirm_the_cure(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "probed.daemon.story")
+
     def restart():
         server.heal()
         server.model.state = "unloaded"
@@ -283,6 +285,8 @@ async def test_the_failed_model_is_loaded_once_as_it_was_to_confirm_the_cure(tmp
             await daemon.reaches("healthy")
             server.text = GARBAGE
             await daemon.reaches("healthy", restarts=1)
+            await daemon.probes(2)
+    assert "busy" not in caplog.text  # its own load is no user's
     assert [effect for effect, _ in server.effects].count("load") == 1
     assert (server.model.context_length, server.model.idle_s) == (12345, None)
 
@@ -349,3 +353,9 @@ async def test_garbage_that_streams_for_ever_is_restarted_after_turn_wait(watch,
         await daemon.probes(10)
         server.text = garbage_and_then_a_user
         assert (await daemon.reaches("healthy", restarts=1)).tally.holds["turn"] == 1
+
+
+async def test_a_reply_that_outlasts_the_retry_interval_is_confirmed_at_once(watch, server):
+    server.text, server.drip_s = GARBAGE, 0.02
+    async with watch(interval=600, grace=0) as daemon:
+        await daemon.reaches("healthy", restarts=1)

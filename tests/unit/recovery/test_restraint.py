@@ -199,6 +199,13 @@ def test_a_failure_is_confirmed_at_the_retry_interval():
     assert waits == [30, 5, 5, 30, 30]
 
 
+@pytest.mark.parametrize(("failure", "wait_s"), [(GARBAGE, 3), (silence(Signs.STILL), 5)])
+def test_retries_run_from_start_to_start_except_after_a_timeout(failure, wait_s):
+    machine = Machine()
+    view = machine.probe(failure)
+    assert next_probe_s(machine.unit, "chat", view, machine.now, took_s=2) == wait_s
+
+
 def test_a_check_that_outlasts_turn_wait_begins_nothing_that_nobody_would_carry_out():
     machine = Machine()
     machine.turn = "a user's turn"
