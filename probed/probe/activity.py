@@ -84,7 +84,7 @@ def engine_idle(look: Look) -> bool:
     return look.progress is not None and look.progress.running == 0 and not look.progress.waiting
 
 
-def _counters_rose(earlier: Look, later: Look) -> bool:
+def counters_rose(earlier: Look, later: Look) -> bool:
     if earlier.progress is None or later.progress is None:
         return False
     old = earlier.progress.counters
@@ -100,11 +100,11 @@ def cpu_moved(looks: Sequence[Look], min_cores: float = CPU_MIN_CORES) -> bool:
 
 def _engine_works(before: Sequence[Look], during: Sequence[Look]) -> bool:
     counted = [look for look in during if look.progress]
-    rises = [_counters_rose(*pair) for pair in pairwise(counted)]
+    rises = [counters_rose(*pair) for pair in pairwise(counted)]
     if counted and counted[-1].progress and counted[-1].progress.running == 0:
         # Nothing runs, and still no answer: only work that goes on can explain that.
         return any(rises[-1:])
-    return any(rises) or any(_counters_rose(*pair) for pair in pairwise(before))
+    return any(rises) or any(counters_rose(*pair) for pair in pairwise(before))
 
 
 def _prompt(look: Look) -> bool:
