@@ -178,7 +178,7 @@ def test_metrics_are_summed_over_labels_and_bad_lines_skipped():
     text = b'steps_total{a="} 9"} 1\nsteps_total{a="\xff"} 2e1 123\nsteps_total_created 99\n'
     text += b"steps_total{ 5\nsteps_total x\nrunning NaN\nrunning +Inf\nwaiting 3.0\r\n"
     progress = gauges.read(text)
-    assert (progress.counters, progress.running, progress.waiting) == ({"steps_total": 21}, 0, 3)
+    assert (progress.counters, progress.running, progress.waiting) == ({"steps_total": 21}, None, 3)
     assert gauges.read(b"running 1\n") is None
 
 
