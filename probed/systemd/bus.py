@@ -4,10 +4,15 @@ import asyncio
 import os
 import socket
 import time
+import typing
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+# dbus-next imports this marker for type checkers, which Python 3.15 has dropped.
+vars(typing).setdefault("no_type_check_decorator", lambda decorator: decorator)
+
+# ruff: noqa: E402
 from dbus_next.aio.message_bus import MessageBus
 from dbus_next.constants import MessageType
 from dbus_next.errors import AuthError

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -120,3 +122,11 @@ def test_the_user_bus_is_found_without_a_session(monkeypatch):
     monkeypatch.delenv("DBUS_SESSION_BUS_ADDRESS", raising=False)
     monkeypatch.setenv("XDG_RUNTIME_DIR", "/run/user/7")
     assert bus.bus_address("user") == "unix:path=/run/user/7/bus"
+
+
+def test_dbus_next_imports_where_python_has_dropped_a_name_that_it_wants():
+    code = (
+        "import typing; vars(typing).pop('no_type_check_decorator', 0); import probed.systemd.bus"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
