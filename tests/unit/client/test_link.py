@@ -141,7 +141,7 @@ def test_the_token_and_prefix_are_sent_and_proxy_variables_ignored(daemon, monke
 
 def test_importing_the_client_loads_only_the_standard_library():
     script = """
-import sys
+import sys, traceback  # which loads a module that Python 3.15 does not list as its own
 before = set(sys.modules)
 import probed.client
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
