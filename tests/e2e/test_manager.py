@@ -505,7 +505,9 @@ async def test_a_steady_unit_costs_at_most_a_ping(shared_box, manager, monkeypat
     assert calls == ["Ping"]
 
 
-async def test_a_thousand_units_at_once(box, connect):
+async def test_a_thousand_units_at_once(box, connect, monkeypatch):
+    # This is about the number of calls. On a loaded machine, systemd can pause like a stall.
+    monkeypatch.setattr("probed.systemd.manager.STALL_S", 60)
     box.add_unit("many@.service", "[Service]\n" + AFTER_PRE, start=False)
     box.systemctl("start", "many@999.service")
     manager, names = connect(box), [f"many@{number}.service" for number in range(1000)]
