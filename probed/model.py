@@ -180,6 +180,7 @@ class Phase(StrEnum):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UnitStatus:
     phase: Phase
+    name: str = ""  # the unit's real name, which differs for an alias; empty where unknown
     invocation: str = ""  # changes with every start; empty where unknown
     started: float | None = None  # on the monotonic clock
     auto_restarts: int = 0  # systemd's NRestarts

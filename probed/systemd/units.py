@@ -114,6 +114,7 @@ class Units:
         phase, detail = await self._phase(properties, job_type, watch)
         status = UnitStatus(
             phase=phase,
+            name=properties["Id"],
             invocation=properties["InvocationID"].hex(),
             started=started_at(properties, phase),
             auto_restarts=properties.get("NRestarts", 0),

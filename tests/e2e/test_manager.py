@@ -411,6 +411,15 @@ async def test_an_alias_follows_its_unit(shared_box, manager):
     await phase_becomes(manager, "other-name.service", Phase.STOPPED)
 
 
+async def test_a_status_has_the_real_name_of_an_alias(shared_box, manager):
+    service = await Service(shared_box, PLAIN + "[Install]\nAlias=nickname.service").start()
+    service("enable")
+    for name in (service.name, "nickname.service"):
+        assert (await manager.status(name)).name == service.name
+    service("stop")
+    assert (await phase_becomes(manager, "nickname.service", Phase.STOPPED)).name == service.name
+
+
 @pytest.mark.parametrize(
     ("unit", "fix"),
     [
