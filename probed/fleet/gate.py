@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from probed.config import Fleet
 from probed.fleet.etcd import Entry, Etcd, EtcdError
+from probed.tasks import Tasks
 from probed.text import duration, quote
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class _Claim:
     holder: str
     lease: str = ""
     sure_until: float = 0.0  # monotonic; the slot is ours at least this long
-    keeper: asyncio.Task[None] | None = None
+    keeper: Tasks = field(default_factory=Tasks)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -54,8 +55,8 @@ class FleetGate:
             if self._settings.when_unreachable == "hold":
                 return f"etcd cannot be asked for a restart slot: {error}"
             log.warning("%s: going ahead without a restart slot; etcd failed: %s", unit, error)
-        if claim.keeper is None and self._claims.get(unit) is claim:
-            claim.keeper = asyncio.create_task(self._keep(claim))
+        if not claim.keeper and self._claims.get(unit) is claim:
+            claim.keeper.start(self._keep(claim))
         return None
 
     async def release(self, unit: str) -> None:
@@ -130,6 +131,5 @@ class FleetGate:
 
 
 async def _stop(claim: _Claim) -> None:
-    if claim.keeper:
-        claim.keeper.cancel()
-        await asyncio.wait([claim.keeper])
+    claim.keeper.cancel()
+    await claim.keeper.wait()

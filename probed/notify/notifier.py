@@ -6,7 +6,7 @@ import logging
 import socket
 import time
 import uuid
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from probed.config import Receiver, Target
@@ -17,6 +17,7 @@ from probed.notify.channels import Channel
 from probed.notify.errors import Undelivered
 from probed.notify.outbox import Outbox, receiver_id
 from probed.store import Store
+from probed.tasks import Tasks
 from probed.traffic import Judged
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Notifier:
         self._records = {name: self._load(name) for name in store.keys(STORED_AS)}
         self._outboxes: dict[str, Outbox] = {}
         self._deliveries: dict[str, asyncio.Task[None]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._started = False
         self._set_receivers(receivers)
 
@@ -72,7 +73,7 @@ class Notifier:
 
     def start(self) -> None:
         self._started = True
-        self._spawn(self._review())
+        self._tasks.start(self._review())
         self._start_deliveries()
 
     def configure(self, receivers: Sequence[Receiver], targets: Mapping[str, Target]) -> None:
@@ -92,9 +93,8 @@ class Notifier:
                     for box in list(self._outboxes.values()):
                         await box.settled()
         self._started = False
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._tasks.cancel()
+        await self._tasks.wait()
 
     def observe(self, status: TargetStatus) -> None:
         if (record := self._record(status.name)) is None:
@@ -181,13 +181,7 @@ class Notifier:
 
     def _start_deliveries(self) -> None:
         for key in self._outboxes.keys() - self._deliveries.keys():
-            self._deliveries[key] = self._spawn(self._outboxes[key].run())
-
-    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+            self._deliveries[key] = self._tasks.start(self._outboxes[key].run())
 
     def _save(self, name: str) -> None:
         record = self._records[name]
