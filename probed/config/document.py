@@ -5,6 +5,8 @@ depth are bounded before they cost anything, and every scalar stays as typed: on
 whether `3.10` is a number or a model.
 """
 
+import io
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +15,6 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from probed.config.encoding import UNDECODABLE, decode
 from probed.config.errors import Mistake, named
 
 FILE_MAX_BYTES = 4 * 1024 * 1024
@@ -79,7 +80,9 @@ def _read_text(path: Path) -> str:
         raise Unreadable(0, f"cannot read it: {error.strerror}") from None
     if len(data) > FILE_MAX_BYTES:
         raise Unreadable(0, f"larger than {FILE_MAX_BYTES >> 20} MiB; is this the right file?")
-    text = decode(data).rstrip("\x1a")  # DOS's end-of-file mark
+    # Undecodable bytes are harmless in a comment, so only a value refuses them.
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+    text = text.lstrip("\ufeff").rstrip("\x1a")  # a second byte order mark; DOS's end of file
     if found := _CONTROL.search(text):
         line = text.count("\n", 0, found.start()) + 1
         raise Unreadable(line, f"control character U+{ord(found[0]):04X}; remove it")
@@ -205,7 +208,7 @@ def _sections_to_merge(value: Any, place: Place) -> list[Section]:
 
 def _scalar(event: Any) -> str | None:
     text: str = event.value
-    if UNDECODABLE in text:
+    if "\N{REPLACEMENT CHARACTER}" in text:
         raise Unreadable(_place(event).line, "not UTF-8; save the file as UTF-8")
     if "\0" in text:
         raise Unreadable(_place(event).line, "control character U+0000; remove it")

@@ -1,11 +1,11 @@
 """Secrets stay out of the config, and are read at each use so that they can be rotated."""
 
+import json
 import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from probed.config.encoding import UNDECODABLE, decode
 from probed.config.errors import may_be_secret
 from probed.config.settings import Settings
 from probed.text import keep_secret, printable
@@ -35,7 +35,7 @@ def read_secret(env: str | None, file: str | None) -> str | None:
     value = keep_secret(value.strip())
     if not value:
         raise SecretError(f"{source} is empty; put the secret in it")
-    if not value.isprintable() or UNDECODABLE in value:
+    if not value.isprintable() or "\N{REPLACEMENT CHARACTER}" in value:
         raise SecretError(f"{source} must hold only the secret, on one line")
     return value
 
@@ -85,6 +85,7 @@ def _read_bounded(path: Path, source: str) -> str:
         found = os.fstat(descriptor)
         if not stat.S_ISREG(found.st_mode) or found.st_size > SECRET_MAX_BYTES:
             raise SecretError(f"{source} must be a plain file of at most {SECRET_MAX_BYTES} bytes")
-        return decode(os.read(descriptor, SECRET_MAX_BYTES))
+        data = os.read(descriptor, SECRET_MAX_BYTES)
+        return data.decode(json.detect_encoding(data), "replace").lstrip("\ufeff")
     finally:
         os.close(descriptor)

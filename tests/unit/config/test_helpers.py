@@ -78,6 +78,15 @@ def test_the_default_state_folder(monkeypatch):
         assert config.default_state_dir() == Path(expected)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("marks", [0, 1, 2])
+@pytest.mark.parametrize("ending", ["", "\r\n", "\r"])
+def test_a_secret_as_editors_save_it(tmp_path, encoding, marks, ending):
+    file = tmp_path / "key"
+    file.write_bytes(("\ufeff" * marks + "geheim-ß" + ending).encode(encoding))
+    assert read_secret(None, str(file)) == "geheim-ß"
+
+
 def test_a_secret_is_read_anew_and_redacted(tmp_path, monkeypatch):
     file = tmp_path / "key"
     for secret, encoding in (("first-one", "utf-8-sig"), ("second-one", "utf-16")):

@@ -91,6 +91,12 @@ def test_encodings(read, encoding, ending):
     assert read(text.encode(encoding)).targets["chat"].prompt == "Grüß"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-be"])
+@pytest.mark.parametrize("marks", [0, 1, 2])
+def test_byte_order_marks_are_skipped(read, encoding, marks):
+    assert read(("\ufeff" * marks + BASE).encode(encoding)) == read(BASE)
+
+
 def test_a_comment_may_be_in_any_encoding(read):
     assert read(f"# Grüß\n{BASE}".encode("latin-1")) == read(BASE)
 
