@@ -65,7 +65,7 @@ class Response:
         return parse_json(self.body)
 
 
-class Stream:
+class StreamingResponse:
     """A response whose body is still arriving."""
 
     def __init__(self, response: aiohttp.ClientResponse, max_bytes: int) -> None:
@@ -183,7 +183,7 @@ class Transport:
         data: bytes | str | None = None,
         max_bytes: int = BODY_MAX_BYTES,
         tls: ssl.SSLContext | None = None,
-    ) -> AsyncIterator[Stream]:
+    ) -> AsyncIterator[StreamingResponse]:
         """`timeout_s` bounds the whole block. Leaving it hangs up."""
         address, login = _split_login(url)
         try:
@@ -205,7 +205,7 @@ class Transport:
                         Cause.BAD_REQUEST, "the URL, a header or a proxy variable is not valid"
                     ) from None
                 try:
-                    yield Stream(response, max_bytes)
+                    yield StreamingResponse(response, max_bytes)
                 finally:
                     response.close()
         except (aiohttp.ClientError, HttpProcessingError, OSError) as error:

@@ -13,7 +13,6 @@ from probed.config import ConfigError
 from probed.text import printable, redact
 
 if TYPE_CHECKING:
-    from probed.setup.checks import Link
     from probed.setup.doctor import Doctor
 
 _WORDS = (("ok  ", "green"), ("warn", "yellow"), ("FAIL", "red"))  # by grade

@@ -7,10 +7,10 @@ from itertools import count
 from typing import Any, Literal
 
 from probed.client.link import Link
-from probed.client.replies import CALLERS_BUGS, Reading, Result, read
+from probed.client.replies import CALLERS_BUGS, ParsedReply, Result, read
 from probed.client.sampling import loosen
 from probed.client.streams import AsyncStream, Stream
-from probed.client.target import Target, refusal
+from probed.client.target import TargetRequests, refusal
 from probed.client.turn import Turn
 from probed.model import Cause
 
@@ -38,7 +38,7 @@ class Probed:
         if profile not in (None, "prose", "code"):
             raise ValueError('profile must be "prose" or "code"')
         self._link = Link(url, token, timeout)
-        self._target = Target(target, profile, fail_fast)
+        self._target = TargetRequests(target, profile, fail_fast)
         self._retries = retries
 
     def turn(self, ttl: float = 60) -> Turn:
@@ -56,7 +56,7 @@ class Probed:
             except CALLERS_BUGS:
                 raise
             except Exception as error:
-                reading = Reading(error=error)
+                reading = ParsedReply(error=error)
             result = reading.result(link.ask(target.report(reading, kwargs)), target.profile)
             if not self._retry(result, attempt):
                 break
@@ -76,7 +76,7 @@ class Probed:
             except CALLERS_BUGS:
                 raise
             except Exception as error:
-                reading = Reading(error=error)
+                reading = ParsedReply(error=error)
             answer = await link.ask_async(target.report(reading, kwargs))
             result = reading.result(answer, target.profile)
             if not self._retry(result, attempt):
@@ -108,5 +108,5 @@ class Probed:
         return result.cause in _CURABLE_BY_SAMPLING and attempt <= self._retries
 
 
-def _reading(reply: Any) -> Reading:
-    return Reading(error=reply) if isinstance(reply, Exception) else read(reply)
+def _reading(reply: Any) -> ParsedReply:
+    return ParsedReply(error=reply) if isinstance(reply, Exception) else read(reply)

@@ -63,7 +63,7 @@ class Result:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
+class ParsedReply:
     """One reply or chunk, whichever package it came from."""
 
     text: str = ""
@@ -111,22 +111,22 @@ def known_cause(name: object) -> Cause | None:
     return _CAUSES.get(name) if isinstance(name, str) else None
 
 
-def read(reply: Any) -> Reading:
+def read(reply: Any) -> ParsedReply:
     """Understands strings, and OpenAI's and Ollama's replies and chunks as objects or dicts."""
     if reply is None or isinstance(reply, str):
-        return Reading(text=reply or "", reply=reply)
+        return ParsedReply(text=reply or "", reply=reply)
     choices = _get(reply, "choices")
     choice = choices[0] if choices else reply
     message = _get(choice, "message") or _get(choice, "delta") or choice
     if failure := _get(reply, "error"):
-        return Reading(error=RuntimeError(str(failure)))
+        return ParsedReply(error=RuntimeError(str(failure)))
     texts = ("content", "refusal", "text", "response")
     if message is reply and all(_get(reply, key) is None for key in (*texts, "choices", "usage")):
         raise TypeError(
             f"cannot find the text in a {type(reply).__name__}: the chat function must give "
             "a string, or a reply shaped like OpenAI's or Ollama's; for a stream, use stream()"
         )
-    return Reading(
+    return ParsedReply(
         text=_first_string(message, *texts),
         reasoning=_first_string(message, "reasoning_content", "reasoning", "thinking"),
         finish_reason=_first_string(choice, "finish_reason", "done_reason") or None,

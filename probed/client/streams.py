@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, Self
 
 from probed.client.link import Link
-from probed.client.replies import CALLERS_BUGS, Reading, Result, known_cause, read
-from probed.client.target import Target, refusal
+from probed.client.replies import CALLERS_BUGS, ParsedReply, Result, known_cause, read
+from probed.client.target import TargetRequests, refusal
 from probed.detect import LoopWatcher
 from probed.model import Cause, Json
 
@@ -15,13 +15,15 @@ from probed.model import Cause, Json
 class _Guarded:
     """What the sync and the async stream share: everything but the waiting."""
 
-    def __init__(self, link: Link, target: Target, start: Callable[[], Any], kwargs: Json) -> None:
+    def __init__(
+        self, link: Link, target: TargetRequests, start: Callable[[], Any], kwargs: Json
+    ) -> None:
         self.result: Result | None = None  # None until the end, and if the caller leaves early
         self._link = link
         self._target = target
         self._start = start
         self._kwargs = kwargs
-        self._chunks: list[Reading] = []
+        self._chunks: list[ParsedReply] = []
         self._text_watcher = LoopWatcher(profile=target.profile or "prose")
         self._reasoning_watcher = LoopWatcher(profile=target.profile or "prose")
         self._looped: Cause | None = None
@@ -35,9 +37,9 @@ class _Guarded:
         self._error = part.error
         return not (self._looped or self._error)
 
-    def _whole(self) -> Reading:
+    def _whole(self) -> ParsedReply:
         parts = self._chunks
-        return Reading(
+        return ParsedReply(
             text="".join(part.text for part in parts),
             reasoning="".join(part.reasoning for part in parts),
             finish_reason=next((p.finish_reason for p in reversed(parts) if p.finish_reason), None),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from probed.client.link import Request
-from probed.client.replies import Reading, Result, known_cause
+from probed.client.replies import ParsedReply, Result, known_cause
 from probed.client.sampling import numbers
 from probed.model import Cause, Json, State
 
@@ -13,7 +13,7 @@ _KNOWN_BAD = (State.UNHEALTHY, State.RESTARTING, State.GAVE_UP)
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class TargetRequests:
     name: str
     profile: str | None
     fail_fast: bool
@@ -25,7 +25,7 @@ class Target:
     def status(self) -> Request:
         return Request("GET", f"/status/{quote(self.name, safe='')}")
 
-    def report(self, reading: Reading, kwargs: Json) -> Request:
+    def report(self, reading: ParsedReply, kwargs: Json) -> Request:
         model = kwargs.get("model")
         body = {
             **reading.report(),

@@ -31,7 +31,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
 _BARE_IPV6 = re.compile(r"(?m)^( *(?:listen|url): +)(\[[0-9a-fA-F]*:[0-9a-fA-F:.]+\]\S*)")
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     line: int = 0
     column: int = 0
 
@@ -41,9 +41,9 @@ class Section(dict[str, Any]):
 
     __slots__ = ("aliased", "place", "places")
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Position) -> None:
         self.place = place
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, Position] = {}
         self.aliased = False
 
 
@@ -199,7 +199,7 @@ class _Builder:
         return section
 
 
-def _sections_to_merge(value: Any, place: Place) -> list[Section]:
+def _sections_to_merge(value: Any, place: Position) -> list[Section]:
     sources = value if isinstance(value, list) else [value]
     if not all(isinstance(source, Section | None) for source in sources):
         raise Unreadable(place.line, "only sections can be merged; write <<: *name")
@@ -217,5 +217,5 @@ def _scalar(event: Any) -> str | None:
     return None if text in _NULLS else Bare(text)
 
 
-def _place(event: Any) -> Place:
-    return Place(event.start_mark.line + 1, event.start_mark.column)
+def _place(event: Any) -> Position:
+    return Position(event.start_mark.line + 1, event.start_mark.column)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from probed.config import forms
-from probed.config.document import Place, Section, Unreadable, read_document
+from probed.config.document import Position, Section, Unreadable, read_document
 from probed.config.errors import ConfigError, closest
 from probed.config.paths import default_state_dir
 from probed.config.sections import Checker, Given, Spot, keys_of
@@ -42,7 +42,7 @@ def load(path: Path) -> Settings:
 
 
 def _settings(check: Checker, root: Any) -> Settings | None:
-    top = Spot("", Place())
+    top = Spot("", Position())
     section = check.section(root, top)
     if section is None:
         return None
@@ -50,7 +50,8 @@ def _settings(check: Checker, root: Any) -> Settings | None:
         del section[key]
     given = check.read(Settings, section, top, nested=_SECTIONS)
     defaults, targets, notify, fleet = (
-        (given.values.pop(key, None), given.spots.get(key, Spot(key, Place()))) for key in _SECTIONS
+        (given.values.pop(key, None), given.spots.get(key, Spot(key, Position())))
+        for key in _SECTIONS
     )
     inherited = _target_keys(check, *defaults) or Given({}, {})
     misspelt = given.spots.keys() - section.keys()

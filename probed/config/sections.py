@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, ge
 from pydantic import Field, TypeAdapter, ValidationError
 
 from probed.config import forms
-from probed.config.document import Place, Section
+from probed.config.document import Position, Section
 from probed.config.errors import Mistake, closest, named, shown
 from probed.config.settings import Bounds, Form, Settings, Target
 from probed.detect import Thresholds
@@ -89,7 +89,7 @@ class Spot(NamedTuple):
     """Where a value stands: its keys from the top, and its place in the file."""
 
     path: str
-    place: Place
+    place: Position
 
     def within(self, section: Section, key: str) -> "Spot":
         return Spot(f"{self.path}.{named(key)}".removeprefix("."), section.places[key])
@@ -109,7 +109,7 @@ class Given(NamedTuple):
 class Checker:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._mistakes: dict[tuple[Place, str], Mistake] = {}
+        self._mistakes: dict[tuple[Position, str], Mistake] = {}
 
     @property
     def mistakes(self) -> list[Mistake]:

@@ -22,7 +22,7 @@ class EtcdError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class KeyValue:
     value: str
     lease: str
     revision: str
@@ -41,13 +41,13 @@ class Etcd:
     async def close(self) -> None:
         await self._transport.close()
 
-    async def entries(self, prefix: str) -> dict[str, Entry]:
+    async def entries(self, prefix: str) -> dict[str, KeyValue]:
         end = prefix[:-1] + chr(ord(prefix[-1]) + 1)
         query = {"key": _encode(prefix), "range_end": _encode(end), "limit": KEYS_MAX}
         reply = await self._call("kv/range", query)
         try:
             return {
-                _decode(kv["key"]): Entry(
+                _decode(kv["key"]): KeyValue(
                     _decode(kv.get("value", "")), kv.get("lease", ""), kv["mod_revision"]
                 )
                 for kv in reply.get("kvs", ())
@@ -55,7 +55,9 @@ class Etcd:
         except (KeyError, TypeError, ValueError):
             raise EtcdError("the list of keys is malformed") from None
 
-    async def put_if_unchanged(self, key: str, value: str, lease: str, seen: Entry | None) -> bool:
+    async def put_if_unchanged(
+        self, key: str, value: str, lease: str, seen: KeyValue | None
+    ) -> bool:
         """Write only if the key is still as it was `seen`; None means absent."""
         revision = seen.revision if seen else "0"
         unchanged = {"target": "MOD", "result": "EQUAL", "mod_revision": revision}

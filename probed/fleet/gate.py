@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 
 from probed.config import Fleet
-from probed.fleet.etcd import Entry, Etcd, EtcdError
+from probed.fleet.etcd import Etcd, EtcdError, KeyValue
 from probed.tasks import Tasks
 from probed.text import duration, quote
 
@@ -116,7 +116,7 @@ class FleetGate:
             return True
         return await self._etcd.put_if_unchanged(key, claim.holder, claim.lease, seen)
 
-    def _free_slot(self, taken: dict[str, Entry]) -> str:
+    def _free_slot(self, taken: dict[str, KeyValue]) -> str:
         # Slots past our own limit count too: members may differ on it during a rollout.
         limit = self._settings.max_restarting
         if len(taken) < limit:

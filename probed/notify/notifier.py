@@ -36,7 +36,7 @@ def _steady_time() -> float:
 
 
 @dataclass(slots=True)
-class _Record:
+class _TargetAlerts:
     """One target's alerts."""
 
     told: rules.Told = field(default_factory=rules.Told)
@@ -132,10 +132,10 @@ class Notifier:
             words = wording.degenerate_report(status, judged)
             self._post(_alert(status.name, Kind.DEGENERATE_REPORT, words))
 
-    def _record(self, name: str) -> _Record | None:
+    def _record(self, name: str) -> _TargetAlerts | None:
         """None for a target that a reload removed while its last probe was under way."""
         if name in self._targets and name not in self._records:
-            self._records[name] = _Record()
+            self._records[name] = _TargetAlerts()
         return self._records.get(name) if name in self._targets else None
 
     def _resolve(self, name: str, kind: Kind, ended: frozenset[Kind], words: wording.Words) -> None:
@@ -188,14 +188,16 @@ class Notifier:
         alerts = [alert.to_json() for alert in record.open.values()]
         self._store.put(STORED_AS, name, {"open": alerts, "spike_at": record.told.spike_at})
 
-    def _load(self, name: str) -> _Record:
+    def _load(self, name: str) -> _TargetAlerts:
         saved = self._store.get(STORED_AS, name) or {}
         try:
             alerts = {alert.kind: alert for alert in map(Alert.from_json, saved["open"])}
-            return _Record(rules.Told(open=frozenset(alerts), spike_at=saved["spike_at"]), alerts)
+            return _TargetAlerts(
+                rules.Told(open=frozenset(alerts), spike_at=saved["spike_at"]), alerts
+            )
         except (KeyError, TypeError, ValueError):
             log.warning("%s: cannot read its stored alerts; they may be sent again", name)
-            return _Record()
+            return _TargetAlerts()
 
 
 async def check_receiver(receiver: Receiver, *, send: bool) -> str | None:

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 from probed.model import Cause, Fault, Json
 from probed.servers.base import MODELS_MAX, Ask, Model, Reply, Residence, Server, Survey
-from probed.servers.draft import Draft
 from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.errors import CANNOT_CHAT, CANNOT_EMBED
 from probed.servers.fields import label, mapping, merged, real
+from probed.servers.reader import ReplyReader
 from probed.text import duration, quote
 
 FRESH_S = 1.0  # how long a survey vouches that a model is still loaded
@@ -27,7 +27,7 @@ NAMES_SHOWN = 5
 class Adapter(Server):
     chat_path: ClassVar[str]
     embed_path: ClassVar[str]
-    draft: ClassVar[type[Draft]]
+    reader: ClassVar[type[ReplyReader]]
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -87,7 +87,7 @@ class Adapter(Server):
         body = merged(self.chat_body(model, ask), ask.extra_body)
         path = self.chat_path + self.query(ask)
         reply = await self.endpoint.generate(
-            path, body, self.draft(on_token), Deadline(deadline.left_s), ask.max_tokens
+            path, body, self.reader(on_token), Deadline(deadline.left_s), ask.max_tokens
         )
         if reply.fault and self.refuses_chat(reply.fault):
             if len(self._cannot_chat) >= MODELS_MAX:

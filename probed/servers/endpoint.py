@@ -10,10 +10,10 @@ from probed.config import SecretError, read_secret
 from probed.config.settings import Target
 from probed.model import Cause, Fault, Json
 from probed.servers.base import Reply
-from probed.servers.draft import Draft, is_error
 from probed.servers.errors import inner_fault, response_fault, web_page_fault
 from probed.servers.frames import is_html
-from probed.transport import BODY_MAX_BYTES, Response, Stream, Transport, tls_context
+from probed.servers.reader import ReplyReader, is_error
+from probed.transport import BODY_MAX_BYTES, Response, StreamingResponse, Transport, tls_context
 
 LISTING_MAX_BYTES = 4 << 20  # of a list of models, or of metrics
 TOKEN_MAX_BYTES = 2048  # a frame with its logprobs; a reply may have this much more per token
@@ -95,27 +95,27 @@ class Endpoint:
         return Fault(Cause.AUTH, f"{fault.detail}; {fix}")
 
     async def generate(
-        self, path: str, body: Json, draft: Draft, deadline: Deadline, max_tokens: int
+        self, path: str, body: Json, reader: ReplyReader, deadline: Deadline, max_tokens: int
     ) -> Reply:
-        """POST `body` and read the answer into `draft`. A failure is the reply's `fault`."""
+        """POST `body` and read the answer into `reader`. A failure is the reply's `fault`."""
         max_bytes = BODY_MAX_BYTES + max_tokens * TOKEN_MAX_BYTES
         fault = None
         try:
             async with self._request(path, body, deadline, max_bytes) as stream:
                 if stream.status != 200:
                     raise self.fault(await stream.whole())
-                while not draft.closed and (chunk := await stream.read()):
-                    await _feed(draft, chunk, deadline.spent_s)
+                while not reader.closed and (chunk := await stream.read()):
+                    await _feed(reader, chunk, deadline.spent_s)
             content_type = stream.headers.get("Content-Type", "")
-            draft.end(maybe_foreign=not self.proven, content_type=content_type)
+            reader.end(maybe_foreign=not self.proven, content_type=content_type)
         except Fault as failure:
             fault = Fault(failure.cause, failure.detail)  # a traceback would keep the body alive
-        self.proven |= draft.understood
-        return draft.reply(body, deadline.spent_s, fault)
+        self.proven |= reader.understood
+        return reader.reply(body, deadline.spent_s, fault)
 
     def _request(
         self, path: str, body: Json | None, deadline: Deadline, max_bytes: int
-    ) -> AbstractAsyncContextManager[Stream]:
+    ) -> AbstractAsyncContextManager[StreamingResponse]:
         target = self.target
         try:
             key = read_secret(target.api_key_env, target.api_key_file)
@@ -142,8 +142,8 @@ def peek(response: Response | None) -> Any:
         return None
 
 
-async def _feed(draft: Draft, chunk: bytes, now: float) -> None:
+async def _feed(reader: ReplyReader, chunk: bytes, now: float) -> None:
     for start in range(0, len(chunk), SLICE_BYTES):
         if start:
             await asyncio.sleep(0)
-        draft.feed(chunk[start : start + SLICE_BYTES], now)
+        reader.feed(chunk[start : start + SLICE_BYTES], now)

@@ -10,10 +10,10 @@ from typing import Any
 from probed.model import Cause, Fault, Json
 from probed.servers.adapter import ASIDE_S, Adapter, listed, narrowed, unknown_model
 from probed.servers.base import Ask, Model, Residence, Survey
-from probed.servers.draft import Draft
 from probed.servers.endpoint import Deadline, Endpoint
 from probed.servers.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.openai import TOP_LOGPROBS, penalties
+from probed.servers.reader import ReplyReader
 from probed.text import quote
 from probed.transport import Response
 
@@ -21,7 +21,7 @@ PINNED_S = 10 * 365 * 86400  # `keep_alive: -1` shows as an expiry centuries awa
 NANOSECONDS = 1e9
 
 
-class OllamaDraft(Draft):
+class OllamaReplyReader(ReplyReader):
     def read(self, frame: Json) -> None:
         self.understood |= "message" in frame or "done" in frame
         message = frame.get("message")
@@ -52,7 +52,7 @@ class Ollama(Adapter):
     evicts_cache = True
     chat_path = "/api/chat"
     embed_path = "/api/embed"
-    draft = OllamaDraft
+    reader = OllamaReplyReader
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)

@@ -5,15 +5,15 @@ from typing import Any, ClassVar
 from probed.model import Cause, Fault, Json
 from probed.servers.adapter import Adapter, some
 from probed.servers.base import Ask, Model, Survey
-from probed.servers.draft import Draft
 from probed.servers.endpoint import ABSENT, Deadline, peek
 from probed.servers.fields import amount, count, label, mapping, mappings
+from probed.servers.reader import ReplyReader
 
 TOP_LOGPROBS = 5
 UNNAMED = "default"  # the model of a server that lists none
 
 
-class OpenAIDraft(Draft):
+class OpenAIReplyReader(ReplyReader):
     def read(self, frame: Json) -> None:
         if usage := mapping(frame.get("usage")):
             self.prompt_tokens = count(usage.get("prompt_tokens"))
@@ -40,7 +40,7 @@ class OpenAI(Adapter):
     kind = "openai"
     chat_path = "/v1/chat/completions"
     embed_path = "/v1/embeddings"
-    draft = OpenAIDraft
+    reader = OpenAIReplyReader
     # Neither is standard, and a strict server refuses a field that it does not know.
     repetition_field: ClassVar[str | None] = None
     takes_template_kwargs: ClassVar[bool] = False

@@ -34,14 +34,14 @@ class Grade(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Link:
+class Diagnosis:
     name: str
     grade: Grade
     detail: str
     fix: str = ""
 
 
-def answers(target: Target, checked: Sequence[Checked]) -> Iterator[Link]:
+def answers(target: Target, checked: Sequence[Checked]) -> Iterator[Diagnosis]:
     """The server, the key and the models. A broken link hides those after it."""
     first = checked[0]
     cause = first.result.cause if first.result else None
@@ -49,80 +49,84 @@ def answers(target: Target, checked: Sequence[Checked]) -> Iterator[Link]:
     about_model = cause is Cause.NOT_FOUND and target.model != "auto" and first.server
     if cause is Cause.AUTH:
         fix = f"put the server's key in {key}" if key else "set `api_key_file` or `api_key_env`"
-        yield Link("key", Grade.FAIL, first.detail, fix)
+        yield Diagnosis("key", Grade.FAIL, first.detail, fix)
     elif cause and not (first.model or about_model):
         yield _trouble("server", cause, first.detail, first.busy)
     else:
-        yield Link("server", Grade.OK, f"{first.server} at {target.url}")
+        yield Diagnosis("server", Grade.OK, f"{first.server} at {target.url}")
         if key:
-            yield Link("key", Grade.OK, f"from {key}, and not refused")
+            yield Diagnosis("key", Grade.OK, f"from {key}, and not refused")
         yield from map(_model, checked)
 
 
-def _model(checked: Checked) -> Link:
+def _model(checked: Checked) -> Diagnosis:
     name, result = quote(checked.model), checked.result
     if result is None:  # asleep, which is no fault
-        return Link(
+        return Diagnosis(
             "model", Grade.OK, f"{name}: {checked.detail}" if checked.model else checked.detail
         )
     if result.cause is Cause.NOT_FOUND:
         fix = "set `model` to one that the server has, or to auto"
-        return Link("model", Grade.FAIL, checked.detail, fix)
+        return Diagnosis("model", Grade.FAIL, checked.detail, fix)
     if result.cause:
         return _trouble("model", result.cause, f"{name}: {checked.detail}", checked.busy)
     if result.warnings:
-        return Link(
+        return Diagnosis(
             "model", Grade.WARN, f"{name}: {'; '.join(result.warnings.values())}", result.advice
         )
     said = quote(result.text or result.reasoning) if result.text or result.reasoning else "well"
-    return Link("model", Grade.OK, f"{name} answers {said} in {duration(result.total_s)}")
+    return Diagnosis("model", Grade.OK, f"{name} answers {said} in {duration(result.total_s)}")
 
 
-def _trouble(name: str, cause: Cause, detail: str, busy: bool) -> Link:
+def _trouble(name: str, cause: Cause, detail: str, busy: bool) -> Diagnosis:
     if busy or cause in {Cause.LOADING, Cause.OVERLOADED}:
-        return Link(name, Grade.WARN, detail, "run this again when the server is ready and idle")
+        return Diagnosis(
+            name, Grade.WARN, detail, "run this again when the server is ready and idle"
+        )
     fix = _SERVER_FIXES.get(cause, "see the server's log; this is a fault that probed restarts for")
-    return Link(name, Grade.FAIL, f"{cause}: {detail}", fix)
+    return Diagnosis(name, Grade.FAIL, f"{cause}: {detail}", fix)
 
 
-def unit_state(target: Target, unit: str, status: UnitStatus, in_use: bool) -> Link:
+def unit_state(target: Target, unit: str, status: UnitStatus, in_use: bool) -> Diagnosis:
     """`in_use`: it should be running, unlike the other units of a map."""
     if status.phase in {Phase.MISSING, Phase.UNKNOWN}:
         detail, _, fix = status.detail.partition("; ")
-        return Link("unit", Grade.FAIL, detail, fix)
+        return Diagnosis("unit", Grade.FAIL, detail, fix)
     command = systemctl(target.scope)
     if status.phase is Phase.CRASHED:
-        return Link("unit", Grade.FAIL, f"{unit} has crashed", f"see `{command} status {unit}`")
+        return Diagnosis(
+            "unit", Grade.FAIL, f"{unit} has crashed", f"see `{command} status {unit}`"
+        )
     if status.phase is Phase.RUNNING or status.on_demand or not in_use:
-        return Link("unit", Grade.OK, f"{unit} is {status.phase}")
+        return Diagnosis("unit", Grade.OK, f"{unit} is {status.phase}")
     detail = f"{unit} is {status.phase}, and probed leaves it so"
-    return Link("unit", Grade.WARN, detail, f"`{command} start {unit}` if it should run")
+    return Diagnosis("unit", Grade.WARN, detail, f"`{command} start {unit}` if it should run")
 
 
-def no_unit(target: Target, listener: Listener | None) -> Link:
+def no_unit(target: Target, listener: Listener | None) -> Diagnosis:
     fix = "set `unit` or `restart_command`"
     if target.unit == "auto":
         why = listener.not_restartable if listener else "nothing here listens on its port"
-        return Link("unit", Grade.FAIL, f"`unit: auto` finds none: {why}", fix)
+        return Diagnosis("unit", Grade.FAIL, f"`unit: auto` finds none: {why}", fix)
     if listener and listener.restartable:
         fix = f"set {_setting(target, listener)}"
-    return Link("unit", Grade.WARN, "none is set, so probed only watches", fix)
+    return Diagnosis("unit", Grade.WARN, "none is set, so probed only watches", fix)
 
 
-def port_owner(target: Target, unit: str, listener: Listener) -> Link:
+def port_owner(target: Target, unit: str, listener: Listener) -> Diagnosis:
     """`unit` is a real name."""
     if (listener.unit, listener.scope) == (unit, target.scope):
         if listener.not_restartable:
             fix = "name the model server's own unit, or use `restart_command`"
-            return Link("port", Grade.WARN, listener.not_restartable, fix)
-        return Link("port", Grade.OK, f"{unit} owns port {listener.port}")
+            return Diagnosis("port", Grade.WARN, listener.not_restartable, fix)
+        return Diagnosis("port", Grade.OK, f"{unit} owns port {listener.port}")
     # With a unit for each model, a proxy in front of them may rightly hold the port.
     if listener.restartable and isinstance(target.unit, str) and PLACEHOLDER not in target.unit:
         detail = f"wrong unit: port {listener.port} belongs to {listener.unit}, not to {unit}"
-        return Link("port", Grade.FAIL, detail, f"set {_setting(target, listener)}")
+        return Diagnosis("port", Grade.FAIL, detail, f"set {_setting(target, listener)}")
     why = listener.not_restartable or f"{listener.unit} holds it"
     detail = f"cannot tell whether {unit} is behind port {listener.port}: {why}"
-    return Link(
+    return Diagnosis(
         "port", Grade.WARN, detail, f"make sure that restarting {unit} restarts this server"
     )
 
@@ -132,15 +136,15 @@ def _setting(target: Target, listener: Listener) -> str:
     return f"`unit: {listener.unit}`{scope}"
 
 
-def grace(target: Target, loads_s: Sequence[float]) -> Link:
+def grace(target: Target, loads_s: Sequence[float]) -> Diagnosis:
     """`loads_s`: how long starts and recoveries have been seen to take."""
     given = duration(target.grace)
     if not loads_s:
-        return Link("grace", Grade.OK, f"{given}; no load has been timed yet")
+        return Diagnosis("grace", Grade.OK, f"{given}; no load has been timed yet")
     slowest = max(loads_s)
     detail = f"{given}; the slowest start or recovery took {duration(slowest)}"
     if target.grace >= slowest * GRACE_MARGIN:
-        return Link("grace", Grade.OK, detail)
+        return Diagnosis("grace", Grade.OK, detail)
     minutes = int(slowest * GRACE_MARGIN // 60) + 1
     fix = f"set `grace: {minutes}m`, or a load may be taken for a fault"
-    return Link("grace", Grade.FAIL if slowest > target.grace else Grade.WARN, detail, fix)
+    return Diagnosis("grace", Grade.FAIL if slowest > target.grace else Grade.WARN, detail, fix)

@@ -12,7 +12,7 @@ from probed.notify import check_receiver
 from probed.probe.once import check_once
 from probed.servers import connect
 from probed.setup import checks, named
-from probed.setup.checks import Grade, Link
+from probed.setup.checks import Diagnosis, Grade
 from probed.setup.discover import is_dormant
 from probed.setup.doctor_units import Recovery, as_root
 from probed.setup.layout import with_sudo
@@ -24,7 +24,7 @@ from probed.transport import Transport
 
 TARGETS_AT_ONCE = 8
 
-Section = tuple[str, list[Link]]
+Section = tuple[str, list[Diagnosis]]
 
 
 class Doctor:
@@ -62,39 +62,43 @@ class Doctor:
                 if name in self._service.variables:
                     os.environ[name] = self._service.variables[name]
 
-    def _daemon(self) -> Iterator[Link]:
+    def _daemon(self) -> Iterator[Diagnosis]:
         service, status = self._service, self._status
         if self._settings.dry_run:
-            yield Link("config", Grade.WARN, "dry_run is on, so nothing is restarted", "remove it")
+            yield Diagnosis(
+                "config", Grade.WARN, "dry_run is on, so nothing is restarted", "remove it"
+            )
         if service is None:
             detail = "no probed.service runs this config"
-            yield Link("service", Grade.WARN, detail, f"run `{with_sudo('install')}`")
+            yield Diagnosis("service", Grade.WARN, detail, f"run `{with_sudo('install')}`")
             return
         layout = service.layout
         again = f"run `{layout.command('install')}`"
         if service.state != "active":
             log = f"journalctl --{'user-' if layout.scope == 'user' else ''}unit probed"
             detail = f"probed.service is {service.state}"
-            yield Link("service", Grade.FAIL, detail, f"see `{log}`, then {again}")
+            yield Diagnosis("service", Grade.FAIL, detail, f"see `{log}`, then {again}")
         elif status is None:
             detail = f"probed.service does not answer at {address(self._settings)}"
-            yield Link("service", Grade.FAIL, detail, again)
+            yield Diagnosis("service", Grade.FAIL, detail, again)
         elif status["targets"].keys() != self._settings.targets.keys():
-            yield Link("service", Grade.FAIL, "it runs with other targets than the config's", again)
+            yield Diagnosis(
+                "service", Grade.FAIL, "it runs with other targets than the config's", again
+            )
         elif not service.enabled:
-            yield Link("service", Grade.WARN, "it runs, but will not start at boot", again)
+            yield Diagnosis("service", Grade.WARN, "it runs, but will not start at boot", again)
         else:
-            yield Link("service", Grade.OK, f"running, at {address(self._settings)}")
+            yield Diagnosis("service", Grade.OK, f"running, at {address(self._settings)}")
         for problem in status["problems"] if status else ():
-            yield Link("service", Grade.FAIL, problem)
+            yield Diagnosis("service", Grade.FAIL, problem)
 
-    async def _target(self, target: Target, transport: Transport) -> list[Link]:
+    async def _target(self, target: Target, transport: Transport) -> list[Diagnosis]:
         async with self._slots:
             listener = await asyncio.to_thread(ports.owner, target.url)
             seen = (self._status or {}).get("targets", {}).get(target.name, {})
             model = seen.get("model") if target.model == "auto" else target.model
             if listener and await is_dormant(listener):
-                links = [Link("server", Grade.OK, "not asked, as a connection would start it")]
+                links = [Diagnosis("server", Grade.OK, "not asked, as a connection would start it")]
             else:
                 checked = await check_once(target, transport)
                 model = checked[0].model or model
@@ -103,7 +107,7 @@ class Doctor:
                     links += await _ignored_name(target, transport)
             return links + [link async for link in self._recovery.links(target, model, listener)]
 
-    def _as_service(self, link: Link, seen: Json) -> Link:
+    def _as_service(self, link: Diagnosis, seen: Json) -> Diagnosis:
         """This shell and the service may not have the same key."""
         if link.name != "key" or self._service is None:
             return link
@@ -112,30 +116,30 @@ class Doctor:
         refused = seen.get("state") == State.MISCONFIGURED and seen.get("cause") == Cause.AUTH
         if link.grade is Grade.OK and refused:
             detail = f"it works here, but not for the service: {seen['reason']}"
-            return Link("key", Grade.FAIL, detail, again)
+            return Diagnosis("key", Grade.FAIL, detail, again)
         if link.grade is Grade.OK:
             return link
         if link.detail.startswith("no API key") and os.geteuid() and seen and not refused:
-            return Link("key", Grade.WARN, "only the service can read it", as_root())
+            return Diagnosis("key", Grade.WARN, "only the service can read it", as_root())
         where = f", in {layout.env}" if "$" in link.fix else ""
         return replace(link, fix=f"{link.fix}{where}; then {again}")
 
-    async def _receivers(self, send: bool) -> AsyncIterator[Link]:
+    async def _receivers(self, send: bool) -> AsyncIterator[Diagnosis]:
         hidden = self._service is not None and self._service.variables is None
         for index, receiver in enumerate(self._settings.notify):
             name, what = receiver.type, f"notify[{index}]"
             problem = await check_receiver(receiver, send=send)
             if problem is None:
                 done = "took a test alert" if send else "is set up; --send-test tries an alert"
-                yield Link(name, Grade.OK, f"{what} {done}")
+                yield Diagnosis(name, Grade.OK, f"{what} {done}")
             elif hidden and (receiver.url_env or receiver.token_env):
-                yield Link(name, Grade.WARN, f"{what}: {problem}", as_root())
+                yield Diagnosis(name, Grade.WARN, f"{what}: {problem}", as_root())
             else:
                 fix = "check its URL and token, and that the receiver runs"
-                yield Link(name, Grade.FAIL, f"{what}: {problem}", fix)
+                yield Diagnosis(name, Grade.FAIL, f"{what}: {problem}", fix)
 
 
-async def _ignored_name(target: Target, transport: Transport) -> list[Link]:
+async def _ignored_name(target: Target, transport: Transport) -> list[Diagnosis]:
     """A llama-server with one model answers to any name, so a probe cannot tell a wrong one."""
     if target.model == "auto":
         return []
@@ -146,5 +150,5 @@ async def _ignored_name(target: Target, transport: Transport) -> list[Link]:
             detail = (
                 f"unknown model {quote(target.model)}: the server answers with {quote(held[0])}"
             )
-            return [Link("model", Grade.WARN, detail, "set `model` to that, or to auto")]
+            return [Diagnosis("model", Grade.WARN, detail, "set `model` to that, or to auto")]
     return []

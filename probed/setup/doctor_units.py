@@ -11,7 +11,7 @@ from pathlib import Path
 from probed.config import Scope, Settings, Target
 from probed.model import Outcome, Phase
 from probed.setup import checks, named, polkit
-from probed.setup.checks import Grade, Link
+from probed.setup.checks import Diagnosis, Grade
 from probed.setup.facts import SOME_MODEL
 from probed.setup.layout import SERVICE_USER, with_sudo
 from probed.setup.service import Service, show
@@ -46,7 +46,7 @@ class Recovery:
 
     async def links(
         self, target: Target, model: str | None, listener: Listener | None
-    ) -> AsyncIterator[Link]:
+    ) -> AsyncIterator[Diagnosis]:
         loads_s = await asyncio.to_thread(_recoveries_s, self._state_dir, target.name)
         if target.unit == "auto" and listener and listener.restartable:
             target = replace(target, unit=listener.unit, scope=listener.scope)
@@ -61,7 +61,7 @@ class Recovery:
             current = resolve_unit(target.unit, model)
             if model and not current:
                 detail = f"`unit` names none for {quote(model)}"
-                yield Link("unit", Grade.FAIL, detail, 'add the model, or "*", to the map')
+                yield Diagnosis("unit", Grade.FAIL, detail, 'add the model, or "*", to the map')
             for unit in _to_check(target, current):
                 links, start_s = await self._unit(target, unit, listener, unit == current)
                 loads_s += [start_s] if start_s >= START_MIN_S else []
@@ -71,7 +71,7 @@ class Recovery:
 
     async def _unit(
         self, target: Target, unit: str, listener: Listener | None, in_use: bool
-    ) -> tuple[list[Link], float]:
+    ) -> tuple[list[Diagnosis], float]:
         """Also how long its last start took."""
         status = await self._managers[target.scope].status(unit, fresh=True)
         links = [checks.unit_state(target, unit, status, in_use)]
@@ -85,10 +85,10 @@ class Recovery:
         links = [replace(each, detail=each.detail.replace(SOME_MODEL, "*")) for each in links]
         return links, (int(found.get(_READY, 0)) - int(found.get(_BEGAN, 0))) / 1e6
 
-    def _permission(self, unit: str, untroubled: bool) -> Link:
+    def _permission(self, unit: str, untroubled: bool) -> Diagnosis:
         user, again = self._user, f"run `{with_sudo('install')}`"
         if not _exists(user):
-            return Link("permission", Grade.FAIL, f"there is no user {user}", again)
+            return Diagnosis("permission", Grade.FAIL, f"there is no user {user}", again)
         if os.geteuid() == 0 or user == "root":
             allowed = polkit.allows(user, unit)
         elif user == self._me and untroubled:
@@ -96,19 +96,21 @@ class Recovery:
             allowed = not capture(("systemctl", "--no-ask-password", "reset-failed", "--", unit))[0]
         else:
             detail = f"only root can ask polkit whether {user} may restart {unit}"
-            return Link("permission", Grade.WARN, detail, as_root())
+            return Diagnosis("permission", Grade.WARN, detail, as_root())
         if allowed:
-            return Link("permission", Grade.OK, f"{user} may restart {unit}")
+            return Diagnosis("permission", Grade.OK, f"{user} may restart {unit}")
         if allowed is None:
-            return Link("permission", Grade.FAIL, "polkit does not answer", NO_POLKIT)
-        return Link("permission", Grade.FAIL, f"no polkit rule lets {user} restart {unit}", again)
+            return Diagnosis("permission", Grade.FAIL, "polkit does not answer", NO_POLKIT)
+        return Diagnosis(
+            "permission", Grade.FAIL, f"no polkit rule lets {user} restart {unit}", again
+        )
 
-    def _foreign_user_unit(self) -> Link:
+    def _foreign_user_unit(self) -> Diagnosis:
         if self._user == SERVICE_USER:
             detail = f"the service runs as {SERVICE_USER}, who cannot reach a user's units"
-            return Link("unit", Grade.FAIL, detail, f"run `{with_sudo('install')}`")
+            return Diagnosis("unit", Grade.FAIL, detail, f"run `{with_sudo('install')}`")
         detail = f"only {self._user} can see their own units"
-        return Link("unit", Grade.WARN, detail, f"run `probed doctor` as {self._user}")
+        return Diagnosis("unit", Grade.WARN, detail, f"run `probed doctor` as {self._user}")
 
 
 def _to_check(target: Target, current: str | None) -> list[str]:
@@ -118,12 +120,16 @@ def _to_check(target: Target, current: str | None) -> list[str]:
     return list(dict.fromkeys([current, *names] if current else names))
 
 
-def _command(target: Target) -> Link:
+def _command(target: Target) -> Diagnosis:
     for command in filter(None, (target.restart_command, target.status_command)):
         if not shutil.which(command[0]):
             fix = "install it, or give its full path"
-            return Link("command", Grade.FAIL, f"cannot find the program {quote(command[0])}", fix)
-    return Link("command", Grade.OK, f"{quote(target.restart_command[0])} exists; it was not run")
+            return Diagnosis(
+                "command", Grade.FAIL, f"cannot find the program {quote(command[0])}", fix
+            )
+    return Diagnosis(
+        "command", Grade.OK, f"{quote(target.restart_command[0])} exists; it was not run"
+    )
 
 
 def _recoveries_s(state_dir: Path, target: str) -> list[float]:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class Memory:
+class SharedState:
     """All that the event loop and the writer share. Nobody holds the lock across I/O."""
 
     def __init__(self, clock: Clock) -> None:
@@ -48,7 +48,9 @@ class Memory:
 
 
 class Disk:
-    def __init__(self, state_dir: Path, memory: Memory, clock: Clock, retention_s: float) -> None:
+    def __init__(
+        self, state_dir: Path, memory: SharedState, clock: Clock, retention_s: float
+    ) -> None:
         self._retention_s = retention_s
         self.failure: str | None = None  # why writes fail
         self.damage: str | None = None  # said until the operator removes the corrupt file

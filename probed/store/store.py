@@ -8,7 +8,7 @@ from probed.model import Attempt, Incident, Json, Sample
 from probed.store import moments
 from probed.store.backlog import TARGET_SAMPLES_MAX
 from probed.store.database import Database
-from probed.store.disk import Disk, Memory
+from probed.store.disk import Disk, SharedState
 from probed.store.documents import DOCUMENT_MAX_BYTES
 from probed.store.ledger import Clock
 from probed.store.records import (
@@ -30,7 +30,7 @@ _LOST = ("ledger", "lost")
 
 class Store:
     def __init__(
-        self, disk: Disk, memory: Memory, spare: Spare, clock: Clock, *, ledger_lost: bool
+        self, disk: Disk, memory: SharedState, spare: Spare, clock: Clock, *, ledger_lost: bool
     ) -> None:
         self.ledger_lost = ledger_lost  # restarts from before this start may be unknown
         self._disk = disk
@@ -48,7 +48,7 @@ class Store:
     def open(cls, state_dir: Path, *, retention_s: float, clock: Clock | None = None) -> "Store":
         """Blocks. Raises StoreError if another probed holds the store or a newer one wrote it."""
         clock = clock or Clock()
-        memory = Memory(clock)
+        memory = SharedState(clock)
         disk = Disk(state_dir, memory, clock, retention_s)
         disk.claim()
         spare = Spare(state_dir)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from probed.store.disk import Disk, Memory
+from probed.store.disk import Disk, SharedState
 
 WAIT_MAX_S = 10.0  # for any one answer from the disk
 JOBS_MAX = 4096
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Writer:
-    def __init__(self, disk: Disk, memory: Memory) -> None:
+    def __init__(self, disk: Disk, memory: SharedState) -> None:
         self._disk = disk
         self._memory = memory
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()

@@ -22,7 +22,7 @@ from dbus_next.signature import Variant
 from probed.config.settings import Scope
 from probed.model import Json
 from probed.systemd import errors
-from probed.systemd.errors import BusError, Refused, Unanswered
+from probed.systemd.errors import BusError, BusRefused, Unanswered
 from probed.text import duration
 
 SYSTEMD = "org.freedesktop.systemd1"
@@ -201,7 +201,7 @@ class Bus:
             raise Unanswered("systemd left the bus before it answered")
         if reply.error_name in errors.NO_MANAGER:
             raise BusError("systemd is not on the bus")
-        raise Refused(reply.error_name, str(reply.body[0]) if reply.body else "")
+        raise BusRefused(reply.error_name, str(reply.body[0]) if reply.body else "")
 
     def _receive(self, message: Message) -> None:
         # A signal with a destination has bypassed the match rules, and may be from anyone.

@@ -17,23 +17,23 @@ _MOUNTS = ("/sys/fs/cgroup", "/sys/fs/cgroup/unified")
 _USER_MANAGER = re.compile(r"user@(\d+)\.service")
 
 
-class Place(NamedTuple):
+class CgroupOwner(NamedTuple):
     unit: str | None = None
     scope: Scope = "system"
     manager_uid: int | None = None  # of a user unit
 
 
-def place_of(cgroup: str) -> Place:
+def owner_of(cgroup: str) -> CgroupOwner:
     """The outermost unit counts: those below it are a container's, whatever they are called."""
     # systemd puts `_` before a name that could be taken for one of the kernel's files.
     names = [name.removeprefix("_") for name in cgroup.split("/") if name]
     units = [name for name in names if not name.endswith(".slice")]
     if not units or not units[0].endswith((".service", ".socket", ".scope")):
-        return Place()
+        return CgroupOwner()
     manager = _USER_MANAGER.fullmatch(units[0])
     if manager and units[1:] and units[1] != "init.scope":
-        return Place(units[1], "user", int(manager[1]))
-    return Place(units[0])
+        return CgroupOwner(units[1], "user", int(manager[1]))
+    return CgroupOwner(units[0])
 
 
 def paths(ids: Collection[int]) -> dict[int, str]:

@@ -29,7 +29,7 @@ class Unanswered(BusError):
     """The call was sent, and may or may not have been carried out."""
 
 
-class Refused(BusError):
+class BusRefused(BusError):
     """The answer was the D-Bus error `name`."""
 
     def __init__(self, name: str, message: str) -> None:
@@ -65,7 +65,7 @@ def not_loaded(unit: str, load_state: str, scope: Scope) -> str:
     return f"{unit} has an invalid unit file; `{systemctl(scope)} status {unit}` says why"
 
 
-def not_restarted(unit: str, error: Refused) -> str:
+def not_restarted(unit: str, error: BusRefused) -> str:
     """Why systemd refused to restart a unit that is known to exist."""
     if error.name == _BUS + "InteractiveAuthorizationRequired":
         return (

@@ -12,7 +12,7 @@ from probed.systemd.bus import MANAGER, ROOT, SERVICE, UNIT, bus_address
 from probed.systemd.errors import BusError
 from probed.systemd.phase import INFINITY
 from probed.systemd.restart import restart
-from probed.systemd.units import Units
+from probed.systemd.units import UnitReader
 from probed.text import clip, printable, scrub
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Manager:
 
     def __init__(self, scope: Scope, address: str | None = None) -> None:
         self.scope = scope
-        self._units = Units(scope, address or bus_address(scope))
+        self._units = UnitReader(scope, address or bus_address(scope))
         self._bus = self._units.bus
         self._questions: dict[object, asyncio.Future[Any]] = {}
         self._stalled_after: float | None = None  # the last answer before a stall

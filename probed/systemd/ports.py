@@ -154,7 +154,7 @@ def _identify(listening: list[TcpSocket]) -> list[Listener]:
 
 
 async def _listener(sock: TcpSocket, cgroup: str, managers: Mapping[str, Manager]) -> Listener:
-    unit, scope, manager_uid = cgroups.place_of(cgroup)
+    unit, scope, manager_uid = cgroups.owner_of(cgroup)
     manager = managers[scope] if manager_uid in {None, os.getuid()} else None
     activated = bool(unit and unit.endswith(".socket"))
     if unit and activated and manager:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from probed.model import Outcome, Phase
 from probed.systemd import errors
 from probed.systemd.bus import MANAGER, ROOT, SERVICE
-from probed.systemd.errors import BusError, RecoveryError, Refused, Unanswered
-from probed.systemd.units import Reading, Units
+from probed.systemd.errors import BusError, BusRefused, RecoveryError, Unanswered
+from probed.systemd.units import UnitReader, UnitReading
 from probed.text import duration
 
 JOB_MARGIN_S = 30.0  # beyond the unit's own time-outs, for its other commands and dependencies
@@ -17,7 +17,7 @@ SIGNAL_CHECK_S = 0.02
 POLL_S = 1.0  # a restart of the bus loses the job's signal
 
 
-async def restart(units: Units, unit: str, invocation: str) -> None:
+async def restart(units: UnitReader, unit: str, invocation: str) -> None:
     try:
         wait_s = await _job_wait_s(units, unit)
         before = await units.read(unit)
@@ -39,7 +39,7 @@ async def restart(units: Units, unit: str, invocation: str) -> None:
     _judge(units, unit, invocation, result, after)
 
 
-def _check(unit: str, invocation: str, now: Reading) -> None:
+def _check(unit: str, invocation: str, now: UnitReading) -> None:
     """Raise unless the unit is still the one that was found at fault, and nobody else is at it."""
     if now.status.phase is Phase.MISSING:
         raise RecoveryError(Outcome.DENIED, now.status.detail)
@@ -51,7 +51,9 @@ def _check(unit: str, invocation: str, now: Reading) -> None:
         raise RecoveryError(Outcome.DENIED, f"{unit} has started anew since it was found at fault")
 
 
-def _judge(units: Units, unit: str, invocation: str, result: str | None, after: Reading) -> None:
+def _judge(
+    units: UnitReader, unit: str, invocation: str, result: str | None, after: UnitReading
+) -> None:
     """Raise unless the job started the unit. `result` is None where its signal was lost."""
     phase = after.status.phase
     started = after.status.invocation not in {invocation, ""}
@@ -70,25 +72,25 @@ def _stopped(unit: str) -> RecoveryError:
     return RecoveryError(Outcome.STOPPED, f"{unit} was stopped on purpose, so it stays stopped")
 
 
-async def _job_wait_s(units: Units, unit: str) -> float:
+async def _job_wait_s(units: UnitReader, unit: str) -> float:
     try:
         path = await units.path(unit)
         stop_us = await units.bus.get(path, SERVICE, "TimeoutStopUSec")
         start_us = await units.bus.get(path, SERVICE, "TimeoutStartUSec")
-    except Refused:  # not a service
+    except BusRefused:  # not a service
         return JOB_WAIT_MAX_S
     # The stop's time-out runs once after SIGTERM and once more after SIGKILL.
     return min(float(2 * stop_us + start_us) / 1e6 + JOB_MARGIN_S, JOB_WAIT_MAX_S)
 
 
-async def _reset_failed(units: Units, unit: str) -> None:
-    with suppress(Refused):  # the restart may be allowed even so, and else explains the refusal
+async def _reset_failed(units: UnitReader, unit: str) -> None:
+    with suppress(BusRefused):  # the restart may be allowed even so, and else explains the refusal
         await units.bus.call(ROOT, MANAGER, "ResetFailedUnit", unit)
 
 
 async def _run_job(
-    units: Units, unit: str, before: Reading, wait_s: float
-) -> tuple[str | None, Reading]:
+    units: UnitReader, unit: str, before: UnitReading, wait_s: float
+) -> tuple[str | None, UnitReading]:
     """The job's result, where its signal came, and the unit as the job left it."""
     job = await _queue_job(units, unit, before)
     deadline = time.monotonic() + wait_s
@@ -110,7 +112,7 @@ async def _run_job(
     )
 
 
-async def _queue_job(units: Units, unit: str, before: Reading) -> str:
+async def _queue_job(units: UnitReader, unit: str, before: UnitReading) -> str:
     """The job's path, or "" where the answer was lost."""
     # TryRestartUnit does nothing to a unit that has stopped since it was read, but nothing to a
     # failed one either. Mode `fail` refuses to displace a queued stop.
@@ -119,7 +121,7 @@ async def _queue_job(units: Units, unit: str, before: Reading) -> str:
         return str((await units.bus.call(ROOT, MANAGER, method, unit, "fail"))[0])
     except Unanswered:
         return ""
-    except Refused as error:
+    except BusRefused as error:
         if error.name == errors.CONFLICTING_JOB:
             raise _stopped(unit) from error
         raise RecoveryError(Outcome.DENIED, errors.not_restarted(unit, error)) from error

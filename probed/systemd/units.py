@@ -9,7 +9,7 @@ from probed.config.settings import Scope
 from probed.model import Json, Phase, UnitStatus
 from probed.systemd import errors, journal
 from probed.systemd.bus import JOB, MANAGER, PROPERTIES, ROOT, SERVICE, UNIT, Bus, plain
-from probed.systemd.errors import Refused
+from probed.systemd.errors import BusRefused
 from probed.systemd.phase import phase_of, started_at
 from probed.text import quote
 
@@ -27,7 +27,7 @@ _RELOADS = f"interface='{MANAGER}',member='Reloading'"
 
 
 @dataclass(slots=True)
-class Watch:
+class UnitSignals:
     """What signals have said about one unit."""
 
     rule: str
@@ -53,14 +53,14 @@ class Watch:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
+class UnitReading:
     status: UnitStatus
     path: str = ""
     failed: bool = False
     transient: bool = False
     job: str = ""  # the queued job's path
     job_type: str = ""
-    watch: Watch = field(default_factory=lambda: Watch(""))
+    watch: UnitSignals = field(default_factory=lambda: UnitSignals(""))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,14 +68,16 @@ class _Kept:
     status: UnitStatus
     until: float
     epoch: tuple[int, int]
-    changes: list[tuple[Watch, int]]  # of the unit and its sockets, from before they were read
+    changes: list[
+        tuple[UnitSignals, int]
+    ]  # of the unit and its sockets, from before they were read
 
 
-class Units:
+class UnitReader:
     def __init__(self, scope: Scope, address: str) -> None:
         self.scope = scope
         self.bus = Bus(scope, address, self._on_signal)
-        self._watches: dict[str, Watch] = {}  # by object path
+        self._watches: dict[str, UnitSignals] = {}  # by object path
         self._kept: dict[str, _Kept] = {}  # by name, which may be an alias
         self._reloads = 0
 
@@ -94,14 +96,14 @@ class Units:
         """The object path. For an alias it is the real unit's, which is what signals carry."""
         return str((await self.bus.call(ROOT, MANAGER, "LoadUnit", unit))[0])
 
-    async def read(self, unit: str) -> Reading:
+    async def read(self, unit: str) -> UnitReading:
         try:
             path = await self.path(unit)
-        except Refused as error:
+        except BusRefused as error:
             if error.name != errors.INVALID_NAME:
                 raise
             detail = f"{quote(unit)} is not a unit's name; write one such as llama.service"
-            return Reading(status=UnitStatus(phase=Phase.MISSING, detail=detail))
+            return UnitReading(status=UnitStatus(phase=Phase.MISSING, detail=detail))
 
         epoch = self._epoch
         watch = await self._watch(path)
@@ -123,7 +125,7 @@ class Units:
         )
         max_age_s = RUNNING_MAX_AGE_S if phase is Phase.RUNNING else DOWN_MAX_AGE_S
         self._kept[unit] = _Kept(status, time.monotonic() + max_age_s, epoch, changes)
-        return Reading(
+        return UnitReading(
             status=status,
             path=path,
             failed=properties["ActiveState"] == "failed",
@@ -156,10 +158,12 @@ class Units:
     async def _job_type(self, job: str) -> str:
         try:
             return str(await self.bus.get(job, JOB, "JobType"))
-        except Refused:
+        except BusRefused:
             return "finished"  # just now, and the signal of that will expire this reading
 
-    async def _phase(self, properties: Json, job_type: str, watch: Watch) -> tuple[Phase, str]:
+    async def _phase(
+        self, properties: Json, job_type: str, watch: UnitSignals
+    ) -> tuple[Phase, str]:
         unit, invocation = properties["Id"], properties["InvocationID"].hex()
         seen = watch.ending[1] if watch.ending[0] == invocation else None
         phase = phase_of(properties, job_type, seen)
@@ -175,7 +179,9 @@ class Units:
             return phase, errors.not_loaded(unit, properties["LoadState"], self.scope)
         return phase, ""
 
-    async def _has_active_socket(self, properties: Json, changes: list[tuple[Watch, int]]) -> bool:
+    async def _has_active_socket(
+        self, properties: Json, changes: list[tuple[UnitSignals, int]]
+    ) -> bool:
         for trigger in properties["TriggeredBy"]:
             if trigger.endswith(".socket"):
                 watch = await self._watch(path := _path_of(trigger))
@@ -184,7 +190,7 @@ class Units:
                     return True
         return False
 
-    async def _watch(self, path: str) -> Watch:
+    async def _watch(self, path: str) -> UnitSignals:
         if path not in self._watches:
             if len(self._watches) >= UNITS_MAX:
                 self._watches.clear()
@@ -192,7 +198,9 @@ class Units:
                 self.bus.close()  # and its match rules with it
             # Parsing is slow, so hear only of our own units, while they are few enough to list.
             few = len(self._watches) < UNIT_MATCHES_MAX
-            self._watches[path] = Watch(f"{_UNIT_CHANGES},path='{path}'" if few else _UNIT_CHANGES)
+            self._watches[path] = UnitSignals(
+                f"{_UNIT_CHANGES},path='{path}'" if few else _UNIT_CHANGES
+            )
         watch = self._watches[path]
         for rule in (watch.rule, _JOB_ENDS, _RELOADS):
             await self.bus.listen(rule)

@@ -26,7 +26,7 @@ _HOST = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")
 _SEND_IT = 'send "Authorization: Bearer TOKEN" with the file "token" in probed\'s state folder'
 
 
-class Need(Enum):
+class Permission(Enum):
     READ = auto()
     WRITE = auto()  # turns and reports, from applications
     OPERATE = auto()
@@ -38,10 +38,10 @@ class Access:
     host: str  # as `listen` spells it
     loopback: bool
 
-    def admit(self, need: Need, headers: Mapping[str, str]) -> bool:
+    def admit(self, need: Permission, headers: Mapping[str, str]) -> bool:
         """Raise Rejected, or say whether the caller may see model text."""
         # Browsers add these to every write, and a page can neither forge nor remove them.
-        if need is not Need.READ and ("Origin" in headers or "Sec-Fetch-Site" in headers):
+        if need is not Permission.READ and ("Origin" in headers or "Sec-Fetch-Site" in headers):
             raise Rejected(403, "a web page may not write to probed")
         authorization = headers.get("Authorization")
         if authorization and self._is_token(authorization):
@@ -49,7 +49,7 @@ class Access:
         host = headers.get("Host")
         if self.loopback and host and not self._cannot_be_rebound(host):
             raise Rejected(403, f"Host {quote(host)} is not local; use localhost or 127.0.0.1")
-        if need is Need.OPERATE or (need is Need.WRITE and not self.loopback):
+        if need is Permission.OPERATE or (need is Permission.WRITE and not self.loopback):
             problem = "the token is wrong" if authorization else "this needs the token"
             raise Rejected(401, f"{problem}: {_SEND_IT}")
         return self.loopback

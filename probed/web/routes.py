@@ -11,7 +11,7 @@ from aiohttp import web
 from probed.model import Json, Snapshot
 from probed.text import quote
 from probed.web import bodies, views
-from probed.web.access import Need
+from probed.web.access import Permission
 from probed.web.answers import JSON, Rendering, encode, json_answer, send
 from probed.web.backend import Backend
 from probed.web.errors import Rejected
@@ -44,29 +44,29 @@ class Routes:
         }
         self._reading_store = asyncio.Lock()  # one large read in memory at a time
 
-    def table(self) -> list[tuple[str, str, Need, Route]]:
+    def table(self) -> list[tuple[str, str, Permission, Route]]:
         return [
-            ("GET", "/", Need.READ, self.page),
-            ("GET", "/static/{file}", Need.READ, self.page),
-            ("GET", "/status", Need.READ, self.status),
-            ("GET", "/status/{name}", Need.READ, self.target_status),
-            ("GET", "/health", Need.READ, self.health),
-            ("GET", "/health/{name}", Need.READ, self.target_health),
+            ("GET", "/", Permission.READ, self.page),
+            ("GET", "/static/{file}", Permission.READ, self.page),
+            ("GET", "/status", Permission.READ, self.status),
+            ("GET", "/status/{name}", Permission.READ, self.target_status),
+            ("GET", "/health", Permission.READ, self.health),
+            ("GET", "/health/{name}", Permission.READ, self.target_health),
             # HAProxy's checks use OPTIONS unless told otherwise.
-            ("OPTIONS", "/health", Need.READ, self.health),
-            ("OPTIONS", "/health/{name}", Need.READ, self.target_health),
-            ("GET", "/metrics", Need.READ, self.metrics),
-            ("GET", "/history/{name}", Need.READ, self.history),
-            ("GET", "/incidents", Need.READ, self.incidents),
-            ("GET", "/incidents/{id}", Need.READ, self.incident),
-            ("POST", "/targets/{name}/turns", Need.WRITE, self.begin_turn),
-            ("PUT", "/targets/{name}/turns/{id}", Need.WRITE, self.renew_turn),
-            ("DELETE", "/targets/{name}/turns/{id}", Need.WRITE, self.end_turn),
-            ("POST", "/targets/{name}/replies", Need.WRITE, self.report),
-            ("POST", "/targets/{name}/pause", Need.OPERATE, self.pause),
-            ("POST", "/targets/{name}/resume", Need.OPERATE, self.resume),
-            ("POST", "/targets/{name}/probe", Need.OPERATE, self.probe),
-            ("POST", "/targets/{name}/rebaseline", Need.OPERATE, self.rebaseline),
+            ("OPTIONS", "/health", Permission.READ, self.health),
+            ("OPTIONS", "/health/{name}", Permission.READ, self.target_health),
+            ("GET", "/metrics", Permission.READ, self.metrics),
+            ("GET", "/history/{name}", Permission.READ, self.history),
+            ("GET", "/incidents", Permission.READ, self.incidents),
+            ("GET", "/incidents/{id}", Permission.READ, self.incident),
+            ("POST", "/targets/{name}/turns", Permission.WRITE, self.begin_turn),
+            ("PUT", "/targets/{name}/turns/{id}", Permission.WRITE, self.renew_turn),
+            ("DELETE", "/targets/{name}/turns/{id}", Permission.WRITE, self.end_turn),
+            ("POST", "/targets/{name}/replies", Permission.WRITE, self.report),
+            ("POST", "/targets/{name}/pause", Permission.OPERATE, self.pause),
+            ("POST", "/targets/{name}/resume", Permission.OPERATE, self.resume),
+            ("POST", "/targets/{name}/probe", Permission.OPERATE, self.probe),
+            ("POST", "/targets/{name}/rebaseline", Permission.OPERATE, self.rebaseline),
         ]
 
     async def page(self, request: web.Request, trusted: bool) -> web.Response:

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 
 from probed.config.settings import Address
 from probed.text import quote
-from probed.web.access import Access, Need
+from probed.web.access import Access, Permission
 from probed.web.answers import json_answer
 from probed.web.backend import Backend, Refused, UnknownTarget
 from probed.web.connections import Connections, Counted
@@ -98,7 +98,7 @@ class WebServer:
         await self._runner.cleanup()
         self._connections.close()
 
-    def _admitting(self, need: Need, route: Route) -> Handler:
+    def _admitting(self, need: Permission, route: Route) -> Handler:
         async def handler(request: web.Request) -> web.StreamResponse:
             return await route(request, self._access.admit(need, request.headers))
 

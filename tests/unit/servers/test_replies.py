@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from probed.model import Cause, Fault
 from probed.servers import Ask, Model
-from probed.servers.draft import TEXT_MAX_CHARS
 from probed.servers.fields import NAME_MAX_CHARS
-from probed.servers.ollama import OllamaDraft
-from probed.servers.openai import OpenAIDraft
+from probed.servers.ollama import OllamaReplyReader
+from probed.servers.openai import OpenAIReplyReader
+from probed.servers.reader import TEXT_MAX_CHARS
 from tests.support.fake_servers import (
     FakeLlama,
     FakeLlamaRouter,
@@ -78,18 +78,18 @@ async def test_a_failed_reply_keeps_its_text(reach, kind, behaviour, cause, text
     [([1], Cause.STALLED), ([1, 2, 3], Cause.STALLED), ([5, 12, 20], "timeout"), ([29], "timeout")],
 )
 def test_tokens_that_still_flow_at_the_deadline_are_no_stall(times, cause):
-    draft = OpenAIDraft()
+    reader = OpenAIReplyReader()
     for now in times:
-        draft.feed(event("a").encode(), now)
-    assert draft.reply({}, 30, Fault(Cause.TIMEOUT, "")).fault.cause == cause
+        reader.feed(event("a").encode(), now)
+    assert reader.reply({}, 30, Fault(Cause.TIMEOUT, "")).fault.cause == cause
 
 
 @pytest.mark.parametrize(("times", "speed"), [([1, 1.5, 2], 2), ([1, 1, 1], None), ([1], None)])
 def test_speed_is_measured_only_between_tokens_that_came_apart(times, speed):
-    draft = OpenAIDraft()
+    reader = OpenAIReplyReader()
     for now in times:
-        draft.feed(event("a").encode(), now)
-    assert draft.reply({}, 3).tokens_per_s == speed
+        reader.feed(event("a").encode(), now)
+    assert reader.reply({}, 3).tokens_per_s == speed
 
 
 async def test_pings_and_empty_frames_are_not_progress(reach):
@@ -212,17 +212,17 @@ FRAMES = [
 
 
 def read(dialect, chunks):
-    draft = dialect()
+    reader = dialect()
     try:
         for chunk in chunks:
-            draft.feed(chunk, 1)
-        draft.end()
+            reader.feed(chunk, 1)
+        reader.end()
     except Fault as fault:
-        return draft.reply({}, 1, fault)
-    return draft.reply({}, 1)
+        return reader.reply({}, 1, fault)
+    return reader.reply({}, 1)
 
 
-@pytest.mark.parametrize("dialect", [OpenAIDraft, OllamaDraft])
+@pytest.mark.parametrize("dialect", [OpenAIReplyReader, OllamaReplyReader])
 def test_a_wrong_type_anywhere_in_a_frame_gives_a_clean_reply(dialect):
     for frame in (odd for good in FRAMES for odd in spoilt(good)):
         reply = read(dialect, [f"data: {json.dumps(frame)}\n\n".encode()])
@@ -237,8 +237,8 @@ def test_any_text_survives_any_split(tokens, size):
     sse = [json.dumps({"choices": [{"delta": {"content": t}}]}, ensure_ascii=False) for t in tokens]
     lines = [json.dumps({"message": {"content": t}}, ensure_ascii=False) for t in tokens]
     for dialect, text in [
-        (OpenAIDraft, "".join(f"data: {frame}\r\n\r\n" for frame in [*sse, "[DONE]"])),
-        (OllamaDraft, "\n".join([*lines, '{"done": true}'])),
+        (OpenAIReplyReader, "".join(f"data: {frame}\r\n\r\n" for frame in [*sse, "[DONE]"])),
+        (OllamaReplyReader, "\n".join([*lines, '{"done": true}'])),
     ]:
         body = text.encode()
         reply = read(dialect, [body[at : at + size] for at in range(0, len(body), size)])

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from probed.systemd import ports, sockets
-from probed.systemd.cgroups import Place, place_of
+from probed.systemd.cgroups import CgroupOwner, owner_of
 from probed.systemd.hosts import why_not_restartable
 from tests.support.ports import free_port
 from tests.support.waiting import require, wait_for
@@ -85,23 +85,26 @@ def test_flows_count_other_processes_only(bound, dual_stack):
 @pytest.mark.parametrize(
     ("cgroup", "place"),
     [
-        ("/system.slice/llama.service", Place("llama.service")),
-        ("/system.slice/system-llm.slice/llm@a.service/worker", Place("llm@a.service")),
-        ("/system.slice/_cpu.service", Place("cpu.service")),
-        ("/system.slice/docker-1a.scope/system.slice/ollama.service", Place("docker-1a.scope")),
-        ("/user.slice/user-7.slice/session-2.scope", Place("session-2.scope")),
+        ("/system.slice/llama.service", CgroupOwner("llama.service")),
+        ("/system.slice/system-llm.slice/llm@a.service/worker", CgroupOwner("llm@a.service")),
+        ("/system.slice/_cpu.service", CgroupOwner("cpu.service")),
+        (
+            "/system.slice/docker-1a.scope/system.slice/ollama.service",
+            CgroupOwner("docker-1a.scope"),
+        ),
+        ("/user.slice/user-7.slice/session-2.scope", CgroupOwner("session-2.scope")),
         (
             "/user.slice/user-7.slice/user@7.service/app.slice/a.service",
-            Place("a.service", "user", 7),
+            CgroupOwner("a.service", "user", 7),
         ),
-        ("/user.slice/user-7.slice/user@7.service/init.scope", Place("user@7.service")),
-        ("/lxc.payload.box/system.slice/ollama.service", Place()),
-        ("/", Place()),
-        ("", Place()),
+        ("/user.slice/user-7.slice/user@7.service/init.scope", CgroupOwner("user@7.service")),
+        ("/lxc.payload.box/system.slice/ollama.service", CgroupOwner()),
+        ("/", CgroupOwner()),
+        ("", CgroupOwner()),
     ],
 )
 def test_place_of(cgroup, place):
-    assert place_of(cgroup) == place
+    assert owner_of(cgroup) == place
 
 
 @pytest.mark.parametrize(

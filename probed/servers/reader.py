@@ -1,4 +1,4 @@
-"""A reply as it arrives, frame by frame. No I/O and no clock."""
+"""Reads a reply as it arrives, frame by frame. No I/O and no clock."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,7 +22,7 @@ STALL_GAPS = 3  # times the longest gap between tokens
 STALL_SHARE = 0.2  # of the time allowed
 
 
-class Draft(ABC):
+class ReplyReader(ABC):
     """Times are seconds since the request began. Subclasses read one dialect's frames."""
 
     def __init__(self, on_token: Callable[[], None] | None = None) -> None:
