@@ -13,7 +13,7 @@ from probed.config import ConfigError
 from probed.text import printable, redact
 
 if TYPE_CHECKING:
-    from probed.setup.doctor import Doctor
+    from probed.setup.doctor.run import Doctor
 
 _WORDS = (("ok  ", "green"), ("warn", "yellow"), ("FAIL", "red"))  # by grade
 
@@ -40,8 +40,8 @@ def doctor(config: Path | None, send_test: bool) -> None:
     import asyncio
 
     from probed.config.loader import load
-    from probed.setup.chosen import load_as_service
-    from probed.setup.doctor import Doctor
+    from probed.setup.doctor.run import Doctor
+    from probed.setup.install.chosen import load_as_service
     from probed.setup.layout import operators_config
     from probed.setup.service import service_for
     from probed.transport import LocalError
@@ -70,7 +70,7 @@ async def _report(doctor: "Doctor", send: bool) -> list[int]:
     return grades
 
 
-def _as_lines(link: "Link") -> str:
+def _as_lines(link: "Diagnosis") -> str:
     word, colour = _WORDS[link.grade]
     word = word if os.environ.get("NO_COLOR") else click.style(word, fg=colour)
     line = f"  {word}  {link.name:<10}  {printable(redact(link.detail))}"

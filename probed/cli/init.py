@@ -36,8 +36,9 @@ def init(config: Path | None, ports: tuple[int, ...], force: bool, dry_run: bool
     """
     import shlex
 
-    from probed.setup import SetupError, starter
-    from probed.setup.discover import discover
+    from probed.setup import SetupError
+    from probed.setup.discover import starter
+    from probed.setup.discover.servers import discover
     from probed.setup.layout import Layout
     from probed.setup.steps import Write, apply
 

@@ -36,9 +36,10 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
     Run it again after changing the config or upgrading. It never overwrites an edited config.
     Exits 2 if a step fails or the service does not come up, and 3 if it could not begin.
     """
-    from probed.setup import service, verify
-    from probed.setup.facts import gather
-    from probed.setup.plan import install_plan
+    from probed.setup import service
+    from probed.setup.install import verify
+    from probed.setup.install.facts import gather
+    from probed.setup.install.plan import install_plan
 
     with _refusals():
         layout = _layout("install", user, dry_run)
@@ -69,8 +70,8 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
 @click.option("--purge", is_flag=True, help="Also remove the config, the state and the user.")
 def uninstall(user: bool, dry_run: bool, purge: bool) -> None:
     """Stop the service and remove what `probed install` wrote, but for the config and state."""
-    from probed.setup.facts import has_service_user, read_files
-    from probed.setup.plan import uninstall_plan
+    from probed.setup.install.facts import has_service_user, read_files
+    from probed.setup.install.plan import uninstall_plan
 
     with _refusals():
         layout = _layout("uninstall", user, dry_run)

@@ -54,8 +54,8 @@ def run(config: Path | None, verbose: bool) -> None:
 
 
 def _discovered() -> Settings:
-    from probed.setup import starter
-    from probed.setup.discover import discover
+    from probed.setup.discover import starter
+    from probed.setup.discover.servers import discover
 
     discovery = discover()
     for line in starter.report(discovery):

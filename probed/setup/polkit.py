@@ -13,6 +13,11 @@ from probed.systemd.names import PLACEHOLDER
 
 ACTION = "org.freedesktop.systemd1.manage-units"
 VERBS = ("try-restart", "restart")  # of a running unit, and of a failed one
+SOME_MODEL = "probedexample"  # stands in for any instance of a template
+NO_POLKIT = (
+    "install polkit 0.106 or later (`apt install polkitd`, `dnf install polkit`), "
+    "then install again"
+)
 
 _INSTANCE = r"[A-Za-z0-9:_.\\-]+"  # all that an escaped model name can hold
 _IS_LISTED = 'units.indexOf(action.lookup("unit")) >= 0'

@@ -4,9 +4,9 @@ import pytest
 
 from probed.config import Receiver, Settings, Target
 from probed.probe.once import check_once
-from probed.setup import checks
-from probed.setup.checks import Grade
-from probed.setup.doctor import Doctor
+from probed.setup.doctor import checks
+from probed.setup.doctor.checks import Grade
+from probed.setup.doctor.run import Doctor
 from probed.systemd.ports import Listener
 from probed.transport import Transport
 from tests.support.fake_servers import FakeLlama, FakeVllm, HttpServer, Response

@@ -4,7 +4,7 @@ import pytest
 
 from probed.config import ConfigError
 from probed.setup import SetupError
-from probed.setup.chosen import Receipt, choose_config, digest
+from probed.setup.install.chosen import Receipt, choose_config, digest
 from probed.setup.layout import Layout
 
 OLD = b"targets: {old: 'http://127.0.0.1:1'}\n"

@@ -3,10 +3,9 @@
 import pytest
 
 from probed.config.loader import load
-from probed.setup import starter
-from probed.setup.candidates import choose
-from probed.setup.discover import Found, examine
-from probed.setup.processes import Port, Process
+from probed.setup.discover import starter
+from probed.setup.discover.candidates import Port, Process, choose
+from probed.setup.discover.servers import Found, examine
 from probed.systemd.ports import Listener
 from tests.support import fake_servers as fakes
 from tests.support.ports import free_port
@@ -141,7 +140,7 @@ async def test_a_web_app_on_a_usual_port_is_left_out(status, monkeypatch):
     async with fakes.FakeOpenAI() as server:
         server.routes["/v1/models"] = fakes.Response({"hello": "world"}, status)
         app = at(server, "gunicorn")
-        monkeypatch.setattr("probed.setup.candidates.USUAL_PORTS", {app.number})
+        monkeypatch.setattr("probed.setup.discover.candidates.USUAL_PORTS", {app.number})
         discovery = await examine([app])
     assert discovery.found == () and [each.where for each in discovery.left_out] == [server.url]
 

@@ -9,11 +9,11 @@ import pytest
 
 from probed.config import Receiver, Settings, Target
 from probed.setup import SetupError, unitfile
-from probed.setup.chosen import Chosen, Receipt
-from probed.setup.facts import Account, Facts, Restartable, read_files
+from probed.setup.install.chosen import Chosen, Receipt
+from probed.setup.install.facts import Account, Facts, Restartable, read_files
+from probed.setup.install.plan import install_plan, uninstall_plan
+from probed.setup.install.sandbox import Program
 from probed.setup.layout import Layout, shipped
-from probed.setup.plan import install_plan, uninstall_plan
-from probed.setup.program import Program
 from probed.setup.steps import Remove, Run, Write, apply
 
 SHIPPED = ("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules")

@@ -103,7 +103,7 @@ def test_flows_count_other_processes_only(bound, dual_stack):
         ("", CgroupOwner()),
     ],
 )
-def test_place_of(cgroup, place):
+def test_owner_of(cgroup, place):
     assert owner_of(cgroup) == place
 
 

@@ -11,10 +11,11 @@ from probed.model import Cause, Fault, Json, State
 from probed.notify import check_receiver
 from probed.probe.once import check_once
 from probed.servers import connect
-from probed.setup import checks, named
-from probed.setup.checks import Diagnosis, Grade
-from probed.setup.discover import is_dormant
-from probed.setup.doctor_units import Recovery, as_root
+from probed.setup import named
+from probed.setup.discover.servers import is_dormant
+from probed.setup.doctor import checks
+from probed.setup.doctor.checks import Diagnosis, Grade
+from probed.setup.doctor.units import Recovery, as_root
 from probed.setup.layout import with_sudo
 from probed.setup.service import Service, address, ask_status
 from probed.systemd import ports

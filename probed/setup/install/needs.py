@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probed.setup import SetupError, named
-from probed.setup.facts import Facts
-from probed.setup.sandbox import TEMPORARY, is_hidden
+from probed.setup.install.facts import Facts
+from probed.setup.install.sandbox import TEMPORARY, is_hidden
 from probed.setup.unitfile import whole, word
 
 FIRST_UNPRIVILEGED_PORT = 1024

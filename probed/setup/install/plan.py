@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from probed.setup import named, polkit, unitfile
-from probed.setup.chosen import digest
-from probed.setup.facts import Facts
+from probed.setup.install.chosen import digest
+from probed.setup.install.facts import Facts
+from probed.setup.install.needs import drop_in, needs
 from probed.setup.layout import SERVICE, SERVICE_USER, Layout
-from probed.setup.needs import drop_in, needs
 from probed.setup.steps import Plan, Remove, Run, Step, Write
 
 # A file without this is somebody's own work: install backs it up, and uninstall leaves it.

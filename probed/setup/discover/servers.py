@@ -10,8 +10,7 @@ from probed.model import Cause, Fault, Phase
 from probed.servers import connect
 from probed.servers.base import Model
 from probed.servers.openai import UNNAMED
-from probed.setup.candidates import Candidate, LeftOut, choose
-from probed.setup.processes import Port, open_ports
+from probed.setup.discover.candidates import Candidate, LeftOut, Port, choose, open_ports
 from probed.systemd.manager import Manager
 from probed.systemd.ports import Listener
 from probed.text import quote

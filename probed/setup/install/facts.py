@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from probed.config import Settings
-from probed.setup import SetupError, named, sandbox
-from probed.setup.chosen import Chosen, Receipt, choose_config
+from probed.setup import SetupError, named
+from probed.setup.install import sandbox
+from probed.setup.install.chosen import Chosen, Receipt, choose_config
+from probed.setup.install.sandbox import Program
 from probed.setup.layout import SERVICE_USER, Layout, operator, shipped
-from probed.setup.program import Program
+from probed.setup.polkit import SOME_MODEL
 from probed.systemd import ports
 from probed.systemd.manager import Manager
 from probed.systemd.names import PLACEHOLDER
-
-SOME_MODEL = "probedexample"  # stands in for any instance of a template
 
 _SHIPPED = ("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules")
 

@@ -10,7 +10,7 @@ from probed.config.forms import read_form
 from probed.config.settings import Form
 from probed.model import Cause
 from probed.servers.base import Residence
-from probed.setup.discover import Discovery, Found
+from probed.setup.discover.servers import Discovery, Found
 from probed.text import clip, printable, quote
 
 MODELS_SHOWN = 3

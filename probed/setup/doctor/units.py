@@ -10,13 +10,13 @@ from pathlib import Path
 
 from probed.config import Scope, Settings, Target
 from probed.model import Outcome, Phase
-from probed.setup import checks, named, polkit
-from probed.setup.checks import Diagnosis, Grade
-from probed.setup.facts import SOME_MODEL
+from probed.setup import named, polkit
+from probed.setup.doctor import checks
+from probed.setup.doctor.checks import Diagnosis, Grade
 from probed.setup.layout import SERVICE_USER, with_sudo
+from probed.setup.polkit import NO_POLKIT, SOME_MODEL
 from probed.setup.service import Service, show
 from probed.setup.steps import capture
-from probed.setup.verify import NO_POLKIT
 from probed.store import StoreError, read_incidents
 from probed.systemd.manager import Manager
 from probed.systemd.names import PLACEHOLDER, resolve_unit

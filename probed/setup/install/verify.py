@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from probed.setup import SetupError, polkit, service
-from probed.setup.facts import SOME_MODEL, Facts
+from probed.setup.install.facts import Facts
 from probed.setup.layout import Layout
 from probed.setup.steps import capture
 from probed.systemd.errors import no_bus
@@ -12,11 +12,6 @@ from probed.systemd.names import PLACEHOLDER
 
 POLKIT_WAIT_S = 5.0  # it notices a new rule by itself, but not at once
 POLL_S = 0.2
-
-NO_POLKIT = (
-    "install polkit 0.106 or later (`apt install polkitd`, `dnf install polkit`), "
-    "then install again"
-)
 
 
 def require_systemd(layout: Layout) -> None:
@@ -37,10 +32,10 @@ def verify(facts: Facts) -> None:
         deadline = time.monotonic() + POLKIT_WAIT_S
         for unit in sorted(facts.units.system):
             # The user that it really runs as, should another drop-in have changed that.
-            while not polkit.allows(found.user, unit.replace(PLACEHOLDER, SOME_MODEL)):
+            while not polkit.allows(found.user, unit.replace(PLACEHOLDER, polkit.SOME_MODEL)):
                 if time.monotonic() > deadline:
                     raise SetupError(
                         f"probed runs, but polkit does not let {found.user} restart {unit}. Look "
-                        f"for a rule that overrides {facts.layout.rule}, or {NO_POLKIT}"
+                        f"for a rule that overrides {facts.layout.rule}, or {polkit.NO_POLKIT}"
                     )
                 time.sleep(POLL_S)

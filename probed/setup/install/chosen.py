@@ -11,8 +11,9 @@ from pathlib import Path
 
 from probed.config import Settings
 from probed.config.loader import load
-from probed.setup import SetupError, named, starter
-from probed.setup.discover import discover
+from probed.setup import SetupError, named
+from probed.setup.discover import starter
+from probed.setup.discover.servers import discover
 from probed.setup.layout import Layout, operators_config
 
 

@@ -1,0 +1,1 @@
+"""`probed init`: find the model servers on this machine, and write a first config."""

@@ -1,0 +1,1 @@
+"""`probed doctor`: check each link between a config and a restart."""

@@ -1,0 +1,1 @@
+"""`probed install` and `uninstall`: gather facts, plan the steps, and verify the service."""
