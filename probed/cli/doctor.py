@@ -13,6 +13,7 @@ from probed.config import ConfigError
 from probed.text import printable, redact
 
 if TYPE_CHECKING:
+    from probed.setup.doctor.checks import Diagnosis
     from probed.setup.doctor.run import Doctor
 
 _WORDS = (("ok  ", "green"), ("warn", "yellow"), ("FAIL", "red"))  # by grade
