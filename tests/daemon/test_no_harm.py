@@ -17,6 +17,8 @@ from tests.support.fake_servers import (
 )
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.virtual_time
+
 
 @pytest.fixture
 async def watch(tmp_path):

@@ -10,6 +10,8 @@ from tests.support.daemon import Restarter, probed
 from tests.support.fake_servers import FakeLlama, FakeMinimal, FakeOllama, FakeVllm, Response
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.virtual_time
+
 GARBAGE = "G" * 30
 
 

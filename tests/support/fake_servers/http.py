@@ -17,7 +17,7 @@ class Request:
     query: dict
     headers: dict  # names in lower case
     json: Any
-    at: float = field(default_factory=time.monotonic)
+    at: float = field(default_factory=lambda: time.monotonic())  # the clock may be replaced
 
     @property
     def prompt(self):
