@@ -34,8 +34,28 @@ class Behaviour:
 BEHAVIOUR = {field.name for field in fields(Behaviour)}
 
 
+class Changing:
+    """Lets requests wait for a change of attributes, which a test may make from any thread."""
+
+    def __setattr__(self, name, value):
+        super().__setattr__(name, value)
+        for loop, changed in tuple(vars(self).get("_waiting", ())):
+            loop.call_soon_threadsafe(changed.set)
+
+    async def wait_while(self, condition):
+        changed = asyncio.Event()
+        waiter = asyncio.get_running_loop(), changed
+        vars(self).setdefault("_waiting", []).append(waiter)
+        try:
+            while condition():
+                await changed.wait()
+                changed.clear()
+        finally:
+            self._waiting.remove(waiter)
+
+
 @dataclass
-class FakeModel(Behaviour):
+class FakeModel(Behaviour, Changing):
     name: str = ""
     state: str = "loaded"  # or loading, sleeping, unloaded
     idle_s: Any = None  # it sleeps or unloads after this long without a request
@@ -48,10 +68,11 @@ class FakeModel(Behaviour):
     steps: int = 0
 
     def heal(self):
-        vars(self).update(vars(Behaviour()))
+        for name, value in vars(Behaviour()).items():
+            setattr(self, name, value)
 
 
-class FakeServer(HttpServer):
+class FakeServer(HttpServer, Changing):
     """Keyword arguments set attributes. Setting a field of Behaviour sets it on every model."""
 
     default_model = "smol"
@@ -112,8 +133,7 @@ class FakeServer(HttpServer):
             model.heal()
 
     async def respond(self, request):
-        while self.frozen:
-            await asyncio.sleep(0.01)
+        await self.wait_while(lambda: self.frozen)
         self._expire()
         return await super().respond(request)
 
@@ -159,8 +179,7 @@ class FakeServer(HttpServer):
         self.touch(model)
         if error := value_for(model.error, request):
             return self.failure(*error)
-        while model.hang or model.busy:
-            await asyncio.sleep(0.01)
+        await model.wait_while(lambda: model.hang or model.busy)
         return None
 
     async def tokens(self, model, request):

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tests.support.ports import free_port
+
 
 @dataclass
 class Request:
@@ -71,10 +73,10 @@ class HttpServer:
 
     async def start(self):
         """Listen, on the same port as before."""
+        self.port = self.port or free_port()
         self._server = await asyncio.start_server(
             self._serve, "127.0.0.1", self.port, ssl=self._tls, backlog=1024
         )
-        self.port = self._server.sockets[0].getsockname()[1]
 
     async def stop(self):
         """Stop listening and drop every connection."""
