@@ -1,0 +1,107 @@
+"""Slots and a queue. Work is read off the clock, so a long reply costs one timer."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+TOKENS_PER_S = 20
+QUEUE_MAX = 4
+
+
+@dataclass(eq=False)
+class Job:
+    model: str
+    needs_s: float
+    connection: int | None = None  # a user's; None for probed's own
+    streams: bool = False
+    began: float | None = None
+    timer: asyncio.TimerHandle | None = None
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    served: bool = False
+
+
+class Engine:
+    """`models` hears of each job, and says how long its model takes to load."""
+
+    def __init__(self, slots, models):
+        self.running, self.queue = [], []
+        self.stuck_at = None
+        self._slots, self._models = slots, models
+        self._worked_s, self._booked_at = 0.0, time.monotonic()
+        self._crowded_at = 0.0
+
+    @property
+    def full(self):
+        return len(self.queue) >= QUEUE_MAX
+
+    @property
+    def user_jobs(self):
+        return [job for job in self.running + self.queue if job.connection is not None]
+
+    def worked_s(self):
+        self._book()
+        return self._worked_s
+
+    def crowded_at(self):
+        """When users last held every slot and were being served, or filled the queue."""
+        self._book()
+        return self._crowded_at
+
+    def tokens(self, job):
+        if job.began is None:
+            return 0
+        return int(((self.stuck_at or time.monotonic()) - job.began) * TOKENS_PER_S)
+
+    async def serve(self, job):
+        """Whether the job was finished. To cancel this is to hang up."""
+        self._book()
+        self.queue.append(job)
+        self._fill_slots()
+        try:
+            await job.ended.wait()
+        finally:
+            self._end(job)
+        return job.served
+
+    def stick(self):
+        self._book()
+        self.stuck_at = self.stuck_at or time.monotonic()
+        for job in self.running:
+            job.timer.cancel()
+
+    def kill(self):
+        self.stick()
+        for job in self.running + self.queue:
+            self._end(job)
+
+    def _fill_slots(self):
+        while self.queue and len(self.running) < self._slots and not self.stuck_at:
+            job = self.queue.pop(0)
+            load_s = self._models.job_began(job)
+            job.began = time.monotonic() + load_s
+            job.timer = asyncio.get_running_loop().call_later(
+                load_s + job.needs_s, self._end, job, True
+            )
+            self.running.append(job)
+
+    def _end(self, job, served=False):
+        if job.ended.is_set():
+            return
+        self._book()
+        self._models.job_ended(job)
+        (self.running if job.timer else self.queue).remove(job)
+        if job.timer:
+            job.timer.cancel()
+        job.served = served
+        job.ended.set()
+        self._fill_slots()
+
+    def _book(self):
+        now = time.monotonic()
+        working = self.running and not self.stuck_at
+        if working:
+            self._worked_s += now - self._booked_at
+        users = sum(job.connection is not None for job in self.running)
+        if self.full or (working and users == self._slots):
+            self._crowded_at = now
+        self._booked_at = now

@@ -1,0 +1,55 @@
+"""What a world may hold. The seed chooses among these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+MINUTE, HOUR, DAY = 60, 3600, 86400
+
+FAULTS = ("garbage", "flaky", "errors", "hang", "spin", "wedged", "dead", "crash_loop", "blip")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    """The defaults are the whole world. Each `_every_s` is a mean, and None is never."""
+
+    servers: tuple[str, ...] = ("llamacpp", "openai", "ollama")
+    controls: tuple[str, ...] = ("unit", "unit", "command")
+    server_counts: tuple[int, ...] = (1, 1, 2)
+    target_counts: tuple[int, ...] = (1, 1, 2)  # on each server
+    slots: tuple[int, ...] = (1, 2, 4)
+    loads: tuple[float, ...] = (0.05, 0.2, 0.6, 2.5)  # as shares of `grace`
+
+    faults: tuple[str, ...] = FAULTS
+    incurable_share: float = 0.15
+    endless_share: float = 0.3  # of garbage faults: one reply then never ends
+
+    fault_every_s: float | None = 2 * HOUR
+    visit_every_s: float | None = HOUR
+    stop_every_s: float | None = 12 * HOUR
+    pause_every_s: float | None = 8 * HOUR
+    reload_every_s: float | None = 8 * HOUR
+    crash_every_s: float | None = 8 * HOUR
+    clock_step_every_s: float | None = 8 * HOUR
+    crash_in_restart_share: float = 0.1
+
+    default_settings: bool = False
+    settings: Mapping[str, float] = field(default_factory=dict)  # in place of the seed's choice
+
+
+def choose_settings(scenario, rng):
+    """Keys of a target. Long intervals make a day cheap."""
+    if scenario.default_settings:
+        return dict(scenario.settings)
+    threshold = rng.choice([2, 3, 4])
+    return {
+        "interval": rng.choice([3, 5]) * MINUTE,
+        "retry_interval": rng.choice([20, 45]),
+        "failure_threshold": threshold,
+        "flaky_threshold": threshold + 2,
+        "grace": rng.choice([5, 10]) * MINUTE,
+        "cooldown": rng.choice([2, 15]) * MINUTE,
+        "max_restarts": rng.choice([2, 3]),
+        "restart_window": rng.choice([1, 3]) * HOUR,
+        "turn_wait": rng.choice([5, 10]) * MINUTE,
+        **scenario.settings,
+    }

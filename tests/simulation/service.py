@@ -1,0 +1,151 @@
+"""A server under a unit or a restart command: its starts, its stops and its fault."""
+
+import asyncio
+import time
+
+from probed.config import Target
+from tests.simulation.referee import Referee
+from tests.simulation.servers import KINDS, STUCK
+
+STOP_MAX_S = 60
+CRASH_AFTER_S, RESTART_SEC = 35, 5
+# No unit shows such a load's progress, so `grace` must cover it.
+UNSEEN_LOAD_MAX = 0.6
+
+
+class Service:
+    def __init__(self, world, name, port, settings):
+        self.world, self.name, self.port = world, name, port
+        self.rng = rng = world.rng(name)
+        scenario = world.scenario
+        kind = rng.choice(scenario.servers)
+        self.kind = KINDS[kind]
+        self.has_unit = rng.choice(scenario.controls) == "unit"
+        self.slots = 1 if self.kind.on_demand else rng.choice(scenario.slots)
+        control = (
+            {"unit": f"{name}.service"}
+            if self.has_unit
+            else {"restart_command": ("restart", name), "status_command": ("status", name)}
+        )
+        self.targets = [
+            Target(name=f"{name}-{n}", url=f"http://127.0.0.1:{port}", **control, **settings)
+            for n in range(rng.choice(scenario.target_counts))
+        ]
+        self.settings = self.targets[0]
+        self.referee = Referee(self)
+
+        self.server = None  # while no process runs
+        self.fault = None
+        self.stopped = False  # on purpose
+        self.job = None  # a stop or a restart that is under way
+        self.invocation = self.auto_restarts = 0
+        self.started = self.ready = 0.0
+        self.greetings = 0
+        self.blip_at = None  # the number of the greeting that fails
+        self._crashes = None
+        self.note(f"{kind} under a {'unit' if self.has_unit else 'command'}")
+        self.note(f"{len(self.targets)} on one server")
+
+    def note(self, what, detail=""):
+        self.world.note(what, f"{self.name} {detail}")
+
+    @property
+    def up(self):
+        return self.server is not None and not self.server.loading
+
+    def start(self):
+        if self.fault and time.monotonic() >= self.fault.incurable_until:
+            self._cure()
+        self.stopped, self.auto_restarts = False, 0
+        self._spawn()
+        self.referee.started()
+        if self.fault:
+            self._take_effect()
+
+    async def stop(self):
+        self.stopped = True
+        self.referee.stopped()
+        await asyncio.wait([self._begin_job(then_start=False)])
+
+    async def restart(self):
+        """By probed. False if an operator's stop displaced it."""
+        if not self.referee.attempt():
+            return False
+        self.note(f"restart of {self.fault.kind}")
+        job = self._begin_job(then_start=True)
+        self.world.restart_began()
+        await asyncio.wait([job])
+        return not job.cancelled()
+
+    def unload_asked(self, model):
+        self.referee.attempt(model)
+        self.note("unload by probed", model)
+
+    def strike(self, fault):
+        self.fault = fault
+        self.note(f"fault {fault.kind}", fault.model or "")
+        self.referee.struck()
+        self._take_effect()
+
+    def model_left(self, model):
+        if self.fault and self.fault.model == model:
+            self._cure()
+
+    def greet(self, model):
+        """What becomes of a greeting that the engine has served."""
+        self.greetings += 1
+        if self.greetings == self.blip_at:
+            self.note("fault blip")
+            return "reset"
+        if self.fault and self.fault.kind == "flaky" and self.greetings % 2:
+            return "garbage"
+        self.server.greeted = True
+        self.referee.greeted(model)
+        return "ok"
+
+    def _cure(self):
+        self.note("fault over", self.fault.kind)
+        self.fault = None
+
+    def _take_effect(self):
+        if self.fault.kind in STUCK:
+            self.server.engine.stick()
+        elif self.fault.kind == "dead":
+            self._kill()
+        elif self.fault.kind == "crash_loop":
+            self._crashes = self.world.spawn(self._keep_crashing())
+
+    async def _keep_crashing(self):
+        while True:
+            self._kill()
+            await asyncio.sleep(RESTART_SEC)
+            self.auto_restarts += 1
+            self.invocation, self.started = self.invocation + 1, time.monotonic()
+            await asyncio.sleep(CRASH_AFTER_S)  # before it opens its port
+
+    def _spawn(self):
+        share = self.rng.choice(self.world.scenario.loads)
+        share = share if self.has_unit else min(share, UNSEEN_LOAD_MAX)
+        self.server = self.kind(self, share * self.settings.grace)
+        self.invocation += 1
+        self.started, self.ready = self.server.started, self.server.ready
+        slow = self.ready - self.started > self.settings.grace
+        self.note("slow load" if slow else "load", f"{self.ready - self.started:.0f}s")
+
+    def _kill(self):
+        server, self.server = self.server, None
+        if server:
+            server.engine.kill()
+
+    def _begin_job(self, *, then_start):
+        async def run():
+            await asyncio.sleep(self.rng.uniform(1, STOP_MAX_S))
+            self.job = None
+            if then_start:
+                self.start()
+
+        for task in filter(None, [self.job, self._crashes]):
+            task.cancel()
+        self._kill()
+        self.job = self.world.spawn(run())
+        return self.job

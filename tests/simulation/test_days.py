@@ -1,0 +1,63 @@
+"""The whole world, one day for each seed. SIMULATED_DAYS=100 runs that many seeds."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from tests.simulation.scenario import FAULTS, HOUR, Scenario
+from tests.simulation.world import simulate
+
+DAYS = int(os.environ.get("SIMULATED_DAYS", 3))
+DEFAULT_SETTINGS_EVERY = 10  # seeds; a day of those costs several times as much
+
+
+def scenario_of(seed):
+    return Scenario(default_settings=seed % DEFAULT_SETTINGS_EVERY == 1)
+
+
+@pytest.mark.parametrize("seed", range(DAYS), ids="seed{}".format)
+def test_no_harm_is_done_and_every_outage_is_told_and_cured_in_time(seed):
+    world = simulate(scenario_of(seed), seed, hours=24)
+    assert world.seen["alert restarted"] > 0
+
+
+EVENTFUL = Scenario(
+    server_counts=(2,),
+    incurable_share=0.06,
+    endless_share=0.8,
+    fault_every_s=HOUR / 3,
+    visit_every_s=HOUR / 3,
+    stop_every_s=6 * HOUR,
+    pause_every_s=6 * HOUR,
+    reload_every_s=2 * HOUR,
+    crash_every_s=3 * HOUR,
+    clock_step_every_s=2 * HOUR,
+)
+EXPECTED = {
+    *(f"{kind} under a {by}" for kind in EVENTFUL.servers for by in EVENTFUL.controls),
+    *(f"fault {kind}" for kind in FAULTS),
+    *(f"restart of {kind}" for kind in FAULTS if kind != "blip"),
+    *(f"held by {hold}" for hold in ("pause", "cooldown", "budget", "giving up", "a turn")),
+    *(f"user: {outcome}" for outcome in ("ok", "gave up", "full", "garbage", "errors", "reset")),
+    *(f"alert {kind}" for kind in ("unhealthy", "restarted", "held", "gave_up", "recovered")),
+    *("held by another restart", "2 on one server", "incurable", "endless reply", "slow load"),
+    *("swap", "idle unload", "unload by probed", "declared turn", "report"),
+    *("stop", "pause", "resume", "reload", "crash", "crash in a restart", "clock step"),
+}
+
+
+def test_each_kind_of_fault_hold_and_mishap_occurs():
+    seen = Counter()
+    for seed in range(30):
+        seen += simulate(EVENTFUL, seed, hours=6).seen
+        if seen.keys() >= EXPECTED:
+            break
+    assert EXPECTED - seen.keys() == set()
+
+
+def test_a_seed_gives_the_same_history_again():
+    first, again, other = (simulate(EVENTFUL, seed, hours=4).history for seed in (0, 0, 1))
+    assert any("restart of" in line for line in first)
+    assert first == again
+    assert first != other

@@ -1,0 +1,85 @@
+"""People who use a server: they stream or not, wait, give up and try again."""
+
+import asyncio
+import itertools
+from contextlib import contextmanager, suppress
+
+from probed.model import Report
+from tests.simulation.engine import Job
+from tests.simulation.scenario import HOUR, MINUTE
+from tests.simulation.servers import GARBAGE
+
+TRIES, RETRY_S = 3, 10
+
+
+class Users:
+    def __init__(self, world, service):
+        self._world, self._service = world, service
+        self._rng = world.rng(f"users of {service.name}")
+        self._connections = itertools.count()
+
+    async def visit(self):
+        """A few users come at once. Afterwards the server is left alone for a few probes."""
+        service, rng = self._service, self._rng
+        # Without counters, nothing tells work beyond `busy_limit` from a wedge that spins.
+        longest_s = 2 * HOUR if service.kind.counters else 0.7 * service.settings.busy_limit
+        users = [
+            self._world.spawn(self._user(rng.choice(service.kind.names), longest_s))
+            for _ in range(rng.choice([1, 1, 2, 3, 8]))
+        ]
+        await asyncio.wait(users, timeout=longest_s)
+        for user in users:
+            user.cancel()
+        await asyncio.sleep(3 * (service.settings.interval + service.settings.timeout))
+
+    async def ask(self, model, needs_s, *, patience_s, streams=True):
+        """One request, and what came of it."""
+        service = self._service
+        if not service.up:
+            return "down"
+        job = Job(model, needs_s, next(self._connections), streams)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(needs_s + patience_s):
+                return await service.server.generate(job)
+        return "gave up"
+
+    async def _user(self, model, longest_s):
+        service, rng = self._service, self._rng
+        needs_s = rng.uniform(MINUTE, longest_s if rng.random() < 0.15 else 3 * MINUTE)
+        # Where bytes are the only sign of work, probed cannot see an unstreamed reply.
+        streams = rng.random() < 0.6 or not (service.has_unit or service.kind.counters)
+        patience_s = rng.choice([0.5, 2, 10]) * MINUTE
+        target, integrated = rng.choice(service.targets).name, rng.random() < 0.3
+        await asyncio.sleep(rng.uniform(0, MINUTE))
+        for _ in range(TRIES):
+            with self._turn(target if integrated else None, needs_s + patience_s):
+                outcome = await self.ask(model, needs_s, patience_s=patience_s, streams=streams)
+            service.note(f"user: {outcome}", "streamed" if streams else "unstreamed")
+            # Anyone can prompt a healthy model into a loop.
+            if integrated and (outcome == "garbage" or rng.random() < 0.1):
+                self._report(target, model)
+            if outcome == "ok":
+                return
+            await asyncio.sleep(RETRY_S)
+
+    def _report(self, target, model):
+        if daemon := self._world.probed.daemon:
+            self._service.note("report")
+            daemon.report(target, Report(text=GARBAGE * 4, finish_reason="length", model=model))
+
+    @contextmanager
+    def _turn(self, target, ttl_s):
+        probed, turns = self._world.probed, self._service.referee.turns
+        daemon = probed.daemon if target else None
+        if daemon is None:
+            yield
+            return
+        id = daemon.begin_turn(target, ttl_s)
+        turns[id] = daemon
+        self._service.note("declared turn")
+        try:
+            yield
+        finally:
+            del turns[id]
+            if probed.daemon is daemon:
+                daemon.end_turn(target, id)
