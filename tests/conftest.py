@@ -10,10 +10,16 @@ async def test_two(virtual_clock):
 """
 
 import asyncio
+import os
+import sys
 
 import pytest
 
 from tests.support.virtual_time import virtual_time
+
+# The tests start probed hundreds of times. Without cached bytecode, each start compiles it anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 _clocks = []  # of the running test, if it has the mark
 

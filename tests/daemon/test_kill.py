@@ -2,7 +2,6 @@
 
 import json
 import math
-import multiprocessing
 import random
 import shutil
 import signal
@@ -17,13 +16,11 @@ from probed.store.ledger import Entry
 from tests.support import fuse
 from tests.support.daemon import Restarter, probed, write_config
 from tests.support.fake_servers import FakeVllm
+from tests.support.forks import Fork, loading_config_in_process
 from tests.support.waiting import until
 
 KILLS = 10
 BUDGET = KILLS + 2  # a whole restart to count the steps, the kills, and at least one to spare
-
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["tests.support.fuse", "probed.daemon.run", "probed.config.loader"])
 
 
 class Relapsing(FakeVllm):
@@ -40,14 +37,13 @@ class Relapsing(FakeVllm):
 
 
 async def live_and_die(config, env, stage, step):
-    child = FORKS.Process(target=fuse.run, args=(config, env, stage, step))
-    child.start()
+    child = Fork(loading_config_in_process, fuse.run, config, env, stage, step)
     try:
-        await until(lambda: child.exitcode is not None, what=f"step {step} {stage}", timeout=60)
+        await until(lambda: child.poll() is not None, what=f"step {step} {stage}", timeout=60)
     finally:
         child.kill()
         print(f"{stage}, step {step}")
-    assert child.exitcode == -signal.SIGKILL, config.with_name("log").read_text()
+    assert child.poll() == -signal.SIGKILL, config.with_name("log").read_text()
 
 
 async def ledger_in(state):

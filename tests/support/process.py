@@ -19,6 +19,7 @@ from pathlib import Path
 import aiohttp
 
 from tests.support.daemon import write_config
+from tests.support.forks import Fork, run_probed
 from tests.support.waiting import until
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -27,7 +28,10 @@ PATIENCE_S = 60
 
 class Process:
     def __init__(self, folder, top=None, *, env=None, prelude="", **targets):
-        """`prelude` is Python that runs in the process before probed is imported."""
+        """`prelude` is Python that runs in the process before probed is imported.
+
+        With it or `env`, the process is a new interpreter, and otherwise a cheaper fork.
+        """
         self.folder, self.state = folder, folder / "state"
         self._env, self._prelude = env or {}, prelude
         self._name = next(iter(targets))
@@ -44,17 +48,21 @@ class Process:
             assert "Traceback" not in self.log, self.log
 
     def launch(self):
-        code = f"{self._prelude}\nfrom probed.cli import main\nmain()"
+        args, env = ["run", "-c", self.config], os.environ | self._env
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".log", delete=False) as log:
             self._log = Path(log.name)
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", code, "run", "-c", self.config],
-                cwd=CHECKOUT,
-                env=os.environ | self._env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+            if self._prelude or self._env:
+                code = f"{self._prelude}\nfrom probed.cli import main\nmain()"
+                self._process = subprocess.Popen(
+                    [sys.executable, "-c", code, *args],
+                    cwd=CHECKOUT,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+            else:
+                self._process = Fork(run_probed, args, env, self._log)
         self.pid = self._process.pid
         return self
 
@@ -73,7 +81,7 @@ class Process:
             await until(lambda: self._process.poll() is not None, what="the exit", timeout=timeout)
         finally:
             self._process.kill()
-        return self._process.returncode
+        return self._process.poll()
 
     def signal(self, number):
         self._process.send_signal(number)
