@@ -186,6 +186,7 @@ class UnitStatus:
     auto_restarts: int = 0  # systemd's NRestarts
     on_demand: bool = False  # a connection to its port would start it
     detail: str = ""  # where it cannot be restarted: why not, and what to do
+    running_targets: frozenset[str] = frozenset()  # of a shared command that is stopped for others
 
 
 class Method(StrEnum):

@@ -13,7 +13,8 @@ from probed.cli.errors import USAGE_ERROR, Problem
 from probed.cli.options import config_option, load_config
 from probed.config import Target, find_config, normalize_url, parse_duration
 from probed.model import Json
-from probed.probe.once import Checked, check_once
+from probed.probe.once import check_once, was_busy
+from probed.recovery.state import Reading
 from probed.text import duration, printable, quote
 from probed.transport import LocalError, Transport
 
@@ -56,13 +57,14 @@ def check(
         raise Problem(f"cannot make a probe from this machine: {error}", USAGE_ERROR) from None
 
     if as_json:
-        objects = {name: _as_json(models) for name, models in found.items()}
+        objects = {name: _as_json(*each) for name, each in found.items()}
         click.echo(json.dumps(next(iter(objects.values())) if url else {"targets": objects}))
     else:
-        for name, models in found.items():
-            for checked in models:
-                click.echo(_as_line(name, checked))
-    sys.exit(max((_code(checked) for models in found.values() for checked in models), default=OK))
+        for name, (_, readings) in found.items():
+            for model, reading in readings.items():
+                click.echo(_as_line(name, model, reading))
+    codes = (_code(reading) for _, readings in found.values() for reading in readings.values())
+    sys.exit(max(codes, default=OK))
 
 
 def _configured(config: Path | None) -> list[Target]:
@@ -84,45 +86,46 @@ def _target_at(url: str, config: Path | None) -> Target:
     return next((t for t in targets.values() if t.url == url), Target(name=url, url=url))
 
 
-async def _check_all(targets: list[Target]) -> dict[str, list[Checked]]:
+async def _check_all(targets: list[Target]) -> dict[str, tuple[str | None, dict[str, Reading]]]:
     async with Transport() as transport:
         found = await asyncio.gather(*(check_once(target, transport) for target in targets))
     return {target.name: models for target, models in zip(targets, found, strict=True)}
 
 
-def _code(checked: Checked) -> int:
-    result = checked.result
-    if result is None or checked.busy:
+def _code(reading: Reading) -> int:
+    result = reading.result
+    if result is None or was_busy(reading):
         return WARNING
     return FAILED if result.cause else WARNING if result.warnings else OK
 
 
-def _as_line(name: str, checked: Checked) -> str:
-    result = checked.result
-    word, details = "skipped", [checked.detail]
+def _as_line(name: str, model: str, reading: Reading) -> str:
+    result = reading.result
+    word, details = "skipped", [reading.detail]
     if result:
         word = f"{result.verdict} ({result.cause})" if result.cause else "ok"
-        word = "busy" if checked.busy else word
+        word = "busy" if was_busy(reading) else word
         if result.cause is None:
             details = [f"{quote(result.text or result.reasoning)} in {duration(result.total_s)}"]
-            details = details if result.text or result.reasoning else [checked.detail]
+            details = details if result.text or result.reasoning else [reading.detail]
         details += [f"warning {warning}: {why}" for warning, why in result.warnings.items()]
         details += [f"advice: {result.advice}"] if result.advice else []
-    model = f" {quote(checked.model)}" if checked.model else ""
-    word = word if os.environ.get("NO_COLOR") else click.style(word, fg=_COLOURS[_code(checked)])
+    model = f" {quote(model)}" if model else ""
+    word = word if os.environ.get("NO_COLOR") else click.style(word, fg=_COLOURS[_code(reading)])
     return f"{name}{model}: {word}: {printable('; '.join(details))}"
 
 
-def _as_json(models: list[Checked]) -> Json:
+def _as_json(server: str | None, readings: dict[str, Reading]) -> Json:
     """The worst model's result, with every model's beside it."""
-    each = {checked.model: _model_json(checked) for checked in models}
-    return each[max(models, key=_code).model] | {"models": {m: v for m, v in each.items() if m}}
+    each = {model: _model_json(server, model, reading) for model, reading in readings.items()}
+    worst = max(readings, key=lambda model: _code(readings[model]))
+    return each[worst] | {"models": {m: v for m, v in each.items() if m}}
 
 
-def _model_json(checked: Checked) -> Json:
-    found: Json = {"verdict": None, "cause": None, "text": None, "model": checked.model or None}
-    found |= {"server": checked.server, "detail": checked.detail, "busy": checked.busy}
-    if result := checked.result:
+def _model_json(server: str | None, model: str, reading: Reading) -> Json:
+    found: Json = {"verdict": None, "cause": None, "text": None, "model": model or None}
+    found |= {"server": server, "detail": reading.detail, "busy": was_busy(reading)}
+    if result := reading.result:
         found |= {"verdict": result.verdict, "cause": result.cause, "text": result.text}
         found |= {"reasoning": result.reasoning, "advice": result.advice}
         found |= {"warnings": list(result.warnings), "findings": list(map(str, result.findings))}

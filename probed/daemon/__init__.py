@@ -1,10 +1,14 @@
 """The running service: it feeds probes to the state machine, and carries out what that decides.
 
 run         start, signals, reload, stop
-core        the parts, wired from the settings
-schedule    when each target is probed
-watch       one target: its rounds, turns and reports
-supervisor  one unit: its state machine and its restarts
-handles     how a unit is asked and restarted
-gate        one restart at a time on the box, and at most N in the fleet
+app         the parts, wired from the settings
+schedule    when each target's rounds run
+target      one target's loop: probe, judge, send events
+units       which supervisor a model's unit has
+supervisor  one unit's inbox: step, then act
+control     how a unit is asked and restarted
+host        what this machine shows of a server
+slots       the fleet's restart slots
+leases      the turns that applications declare
+report/     status, log lines, alerts and incidents
 """

@@ -12,7 +12,7 @@ from dataclasses import replace
 from probed import __version__
 from probed.config import Address, ConfigError, Settings
 from probed.config.paths import ADDRESS_FILE
-from probed.daemon.core import Daemon
+from probed.daemon.app import Daemon
 from probed.store import Store
 from probed.systemd.notify import ServiceNotifier
 from probed.web.access import load_token

@@ -8,7 +8,7 @@ a job is late, those whose two times differ are put right.
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
@@ -16,6 +16,7 @@ from apscheduler.executors.debug import DebugExecutor
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.triggers.base import BaseTrigger
 
+from probed.tasks import Tasks
 from probed.text import duration
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 CLOCK_CHECK_S = 1.0
 CLOCK_STEP_MIN_S = 0.5
 OVERDUE_S = 30.0  # a job this late means that the scheduler is stuck
+HURRY_GAP_S = 5.0  # any user can cause a bad report, so those cannot bring probes any faster
 
 
 class _Every(BaseTrigger):  # type: ignore[misc]
@@ -124,6 +126,68 @@ class Schedule:
             if abs(entry.next_run_time.timestamp() - due) >= CLOCK_STEP_MIN_S:
                 entry.modify(next_run_time=datetime.fromtimestamp(due, UTC))
         self._scheduler.wakeup()  # its timer, too, may have been set by the wrong clock
+
+
+class Rounds:
+    """One target's rounds: on schedule or brought forward, and never two at once."""
+
+    def __init__(
+        self, name: str, schedule: Schedule, round: Callable[[bool], Awaitable[float]]
+    ) -> None:
+        """`round` takes whether it is urgent, and gives the seconds until the next is wanted."""
+        self._name, self._schedule, self._round = name, schedule, round
+        self._interval_s: float | None = None  # None: not on the schedule
+        self._tasks = Tasks()
+        self._again = self._urgent = False
+        self._hurried_at = float("-inf")
+        self._hurry: asyncio.TimerHandle | None = None
+
+    def start(self, interval_s: float, first_s: float) -> None:
+        self._interval_s = interval_s
+        self._schedule.add(self._name, self._begin, interval_s, first_s)
+
+    def now(self, *, urgent: bool = False) -> None:
+        """Run a round now, or straight after the one in flight, which may be out of date."""
+        self._urgent |= urgent
+        self._again = bool(self._tasks)
+        self._begin()
+
+    def hurry(self) -> None:
+        """Run an urgent round as soon as the rate limit allows."""
+        if self._hurry is None:
+            wait_s = self._hurried_at + HURRY_GAP_S - time.monotonic()
+            self._hurry = asyncio.get_running_loop().call_later(max(wait_s, 0), self._hurried)
+
+    def abandon(self) -> None:
+        """Drop the round in flight."""
+        self._tasks.cancel()
+
+    def stop(self) -> None:
+        if self._interval_s is not None:
+            self._interval_s = None
+            self._schedule.remove(self._name)
+        self.abandon()
+
+    async def stopped(self) -> None:
+        await self._tasks.wait()
+
+    def _hurried(self) -> None:
+        self._hurry, self._hurried_at = None, time.monotonic()
+        self.now(urgent=True)
+
+    def _begin(self) -> None:
+        if self._interval_s is not None and not self._tasks:
+            self._tasks.start(self._run()).add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        if self._again:
+            self._begin()
+
+    async def _run(self) -> None:
+        urgent, self._urgent, self._again = self._urgent, False, False
+        next_s = await self._round(urgent)
+        if self._interval_s and next_s < self._interval_s:
+            self._schedule.move(self._name, next_s)
 
 
 def _fire(job: _Job) -> None:

@@ -1,34 +1,41 @@
-"""One unit: feeds its state machine, and carries out what that asks for."""
+"""One unit: steps its state machine, and carries out what that asks for.
+
+An event is stepped at once. Its actions go into the inbox, which one task works through in order.
+"""
 
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
-from typing import Protocol
+from dataclasses import dataclass
 
-from probed.daemon import story
-from probed.daemon.gate import Gate
-from probed.daemon.handles import Handle
-from probed.daemon.incidents import Incidents, collect_from_host
+from probed.daemon.control import Control
+from probed.daemon.leases import Leases
+from probed.daemon.report.incidents import Incidents, collect_from_host
+from probed.daemon.schedule import Rounds
+from probed.daemon.slots import FleetSlots
 from probed.model import Fault, Hold, Incident, Json, Method, Outcome, Phase
-from probed.probe.examiner import Start
+from probed.probe.round import Prober
 from probed.recovery import Policy, Unit, restraint, step
 from probed.recovery.events import (
     Acted,
+    Action,
     Check,
     Checked,
     Event,
+    Inherited,
     Joined,
     Left,
-    Probed,
     Record,
     Recover,
     UnitSeen,
 )
+from probed.recovery.state import Signs
 from probed.store import Store
 from probed.systemd.errors import RecoveryError
+from probed.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -36,74 +43,72 @@ QUIET_WAIT_S = 2.0  # for probes in flight, whose work would pass for a user's t
 EVIDENCE_WAIT_S = 1.0
 
 
-class Tenant(Protocol):
-    """A target, as the supervisor of its unit needs it."""
+@dataclass(frozen=True, slots=True)
+class TargetAccess:
+    """What a supervisor may use of a target: its server, its open turns and its schedule."""
 
-    def refresh(self) -> None:
-        """Its state may have changed."""
+    prober: Prober
+    leases: Leases
+    rounds: Rounds
 
-    def probe_now(self) -> None: ...
 
-    async def quiet(self) -> None:
-        """Return once no probe of it is in flight."""
+@dataclass(frozen=True, slots=True)
+class Transition:
+    """One step of a unit, for whoever reports on it."""
 
-    def declared_turn(self) -> str | None: ...
+    control: Control
+    before: Unit
+    event: Event
+    after: Unit
+    actions: list[Action]
+    at: float
+    incident: Incident | None  # the unit's latest
 
-    async def observed_turn(self, trust_indirect: bool) -> str | None: ...
 
-    async def unload(self, model: str) -> None: ...
+@dataclass(frozen=True, slots=True)
+class Box:
+    """What the units of this machine share."""
 
-    def incident(self, action: Recover) -> Incident: ...
-
-    def restarted(self, incident: Incident) -> None: ...
+    store: Store
+    slots: FleetSlots
+    units: Callable[[], Iterable[Unit]]
+    report: Callable[[Transition], None]  # called later, by the event loop
 
 
 class Supervisor:
-    def __init__(self, handle: Handle, store: Store, gate: Gate) -> None:
-        self.handle = handle
-        self.unit = Unit(
-            key=handle.key,
-            name=handle.name,
-            attempts=tuple(
-                a for a in store.attempts(handle.key) if a.outcome is not Outcome.DENIED
-            ),
-            amnesia_since=store.ledger_lost_at,
-        )
-        self._tenants: dict[str, Tenant] = {}
-        self._store, self._gate = store, gate
-        self._incidents = Incidents(store)
-        self._work: asyncio.Task[None] | None = None  # a check, and the restart that follows it
-        self._chores: set[asyncio.Task[None]] = set()
-        self._asked = self._answered = 0
-        if self.unit.attempts:
-            self._chore(self._incidents.catch_up(self.unit.attempts))
+    def __init__(self, control: Control, box: Box) -> None:
+        self.control = control
+        self.unit = Unit(key=control.key, name=control.name, amnesia_since=box.store.ledger_lost_at)
+        self._box = box
+        self._targets: dict[str, TargetAccess] = {}
+        self._incidents = Incidents(box.store)
+        self._inbox: deque[Check | Record] = deque()  # one check, and a record for each attempt
+        self._worker: asyncio.Task[None] | None = None
+        self._tasks = Tasks()
+        self._no_check = asyncio.Event()  # none is in the inbox or under way
+        self._no_check.set()
+        self._status_lock = asyncio.Lock()
+        self._reads_begun = self._last_fresh_read = 0
+        self.observed = False
+        self.inherit(control.key)
 
     @property
     def idle(self) -> bool:
-        return not (self._tenants or self._work or self._chores)
+        return not (self._targets or self._tasks)
 
-    @property
-    def observed(self) -> bool:
-        return self._answered > 0
+    def inherit(self, key: str) -> None:
+        """Take on the attempts that the ledger holds under `key`."""
+        if attempts := self._box.store.attempts(key):
+            self.send(Inherited(tuple(attempts)))
+            self._tasks.start(self._incidents.catch_up(attempts))
 
-    @property
-    def start(self) -> Start:
-        """The server's current start, and whether probed caused it."""
-        if invocation := self.unit.status.invocation:
-            return Start(invocation, any(a.successor == invocation for a in self.unit.attempts))
-        return Start("", self.unit.futile > 0)
-
-    @property
-    def _label(self) -> str:
-        return self.handle.unit or next(iter(self._tenants), "another server")
-
-    def join(self, name: str, tenant: Tenant, policy: Policy) -> None:
-        self._tenants[name] = tenant
-        self.apply(Joined(name, policy))
+    def join(self, name: str, policy: Policy, access: TargetAccess) -> None:
+        self._targets[name] = access
+        self.send(Joined(name, policy))
 
     def leave(self, name: str) -> None:
-        if self._tenants.pop(name, None):
-            self.apply(Left(name))
+        if self._targets.pop(name, None):
+            self.send(Left(name))
 
     def turn_ended(self) -> None:
         """A restart that waited for the last open turn follows at once."""
@@ -113,135 +118,146 @@ class Supervisor:
 
     async def settled(self) -> None:
         """Return once no restart is being weighed or carried out."""
-        while self._work:
-            await asyncio.wait([self._work])
+        while not self._no_check.is_set():
+            await self._no_check.wait()
 
     async def observe(self, *, fresh: bool) -> None:
-        self._asked = number = self._asked + 1
-        status = await self.handle.status(fresh=fresh)
-        # Answers may overtake each other, and an older one would look like yet another start.
-        if number > self._answered:
-            self._answered = number
+        """One read at a time, so that no answer overtakes a newer one."""
+        asked_after = self._reads_begun
+        async with self._status_lock:
+            if self._last_fresh_read > asked_after:
+                return  # one that began after this call has answered it
+            self._reads_begun += 1
+            targets = (access.prober.target for access in self._targets.values())
+            status = await self.control.status(targets, fresh=fresh)
+            self.observed = True
+            if fresh:
+                self._last_fresh_read = self._reads_begun
             if status != self.unit.status:
-                story.reach_changed(self.handle, self.unit.status, status)
-                self.apply(UnitSeen(status))
+                self.send(UnitSeen(status))
 
-    def apply(self, event: Event) -> Recover | None:
-        """Take one step. An attempt to carry out is returned; other actions are seen to here."""
+    def send(self, event: Event) -> list[Action]:
         before, now = self.unit, time.monotonic()
         self.unit, actions = step(before, event, now)
         for action in actions:
             if isinstance(action, Record):
-                self._record(action, now)
-            elif isinstance(action, Check) and self._work is None:
-                self._work = asyncio.create_task(self._pursue(action))
-        self._give_back()
-        if isinstance(event, Probed | Joined) and self.unit.attempts is before.attempts:
-            if tenant := self._tenants.get(event.target):
-                tenant.refresh()
-        elif not isinstance(event, Left):
-            for tenant in self._tenants.values():
-                tenant.refresh()
-        return next((action for action in actions if isinstance(action, Recover)), None)
+                self._inbox.append(action)
+            elif isinstance(action, Check) and self._no_check.is_set():
+                self._no_check.clear()
+                self._inbox.append(action)
+        if self._inbox and self._worker is None:
+            self._worker = self._tasks.start(self._work())
+        self._keep_slot()
+        incident = self._incidents.latest
+        transition = Transition(self.control, before, event, self.unit, actions, now, incident)
+        asyncio.get_running_loop().call_soon(self._box.report, transition)
+        return actions
 
     async def close(self, wait_s: float) -> None:
         """A restart that has begun gets time to end, lest a script stop between stop and start."""
-        if self._work and self.unit.acting:
-            await asyncio.wait([self._work], timeout=wait_s)
-        if self._work:
-            self._work.cancel()
-        if pending := {*self._chores, *filter(None, [self._work])}:
-            await asyncio.wait(pending, timeout=EVIDENCE_WAIT_S)
+        if self._worker and (self.unit.acting or self._no_check.is_set()):
+            await asyncio.wait([self._worker], timeout=wait_s)
+        if self._worker:
+            self._worker.cancel()
+        await self._tasks.wait(EVIDENCE_WAIT_S)
 
-    async def _pursue(self, check: Check) -> None:
-        try:
-            await self._check_and_act(check)
-        except Exception:
-            log.exception("%s: a bug in probed interrupted its recovery", check.target)
-            if self.unit.acting:
-                self.apply(Acted(Outcome.FAILED, "a bug in probed interrupted it"))
-        finally:
-            self._work = None
-        self._give_back()
-        if self.unit.pending:
-            self._probe_all()
+    async def _work(self) -> None:
+        while self._inbox:
+            action = self._inbox.popleft()
+            try:
+                await (self._check(action) if isinstance(action, Check) else self._record(action))
+            except Exception:
+                log.exception("a bug in probed interrupted the recovery of %s", self.control.name)
+                if self.unit.acting:
+                    self.send(Acted(Outcome.FAILED, "a bug in probed interrupted it"))
+            if isinstance(action, Check):
+                self._no_check.set()
+                self._keep_slot()
+                if self.unit.pending:
+                    self._probe_all()
+        self._worker = None
 
-    def _probe_all(self) -> None:
-        for tenant in self._tenants.values():
-            tenant.probe_now()
-
-    async def _check_and_act(self, check: Check) -> None:
-        queue = await self._gate.enter(self.unit.key, self._label)
+    async def _check(self, check: Check) -> None:
+        queue = self._queue() or await self._box.slots.acquire(self.unit.key)
         turn = None
         if check.mind_turns and not queue:
             turn = self._declared_turn() or await self._observed_turn(check.trust_indirect)
         if queue or turn:
-            self.apply(Checked(check.target, check.epoch, turn=turn, queue=queue))
+            self.send(Checked(check.target, check.epoch, turn=turn, queue=queue))
             return
 
         evidence: Json = {}
-        collecting = self._chore(collect_from_host(self.handle, evidence))
+        collecting = self._tasks.start(collect_from_host(self.control, evidence))
         await asyncio.wait([collecting], timeout=EVIDENCE_WAIT_S)
-        # The unit may have been stopped meanwhile, or a turn begun.
+        # The unit may have been stopped meanwhile, a turn begun, or another unit restarted.
         await self.observe(fresh=True)
-        attempt_id = self._incidents.next_id()
-        if action := self.apply(
-            Checked(check.target, check.epoch, attempt_id, self._declared_turn())
-        ):
-            if not collecting.done():
-                collecting.add_done_callback(lambda _: self._incidents.add(attempt_id, evidence))
-            await self._act(action, evidence)
+        id = self._incidents.next_id()
+        checked = Checked(check.target, check.epoch, id, self._declared_turn(), self._queue())
+        for action in self.send(checked):
+            if isinstance(action, Recover):
+                if not collecting.done():
+                    collecting.add_done_callback(lambda _: self._incidents.add(id, evidence))
+                await self._recover(action, evidence)
 
-    async def _act(self, action: Recover, evidence: Json) -> None:
+    async def _recover(self, action: Recover, evidence: Json) -> None:
         attempt = action.attempt
-        tenant = self._tenants[attempt.target]
-        incident = tenant.incident(action)
-        incident = self._incidents.open(replace(incident, evidence=incident.evidence | evidence))
-        await self._store.record(attempt)  # first, so that no crash can refill the budget
+        prober = self._targets[attempt.target].prober
+        try:
+            self._incidents.open(action, self.control.unit, prober)
+            self._incidents.add(attempt.id, evidence)
+        except Exception:
+            log.exception("a bug in probed spoiled the evidence of incident %s", attempt.id)
+        await self._box.store.record(attempt)  # first, so that no crash can refill the budget
         acted = Acted()
         try:
             if attempt.method is Method.UNLOAD:
-                await tenant.unload(attempt.model)
+                await prober.unload(attempt.model)
             else:
-                await self.handle.restart(attempt.invocation)
+                await self.control.restart(attempt.invocation)
         except RecoveryError as error:
             acted = Acted(error.outcome, error.detail)
         except Fault as fault:
             acted = Acted(Outcome.FAILED, fault.detail)
         await self.observe(fresh=True)
-        if acted.outcome in {Outcome.PENDING, Outcome.FAILED}:
-            tenant.restarted(replace(incident, outcome=acted.outcome, outcome_detail=acted.detail))
-        self.apply(acted)
+        if acted.outcome is not Outcome.DENIED:
+            prober.failures.clear()  # they were another process's
+        self.send(acted)
+
+    async def _record(self, record: Record) -> None:
+        """The ledger's line and the incident's outcome reach the disk together."""
+        attempt = record.attempt
+        writes = [self._box.store.record(attempt)]
+        if record.detail:
+            took_s = time.monotonic() - attempt.began
+            writes.append(self._incidents.close(attempt, record.detail, took_s))
+        await asyncio.gather(*writes)
+
+    def _queue(self) -> str | None:
+        return restraint.queue(self.unit, self._box.units())
 
     def _declared_turn(self) -> str | None:
-        return next(filter(None, (each.declared_turn() for each in self._tenants.values())), None)
+        now = time.monotonic()
+        names = (name for name, access in self._targets.items() if access.leases.count(now))
+        return next((f"a user's turn is open on {name}" for name in names), None)
 
     async def _observed_turn(self, trust_indirect: bool) -> str | None:
         if self.unit.status.phase is Phase.CRASHED:
             return None
-        tenants = list(self._tenants.values())
+        probers = {self._targets[name].prober: m.tracks for name, m in self.unit.members.items()}
         with suppress(TimeoutError):
             async with asyncio.timeout(QUIET_WAIT_S):
-                await asyncio.gather(*(tenant.quiet() for tenant in tenants))
-        seen = await asyncio.gather(*(tenant.observed_turn(trust_indirect) for tenant in tenants))
-        return next(filter(None, seen), None)
+                for prober in probers:
+                    async with prober.in_round:
+                        pass
+        trusted = {Signs.COUNTERS, Signs.INDIRECT} if trust_indirect else {Signs.COUNTERS}
+        seen = await asyncio.gather(*(prober.turn(models) for prober, models in probers.items()))
+        return next((f"a user's turn is running: {s}" for s in seen if s.signs in trusted), None)
 
-    def _record(self, record: Record, now: float) -> None:
-        attempt = record.attempt
-        self._chore(self._store.record(attempt))
-        if record.detail:
-            story.attempt_ended(attempt, self.handle, record.detail, now - attempt.began)
-            self._chore(self._incidents.close(attempt, record.detail, now - attempt.began))
+    def _probe_all(self) -> None:
+        for access in self._targets.values():
+            access.rounds.now()
 
-    def _give_back(self) -> None:
-        if self._work is None:
-            fleet = bool(self._tenants) and restraint.needs_fleet_slot(self.unit, time.monotonic())
-            self._gate.keep(
-                self.unit.key, self._label, box=restraint.is_loading(self.unit), fleet=fleet
-            )
-
-    def _chore(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
-        return task
+    def _keep_slot(self) -> None:
+        if self._no_check.is_set():
+            needed = bool(self._targets) and restraint.needs_fleet_slot(self.unit, time.monotonic())
+            self._box.slots.keep(self.unit.key, needed=needed)

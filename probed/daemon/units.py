@@ -1,13 +1,13 @@
-"""Which unit a target belongs to, and the one supervisor of each unit."""
+"""Which unit a model belongs to, and the one supervisor of each unit."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from probed.config import Scope, Target
-from probed.daemon.gate import Gate
-from probed.daemon.handles import CommandHandle, Handle, NoUnit, SystemdHandle
-from probed.daemon.supervisor import Supervisor
+from probed.daemon.control import CommandControl, Control, NoUnit, SystemdControl
+from probed.daemon.slots import FleetSlots
+from probed.daemon.supervisor import Box, Supervisor, Transition
 from probed.model import Phase
 from probed.store import Store
 from probed.systemd import ports
@@ -16,37 +16,41 @@ from probed.systemd.names import resolve_unit
 from probed.text import quote
 
 CLOSE_WAIT_S = 10.0
-FIRST_LOOK_S = 3.0
+ALIASES_MAX = 4096
 _OWNER = "port_owner"
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
-    """A systemd unit, or why there is none."""
+class UnitChoice:
+    """A systemd unit as the config names it, or why there is none."""
 
     unit: str | None
     scope: Scope = "system"
     why_none: str = ""
 
 
-class Units:
-    def __init__(self, store: Store, gate: Gate) -> None:
-        self._store, self._gate = store, gate
+class Supervisors:
+    def __init__(
+        self, store: Store, slots: FleetSlots, report: Callable[[Transition], None]
+    ) -> None:
+        self._store = store
+        self._box = Box(store, slots, lambda: (s.unit for s in self._by_key.values()), report)
+        self._by_key: dict[str, Supervisor] = {}
         self._managers: dict[Scope, Manager] = {}
-        self._supervisors: dict[str, Supervisor] = {}
+        self._real_names: dict[UnitChoice, str] = {}  # of aliases
 
-    def place(self, target: Target, model: str | None) -> Place:
+    def choose(self, target: Target, model: str | None) -> UnitChoice:
         if target.unit is None:
-            return Place(None, why_none="no `unit` or `restart_command` is set")
+            return UnitChoice(None, why_none="no `unit` or `restart_command` is set")
         if target.unit == "auto":
             owner = self._store.get(_OWNER, target.name)
             if owner and owner["url"] == target.url:
-                return Place(owner["unit"], owner["scope"], owner["why_none"])
-            return Place(None, why_none="no unit has been seen to own the port")
+                return UnitChoice(owner["unit"], owner["scope"], owner["why_none"])
+            return UnitChoice(None, why_none="no unit has been seen to own the port")
         if unit := resolve_unit(target.unit, model):
-            return Place(unit, target.scope)
+            return UnitChoice(unit, target.scope)
         why = f"`unit` names none for {quote(model)}" if model else "no model has been seen yet"
-        return Place(None, why_none=why)
+        return UnitChoice(None, why_none=why)
 
     async def find_owner(self, target: Target) -> None:
         """For `unit: auto`. It is remembered, because a dead server holds no port."""
@@ -65,43 +69,58 @@ class Units:
         if owner != known:
             self._store.put(_OWNER, target.name, owner)
 
-    def supervisor(self, target: Target, place: Place) -> Supervisor:
-        handle = self._handle(target, place)
-        if handle.key not in self._supervisors:
-            self._supervisors[handle.key] = Supervisor(handle, self._store, self._gate)
-        supervisor = self._supervisors[handle.key]
-        if supervisor.handle != handle:
-            supervisor.handle = handle  # the same unit, with another status_command, say
+    async def follow_alias(self, choice: UnitChoice) -> None:
+        """Learn the unit's real name, so that two names for it have one budget."""
+        if choice.unit is None:
+            return
+        name = (await self._manager(choice.scope).status(choice.unit)).name
+        if name == choice.unit:
+            self._real_names.pop(choice, None)
+        elif name and self._real_names.get(choice) != name:
+            if len(self._real_names) >= ALIASES_MAX:
+                self._real_names.clear()
+            self._real_names[choice] = name
+            if supervisor := self._by_key.get(self._systemd(choice.scope, name).key):
+                supervisor.inherit(self._systemd(choice.scope, choice.unit).key)
+
+    def control(self, target: Target, choice: UnitChoice) -> Control:
+        if target.restart_command:
+            return CommandControl(target.restart_command)
+        if choice.unit is None:
+            return NoUnit(target.name, choice.why_none)
+        return self._systemd(choice.scope, self._real_names.get(choice, choice.unit))
+
+    def of(self, target: Target, choice: UnitChoice) -> Supervisor:
+        control = self.control(target, choice)
+        if (supervisor := self._by_key.get(control.key)) is None:
+            supervisor = self._by_key[control.key] = Supervisor(control, self._box)
+            for alias, name in self._real_names.items():
+                if alias.unit and self._systemd(alias.scope, name) == control:
+                    supervisor.inherit(self._systemd(alias.scope, alias.unit).key)
+        elif supervisor.control != control:
+            supervisor.control = control  # still no unit, but for another reason
         return supervisor
 
-    def forget_if_idle(self, supervisor: Supervisor) -> None:
+    def leave(self, supervisor: Supervisor, target: str) -> None:
         """The ledger has what must outlive a unit that no target uses."""
+        supervisor.leave(target)
         if supervisor.idle:
-            self._supervisors.pop(supervisor.unit.key, None)
-
-    async def observe(self) -> None:
-        """Look at the new units, so that one that is long up does not show as starting."""
-        new = [each for each in self._supervisors.values() if not each.observed]
-        with suppress(TimeoutError):  # each target's first round looks again
-            async with asyncio.timeout(FIRST_LOOK_S):
-                for supervisor in new:
-                    await supervisor.observe(fresh=False)
+            self._by_key.pop(supervisor.unit.key, None)
 
     def problems(self) -> set[str]:
-        statuses = (each.unit.status for each in self._supervisors.values())
+        statuses = (each.unit.status for each in self._by_key.values() if each.unit.members)
         return {s.detail for s in statuses if s.phase is Phase.UNKNOWN and s.detail}
 
     async def close(self) -> None:
-        await asyncio.gather(*(each.close(CLOSE_WAIT_S) for each in self._supervisors.values()))
-        await self._gate.close()
+        await asyncio.gather(*(each.close(CLOSE_WAIT_S) for each in self._by_key.values()))
+        await self._box.slots.close()
         for manager in self._managers.values():
             manager.close()
 
-    def _handle(self, target: Target, place: Place) -> Handle:
-        if target.restart_command:
-            return CommandHandle(target.restart_command, target.status_command)
-        if place.unit is None:
-            return NoUnit(target.name, place.why_none)
-        if place.scope not in self._managers:
-            self._managers[place.scope] = Manager(place.scope)
-        return SystemdHandle(self._managers[place.scope], place.unit)
+    def _systemd(self, scope: Scope, unit: str) -> SystemdControl:
+        return SystemdControl(self._manager(scope), unit)
+
+    def _manager(self, scope: Scope) -> Manager:
+        if scope not in self._managers:
+            self._managers[scope] = Manager(scope)
+        return self._managers[scope]

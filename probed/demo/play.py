@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from probed.config import Address, Settings, Target
-from probed.daemon.core import Daemon
+from probed.daemon.app import Daemon
 from probed.daemon.run import running
 from probed.demo.stage import staged
 from probed.model import Outcome, State

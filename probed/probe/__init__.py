@@ -1,1 +1,1 @@
-"""One probe of one target: look, ask politely, watch for progress, and judge."""
+"""One round on one target: `round` observes, and `verdict` judges."""

@@ -22,7 +22,7 @@ class Signal(StrEnum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Look:
+class WorkSample:
     """Every signal at one moment. None: it could not be read."""
 
     at: float
@@ -34,7 +34,7 @@ class Look:
 
 @dataclass(frozen=True, slots=True)
 class Activity:
-    signs: Signs
+    signs: Signs = Signs.NONE
     signals: tuple[Signal, ...] = ()  # those that moved, or that stood still
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ class Activity:
 
 
 def judge_silence(
-    before: Sequence[Look], during: Sequence[Look], proven: Collection[Signal]
+    before: Sequence[WorkSample], during: Sequence[WorkSample], proven: Collection[Signal]
 ) -> Activity:
     """Judge a request that got no answer.
 
@@ -64,7 +64,7 @@ def judge_silence(
     return Activity(Signs.STILL if still else Signs.NONE, still)
 
 
-def judge_turn(looks: Sequence[Look], *, engine_answers: bool) -> Activity:
+def judge_turn(looks: Sequence[WorkSample], *, engine_answers: bool) -> Activity:
     """Judge whether somebody else is being served, while probed itself asks nothing.
 
     `engine_answers`: it has just replied to a probe, so a request in it is no wedged leftover.
@@ -80,25 +80,25 @@ def judge_turn(looks: Sequence[Look], *, engine_answers: bool) -> Activity:
     return Activity(Signs.INDIRECT if signals else Signs.NONE, signals)
 
 
-def engine_idle(look: Look) -> bool:
+def engine_idle(look: WorkSample) -> bool:
     return look.progress is not None and look.progress.running == 0 and not look.progress.waiting
 
 
-def counters_rose(earlier: Look, later: Look) -> bool:
+def counters_rose(earlier: WorkSample, later: WorkSample) -> bool:
     if earlier.progress is None or later.progress is None:
         return False
     old = earlier.progress.counters
     return any(value > old.get(name, value) for name, value in later.progress.counters.items())
 
 
-def cpu_moved(looks: Sequence[Look], min_cores: float = CPU_MIN_CORES) -> bool:
+def cpu_moved(looks: Sequence[WorkSample], min_cores: float = CPU_MIN_CORES) -> bool:
     if len(looks) < 2 or looks[0].cpu_s is None or looks[-1].cpu_s is None:
         return False
     used_s = looks[-1].cpu_s - looks[0].cpu_s
     return used_s >= max(CPU_MIN_S, min_cores * (looks[-1].at - looks[0].at))
 
 
-def _engine_works(before: Sequence[Look], during: Sequence[Look]) -> bool:
+def _engine_works(before: Sequence[WorkSample], during: Sequence[WorkSample]) -> bool:
     counted = [look for look in during if look.progress]
     rises = [counters_rose(*pair) for pair in pairwise(counted)]
     if counted and counted[-1].progress and counted[-1].progress.running == 0:
@@ -107,16 +107,16 @@ def _engine_works(before: Sequence[Look], during: Sequence[Look]) -> bool:
     return any(rises) or any(counters_rose(*pair) for pair in pairwise(before))
 
 
-def _prompt(look: Look) -> bool:
+def _prompt(look: WorkSample) -> bool:
     return look.progress is not None and look.progress_took_s < COUNTERS_PROMPT_S
 
 
-def _moving(looks: Sequence[Look]) -> tuple[Signal, ...]:
+def _moving(looks: Sequence[WorkSample]) -> tuple[Signal, ...]:
     moved = {Signal.BYTES: _bytes_flow(looks), Signal.CPU: cpu_moved(looks)}
     return tuple(signal for signal, did in moved.items() if did)
 
 
-def _readable(looks: Sequence[Look]) -> list[Signal]:
+def _readable(looks: Sequence[WorkSample]) -> list[Signal]:
     if len(looks) < 2:
         return []
     read = {
@@ -126,7 +126,7 @@ def _readable(looks: Sequence[Look]) -> list[Signal]:
     return [signal for signal, was in read.items() if was]
 
 
-def _bytes_flow(looks: Sequence[Look]) -> bool:
+def _bytes_flow(looks: Sequence[WorkSample]) -> bool:
     """Whether one reply keeps streaming. A scraper's connection also moves, but in both ways."""
     streaming: set[int] = set()
     for earlier, later in pairwise(look.flows or {} for look in looks):

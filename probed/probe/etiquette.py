@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from probed.recovery.state import Reading, Skip
+from probed.probe.verdict import Observation
+from probed.recovery.state import Skip
 from probed.servers.base import Model, Residence
 from probed.text import duration
 
@@ -12,7 +13,7 @@ LULL_MAX_S = 60.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Visit:
+class Use:
     """What is known of a model's use since probed last asked it something."""
 
     probed_at: float | None = None
@@ -22,39 +23,39 @@ class Visit:
     asking: bool = False  # a probe is in flight, so what moves now is probed's own doing
 
 
-def notice(visit: Visit, model: Model, now: float, *, worked: bool) -> Visit:
+def notice(use: Use, model: Model, now: float, *, worked: bool) -> Use:
     """`worked`: the model has just loaded, or the host saw its server work."""
-    if visit.asking:
-        return visit
-    marked = visit.mark is not None and model.use_mark != visit.mark
-    if not (worked or marked or model.in_use or _outlived_timer(visit, model, now)):
-        return replace(visit, mark=model.use_mark)
-    since = now if visit.used_since is None else visit.used_since
-    return replace(visit, mark=model.use_mark, used_since=since, used_at=now)
+    if use.asking:
+        return use
+    marked = use.mark is not None and model.use_mark != use.mark
+    if not (worked or marked or model.in_use or _outlived_timer(use, model, now)):
+        return replace(use, mark=model.use_mark)
+    since = now if use.used_since is None else use.used_since
+    return replace(use, mark=model.use_mark, used_since=since, used_at=now)
 
 
 def reason_to_wait(
-    visit: Visit, model: Model, now: float, *, lull_s: float, patience_s: float
-) -> Reading | None:
+    use: Use, model: Model, now: float, *, lull_s: float, patience_s: float
+) -> Observation | None:
     """`lull_s` is how long a conversation must have paused, and `patience_s` bounds that wait."""
     if model.residence is Residence.ASLEEP:
-        return Reading(skip=Skip.ASLEEP, detail="the model is not loaded, and a probe loads none")
-    if visit.used_since is None or visit.used_at is None:
-        if model.expires and visit.probed_at is not None:
+        return Observation.skipped(Skip.ASLEEP, "the model is not loaded, and a probe loads none")
+    if use.used_since is None or use.used_at is None:
+        if model.expires and use.probed_at is not None:
             detail = "unused since the last probe; another would keep it from its idle unload"
-            return Reading(skip=Skip.IDLE, detail=detail)
+            return Observation.skipped(Skip.IDLE, detail)
         return None
-    if now - visit.used_at < lull_s and now - visit.used_since < patience_s:
-        left = duration(visit.used_since + patience_s - now)
+    if now - use.used_at < lull_s and now - use.used_since < patience_s:
+        left = duration(use.used_since + patience_s - now)
         detail = (
             f"in use; a probe would evict the cached prompt, so it waits up to {left} for a lull"
         )
-        return Reading(skip=Skip.IN_USE, detail=detail)
+        return Observation.skipped(Skip.IN_USE, detail)
     return None
 
 
-def _outlived_timer(visit: Visit, model: Model, now: float) -> bool:
+def _outlived_timer(use: Use, model: Model, now: float) -> bool:
     """Still awake after its timer should have run out: somebody else has reset it."""
-    if not model.expires or model.use_mark is not None or visit.probed_at is None:
+    if not model.expires or model.use_mark is not None or use.probed_at is None:
         return False
-    return now - visit.probed_at > (model.idle_s or IDLE_UNKNOWN_S) + IDLE_SLACK_S
+    return now - use.probed_at > (model.idle_s or IDLE_UNKNOWN_S) + IDLE_SLACK_S

@@ -37,13 +37,31 @@ class UnitSeen:
 
 
 @dataclass(frozen=True, slots=True)
-class Probed:
-    """A reading for every model that the target's server holds now."""
+class RoundEnded:
+    """A reading for each of the unit's models that the target's server holds now."""
 
     target: str
     epoch: int  # the unit's, when the probe began
     readings: Mapping[str, Reading]
     on_demand: bool = False  # a model that is gone may be loaded again
+
+
+Probed = RoundEnded  # its name in 0.1.0, for callers of `step`
+
+
+@dataclass(frozen=True, slots=True)
+class RoundSpoiled:
+    """A round gave no verdict, through probed's own fault."""
+
+    target: str
+    problem: str
+
+
+@dataclass(frozen=True, slots=True)
+class Inherited:
+    """Attempts that the ledger holds under another name of this unit."""
+
+    attempts: tuple[Attempt, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +83,18 @@ class Acted:
     detail: str = ""
 
 
-Event = Joined | Left | Paused | Resumed | UnitSeen | Probed | Checked | Acted
+Event = (
+    Joined
+    | Left
+    | Paused
+    | Resumed
+    | UnitSeen
+    | RoundEnded
+    | RoundSpoiled
+    | Inherited
+    | Checked
+    | Acted
+)
 
 
 @dataclass(frozen=True, slots=True)

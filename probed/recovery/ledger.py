@@ -1,11 +1,11 @@
 """The life of an attempt: pending until a good reply from the new process, or another ending."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from probed.model import Attempt, Method, Outcome, Phase
 from probed.recovery import evidence, restraint
-from probed.recovery.events import Action, Probed, Record
+from probed.recovery.events import Action, Record, RoundEnded
 from probed.recovery.state import SERVER, Condition, Track, Unit
 
 ATTEMPTS_SPARE = 64  # remembered beyond what the budget needs
@@ -16,6 +16,12 @@ Step = tuple[Unit, list[Action]]
 def begin(unit: Unit, attempt: Attempt) -> Unit:
     keep = restraint.limits(unit).max_restarts + ATTEMPTS_SPARE
     return replace(unit, attempts=(*unit.attempts[-keep:], attempt))
+
+
+def inherit(unit: Unit, attempts: Iterable[Attempt]) -> Unit:
+    """A denied attempt touched nothing, and is left out."""
+    by_id = {a.id: a for a in (*attempts, *unit.attempts) if a.outcome is not Outcome.DENIED}
+    return replace(unit, attempts=tuple(sorted(by_id.values(), key=lambda a: a.began)))
 
 
 def amend(unit: Unit, attempt: Attempt, detail: str = "") -> Step:
@@ -58,7 +64,7 @@ def follow_unit(unit: Unit) -> Step:
     return unit, []
 
 
-def follow_probe(unit: Unit, probed: Probed, now: float) -> Step:
+def follow_probe(unit: Unit, probed: RoundEnded, now: float) -> Step:
     """What a probe says about the latest attempt. Only the model that failed can confirm a cure."""
     if not unit.futile:
         return unit, []

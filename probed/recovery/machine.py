@@ -2,27 +2,28 @@
 
 A restart takes three steps, so that the last look at the world comes just before it:
 
-    Probed  -> Check     the failure is sustained, and nothing here holds the restart
-    Checked -> Recover   no user's turn is running, and nobody else is restarting
-    Acted                it is done, and pending until the new process gives a good reply
+    RoundEnded -> Check     the failure is sustained, and nothing here holds the restart
+    Checked    -> Recover   no user's turn is running, and nobody else is restarting
+    Acted                   it is done, and pending until the new process gives a good reply
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from probed.model import MISTAKES, Attempt, Cause, Hold, Method, Outcome, Phase, UnitStatus, Verdict
+from probed.model import Attempt, Cause, Hold, Method, Outcome, Phase, UnitStatus
 from probed.recovery import evidence, ledger, restraint
 from probed.recovery.events import (
     Acted,
     Check,
     Checked,
     Event,
+    Inherited,
     Joined,
     Left,
     Paused,
-    Probed,
     Recover,
     Resumed,
+    RoundEnded,
+    RoundSpoiled,
     UnitSeen,
 )
 from probed.recovery.ledger import Step
@@ -56,20 +57,19 @@ def step(unit: Unit, event: Event, now: float) -> Step:
             return ledger.settle(replace(unit, denied=None))
         case UnitSeen(status):
             return ledger.follow_unit(_unit_seen(unit, status, now))
-        case Probed():
+        case RoundEnded():
             return _probed(unit, event, now)
+        case RoundSpoiled(target, problem):
+            member = unit.members[target]
+            return _with(
+                unit, target, replace(member, spoiled=member.spoiled + 1, problem=problem)
+            ), []
+        case Inherited(attempts):
+            return ledger.inherit(unit, attempts), []
         case Checked():
             return _checked(unit, event, now)
         case Acted():
             return _acted(unit, event, now)
-
-
-def in_crash_loop(unit: Unit, reading: Reading) -> bool:
-    """Whether the reading is only a symptom: the server is down because it keeps crashing."""
-    cause = reading.cause
-    if not unit.crash_looping or cause is None or reading.signs is Signs.COUNTERS:
-        return False
-    return cause not in MISTAKES | {Cause.OVERLOADED} and cause.verdict is not Verdict.DEGENERATE
 
 
 def _joined(unit: Unit, target: str, policy: Policy, now: float) -> Unit:
@@ -91,7 +91,7 @@ def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
             return unit
         if status.phase is Phase.STOPPING:
             return replace(unit, epoch=unit.epoch + 1)
-        return _forget(replace(unit, crashes=0, was_stopped=True), lambda policy: Track())
+        return _forget(replace(unit, crashes=0, was_stopped=True), None, now)
 
     revived = unit.was_stopped and status.phase is Phase.RUNNING
     unit = replace(unit, was_stopped=unit.was_stopped and not revived)
@@ -101,19 +101,21 @@ def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
     unit = replace(unit, crashes=unit.crashes + crashed if status.auto_restarts else 0)
     if unit.crash_looping:
         return unit  # the loop is the fault, so its evidence outlives each process
-    return _forget(unit, lambda policy: _fresh_track(status.started, policy, now))
+    return _forget(unit, now if status.started is None else status.started, now)
 
 
-def _probed(unit: Unit, probed: Probed, now: float) -> Step:
+def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
     if not _current(unit, probed.target, probed.epoch) or unit.status.phase is Phase.STOPPING:
         return unit, []
     member = unit.members[probed.target]
     unnamed = member.tracks.get(SERVER) or Track()
     tracks = {
-        model: _observe(unit, member.tracks.get(model, unnamed), reading, member.policy, now)
+        model: _observe(unit, probed.target, member.tracks.get(model, unnamed), reading, now)
         for model, reading in probed.readings.items()
     }
-    unit = _with(unit, probed.target, replace(member, tracks=tracks))
+    refused = any(reading.cause is Cause.REFUSED for reading in probed.readings.values())
+    down_at = now if refused else member.down_at
+    unit = _with(unit, probed.target, replace(member, tracks=tracks, down_at=down_at, spoiled=0))
     if unit.status.phase is Phase.STOPPED:
         return unit, []
     if unit.crashes and any(
@@ -144,16 +146,12 @@ def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:
     return replace(unit, waiting=None, turn_since=None if held else unit.turn_since)
 
 
-def _observe(unit: Unit, track: Track, reading: Reading, policy: Policy, now: float) -> Track:
-    if unit.status.phase is Phase.STOPPED:
+def _observe(unit: Unit, target: str, track: Track, reading: Reading, now: float) -> Track:
+    if unit.stopped_for(target):
         track = Track()  # nothing adds up against a unit that is meant to be down
-    elif in_crash_loop(unit, reading):
-        detail = f"{unit.name} keeps crashing before it gives a good reply"
-        reading = Reading(cause=Cause.CRASH_LOOP, detail=detail)
-        track = replace(track, grace=None)
-    elif unit.status.phase is Phase.CRASHED:
+    elif unit.status.phase is Phase.CRASHED or unit.crash_looping:
         track = replace(track, grace=Grace(now, now))  # a dead process is not loading
-    return evidence.observe(track, reading, policy, now)
+    return evidence.observe(track, reading, unit.members[target].policy, now)
 
 
 def _checked(unit: Unit, checked: Checked, now: float) -> Step:
@@ -200,7 +198,7 @@ def _acted(unit: Unit, acted: Acted, now: float) -> Step:
         unit = replace(unit, denied=Held(Hold.DENIED, acted.detail, now + wait_s))
     elif attempt.method is Method.RESTART and not attempt.invocation:
         # Even a command that failed may have restarted the server.
-        unit = _forget(unit, lambda policy: _fresh_track(now, policy, now))
+        unit = _forget(unit, now, now)
     if acted.outcome is Outcome.PENDING:
         return ledger.follow_unit(unit)
     return ledger.end(unit, acted.outcome, acted.detail)
@@ -242,10 +240,16 @@ def _fresh_track(started: float | None, policy: Policy, now: float) -> Track:
     return Track(grace=grace if now < grace.until else None)
 
 
-def _forget(unit: Unit, fresh: Callable[[Policy], Track]) -> Unit:
-    """Drop the evidence about a process that is gone."""
+def _forget(unit: Unit, started: float | None, now: float) -> Unit:
+    """Drop the evidence about a process that is gone. `started` is when the next began, if any."""
     members = {
-        name: replace(member, tracks={SERVER: fresh(member.policy)})
+        name: replace(
+            member,
+            tracks={
+                SERVER: Track() if started is None else _fresh_track(started, member.policy, now)
+            },
+            down_at=now,
+        )
         for name, member in unit.members.items()
     }
     return replace(unit, members=members, epoch=unit.epoch + 1, waiting=None, turn_since=None)

@@ -1,5 +1,6 @@
 """The reasons to hold a restart that is due. Where targets share a unit, the strictest wins."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from probed.model import Attempt, Cause, Hold, Phase, Verdict
@@ -53,6 +54,8 @@ def restrain(unit: Unit, target: str, now: float) -> Held | None:
         return Held(Hold.DRY_RUN, f"dry_run is on, or probed would restart {unit.name}")
     if unit.status.phase is Phase.UNKNOWN:
         return Held(Hold.DENIED, unit.status.detail)
+    if unit.status.phase is Phase.STOPPED:
+        return Held(Hold.PAUSED, unit.status.detail)
     for held in (
         _pause(unit),
         unit.denied,
@@ -62,6 +65,15 @@ def restrain(unit: Unit, target: str, now: float) -> Held | None:
     ):
         if held and (held.until is None or now < held.until):
             return held
+    return None
+
+
+def queue(unit: Unit, box: Iterable[Unit]) -> str | None:
+    """Why this unit must wait for another: they load one at a time, since they share the GPU."""
+    for other in box:
+        if other.key != unit.key and (other.acting or is_loading(other)):
+            label = other.name if other.status.invocation else other.attempts[-1].target
+            return f"{label} on this box is restarting first"
     return None
 
 

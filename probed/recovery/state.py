@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import takewhile
 
-from probed.model import Attempt, Cause, Hold, Outcome, Phase, UnitStatus, Warn
+from probed.model import Attempt, Cause, Hold, Outcome, Phase, ProbeResult, UnitStatus, Warn
 
 SERVER = ""  # the name of the only track while no model is known
 CRASH_LOOP_CRASHES = 3
@@ -54,6 +55,7 @@ class Reading:
     detail: str = ""
     just_loaded: bool = False
     can_unload: bool = False  # unloading it would spare other models a restart
+    result: ProbeResult | None = None  # the same verdict with its evidence, for people
 
 
 class Condition(Enum):
@@ -97,6 +99,23 @@ class Member:
     policy: Policy
     tracks: Mapping[str, Track]
     paused_until: float | None = None
+    down_at: float | None = None  # when its server was last known to end a run
+    spoiled: int = 0  # rounds in a row that gave no verdict, through probed's own fault
+    problem: str = ""  # what spoiled the last
+
+    @property
+    def blind(self) -> bool:
+        return self.spoiled >= self.policy.failure_threshold
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One life of a server's process."""
+
+    id: str = ""  # empty where unknown
+    ours: bool = False  # probed started it
+    epoch: int = 0  # the unit's
+    crash_looping: bool = False  # those before it crashed without a good reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,8 +151,21 @@ class Unit:
     @property
     def futile(self) -> int:
         """Attempts in a row that no `ok` has followed."""
-        return sum(not attempt.settled for attempt in self.attempts)
+        return sum(1 for _ in takewhile(lambda a: not a.settled, reversed(self.attempts)))
 
     @property
     def crash_looping(self) -> bool:
         return self.crashes + (self.status.phase is Phase.CRASHED) >= CRASH_LOOP_CRASHES
+
+    def run(self, target: str) -> Run:
+        """Without systemd's word, runs are told apart by the moments when the server was down."""
+        if id := self.status.invocation:
+            ours = any(attempt.successor == id for attempt in self.attempts)
+        else:
+            down_at = self.members[target].down_at
+            id, ours = "" if down_at is None else f"after {down_at}", self.futile > 0
+        return Run(id, ours, self.epoch, self.crash_looping)
+
+    def stopped_for(self, target: str) -> bool:
+        """Targets that share a restart command may be stopped one by one."""
+        return self.status.phase is Phase.STOPPED and target not in self.status.running_targets

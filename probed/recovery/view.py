@@ -1,16 +1,19 @@
-"""A target's state in plain words, and what that means for its next probe."""
+"""A target's state in plain words."""
 
 from dataclasses import dataclass, replace
 
-from probed.model import SILENCE, Hold, Method, Outcome, Phase, State
+from probed.model import Method, Outcome, Phase, State
 from probed.recovery import evidence, restraint
 from probed.recovery.state import Condition, Held, Policy, Track, Unit
 from probed.text import duration, quote
 
 _WORST_FIRST = (
+    State.GAVE_UP,
     State.UNHEALTHY,
+    State.RESTARTING,
     State.MISCONFIGURED,
     State.SUSPECT,
+    State.STOPPED,
     State.STARTING,
     State.BUSY,
     State.HEALTHY,
@@ -22,7 +25,6 @@ _PLAIN = {
     Condition.ASLEEP: State.ASLEEP,
     Condition.MISTAKE: State.MISCONFIGURED,
 }
-_SHORT_HOLDS = {Hold.TURN, Hold.FLEET}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +38,10 @@ class View:
 def describe(unit: Unit, target: str, now: float) -> View:
     view = _of_models(unit, target, now)
     phase = unit.status.phase
-    if not unit.acting and phase in {Phase.STOPPING, Phase.STOPPED}:
+    if not unit.acting and (phase is Phase.STOPPING or unit.stopped_for(target)):
         return _of_stopped(unit, target)
+    if (member := unit.members[target]).blind:
+        return View(State.MISCONFIGURED, f"probed cannot tell how it is: {member.problem}")
     if recovery := _of_recovery(unit, target, view, now):
         return recovery
     if view.state is State.UNHEALTHY:
@@ -47,41 +51,15 @@ def describe(unit: Unit, target: str, now: float) -> View:
     return view
 
 
-def next_probe_s(unit: Unit, target: str, view: View, now: float, took_s: float = 0) -> float:
-    """The wait after a probe that took `took_s`."""
-    policy = unit.members[target].policy
-    soon_s = min(policy.retry_interval_s, policy.interval_s)
-    if view.held and view.held.hold not in _SHORT_HOLDS:
-        left_s = policy.interval_s if view.held.until is None else view.held.until - now
-        return min(max(left_s, soon_s), policy.interval_s)
-    tracks = unit.members[target].tracks.values()
-    if view.state is State.SUSPECT and not any(t.latest.cause in SILENCE for t in tracks):
-        return max(soon_s - took_s, 0)  # start to start; only a time-out is followed by a rest
-    unsettled = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
-    return soon_s if view.state in unsettled else policy.interval_s
-
-
-def confirming(unit: Unit, target: str, view: View) -> frozenset[str]:
-    """The models with a failure or a cure to confirm, whose probes do not wait for use or a lull.
-
-    Under a long hold there is none, so that a broken model may still reach its idle unload.
-    """
-    if view.held and view.held.hold not in _SHORT_HOLDS | {Hold.COOLDOWN}:
-        return frozenset()
-    models = {
-        model
-        for model, track in unit.members[target].tracks.items()
-        if track.streak or track.condition in {Condition.FAILING, Condition.SILENT}
-    }
-    if unit.pending and unit.pending.target == target:
-        models.add(unit.pending.model)
-    return frozenset(models)
+def severity(view: View) -> int:
+    """The worst is the lowest."""
+    return _WORST_FIRST.index(view.state)
 
 
 def _of_models(unit: Unit, target: str, now: float) -> View:
     member = unit.members[target]
     views = {model: _of_track(track, member.policy, now) for model, track in member.tracks.items()}
-    model = min(views, key=lambda name: _WORST_FIRST.index(views[name].state))
+    model = min(views, key=lambda name: severity(views[name]))
     view = views[model]
     if len(views) == 1:
         return view

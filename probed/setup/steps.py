@@ -62,7 +62,7 @@ class Remove:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class RunCommand:
     argv: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -74,7 +74,7 @@ class Run:
             raise SetupError(f"`{shlex.join(self.argv)}` failed: {output.strip()}")
 
 
-Step = Write | Remove | Run
+Step = Write | Remove | RunCommand
 
 
 @dataclass(frozen=True, slots=True)

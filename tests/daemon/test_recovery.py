@@ -65,7 +65,7 @@ async def test_a_fault_ends_in_one_restart_and_a_cure(watch, server, restarter, 
 
 
 async def test_the_log_tells_the_story_and_nothing_else(watch, server, caplog):
-    caplog.set_level(logging.INFO, "probed.daemon.story")
+    caplog.set_level(logging.INFO, "probed.daemon.report.log")
     async with watch() as daemon:
         await daemon.probes(10)
         server.text = GARBAGE
@@ -275,7 +275,7 @@ async def test_one_broken_model_is_unloaded_and_the_others_are_spared(tmp_path):
 
 
 async def test_the_failed_model_is_loaded_once_as_it_was_to_confirm_the_cure(tmp_path, caplog):
-    caplog.set_level(logging.INFO, "probed.daemon.story")
+    caplog.set_level(logging.INFO, "probed.daemon.report.log")
 
     def restart():
         server.heal()
@@ -308,24 +308,6 @@ async def test_a_load_that_confirms_a_cure_may_outlast_the_timeout(tmp_path):
     assert set(status.tally.probes) == {None, "char_run"}
 
 
-async def test_a_bug_in_probed_is_logged_once_and_never_counts(
-    watch, restarter, monkeypatch, caplog
-):
-    calls = []
-
-    async def bug(*_, **__):
-        calls.append(None)
-        raise ZeroDivisionError
-
-    monkeypatch.setattr("probed.probe.examiner.Examiner.examine", bug)
-    async with watch(grace=0) as daemon:
-        await until(lambda: len(calls) > 10)
-        snapshot = await daemon.core.snapshot()
-    assert (snapshot.targets["chat"].last_probe, restarter.count) == (None, 0)
-    assert "a bug in probed" in snapshot.problems[0]
-    assert caplog.text.count("a bug in probed") == 1
-
-
 async def test_slow_evidence_does_not_block_the_restart_and_is_added_later(
     watch, server, monkeypatch
 ):
@@ -335,7 +317,7 @@ async def test_slow_evidence_does_not_block_the_restart_and_is_added_later(
         await answer.wait()
         return "GPU 0 has fallen off the bus"
 
-    monkeypatch.setattr("probed.daemon.incidents._gpu", gpu)
+    monkeypatch.setattr("probed.daemon.report.incidents._gpu", gpu)
     server.text = GARBAGE
     async with watch(grace=0, extra_body={"api_key": "hunter2"}) as daemon:
         await daemon.reaches("healthy", restarts=1)

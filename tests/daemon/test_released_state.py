@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from probed.config import Settings, Target
-from probed.daemon.core import Daemon
+from probed.daemon.app import Daemon
 from probed.store import Store
 
 # As it was configured then. The daemon is never started, so nothing is asked of the URL.

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from probed.daemon.core import SPREAD_MAX_S
+from probed.daemon.app import SPREAD_MAX_S
 from tests.support.daemon import Restarter, probed
 from tests.support.fake_servers import FakeVllm
 from tests.support.process import Process, eventually, probed_again

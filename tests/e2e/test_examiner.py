@@ -9,11 +9,11 @@ import pytest
 from probed.detect import penalty_advice
 from probed.model import Verdict, Warn
 from probed.probe.baseline import Fingerprint
-from probed.probe.examiner import Start
-from probed.probe.extras import RECALL_PASSES
-from probed.probe.judge import HELLO
-from probed.probe.questions import EXAMINE_EVERY_S, reliable
-from probed.probe.records import Records
+from probed.probe.followups.extras import RECALL_PASSES
+from probed.probe.followups.questions import EXAMINE_EVERY_S, reliable
+from probed.probe.learned import LearnedStore
+from probed.probe.verdict import HELLO
+from probed.recovery.state import Run
 from probed.servers.base import Ask
 from tests.support.live import watching
 from tests.support.rig import LlamaServer
@@ -22,7 +22,7 @@ GARBAGE = ("nan", "zero", "loop", "salad", "invert")
 
 
 def record(watch):
-    return Records(watch.target, watch.memory).load(watch.model.name)
+    return LearnedStore(watch.target, watch.memory).load(watch.model.name)
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ async def known(taught):
     server, memory = taught
     server.restart()
     async with watching(server.url, memory=copy.deepcopy(memory)) as watch:
-        watch.start = Start("second", ours=True)
+        watch.run = Run("second", ours=True)
         result = await watch.probe()
         assert (result.cause, result.warnings, len(watch.asks)) == (None, {}, 1)
         yield server, watch
@@ -83,7 +83,7 @@ async def test_a_healthy_model_that_drifts_passes_its_questions(known):
     learned = record(watch)
     elsewhere = Fingerprint("Bonjour", (("Bonjour", -0.1),))
     learned = replace(learned, baseline=replace(learned.baseline, fingerprint=elsewhere))
-    Records(watch.target, watch.memory).save(watch.model.name, learned, in_use=())
+    LearnedStore(watch.target, watch.memory).save(watch.model.name, learned, in_use=())
     watch.restart_probed()
     for _ in range(3):
         result = await watch.probe(after=EXAMINE_EVERY_S)
@@ -144,5 +144,5 @@ async def test_nan_on_ollama_is_degenerate_with_and_without_a_baseline(ollama_se
         assert (await watch.probes(4))[-1].drift < 0.5
         ollama_server.corrupt("nan")
         assert (await watch.probe()).verdict is Verdict.DEGENERATE
-        watch.examiner.rebaseline()
+        watch.models.rebaseline()
         assert (await watch.probe()).verdict is Verdict.DEGENERATE

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import probed
 from probed.cli.run import run as run_command
-from probed.daemon.handles import CommandHandle
+from probed.daemon.control import CommandControl
 from probed.daemon.supervisor import Supervisor
 from probed.recovery import ledger, machine
 from probed.store import Store
@@ -20,14 +20,14 @@ from probed.systemd import command
 
 # Each stage lasts from the first call of its function until the next stage begins.
 STAGES = {
-    "before the ledger write": Supervisor._check_and_act,
+    "before the ledger write": Supervisor._check,
     "during the ledger write": Store.record,
-    "between the write and the command": CommandHandle.restart,
+    "between the write and the command": CommandControl.restart,
     "during the command": command._Collector.connection_made,
     "during confirmation": machine._acted,
     "as the cure is recorded": ledger._cure,
 }
-_LANDMARKS = [function.__code__ for function in (*STAGES.values(), Supervisor._check_and_act)]
+_LANDMARKS = [function.__code__ for function in (*STAGES.values(), Supervisor._check)]
 _SOURCE = str(Path(probed.__file__).parent)
 
 

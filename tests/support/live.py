@@ -1,4 +1,4 @@
-"""The examiner on a real server, with no daemon between them."""
+"""Probes and verdicts on a real server, with no daemon between them."""
 
 from contextlib import asynccontextmanager
 
@@ -10,7 +10,7 @@ TIMEOUT_S = 120
 
 
 class Line:
-    """The examiner's `send`, to the one model of a real server."""
+    """A `send`, to the one model of a real server."""
 
     def __init__(self, server, model):
         self._server, self.model = server, model

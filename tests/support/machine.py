@@ -4,7 +4,16 @@ from dataclasses import replace
 
 from probed.model import Cause, Outcome, Phase, UnitStatus
 from probed.recovery import Policy, Unit, describe, step
-from probed.recovery.events import Acted, Check, Checked, Joined, Probed, Record, Recover, UnitSeen
+from probed.recovery.events import (
+    Acted,
+    Check,
+    Checked,
+    Joined,
+    Record,
+    Recover,
+    RoundEnded,
+    UnitSeen,
+)
 from probed.recovery.state import Reading, Signs, Skip
 
 POLICY = Policy(
@@ -65,7 +74,7 @@ class Machine:
         for reading in readings:
             self.now += after
             by_model = reading if isinstance(reading, dict) else {"model": reading}
-            for action in self.apply(Probed(target, self.unit.epoch, by_model, on_demand)):
+            for action in self.apply(RoundEnded(target, self.unit.epoch, by_model, on_demand)):
                 if isinstance(action, Check):
                     self._check(action)
         return self.view(target)

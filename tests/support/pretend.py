@@ -1,4 +1,4 @@
-"""A pretend model behind the examiner's `send`, and an examiner with a clock to probe it."""
+"""A pretend model behind `send`, and a clock on which to probe and judge it."""
 
 import json
 import re
@@ -9,11 +9,12 @@ from probed.config.settings import Target
 from probed.detect import Token
 from probed.model import Fault
 from probed.probe.baseline import SAMPLES
-from probed.probe.examiner import Examiner, Start
-from probed.probe.extras import JSON_PROMPT
-from probed.probe.judge import HELLO
-from probed.probe.questions import KINDS
-from probed.probe.speed import TIMED_PROMPT
+from probed.probe.followups.extras import JSON_PROMPT
+from probed.probe.followups.questions import KINDS
+from probed.probe.followups.speed import TIMED_PROMPT
+from probed.probe.models import LoadedModels, Uses
+from probed.probe.verdict import HELLO, judge
+from probed.recovery.state import Run
 from probed.servers.base import Model, Reply
 
 GREETING = "Hello, welcome to our chat about the world of technology."
@@ -83,7 +84,7 @@ def on_follow_ups(reply):
 
 
 class Notebook:
-    """A Memory that holds only strict JSON, and counts writes."""
+    """A store that holds only strict JSON, and counts writes."""
 
     def __init__(self):
         self.pages = {}
@@ -112,7 +113,7 @@ class Watch:
         self.target = Target(**{"name": "chat", "url": "http://llm.invalid"} | settings)
         self.model = Model(name="smol")
         self.version = "1"
-        self.start = Start("first")
+        self.run = Run("first")
         self.idle = True
         self.idle_checks = 0
         self.now = 0.0
@@ -120,7 +121,7 @@ class Watch:
         self.restart_probed()
 
     def restart_probed(self):
-        self.examiner = Examiner(self.target, self.memory, rng=self._rng)
+        self.models = LoadedModels(self.target, self.memory, Uses(), self._rng)
 
     @property
     def asks(self):
@@ -129,21 +130,20 @@ class Watch:
 
     @property
     def baseline(self):
-        return self.examiner.baseline(self.model.name)
+        return self.models.baseline(self.model.name)
 
     async def probe(self, after=30):
         self.now += after
         self.send.asks = []
-        return await self.examiner.examine(
-            self.send,
-            model=self.model,
-            server="llamacpp",
-            version=self.version,
-            start=self.start,
-            embedding=self.model.embedding,
-            idle=self._idle,
-            now=self.now,
-        )
+        model = self.model
+        subject = {"server": "llamacpp", "version": self.version, "digest": model.digest}
+        subject["probe"] = "embeddings" if model.embedding else "chat"
+        with self.models.learning(model.name, subject, self.run) as sequence:
+            if model.embedding:
+                seen = await sequence.embed(self.send, model)
+            else:
+                seen = await sequence.chat(self.send, model, self._idle, self.now)
+        return judge(model.name, seen, self.run, self.target).result
 
     async def probes(self, count):
         return [await self.probe() for _ in range(count)]
@@ -155,7 +155,7 @@ class Watch:
             assert result.cause is None, result.detail
             if number > SAMPLES and len(self.asks) == 1:
                 return self
-        raise AssertionError("the examiner never stopped asking")
+        raise AssertionError("probed never stopped asking")
 
     async def _idle(self):
         self.idle_checks += 1

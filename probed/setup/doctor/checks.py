@@ -1,12 +1,13 @@
 """What `probed doctor` concludes from each thing that it has seen. No I/O."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from probed.config import Target
 from probed.model import Cause, Phase, UnitStatus
-from probed.probe.once import Checked
+from probed.probe.once import was_busy
+from probed.recovery.state import Reading
 from probed.systemd.errors import systemctl
 from probed.systemd.names import PLACEHOLDER
 from probed.systemd.ports import Listener
@@ -41,35 +42,37 @@ class Diagnosis:
     fix: str = ""
 
 
-def answers(target: Target, checked: Sequence[Checked]) -> Iterator[Diagnosis]:
+def answers(
+    target: Target, server: str | None, readings: Mapping[str, Reading]
+) -> Iterator[Diagnosis]:
     """The server, the key and the models. A broken link hides those after it."""
-    first = checked[0]
+    model, first = next(iter(readings.items()))
     cause = first.result.cause if first.result else None
     key = target.api_key_file or (target.api_key_env and f"${target.api_key_env}")
-    about_model = cause is Cause.NOT_FOUND and target.model != "auto" and first.server
+    about_model = cause is Cause.NOT_FOUND and target.model != "auto" and server
     if cause is Cause.AUTH:
         fix = f"put the server's key in {key}" if key else "set `api_key_file` or `api_key_env`"
         yield Diagnosis("key", Grade.FAIL, first.detail, fix)
-    elif cause and not (first.model or about_model):
-        yield _trouble("server", cause, first.detail, first.busy)
+    elif cause and not (model or about_model):
+        yield _trouble("server", cause, first.detail, was_busy(first))
     else:
-        yield Diagnosis("server", Grade.OK, f"{first.server} at {target.url}")
+        yield Diagnosis("server", Grade.OK, f"{server} at {target.url}")
         if key:
             yield Diagnosis("key", Grade.OK, f"from {key}, and not refused")
-        yield from map(_model, checked)
+        yield from (_model(model, reading) for model, reading in readings.items())
 
 
-def _model(checked: Checked) -> Diagnosis:
-    name, result = quote(checked.model), checked.result
+def _model(model: str, reading: Reading) -> Diagnosis:
+    name, result = quote(model), reading.result
     if result is None:  # asleep, which is no fault
         return Diagnosis(
-            "model", Grade.OK, f"{name}: {checked.detail}" if checked.model else checked.detail
+            "model", Grade.OK, f"{name}: {reading.detail}" if model else reading.detail
         )
     if result.cause is Cause.NOT_FOUND:
         fix = "set `model` to one that the server has, or to auto"
-        return Diagnosis("model", Grade.FAIL, checked.detail, fix)
+        return Diagnosis("model", Grade.FAIL, reading.detail, fix)
     if result.cause:
-        return _trouble("model", result.cause, f"{name}: {checked.detail}", checked.busy)
+        return _trouble("model", result.cause, f"{name}: {reading.detail}", was_busy(reading))
     if result.warnings:
         return Diagnosis(
             "model", Grade.WARN, f"{name}: {'; '.join(result.warnings.values())}", result.advice

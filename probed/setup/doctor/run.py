@@ -101,10 +101,11 @@ class Doctor:
             if listener and await is_dormant(listener):
                 links = [Diagnosis("server", Grade.OK, "not asked, as a connection would start it")]
             else:
-                checked = await check_once(target, transport)
-                model = checked[0].model or model
-                links = [self._as_service(link, seen) for link in checks.answers(target, checked)]
-                if checked[0].server == "llamacpp" and not any(link.grade for link in links):
+                server, readings = await check_once(target, transport)
+                model = next(iter(readings)) or model
+                answers = checks.answers(target, server, readings)
+                links = [self._as_service(link, seen) for link in answers]
+                if server == "llamacpp" and not any(link.grade for link in links):
                     links += await _ignored_name(target, transport)
             return links + [link async for link in self._recovery.links(target, model, listener)]
 

@@ -9,7 +9,7 @@ from probed.setup.install.chosen import digest
 from probed.setup.install.facts import Facts
 from probed.setup.install.needs import drop_in, needs
 from probed.setup.layout import SERVICE, SERVICE_USER, Layout
-from probed.setup.steps import Plan, Remove, Run, Step, Write
+from probed.setup.steps import Plan, Remove, RunCommand, Step, Write
 
 # A file without this is somebody's own work: install backs it up, and uninstall leaves it.
 MARK = "Written by `probed install`, which overwrites it."
@@ -22,7 +22,7 @@ def install_plan(facts: Facts) -> Plan:
     steps: list[Step] = []
     if own_user:
         steps += _managed(facts, layout.sysusers, facts.shipped["probed.sysusers"], "its user")
-        steps.append(Run(("systemd-sysusers", str(layout.sysusers))))
+        steps.append(RunCommand(("systemd-sysusers", str(layout.sysusers))))
     steps += [*_config(facts), *_env(facts), *_state_dir(facts)]
     steps += _managed(facts, layout.unit, _unit(facts), "the service")
     steps += _managed(facts, layout.drop_in, drop_in(wanted), "what this set-up needs besides")
@@ -32,8 +32,11 @@ def install_plan(facts: Facts) -> Plan:
         why = f"{facts.account.name} may restart {', '.join(sorted(units))}"
         steps += _managed(facts, layout.rule, rule if units else "", why)
     steps += _receipt(facts)
-    steps += [Run(layout.systemctl("daemon-reload")), Run(layout.systemctl("enable", SERVICE))]
-    steps.append(Run(layout.systemctl("restart", SERVICE)))
+    steps += [
+        RunCommand(layout.systemctl("daemon-reload")),
+        RunCommand(layout.systemctl("enable", SERVICE)),
+    ]
+    steps.append(RunCommand(layout.systemctl("restart", SERVICE)))
     notes = (*facts.config.notes, *facts.units.notes, *(need.why for need in wanted))
     return Plan(tuple(steps), (*notes, *_still_to_do(facts)))
 
@@ -46,15 +49,15 @@ def uninstall_plan(
     notes = [f"Kept {path}, which install did not write." for path in found if path not in ours]
     steps: list[Step] = list(map(Remove, ours))
     if layout.unit in ours:
-        steps.insert(0, Run(layout.systemctl("disable", "--now", SERVICE)))
-        steps.append(Run(layout.systemctl("daemon-reload")))
+        steps.insert(0, RunCommand(layout.systemctl("disable", "--now", SERVICE)))
+        steps.append(RunCommand(layout.systemctl("daemon-reload")))
 
     data = [path for path in (layout.config, layout.env) if path in files]
     data += [layout.state_dir] if has_state else []
     # A service that somebody installed by hand still runs on them.
     if purge and (layout.unit in ours or layout.unit not in found):
         steps += map(Remove, [*data, *([layout.receipt] if layout.receipt in files else [])])
-        steps += [Run(("userdel", SERVICE_USER))] if has_user else []
+        steps += [RunCommand(("userdel", SERVICE_USER))] if has_user else []
     elif kept := [*map(str, data), *([f"the user {SERVICE_USER}"] if has_user else [])]:
         notes.append(f"Kept {', '.join(kept)}." + ("" if purge else " --purge removes them too."))
     return Plan(tuple(steps), tuple(notes))
@@ -99,7 +102,10 @@ def _config(facts: Facts) -> Iterator[Step]:
     for path, access in ((layout.config.parent, "g+rx"), (layout.config, "g+r")):
         replaced = path == layout.config and config.content is not None
         if group and path in facts.closed and not replaced:
-            yield from (Run(("chgrp", group, str(path))), Run(("chmod", access, str(path))))
+            yield from (
+                RunCommand(("chgrp", group, str(path))),
+                RunCommand(("chmod", access, str(path))),
+            )
 
 
 def _env(facts: Facts) -> Iterator[Step]:
@@ -121,7 +127,9 @@ def _unset(facts: Facts) -> list[str]:
 def _state_dir(facts: Facts) -> Iterator[Step]:
     folder, account = facts.config.settings.state_dir, facts.account
     if facts.layout.scope == "system" and folder != facts.layout.state_dir:
-        yield Run(("install", "-d", "-m700", "-o", account.name, "-g", account.group, str(folder)))
+        yield RunCommand(
+            ("install", "-d", "-m700", "-o", account.name, "-g", account.group, str(folder))
+        )
 
 
 def _receipt(facts: Facts) -> Iterator[Step]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from probed.probe.activity import Look, Signal, judge_silence, judge_turn
+from probed.probe.activity import Signal, WorkSample, judge_silence, judge_turn
 from probed.recovery.state import Signs
 from probed.servers.base import Progress
 
@@ -13,7 +13,7 @@ def looks(steps=None, cpu=None, flows=None, running=1, took_s=0.0):
     """One look a second. Each series that is left out cannot be read."""
     count = len(steps or cpu or flows)
     return [
-        Look(
+        WorkSample(
             at=at,
             progress=Progress({"steps": steps[at]}, running) if steps and steps[at] else None,
             progress_took_s=took_s,

@@ -5,8 +5,9 @@ import pytest
 
 from probed.detect import Token
 from probed.model import Cause, Warn
-from probed.probe.examiner import Examiner, Start
-from probed.probe.records import KIND, RECORDS_MAX
+from probed.probe.learned import KIND, RECORDS_MAX
+from probed.probe.models import LoadedModels, Uses
+from probed.recovery.state import Run
 from probed.servers.base import Model
 from tests.support.pretend import GREETING, Watch, says
 
@@ -41,9 +42,9 @@ async def test_a_healthy_probe_is_one_request_and_no_write():
     assert (watch.memory.writes, watch.idle_checks) == (writes, 0)
 
 
-async def test_an_examiner_without_memory_still_learns():
+async def test_a_baseline_is_learned_without_a_store():
     watch = Watch()
-    watch.examiner = Examiner(watch.target)
+    watch.models = LoadedModels(watch.target, None, Uses())
     assert Warn.DRIFT in (await shifted(watch, 0, 0, 0, 2))[-1].warnings
 
 
@@ -121,7 +122,7 @@ def reconfigure(**settings):
         lambda watch: setattr(watch, "version", "2"),
         lambda watch: setattr(watch, "model", Model(name="smol", digest="new")),
         lambda watch: setattr(watch, "model", Model(name="other")),
-        lambda watch: watch.examiner.rebaseline(),
+        lambda watch: watch.models.rebaseline(),
         reconfigure(prompt="Greet me"),
         reconfigure(max_tokens=64),
         reconfigure(extra_body={"seed": 1}),
@@ -143,8 +144,8 @@ async def test_a_new_subject_begins_a_new_baseline(change):
     [
         lambda watch: setattr(watch, "version", ""),
         lambda watch: setattr(watch, "model", Model(name="smol", digest="now known")),
-        lambda watch: setattr(watch, "start", Start()),
-        lambda watch: setattr(watch, "start", Start("second", ours=True)),
+        lambda watch: setattr(watch, "run", Run()),
+        lambda watch: setattr(watch, "run", Run("second", ours=True)),
         reconfigure(interval=5),
     ],
 )
@@ -156,16 +157,16 @@ async def test_the_baseline_stands_through(change):
 
 async def test_its_own_restart_is_remembered_as_such():
     watch = await Watch().settle()
-    watch.start = Start("second", ours=True)
+    watch.run = Run("second", ours=True)
     await watch.probe()
     watch.restart_probed()
-    watch.start = Start("second")
+    watch.run = Run("second")
     assert Warn.DRIFT in (await shifted(watch, 2))[0].warnings
 
 
 async def test_a_foreign_start_renews_the_reply_but_not_the_speed():
     watch = await Watch().settle()
-    watch.start, watch.send.speed = Start("second"), 5
+    watch.run, watch.send.speed = Run("second"), 5
     results = await shifted(watch, 2, 2, 2, 2)
     assert not any(Warn.DRIFT in result.warnings for result in results)
     assert (results[-1].drift, watch.baseline.tokens_per_s) == (0, 30)
@@ -175,7 +176,7 @@ async def test_a_foreign_start_renews_the_reply_but_not_the_speed():
 async def test_a_server_that_comes_back_different_and_worse_is_not_learned():
     watch = await Watch().settle()
     old = watch.baseline
-    watch.start, watch.send.knows = Start("second"), set()
+    watch.run, watch.send.knows = Run("second"), set()
     results = await shifted(watch, *[2] * 6)
     assert all(result.cause is None for result in results)
     assert all("used to pass" in result.warnings[Warn.DRIFT] for result in results[2:])
@@ -184,7 +185,7 @@ async def test_a_server_that_comes_back_different_and_worse_is_not_learned():
 
 async def test_questions_still_count_after_a_foreign_start_that_changed_nothing():
     watch = await Watch().settle()
-    watch.start = Start("second")
+    watch.run = Run("second")
     await watch.probes(3)
     watch.send.knows = set()
     assert (await shifted(watch, 2))[0].cause is Cause.WRONG_ANSWER
@@ -193,14 +194,14 @@ async def test_questions_still_count_after_a_foreign_start_that_changed_nothing(
 async def test_a_rebaseline_during_a_probe_is_not_undone():
     watch = Watch()
     await watch.probes(2)
-    watch.send.quirk = lambda ask: watch.examiner.rebaseline()
+    watch.send.quirk = lambda ask: watch.models.rebaseline()
     await watch.probe()
     assert (watch.baseline, watch.memory.pages) == (None, {})
 
 
 async def test_a_rebaseline_spares_other_targets():
     watch = await Watch(name="chat/b").settle()
-    Watch(name="chat", memory=watch.memory).examiner.rebaseline()
+    Watch(name="chat", memory=watch.memory).models.rebaseline()
     watch.restart_probed()
     assert watch.baseline
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from probed.probe.etiquette import Visit, notice, reason_to_wait
-from probed.probe.residents import idle_timer
+from probed.probe.etiquette import Use, notice, reason_to_wait
+from probed.probe.models import idle_timer
 from probed.recovery.state import Skip
 from probed.servers.base import Model, Residence
 
-PROBED = Visit(probed_at=0, mark="ours")
+PROBED = Use(probed_at=0, mark="ours")
 OLLAMA = Model(name="m", expires=True, use_mark="ours")
 
 
@@ -25,11 +25,11 @@ def skips(model, *steps, visit=PROBED, lull_s=0):
 
 
 def test_a_model_that_is_not_loaded_is_never_asked():
-    assert skips(OLLAMA, (1, {"residence": Residence.ASLEEP}), visit=Visit()) == [Skip.ASLEEP]
+    assert skips(OLLAMA, (1, {"residence": Residence.ASLEEP}), visit=Use()) == [Skip.ASLEEP]
 
 
 def test_a_model_is_asked_at_first_sight():
-    assert skips(OLLAMA, (1, {}), visit=Visit(), lull_s=30) == [None]
+    assert skips(OLLAMA, (1, {}), visit=Use(), lull_s=30) == [None]
 
 
 def test_a_model_with_an_idle_timer_is_asked_only_after_someone_used_it():
@@ -52,7 +52,7 @@ def test_the_wait_for_a_lull_has_a_bound():
 
 def test_a_model_that_outlives_its_timer_has_been_used():
     model = Model(name="m", expires=True, idle_s=60)
-    assert skips(model, (61, {}), (70, {}), visit=Visit(probed_at=0)) == [Skip.IDLE, None]
+    assert skips(model, (61, {}), (70, {}), visit=Use(probed_at=0)) == [Skip.IDLE, None]
 
 
 @pytest.mark.parametrize(

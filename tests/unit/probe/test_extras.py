@@ -3,8 +3,8 @@ import math
 import pytest
 
 from probed.model import Cause, Warn
-from probed.probe.examiner import Start
-from probed.probe.extras import JSON_EVERY_S, RECALL_EVERY_S
+from probed.probe.followups.extras import JSON_EVERY_S, RECALL_EVERY_S
+from probed.recovery.state import Run
 from probed.servers.base import Model, Reply
 from tests.support.pretend import Watch, fails, on_follow_ups, says
 
@@ -58,7 +58,7 @@ async def test_garbage_on_long_prompts_only_is_seen_by_the_recall_probe():
         first, second = long_prompts(watch)
         assert first[:12] != second[:12]
 
-    watch.start = Start("second", ours=True)
+    watch.run = Run("second", ours=True)
     watch.send.quirk = on_follow_ups(fails(Cause.TIMEOUT))
     assert (await watch.probe()).cause is Cause.OVERLOADED
     watch.send.quirk = lambda ask: None
@@ -78,7 +78,7 @@ async def test_recall_counts_only_once_the_model_has_passed_it_reliably(passes):
 
 async def test_recall_must_be_passed_anew_after_a_foreign_start():
     watch = await Watch(recall_tokens=8000).settle()
-    watch.start, watch.send.knows = Start("second"), set()
+    watch.run, watch.send.knows = Run("second"), set()
     assert (await watch.probe()).cause is None
 
 
@@ -122,7 +122,7 @@ async def test_a_schema_that_crashes_the_server_is_not_sent_at_every_start():
     watch = Watch(json_probe=True)
     watch.send.quirk = on_follow_ups(fails(Cause.RESET))
     await watch.probe()
-    watch.start, watch.send.quirk = Start("second"), lambda ask: None
+    watch.run, watch.send.quirk = Run("second"), lambda ask: None
     assert ((await watch.probe()).cause, len(watch.asks)) == (Cause.GRAMMAR, 1)
     assert (await watch.probe(JSON_EVERY_S)).cause is None
 

@@ -4,7 +4,7 @@ import pytest
 
 from probed.detect import Token
 from probed.model import Cause, Verdict
-from probed.probe.conclusion import TEXT_MAX
+from probed.probe.verdict import TEXT_MAX
 from probed.text import keep_secret
 from tests.support.pretend import GREETING, LOOP, Watch, fails, says
 

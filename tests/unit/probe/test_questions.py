@@ -4,15 +4,15 @@ from random import Random
 import pytest
 
 from probed.model import Cause, Warn
-from probed.probe.examiner import Start
-from probed.probe.judge import HELLO
-from probed.probe.questions import (
+from probed.probe.followups.questions import (
     CALIBRATION_REQUESTS,
     EXAMINE_EVERY_S,
     KINDS,
     SPOT_CHECK_EVERY_S,
     STRIDE,
 )
+from probed.probe.verdict import HELLO
+from probed.recovery.state import Run
 from tests.support.pretend import QUESTIONS, SHRUG, Watch, fails, on_follow_ups, says
 
 THINKING = says("", reasoning="Let me see what is asked here, since", finish_reason="length")
@@ -83,9 +83,9 @@ async def test_a_poisoned_cache_fails_though_fresh_prompts_pass():
 async def test_the_old_baseline_and_questions_confirm_a_cure():
     watch = await damaged()
     await watch.probe()
-    watch.start = Start("second", ours=True)
+    watch.run = Run("second", ours=True)
     assert [result.cause for result in await watch.probes(4)] == [Cause.WRONG_ANSWER] * 4
-    watch.start, watch.send.shift = Start("third", ours=True), 0
+    watch.run, watch.send.shift = Run("third", ours=True), 0
     result = await watch.probe()
     assert (result.cause, result.warnings, len(watch.asks)) == (None, {}, 1)
 

@@ -4,9 +4,9 @@ import pytest
 
 from probed.detect import Token
 from probed.model import Cause, Warn
-from probed.probe.case import OPINIONS_AGAIN_S
-from probed.probe.examiner import Start
-from probed.probe.judge import HELLO
+from probed.probe.followups.sequence import OPINIONS_AGAIN_S
+from probed.probe.verdict import HELLO
+from probed.recovery.state import Run
 from tests.support.pretend import LOOP, SHRUG, Watch, fails, says
 
 HIDDEN = says("", finish_reason="length", completion_tokens=32)
@@ -57,7 +57,7 @@ async def test_the_ladder_is_bounded_and_climbed_once_for_each_start():
     assert (await watch.probe()).cause is Cause.LOOP
     assert len(watch.asks) == 1
 
-    watch.start = Start("second", ours=True)
+    watch.run = Run("second", ours=True)
     await watch.probe()
     assert len(watch.asks) == 8
     await watch.probe(after=OPINIONS_AGAIN_S)
@@ -95,15 +95,15 @@ async def test_a_model_that_used_to_pass_is_broken_after_one_request(reply):
     await watch.probe()
     watch.restart_probed()
     watch.send.quirk = lambda ask: reply if ask.logprobs and not ask.temperature else None
-    for start in (watch.start, Start("second", ours=True)):
-        watch.start = start
+    for start in (watch.run, Run("second", ours=True)):
+        watch.run = start
         assert (await watch.probe()).cause is not None
         assert len(watch.asks) == 1
 
 
 async def test_a_model_that_used_to_pass_gets_no_ladder_after_a_foreign_start():
     watch = await Watch().settle()
-    watch.start, watch.send.quirk = Start("second"), loops_below(0.2)
+    watch.run, watch.send.quirk = Run("second"), loops_below(0.2)
     assert (await watch.probe()).cause is Cause.LOOP
 
 
@@ -117,7 +117,7 @@ async def test_a_model_that_never_passed_at_temperature_0_may_climb_further():
 
 async def test_a_foreign_start_tries_the_plain_request_again():
     watch = await watching(loops_below(0.2)).settle()
-    watch.start, watch.send.quirk = Start("second"), lambda ask: None
+    watch.run, watch.send.quirk = Run("second"), lambda ask: None
     assert (await watch.probe()).warnings == {}
 
 

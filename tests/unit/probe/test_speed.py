@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from probed.model import Warn
-from probed.probe.examiner import Start
-from probed.probe.judge import HELLO
+from probed.probe.verdict import HELLO
+from probed.recovery.state import Run
 from tests.support.pretend import GREETING, Watch, says
 
 
@@ -61,7 +61,7 @@ async def test_a_reply_without_a_speed_is_timed_when_it_takes_long():
 async def test_a_restart_that_leaves_the_server_slow_shows_at_once():
     watch = await Watch().settle()
     await slow_at(watch, 5, 5)
-    watch.start = Start("second", ours=True)
+    watch.run = Run("second", ours=True)
     assert await slow_at(watch, 5) == [True]
 
 
@@ -72,6 +72,6 @@ async def test_a_falling_vram_share_is_cpu_fallback_also_after_a_foreign_start()
     for share in (1.0, 0.78, None):
         watch.model = replace(watch.model, vram_share=share)
         assert (await watch.probe()).warnings == {}
-    watch.model, watch.start = replace(watch.model, vram_share=0.0), Start("second")
+    watch.model, watch.run = replace(watch.model, vram_share=0.0), Run("second")
     for result in await watch.probes(5):
         assert result.warnings == {Warn.CPU_FALLBACK: "0% of the model is in VRAM, down from 80%"}

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from probed.model import MISTAKES, Cause, Phase, Warn
-from probed.recovery.events import Probed
+from probed.config import Target
+from probed.model import MISTAKES, Cause, Fault, Phase, Warn
+from probed.probe.verdict import Observation, judge
+from probed.recovery.events import RoundEnded
 from probed.recovery.state import Reading, Signs, Skip
 from tests.support.machine import ASLEEP, GARBAGE, LOADING, OK, REFUSED, Machine, silence
 
@@ -82,7 +84,7 @@ def test_a_probe_that_a_restart_cut_off_says_nothing():
     machine = Machine(failure_threshold=1, grace_s=0)
     epoch = machine.unit.epoch
     machine.start()
-    assert machine.apply(Probed("chat", epoch, {"model": REFUSED})) == []
+    assert machine.apply(RoundEnded("chat", epoch, {"model": REFUSED})) == []
     assert machine.view().state == "healthy"
 
 
@@ -93,7 +95,8 @@ def test_three_crashes_are_a_crash_loop_and_not_more_grace():
         assert machine.probe(*[REFUSED] * 5).state == "starting"
     for crashes in (3, 4, 5):
         machine.start(auto_restarts=crashes)
-        machine.probe(REFUSED)
+        seen = Observation.unanswered(Fault(Cause.REFUSED, "refused"))
+        machine.probe(judge("model", seen, machine.unit.run("chat"), Target(name="chat", url="")))
     assert [recovery.cause for recovery in machine.recoveries] == [Cause.CRASH_LOOP]
 
 

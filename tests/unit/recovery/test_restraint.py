@@ -7,8 +7,8 @@ import pytest
 from probed.model import Cause, Outcome, Phase
 from probed.recovery import restraint
 from probed.recovery.events import Acted, Checked, Joined, Left, Paused, Resumed
+from probed.recovery.planning import next_probe_s
 from probed.recovery.state import Signs
-from probed.recovery.view import next_probe_s
 from tests.support.machine import ASLEEP, GARBAGE, OK, POLICY, REFUSED, Machine, silence
 
 BROKEN = [GARBAGE] * 3

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from probed.model import Cause, Fault
-from probed.probe.activity import Look, counters_rose
+from probed.probe.activity import WorkSample, counters_rose
 from probed.servers import Ask, Model, Residence
 from tests.support.fake_servers import HttpServer
 
@@ -95,4 +95,4 @@ async def test_only_the_cache_shows_that_a_long_prefill_moves(reach):
     first, second = await progress("metrics-prefill-1"), await progress("metrics-prefill-2")
     moved = [name for name, value in second.counters.items() if value != first.counters[name]]
     assert (moved, second.running) == (["vllm:kv_cache_usage_perc"], 1)
-    assert counters_rose(Look(at=0, progress=first), Look(at=1, progress=second))
+    assert counters_rose(WorkSample(at=0, progress=first), WorkSample(at=1, progress=second))

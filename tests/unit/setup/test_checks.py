@@ -32,7 +32,7 @@ def target(**settings):
 async def test_the_broken_link_is_named_with_a_fix(server, settings, last):
     async with server() as server, Transport() as transport:
         chat = target(**{"url": server.url, **settings})
-        *before, link = checks.answers(chat, await check_once(chat, transport))
+        *before, link = checks.answers(chat, *await check_once(chat, transport))
     assert (link.name, link.grade) == last and bool(link.fix) == bool(link.grade)
     assert all(each.grade is Grade.OK for each in before)
 

@@ -14,7 +14,7 @@ from probed.setup.install.facts import Account, Facts, Restartable, read_files
 from probed.setup.install.plan import install_plan, uninstall_plan
 from probed.setup.install.sandbox import Program
 from probed.setup.layout import Layout, shipped
-from probed.setup.steps import Remove, Run, Write, apply
+from probed.setup.steps import Remove, RunCommand, Write, apply
 
 SHIPPED = ("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules")
 
@@ -46,7 +46,7 @@ def facts(layout, target=(), top=(), **given):
 def follow(plan):
     """All but the commands, and the group that one of them would create."""
     for step in plan.steps:
-        if not isinstance(step, Run):
+        if not isinstance(step, RunCommand):
             apply(replace(step, group=None) if isinstance(step, Write) else step)
     return plan
 
@@ -89,7 +89,7 @@ def test_a_config_with_a_receivers_url_is_for_the_service_alone(layout):
 
 def test_a_second_install_writes_nothing(layout):
     install(layout, nvidia=True)
-    assert all(isinstance(step, Run) for step in install(layout, nvidia=True).steps)
+    assert all(isinstance(step, RunCommand) for step in install(layout, nvidia=True).steps)
 
 
 def test_what_is_no_longer_needed_is_taken_away(layout):
@@ -117,7 +117,7 @@ def test_uninstall_keeps_config_and_state_unless_asked(layout):
 
     assert "--purge" in uninstall(layout).notes[-1]
     assert left() == {"config.yaml", ".installed.json", "token", "override.conf"}
-    assert Run(("userdel", "probed")) in uninstall(layout, purge=True).steps
+    assert RunCommand(("userdel", "probed")) in uninstall(layout, purge=True).steps
     assert left() == {"override.conf"}
 
 
@@ -132,7 +132,7 @@ def test_the_rule_names_units_as_json_and_templates_as_whole_patterns(layout):
 def test_a_user_install_needs_no_root(layout):
     layout = replace(layout, scope="user")
     plan = install(layout, account=Account("alice", "alice", 1000), lingers=False)
-    assert {step.argv[:2] for step in plan.steps if isinstance(step, Run)} == {
+    assert {step.argv[:2] for step in plan.steps if isinstance(step, RunCommand)} == {
         ("systemctl", "--user")
     }
     assert not layout.rule.exists() and not layout.sysusers.exists()
@@ -214,7 +214,7 @@ def test_a_step_that_fails_says_why(tmp_path):
     with pytest.raises(SetupError, match="cannot write"):
         apply(Write(tmp_path / "file/below", b"", "a test"))
     with pytest.raises(SetupError, match="failed: no luck"):
-        apply(Run(("sh", "-c", "echo no luck; false")))
+        apply(RunCommand(("sh", "-c", "echo no luck; false")))
 
 
 def test_purge_cannot_reach_another_services_state(monkeypatch, tmp_path):

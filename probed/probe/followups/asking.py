@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from probed.config.settings import Target
 from probed.detect import visible_text
 from probed.model import Json
-from probed.probe.judge import NoEvidence, Reading, Send, read
-from probed.probe.sampling import Style
+from probed.probe.followups.options import NoEvidence, RequestOptions, Send
+from probed.probe.verdict import Assessment, assess
 from probed.servers.base import Reply
 from probed.text import quote
 
@@ -24,11 +24,11 @@ class Question:
 @dataclass(frozen=True, slots=True)
 class Answer:
     question: Question
-    reading: Reading
+    assessed: Assessment
 
     @property
     def text(self) -> str:
-        return visible_text(self.reading.reply.text)
+        return visible_text(self.assessed.reply.text)
 
     @property
     def right(self) -> bool:
@@ -38,22 +38,24 @@ class Answer:
     @property
     def unfinished(self) -> bool:
         """Whether the model was still thinking when its tokens ran out."""
-        return self.reading.hidden or not (self.reading.cause or self.text)
+        return self.assessed.hidden or not (self.assessed.cause or self.text)
 
     def __str__(self) -> str:
         return f"{quote(self.question.prompt)} got {quote(self.text)}"
 
 
 @dataclass(frozen=True, slots=True)
-class Interview:
+class Asker:
+    """Asks in the way that the greeting was asked."""
+
     send: Send
     target: Target
-    style: Style  # the options that the model is known to accept
+    style: RequestOptions  # the options that the model is known to accept
     hello: Reply  # the probe's own reply
 
     async def hear(
         self, prompt: str, tokens: int = ANSWER_TOKENS, schema: Json | None = None
-    ) -> Reading:
+    ) -> Assessment:
         thinks = self.hello.reasoning or visible_text(self.hello.text) != self.hello.text.strip()
         ask = replace(
             # Penalties would punish the very words that an answer must repeat.
@@ -62,11 +64,11 @@ class Interview:
             logprobs=False,
             schema=schema,
         )
-        return read(await self.send(ask), prompt, self.target)
+        return assess(await self.send(ask), prompt, self.target)
 
     async def answer(self, question: Question) -> Answer:
         """Raises NoEvidence."""
-        reading = await self.hear(question.prompt)
-        if reading.cause and not reading.degenerate:
-            raise NoEvidence(reading.detail)
-        return Answer(question, reading)
+        assessed = await self.hear(question.prompt)
+        if assessed.cause and not assessed.degenerate:
+            raise NoEvidence(assessed.detail)
+        return Answer(question, assessed)

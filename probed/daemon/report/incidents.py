@@ -5,12 +5,15 @@ import logging
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from probed.daemon.handles import Handle
+from probed.daemon.control import Control
 from probed.model import Attempt, Incident, Json, Outcome
+from probed.probe.round import Prober
+from probed.recovery.events import Recover
 from probed.store import Store
 from probed.systemd import command
 from probed.text import REDACTED, scrub
@@ -25,23 +28,38 @@ _SECRET_KEY = re.compile(r"(?i)(api.?key|password|secret|authorization|(\b|_)tok
 class Incidents:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._latest: Incident | None = None
+        self.latest: Incident | None = None
 
     def next_id(self) -> str:
         """A denied attempt is overwritten by the next, so that a missing rule fills no table."""
-        if self._latest and self._latest.outcome is Outcome.DENIED:
-            return self._latest.id
+        if self.latest and self.latest.outcome is Outcome.DENIED:
+            return self.latest.id
         return secrets.token_hex(4)
 
-    def open(self, incident: Incident) -> Incident:
-        return self._save(replace(incident, evidence=scrubbed(incident.evidence)))
+    def open(self, action: Recover, unit: str | None, prober: Prober) -> None:
+        attempt = action.attempt
+        self._save(
+            Incident(
+                id=attempt.id,
+                at=time.time(),
+                target=attempt.target,
+                unit=unit or "restart_command",
+                model=attempt.model,
+                server=prober.server.kind if prober.server else "",
+                server_version=prober.version,
+                method=attempt.method,
+                cause=action.cause,
+                reason=action.reason,
+            )
+        )
+        self.add(attempt.id, prober.evidence(attempt.model))
 
     def add(self, incident_id: str, evidence: Json) -> None:
-        if self._latest and self._latest.id == incident_id:
-            self._save(replace(self._latest, evidence=self._latest.evidence | scrubbed(evidence)))
+        if self.latest and self.latest.id == incident_id:
+            self._save(replace(self.latest, evidence=self.latest.evidence | scrubbed(evidence)))
 
     async def close(self, attempt: Attempt, detail: str, took_s: float) -> None:
-        incident = self._latest
+        incident = self.latest
         if incident is None or incident.id != attempt.id:
             incident = await self._store.incident(attempt.id)  # an earlier probed opened it
         if incident:
@@ -60,13 +78,12 @@ class Incidents:
                 if incident and incident.outcome is Outcome.PENDING:
                     self._store.save_incident(replace(incident, outcome=attempt.outcome))
 
-    def _save(self, incident: Incident) -> Incident:
-        self._latest = incident
+    def _save(self, incident: Incident) -> None:
+        self.latest = incident
         self._store.save_incident(incident)
-        return incident
 
 
-async def collect_from_host(handle: Handle, into: Json) -> None:
+async def collect_from_host(control: Control, into: Json) -> None:
     """Add each piece to `into` as it comes, so that a restart need not wait for the slowest."""
 
     async def add(key: str, piece: Awaitable[object]) -> None:
@@ -77,7 +94,7 @@ async def collect_from_host(handle: Handle, into: Json) -> None:
             log.debug("no %s for the incident: %s", key, error)
 
     await asyncio.gather(
-        add("unit", handle.describe()), add("journal", handle.journal()), add("gpu", _gpu())
+        add("unit", control.describe()), add("journal", control.journal()), add("gpu", _gpu())
     )
 
 

@@ -1,14 +1,16 @@
 """Second opinions: is the server broken, or does it only dislike the way that probed asks?"""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 
 from probed.config.settings import Target
 from probed.detect import penalty_advice
 from probed.model import MISTAKES, SILENCE, Cause
-from probed.probe.judge import HELLO, NoEvidence, Reading, Send, greets, read
-from probed.servers.base import Ask
+from probed.probe.verdict import HELLO, Assessment, assess, greets
+from probed.servers.base import Ask, Reply
 from probed.text import quote
+
+Send = Callable[[Ask], Awaitable[Reply]]
 
 TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
 ROOMY_TOKENS = 128  # for a model that is allowed to think
@@ -18,8 +20,12 @@ _UNANSWERED = SILENCE | {Cause.OVERLOADED, Cause.LOADING, Cause.REFUSED, Cause.R
 _ERRORS = frozenset({Cause.SERVER_ERROR, Cause.BAD_BODY})
 
 
+class NoEvidence(Exception):
+    """A follow-up request got no answer that says anything about the model."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Style:
+class RequestOptions:
     """How probed asks one model. Anything but the default was found by a second opinion."""
 
     temperature: float = 0.0  # the penalties rise with it
@@ -53,7 +59,7 @@ class Style:
         return " and ".join(words for words, made in changes.items() if made) or "at temperature 0"
 
 
-def without_options(style: Style) -> Iterator[Style]:
+def without_options(style: RequestOptions) -> Iterator[RequestOptions]:
     """`style` less probed's own request options, giving up as little as possible."""
     if style.logprobs:
         yield replace(style, logprobs=False)
@@ -64,14 +70,14 @@ def without_options(style: Style) -> Iterator[Style]:
         yield replace(bare, min_tokens=max(style.min_tokens, ROOMY_TOKENS))
 
 
-def warmer(style: Style) -> Iterator[Style]:
+def warmer(style: RequestOptions) -> Iterator[RequestOptions]:
     """The rungs of the ladder above `style`. From the top one, another draw."""
     above = [step for step in TEMPERATURES if step > style.temperature] or TEMPERATURES[-1:]
     return (replace(style, temperature=step) for step in above)
 
 
-def loop_advice(reading: Reading) -> str:
-    advice = penalty_advice(reading.reply.tokens) if reading.loops else None
+def loop_advice(assessed: Assessment) -> str:
+    advice = penalty_advice(assessed.reply.tokens) if assessed.loops else None
     if advice is None:
         return ""
     return (
@@ -81,23 +87,25 @@ def loop_advice(reading: Reading) -> str:
 
 
 class SecondOpinion:
-    """Asks again in other ways. `reading` and `style` hold the conclusion so far."""
+    """Asks again in other ways. `assessed` and `style` hold the conclusion so far."""
 
-    def __init__(self, send: Send, target: Target, reading: Reading, style: Style) -> None:
+    def __init__(
+        self, send: Send, target: Target, assessed: Assessment, style: RequestOptions
+    ) -> None:
         self._send = send
         self._target = target
-        self.reading = reading
+        self.assessed = assessed
         self.style = style
 
     async def seek(self, *, options: bool, sampling: bool) -> None:
         """`options` and `sampling` say what may be to blame. Raises NoEvidence."""
-        if self.reading.cause is Cause.BAD_REQUEST:
+        if self.assessed.cause is Cause.BAD_REQUEST:
             await self._drop_refused_options()
-        if self.reading.hidden:
+        if self.assessed.hidden:
             await self._allow_more_tokens()
-        if options and (self.reading.degenerate or self.reading.cause in _ERRORS):
+        if options and (self.assessed.degenerate or self.assessed.cause in _ERRORS):
             await self._find_cure(without_options(self.style))
-        if sampling and self.reading.loops:
+        if sampling and self.assessed.loops:
             await self._find_cure(warmer(self.style))
 
     async def _drop_refused_options(self) -> None:
@@ -114,34 +122,34 @@ class SecondOpinion:
         style = replace(self.style, min_tokens=HIDDEN_TOKENS)
         retry = await self._hear(style)
         if retry.cause is None:
-            self.reading, self.style = retry, style
+            self.assessed, self.style = retry, style
         elif retry.degenerate:
-            self.reading = retry
+            self.assessed = retry
 
-    async def _find_cure(self, styles: Iterator[Style]) -> None:
+    async def _find_cure(self, styles: Iterator[RequestOptions]) -> None:
         for style in styles:
             retry = await self._hear(style)
             if retry.cause is None and await self._greets(style, retry):
                 await self._adopt(style, retry)
                 return
 
-    async def _greets(self, style: Style, retry: Reading) -> bool:
+    async def _greets(self, style: RequestOptions, retry: Assessment) -> bool:
         """Different garbage is no cure, and only a greeting can be told from it for certain."""
         if self._target.prompt != HELLO:
             retry = await self._hear(style, HELLO)
         return retry.cause is None and greets(retry.reply)
 
-    async def _adopt(self, style: Style, retry: Reading) -> None:
+    async def _adopt(self, style: RequestOptions, retry: Assessment) -> None:
         """Keep `style`, unless the old one now works too: then the fault comes and goes."""
         if (await self._hear(self.style)).cause is None:
             raise NoEvidence("the same request then passed")
-        why = f"passes only {style}; {self.style}: {self.reading.detail}"
-        advice = self.style.advice or loop_advice(self.reading)
-        self.reading, self.style = retry, replace(style, why=why, advice=advice)
+        why = f"passes only {style}; {self.style}: {self.assessed.detail}"
+        advice = self.style.advice or loop_advice(self.assessed)
+        self.assessed, self.style = retry, replace(style, why=why, advice=advice)
 
-    async def _hear(self, style: Style, prompt: str | None = None) -> Reading:
+    async def _hear(self, style: RequestOptions, prompt: str | None = None) -> Assessment:
         ask = style.ask(self._target, prompt or self._target.prompt)
-        reading = read(await self._send(ask), ask.prompt, self._target)
-        if reading.cause in _UNANSWERED:
-            raise NoEvidence(f"a retry {style} got no answer: {reading.detail}")
-        return reading
+        assessed = assess(await self._send(ask), ask.prompt, self._target)
+        if assessed.cause in _UNANSWERED:
+            raise NoEvidence(f"a retry {style} got no answer: {assessed.detail}")
+        return assessed

@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from probed.daemon.senses import Scanner
+from probed.daemon.host import Scanner
 from tests.support.waiting import until
 
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from probed.probe.baseline import Baseline
-from probed.probe.interview import Interview
+from probed.probe.followups.asking import Asker
 from probed.servers.base import Reply
 
 Idle = Callable[[], Awaitable[bool]]
@@ -36,13 +36,13 @@ def looks_slow(baseline: Baseline, reply: Reply, factor: float) -> bool:
     return not reply.vector and reply.total_s > baseline.total_s * factor
 
 
-async def time_longer_reply(interview: Interview) -> float | None:
+async def time_longer_reply(asker: Asker) -> float | None:
     """Tokens per second; 0 if this reply is too short as well, None if it failed."""
-    reading = await interview.hear(TIMED_PROMPT)
-    return None if reading.reply.fault else timed(reading.reply) or 0.0
+    assessed = await asker.hear(TIMED_PROMPT)
+    return None if assessed.reply.fault else timed(assessed.reply) or 0.0
 
 
-class SpeedWatch:
+class SpeedCheck:
     """Raises `slow` on several samples from an idle server, and drops it on one at full speed."""
 
     def __init__(self) -> None:
@@ -53,37 +53,35 @@ class SpeedWatch:
     def hurry(self) -> None:
         self._time_at = -math.inf
 
-    async def calibrate(self, interview: Interview, baseline: Baseline, now: float) -> Baseline:
+    async def calibrate(self, asker: Asker, baseline: Baseline, now: float) -> Baseline:
         """Add the speed of a longer reply, once, if the greeting is too short to time."""
-        hello = interview.hello
+        hello = asker.hello
         if baseline.timed_tokens_per_s is not None or timed(hello) or now < self._time_at:
             return baseline
-        if looks_slow(baseline, hello, interview.target.slow_factor):
+        if looks_slow(baseline, hello, asker.target.slow_factor):
             return baseline
-        speed = await time_longer_reply(interview)
+        speed = await time_longer_reply(asker)
         if speed is None:
             self._time_at = now + TIME_AGAIN_S
         return replace(baseline, timed_tokens_per_s=speed)
 
-    async def observe(
-        self, interview: Interview, baseline: Baseline, idle: Idle, now: float
-    ) -> str:
+    async def observe(self, asker: Asker, baseline: Baseline, idle: Idle, now: float) -> str:
         """The warning, or ""."""
-        if not looks_slow(baseline, interview.hello, interview.target.slow_factor):
+        if not looks_slow(baseline, asker.hello, asker.target.slow_factor):
             self._warning, self._samples = "", 0
         elif not self._warning and now >= self._time_at and await idle():
             self._samples += 1
             if self._samples >= SLOW_SAMPLES:
-                self._warning = await _confirm(interview, baseline)
+                self._warning = await _confirm(asker, baseline)
                 if not self._warning:
                     self._samples, self._time_at = 0, now + TIME_AGAIN_S
         return self._warning
 
 
-async def _confirm(interview: Interview, baseline: Baseline) -> str:
-    speed, normal = timed(interview.hello), baseline.tokens_per_s
+async def _confirm(asker: Asker, baseline: Baseline) -> str:
+    speed, normal = timed(asker.hello), baseline.tokens_per_s
     if baseline.timed_tokens_per_s:
-        speed, normal = await time_longer_reply(interview), baseline.timed_tokens_per_s
-    if not speed or not normal or speed * interview.target.slow_factor >= normal:
+        speed, normal = await time_longer_reply(asker), baseline.timed_tokens_per_s
+    if not speed or not normal or speed * asker.target.slow_factor >= normal:
         return ""
     return f"{speed:.1f} tokens/s on an idle server, where the baseline is {normal:.1f}"

@@ -4,7 +4,7 @@ import logging
 import time
 from typing import Any
 
-from probed.daemon.handles import Handle
+from probed.daemon.control import Control
 from probed.model import Attempt, Method, Outcome, Phase, State, TargetStatus, UnitStatus
 from probed.recovery.events import Recover
 from probed.text import duration, quote
@@ -29,7 +29,7 @@ _ENDINGS = {
 
 def tell(before: TargetStatus | None, now: TargetStatus) -> None:
     """Log what differs between two statuses of one target."""
-    # `attempt_began` and `attempt_ended` tell the story of a restart.
+    # `attempt_began` and `attempt_ended` tell of a restart.
     if _headline(now) not in (None, _headline(before)) and now.state is not State.RESTARTING:
         level = _LEVELS.get(now.state, logging.INFO)
         log.log(
@@ -43,13 +43,13 @@ def tell(before: TargetStatus | None, now: TargetStatus) -> None:
         log.info("%s: the warning %s has cleared", now.name, warning, extra=_fields(now))
 
 
-def attempt_began(status: TargetStatus, handle: Handle, action: Recover) -> None:
+def attempt_began(status: TargetStatus, control: Control, action: Recover) -> None:
     attempt = action.attempt
     unload = attempt.method is Method.UNLOAD
     log.warning(
         "%s: %s (%s; incident %s): %s",
         status.name,
-        f"unloading {quote(attempt.model)}" if unload else f"restarting {handle.name}",
+        f"unloading {quote(attempt.model)}" if unload else f"restarting {control.name}",
         action.budget,
         attempt.id,
         action.reason,
@@ -57,32 +57,32 @@ def attempt_began(status: TargetStatus, handle: Handle, action: Recover) -> None
     )
 
 
-def attempt_ended(attempt: Attempt, handle: Handle, detail: str, took_s: float) -> None:
+def attempt_ended(attempt: Attempt, control: Control, detail: str, took_s: float) -> None:
     level, words = _ENDINGS[attempt.outcome]
     unload = attempt.method is Method.UNLOAD
-    what = f"the unload of {quote(attempt.model)}" if unload else f"the restart of {handle.name}"
+    what = f"the unload of {quote(attempt.model)}" if unload else f"the restart of {control.name}"
     verdict = "ok" if attempt.outcome is Outcome.CURED else None
     log.log(
         level,
         "%s: %s",
         attempt.target,
         words.format(what=what, detail=detail, took=duration(took_s)),
-        extra={"target": attempt.target, "unit": handle.unit, "verdict": verdict},
+        extra={"target": attempt.target, "unit": control.unit, "verdict": verdict},
     )
 
 
-def reach_changed(handle: Handle, before: UnitStatus, now: UnitStatus) -> None:
+def reach_changed(control: Control, before: UnitStatus, now: UnitStatus) -> None:
     was_lost = before.phase is Phase.UNKNOWN and bool(before.detail)
     if now.phase is Phase.UNKNOWN and not was_lost:
         log.error(
-            "%s cannot be restarted: %s", handle.name, now.detail, extra={"unit": handle.unit}
+            "%s cannot be restarted: %s", control.name, now.detail, extra={"unit": control.unit}
         )
     elif now.phase is not Phase.UNKNOWN and was_lost:
-        log.info("%s is within reach again", handle.name, extra={"unit": handle.unit})
+        log.info("%s is within reach again", control.name, extra={"unit": control.unit})
 
 
-def operator(status: TargetStatus, deed: str) -> None:
-    log.info("%s: %s", status.name, deed, extra={"target": status.name, "unit": status.unit})
+def operator(status: TargetStatus, what: str) -> None:
+    log.info("%s: %s", status.name, what, extra={"target": status.name, "unit": status.unit})
 
 
 def _headline(status: TargetStatus | None) -> object:

@@ -8,8 +8,8 @@ import math
 from collections.abc import Mapping, Sequence
 from random import Random
 
-from probed.probe.interview import Answer, Interview, Question
-from probed.probe.judge import NoEvidence
+from probed.probe.followups.asking import Answer, Asker, Question
+from probed.probe.followups.options import NoEvidence
 
 Calibration = Mapping[str, int]
 
@@ -91,15 +91,13 @@ class Quiz:
         """Do not wait before the next examination."""
         self._examine_at = -math.inf
 
-    async def examine(self, interview: Interview, calibration: Calibration, now: float) -> None:
+    async def examine(self, asker: Asker, calibration: Calibration, now: float) -> None:
         """Set `failure`, unless the model passed a short while ago. Raises NoEvidence."""
         if now >= self._examine_at:
-            self.failure = await self._find_failure(interview, reliable(calibration))
+            self.failure = await self._find_failure(asker, reliable(calibration))
             self._examine_at = now if self.failure else now + EXAMINE_EVERY_S
 
-    async def calibrate(
-        self, interview: Interview, calibration: Calibration, now: float
-    ) -> Calibration:
+    async def calibrate(self, asker: Asker, calibration: Calibration, now: float) -> Calibration:
         """The calibration after a few more questions, if any are due. Only for a healthy model."""
         self.failure = ""
         if self._spot_check_at is None:
@@ -107,44 +105,44 @@ class Quiz:
         counts = dict(calibration)
         try:
             if uncalibrated(counts) and now >= self._calibrate_at:
-                await self._qualify(interview, counts)
+                await self._qualify(asker, counts)
             elif now >= self._spot_check_at and reliable(counts):
                 self._spot_check_at = now + SPOT_CHECK_EVERY_S
                 kind = self._rng.choice(reliable(counts))
                 # Without drift the question is to blame, and must earn its place again.
-                if await self._miss(interview, kind, MISSES // KINDS_TO_FAIL):
+                if await self._miss(asker, kind, MISSES // KINDS_TO_FAIL):
                     del counts[kind]
         except NoEvidence:
             self._calibrate_at = now + BACK_OFF_S
         return counts
 
-    async def _qualify(self, interview: Interview, counts: dict[str, int]) -> None:
+    async def _qualify(self, asker: Asker, counts: dict[str, int]) -> None:
         spent_s = 0.0
         for _ in range(CALIBRATION_REQUESTS):
             if spent_s > CALIBRATION_S or not (kinds := uncalibrated(counts)):
                 return
-            answer = await interview.answer(self._draw(kinds[0]))
+            answer = await asker.answer(self._draw(kinds[0]))
             counts[kinds[0]] = counts.get(kinds[0], 0) + 1 if answer.right else UNRELIABLE
-            spent_s += answer.reading.reply.total_s
+            spent_s += answer.assessed.reply.total_s
 
-    async def _find_failure(self, interview: Interview, kinds: Sequence[str]) -> str:
+    async def _find_failure(self, asker: Asker, kinds: Sequence[str]) -> str:
         needed = min(KINDS_TO_FAIL, len(kinds))
         failed: list[Answer] = []
         for place, kind in enumerate(kinds):
             if len(failed) + len(kinds) - place < needed:
                 break
-            if miss := await self._miss(interview, kind, MISSES // needed):
+            if miss := await self._miss(asker, kind, MISSES // needed):
                 failed.append(miss)
             if len(failed) == needed:
                 examples = " and ".join(map(str, failed))
                 return f"missed {MISSES} questions of kinds that it used to pass: {examples}"
         return ""
 
-    async def _miss(self, interview: Interview, kind: str, tries: int) -> Answer | None:
+    async def _miss(self, asker: Asker, kind: str, tries: int) -> Answer | None:
         """The last answer, if `tries` in a row were wrong."""
         answer = None
         for _ in range(tries):
-            answer = await interview.answer(self._draw(kind))
+            answer = await asker.answer(self._draw(kind))
             if answer.right or answer.unfinished:
                 return None
         return answer

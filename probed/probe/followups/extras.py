@@ -7,10 +7,10 @@ from random import Random
 
 from probed.detect import visible_text
 from probed.model import SILENCE, Cause, Warn
-from probed.probe.conclusion import Conclusion
-from probed.probe.interview import Interview, Question
-from probed.probe.judge import NoEvidence
-from probed.probe.questions import COLORS, THINGS
+from probed.probe.followups.asking import Asker, Question
+from probed.probe.followups.options import NoEvidence
+from probed.probe.followups.questions import COLORS, THINGS
+from probed.probe.verdict import Observation
 from probed.text import quote
 
 RECALL_EVERY_S = 3600
@@ -54,20 +54,22 @@ class RecallCheck:
         self._due = -math.inf
 
     async def run(
-        self, found: Conclusion, interview: Interview, context: int | None, passes: int, now: float
+        self, found: Observation, asker: Asker, context: int | None, passes: int, now: float
     ) -> int:
         """`passes` counts those in a row while healthy. Returns its new value."""
-        if context and interview.target.recall_tokens + RECALL_MARGIN_TOKENS > context:
+        if context and asker.target.recall_tokens + RECALL_MARGIN_TOKENS > context:
             # Ollama would cut the prompt without a word, and the model would seem to forget.
             found.advice.append(f"lower recall_tokens: the context holds {context} tokens")
             return passes
         counts = passes >= RECALL_PASSES
         if now >= self._due and (counts or Warn.DRIFT not in found.warnings):
             try:
-                self._miss = await self._ask(interview, RECALL_MISSES if counts else 1)
+                self._miss = await self._ask(asker, RECALL_MISSES if counts else 1)
             except NoEvidence as reason:
                 if counts and self._miss:
-                    found.withhold(f"it failed a long prompt, and the next got no answer: {reason}")
+                    found.unsettled = (
+                        f"it failed a long prompt, and the next got no answer: {reason}"
+                    )
                 else:
                     found.advice.append(f"the long prompt got no answer: {reason}")
                     self._due = now + RECALL_EVERY_S
@@ -77,16 +79,16 @@ class RecallCheck:
             unsettled = self._miss if counts else 0 < passes < RECALL_PASSES
             self._due = now if unsettled else now + RECALL_EVERY_S
         if self._miss and counts:
-            found.fail(Cause.WRONG_ANSWER, f"it no longer recalls a long prompt: {self._miss}")
+            found.missed = f"it no longer recalls a long prompt: {self._miss}"
         elif self._miss:
             found.advice.append(f"it does not recall a long prompt: {self._miss}")
         return passes
 
-    async def _ask(self, interview: Interview, tries: int) -> str:
+    async def _ask(self, asker: Asker, tries: int) -> str:
         """The last answer, if `tries` in a row were wrong. Raises NoEvidence."""
-        tokens = interview.target.recall_tokens
+        tokens = asker.target.recall_tokens
         for _ in range(tries):
-            answer = await interview.answer(recall_question(tokens, self._rng))
+            answer = await asker.answer(recall_question(tokens, self._rng))
             if answer.right:
                 return ""
             if answer.unfinished:
@@ -102,20 +104,19 @@ class JsonCheck:
         self._due = -math.inf
         self._problem = ""
 
-    async def run(self, found: Conclusion, interview: Interview, now: float) -> None:
+    async def run(self, found: Observation, asker: Asker, now: float) -> None:
         if now >= self._due:
             self._due = now + JSON_EVERY_S
             with suppress(NoEvidence):
-                self._problem = await _json_problem(interview)
-        if self._problem:
-            found.fail(Cause.GRAMMAR, self._problem)
+                self._problem = await _json_problem(asker)
+        found.schema_problem = self._problem
 
 
-async def _json_problem(interview: Interview) -> str:
-    reading = await interview.hear(JSON_PROMPT, JSON_TOKENS, JSON_SCHEMA)
-    reply = reading.reply
-    if reading.cause in _NOT_ABOUT_THE_SCHEMA:
-        raise NoEvidence(reading.detail)
+async def _json_problem(asker: Asker) -> str:
+    assessed = await asker.hear(JSON_PROMPT, JSON_TOKENS, JSON_SCHEMA)
+    reply = assessed.reply
+    if assessed.cause in _NOT_ABOUT_THE_SCHEMA:
+        raise NoEvidence(assessed.detail)
     if reply.fault:
         return f"a plain request passes, but one with a JSON schema fails: {reply.fault.detail}"
     text = visible_text(reply.text)

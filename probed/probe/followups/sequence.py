@@ -1,4 +1,4 @@
-"""One model under observation: which requests each probe needs, and what they add up to."""
+"""Which requests one probe of a model makes, and what is learned from them."""
 
 import math
 from collections import deque
@@ -9,14 +9,14 @@ from random import Random
 from probed.config.settings import Target
 from probed.model import Cause, Json, Warn
 from probed.probe.baseline import SAMPLES, Baseline, Fingerprint, learn
-from probed.probe.conclusion import Conclusion
-from probed.probe.extras import JsonCheck, RecallCheck
-from probed.probe.interview import Interview
-from probed.probe.judge import NoEvidence, Send, exemplary, read, read_embedding
-from probed.probe.questions import EXAMINE_EVERY_S, Quiz
-from probed.probe.records import Record, Start
-from probed.probe.sampling import SecondOpinion, loop_advice
-from probed.probe.speed import Idle, SpeedWatch, cpu_fallback
+from probed.probe.followups.asking import Asker
+from probed.probe.followups.extras import JsonCheck, RecallCheck
+from probed.probe.followups.options import NoEvidence, SecondOpinion, Send, loop_advice
+from probed.probe.followups.questions import EXAMINE_EVERY_S, Quiz
+from probed.probe.followups.speed import Idle, SpeedCheck, cpu_fallback
+from probed.probe.learned import Learned
+from probed.probe.verdict import Observation, assess, assess_embedding, exemplary
+from probed.recovery.state import Run
 from probed.servers.base import Ask, Model, Reply
 
 OPINIONS_AGAIN_S = 3600  # after all second opinions failed, unless the server starts anew first
@@ -24,73 +24,73 @@ OPINIONS_AGAIN_S = 3600  # after all second opinions failed, unless the server s
 _IF_INTENDED = "if the change is intended, run `probed rebaseline`"
 
 
-class Case:
+class ProbeSequence:
     """`record` is what lasts. The rest paces the follow-up requests."""
 
-    def __init__(self, target: Target, record: Record, rng: Random) -> None:
+    def __init__(self, target: Target, record: Learned, rng: Random) -> None:
         self.record = record
         self._target = target
         self._rng = rng
         self._samples: deque[Reply] = deque(maxlen=SAMPLES)
         self._opinions_at: dict[Cause, float] = {}
-        self._vet_at = -math.inf
+        self._verify_at = -math.inf
         self._quiz = Quiz(rng)
-        self._speed = SpeedWatch()
+        self._speed = SpeedCheck()
         self._recall = RecallCheck(rng)
         self._json = JsonCheck()
 
-    def notice(self, start: Start) -> None:
-        """Evidence belongs to one start of the server."""
-        if start.id in ("", self.record.start):
+    def notice(self, run: Run) -> None:
+        """Evidence belongs to one run of the server."""
+        if run.id in ("", self.record.start):
             return
-        self.record = self.record.after(start)
+        self.record = self.record.after(run)
         self._samples.clear()
         self._opinions_at.clear()
-        self._vet_at = -math.inf
-        if start.ours:
+        self._verify_at = -math.inf
+        if run.ours:
             # What failed stays failed until it is seen to pass, since that confirms the cure.
             self._quiz.hurry()
             self._recall.hurry()
             self._speed.hurry()
         else:
             self._quiz, self._recall = Quiz(self._rng), RecallCheck(self._rng)
-            self._speed = SpeedWatch()
+            self._speed = SpeedCheck()
 
-    async def embed(self, send: Send, model: Model) -> Conclusion:
+    async def embed(self, send: Send, model: Model) -> Observation:
         ask = Ask(prompt=self._target.prompt, max_tokens=0, extra_body=self._target.extra_body)
-        found = Conclusion(read_embedding(await send(ask)))
-        if found.ok:
+        found = Observation(assess_embedding(await send(ask)))
+        if found.passed:
             self._compare(found, model)
-            if not self.record.current and (new := self._learn(found.reading.reply, model)):
+            if not self.record.current and (new := self._learn(found.greeting.reply, model)):
                 self._keep(new)
         return found
 
-    async def chat(self, send: Send, model: Model, idle: Idle, now: float) -> Conclusion:
+    async def chat(self, send: Send, model: Model, idle: Idle, now: float) -> Observation:
         found = await self._greet(send, now)
-        if not found.ok:
+        if not found.passed:
             return found
         target = self._target
-        interview = Interview(send, target, self.record.style, found.reading.reply)
+        asker = Asker(send, target, self.record.style, found.greeting.reply)
         self._compare(found, model)
         if Warn.DRIFT in found.warnings:
-            await self._cross_examine(found, interview, now)
-        elif exemplary(interview.hello, target.prompt):
-            await self._study(found, interview, model, now)
-        if found.ok and (baseline := self.record.baseline):
-            slow = await self._speed.observe(interview, baseline, idle, now)
+            await self._question(found, asker, now)
+        elif exemplary(asker.hello, target.prompt):
+            await self._learn_from(found, asker, model, now)
+        if found.passed and (baseline := self.record.baseline):
+            slow = await self._speed.observe(asker, baseline, idle, now)
             found.warnings |= {Warn.SLOW: slow} if slow else {}
-        if found.ok and target.recall_tokens:
+        if found.passed and target.recall_tokens:
             context, passes = model.context_length, self.record.recalls
-            passes = await self._recall.run(found, interview, context, passes, now)
+            passes = await self._recall.run(found, asker, context, passes, now)
             self.record = replace(self.record, recalls=passes)
-        if found.ok and target.json_probe:
-            await self._json.run(found, interview, now)
+        if found.passed and target.json_probe:
+            await self._json.run(found, asker, now)
         return found
 
-    async def _greet(self, send: Send, now: float) -> Conclusion:
+    async def _greet(self, send: Send, now: float) -> Observation:
         """The probe itself, and second opinions where the way of asking may be to blame."""
         target, record = self._target, self.record
-        first = read(await send(record.style.ask(target, target.prompt)), target.prompt, target)
+        first = assess(await send(record.style.ask(target, target.prompt)), target.prompt, target)
         opinion = SecondOpinion(send, target, first, record.style)
         unanswered = None
         if first.cause and now >= self._opinions_at.get(first.cause, -math.inf):
@@ -105,57 +105,55 @@ class Case:
             self.record = record.styled(opinion.style)
             self._samples.clear()
 
-        found = Conclusion(opinion.reading)
-        if found.ok:
+        found = Observation(opinion.assessed)
+        if found.passed:
             self._passed(found)
-        elif found.reading.hidden and unanswered:
-            found.withhold(f"the reply is empty, perhaps through hidden reasoning; {unanswered}")
-        elif found.reading.hidden:
+        elif found.greeting.hidden and unanswered:
+            found.unsettled = f"the reply is empty, perhaps through hidden reasoning; {unanswered}"
+        elif found.greeting.hidden:
             found.advice.append("if this model thinks out of sight, raise max_tokens")
         else:
-            found.advice.append(loop_advice(found.reading))
+            found.advice.append(loop_advice(found.greeting))
         return found
 
-    def _passed(self, found: Conclusion) -> None:
+    def _passed(self, found: Observation) -> None:
         self._opinions_at.clear()
-        if not self.record.style_passed and exemplary(found.reading.reply, self._target.prompt):
+        if not self.record.style_passed and exemplary(found.greeting.reply, self._target.prompt):
             self.record = self.record.passed()
         if (style := self.record.style).why:
             found.warnings[Warn.SAMPLING_LOOP] = style.why
             found.advice.append(style.advice)
 
-    def _compare(self, found: Conclusion, model: Model) -> None:
+    def _compare(self, found: Observation, model: Model) -> None:
         record = self.record
         if record.baseline and (warning := cpu_fallback(record.baseline, model.vram_share)):
             found.warnings[Warn.CPU_FALLBACK] = warning
         if baseline := record.current:
-            seen = Fingerprint.of(found.reading.reply)
+            seen = Fingerprint.of(found.greeting.reply)
             found.drift, warning = baseline.drift(seen, self._target.drift_threshold)
             if warning:
                 found.warnings[Warn.DRIFT] = warning
 
-    async def _cross_examine(self, found: Conclusion, interview: Interview, now: float) -> None:
+    async def _question(self, found: Observation, asker: Asker, now: float) -> None:
         try:
-            await self._quiz.examine(interview, self.record.calibration, now)
+            await self._quiz.examine(asker, self.record.calibration, now)
         except NoEvidence as reason:
             if self._quiz.failure:
-                found.withhold(f"it still drifts, and a question got no answer: {reason}")
+                found.unsettled = f"it still drifts, and a question got no answer: {reason}"
             return
         if self._quiz.failure:
-            found.fail(Cause.WRONG_ANSWER, f"{found.warnings[Warn.DRIFT]}; it {self._quiz.failure}")
+            found.missed = f"{found.warnings[Warn.DRIFT]}; it {self._quiz.failure}"
         else:
             found.advice.append(_IF_INTENDED)
 
-    async def _study(
-        self, found: Conclusion, interview: Interview, model: Model, now: float
-    ) -> None:
+    async def _learn_from(self, found: Observation, asker: Asker, model: Model, now: float) -> None:
         """Learn from a model that shows no sign of a fault."""
         if baseline := self.record.current:
-            baseline = await self._speed.calibrate(interview, baseline, now)
-            calibration = await self._quiz.calibrate(interview, self.record.calibration, now)
+            baseline = await self._speed.calibrate(asker, baseline, now)
+            calibration = await self._quiz.calibrate(asker, self.record.calibration, now)
             self.record = replace(self.record, baseline=baseline, calibration=calibration)
-        elif new := self._learn(interview.hello, model):
-            await self._vet(found, interview, new, now)
+        elif new := self._learn(asker.hello, model):
+            await self._verify(found, asker, new, now)
         elif len(self._samples) == SAMPLES:
             found.advice.append("no baseline yet: its replies differ by more than drift_threshold")
 
@@ -168,20 +166,18 @@ class Case:
             vram_share=model.vram_share,
         )
 
-    async def _vet(
-        self, found: Conclusion, interview: Interview, new: Baseline, now: float
-    ) -> None:
+    async def _verify(self, found: Observation, asker: Asker, new: Baseline, now: float) -> None:
         """Keep `new`, unless the server came back both different and worse."""
         old, threshold = self.record.baseline, self._target.drift_threshold
         distance, changed = old.drift(new.fingerprint, threshold) if old else (None, "")
         if not changed:
             self._keep(new)
             return
-        if now >= self._vet_at:
-            self._vet_at = now + EXAMINE_EVERY_S
+        if now >= self._verify_at:
+            self._verify_at = now + EXAMINE_EVERY_S
             self._quiz.hurry()
             with suppress(NoEvidence):
-                await self._quiz.examine(interview, self.record.calibration, now)
+                await self._quiz.examine(asker, self.record.calibration, now)
                 if not self._quiz.failure:
                     # What it passed under other flags proves little under these.
                     self.record = replace(self.record, calibration={})

@@ -12,8 +12,9 @@ from urllib.parse import quote
 from probed.config.settings import Target
 from probed.model import Json
 from probed.probe.baseline import Baseline
-from probed.probe.questions import Calibration
-from probed.probe.sampling import Style
+from probed.probe.followups.options import RequestOptions
+from probed.probe.followups.questions import Calibration
+from probed.recovery.state import Run
 from probed.servers.base import MODELS_MAX
 
 log = logging.getLogger(__name__)
@@ -22,15 +23,7 @@ KIND = "baseline"
 RECORDS_MAX = 2 * MODELS_MAX  # per target
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
-    """One start of the server."""
-
-    id: str = ""  # empty where unknown
-    ours: bool = False  # probed caused it
-
-
-class Memory(Protocol):
+class DocumentStore(Protocol):
     def get(self, kind: str, key: str) -> Json | None: ...
     def put(self, kind: str, key: str, value: Json) -> None: ...
     def delete(self, kind: str, key: str) -> None: ...
@@ -38,11 +31,11 @@ class Memory(Protocol):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Record:
+class Learned:
     # The server's kind and version, the model's digest, and how it is probed.
     subject: Mapping[str, str] = field(default_factory=dict)
-    start: str = ""
-    style: Style = field(default_factory=Style)
+    start: str = ""  # the id of the run in which it was last asked
+    style: RequestOptions = field(default_factory=RequestOptions)
     style_passed: bool = False  # since the last start that probed did not cause
     passed_greedy: bool = False  # ever, at temperature 0
     baseline: Baseline | None = None
@@ -64,21 +57,21 @@ class Record:
             return self
         return replace(self, subject={**self.subject, **known})
 
-    def after(self, start: Start) -> Self:
-        """What still holds after a new start."""
-        if start.ours:
-            return replace(self, start=start.id)  # the old baseline confirms the cure
+    def after(self, run: Run) -> Self:
+        """What still holds in a new run."""
+        if run.ours:
+            return replace(self, start=run.id)  # the old baseline confirms the cure
         # Flags may have changed: the template, the context size, what made a retry necessary.
         return replace(
             self,
-            start=start.id,
-            style=Style(),
+            start=run.id,
+            style=RequestOptions(),
             style_passed=False,
             renewing=self.baseline is not None,
             recalls=0,
         )
 
-    def styled(self, style: Style) -> Self:
+    def styled(self, style: RequestOptions) -> Self:
         """Other options give another reply, though more tokens only give more of it."""
         same_reply = replace(style, min_tokens=0) == replace(self.style, min_tokens=0)
         renewing = self.renewing or (self.baseline is not None and not same_reply)
@@ -100,16 +93,16 @@ class Record:
         fields = dict(stored)
         style, baseline = fields.pop("style"), fields.pop("baseline")
         return cls(
-            style=Style(**style),
+            style=RequestOptions(**style),
             baseline=Baseline.from_json(baseline) if baseline else None,
             **fields,
         )
 
 
-class Records:
-    """One target's records in a Memory."""
+class LearnedStore:
+    """One target's records in the store."""
 
-    def __init__(self, target: Target, memory: Memory) -> None:
+    def __init__(self, target: Target, memory: DocumentStore) -> None:
         self._memory = memory
         self._prefix = quote(target.name, safe="") + "/"
         request = [target.url, target.prompt, target.max_tokens, target.extra_body]
@@ -117,17 +110,17 @@ class Records:
         spelled = json.dumps(request, sort_keys=True, default=str)
         self._request = hashlib.sha256(spelled.encode()).hexdigest()[:16]
 
-    def load(self, model: str) -> Record:
+    def load(self, model: str) -> Learned:
         stored = self._memory.get(KIND, self._prefix + model)
         if not stored or stored.get("request") != self._request:
-            return Record()
+            return Learned()
         try:
-            return Record.from_json(stored["record"])
+            return Learned.from_json(stored["record"])
         except (KeyError, TypeError, ValueError) as error:
             log.warning("the baseline of %s is unreadable (%r); learning anew", model, error)
-            return Record()
+            return Learned()
 
-    def save(self, model: str, record: Record, in_use: Container[str]) -> None:
+    def save(self, model: str, record: Learned, in_use: Container[str]) -> None:
         stored = {"request": self._request, "at": time.time(), "record": record.to_json()}
         self._memory.put(KIND, self._prefix + model, stored)
 

@@ -1,10 +1,12 @@
 """The three kinds of unit: a systemd unit, a restart command, and nothing at all."""
 
+import asyncio
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from probed.config import Target
 from probed.model import Json, Outcome, Phase, UnitStatus
 from probed.systemd import command, journal
 from probed.systemd.errors import RecoveryError
@@ -19,7 +21,7 @@ JOURNAL_WAIT_S = 5.0
 _RUNNING = UnitStatus(phase=Phase.RUNNING)
 
 
-class Handle(ABC):
+class Control(ABC):
     @property
     @abstractmethod
     def key(self) -> str:
@@ -35,7 +37,7 @@ class Handle(ABC):
         return None
 
     @abstractmethod
-    async def status(self, *, fresh: bool) -> UnitStatus: ...
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus: ...
 
     @abstractmethod
     async def restart(self, invocation: str) -> None:
@@ -58,7 +60,7 @@ class Handle(ABC):
 
 
 @dataclass
-class NoUnit(Handle):
+class NoUnit(Control):
     """probed only watches."""
 
     target: str
@@ -68,7 +70,7 @@ class NoUnit(Handle):
     def key(self) -> str:
         return f"none:{self.target}"
 
-    async def status(self, *, fresh: bool) -> UnitStatus:
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
         return UnitStatus(phase=Phase.RUNNING, detail=self.why)
 
     async def restart(self, invocation: str) -> None:
@@ -76,7 +78,7 @@ class NoUnit(Handle):
 
 
 @dataclass
-class SystemdHandle(Handle):
+class SystemdControl(Control):
     _manager: Manager
     _unit: str
 
@@ -88,7 +90,7 @@ class SystemdHandle(Handle):
     def unit(self) -> str:
         return self._unit
 
-    async def status(self, *, fresh: bool) -> UnitStatus:
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
         return await self._manager.status(self.unit, fresh=fresh)
 
     async def restart(self, invocation: str) -> None:
@@ -111,9 +113,8 @@ class SystemdHandle(Handle):
 
 
 @dataclass
-class CommandHandle(Handle):
+class CommandControl(Control):
     _restart: tuple[str, ...] = field(repr=False)
-    _status: tuple[str, ...] = field(repr=False)
     _last: UnitStatus | None = field(default=None, compare=False)
 
     @property
@@ -125,11 +126,11 @@ class CommandHandle(Handle):
     def name(self) -> str:
         return "the server"
 
-    async def status(self, *, fresh: bool) -> UnitStatus:
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
         # While all is well, no process is started for each probe.
-        if self._status and (fresh or self._last != _RUNNING):
-            self._last = await self._ask()
-        return self._last or _RUNNING
+        if fresh or self._last != _RUNNING:
+            self._last = await _status_of(list(targets))
+        return self._last
 
     async def restart(self, invocation: str) -> None:
         try:
@@ -144,16 +145,31 @@ class CommandHandle(Handle):
             output = f": {quote(scrub(done.output.strip()), 200)}" if done.output.strip() else ""
             raise RecoveryError(Outcome.FAILED, f"restart_command exited with {done.code}{output}")
 
-    async def _ask(self) -> UnitStatus:
-        try:
-            done = await command.run(self._status, STATUS_COMMAND_S)
-        except OSError as error:
-            detail = _cannot_run("status_command", self._status, error)
-            return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
-        if done.code is None:
-            detail = f"status_command did not end within {duration(STATUS_COMMAND_S)}"
-            return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
-        return UnitStatus(phase=Phase.STOPPED) if done.code else _RUNNING
+
+async def _status_of(targets: list[Target]) -> UnitStatus:
+    """The restart would start every server, so one that is stopped holds it."""
+    commands = list({target.status_command for target in targets if target.status_command})
+    said = dict(zip(commands, await asyncio.gather(*map(_ask, commands)), strict=True))
+    stopped = [t for t in targets if said.get(t.status_command, _RUNNING).phase is Phase.STOPPED]
+    if not stopped:
+        return next((status for status in said.values() if status != _RUNNING), _RUNNING)
+    urls = {target.url for target in stopped}
+    return UnitStatus(
+        phase=Phase.STOPPED,
+        detail=f"the status_command of {stopped[0].name} says stopped, and probed leaves it so",
+        running_targets=frozenset(target.name for target in targets if target.url not in urls),
+    )
+
+
+async def _ask(argv: tuple[str, ...]) -> UnitStatus:
+    try:
+        done = await command.run(argv, STATUS_COMMAND_S)
+    except OSError as error:
+        return UnitStatus(phase=Phase.UNKNOWN, detail=_cannot_run("status_command", argv, error))
+    if done.code is None:
+        detail = f"status_command did not end within {duration(STATUS_COMMAND_S)}"
+        return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
+    return UnitStatus(phase=Phase.STOPPED) if done.code else _RUNNING
 
 
 def _cannot_run(key: str, argv: tuple[str, ...], error: OSError) -> str:

@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from probed.daemon.handles import Handle
-from probed.probe.residents import TELLS_OF_TIMER
+from probed.daemon.control import Control
+from probed.probe.models import TELLS_OF_TIMER
+from probed.probe.progress import HostSignals
+from probed.recovery.state import SERVER
 from probed.systemd import ports
 
 T = TypeVar("T")
@@ -49,22 +51,21 @@ class Scanner:
         scan.get_loop().call_later(cost_s * REUSE_FACTOR, self._scans.pop, key)
 
 
-class HostSenses:
-    def __init__(self, url: str, handle: Callable[[], Handle], scanner: Scanner) -> None:
-        """`handle` is asked each time, since a target's unit can change with its model."""
-        self._url, self._handle, self._scanner = url, handle, scanner
+class LocalSignals(HostSignals):
+    def __init__(self, url: str, control_of: Callable[[str], Control], scanner: Scanner) -> None:
+        self._url, self._control_of, self._scanner = url, control_of, scanner
 
-    async def cpu_s(self) -> float | None:
-        return await self._handle().cpu_s()
+    async def cpu_s(self, model: str) -> float | None:
+        return await self._control_of(model).cpu_s()
 
-    async def work_done(self) -> Mapping[str, float]:
-        return await self._handle().work_done()
+    async def work_done(self, model: str) -> Mapping[str, float]:
+        return await self._control_of(model).work_done()
 
     async def flows(self) -> Mapping[int, tuple[int, int]] | None:
         return await self._scanner.scan(_flows, self._url, FLOWS_WAIT_S)
 
     async def command_lines(self) -> list[str]:
-        lines = await self._handle().command_lines()
+        lines = await self._control_of(SERVER).command_lines()
         return lines or await self._scanner.scan(_lines, self._url, COMMAND_LINES_WAIT_S) or []
 
 

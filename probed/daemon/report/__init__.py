@@ -1,0 +1,1 @@
+"""Telling people. Nothing here can stop or cause a restart."""

@@ -1,0 +1,134 @@
+"""Turns each transition of a unit into log lines, alerts, counts and history."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
+
+from probed.daemon.report import log as lines
+from probed.daemon.report.status import counted, plus, status_of
+from probed.daemon.supervisor import Transition
+from probed.daemon.target import TargetLoop
+from probed.model import Outcome, Sample, Tally, TargetStatus
+from probed.notify import Notifier
+from probed.recovery.events import (
+    Acted,
+    Joined,
+    Left,
+    Record,
+    Recover,
+    RoundEnded,
+    RoundSpoiled,
+    UnitSeen,
+)
+from probed.store import Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Reported:
+    status: TargetStatus | None = None  # as the log and the alerts last heard it
+    tally: Tally = field(default_factory=Tally)
+
+
+class Reporter:
+    def __init__(self, loops: Mapping[str, TargetLoop], notifier: Notifier, store: Store) -> None:
+        self._loops, self._notifier, self._store = loops, notifier, store
+        self._reported: WeakKeyDictionary[TargetLoop, _Reported] = WeakKeyDictionary()
+        self.problem = ""
+
+    def status(self, loop: TargetLoop) -> TargetStatus:
+        return status_of(loop, self._of(loop).tally)
+
+    def last_told(self, loop: TargetLoop) -> TargetStatus | None:
+        return self._of(loop).status
+
+    def transition(self, step: Transition) -> None:
+        """A part that fails keeps no other from telling."""
+        for part in (self._count, self._log, self._tell_targets, self._alert_on_restart):
+            try:
+                part(step)
+            except Exception as error:
+                self._blame_probed(error)
+
+    def refresh(self, loop: TargetLoop) -> None:
+        """Tell what has changed about a target."""
+        reported = self._of(loop)
+        before, status = reported.status, self.status(loop)
+        if status.hold and status.hold != (before and before.hold):
+            reported.tally = replace(reported.tally, holds=plus(reported.tally.holds, status.hold))
+        reported.status = status
+        try:
+            lines.tell(before, status)
+        finally:
+            self._notifier.observe(status)
+
+    def _count(self, step: Transition) -> None:
+        if isinstance(step.event, RoundEnded) and (loop := self._loops.get(step.event.target)):
+            reported = self._of(loop)
+            for reading in step.event.readings.values():
+                if reading.result:
+                    reported.tally = counted(reported.tally, reading.result)
+        elif loop := self._restarted(step):
+            reported = self._of(loop)
+            attempts = plus(reported.tally.attempts, step.before.attempts[-1].method)
+            reported.tally = replace(reported.tally, attempts=attempts)
+
+    def _log(self, step: Transition) -> None:
+        if isinstance(step.event, UnitSeen):
+            lines.reach_changed(step.control, step.before.status, step.event.status)
+        for action in step.actions:
+            if isinstance(action, Recover) and (loop := self._loops.get(action.attempt.target)):
+                lines.attempt_began(self.status(loop), step.control, action)
+            elif isinstance(action, Record) and action.detail:
+                took_s = step.at - action.attempt.began
+                lines.attempt_ended(action.attempt, step.control, action.detail, took_s)
+
+    def _tell_targets(self, step: Transition) -> None:
+        event = step.event
+        if isinstance(event, Left):
+            return
+        names = list(step.after.members)
+        if isinstance(event, RoundEnded | Joined) and step.after.attempts is step.before.attempts:
+            names = [event.target]  # nothing has changed for the others
+        for loop in filter(None, map(self._loops.get, names)):
+            if isinstance(event, RoundSpoiled) or all(unit.observed for unit in loop.units):
+                self.refresh(loop)
+        if isinstance(event, RoundEnded) and any(r.result for r in event.readings.values()):
+            self._add_sample(event.target)
+
+    def _add_sample(self, name: str) -> None:
+        loop = self._loops.get(name)
+        if loop and (status := self.last_told(loop)) and (probe := status.last_probe):
+            sample = Sample(
+                at=time.time(),
+                state=status.state,
+                cause=probe.cause,
+                first_token_s=probe.first_token_s,
+                tokens_per_s=probe.tokens_per_s,
+            )
+            self._store.add_sample(name, sample)
+
+    def _alert_on_restart(self, step: Transition) -> None:
+        acted = step.event
+        if isinstance(acted, Acted) and step.incident and (loop := self._restarted(step)):
+            incident = replace(step.incident, outcome=acted.outcome, outcome_detail=acted.detail)
+            self._notifier.restarted(self.status(loop), incident)
+
+    def _restarted(self, step: Transition) -> TargetLoop | None:
+        """The target for which this step touched the server, unless a reload has removed it."""
+        acted = step.event
+        if isinstance(acted, Acted) and acted.outcome in {Outcome.PENDING, Outcome.FAILED}:
+            return self._loops.get(step.before.attempts[-1].target)
+        return None
+
+    def _blame_probed(self, error: Exception) -> None:
+        problem = f"a bug in probed spoiled a log line or an alert: {type(error).__name__}"
+        if problem != self.problem:
+            log.error("%s", problem, exc_info=error)
+        self.problem = problem
+
+    def _of(self, loop: TargetLoop) -> _Reported:
+        return self._reported.get(loop) or self._reported.setdefault(loop, _Reported())

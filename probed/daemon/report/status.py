@@ -1,0 +1,90 @@
+"""What is shown of one target: its state, its models' latest results, and its counts."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from probed.daemon.target import TargetLoop
+from probed.model import (
+    LATENCY_BUCKETS_S,
+    Histogram,
+    ProbeResult,
+    State,
+    Tally,
+    TargetStatus,
+    Warn,
+)
+from probed.recovery import describe, restraint
+from probed.recovery.state import SERVER
+from probed.recovery.view import severity
+
+K = TypeVar("K")
+
+
+def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
+    name, prober, now = loop.name, loop.prober, time.monotonic()
+    views = {supervisor: describe(supervisor.unit, name, now) for supervisor in loop.units}
+    worst = min(views, key=lambda supervisor: severity(views[supervisor]))
+    view, unit = views[worst], loop.units[worst].unit
+    named = unit and len(views) > 1 and view.state is not State.HEALTHY
+
+    def on_the_wall(until: float | None) -> float | None:
+        return time.time() + until - now if until is not None and until > now else None
+
+    states = prober.models.judged
+    warnings = {k: v for s in states.values() if s.result for k, v in s.result.warnings.items()}
+    if any(each.starved for each in views.values()):
+        warnings[Warn.STARVED] = "the server has been too busy for a probe for over `busy_limit`"
+    if spike := loop.traffic.spike:
+        warnings[Warn.SPIKE] = spike
+    shown, shown_at = prober.models.worst or (None, 0)
+    running = prober.models.last_running
+    model = shown.model if shown and shown.model in states else None
+    model = model or (running[0].name if running else None)
+    baseline = prober.models.baseline(model) if model else None
+    return TargetStatus(
+        name=name,
+        state=view.state,
+        reason=f"{unit}: {view.reason}" if named else view.reason,
+        hold=view.held.hold if view.held else None,
+        hold_until=on_the_wall(view.held.until) if view.held else None,
+        warnings=warnings,
+        paused_until=on_the_wall(worst.unit.members[name].paused_until),
+        turns=loop.leases.count(now),
+        unit=unit,
+        model=model,
+        models={model: state.result for model, state in states.items() if model != SERVER},
+        server=prober.server.kind if prober.server else None,
+        server_version=prober.version or None,
+        restarts=sum(len(restraint.spent(supervisor.unit, now)) for supervisor in views),
+        last_probe=shown,
+        last_probe_age_s=now - shown_at if shown else None,
+        baseline_first_token_s=baseline.first_token_s if baseline else None,
+        baseline_tokens_per_s=baseline.tokens_per_s if baseline else None,
+        traffic=loop.traffic.summary(),
+        tally=tally,
+    )
+
+
+def counted(tally: Tally, result: ProbeResult) -> Tally:
+    answered = result.first_token_s is not None or result.cause is None
+    return replace(
+        tally,
+        probes=plus(tally.probes, result.cause),
+        first_token=_observe(tally.first_token, result.first_token_s),
+        total=_observe(tally.total, result.total_s if answered else None),
+    )
+
+
+def plus(counts: Mapping[K, int], key: K) -> dict[K, int]:
+    return {**counts, key: counts.get(key, 0) + 1}
+
+
+def _observe(histogram: Histogram, seconds: float | None) -> Histogram:
+    if seconds is None:
+        return histogram
+    counts = list(histogram.counts)
+    counts[bisect_left(LATENCY_BUCKETS_S, seconds)] += 1
+    return Histogram(tuple(counts), histogram.sum_s + seconds)

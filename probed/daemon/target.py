@@ -1,0 +1,230 @@
+"""One target's loop: probe it, judge what was seen, and send that to its models' units."""
+
+import logging
+import time
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+
+from probed.config import Target
+from probed.daemon.host import LocalSignals, Scanner
+from probed.daemon.leases import Leases
+from probed.daemon.schedule import Rounds, Schedule
+from probed.daemon.supervisor import Supervisor, TargetAccess
+from probed.daemon.units import Supervisors, UnitChoice
+from probed.model import Phase, Warn
+from probed.probe.models import Uses
+from probed.probe.round import Prober
+from probed.probe.verdict import Observation, judge
+from probed.recovery import Policy, describe
+from probed.recovery.events import Event, Paused, Resumed, RoundEnded, RoundSpoiled
+from probed.recovery.planning import RoundPlan, next_probe_s, plan_round, route
+from probed.recovery.state import SERVER, Run, Skip
+from probed.store import Store
+from probed.traffic import TrafficLog
+from probed.transport import LocalError, Transport
+
+log = logging.getLogger(__name__)
+
+_PAUSE = "pause"
+_DOWN_ON_PURPOSE = {Phase.STOPPING, Phase.STOPPED}
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What all targets share."""
+
+    store: Store
+    transport: Transport
+    schedule: Schedule
+    supervisors: Supervisors
+    scanner: Scanner
+    uses: MutableMapping[str, Uses]  # by URL
+
+
+class TargetLoop:
+    def __init__(self, target: Target, services: Services, *, dry_run: bool) -> None:
+        self.name, self.target = target.name, target
+        self.leases = Leases()
+        self.traffic = TrafficLog(target, services.store)
+        self.rounds = Rounds(self.name, services.schedule, self._guarded_round)
+        self.units: dict[Supervisor, UnitChoice] = {}  # of its models; never empty
+        self.problem = ""  # why the last round gave no verdict, where the fault was probed's
+        self._services, self._dry_run = services, dry_run
+        self._owner_run: Run | None = None  # in which `unit: auto` was last looked up
+        self._meet_server()
+        self._place()
+
+    @property
+    def blind(self) -> bool:
+        """Whether its rounds keep failing through probed's own fault."""
+        return any(supervisor.unit.members[self.name].blind for supervisor in self.units)
+
+    def configure(self, target: Target, *, dry_run: bool) -> None:
+        old, self.target, self._dry_run = self.target, target, dry_run
+        if (old.url, old.server, old.model) != (target.url, target.server, target.model):
+            self.rounds.abandon()
+            for supervisor in self.units:
+                supervisor.leave(self.name)  # nothing that was found holds for another server
+            self._meet_server()
+        elif target != old:
+            self.prober.configure(target)
+        self.traffic.configure(target)
+        self._place(anew=True)
+        if target != old:
+            first_s = min(self._services.schedule.due_in_s(self.name), target.retry_interval)
+            self.rounds.start(target.interval, first_s)
+
+    def close(self) -> None:
+        self.rounds.stop()
+        for supervisor in self.units:
+            self._services.supervisors.leave(supervisor, self.name)
+
+    def pause(self, until: float) -> None:
+        self._services.store.put_moment(_PAUSE, self.name, until)
+        self._send(Paused(self.name, until))
+
+    def resume(self) -> None:
+        self._services.store.delete(_PAUSE, self.name)
+        self._send(Resumed(self.name))
+        self.rounds.now()
+
+    async def look_at_units(self, *, fresh: bool = False) -> None:
+        """Find the units of the models that run now, and tell each supervisor how its unit is."""
+        for choice in self._choices():
+            await self._services.supervisors.follow_alias(choice)
+        self._place()
+        for supervisor in list(self.units):
+            await supervisor.observe(fresh=fresh)
+
+    # A round.
+
+    async def _guarded_round(self, urgent: bool) -> float:
+        try:
+            next_s = await self._round(urgent)
+        except LocalError as error:
+            self._spoiled(f"cannot make a probe, through no fault of the server: {error}")
+        except Exception as error:
+            self._spoiled(f"a bug in probed spoiled a probe: {type(error).__name__}", error)
+        else:
+            self.problem = ""
+            return next_s
+        return self.target.retry_interval
+
+    async def _round(self, urgent: bool) -> float:
+        await self.look_at_units()
+        for supervisor in list(self.units):
+            await supervisor.settled()
+        statuses = [supervisor.unit.status for supervisor in self.units]
+        if any(status.on_demand and status.phase in _DOWN_ON_PURPOSE for status in statuses):
+            return self.target.interval  # a connection to its socket would start it
+
+        began, frozen_s = time.monotonic(), self._services.schedule.frozen_s()
+        plans = {s: plan_round(s.unit, self.name, began, urgent=urgent) for s in self.units}
+        first = next(iter(plans.values()))
+        observed = await self.prober.round(lambda m: plans.get(self._unit_of(m), first))
+        failed = not all(seen.passed for seen in observed.values())
+        if failed and self._services.schedule.frozen_s() - frozen_s > self.target.timeout / 2:
+            return self.target.retry_interval  # probed stood still, and the reply may lie unread
+
+        # Whatever else may have taken the port shows as a failure, or as a new run.
+        if self.target.unit == "auto" and (failed or self._owner_run != first.run):
+            self._owner_run = first.run
+            await self._services.supervisors.find_owner(self.target)
+        await self.look_at_units(fresh=failed)
+        if failed and not self.units.keys() <= plans.keys():
+            return self.target.retry_interval  # the failure may have been another process's
+        self._judge_and_send(observed, plans)
+        return self._next_s(observed, began)
+
+    def _judge_and_send(
+        self, observed: Mapping[str, Observation], plans: Mapping[Supervisor, RoundPlan]
+    ) -> None:
+        runs = {supervisor: supervisor.unit.run(self.name) for supervisor in self.units}
+        if any(s in plans and plans[s].run.epoch != run.epoch for s, run in runs.items()):
+            self.rounds.now()  # a process changed under the probe, which so says nothing
+            return
+        readings = {
+            model: judge(model, seen, runs[self._unit_of(model)], self.target)
+            for model, seen in observed.items()
+        }
+        self.prober.keep(readings, time.monotonic())
+        on_demand = bool(self.prober.server and self.prober.server.on_demand)
+        for supervisor, run in runs.items():
+            ours = route(readings, supervisor, self._unit_of)
+            supervisor.send(RoundEnded(self.name, run.epoch, ours, on_demand))
+
+    def _next_s(self, observed: Mapping[str, Observation], began: float) -> float:
+        now = time.monotonic()
+        waits = [
+            next_probe_s(s.unit, self.name, describe(s.unit, self.name, now), now, now - began)
+            for s in self.units
+        ]
+        if any(seen.skip is Skip.IN_USE for seen in observed.values()):
+            waits.append(self.prober.models.lull_s)
+        return min(waits)
+
+    def _spoiled(self, problem: str, bug: Exception | None = None) -> None:
+        if problem != self.problem:
+            log.error("%s: %s", self.name, problem, exc_info=bug, extra={"target": self.name})
+        self.problem = problem
+        self._send(RoundSpoiled(self.name, problem))
+
+    # Its server and its units.
+
+    def _meet_server(self) -> None:
+        target, services = self.target, self._services
+        host = LocalSignals(target.url, lambda m: self._unit_of(m).control, services.scanner)
+        uses = services.uses.setdefault(target.url, Uses())
+        self.prober = Prober(target, services.transport, host, services.store, uses)
+        self._owner_run = None
+
+    def _choices(self) -> list[UnitChoice]:
+        named = None if self.target.model == "auto" else self.target.model
+        models: list[str | None] = [model.name for model in self.prober.models.last_running]
+        # A model that its unit's restart has taken off the list has yet to confirm the cure.
+        pending = (supervisor.unit.pending for supervisor in self.units)
+        models += [a.model for a in pending if a and a.target == self.name and a.model]
+        choose = self._services.supervisors.choose
+        return list(dict.fromkeys(choose(self.target, model) for model in models or [named]))
+
+    def _place(self, *, anew: bool = False) -> None:
+        """Be a member of its models' units, and of no others."""
+        supervisors, old = self._services.supervisors, self.units
+        self.units = {supervisors.of(self.target, choice): choice for choice in self._choices()}
+        for supervisor in old.keys() - self.units.keys():
+            supervisors.leave(supervisor, self.name)
+        for supervisor in self.units.keys() - (() if anew else old.keys()):
+            access = TargetAccess(self.prober, self.leases, self.rounds)
+            supervisor.join(self.name, policy_of(self.target, dry_run=self._dry_run), access)
+            if until := self._services.store.get_moment(_PAUSE, self.name):
+                supervisor.send(Paused(self.name, until))
+
+    def _unit_of(self, model: str) -> Supervisor:
+        """The first stands for the server itself, and for a model that is not running."""
+        first = next(iter(self.units))
+        if len(self.units) == 1 or model == SERVER:
+            return first
+        supervisors = self._services.supervisors
+        key = supervisors.control(self.target, supervisors.choose(self.target, model)).key
+        return next((each for each in self.units if each.unit.key == key), first)
+
+    def _send(self, event: Event) -> None:
+        for supervisor in self.units:
+            supervisor.send(event)
+
+
+def policy_of(target: Target, *, dry_run: bool) -> Policy:
+    return Policy(
+        interval_s=target.interval,
+        retry_interval_s=target.retry_interval,
+        failure_threshold=target.failure_threshold,
+        flaky_threshold=target.flaky_threshold,
+        grace_s=target.grace,
+        cooldown_s=target.cooldown,
+        max_restarts=target.max_restarts,
+        restart_window_s=target.restart_window,
+        turn_wait_s=target.turn_wait,
+        busy_limit_s=target.busy_limit,
+        restart_starved=Warn.STARVED in target.restart_on,
+        dry_run=dry_run,
+    )

@@ -1,0 +1,1 @@
+"""The requests that may follow a greeting. `sequence` chooses among them."""

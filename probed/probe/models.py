@@ -1,0 +1,253 @@
+"""The models that a target's server holds, and what probed knows of each."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from random import Random
+
+from probed.config import Target
+from probed.model import Json, ProbeResult, Verdict
+from probed.probe import etiquette
+from probed.probe.activity import Activity, WorkSample
+from probed.probe.baseline import Baseline
+from probed.probe.etiquette import Use
+from probed.probe.followups.sequence import ProbeSequence
+from probed.probe.learned import RECORDS_MAX, DocumentStore, Learned, LearnedStore
+from probed.probe.verdict import Observation
+from probed.recovery.state import Run
+from probed.servers.base import Model, Residence
+
+TELLS_OF_TIMER = "llama-server|--sleep-idle-seconds"  # the command lines that `idle_timer` reads
+_KIND = "residents"
+_SLEEP_FLAG = re.compile(r"--sleep-idle-seconds[=\s]+(-?\d{1,9})\b")
+_SEVERITY = {verdict: rank for rank, verdict in enumerate(Verdict)}
+_RNG = Random()  # shared, since one for each of 1,000 targets would take megabytes
+
+
+@dataclass(slots=True)
+class ModelState:
+    """All that one target keeps about one model between rounds."""
+
+    asked: bool = False  # by this target, since the model loaded
+    sequence: ProbeSequence | None = None  # with what was learned; None until it is first asked
+    result: ProbeResult | None = None
+    result_at: float = 0.0  # monotonic
+
+    # Signs of work, while it does not answer.
+    silence: Activity = field(default_factory=Activity)  # during the latest time-out
+    last_silent: WorkSample | None = None
+    turned_away_since: WorkSample | None = None
+    work_done: tuple[float, Mapping[str, float]] | None = None
+
+    def answered(self) -> None:
+        self.last_silent = self.turned_away_since = self.work_done = None
+
+
+class Uses(dict[str, Use]):
+    """By model. Targets on one server share them, or each would take the other for a user."""
+
+
+class LoadedModels:
+    """With no `store`, what it learns lasts only as long as it does."""
+
+    def __init__(
+        self, target: Target, store: DocumentStore | None, uses: Uses, rng: Random = _RNG
+    ) -> None:
+        self.listed: dict[str, Model] = {}  # by the latest survey
+        self.judged: dict[str, ModelState] = {}  # in the latest round
+        self.worst: tuple[ProbeResult, float] | None = None  # of their results, else the last
+        self.timer_s: float | None = None  # from the server's command line
+        self._states: dict[str, ModelState] = {}  # the most recently wanted last
+        self._store, self._uses, self._rng = store, uses, rng
+        self._awake: set[str] | None = None  # None: not seen in this run of the server
+        self.configure(target)
+        stored = store.get(_KIND, target.name) if store else None
+        self._stored = stored if stored and stored["url"] == target.url else {}
+        # A dead server cannot say what it ran, and that may decide which unit to restart.
+        self.last_running = [Model(**fields) for fields in self._stored.get("models", [])]
+        self._sleeps = bool(self._stored.get("sleeps"))
+
+    def configure(self, target: Target) -> None:
+        self._target = target
+        self._learned = LearnedStore(target, self._store) if self._store else None
+        for state in self._states.values():
+            state.sequence = None
+
+    def state(self, name: str) -> ModelState:
+        known = self._states.pop(name, None)
+        state = self._states[name] = known or ModelState()
+        if len(self._states) > RECORDS_MAX:
+            del self._states[next(iter(self._states))]
+        return state
+
+    def keep(self, results: Mapping[str, ProbeResult | None], now: float) -> None:
+        """A round's results. A model that was skipped keeps its last, until it is gone."""
+        for name in self.judged.keys() - results.keys():
+            self.judged[name].result = None
+        self.judged = {name: self.state(name) for name in results}
+        for name, result in results.items():
+            if result:
+                self.judged[name].result, self.judged[name].result_at = result, now
+        self.worst = max(
+            ((state.result, state.result_at) for state in self.judged.values() if state.result),
+            key=lambda each: (_SEVERITY[each[0].verdict], len(each[0].warnings), each[1]),
+            default=self.worst,
+        )
+
+    # What the server holds.
+
+    @property
+    def awake(self) -> list[Model]:
+        return [model for model in self.listed.values() if model.residence is Residence.READY]
+
+    def forget(self) -> None:
+        """The server's run has ended."""
+        self._awake = None
+        for state in self._states.values():
+            state.asked = False
+
+    def update(
+        self, models: Sequence[Model], now: float, *, on_demand: bool, worked: bool
+    ) -> set[str]:
+        """Take in a survey, and return the names of the models that have just loaded."""
+        if not on_demand and any(model.residence is Residence.ASLEEP for model in models):
+            self._sleeps = True
+        self.listed = {model.name: self._with_timer(model) for model in models}
+        awake = {model.name for model in self.awake}
+        loaded = set() if self._awake is None else awake - self._awake
+        for name in (self._awake or set()) - awake:
+            self._uses.pop(name, None)
+            self.state(name).asked = False
+        self._awake = awake
+        for name in awake:
+            model = self.listed[name]
+            used = name in loaded or (worked and model.use_mark is None)
+            self._uses[name] = etiquette.notice(self._use(name), model, now, worked=used)
+        self._remember()
+        return loaded
+
+    def refresh(self, models: Sequence[Model]) -> None:
+        """A second survey within one round. Models that are new wait for the next."""
+        found = {model.name: self._with_timer(model) for model in models}
+        self.listed = {
+            name: found.get(name) or replace(model, residence=Residence.ASLEEP)
+            for name, model in self.listed.items()
+        }
+
+    def adopt(self, model: Model) -> None:
+        """probed itself is about to load it, which is no sign of a user."""
+        self.listed[model.name] = model
+        self._awake = {model.name}
+
+    # Whether asking would disturb a model.
+
+    @property
+    def lull_s(self) -> float:
+        return min(self._target.interval, etiquette.LULL_MAX_S)
+
+    @property
+    def use_is_hidden(self) -> bool:
+        """Whether a model has an idle timer, but its server does not show who resets it."""
+        return any(model.expires and model.use_mark is None for model in self.listed.values())
+
+    def reason_to_wait(self, model: Model, now: float, evicts_cache: bool) -> Observation | None:
+        use = self._use(model.name)
+        return etiquette.reason_to_wait(
+            use if self.state(model.name).asked else replace(use, probed_at=None),
+            model,
+            now,
+            # A little less than the time between two looks, so that jitter costs no extra one.
+            lull_s=0.9 * self.lull_s if evicts_cache else 0,
+            patience_s=self._target.turn_wait,
+        )
+
+    @contextmanager
+    def asking(self, name: str) -> Iterator[None]:
+        self._uses[name] = replace(self._use(name), asking=True)
+        try:
+            yield
+        finally:
+            self._uses[name] = replace(self._use(name), asking=False)
+
+    def served(self, name: str, now: float) -> None:
+        mark = self.listed[name].use_mark if name in self.listed else None
+        self._uses[name] = Use(probed_at=now, mark=mark)
+        self.state(name).asked = True
+
+    def asked_since(self, moment: float) -> bool:
+        return any(use.asking or (use.probed_at or 0) > moment for use in self._uses.values())
+
+    # What was learned of a model.
+
+    @contextmanager
+    def learning(self, name: str, subject: Mapping[str, str], run: Run) -> Iterator[ProbeSequence]:
+        """The model's sequence of requests. What it learns within the block is stored."""
+        state = self.state(name)
+        before = self._record(name)
+        record = before.about(subject)
+        if state.sequence is None or not before.subject.items() <= record.subject.items():
+            state.sequence = ProbeSequence(self._target, record, self._rng)
+        sequence = state.sequence
+        sequence.record = record
+        sequence.notice(run)
+        try:
+            yield sequence
+        finally:
+            # A rebaseline while the request was out has dropped this sequence.
+            if self._learned and sequence.record != before and state.sequence is sequence:
+                self._learned.save(name, sequence.record, in_use=self._states)
+
+    def baseline(self, name: str) -> Baseline | None:
+        return self._record(name).baseline
+
+    def rebaseline(self) -> None:
+        """Forget what was learned of every model."""
+        self.configure(self._target)
+        if self._learned:
+            self._learned.clear()
+
+    def _record(self, name: str) -> Learned:
+        if (state := self._states.get(name)) and state.sequence:
+            return state.sequence.record
+        return self._learned.load(name) if self._learned else Learned()
+
+    def _use(self, name: str) -> Use:
+        return self._uses.get(name) or Use()
+
+    def _with_timer(self, model: Model) -> Model:
+        idle_unload = self._target.idle_unload
+        timer_s = self.timer_s if idle_unload is None else idle_unload
+        if timer_s:
+            return replace(model, expires=True, idle_s=timer_s)
+        if idle_unload == 0:
+            return replace(model, expires=False)
+        return replace(model, expires=True) if timer_s is None and self._sleeps else model
+
+    def _remember(self) -> None:
+        if running := [m for m in self.listed.values() if m.residence is not Residence.ASLEEP]:
+            self.last_running = running
+        models = [_kept(model) for model in self.last_running]
+        stored = {"url": self._target.url, "models": models, "sleeps": self._sleeps}
+        if self._store and stored != self._stored:
+            self._stored = stored
+            self._store.put(_KIND, self._target.name, stored)
+
+
+def idle_timer(command_lines: Sequence[str]) -> float | None:
+    """llama-server's idle timer, which its API does not show. 0: it has none. None: unknown."""
+    for line in command_lines:
+        if flag := _SLEEP_FLAG.search(line):
+            return max(int(flag[1]), 0)
+    return 0 if any("llama-server" in line for line in command_lines) else None
+
+
+def _kept(model: Model) -> Json:
+    """Enough to load it as it was. The mark changes with each use, so only its presence is kept."""
+    return {
+        "name": model.name,
+        "embedding": model.embedding,
+        "context_length": model.context_length,
+        "expires": model.expires,
+        "use_mark": model.use_mark and "unknown",
+    }

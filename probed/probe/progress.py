@@ -1,0 +1,241 @@
+"""Samples a server's signs of work: while a request waits, and before a restart."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from functools import partial
+
+from probed.model import SILENCE, Cause, Json
+from probed.probe import activity
+from probed.probe.activity import Activity, Signal, WorkSample
+from probed.probe.models import ModelState
+from probed.probe.verdict import Observation
+from probed.recovery.state import SERVER, Signs
+from probed.servers.base import Model, Progress, Server
+
+SAMPLES_PER_WAIT = 6
+PERIOD_MAX_S = 5.0
+FIRST_SAMPLE_MAX_S = 1.0
+SAMPLES_MAX = 256
+TURN_SAMPLES = 3
+TURN_PERIOD_S = 0.5
+# A unit that only wraps a container never proves its CPU time, so the tries thin out.
+PROOF_EAGER_TRIES, PROOF_EVERY = 3, 20
+LOAD_MIN_CORES = 0.02
+LOAD_MIN_BYTES = 1 << 20
+
+_NOT_UP = {Cause.REFUSED, Cause.RESET, Cause.LOADING}
+
+
+class HostSignals:
+    """What the host shows of a server without the server's help. Here, nothing.
+
+    Where each model has its own unit, `model` chooses it.
+    """
+
+    async def cpu_s(self, model: str) -> float | None:
+        return None
+
+    async def work_done(self, model: str) -> Mapping[str, float]:
+        return {}
+
+    async def flows(self) -> Mapping[int, tuple[int, int]] | None:
+        return None
+
+    async def command_lines(self) -> list[str]:
+        return []
+
+
+class Sampler:
+    """Takes samples while one request is silent. A prompt reply costs a timer and nothing more."""
+
+    def __init__(self, take: Callable[[float], Awaitable[WorkSample]], timeout_s: float) -> None:
+        self.before: list[WorkSample] = []
+        self.during: deque[WorkSample] = deque(maxlen=SAMPLES_MAX)
+        self._take = take
+        self._period_s = min(timeout_s / SAMPLES_PER_WAIT, PERIOD_MAX_S)
+        self._token_at = float("-inf")
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        delay_s = min(self._period_s, FIRST_SAMPLE_MAX_S)
+        self._timer = asyncio.get_running_loop().call_later(delay_s, self._begin)
+
+    def stop(self) -> None:
+        self._timer.cancel()
+        if self._task and not self._task.cancel():
+            self._task.result()  # it ended early, which only a bug can make it do
+
+    def token(self) -> None:
+        """What moved up to now may have been this very request."""
+        self._token_at = time.monotonic()
+        self.before = []
+        self.during.clear()
+
+    def _begin(self) -> None:
+        self._task = asyncio.create_task(self._keep_sampling())
+
+    async def _keep_sampling(self) -> None:
+        while True:
+            began = time.monotonic()
+            if began - self._token_at >= self._period_s:
+                sample = await self._take(0.9 * self._period_s)
+                if self._token_at < began:
+                    self.during.append(sample)
+            await asyncio.sleep(began + self._period_s - time.monotonic())
+
+
+class ProgressMonitor:
+    def __init__(self, host: HostSignals) -> None:
+        self.server: Server | None = None
+        self._host = host
+        self._proven: set[Signal] = set()
+        self._proof_tries = 0
+        self._samples: list[WorkSample] = []  # of the latest silence or turn check
+
+    @asynccontextmanager
+    async def watching(
+        self, state: ModelState, models: Sequence[Model], timeout_s: float
+    ) -> AsyncIterator[Sampler]:
+        """Watch the work of `models` for as long as one request lasts."""
+        sampler = Sampler(partial(self._sample, models), timeout_s)
+        if state.last_silent and state.last_silent.progress:
+            # Some counters move once in a long batch, which may end between two probes.
+            now = await self._sample(models, activity.COUNTERS_PROMPT_S)
+            sampler.before = [state.last_silent, now]
+        sampler.start()
+        try:
+            yield sampler
+        finally:
+            sampler.stop()
+
+    def timed_out(self, state: ModelState, sampler: Sampler, *, flowing: bool = False) -> None:
+        """The watched request met its deadline. `flowing`: tokens still came."""
+        self._samples = list(sampler.during)
+        state.last_silent = self._samples[-1] if self._samples else None
+        if flowing:
+            state.silence = Activity(Signs.COUNTERS, (Signal.TOKENS,))
+        else:
+            seen = activity.judge_silence(sampler.before, self._samples, self._proven)
+            state.silence = self._learn(seen)
+
+    async def behind(
+        self, seen: Observation, state: ModelState, models: Sequence[Model], timeout_s: float
+    ) -> Activity:
+        """What the server was doing, if it gave no answer."""
+        if seen.turned_away:
+            stuck = await self._queue_is_stuck(state, models, timeout_s)
+            return Activity(Signs.STILL, (Signal.COUNTERS,)) if stuck else Activity()
+        if seen.greeting.cause in SILENCE:
+            return state.silence
+        if seen.greeting.cause in _NOT_UP:
+            return Activity(Signs.INDIRECT if await self._is_loading(state, models) else Signs.NONE)
+        state.answered()
+        return Activity()
+
+    async def turn(self, models: Sequence[Model], *, engine_answers: bool) -> Activity:
+        """Whether somebody else is being served right now."""
+        samples = [await self._sample(models, TURN_PERIOD_S)]
+        while len(samples) < TURN_SAMPLES and not activity.engine_idle(samples[-1]):
+            await asyncio.sleep(samples[-1].at + TURN_PERIOD_S - time.monotonic())
+            # A single reading of the counters could show no movement, so why wait for it.
+            counted = len(samples) == 1 or any(sample.progress for sample in samples)
+            samples.append(await self._sample(models, TURN_PERIOD_S if counted else 0))
+        self._samples = samples
+        return self._learn(activity.judge_turn(samples, engine_answers=engine_answers))
+
+    async def cpu(self, model: str = SERVER) -> WorkSample:
+        return WorkSample(at=time.monotonic(), cpu_s=await self._host.cpu_s(model))
+
+    async def begin_proof(self, model: str) -> WorkSample | None:
+        """The CPU time before a request, if it has yet to be seen moving with the server's work."""
+        if Signal.CPU in self._proven:
+            return None
+        self._proof_tries += 1
+        if self._proof_tries > PROOF_EAGER_TRIES and self._proof_tries % PROOF_EVERY:
+            return None
+        return await self.cpu(model)
+
+    async def end_proof(self, model: str, before: WorkSample | None) -> None:
+        if before and activity.cpu_moved([before, await self.cpu(model)]):
+            self._proven.add(Signal.CPU)
+
+    def evidence(self) -> Json:
+        now = time.monotonic()
+        return {
+            "seen_moving": sorted(signal.name.lower() for signal in self._proven),
+            "looks": [
+                {
+                    "age_s": round(now - sample.at, 2),
+                    "engine": asdict(sample.progress) if sample.progress else None,
+                    "cpu_s": sample.cpu_s,
+                    "other_connections": None if sample.flows is None else len(sample.flows),
+                }
+                for sample in self._samples[-SAMPLES_PER_WAIT:]
+            ],
+        }
+
+    async def _sample(self, models: Sequence[Model], timeout_s: float) -> WorkSample:
+        began = time.monotonic()
+        cpu_s, flows = await asyncio.gather(self._host.cpu_s(_only(models)), self._host.flows())
+        asked = time.monotonic()
+        progress = await self._counters(models, timeout_s)
+        took_s = time.monotonic() - asked
+        return WorkSample(
+            at=began, progress=progress, progress_took_s=took_s, cpu_s=cpu_s, flows=flows
+        )
+
+    async def _counters(self, models: Sequence[Model], timeout_s: float) -> Progress | None:
+        """Of all `models` as one. If any model's cannot be read, neither can the whole."""
+        if not (self.server and models and timeout_s):
+            return None
+        each = await asyncio.gather(*(self.server.progress(model, timeout_s) for model in models))
+        read = {model.name: found for model, found in zip(models, each, strict=True) if found}
+        if len(read) < len(models):
+            return None
+        running = [found.running for found in read.values()]
+        return Progress(
+            {f"{name}/{key}": n for name, one in read.items() for key, n in one.counters.items()},
+            running=None if None in running else sum(filter(None, running)),
+            waiting=sum(found.waiting for found in read.values()),
+        )
+
+    async def _queue_is_stuck(
+        self, state: ModelState, models: Sequence[Model], for_s: float
+    ) -> bool:
+        """Whether a server that says `overloaded` has had requests, and done nothing, `for_s`."""
+        sample = await self._sample(models, min(for_s, PERIOD_MAX_S))
+        since = state.turned_away_since
+        if sample.progress is None or not (sample.progress.running or sample.progress.waiting):
+            state.turned_away_since = None
+            return False
+        # Any change counts, since a restart sets the counters back.
+        if not (since and since.progress) or since.progress.counters != sample.progress.counters:
+            state.turned_away_since = sample
+            return False
+        self._samples = [since, sample]
+        return sample.at - since.at >= for_s
+
+    async def _is_loading(self, state: ModelState, models: Sequence[Model]) -> bool:
+        """Whether a server that is not up yet has read or computed something since last asked."""
+        now, work = time.monotonic(), await self._host.work_done(_only(models))
+        last, state.work_done = state.work_done, (now, work)
+        if last is None:
+            return False
+        cpu_min_s = LOAD_MIN_CORES * (now - last[0])
+        return any(
+            done - last[1].get(name, done) > (cpu_min_s if name == "cpu_s" else LOAD_MIN_BYTES)
+            for name, done in work.items()
+        )
+
+    def _learn(self, seen: Activity) -> Activity:
+        if seen.signs is Signs.INDIRECT:
+            self._proven.update(seen.signals)
+        return seen
+
+
+def _only(models: Sequence[Model]) -> str:
+    return models[0].name if len(models) == 1 else SERVER

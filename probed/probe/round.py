@@ -1,0 +1,250 @@
+"""One round on one target: list the models, ask each that may be asked, and sample progress."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import partial
+
+from probed.config import Target
+from probed.model import SILENCE, Cause, Fault, Json, ProbeResult
+from probed.probe.activity import Activity, WorkSample, cpu_moved
+from probed.probe.learned import DocumentStore
+from probed.probe.models import LoadedModels, Uses, idle_timer
+from probed.probe.progress import HostSignals, ProgressMonitor
+from probed.probe.verdict import Observation
+from probed.recovery.planning import RoundPlan
+from probed.recovery.state import SERVER, Reading, Signs, Skip
+from probed.servers import connect
+from probed.servers.base import Ask, Model, Reply, Residence, Server, Survey
+from probed.text import quote
+from probed.transport import Transport
+
+SETTLE_S = 0.25  # a server books the end of a request a moment after its last byte
+USE_MIN_CORES = 0.02
+UNLOAD_WAIT_S = 60.0
+FAILURES_KEPT = 8
+_ANOTHER_SERVER = {Cause.REFUSED, Cause.NOT_FOUND, Cause.NOT_A_MODEL_SERVER}
+
+
+class Prober:
+    """Makes every request to one target's server."""
+
+    def __init__(
+        self,
+        target: Target,
+        transport: Transport,
+        host: HostSignals,
+        store: DocumentStore | None = None,
+        uses: Uses | None = None,
+    ) -> None:
+        self.target = target
+        self.server: Server | None = None
+        self.version = ""
+        self.models = LoadedModels(target, store, Uses() if uses is None else uses)
+        self.failures: deque[ProbeResult] = deque(maxlen=FAILURES_KEPT)  # for the next incident
+        self.in_round = asyncio.Lock()
+        self._progress = ProgressMonitor(host)
+        self._transport, self._host = transport, host
+        self._recognised = False
+        self._run_id = ""
+        self._loaded_for = ""  # the attempt for which a model was last loaded
+        self._rested: WorkSample | None = None  # the CPU time when probed last left it alone
+
+    def configure(self, target: Target) -> None:
+        """New settings for the same server."""
+        self.target = target
+        self.models.configure(target)
+        self._recognised = False
+
+    async def round(self, plan_for: Callable[[str], RoundPlan]) -> dict[str, Observation]:
+        """What was seen of each model, or of SERVER where there is none."""
+        async with self.in_round:
+            at = time.time()
+            observed = await self._round(plan_for)
+        for seen in observed.values():
+            seen.at = seen.at or at
+            if seen.greeting.cause in _ANOTHER_SERVER:
+                self._recognised = False
+            if seen.greeting.cause is Cause.REFUSED:
+                self.models.forget()
+        return observed
+
+    def keep(self, readings: Mapping[str, Reading], now: float) -> None:
+        """Note the verdicts of a round."""
+        results = {name: reading.result for name, reading in readings.items()}
+        self.models.keep(results, now)
+        self.failures += [r for r in results.values() if r and (r.cause or r.warnings)]
+
+    async def turn(self, names: Collection[str]) -> Activity:
+        """Whether one of these models is serving somebody else. SERVER stands for all."""
+        models = [model for model in self.models.awake if SERVER in names or model.name in names]
+        results = [result for model in models if (result := self.models.state(model.name).result)]
+        answers = bool(results) and all(r.first_token_s and r.cause not in SILENCE for r in results)
+        return await self._progress.turn(models, engine_answers=answers)
+
+    async def unload(self, name: str) -> None:
+        if self.server is None or name not in self.models.listed:
+            raise Fault(Cause.NOT_FOUND, f"{quote(name)} is no longer loaded")
+        await self.server.unload(self.models.listed[name], UNLOAD_WAIT_S)
+
+    def evidence(self, model: str) -> Json:
+        probes = [{"verdict": result.verdict, **asdict(result)} for result in self.failures]
+        evidence: Json = {"probes": probes, "signals": self._progress.evidence()}
+        if baseline := self.models.baseline(model):
+            evidence["baseline"] = baseline.to_json()
+        return evidence
+
+    async def _round(self, plan_for: Callable[[str], RoundPlan]) -> dict[str, Observation]:
+        if (run_id := plan_for(SERVER).run.id) != self._run_id:
+            self._run_id, self._recognised = run_id, False
+            self.models.forget()
+        began = time.monotonic()
+        try:
+            server, survey = await self._survey()
+        except Fault as fault:
+            # The server itself failed, and with it every model that it last held.
+            seen = Observation.unanswered(fault, time.monotonic() - began)
+            await self._add_activity(seen, SERVER, self.models.awake)
+            listed = self.models.listed.values()
+            held = [model.name for model in listed if model.residence is not Residence.ASLEEP]
+            return dict.fromkeys(held or [SERVER], seen)
+
+        self.models.state(SERVER).answered()
+        loaded = self.models.update(
+            survey.models, time.monotonic(), on_demand=server.on_demand, worked=await self._used()
+        )
+        if failed := self._to_reload(server, survey, plan_for):
+            self.models.adopt(failed)
+            return {failed.name: await self._ask(server, failed, plan_for(failed.name), load=True)}
+
+        observed = {}
+        can_unload = server.can_unload and len(self.models.awake) + survey.others > 1
+        for name in list(self.models.listed):
+            seen = observed[name] = await self._visit(server, name, plan_for(name))
+            seen.just_loaded, seen.can_unload = name in loaded, can_unload
+        why = "no model is loaded, and a probe loads none"
+        return observed or {SERVER: Observation.skipped(Skip.ASLEEP, why)}
+
+    async def _survey(self) -> tuple[Server, Survey]:
+        timeout_s, state = self.target.timeout, self.models.state(SERVER)
+        # Reading the counters may wake a model that has gone to sleep since the last look.
+        wakeful = [model for model in self.models.awake if not model.expires]
+        async with self._progress.watching(state, wakeful, timeout_s) as sampler:
+            try:
+                if self.server is None or not self._recognised:
+                    self.server = await connect(self.target, self._transport, timeout_s)
+                    self._progress.server = self.server
+                survey = await self.server.survey(timeout_s)
+            except Fault as fault:
+                if fault.cause in SILENCE:
+                    self._progress.timed_out(state, sampler)
+                raise
+        if not self._recognised:
+            self._recognised = True
+            plain_llama = self.server.kind == "llamacpp" and not self.server.on_demand
+            lines = await self._host.command_lines() if plain_llama else []
+            self.models.timer_s = idle_timer(lines)
+        self.version = survey.version
+        return self.server, survey
+
+    def _to_reload(
+        self, server: Server, survey: Survey, plan_for: Callable[[str], RoundPlan]
+    ) -> Model | None:
+        """The model that failed, which may be loaded once to confirm its cure."""
+        empty = not survey.others and all(m.residence is Residence.ASLEEP for m in survey.models)
+        for model in self.models.last_running if server.on_demand and empty else ():
+            attempt = plan_for(model.name).curing
+            if attempt and attempt.model == model.name and attempt.id != self._loaded_for:
+                self._loaded_for = attempt.id
+                return model
+        return None
+
+    async def _visit(self, server: Server, name: str, plan: RoundPlan) -> Observation:
+        model = self.models.listed[name]
+        if model.residence is Residence.LOADING:
+            seen = Observation.unanswered(Fault(Cause.LOADING, "the model is loading"))
+            return await self._add_activity(seen, name, [model])
+        pressing = plan.urgent or name in plan.confirming
+        if model.residence is Residence.ASLEEP or not pressing:
+            wait = self.models.reason_to_wait(model, time.monotonic(), server.evicts_cache)
+            if wait:
+                return wait
+        with self.models.asking(name):
+            return await self._ask(server, model, plan)
+
+    async def _ask(
+        self, server: Server, model: Model, plan: RoundPlan, *, load: bool = False
+    ) -> Observation:
+        at, auto = time.time(), self.target.probe == "auto"
+        embedding = self.target.probe == "embeddings" or (auto and model.embedding)
+        subject = {"server": server.kind, "version": self.version, "digest": model.digest}
+        subject["probe"] = "embeddings" if embedding else "chat"
+        send = partial(self._send, server, model, embedding, load)
+        with self.models.learning(model.name, subject, plan.run) as sequence:
+            if embedding:
+                seen = await sequence.embed(send, model)
+            else:
+                seen = await sequence.chat(send, model, self._idle, time.monotonic())
+        seen.at = at
+        if seen.greeting.cause in SILENCE or seen.turned_away:
+            # It was not served, so the next probe need not wait for somebody else's use.
+            self.models.state(model.name).asked = False
+        else:
+            await self._leave(server, model, refused=seen.greeting.cause is Cause.BAD_REQUEST)
+            latest = self.models.listed.get(model.name, model)
+            if auto and latest.embedding and not embedding:
+                return await self._ask(server, latest, plan)  # its refusal told what it is
+        return await self._add_activity(seen, model.name, [model])
+
+    async def _send(
+        self, server: Server, model: Model, embedding: bool, load: bool, ask: Ask
+    ) -> Reply:
+        # Hanging up would abort the load, so it gets as long as any other.
+        timeout_s = max(self.target.timeout, self.target.grace) if load else self.target.timeout
+        ask = replace(ask, may_load=True) if load else ask
+        state = self.models.state(model.name)
+        proof = await self._progress.begin_proof(model.name)
+        async with self._progress.watching(state, [model], timeout_s) as sampler:
+            if embedding:
+                reply = await server.embed(model, ask, timeout_s)
+            else:
+                reply = await server.chat(model, ask, timeout_s, sampler.token)
+        if reply.fault and reply.fault.cause in SILENCE:
+            flowing = reply.fault.cause is Cause.TIMEOUT and reply.first_token_s is not None
+            self._progress.timed_out(state, sampler, flowing=flowing)
+        else:
+            await self._progress.end_proof(model.name, proof)
+        return reply
+
+    async def _add_activity(self, seen: Observation, name: str, models: list[Model]) -> Observation:
+        state = self.models.state(name)
+        seen.activity = await self._progress.behind(seen, state, models, self.target.timeout)
+        return seen
+
+    async def _leave(self, server: Server, model: Model, *, refused: bool) -> None:
+        """Note the traces of probed's own request, so that they do not pass for a user's."""
+        if model.use_mark is not None or model.expires:
+            await asyncio.sleep(SETTLE_S)
+        # Another model may have unloaded meanwhile, and asking it would load it again.
+        others = server.on_demand and len(self.models.listed) > 1
+        if model.use_mark is not None or others or refused:
+            with suppress(Fault):  # the next round reports it
+                self.models.refresh((await server.survey(self.target.timeout)).models)
+        self.models.served(model.name, time.monotonic())
+        if self.models.use_is_hidden:
+            self._rested = await self._progress.cpu()
+
+    async def _used(self) -> bool:
+        if not self.models.use_is_hidden:
+            return False
+        before, self._rested = self._rested, await self._progress.cpu()
+        if before is None or self.models.asked_since(before.at):
+            return False
+        return cpu_moved([before, self._rested], USE_MIN_CORES)
+
+    async def _idle(self) -> bool:
+        seen = await self._progress.turn(self.models.awake, engine_answers=True)
+        return seen.signs in {Signs.NONE, Signs.STILL}

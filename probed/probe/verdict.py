@@ -1,0 +1,238 @@
+"""The one place that gives a probe its cause. No I/O.
+
+`assess` reads one reply by itself. `judge` weighs all that a round observed of one model.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from probed.config.settings import Target
+from probed.detect import Finding, Judgement, judge_probe, judge_text, visible_text
+from probed.model import MISTAKES, SILENCE, Cause, Fault, ProbeResult, Verdict, Warn
+from probed.probe.activity import Activity, Signal
+from probed.recovery.state import Reading, Run, Signs, Skip
+from probed.servers.base import Reply
+from probed.text import clip, duration, quote, redact
+
+TEXT_MAX = 2000  # characters of the reply, and of its reasoning
+DETAIL_MAX = 1000
+
+HELLO = Target(name="", url="").prompt
+# A stream can break anywhere, and its first few characters, such as `"` or `**`, are not garbage.
+PARTIAL_MIN_CHARS = 8
+GREETING_WITHIN_CHARS = 24  # of the start, in a reply that ran to the token limit
+
+_GREETING = re.compile(
+    r"(?i)\b(?:hello|hi|hey|hiya|howdy|greetings|salutations|welcome|good (?:morning|day|evening)"
+    r"|hola|bonjour|salut|hallo|ciao|olá|hej|aloha|namaste|привет|здравствуйте)\b"
+    r"|你好|您好|こんにちは|안녕|مرحبا|👋"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    """A reply, and what is wrong with it if anything."""
+
+    reply: Reply
+    cause: Cause | None = None
+    detail: str = ""
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def degenerate(self) -> bool:
+        return self.cause is not None and self.cause.verdict is Verdict.DEGENERATE
+
+    @property
+    def loops(self) -> bool:
+        """Whether the sampler could be to blame. It cannot be for NaN."""
+        causes = {self.cause, *(finding.cause for finding in self.findings)}
+        return Cause.NAN not in causes and not causes.isdisjoint({Cause.LOOP, Cause.CHAR_RUN})
+
+    @property
+    def hidden(self) -> bool:
+        """Whether every token may have gone on reasoning that the server does not show."""
+        reply = self.reply
+        return (
+            self.cause is Cause.EMPTY
+            and reply.finish_reason == "length"
+            and reply.completion_tokens != 0
+        )
+
+
+@dataclass(slots=True)
+class Observation:
+    """What one round saw of one model."""
+
+    greeting: Assessment
+    at: float = 0.0
+    skip: Skip | None = None  # it was not asked, and the greeting's detail says why
+    activity: Activity = field(default_factory=Activity)  # what moved while no answer came
+    just_loaded: bool = False
+    can_unload: bool = False
+
+    # From follow-up requests, each in plain words.
+    missed: str = ""  # questions that it used to pass
+    schema_problem: str = ""
+    unsettled: str = ""  # the request that would have settled a doubt got no answer
+    drift: float | None = None
+    warnings: dict[Warn, str] = field(default_factory=dict)
+    advice: list[str] = field(default_factory=list)
+
+    @classmethod
+    def skipped(cls, skip: Skip, why: str) -> Self:
+        return cls(Assessment(Reply(request={}, total_s=0), None, why), skip=skip)
+
+    @classmethod
+    def unanswered(cls, fault: Fault, total_s: float = 0) -> Self:
+        return cls(Assessment(Reply(request={}, total_s=total_s), fault.cause, fault.detail))
+
+    @property
+    def passed(self) -> bool:
+        return not (self.greeting.cause or self.missed or self.schema_problem or self.unsettled)
+
+    @property
+    def turned_away(self) -> bool:
+        return self.greeting.cause is Cause.OVERLOADED or bool(self.unsettled)
+
+
+def judge(model: str, seen: Observation, run: Run, target: Target) -> Reading:
+    """`run` is the server's, as it stands after the round. Nothing later changes the cause."""
+    reading = Reading(just_loaded=seen.just_loaded, can_unload=seen.can_unload)
+    if seen.skip:
+        return replace(reading, skip=seen.skip, detail=seen.greeting.detail)
+    cause, detail = _cause(seen, target)
+    signs = seen.activity.signs
+    if run.crash_looping and _shows_no_life(cause, signs):
+        detail = f"the server keeps crashing before it gives a good reply; now: {detail}"
+        cause, signs = Cause.CRASH_LOOP, Signs.NONE
+    result = _result(model, seen, cause, detail)
+    fatal = [name for name in result.warnings if name in target.restart_on]
+    if fatal and cause is None:
+        return replace(reading, warning=fatal[0], detail=result.warnings[fatal[0]], result=result)
+    return replace(reading, cause=cause, signs=signs, detail=result.detail, result=result)
+
+
+def _cause(seen: Observation, target: Target) -> tuple[Cause | None, str]:
+    cause, detail = seen.greeting.cause, seen.greeting.detail
+    if seen.turned_away:
+        # Neither a pass nor a failure: `overloaded` never counts, and confirms no cure.
+        detail = f"inconclusive: {seen.unsettled}" if seen.unsettled else detail
+        if seen.activity.signs is not Signs.STILL:
+            return Cause.OVERLOADED, detail
+        still = f"{Signal.COUNTERS} stood still for {duration(target.timeout)}"
+        return Cause.STALLED, f"{detail}, yet {still}"
+    if cause in SILENCE:
+        return cause, f"{detail}; {seen.activity}"
+    if seen.missed:
+        return Cause.WRONG_ANSWER, seen.missed
+    if seen.schema_problem:
+        return Cause.GRAMMAR, seen.schema_problem
+    return cause, detail
+
+
+def _shows_no_life(cause: Cause | None, signs: Signs) -> bool:
+    if cause is None or signs is Signs.COUNTERS or cause.verdict is Verdict.DEGENERATE:
+        return False
+    return cause not in MISTAKES | {Cause.OVERLOADED}
+
+
+def _result(model: str, seen: Observation, cause: Cause | None, detail: str) -> ProbeResult:
+    reply = seen.greeting.reply
+    return ProbeResult(
+        at=seen.at,
+        model=model,
+        cause=cause,
+        detail=_safe(detail),
+        text=_safe(reply.text, TEXT_MAX),
+        reasoning=_safe(reply.reasoning, TEXT_MAX),
+        finish_reason=reply.finish_reason,
+        findings=tuple(replace(f, detail=_safe(f.detail)) for f in seen.greeting.findings),
+        request=reply.request,
+        first_token_s=reply.first_token_s,
+        total_s=reply.total_s,
+        tokens_per_s=reply.tokens_per_s,
+        drift=seen.drift,
+        warnings={warning: _safe(words) for warning, words in seen.warnings.items()},
+        advice=_safe("; ".join(filter(None, seen.advice))),
+    )
+
+
+def _safe(text: str, limit: int = DETAIL_MAX) -> str:
+    return clip(redact(text), limit) if text else ""
+
+
+def assess(reply: Reply, prompt: str, target: Target) -> Assessment:
+    """Judge the text before the framing: garbage often ends in a broken stream."""
+    judgement = _detect(reply, prompt, target)
+    faults = [finding for finding in judgement.findings if finding.cause]
+    # Tokens that print as nothing may still have logprobs that tell why.
+    telling = next((finding for finding in faults if finding.cause != Cause.EMPTY), None)
+    said = reply.text if reply.text.strip() else reply.reasoning or reply.text
+    if reply.fault and not (telling and len(said) >= PARTIAL_MIN_CHARS):
+        partial = f", after {quote(said)}" if said else ""
+        return Assessment(reply, reply.fault.cause, reply.fault.detail + partial)
+    if finding := telling or next(iter(faults), None):
+        detail = f"{finding}: {quote(said)}" if said else str(finding)
+        if reply.fault:
+            detail += f"; then {reply.fault.detail}"
+        return Assessment(reply, Cause(finding.cause), detail, judgement.findings)
+    answer = visible_text(reply.text)
+    detail = f"replied {quote(answer)}" if answer else f"spent its tokens thinking: {quote(said)}"
+    return Assessment(reply, None, detail, judgement.findings)
+
+
+def _detect(reply: Reply, prompt: str, target: Target) -> Judgement:
+    if prompt == HELLO:
+        return judge_probe(
+            reply.text,
+            reasoning=reply.reasoning,
+            finish_reason=reply.finish_reason,
+            tokens=reply.tokens,
+            strict=target.strict,
+            thresholds=target.thresholds,
+        )
+    # The detector reads reasoning by the same rules as an answer, and lets it stand in for one.
+    text = f"<think>{reply.reasoning}</think>{reply.text}" if reply.reasoning else reply.text
+    return judge_text(
+        text,
+        finish_reason=reply.finish_reason,
+        profile=target.profile,
+        tokens=reply.tokens,
+        strict=target.strict,
+        thresholds=target.thresholds,
+    )
+
+
+def assess_embedding(reply: Reply) -> Assessment:
+    vector, size = reply.vector, len(reply.vector)
+    if reply.fault:
+        return Assessment(reply, reply.fault.cause, reply.fault.detail)
+    if broken := sum(not math.isfinite(value) for value in vector):
+        return Assessment(
+            reply, Cause.NAN, f"{broken} of the embedding's {size} values are not finite"
+        )
+    if not any(vector):
+        detail = (
+            f"all {size} values of the embedding are zero" if size else "the embedding is empty"
+        )
+        return Assessment(reply, Cause.EMPTY, detail)
+    return Assessment(reply, None, f"returned an embedding of {size} values")
+
+
+def greets(reply: Reply) -> bool:
+    """Whether a sound reply is recognisably a greeting, or reasoning about one."""
+    answer = visible_text(reply.text)
+    if not answer:
+        return bool(_GREETING.search(reply.reasoning + reply.text))
+    found = _GREETING.search(answer)
+    # Salad runs on to the limit, and often echoes a word of the prompt somewhere.
+    return found is not None and (
+        reply.finish_reason != "length" or found.start() <= GREETING_WITHIN_CHARS
+    )
+
+
+def exemplary(reply: Reply, prompt: str) -> bool:
+    """Whether a reply that passed is fit to learn from: rambling may be salad that slipped by."""
+    return prompt != HELLO or reply.finish_reason != "length" or greets(reply)
