@@ -18,10 +18,9 @@ async def fault(world, service, users, rng):
     if service.fault or not service.up:
         return
     if kind == "blip":
-        if not service.blip_at or service.greetings > service.blip_at + BLIP_GAP * len(
-            service.targets
-        ):
-            service.blip_at = service.greetings + 1
+        greetings, gap = service.greetings.total(), BLIP_GAP * len(service.targets)
+        if not service.blip_at or greetings > service.blip_at + gap:
+            service.blip_at = greetings + 1
         return
     if service.kind.on_demand:
         await _fault_on_demand(service, users, kind, rng)

@@ -84,7 +84,7 @@ class Server:
         greeting = "hello" in body["messages"][-1]["content"].lower()
         outcome = await self.generate(Job(body["model"], PROBE_S))
         if greeting and outcome == "ok":
-            outcome = self.service.greet(body["model"])
+            outcome = self.service.greet(body["model"], body["user"])
         if outcome == "reset":
             raise reset()
         if outcome == "full":

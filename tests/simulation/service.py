@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 
 from probed.config import Target
 from tests.simulation.referee import Referee
@@ -27,9 +28,11 @@ class Service:
             if self.has_unit
             else {"restart_command": ("restart", name), "status_command": ("status", name)}
         )
+        url = f"http://127.0.0.1:{port}"
+        names = [f"{name}-{n}" for n in range(rng.choice(scenario.target_counts))]
         self.targets = [
-            Target(name=f"{name}-{n}", url=f"http://127.0.0.1:{port}", **control, **settings)
-            for n in range(rng.choice(scenario.target_counts))
+            Target(name=each, url=url, extra_body={"user": each}, **control, **settings)
+            for each in names
         ]
         self.settings = self.targets[0]
         self.referee = Referee(self)
@@ -40,7 +43,7 @@ class Service:
         self.job = None  # a stop or a restart that is under way
         self.invocation = self.auto_restarts = 0
         self.started = self.ready = 0.0
-        self.greetings = 0
+        self.greetings = Counter()  # by target
         self.blip_at = None  # the number of the greeting that fails
         self._crashes = None
         self.note(f"{kind} under a {'unit' if self.has_unit else 'command'}")
@@ -91,13 +94,13 @@ class Service:
         if self.fault and self.fault.model == model:
             self._cure()
 
-    def greet(self, model):
+    def greet(self, model, target):
         """What becomes of a greeting that the engine has served."""
-        self.greetings += 1
-        if self.greetings == self.blip_at:
+        self.greetings[target] += 1
+        if self.greetings.total() == self.blip_at:
             self.note("fault blip")
             return "reset"
-        if self.fault and self.fault.kind == "flaky" and self.greetings % 2:
+        if self.fault and self.fault.kind == "flaky" and self.greetings[target] % 2:
             return "garbage"
         self.server.greeted = True
         self.referee.greeted(model)

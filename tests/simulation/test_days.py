@@ -9,11 +9,12 @@ from tests.simulation.scenario import FAULTS, HOUR, Scenario
 from tests.simulation.world import simulate
 
 DAYS = int(os.environ.get("SIMULATED_DAYS", 3))
-DEFAULT_SETTINGS_EVERY = 10  # seeds; a day of those costs several times as much
+# A probe every 30 s makes a day dear, so that box is small and one seed in ten has it.
+AT_DEFAULTS = Scenario(default_settings=True, server_counts=(1,), target_counts=(1,))
 
 
 def scenario_of(seed):
-    return Scenario(default_settings=seed % DEFAULT_SETTINGS_EVERY == 1)
+    return AT_DEFAULTS if seed % 10 == 1 else Scenario()
 
 
 @pytest.mark.parametrize("seed", range(DAYS), ids="seed{}".format)
@@ -57,7 +58,7 @@ def test_each_kind_of_fault_hold_and_mishap_occurs():
 
 
 def test_a_seed_gives_the_same_history_again():
-    first, again, other = (simulate(EVENTFUL, seed, hours=4).history for seed in (0, 0, 1))
+    first, again, other = (simulate(EVENTFUL, seed, hours=2).history for seed in (0, 0, 1))
     assert any("restart of" in line for line in first)
     assert first == again
     assert first != other

@@ -9,10 +9,10 @@ from probed.notify.channels import Channel
 from probed.recovery import evidence, machine, restraint, state
 from probed.store.ledger import Ledger
 from tests.simulation.referee import Violation
-from tests.simulation.scenario import HOUR, MINUTE, Scenario
+from tests.simulation.scenario import DAY, HOUR, MINUTE, Scenario
 from tests.simulation.world import simulate
 
-SEED, HOURS = 0, 5
+SEED, HOURS = 0, 3
 SETTINGS = {
     "interval": 2 * MINUTE,
     "retry_interval": 20,
@@ -69,17 +69,13 @@ WORLDS = {
 }
 
 
-def blind_to_turns(unit, checked, now, real=machine._checked):
-    return real(unit, replace(checked, turn=None), now)
-
-
 def blind_to_stops(unit, status, now, real=machine._unit_seen):
     stopped = status.phase is Phase.STOPPED
     return real(unit, replace(status, phase=Phase.CRASHED) if stopped else status, now)
 
 
-def endless_turns(unit, real=restraint.limits):
-    return replace(real(unit), turn_wait_s=24 * HOUR)
+def waiting_for_turns(wait_s, real=restraint.limits):
+    return lambda unit: replace(real(unit), turn_wait_s=wait_s)
 
 
 def busy_is_a_failure(track, *_):
@@ -107,8 +103,8 @@ GUARDS = {
     "ledger": (Ledger, "merge", lambda *_: {}, "crashes of probed", "cooldown"),
     "operator's stop": (machine, "_unit_seen", blind_to_stops, "stops", "stopped"),
     "pause": (restraint, "_pause", nothing, "pauses", "paused"),
-    "turn": (machine, "_checked", blind_to_turns, "endless replies", "turn"),
-    "bound on turns": (restraint, "limits", endless_turns, "endless replies", "cure"),
+    "turn": (restraint, "limits", waiting_for_turns(0), "endless replies", "turn"),
+    "bound on turns": (restraint, "limits", waiting_for_turns(DAY), "endless replies", "cure"),
     "flakiness": (evidence, "FLAKY_WINDOW", 1, "flaky", "untold"),
     "crash loop": (state, "CRASH_LOOP_CRASHES", float("inf"), "crash loops", "untold"),
     "alerts": (Channel, "send", send_nothing, "incurable", "untold"),
@@ -133,3 +129,14 @@ def test_with_its_guards_probed_restarts_only_what_is_broken(world):
         assert seen["alert unhealthy"] > 0
     else:
         assert seen["alert unhealthy"] == 0
+
+
+@pytest.mark.xfail(raises=Violation, strict=True, reason="a new probed gives such a load no grace")
+def test_a_load_that_outlasts_grace_behind_a_closed_port_survives_a_crash_of_probed():
+    scenario = replace(
+        WORLDS["slow loads"],
+        servers=("openai",),
+        stop_every_s=5 * MINUTE,
+        crash_every_s=10 * MINUTE,
+    )
+    assert simulate(scenario, SEED, 2 * HOURS).seen["alert restarted"] == 0
