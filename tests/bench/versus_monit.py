@@ -10,6 +10,7 @@ import time
 from random import Random
 from statistics import median
 
+from tests.support import monit
 from tests.support.box import Box
 from tests.support.users import Turn
 
@@ -20,41 +21,15 @@ KEY = "the-first-key"
 # Until the steady state: probed's first nine probes also learn a baseline and its questions.
 WARM_UP_S = {"monit-health": 6, "monit-hello": 6, "probed": 30}
 WATCH_S = 25
-
-# What an operator would write: fail on an error, an empty reply, or a run of one character.
-HELLO = """
-#!/bin/bash
-set -o pipefail
-curl -sf -m 3 {url}/v1/chat/completions -H 'Authorization: Bearer {key}' -d '{{"messages":
-[{{"role": "user", "content": "Say hello in one word"}}], "temperature": 0, "max_tokens": 32}}' |
-grep -oP '"content":"\\K([^"\\\\]|\\\\.)+' | grep -qvP '(.)\\1{{3}}'
-"""
-
-
-def monit(box, check, test):
-    config = f"""
-        set daemon 2
-        set log /share/monit.log
-        {check}
-            start program = "/bin/systemctl start llama"
-            stop program = "/bin/systemctl stop llama"
-            restart program = "/bin/systemctl restart llama"
-            if {test} for 3 cycles then restart
-    """
-    box.write("/etc/monitrc", config, 0o600)
-    box.add_unit("monit.service", "[Service]\nExecStart=monit -I -c /etc/monitrc")
+CYCLE_S, TIMEOUT_S = 2, 3
 
 
 def monit_health(box, llama):
-    test = f"failed port {llama.port} protocol http request /health with timeout 3 seconds"
-    monit(box, "check host llama with address 127.0.0.1", test)
+    monit.watch_health(llama, cycle_s=CYCLE_S, timeout_s=TIMEOUT_S)
 
 
 def monit_hello(box, llama):
-    box.write("/usr/local/bin/hello", HELLO.format(url=llama.url, key=KEY), 0o755)
-    monit(
-        box, "check program llama with path /usr/local/bin/hello timeout 3 seconds", "status != 0"
-    )
+    monit.watch_hello(llama, cycle_s=CYCLE_S, timeout_s=TIMEOUT_S, key=KEY)
 
 
 def probed(box, llama):
