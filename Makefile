@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock
+# One more than two cores, since a test of a real process also waits.
+JOBS ?= 3
+# These give a real model server seconds to answer, so nothing may compete for its processor.
+E2E_ALONE := $(patsubst %,tests/e2e/test_%.py,application healing no_harm servers)
 
 .PHONY: demo test lint e2e lock
 
@@ -9,7 +13,7 @@ demo: $(VENV)/.run  ## Watch probed notice and heal a broken server
 	@$(BIN)/probed demo
 
 test: lint  ## Linter, type checker and the tests that need no root
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -18,7 +22,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 e2e: $(VENV)/.dev  ## Real systemd, real model servers; needs root and micromamba
-	$(BIN)/pytest tests/e2e
+	$(BIN)/pytest tests/e2e --numprocesses 2 --dist loadfile $(E2E_ALONE:%=--ignore=%)
+	$(BIN)/pytest $(E2E_ALONE)
 
 lock:  ## Pin every dependency anew; needs uv
 	uv pip compile pyproject.toml --quiet --extra dev --universal --python-version 3.11 \

@@ -3,7 +3,6 @@
 import asyncio
 import signal
 import socket
-import time
 
 import pytest
 
@@ -21,6 +20,7 @@ async def server():
 
 
 @pytest.mark.parametrize("interval_s", [5, 3600])
+@pytest.mark.virtual_time
 async def test_first_probes_are_spread_and_the_first_is_at_once(tmp_path, server, interval_s):
     targets = {f"t{n}": {"url": server.url, "interval": interval_s} for n in range(5)}
     async with probed(tmp_path, **targets) as daemon:
@@ -33,14 +33,16 @@ async def test_first_probes_are_spread_and_the_first_is_at_once(tmp_path, server
         await until(lambda: daemon.probe_count("t0"))
 
 
-async def test_a_late_run_is_not_dropped(tmp_path, server):
+@pytest.mark.virtual_time
+async def test_a_late_run_is_not_dropped(tmp_path, server, virtual_clock):
     """APScheduler's default drops one that is over a second late; the next is an hour away."""
     async with probed(tmp_path, chat={"url": server.url, "interval": "1h"}) as daemon:
-        time.sleep(1.5)
+        virtual_clock.now += 1.5
         assert server.requests == []
         await daemon.probes(1)
 
 
+@pytest.mark.virtual_time
 async def test_missed_runs_are_not_made_up(tmp_path, server):
     async with probed(tmp_path, chat={"url": server.url, "interval": "1h"}) as daemon:
         runs = []

@@ -150,6 +150,7 @@ async def test_broken_http_has_a_cause(transport, raw, cause):
         assert (await failure(transport, server.url)).cause is cause
 
 
+@pytest.mark.virtual_time
 async def test_a_dripping_body_meets_the_deadline(transport):
     async def drip():
         while True:

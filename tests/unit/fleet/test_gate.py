@@ -31,6 +31,7 @@ async def test_restarts_can_go_ahead_with_a_warning(caplog):
     assert "going ahead without a restart slot" in caplog.text
 
 
+@pytest.mark.virtual_time
 async def test_one_deadline_covers_any_number_of_silent_endpoints(monkeypatch):
     monkeypatch.setattr(gate, "CALL_TIMEOUT_S", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:

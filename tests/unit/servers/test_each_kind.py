@@ -75,6 +75,7 @@ async def test_a_routers_chat_model_may_have_the_embeddings_flag(reach):
 
 
 @pytest.mark.parametrize("kind", [FakeLlama, FakeSglang, FakeOllama])
+@pytest.mark.virtual_time
 async def test_a_server_that_is_still_loading_says_so(reach, kind):
     async with kind() as fake:
         server = await reach(fake)

@@ -33,6 +33,7 @@ HELLO = Ask(prompt="Say hello in one word", max_tokens=32)
         (HANG, Cause.TIMEOUT),
     ],
 )
+@pytest.mark.virtual_time
 async def test_an_unclear_answer_is_never_taken_for_a_plain_server(reach, answer, cause):
     async with HttpServer({"*": answer}) as fake:
         with pytest.raises(Fault) as raised:
@@ -94,6 +95,7 @@ async def test_llama_is_known_behind_a_proxy_that_hides_its_header_and_routes(re
     assert fake.paths.count("/slots") == fake.paths.count("/metrics") == 1
 
 
+@pytest.mark.virtual_time
 async def test_ollama_is_known_while_a_load_blocks_its_list(reach):
     async with FakeOllama(loading=True) as fake:
         assert (await reach(fake, timeout_s=2)).kind == "ollama"

@@ -67,6 +67,7 @@ async def answer(reach, response, timeout_s=30):
         ),
     ],
 )
+@pytest.mark.virtual_time
 async def test_a_failed_reply_keeps_its_text(reach, kind, behaviour, cause, text):
     async with kind(**behaviour) as fake:
         reply = await hello(reach, fake, 1 if cause in {Cause.TIMEOUT, Cause.STALLED} else 30)
@@ -92,6 +93,7 @@ def test_speed_is_measured_only_between_tokens_that_came_apart(times, speed):
     assert reader.reply({}, 3).tokens_per_s == speed
 
 
+@pytest.mark.virtual_time
 async def test_pings_and_empty_frames_are_not_progress(reach):
     async def pings():
         while True:
@@ -103,6 +105,7 @@ async def test_pings_and_empty_frames_are_not_progress(reach):
 
 
 @pytest.mark.parametrize(("last", "timeout_s"), [("data: [DONE]\n\n", 600), ("", 1)])
+@pytest.mark.virtual_time
 async def test_a_finished_reply_is_good_though_the_connection_stays_open(reach, last, timeout_s):
     async def lingering():
         yield event("Hi", finish_reason="stop") + last

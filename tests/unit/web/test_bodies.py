@@ -71,6 +71,7 @@ async def test_a_compressed_body_is_not_opened(call, encoding):
     assert "compressed" in answer["error"]
 
 
+@pytest.mark.virtual_time
 async def test_a_body_that_stalls_gets_a_408(call, monkeypatch):
     monkeypatch.setattr(bodies, "BODY_TIMEOUT_S", 0.05)
     reader, _ = await call.connect(HEAD + b"Content-Length: 50\r\n\r\n{")

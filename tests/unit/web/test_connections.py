@@ -18,6 +18,7 @@ async def read_to_end(reader):
 
 
 @pytest.mark.parametrize("kind", SLOW_CLIENTS)
+@pytest.mark.virtual_time
 async def test_a_slow_client_is_dropped(call, monkeypatch, kind):
     monkeypatch.setattr(connections, "PATIENCE_S", 0.1)
     monkeypatch.setattr("probed.web.bodies.BODY_TIMEOUT_S", 3600)
@@ -26,6 +27,7 @@ async def test_a_slow_client_is_dropped(call, monkeypatch, kind):
     assert reader.at_eof()
 
 
+@pytest.mark.virtual_time
 async def test_dripping_earns_no_time(call, monkeypatch):
     monkeypatch.setattr(connections, "PATIENCE_S", 0.2)
     reader, writer = await call.connect(b"GET /health HTTP/1.1\r\nX: ")
