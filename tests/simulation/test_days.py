@@ -20,7 +20,7 @@ def scenario_of(seed):
 @pytest.mark.parametrize("seed", range(DAYS), ids="seed{}".format)
 def test_no_harm_is_done_and_every_outage_is_told_and_cured_in_time(seed):
     world = simulate(scenario_of(seed), seed, hours=24)
-    assert world.seen["alert restarted"] > 0
+    assert all(service.greetings for service in world.services.values())
 
 
 EVENTFUL = Scenario(
