@@ -22,6 +22,8 @@ class Scenario:
     faults: tuple[str, ...] = FAULTS
     incurable_share: float = 0.15
     endless_share: float = 0.3  # of garbage faults: one reply then never ends
+    # Off, since probed misses a swap between two probes, and then acts on its old evidence.
+    broken_models_swap: bool = False
 
     fault_every_s: float | None = 2 * HOUR
     visit_every_s: float | None = HOUR

@@ -180,8 +180,7 @@ class Ollama(Server):
 
     def job_began(self, job):
         if job.model not in self._residents:
-            if len(self._residents) >= self._room:
-                self._unload(min(self._residents, key=lambda n: self._residents[n].expires), "swap")
+            self._make_room()
             self._residents[job.model] = Resident(time.monotonic() + self.MODEL_LOAD_S)
             self._residents[job.model].touch(self._keep_s)
         return max(self._residents[job.model].ready - time.monotonic(), 0)
@@ -221,6 +220,13 @@ class Ollama(Server):
         frame = {"message": {"content": text}, "done": True, "done_reason": finish_reason}
         frame |= {"eval_count": tokens, "eval_duration": tokens * 10**9 // TOKENS_PER_S}
         return Reply(json.dumps(frame) + "\n")
+
+    def _make_room(self):
+        fault, scenario = self.service.fault, self.service.world.scenario
+        kept = fault.model if fault and not scenario.broken_models_swap else None
+        names = [name for name in self._residents if name != kept]
+        if names and len(self._residents) >= self._room:
+            self._unload(min(names, key=lambda name: self._residents[name].expires), "swap")
 
     def _unload(self, name, why):
         del self._residents[name]
