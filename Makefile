@@ -7,7 +7,7 @@ JOBS ?= 3
 # These give a real model server seconds to answer, so nothing may compete for its processor.
 E2E_ALONE := $(patsubst %,tests/e2e/test_%.py,application healing no_harm servers)
 
-.PHONY: demo test lint e2e lock
+.PHONY: demo test lint simulate e2e lock
 
 demo: $(VENV)/.run  ## Watch probed notice and heal a broken server
 	@$(BIN)/probed demo
@@ -20,6 +20,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict probed
 	$(BIN)/lint-imports
+
+simulate: $(VENV)/.dev  ## The real daemon through 100 simulated days
+	SIMULATED_DAYS=100 $(BIN)/pytest tests/simulation/test_days.py --numprocesses 2 --dist worksteal
 
 e2e: $(VENV)/.dev  ## Real systemd, real model servers; needs root and micromamba
 	$(BIN)/pytest tests/e2e --numprocesses 2 --dist loadfile $(E2E_ALONE:%=--ignore=%)
