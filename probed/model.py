@@ -121,6 +121,7 @@ class Hold(StrEnum):
     NO_UNIT = auto()
     DENIED = auto()
     FLEET = auto()
+    PROOF = auto()
 
 
 class Warn(StrEnum):
@@ -130,14 +131,18 @@ class Warn(StrEnum):
     SAMPLING_LOOP = auto()
     STARVED = auto()
     SPIKE = auto()
+    TEMPLATE = auto()
+    PROBE_RELOADS = auto()
 
 
 class Fault(Exception):
     """A request that failed for a reason on the other side. Any other exception is probed's bug."""
 
-    def __init__(self, cause: Cause, detail: str) -> None:
+    def __init__(self, cause: Cause, detail: str, gateway_status: int | None = None) -> None:
+        """`gateway_status`: a 502, 503 or 504 in no known words, such as a proxy sends."""
         super().__init__(detail)
         self.cause = cause
+        self.gateway_status = gateway_status
         self.detail = detail
 
 
@@ -186,7 +191,23 @@ class UnitStatus:
     auto_restarts: int = 0  # systemd's NRestarts
     on_demand: bool = False  # a connection to its port would start it
     detail: str = ""  # where it cannot be restarted: why not, and what to do
+    assumed: bool = False  # there is nobody to ask, so it is taken to be running
     running_targets: frozenset[str] = frozenset()  # of a shared command that is stopped for others
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PortFacts:
+    """What this machine shows of a URL's port, beside a target's unit. By default, nothing."""
+
+    holder: str = ""  # the unit that listens on it
+    ours: bool = False  # that is the target's unit
+    foreign: bool = False  # another service: no known forwarder, and not tied to the target's unit
+    model_server: bool = False  # the holder runs the program of a known model server
+    forwards: bool = False  # a proxy or a container's port, so users may reach the server past it
+    socket: bool = False  # systemd holds it, for a service that a connection starts
+    dormant: bool = False  # and that service is not running
+    idle_exit: bool = False  # and it exits when nobody has connected for a while
+    unit_ports: tuple[int, ...] = ()  # on which the target's unit listens
 
 
 class Method(StrEnum):

@@ -64,6 +64,8 @@ class Target:
 
     unit: Annotated[str | Mapping[str, str] | None, Form.UNIT] = None
     scope: Scope = "system"
+    container: Annotated[str | None, Form.LINE] = None
+    container_socket: File = None
     restart_command: Command = ()
     status_command: Command = ()
 

@@ -22,6 +22,8 @@ class Kind(StrEnum):
     SAMPLING_LOOP = auto()
     STARVED = auto()
     SPIKE = auto()
+    TEMPLATE = auto()
+    PROBE_RELOADS = auto()
 
     # These end others.
     RECOVERED = auto()

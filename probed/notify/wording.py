@@ -24,6 +24,8 @@ _HEADLINES = {
     Kind.SAMPLING_LOOP: "loops with its sampling settings",
     Kind.STARVED: "is too busy to be probed",
     Kind.SPIKE: "has a spike of degenerate replies",
+    Kind.TEMPLATE: "leaks turn markers after its reply",
+    Kind.PROBE_RELOADS: "has a model that is not probed, since a probe reloads it",
 }
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
@@ -36,11 +38,15 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.SAMPLING_LOOP: _PENALTIES,
     Kind.STARVED: "Give the server another slot, or less load.",
     Kind.SPIKE: f"While probes pass, suspect the prompts or the sampling settings. {_PENALTIES}",
+    Kind.TEMPLATE: "Check the model's chat template and stop tokens. No restart cures this.",
+    Kind.PROBE_RELOADS: "Give `extra_body` the load options that your clients send.",
     Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",
     Hold.DENIED: "Restart it yourself, then find out what probed lacks with: probed doctor",
     Hold.NO_UNIT: "Restart it yourself. With a unit or a restart_command, probed would.",
     Hold.DRY_RUN: "Restart it yourself. Without dry_run, probed would.",
     Hold.PAUSED: "To let probed restart it, run: probed resume NAME",
+    Hold.PROOF: "Restart it yourself if nobody is being served. With `unit` or `container`, or "
+    "the server's metrics switched on, probed could tell.",
     Hold.BUDGET: "It keeps failing after restarts. Look for the pattern with: probed incidents",
     Verdict.DEGENERATE: "If this comes back, check the model file's checksum and the GPU's memory.",
     Verdict.HTTPERROR: "The server's log should say why it fails requests.",

@@ -79,6 +79,7 @@ class Reply:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     load_s: float | None = None
+    reloaded: bool = False  # this request made the server load anew a model that it held
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +89,7 @@ class Progress:
     counters: Mapping[str, float]
     running: int | None  # None: the engine does not say
     waiting: int = 0
+    per_batch: bool = False  # they move only when a batch ends, which can take minutes
 
 
 class Server(ABC):
