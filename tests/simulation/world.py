@@ -25,6 +25,7 @@ from tests.support.virtual_time import virtual_time
 AUDIT_EVERY_S = MINUTE
 FIRST_PORT = 8001
 STORY_LINES = 60
+TIMER_MIN_S = 1e-5
 MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None  # spares the store's fsyncs
 
 _FOR_SPEED = {
@@ -46,13 +47,23 @@ def simulate(scenario, seed, hours):
         log.setLevel(logging.INFO)
         for name, stand_in in (Host(world).edges() | _FOR_SPEED | _FOR_REPLAY).items():
             stack.enter_context(patch(name, stand_in))
-        with asyncio.Runner(loop_factory=clock.new_loop) as runner:
+        with asyncio.Runner(loop_factory=partial(_new_loop, clock)) as runner:
             runner.run(world.run(hours * HOUR))
     if world.failure:
         world.failure.add_note("\n".join(world.story[-STORY_LINES:]))
         world.failure.add_note(f"To replay it: simulate({scenario}, seed={seed}, hours={hours})")
         raise world.failure
     return world
+
+
+def _new_loop(clock):
+    """Every timer takes some time, or one that keeps waiting a microsecond would stop the clock."""
+    loop = clock.new_loop()
+    call_later = loop.call_later
+    loop.call_later = lambda delay_s, *args, **options: call_later(
+        max(delay_s, TIMER_MIN_S), *args, **options
+    )
+    return loop
 
 
 class World:
