@@ -59,6 +59,10 @@ class Adapter(Server):
         return fault.cause is Cause.BAD_REQUEST and _says(fault, CANNOT_CHAT)
 
     @property
+    def identified(self) -> bool:
+        return self.endpoint.proven
+
+    @property
     def loads_unasked(self) -> bool:
         """Whether nothing in a request can forbid loading its model."""
         return self.on_demand

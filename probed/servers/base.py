@@ -98,6 +98,11 @@ class Server(ABC):
     evicts_cache: ClassVar[bool] = False
 
     @property
+    def identified(self) -> bool:
+        """Whether the URL has answered as a model server. `server` in the config proves nothing."""
+        return False
+
+    @property
     def on_demand(self) -> bool:
         """Whether a request loads the model that it names."""
         return False

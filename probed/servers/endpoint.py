@@ -3,14 +3,15 @@
 import asyncio
 import ssl
 import time
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from probed.config import SecretError, read_secret
 from probed.config.settings import Target
 from probed.model import Cause, Fault, Json
 from probed.servers.base import Reply
-from probed.servers.errors import inner_fault, response_fault, web_page_fault
+from probed.servers.errors import inner_fault, is_loading_model, response_fault, web_page_fault
 from probed.servers.frames import is_html
 from probed.servers.reader import ReplyReader, is_error
 from probed.transport import BODY_MAX_BYTES, Response, StreamingResponse, Transport, tls_context
@@ -18,6 +19,7 @@ from probed.transport import BODY_MAX_BYTES, Response, StreamingResponse, Transp
 LISTING_MAX_BYTES = 4 << 20  # of a list of models, or of metrics
 TOKEN_MAX_BYTES = 2048  # a frame with its logprobs; a reply may have this much more per token
 SLICE_BYTES = 16 << 10  # parsed before other targets get a turn
+LLAMA_CPP_HEADER = "llama.cpp"
 ABSENT_S = 300  # how long a missing route is left alone
 ABSENT = frozenset({404, 405, 501})
 
@@ -88,6 +90,7 @@ class Endpoint:
 
     def fault(self, response: Response) -> Fault:
         fault = response_fault(response)
+        self.proven |= is_loading_model(fault)
         if fault.cause is not Cause.AUTH:
             return fault
         has_key = self.target.api_key_env or self.target.api_key_file
@@ -109,13 +112,15 @@ class Endpoint:
             content_type = stream.headers.get("Content-Type", "")
             reader.end(maybe_foreign=not self.proven, content_type=content_type)
         except Fault as failure:
-            fault = Fault(failure.cause, failure.detail)  # a traceback would keep the body alive
+            # A traceback would keep the body alive.
+            fault = Fault(failure.cause, failure.detail, failure.gateway_status)
         self.proven |= reader.understood
         return reader.reply(body, deadline.spent_s, fault)
 
-    def _request(
+    @asynccontextmanager
+    async def _request(
         self, path: str, body: Json | None, deadline: Deadline, max_bytes: int
-    ) -> AbstractAsyncContextManager[StreamingResponse]:
+    ) -> AsyncIterator[StreamingResponse]:
         target = self.target
         try:
             key = read_secret(target.api_key_env, target.api_key_file)
@@ -123,7 +128,7 @@ class Endpoint:
             raise Fault(Cause.AUTH, f"no API key: {error}") from None
         if target.ca_file and not self._tls:
             self._tls = tls_context(target.ca_file)
-        return self.transport.stream(
+        async with self.transport.stream(
             "GET" if body is None else "POST",
             target.url + path,
             timeout_s=deadline.left_s,
@@ -131,7 +136,9 @@ class Endpoint:
             json=body,
             max_bytes=max_bytes,
             tls=self._tls,
-        )
+        ) as stream:
+            self.proven |= stream.headers.get("Server") == LLAMA_CPP_HEADER
+            yield stream
 
 
 def peek(response: Response | None) -> Any:

@@ -53,6 +53,12 @@ _STATUSES = {
     429: Cause.OVERLOADED,
     501: Cause.NOT_FOUND,  # the route is switched off
 }
+# What a proxy may send for a server that is down, busy or slow. 520 to 524 are Cloudflare's.
+_GATEWAY_STATUSES = {
+    **dict.fromkeys((502, 520, 521, 522, 523), 502),
+    503: 503,
+    **dict.fromkeys((504, 408, 524), 504),
+}
 # For errors inside a stream that carry no code. TGI's `http_status_code` is always 422.
 _TYPES = {
     "invalid_request_error": 400,
@@ -71,6 +77,11 @@ def classify_error(message: str, status: int | None = None) -> Cause:
     words = message[:MESSAGE_MAX_CHARS].lower()
     if status is None and (found := re.search(r"(?:code|status|http)\W{1,3}([45]\d\d)\b", words)):
         status = int(found[1])
+    return _known_cause(message, status) or _status_cause(status or 500)
+
+
+def _known_cause(message: str, status: int | None) -> Cause | None:
+    words = message[:MESSAGE_MAX_CHARS].lower()
     if status in {401, 403, 407}:
         return Cause.AUTH
     if "failed to parse input at pos" in words:
@@ -86,13 +97,19 @@ def classify_error(message: str, status: int | None = None) -> Cause:
     for cause, pattern in rules:
         if re.search(pattern, words):
             return cause
-    return _status_cause(status or 500)
+    return None
 
 
 def _status_cause(status: int) -> Cause:
     if 300 <= status < 400:
         return Cause.NOT_A_MODEL_SERVER
     return _STATUSES.get(status, Cause.BAD_REQUEST if 400 <= status < 500 else Cause.SERVER_ERROR)
+
+
+def _fault(message: str, status: int, detail: str) -> Fault:
+    if cause := _known_cause(message, status):
+        return Fault(cause, detail)
+    return Fault(_status_cause(status), detail, _GATEWAY_STATUSES.get(status))
 
 
 def response_fault(response: Response) -> Fault:
@@ -106,13 +123,13 @@ def response_fault(response: Response) -> Fault:
         cause = classify_error("", status)
         if cause in {Cause.NOT_FOUND, Cause.BAD_REQUEST}:
             return web_page_fault(status)
-        return Fault(cause, f"HTTP {status} with a web page, as from a proxy")
+        return _fault("", status, f"HTTP {status} with a web page, as from a proxy")
     try:
         message = _message(response.json())
     except Fault:
         message = ""
     message = message or response.text.strip()
-    return Fault(classify_error(message, status), f"HTTP {status}{_said(message)}")
+    return _fault(message, status, f"HTTP {status}{_said(message)}")
 
 
 def inner_fault(body: Any) -> Fault:
@@ -123,13 +140,17 @@ def inner_fault(body: Any) -> Fault:
     kind = string(error.get("type") or error.get("error_type"))
     status = code if 400 <= code < 600 else _TYPES.get(kind, 500)
     message = _message(body)
-    return Fault(classify_error(message, status), f"an error inside the reply{_said(message)}")
+    return _fault(message, status, f"an error inside the reply{_said(message)}")
 
 
 def web_page_fault(status: int) -> Fault:
-    return Fault(
-        Cause.NOT_A_MODEL_SERVER, f"HTTP {status} with a web page, not a model's API; check `url`"
-    )
+    detail = f"HTTP {status} with a web page, not a model's API; check `url`"
+    return Fault(Cause.NOT_A_MODEL_SERVER, detail, _GATEWAY_STATUSES.get(status))
+
+
+def is_loading_model(fault: Fault) -> bool:
+    """Any web service may say that it is starting, but only a model server speaks of a model."""
+    return fault.cause is Cause.LOADING and "model" in fault.detail.lower()
 
 
 def _message(body: Any) -> str:

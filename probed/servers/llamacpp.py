@@ -20,6 +20,7 @@ _GAUGES = Gauges(
     steps="llamacpp:n_decode_total",
     running="llamacpp:requests_processing",
     waiting="llamacpp:requests_deferred",
+    per_batch=True,
 )
 _RESIDENCES = {
     "loaded": Residence.READY,
@@ -78,6 +79,7 @@ class LlamaCpp(OpenAI):
         # A gateway may let only /v1 through. If the key is wrong, the next request says so.
         if response.status not in {200, 403, *ABSENT}:
             raise self.endpoint.fault(response)
+        self.endpoint.proven |= is_props(peek(response))
         return mapping(peek(response))
 
     def _routed(self, entries: dict[str, Json], version: str) -> Survey:
@@ -123,6 +125,10 @@ class LlamaCpp(OpenAI):
         await self.await_unloaded(model, deadline)
 
 
+def is_props(body: Any) -> bool:
+    return {"default_generation_settings", "build_info"} <= mapping(body).keys()
+
+
 def slots_progress(body: Any) -> Progress | None:
     """A slot's counts begin again with each task, but then its task number rises."""
     slots = mappings(body)[:SLOTS_MAX]
@@ -134,7 +140,7 @@ def slots_progress(body: Any) -> Progress | None:
         counters[f"slot{index}.prompt"] = amount(slot.get("n_prompt_tokens_processed")) or 0
         counters[f"slot{index}.decoded"] = amount(token.get("n_decoded")) or 0
     running = sum(slot.get("is_processing") is True for slot in slots)
-    return Progress(counters, running) if slots else None
+    return Progress(counters, running, per_batch=True) if slots else None
 
 
 def _residence(entry: Json) -> Residence | None:

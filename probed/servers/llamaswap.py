@@ -68,6 +68,7 @@ class LlamaSwap(OpenAI):
 
     async def _running(self, deadline: Deadline) -> dict[str, Json]:
         entries = mappings(listed(await self.endpoint.json("/running", deadline), "running"))
+        self.endpoint.proven = True
         named = ((label(entry.get("model")), entry) for entry in entries[: 2 * MODELS_MAX])
         return {name: e for name, e in named if name and label(e.get("state")) in _RESIDENCES}
 

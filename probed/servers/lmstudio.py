@@ -8,7 +8,7 @@ from probed.servers.adapter import listed, narrowed, unknown_model
 from probed.servers.base import Model, Residence, Survey
 from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, mappings
-from probed.servers.openai import OpenAI
+from probed.servers.openai import OpenAI, is_model_listing
 
 DEFAULT_TTL_S = 3600.0  # of a model that was loaded on demand
 
@@ -46,8 +46,11 @@ class LmStudio(OpenAI):
             if response.status not in {200, 404}:
                 raise self.endpoint.fault(response)
             if is_v1_listing(body := peek(response)):
+                self.endpoint.proven = True
                 return [pair for entry in mappings(body["models"]) for pair in _from_v1(entry)]
-        entries = listed(await self.endpoint.json("/api/v0/models", deadline), "data")
+        body = await self.endpoint.json("/api/v0/models", deadline)
+        entries = listed(body, "data")
+        self.endpoint.proven |= is_model_listing(body)
         self._has_v1 = False
         return [(model.name, model) for model in map(_from_v0, mappings(entries)) if model.name]
 

@@ -23,6 +23,7 @@ class Gauges:
     also: tuple[str, ...] = ()
     running: str
     waiting: str
+    per_batch: bool = False
 
     def read(self, text: bytes) -> Progress | None:
         totals: dict[str, float] = {}
@@ -31,7 +32,8 @@ class Gauges:
         if self.steps not in totals or not all(map(math.isfinite, totals.values())):
             return None
         running, waiting = totals.pop(self.running, None), totals.pop(self.waiting, 0)
-        return Progress(totals, None if running is None else int(running), int(waiting))
+        requests = None if running is None else int(running)
+        return Progress(totals, requests, int(waiting), self.per_batch)
 
     async def scrape(
         self, endpoint: Endpoint, deadline: Deadline, query: str = ""

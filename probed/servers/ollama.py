@@ -23,7 +23,7 @@ NANOSECONDS = 1e9
 
 class OllamaReplyReader(ReplyReader):
     def read(self, frame: Json) -> None:
-        self.understood |= "message" in frame or "done" in frame
+        self.understood |= isinstance(frame.get("message"), dict) or "done" in frame
         message = frame.get("message")
         if not isinstance(message, dict | None):
             raise Fault(Cause.BAD_BODY, "the reply's message is not an object")
@@ -70,6 +70,7 @@ class Ollama(Adapter):
         response = await self._ps(deadline)
         now = _server_time(response)
         entries = _entries(self.endpoint.checked(response))
+        self.endpoint.proven = True
         held = [_loaded(name, entry, now) for name, entry in entries.items() if _local(entry)]
         wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
         survey = narrowed(held, wanted, await self.version("/api/version", deadline))
@@ -81,7 +82,8 @@ class Ollama(Adapter):
         except Fault as fault:
             if fault.cause is not Cause.TIMEOUT:
                 raise
-        await self.endpoint.json("/api/version", deadline)
+        version = await self.endpoint.json("/api/version", deadline)
+        self.endpoint.proven |= "version" in mapping(version)
         raise Fault(Cause.LOADING, "Ollama answers but holds back /api/ps, as while a model loads")
 
     async def _named(self, wanted: str, held: list[Model], deadline: Deadline) -> Model:

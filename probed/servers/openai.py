@@ -63,7 +63,9 @@ class OpenAI(Adapter):
         response = await self.endpoint.get("/v1/models", deadline)
         if response.status != 200 and response.status not in ABSENT:
             raise self.endpoint.fault(response)
-        return model_entries(peek(response))
+        body = peek(response)
+        self.endpoint.proven |= is_model_listing(body)
+        return model_entries(body)
 
     def chat_body(self, model: Model, ask: Ask) -> Json:
         body: Json = {
@@ -93,6 +95,12 @@ def model_entries(body: Any) -> dict[str, Json] | None:
     if not isinstance(data, list):
         return None
     return {name: entry for entry in mappings(data) if (name := label(entry.get("id")))}
+
+
+def is_model_listing(body: Any) -> bool:
+    """An empty `data` alone could come from any API."""
+    entries = model_entries(body)
+    return entries is not None and (bool(entries) or body.get("object") == "list")
 
 
 def penalties(ask: Ask, repetition_field: str | None) -> Json:

@@ -93,6 +93,8 @@ class ReplyReader(ABC):
             fault = None  # the model had finished; only the trailer is missing
         elif fault and fault.cause is Cause.TIMEOUT:
             fault = self._silence(now)
+        elif fault and self._pieces:
+            fault = Fault(fault.cause, fault.detail)  # the request had got past any gateway
         return Reply(
             request=request,
             total_s=now,

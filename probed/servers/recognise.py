@@ -7,17 +7,17 @@ from probed.config.settings import Target
 from probed.model import Cause, Fault
 from probed.servers.adapter import ASIDE_S
 from probed.servers.base import Server
-from probed.servers.endpoint import ABSENT, Deadline, Endpoint, peek
+from probed.servers.endpoint import ABSENT, LLAMA_CPP_HEADER, Deadline, Endpoint, peek
 from probed.servers.errors import web_page_fault
 from probed.servers.fields import label, mapping
 from probed.servers.frames import is_html
-from probed.servers.llamacpp import LlamaCpp
+from probed.servers.llamacpp import LlamaCpp, is_props
 from probed.servers.llamaswap import LlamaSwap
 from probed.servers.lmstudio import LmStudio, is_v0_listing, is_v1_listing
 from probed.servers.ollama import Ollama
-from probed.servers.openai import OpenAI, model_entries
+from probed.servers.openai import OpenAI, is_model_listing, model_entries
 from probed.servers.sglang import Sglang
-from probed.servers.tgi import Tgi
+from probed.servers.tgi import Tgi, is_info
 from probed.servers.vllm import Vllm
 from probed.transport import Response, Transport
 
@@ -39,8 +39,8 @@ _SIGNS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
     ("/api/version", _has("version"), Ollama.kind),
     ("/api/v1/models", is_v1_listing, LmStudio.kind),
     ("/api/v0/models", is_v0_listing, LmStudio.kind),
-    ("/info", _has("model_id", "max_total_tokens"), Tgi.kind),
-    ("/props", _has("default_generation_settings", "build_info"), LlamaCpp.kind),
+    ("/info", is_info, Tgi.kind),
+    ("/props", is_props, LlamaCpp.kind),
 )
 
 
@@ -54,7 +54,8 @@ async def connect(target: Target, transport: Transport, timeout_s: float) -> Ser
 
 async def recognise(endpoint: Endpoint, deadline: Deadline) -> Server:
     kind = await _kind(endpoint, deadline)
-    endpoint.proven |= kind != OpenAI.kind
+    # Ollama may be a guess, which its first survey settles.
+    endpoint.proven |= kind not in {OpenAI.kind, Ollama.kind}
     return _ADAPTERS[kind](endpoint)
 
 
@@ -63,10 +64,11 @@ async def _kind(endpoint: Endpoint, deadline: Deadline) -> str:
     running = await endpoint.get("/running", deadline)
     if isinstance(mapping(peek(running)).get("running", ""), list | None):
         return LlamaSwap.kind
-    if running.headers.get("Server") == "llama.cpp":
+    if running.headers.get("Server") == LLAMA_CPP_HEADER:
         return LlamaCpp.kind
     models = await endpoint.get("/v1/models", deadline)
     entries = model_entries(peek(models))
+    endpoint.proven |= is_model_listing(peek(models))
     owners = {label(entry.get("owned_by")) for entry in (entries or {}).values()}
     if len(owners) == 1 and owners <= _OWNERS:
         return owners.pop()
@@ -82,7 +84,6 @@ async def _kind(endpoint: Endpoint, deadline: Deadline) -> str:
     if statuses - ABSENT - {200}:
         # Either it always treats unknown routes so, or it has just gone down.
         _require_definite(endpoint, await endpoint.get("/v1/models", deadline))
-    endpoint.proven = entries is not None
     return OpenAI.kind
 
 

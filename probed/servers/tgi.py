@@ -1,5 +1,7 @@
 """Hugging Face's Text Generation Inference."""
 
+from typing import Any
+
 from probed.model import Json
 from probed.servers.base import Ask, Model, Progress, Survey
 from probed.servers.endpoint import Deadline
@@ -17,6 +19,7 @@ class Tgi(OpenAI):
 
     async def look(self, deadline: Deadline) -> Survey:
         info = mapping(await self.endpoint.json("/info", deadline))
+        self.endpoint.proven |= is_info(info)
         model = Model(
             name=self.wanted or label(info.get("model_id")) or UNNAMED,
             digest=label(info.get("model_sha") or info.get("model_id")),
@@ -36,3 +39,7 @@ class Tgi(OpenAI):
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         return await _GAUGES.scrape(self.endpoint, Deadline(timeout_s))
+
+
+def is_info(body: Any) -> bool:
+    return {"model_id", "max_total_tokens"} <= mapping(body).keys()

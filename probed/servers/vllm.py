@@ -6,7 +6,7 @@ from probed.servers.base import Model, Progress, Residence, Survey
 from probed.servers.endpoint import Deadline, peek
 from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges, samples
-from probed.servers.openai import OpenAI, model_entries
+from probed.servers.openai import OpenAI, is_model_listing, model_entries
 
 # Both token totals stand still through a long prefill, but the cache fills with each chunk.
 _GAUGES = Gauges(
@@ -25,6 +25,7 @@ class Vllm(OpenAI):
     async def look(self, deadline: Deadline) -> Survey:
         body = await self.endpoint.json("/v1/models", deadline)
         listed(body, "data")
+        self.endpoint.proven |= is_model_listing(body)
         entries = model_entries(body) or {}
         # There is one engine: later entries are other names for it, or its LoRA adapters.
         name = self.wanted or next(iter(entries), None)
