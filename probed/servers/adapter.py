@@ -10,15 +10,14 @@ from typing import Any, ClassVar
 
 from probed.model import Cause, Fault, Json
 from probed.servers.base import MODELS_MAX, Ask, Model, Reply, Residence, Server, Survey
-from probed.servers.endpoint import Deadline, Endpoint, peek
-from probed.servers.errors import CANNOT_CHAT, CANNOT_EMBED
+from probed.servers.endpoint import ABSENT, Deadline, Endpoint, peek
+from probed.servers.errors import CANNOT_CHAT, CANNOT_EMBED, is_loading_model
 from probed.servers.fields import label, mapping, merged, real
 from probed.servers.reader import ReplyReader
 from probed.text import duration, quote
 
 FRESH_S = 1.0  # how long a survey vouches that a model is still loaded
 VERSION_S = 60  # between looks at a version that has a route of its own
-ASIDE_S = 5.0  # the longest that a survey waits for something it can do without
 UNLOAD_POLL_S = 0.2
 VECTOR_MAX = 65_536
 NAMES_SHOWN = 5
@@ -32,8 +31,10 @@ class Adapter(Server):
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.wanted = None if endpoint.target.model == "auto" else endpoint.target.model
+        self.asked = False  # for a reply or an embedding
         self._cannot_chat: set[tuple[str, str]] = set()  # names and digests
         self._surveyed = float("-inf")
+        self._descriptions: dict[str, Json] = {}  # the last good answer, by route
         self._version = ""
         self._version_due = float("-inf")
 
@@ -89,6 +90,7 @@ class Adapter(Server):
         except Fault as fault:
             return Reply(request={}, total_s=deadline.spent_s, fault=fault)
         body = merged(self.chat_body(model, ask), ask.extra_body)
+        self.asked = True
         path = self.chat_path + self.query(ask)
         reply = await self.endpoint.generate(
             path, body, self.reader(on_token), Deadline(deadline.left_s), ask.max_tokens
@@ -106,6 +108,7 @@ class Adapter(Server):
         try:
             model = await self.still_loaded(model, ask, deadline)
             body = merged(self.embed_body(model, ask), ask.extra_body)
+            self.asked = True
             answer = await self.endpoint.json(self.embed_path + self.query(ask), deadline, body)
             vector = _numbers(self.vector(mapping(answer)))
         except Fault as fault:
@@ -139,14 +142,40 @@ class Adapter(Server):
 
     async def version(self, path: str, deadline: Deadline, key: str = "version") -> str:
         """From a route of its own, which is asked now and then."""
-        if time.monotonic() >= self._version_due:
-            try:
-                response = await self.endpoint.optional(path, deadline.part(ASIDE_S))
-            except Fault:
-                return self._version
+        due = time.monotonic() >= self._version_due
+        if due and (response := await self.endpoint.aside(path, deadline)):
             self._version = label(mapping(peek(response)).get(key)) or self._version
             self._version_due = time.monotonic() + VERSION_S
         return self._version
+
+    async def description(
+        self, path: str, deadline: Deadline, valid: Callable[[Any], bool]
+    ) -> Json:
+        """What a route says of the server's one engine, or last said; empty if it never has.
+
+        Raises Fault only if the whole server is loading, down or silent.
+        """
+        response = await self.endpoint.attempt(path, deadline)
+        if valid(body := peek(response)):
+            self.endpoint.proven = True
+            self._descriptions[path] = body
+        elif response and response.status in ABSENT:
+            self._descriptions.pop(path, None)
+        else:
+            try:
+                if response and is_loading_model(fault := self.endpoint.fault(response)):
+                    raise fault
+                await self.require_answer(deadline)
+            except Fault:
+                self.endpoint.backoff.clear(path)  # the route was not to blame
+                raise
+        return self._descriptions.get(path, {})
+
+    async def require_answer(self, deadline: Deadline) -> None:
+        """Tells one broken route from a broken server. A GET of the chat route runs no model."""
+        response = await self.endpoint.get(self.chat_path, deadline)
+        if response.status > 501:
+            raise self.endpoint.fault(response)
 
 
 def narrowed(held: list[Model], wanted: Model | None, version: str = "") -> Survey:

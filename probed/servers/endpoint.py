@@ -4,22 +4,25 @@ import asyncio
 import ssl
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from probed.config import SecretError, read_secret
 from probed.config.settings import Target
 from probed.model import Cause, Fault, Json
+from probed.servers.backoff import RouteBackoff
 from probed.servers.base import Reply
 from probed.servers.errors import inner_fault, is_loading_model, response_fault, web_page_fault
 from probed.servers.frames import is_html
 from probed.servers.reader import ReplyReader, is_error
+from probed.servers.series import METRICS_MAX_BYTES, read_series
 from probed.transport import BODY_MAX_BYTES, Response, StreamingResponse, Transport, tls_context
 
-LISTING_MAX_BYTES = 4 << 20  # of a list of models, or of metrics
+LISTING_MAX_BYTES = 4 << 20  # of a list of models
 TOKEN_MAX_BYTES = 2048  # a frame with its logprobs; a reply may have this much more per token
 SLICE_BYTES = 16 << 10  # parsed before other targets get a turn
 LLAMA_CPP_HEADER = "llama.cpp"
+ASIDE_S = 5.0  # the longest that a survey waits for something it can do without
 ABSENT_S = 300  # how long a missing route is left alone
 ABSENT = frozenset({404, 405, 501})
 
@@ -49,13 +52,16 @@ class Endpoint:
         self.target = target
         self.transport = transport
         self.proven = False  # a model server has answered here
+        self.wants_key = False  # some route has answered 401
+        self.backoff = RouteBackoff()
         self._tls: ssl.SSLContext | None = None
         self._absent_until: dict[str, float] = {}
 
-    async def get(self, path: str, deadline: Deadline) -> Response:
-        """Whatever the status."""
-        async with self._request(path, None, deadline, LISTING_MAX_BYTES) as stream:
-            return await stream.whole()
+    async def get(self, path: str, deadline: Deadline, series: tuple[str, ...] = ()) -> Response:
+        """Whatever the status. With `series`, only the lines of those metrics are kept."""
+        max_bytes = METRICS_MAX_BYTES if series else LISTING_MAX_BYTES
+        async with self._request(path, None, deadline, max_bytes) as stream:
+            return await (read_series(stream, series) if series else stream.whole())
 
     async def post(self, path: str, deadline: Deadline, body: Json) -> Response:
         """Whatever the status."""
@@ -67,15 +73,60 @@ class Endpoint:
         request = self.get(path, deadline) if body is None else self.post(path, deadline, body)
         return self.checked(await request)
 
-    async def optional(self, path: str, deadline: Deadline) -> Response | None:
-        """GET a route that this server may lack or hide. None unless the status is 200."""
-        route = path.partition("?")[0]
-        if time.monotonic() < self._absent_until.get(route, 0):
+    async def optional(
+        self, path: str, deadline: Deadline, series: tuple[str, ...] = ()
+    ) -> Response | None:
+        """GET counters that this server may lack or hide. None unless the status is 200.
+
+        Silence raises Fault and is not held against the route: a busy engine causes it too.
+        """
+        if self._is_absent(path):
             return None
-        response = await self.get(path, deadline)
-        if response.status in ABSENT:
-            self._absent_until[route] = time.monotonic() + ABSENT_S
-        return response if response.status == 200 else None
+        try:
+            return self._present(path, await self.get(path, deadline, series))
+        except Fault as fault:
+            if fault.cause is not Cause.BAD_BODY:
+                raise
+        self.leave_alone(path)
+        return None
+
+    async def aside(
+        self, path: str, deadline: Deadline, series: tuple[str, ...] = ()
+    ) -> Response | None:
+        """GET what a survey can do without. None unless the status is 200."""
+        if self._is_absent(path):
+            return None
+        return self._present(path, await self.attempt(path, deadline, series=series))
+
+    async def attempt(
+        self,
+        path: str,
+        deadline: Deadline,
+        body: Json | None = None,
+        series: tuple[str, ...] = (),
+    ) -> Response | None:
+        """GET, or POST `body`, in a part of the time. None if it fails, or has lately failed."""
+        if not self.backoff.due(path):
+            return None
+        part, response = deadline.part(ASIDE_S), None
+        with suppress(Fault):
+            response = await (self.post(path, part, body) if body else self.get(path, part, series))
+        if response and (response.status < 500 or response.status in ABSENT):
+            self.backoff.clear(path)
+        else:
+            self.backoff.failed(path)
+        return response
+
+    def leave_alone(self, path: str) -> None:
+        self._absent_until[path.partition("?")[0]] = time.monotonic() + ABSENT_S
+
+    def _is_absent(self, path: str) -> bool:
+        return time.monotonic() < self._absent_until.get(path.partition("?")[0], 0)
+
+    def _present(self, path: str, response: Response | None) -> Response | None:
+        if response and response.status in ABSENT:
+            self.leave_alone(path)
+        return response if response and response.status == 200 else None
 
     def checked(self, response: Response) -> Any:
         """The response's JSON. Raises Fault."""
@@ -138,6 +189,7 @@ class Endpoint:
             tls=self._tls,
         ) as stream:
             self.proven |= stream.headers.get("Server") == LLAMA_CPP_HEADER
+            self.wants_key |= stream.status == 401
             yield stream
 
 

@@ -1,5 +1,6 @@
 """llama.cpp's llama-server, with one model or as a router."""
 
+import asyncio
 from itertools import pairwise
 from typing import Any
 from urllib.parse import urlencode
@@ -7,10 +8,10 @@ from urllib.parse import urlencode
 from probed.model import Fault, Json
 from probed.servers.adapter import narrowed, unknown_model
 from probed.servers.base import Ask, Model, Progress, Residence, Survey
-from probed.servers.endpoint import ABSENT, Deadline, Endpoint, peek
+from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, mappings, sequence, string
 from probed.servers.metrics import Gauges
-from probed.servers.openai import UNNAMED, OpenAI
+from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
 
 DRY_MULTIPLIER = 0.8  # the usual strength of llama.cpp's penalty on repeated sequences
 SLOTS_MAX = 1024
@@ -40,6 +41,7 @@ class LlamaCpp(OpenAI):
         super().__init__(endpoint)
         self._router = False
         self._has_metrics = True
+        self._metrics_failed = False  # the last request for them
 
     @property
     def on_demand(self) -> bool:
@@ -54,9 +56,10 @@ class LlamaCpp(OpenAI):
         return False
 
     async def look(self, deadline: Deadline) -> Survey:
-        props = {} if self._router else await self._props(deadline)
+        props = {} if self._router else await self.description("/props", deadline, _describes)
         name = self.wanted or label(props.get("model_alias"))
-        if not props or not name or props.get("role") == "router":
+        if not props or props.get("role") == "router":
+            # A gateway may let only /v1 through, and the server behind it may be a router.
             entries = await self.listing(deadline) or {}
             self._router = props.get("role") == "router" or any(
                 "value" in mapping(entry.get("status")) for entry in entries.values()
@@ -65,6 +68,9 @@ class LlamaCpp(OpenAI):
                 version = await self.version("/props", deadline, "build_info")
                 return self._routed(entries, version)
             name = name or next(iter(entries), UNNAMED)
+        elif not name:
+            listing = await self.description("/v1/models", deadline, is_model_listing)
+            name = next(iter(model_entries(listing) or {}), UNNAMED)
         self._has_metrics = props.get("endpoint_metrics") is not False
         model = Model(
             name=name,
@@ -73,14 +79,6 @@ class LlamaCpp(OpenAI):
             context_length=count(mapping(props.get("default_generation_settings")).get("n_ctx")),
         )
         return Survey(models=(model,), version=label(props.get("build_info")))
-
-    async def _props(self, deadline: Deadline) -> Json:
-        response = await self.endpoint.get("/props", deadline)
-        # A gateway may let only /v1 through. If the key is wrong, the next request says so.
-        if response.status not in {200, 403, *ABSENT}:
-            raise self.endpoint.fault(response)
-        self.endpoint.proven |= is_props(peek(response))
-        return mapping(peek(response))
 
     def _routed(self, entries: dict[str, Json], version: str) -> Survey:
         held = [_child(name, entry) for name, entry in entries.items() if _residence(entry)]
@@ -106,11 +104,31 @@ class LlamaCpp(OpenAI):
             return None  # both routes would wake it
         deadline = Deadline(timeout_s)
         query = "?" + urlencode({"model": model.name, "autoload": "false"}) if self._router else ""
+        if not self._has_metrics:
+            return await self._slots(query, deadline)
+        if self._metrics_failed:
+            # Both routes wait for a batch to end. Only if /slots answers is /metrics to blame.
+            metrics, slots = await asyncio.gather(
+                self._metrics(query, deadline), self._slots(query, deadline)
+            )
+            if slots and not metrics:
+                self.endpoint.leave_alone("/metrics")
+            return metrics or slots
+        return await self._metrics(query, deadline) or await self._slots(query, deadline)
+
+    async def _metrics(self, query: str, deadline: Deadline) -> Progress | None:
         try:
-            if self._has_metrics:
-                metrics = await self.endpoint.optional(f"/metrics{query}", deadline)
-                if metrics and (progress := _GAUGES.read(metrics.body)):
-                    return progress
+            response = await self.endpoint.optional(f"/metrics{query}", deadline, _GAUGES.names)
+        except Fault:
+            self._metrics_failed = True
+            return None
+        self._metrics_failed = False
+        return _GAUGES.read(response.body) if response else None
+
+    async def _slots(self, query: str, deadline: Deadline) -> Progress | None:
+        if not deadline.left_s:
+            return None
+        try:
             return slots_progress(peek(await self.endpoint.optional(f"/slots{query}", deadline)))
         except Fault:
             return None
@@ -127,6 +145,12 @@ class LlamaCpp(OpenAI):
 
 def is_props(body: Any) -> bool:
     return {"default_generation_settings", "build_info"} <= mapping(body).keys()
+
+
+def _describes(body: Any) -> bool:
+    """Whether this is /props of any build, or of a router."""
+    props = mapping(body)
+    return "default_generation_settings" in props or props.get("role") == "router"
 
 
 def slots_progress(body: Any) -> Progress | None:

@@ -9,9 +9,9 @@ from urllib.parse import quote, urlsplit
 
 from probed.config.settings import Target
 from probed.model import SILENCE, Cause, Fault, Json
-from probed.servers.adapter import ASIDE_S, gone, listed, narrowed, unknown_model
+from probed.servers.adapter import gone, listed, narrowed, unknown_model
 from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Reply, Residence, Server, Survey
-from probed.servers.endpoint import Deadline, Endpoint
+from probed.servers.endpoint import ASIDE_S, Deadline, Endpoint
 from probed.servers.fields import amount, label, mappings
 from probed.servers.openai import OpenAI
 
@@ -78,7 +78,7 @@ class LlamaSwap(OpenAI):
                 self._wanted_ran = True  # which is the only sign of an `unlisted` model
                 return model
         if not self._wanted_ran:
-            entries = await self.listing(deadline)
+            entries = await self.optional_listing(deadline)
             if entries is not None and wanted not in entries:
                 raise unknown_model(wanted, entries)
         return Model(name=wanted, residence=Residence.ASLEEP)
@@ -90,6 +90,8 @@ class LlamaSwap(OpenAI):
             return None
         known = self._upstreams.get(name)
         known = known if known and known.url == url else None
+        if not known and not self.endpoint.backoff.due(url):
+            return None
         # The key is for llama-swap, and goes nowhere else.
         target = Target(name=name, url=url, ca_file=self.endpoint.target.ca_file)
         endpoint = Endpoint(target, self.endpoint.transport)
@@ -99,8 +101,12 @@ class LlamaSwap(OpenAI):
                 return None
             models = (await server.survey(deadline.left_s)).models
         except Fault as fault:
-            return known if fault.cause in SILENCE else None
-        if server.on_demand or len(models) != 1:
+            if fault.cause not in SILENCE:
+                return None
+            self.endpoint.backoff.failed(url)
+            return known
+        self.endpoint.backoff.clear(url)
+        if endpoint.wants_key or server.on_demand or len(models) != 1:
             return None
         return _Upstream(url, server, models[0])
 

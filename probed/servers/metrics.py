@@ -1,18 +1,14 @@
 """The few numbers that probed needs from an engine's /metrics."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 
 from probed.model import Fault
 from probed.servers.base import Progress
 from probed.servers.endpoint import Deadline, Endpoint
-
-SERIES_MAX = 256
-LINE_MAX_BYTES = 2048
+from probed.servers.series import series_lines
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,9 +21,13 @@ class Gauges:
     waiting: str
     per_batch: bool = False
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.steps, *self.also, self.running, self.waiting
+
     def read(self, text: bytes) -> Progress | None:
         totals: dict[str, float] = {}
-        for name, _, value in samples(text, (self.steps, *self.also, self.running, self.waiting)):
+        for name, _, value in samples(text, self.names):
             totals[name] = totals.get(name, 0) + value
         if self.steps not in totals or not all(map(math.isfinite, totals.values())):
             return None
@@ -39,20 +39,18 @@ class Gauges:
         self, endpoint: Endpoint, deadline: Deadline, query: str = ""
     ) -> Progress | None:
         with suppress(Fault):
-            if response := await endpoint.optional(f"/metrics{query}", deadline):
+            if response := await endpoint.optional(f"/metrics{query}", deadline, self.names):
                 return self.read(response.body)
         return None
 
 
 def samples(text: bytes, names: Iterable[str]) -> Iterator[tuple[str, dict[str, str], float]]:
     """Name, labels and value of each series. Only their lines reach the slow, full parser."""
-    wanted = b"|".join(re.escape(name.encode()) for name in names)
-    lines = re.finditer(rb"\n((?:%b)[{ ].{1,%d})(?!.)" % (wanted, LINE_MAX_BYTES), b"\n" + text)
-    for line in islice(lines, SERIES_MAX):
+    for line in series_lines(text, names):
         from prometheus_client.parser import text_string_to_metric_families
 
         with suppress(ValueError, LookupError, OverflowError):
-            for family in text_string_to_metric_families(line[1].decode(errors="replace")):
+            for family in text_string_to_metric_families(line.decode(errors="replace")):
                 for sample in family.samples:
                     if math.isfinite(sample.value):
                         yield sample.name, sample.labels, float(sample.value)

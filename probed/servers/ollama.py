@@ -8,9 +8,9 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from probed.model import Cause, Fault, Json
-from probed.servers.adapter import ASIDE_S, Adapter, listed, narrowed, unknown_model
+from probed.servers.adapter import Adapter, listed, narrowed, unknown_model
 from probed.servers.base import Ask, Model, Residence, Survey
-from probed.servers.endpoint import Deadline, Endpoint
+from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.openai import TOP_LOGPROBS, penalties
 from probed.servers.reader import ReplyReader
@@ -57,6 +57,7 @@ class Ollama(Adapter):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._embeds: dict[tuple[str, str], bool] = {}  # by name and digest
+        self._last_named: Model | None = None
 
     @property
     def on_demand(self) -> bool:
@@ -82,15 +83,21 @@ class Ollama(Adapter):
         except Fault as fault:
             if fault.cause is not Cause.TIMEOUT:
                 raise
-        version = await self.endpoint.json("/api/version", deadline)
-        self.endpoint.proven |= "version" in mapping(version)
+        await self.description("/api/version", deadline, lambda body: "version" in mapping(body))
         raise Fault(Cause.LOADING, "Ollama answers but holds back /api/ps, as while a model loads")
 
     async def _named(self, wanted: str, held: list[Model], deadline: Deadline) -> Model:
         for model in held:
             if full_name(model.name) == full_name(wanted):
+                self._last_named = model
                 return model
-        installed = _entries(await self.endpoint.json("/api/tags", deadline))
+        tags = peek(await self.endpoint.aside("/api/tags", deadline))
+        if not isinstance(mapping(tags).get("models", ""), list | None):
+            last = self._last_named or Model(name=wanted)
+            return Model(
+                name=last.name, residence=Residence.ASLEEP, digest=last.digest, expires=True
+            )
+        installed = _entries(tags)
         for name, entry in installed.items():
             if full_name(name) != full_name(wanted):
                 continue
@@ -105,15 +112,12 @@ class Ollama(Adapter):
     ) -> tuple[Model, ...]:
         keys = [(model.name, model.digest) for model in models]
         self._embeds = {key: self._embeds[key] for key in keys if key in self._embeds}
-        aside = deadline.part(ASIDE_S)
+        aside = deadline.part(2 * ASIDE_S)
         for name, digest in set(keys) - self._embeds.keys():
-            try:
-                shown = await self.endpoint.json("/api/show", aside, {"model": name})
-            except Fault as fault:
-                if fault.cause is not Cause.NOT_FOUND:
-                    continue
-                shown = {}
-            able = sequence(mapping(shown).get("capabilities"))
+            shown = await self.endpoint.attempt("/api/show", aside, {"model": name})
+            if shown is None or shown.status not in {200, *ABSENT}:
+                continue
+            able = sequence(mapping(peek(shown)).get("capabilities"))
             self._embeds[name, digest] = "embedding" in able and "completion" not in able
         return tuple(
             replace(model, embedding=True) if self._embeds.get(key) else model

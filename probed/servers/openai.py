@@ -47,6 +47,8 @@ class OpenAI(Adapter):
 
     async def look(self, deadline: Deadline) -> Survey:
         if self.wanted:
+            if self.asked and not self.identified:
+                await self.optional_listing(deadline)  # it may show that a model server is here
             return Survey(models=(Model(name=self.wanted),))
         entries = await self.listing(deadline)
         names = [UNNAMED] if entries is None else list(entries)
@@ -64,6 +66,12 @@ class OpenAI(Adapter):
         if response.status != 200 and response.status not in ABSENT:
             raise self.endpoint.fault(response)
         body = peek(response)
+        self.endpoint.proven |= is_model_listing(body)
+        return model_entries(body)
+
+    async def optional_listing(self, deadline: Deadline) -> dict[str, Json] | None:
+        """The same, but also None where the route fails."""
+        body = peek(await self.endpoint.aside("/v1/models", deadline))
         self.endpoint.proven |= is_model_listing(body)
         return model_entries(body)
 

@@ -1,13 +1,13 @@
 """Which kind of server is this? Found out with GETs that load, wake and swap nothing."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
 from probed.config.settings import Target
 from probed.model import Cause, Fault
-from probed.servers.adapter import ASIDE_S
 from probed.servers.base import Server
-from probed.servers.endpoint import ABSENT, LLAMA_CPP_HEADER, Deadline, Endpoint, peek
+from probed.servers.endpoint import ABSENT, ASIDE_S, LLAMA_CPP_HEADER, Deadline, Endpoint, peek
 from probed.servers.errors import web_page_fault
 from probed.servers.fields import label, mapping
 from probed.servers.frames import is_html
@@ -28,6 +28,8 @@ _ADAPTERS: dict[str, Callable[[Endpoint], Server]] = {
     LlamaSwap.kind: lambda endpoint: LlamaSwap(endpoint, recognise),
 }
 _OWNERS = frozenset({LlamaCpp.kind, LlamaSwap.kind, Vllm.kind, Sglang.kind})
+# Weaker signs, for when a server's own routes fail. Taken for a plain one, it would load models.
+_USUAL_OWNERS = {"library": Ollama.kind, "organization_owner": LmStudio.kind}
 
 
 def _has(*keys: str) -> Callable[[Any], bool]:
@@ -61,30 +63,56 @@ async def recognise(endpoint: Endpoint, deadline: Deadline) -> Server:
 
 async def _kind(endpoint: Endpoint, deadline: Deadline) -> str:
     # llama-swap comes first, because it passes other routes on to a model that it loads for them.
-    running = await endpoint.get("/running", deadline)
+    running = await endpoint.attempt("/running", deadline)
     if isinstance(mapping(peek(running)).get("running", ""), list | None):
         return LlamaSwap.kind
-    if running.headers.get("Server") == LLAMA_CPP_HEADER:
+    if running and running.headers.get("Server") == LLAMA_CPP_HEADER:
         return LlamaCpp.kind
-    models = await endpoint.get("/v1/models", deadline)
-    entries = model_entries(peek(models))
-    endpoint.proven |= is_model_listing(peek(models))
-    owners = {label(entry.get("owned_by")) for entry in (entries or {}).values()}
-    if len(owners) == 1 and owners <= _OWNERS:
-        return owners.pop()
-    _require_definite(endpoint, models)
-    statuses = {running.status}
-    for path, matches, kind in _SIGNS:
-        response = await endpoint.get(path, deadline)
-        statuses.add(response.status)
-        if matches(peek(response)) and (
+    models = await _models(endpoint, deadline, not_swap=bool(running and running.status in ABSENT))
+    if kind := _owner(models):
+        return kind
+    answers = await asyncio.gather(*(endpoint.attempt(path, deadline) for path, _, _ in _SIGNS))
+    for answer, (_, matches, kind) in zip(answers, _SIGNS, strict=True):
+        if matches(peek(answer)) and (
             kind != Ollama.kind or await _lists_running_models(endpoint, deadline)
         ):
             return kind
-    if statuses - ABSENT - {200}:
-        # Either it always treats unknown routes so, or it has just gone down.
-        _require_definite(endpoint, await endpoint.get("/v1/models", deadline))
-    return OpenAI.kind
+    if all(map(_is_definite, (running, models, *answers))):
+        return OpenAI.kind
+    # Either it always treats unknown routes so, or it has just gone down.
+    models = await endpoint.get("/v1/models", deadline)
+    _require_definite(endpoint, models)
+    if not all(map(_is_definite, answers)):
+        if _has("models")(peek(await endpoint.attempt("/api/ps", deadline))):
+            return Ollama.kind
+        for owner in _owners(models) & _USUAL_OWNERS.keys():
+            return _USUAL_OWNERS[owner]
+    return _owner(models) or OpenAI.kind
+
+
+async def _models(endpoint: Endpoint, deadline: Deadline, *, not_swap: bool) -> Response | None:
+    """/v1/models. It may fail alone, unless it is needed to rule out llama-swap."""
+    if not_swap:
+        models = await endpoint.attempt("/v1/models", deadline)
+        if models is None or models.status >= 500:
+            return models
+    else:
+        models = await endpoint.get("/v1/models", deadline)
+    _require_definite(endpoint, models)
+    return models
+
+
+def _owners(models: Response | None) -> set[str]:
+    return {label(entry.get("owned_by")) for entry in (model_entries(peek(models)) or {}).values()}
+
+
+def _owner(models: Response | None) -> str | None:
+    owners = _owners(models)
+    return owners.pop() if len(owners) == 1 and owners <= _OWNERS else None
+
+
+def _is_definite(response: Response | None) -> bool:
+    return response is not None and response.status in {200, *ABSENT}
 
 
 async def _lists_running_models(endpoint: Endpoint, deadline: Deadline) -> bool:
@@ -104,3 +132,4 @@ def _require_definite(endpoint: Endpoint, models: Response) -> None:
         raise web_page_fault(models.status)
     if models.status != 200 and models.status not in ABSENT:
         raise endpoint.fault(models)
+    endpoint.proven |= is_model_listing(peek(models))

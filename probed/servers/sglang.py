@@ -5,7 +5,7 @@ from probed.servers.base import Model, Progress, Survey
 from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges
-from probed.servers.openai import UNNAMED, OpenAI
+from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
 
 # The other token totals move only when a request ends.
 _GAUGES = Gauges(
@@ -26,22 +26,30 @@ class Sglang(OpenAI):
         self._described: tuple[str, bool] | None = None  # a model, and whether it only embeds
 
     async def look(self, deadline: Deadline) -> Survey:
-        if not self._started and (await self.endpoint.get("/ready", deadline)).status == 503:
-            raise Fault(Cause.LOADING, "SGLang is not ready yet")
-        entries = await self.listing(deadline) or {}
+        if not self._started:
+            await self._require_ready(deadline)
+        listing = await self.description("/v1/models", deadline, is_model_listing)
         self._started = True
-        served, entry = next(iter(entries.items()), (UNNAMED, {}))
+        served, entry = next(iter((model_entries(listing) or {}).items()), (UNNAMED, {}))
         if not self._described or self._described[0] != served:
-            response = await self.endpoint.optional("/model_info", deadline)
-            response = response or await self.endpoint.optional("/get_model_info", deadline)
-            self._described = served, mapping(peek(response)).get("is_generation") is False
+            response = await self.endpoint.aside("/model_info", deadline)
+            response = response or await self.endpoint.aside("/get_model_info", deadline)
+            embeds = mapping(peek(response)).get("is_generation") is False
+            self._described = (served, embeds) if response else None
         model = Model(
             name=self.wanted or served,  # it answers to any name
             digest=label(entry.get("root")),
-            embedding=self._described[1],
+            embedding=bool(self._described and self._described[1]),
             context_length=count(entry.get("max_model_len")),
         )
         return Survey(models=(model,))
+
+    async def _require_ready(self, deadline: Deadline) -> None:
+        response = await self.endpoint.attempt("/ready", deadline)
+        # A 503 with a page or a message may be a gateway's, for this route alone.
+        if response and response.status == 503 and not response.body.strip():
+            self.endpoint.backoff.clear("/ready")
+            raise Fault(Cause.LOADING, "SGLang is not ready yet")
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         return await _GAUGES.scrape(self.endpoint, Deadline(timeout_s))

@@ -18,8 +18,7 @@ class Tgi(OpenAI):
     kind = "tgi"
 
     async def look(self, deadline: Deadline) -> Survey:
-        info = mapping(await self.endpoint.json("/info", deadline))
-        self.endpoint.proven |= is_info(info)
+        info = await self.description("/info", deadline, is_info)
         model = Model(
             name=self.wanted or label(info.get("model_id")) or UNNAMED,
             digest=label(info.get("model_sha") or info.get("model_id")),

@@ -1,9 +1,9 @@
 """vLLM."""
 
-from probed.model import Cause, Fault
+from probed.model import Cause, Fault, Json
 from probed.servers.adapter import listed, unknown_model
 from probed.servers.base import Model, Progress, Residence, Survey
-from probed.servers.endpoint import Deadline, peek
+from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges, samples
 from probed.servers.openai import OpenAI, is_model_listing, model_entries
@@ -15,6 +15,7 @@ _GAUGES = Gauges(
     running="vllm:num_requests_running",
     waiting="vllm:num_requests_waiting",
 )
+_SLEEP_SERIES = ("vllm:engine_sleep_state",)
 
 
 class Vllm(OpenAI):
@@ -22,35 +23,49 @@ class Vllm(OpenAI):
     repetition_field = "repetition_penalty"
     takes_template_kwargs = True
 
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self._listing: Json = {}
+        self._asleep = False
+
     async def look(self, deadline: Deadline) -> Survey:
-        body = await self.endpoint.json("/v1/models", deadline)
-        listed(body, "data")
-        self.endpoint.proven |= is_model_listing(body)
-        entries = model_entries(body) or {}
+        entries = await self._entries(deadline)
         # There is one engine: later entries are other names for it, or its LoRA adapters.
-        name = self.wanted or next(iter(entries), None)
+        name = self.wanted or next(iter(entries or {}), None)
         if name is None:
             return Survey(models=())
-        if name not in entries:
+        if entries is not None and name not in entries:
             raise unknown_model(name, entries)
+        entry = (entries or {}).get(name, {})
+        if (asleep := await self._sleep_state(deadline)) is not None:
+            self._asleep = asleep
         model = Model(
             name=name,
-            residence=Residence.ASLEEP if await self._asleep(deadline) else Residence.READY,
-            digest=label(entries[name].get("root")),
-            context_length=count(entries[name].get("max_model_len")),
+            residence=Residence.ASLEEP if self._asleep else Residence.READY,
+            digest=label(entry.get("root")),
+            context_length=count(entry.get("max_model_len")),
         )
         return Survey(models=(model,), version=await self.version("/version", deadline))
 
-    async def _asleep(self, deadline: Deadline) -> bool:
-        """A request would hang a sleeping engine, or crash it."""
-        answer = mapping(peek(await self.endpoint.optional("/is_sleeping", deadline)))
+    async def _entries(self, deadline: Deadline) -> dict[str, Json] | None:
+        if self.wanted or model_entries(self._listing):
+            body = await self.description("/v1/models", deadline, is_model_listing)
+        else:  # a chat needs the model's name
+            body = await self.endpoint.json("/v1/models", deadline)
+            listed(body, "data")
+            self.endpoint.proven |= is_model_listing(body)
+        self._listing = body or self._listing
+        return model_entries(self._listing)
+
+    async def _sleep_state(self, deadline: Deadline) -> bool | None:
+        """None if no route tells. A request would hang a sleeping engine, or crash it."""
+        answer = mapping(peek(await self.endpoint.aside("/is_sleeping", deadline)))
         if "is_sleeping" in answer:
             return answer["is_sleeping"] is True
-        metrics = await self.endpoint.optional("/metrics", deadline)
-        states = samples(metrics.body, ["vllm:engine_sleep_state"]) if metrics else ()
-        return any(
-            labels.get("sleep_state") == "awake" and not value for _, labels, value in states
-        )
+        metrics = await self.endpoint.aside("/metrics", deadline, _SLEEP_SERIES)
+        states = samples(metrics.body, _SLEEP_SERIES) if metrics else ()
+        awake = [value for _, labels, value in states if labels.get("sleep_state") == "awake"]
+        return not all(awake) if awake else None
 
     def refuses_chat(self, fault: Fault) -> bool:
         # A pooling model's server has no chat route at all.
