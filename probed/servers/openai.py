@@ -47,6 +47,8 @@ class OpenAI(Adapter):
 
     async def look(self, deadline: Deadline) -> Survey:
         if self.wanted:
+            if self.asked and not self.identified:
+                await self.optional_listing(deadline)  # it may show that a model server is here
             return Survey(models=(Model(name=self.wanted),))
         entries = await self.listing(deadline)
         names = [UNNAMED] if entries is None else list(entries)
@@ -63,7 +65,15 @@ class OpenAI(Adapter):
         response = await self.endpoint.get("/v1/models", deadline)
         if response.status != 200 and response.status not in ABSENT:
             raise self.endpoint.fault(response)
-        return model_entries(peek(response))
+        body = peek(response)
+        self.endpoint.proven |= is_model_listing(body)
+        return model_entries(body)
+
+    async def optional_listing(self, deadline: Deadline) -> dict[str, Json] | None:
+        """The same, but also None where the route fails."""
+        body = peek(await self.endpoint.aside("/v1/models", deadline))
+        self.endpoint.proven |= is_model_listing(body)
+        return model_entries(body)
 
     def chat_body(self, model: Model, ask: Ask) -> Json:
         body: Json = {
@@ -93,6 +103,12 @@ def model_entries(body: Any) -> dict[str, Json] | None:
     if not isinstance(data, list):
         return None
     return {name: entry for entry in mappings(data) if (name := label(entry.get("id")))}
+
+
+def is_model_listing(body: Any) -> bool:
+    """An empty `data` alone could come from any API."""
+    entries = model_entries(body)
+    return entries is not None and (bool(entries) or body.get("object") == "list")
 
 
 def penalties(ask: Ask, repetition_field: str | None) -> Json:
