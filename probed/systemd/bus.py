@@ -30,6 +30,7 @@ ROOT = "/org/freedesktop/systemd1"
 MANAGER = f"{SYSTEMD}.Manager"
 UNIT = f"{SYSTEMD}.Unit"
 SERVICE = f"{SYSTEMD}.Service"
+SOCKET = f"{SYSTEMD}.Socket"
 JOB = f"{SYSTEMD}.Job"
 PROPERTIES = "org.freedesktop.DBus.Properties"
 _DBUS = "org.freedesktop.DBus"
@@ -125,7 +126,9 @@ class Bus:
         if self._connection:
             self._connection.close()
 
-    async def call(self, path: str, interface: str, member: str, *strings: str) -> list[Any]:
+    async def call(
+        self, path: str, interface: str, member: str, *strings: str | list[str]
+    ) -> list[Any]:
         return await self._call(_message(SYSTEMD, path, interface, member, *strings))
 
     async def get(self, path: str, interface: str, name: str) -> Any:
@@ -213,10 +216,11 @@ def plain(properties: dict[str, Variant]) -> Json:
     return {name: variant.value for name, variant in properties.items()}
 
 
-def _message(destination: str, path: str, interface: str, member: str, *strings: str) -> Message:
-    return Message(
-        destination, path, interface, member, signature="s" * len(strings), body=[*strings]
-    )
+def _message(
+    destination: str, path: str, interface: str, member: str, *strings: str | list[str]
+) -> Message:
+    signature = "".join("s" if isinstance(each, str) else "as" for each in strings)
+    return Message(destination, path, interface, member, signature=signature, body=[*strings])
 
 
 def _reason(error: Exception) -> str:

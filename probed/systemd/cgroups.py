@@ -36,6 +36,14 @@ def owner_of(cgroup: str) -> CgroupOwner:
     return CgroupOwner(units[0])
 
 
+def manager_of(init_scope: str) -> CgroupOwner:
+    """Whose service manager runs in that cgroup. It is in no unit."""
+    manager = _USER_MANAGER.fullmatch(owner_of(init_scope).unit or "")
+    if manager:
+        return CgroupOwner(None, "user", int(manager[1]))
+    return CgroupOwner() if init_scope == "/init.scope" else owner_of(init_scope)
+
+
 def paths(ids: Collection[int]) -> dict[int, str]:
     """A cgroup's id is the inode of its folder."""
     mount = _mount()
@@ -55,6 +63,15 @@ def pids(cgroup: str) -> list[int]:
     except OSError:
         return []
     return [int(pid) for pid in listed[:PROCESSES_MAX]]
+
+
+def cpu_wait_s(cgroup: str) -> float | None:
+    """For how long some of its threads were ready to run and did not; None without PSI."""
+    with suppress(OSError):
+        pressure = Path(_mount() + cgroup, "cpu.pressure").read_text()
+        if some := re.match(r"some .*total=(\d+)", pressure):
+            return int(some[1]) / 1e6
+    return None
 
 
 def _mount() -> str:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from probed.config.settings import Scope
 from probed.model import Json, Phase, UnitStatus
-from probed.systemd import errors
-from probed.systemd.bus import MANAGER, ROOT, SERVICE, UNIT, bus_address
+from probed.systemd import cgroups, errors
+from probed.systemd.bus import MANAGER, ROOT, SERVICE, SOCKET, UNIT, bus_address
 from probed.systemd.errors import BusError
 from probed.systemd.phase import INFINITY
 from probed.systemd.restart import restart
@@ -21,6 +21,7 @@ T = TypeVar("T")
 STALL_S = 1.5  # after this long without any answer, questions stop waiting until one comes
 STALL_RETRY_S = 0.1  # but for one question at a time, which waits this long
 COMMAND_LINES_MAX = 256
+SOCKET_UNITS_MAX = 256
 TEXT_MAX_CHARS = 1000
 
 _COUNTERS = {
@@ -74,6 +75,15 @@ class Manager:
         counters: dict[str, float] = await self._ask_or(lambda: self._counters(unit, "cpu_s"), {})
         return counters.get("cpu_s")
 
+    async def cpu_wait_s(self, unit: str) -> float | None:
+        """A rising count of the seconds for which the unit wanted a CPU and had none."""
+
+        async def read() -> str:
+            return str(await self._bus.get(await self._units.path(unit), SERVICE, "ControlGroup"))
+
+        cgroup = await self._ask_or(read, "")
+        return cgroups.cpu_wait_s(cgroup) if cgroup else None
+
     async def work_done(self, unit: str) -> Mapping[str, float]:
         """`cpu_s`, `memory_bytes` and `read_bytes`, each where systemd counts it."""
         return await self._ask_or(lambda: self._counters(unit, *_COUNTERS), {})
@@ -96,6 +106,32 @@ class Manager:
             return list(await self._bus.get(await self._units.path(unit), UNIT, "Triggers"))
 
         return await self._ask_or(read, [])
+
+    async def properties(self, unit: str, *, own: bool = False) -> Json:
+        """Those of any unit and, if `own`, of its type; {} where unreadable. May hold secrets."""
+
+        async def read() -> Json:
+            return await self._bus.get_all(await self._units.path(unit), "" if own else UNIT)
+
+        return await self._ask_or(read, {})
+
+    async def socket_units(self, port: int) -> list[str] | None:
+        """The active ones that listen on a TCP port; None where unreadable."""
+
+        async def read() -> list[str] | None:
+            [units] = await self._bus.call(
+                ROOT, MANAGER, "ListUnitsByPatterns", ["active"], ["*.socket"]
+            )
+            return [
+                name
+                for name, *_, path, _job, _job_type, _job_path in units[:SOCKET_UNITS_MAX]
+                if any(
+                    kind == "Stream" and address.endswith(f":{port}")
+                    for kind, address in await self._bus.get(path, SOCKET, "Listen")
+                )
+            ]
+
+        return await self._ask_or(read, None)
 
     async def _counters(self, unit: str, *names: str) -> dict[str, float]:
         path = await self._units.path(unit)

@@ -4,10 +4,11 @@ import asyncio
 import os
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -17,8 +18,12 @@ from probed.systemd import cgroups, sockets
 from probed.systemd.hosts import why_not_restartable
 from probed.systemd.manager import Manager
 from probed.systemd.sockets import ESTABLISHED, LISTEN, Address, TcpSocket, tcp_sockets
+from probed.systemd.waiting import CpuWait
 
 COMMAND_LINE_MAX_BYTES = 32 * 1024
+SERVERS_KEPT = 4096
+
+_CONTAINER = re.compile(r"(docker|libpod)-[0-9a-f]{64}\.scope")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +60,7 @@ def listeners() -> list[Listener]:
 
 def owner(url: str) -> Listener | None:
     """None for a remote URL, or where nothing listens."""
-    listening = _listening(url)
+    listening = listening_socket(url)
     return _identify([listening])[0] if listening else None
 
 
@@ -64,16 +69,44 @@ def command_lines(url: str, pattern: str = "") -> list[str]:
 
     Only those that match `pattern` are looked into, which is the costly part.
     """
-    listening = _listening(url)
+    listening = listening_socket(url)
     if not listening:
         return []
-    cgroup = _cgroups_of([listening])[0]
-    return [
-        line
+    return list(
+        holders(listening, _cgroups_of([listening])[0], re.compile(pattern).search).values()
+    )
+
+
+def holders(listening: TcpSocket, cgroup: str, wanted: Callable[[str], object]) -> dict[int, str]:
+    """The command lines, by pid, of the `wanted` processes that hold a socket."""
+    return {
+        pid: line
         for pid in (cgroups.pids(cgroup) if cgroup else _all_pids())
         for line in _command_lines([pid])
-        if re.search(pattern, line) and listening.inode in _socket_inodes(pid)
-    ]
+        if wanted(line) and listening.inode in _socket_inodes(pid)
+    }
+
+
+def cpu_wait_s(url: str) -> float | None:
+    """A rising count of the seconds for which a local URL's server wanted a CPU and had none.
+
+    None where /proc hides its processes, unless it has a service or a container to itself.
+    """
+    listening = listening_socket(url)
+    if not listening:
+        return None
+    cgroup, wait = _cpu_wait(listening)
+    if wait.pids:
+        return wait.read_s(cgroups.pids(cgroup) if cgroup else _all_pids())
+    unit = cgroups.owner_of(cgroup).unit
+    alone = not why_not_restartable(unit, []) or _CONTAINER.fullmatch(unit or "")
+    return cgroups.cpu_wait_s(cgroup) if alone else None
+
+
+@lru_cache(SERVERS_KEPT)
+def _cpu_wait(listening: TcpSocket) -> tuple[str, CpuWait]:
+    cgroup = _cgroups_of([listening])[0]
+    return cgroup, CpuWait(list(holders(listening, cgroup, bool)))
 
 
 def command_line(pid: int) -> str:
@@ -86,7 +119,7 @@ def command_line(pid: int) -> str:
 
 def flows(url: str) -> Mapping[int, Flow] | None:
     """Others' connections to a local URL's port, by socket cookie; None where unreadable."""
-    listening = _listening(url)
+    listening = listening_socket(url)
     if not listening:
         return None
     try:
@@ -104,7 +137,7 @@ def flows(url: str) -> Mapping[int, Flow] | None:
     }
 
 
-def _listening(url: str) -> TcpSocket | None:
+def listening_socket(url: str) -> TcpSocket | None:
     """The socket that a connection to `url` would reach, if it is on this machine."""
     try:
         parts = urlsplit(url)

@@ -14,14 +14,11 @@ from pathlib import Path
 from probed.config import Address
 from probed.systemd import cgroups, ports
 from probed.systemd.ports import Listener
+from probed.systemd.programs import MODEL_SERVERS, names
 
 USUAL_PORTS = frozenset({1234, 3000, 5000, 5001, 8000, 8080, 11434, 30000})
 
 _PORT_OPTION = re.compile(r"\s--?(?:port|listen|p)[= ](?:\S*:)?(\d{1,5})(?=\s|$)")
-_PROGRAMS = re.compile(
-    r"(?i)llama[-_]?(server|swap|file|cpp)|.*\.llamafile|ollama|vllm|sglang|text-generation"
-    r"|lm-?studio|llmster|koboldcpp|local-?ai|aphrodite|tabbyapi"
-)
 _UNITS = re.compile(r"(?i)llama|llm|sglang|\btgi\b|text-generation|lm-?studio|kobold|local-?ai")
 # Each starts a server for every model, on a port that comes and goes with the model.
 _LAUNCHERS = re.compile(r"(?i)ollama|llama-swap|llama-server|lm-?studio|llmster")
@@ -141,7 +138,7 @@ def _one_per_server(ports: Iterable[Port]) -> list[Port]:
 def _looks_like_a_server(port: Port) -> bool:
     listener = port.listener
     by_unit = listener.restartable and _UNITS.search(listener.unit or "")
-    return bool(by_unit) or _runs(port, _PROGRAMS)
+    return bool(by_unit) or _runs(port, MODEL_SERVERS)
 
 
 def _is_the_api(port: Port, ports_of_owner: int) -> bool:
@@ -164,12 +161,4 @@ def _launcher(port: Port) -> str | None:
 
 
 def _runs(port: Port, programs: re.Pattern[str]) -> bool:
-    return any(programs.match(name) for each in port.processes for name in _names(each.line))
-
-
-def _names(line: str) -> list[str]:
-    """The program's name and, for an interpreter, its script's or module's."""
-    words = [word.rpartition("/")[2] for word in line.split() if not word.startswith("-")]
-    return (
-        words[:2] if words and words[0].startswith(("python", "node", "ape", ".ape")) else words[:1]
-    )
+    return any(programs.match(name) for each in port.processes for name in names(each.line))

@@ -1,6 +1,6 @@
 """What `probed doctor` concludes from each thing that it has seen. No I/O."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -9,6 +9,7 @@ from probed.model import Cause, Phase, UnitStatus
 from probed.probe.once import was_busy
 from probed.recovery.state import Reading
 from probed.systemd.errors import systemctl
+from probed.systemd.holder import may_serve
 from probed.systemd.names import PLACEHOLDER
 from probed.systemd.ports import Listener
 from probed.text import duration, quote
@@ -116,15 +117,19 @@ def no_unit(target: Target, listener: Listener | None) -> Diagnosis:
     return Diagnosis("unit", Grade.WARN, "none is set, so probed only watches", fix)
 
 
-def port_owner(target: Target, unit: str, listener: Listener) -> Diagnosis:
-    """`unit` is a real name."""
+def port_owner(
+    target: Target, unit: str, listener: Listener, tied: Collection[str] | None = ()
+) -> Diagnosis:
+    """`unit` is a real name, and `tied` is from `holder.ties`."""
     if (listener.unit, listener.scope) == (unit, target.scope):
         if listener.not_restartable:
             fix = "name the model server's own unit, or use `restart_command`"
             return Diagnosis("port", Grade.WARN, listener.not_restartable, fix)
         return Diagnosis("port", Grade.OK, f"{unit} owns port {listener.port}")
     # With a unit for each model, a proxy in front of them may rightly hold the port.
-    if listener.restartable and isinstance(target.unit, str) and PLACEHOLDER not in target.unit:
+    one_unit = isinstance(target.unit, str) and PLACEHOLDER not in target.unit
+    tied = tied if listener.scope == target.scope else ()
+    if listener.restartable and one_unit and not may_serve(unit, tied, listener.unit or ""):
         detail = f"wrong unit: port {listener.port} belongs to {listener.unit}, not to {unit}"
         return Diagnosis("port", Grade.FAIL, detail, f"set {_setting(target, listener)}")
     why = listener.not_restartable or f"{listener.unit} holds it"

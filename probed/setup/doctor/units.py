@@ -18,6 +18,7 @@ from probed.setup.polkit import NO_POLKIT, SOME_MODEL
 from probed.setup.service import Service, show
 from probed.setup.steps import capture
 from probed.store import StoreError, read_incidents
+from probed.systemd.holder import ties
 from probed.systemd.manager import Manager
 from probed.systemd.names import PLACEHOLDER, resolve_unit
 from probed.systemd.ports import Listener
@@ -78,7 +79,8 @@ class Recovery:
         found = dict(await asyncio.to_thread(show, target.scope, unit, "Id", _BEGAN, _READY))
         real = found.get("Id", unit)
         if listener and in_use:
-            links.append(checks.port_owner(target, real, listener))
+            tied = await ties(self._managers[target.scope], real)
+            links.append(checks.port_owner(target, real, listener, tied))
         if target.scope == "system" and status.phase not in {Phase.MISSING, Phase.UNKNOWN}:
             untroubled = status.phase is Phase.RUNNING and not status.auto_restarts
             links.append(await asyncio.to_thread(self._permission, real, untroubled))
