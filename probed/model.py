@@ -135,6 +135,14 @@ class Warn(StrEnum):
     PROBE_RELOADS = auto()
 
 
+class Asking(StrEnum):
+    """What a model can be asked without harm."""
+
+    FULL = auto()
+    PLAIN = auto()  # none of probed's request options
+    NONE = auto()
+
+
 class Fault(Exception):
     """A request that failed for a reason on the other side. Any other exception is probed's bug."""
 
@@ -331,6 +339,7 @@ class TargetStatus:
     unit: str | None = None
     model: str | None = None
     models: Mapping[str, ProbeResult | None] = field(default_factory=dict)  # None: not yet probed
+    asking: Mapping[str, Asking] = field(default_factory=dict)  # by model
     server: str | None = None
     server_version: str | None = None
     restarts: int = 0  # within restart_window

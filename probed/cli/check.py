@@ -19,6 +19,7 @@ from probed.text import duration, printable, quote
 from probed.transport import LocalError, Transport
 
 OK, WARNING, FAILED = range(3)
+DAEMON_WAIT_S = 2.0
 _COLOURS = {OK: "green", WARNING: "yellow", FAILED: "red"}
 
 
@@ -49,10 +50,12 @@ def check(
     if timeout == 0:
         raise Problem("--timeout must be above 0")
     targets = [_target_at(url, config)] if url else _configured(config)
+    # A bare URL stands for itself as its name, and no daemon knows it.
+    known = _known_to_daemon(config) if any(t.name != t.url for t in targets) else {}
     given = {"timeout": timeout, "model": model, "api_key_env": api_key_env}
     targets = [replace(t, **{key: v for key, v in given.items() if v}) for t in targets]  # type: ignore[arg-type]
     try:
-        found = asyncio.run(_check_all(targets))
+        found = asyncio.run(_check_all(targets, known))
     except LocalError as error:
         raise Problem(f"cannot make a probe from this machine: {error}", USAGE_ERROR) from None
 
@@ -86,9 +89,25 @@ def _target_at(url: str, config: Path | None) -> Target:
     return next((t for t in targets.values() if t.url == url), Target(name=url, url=url))
 
 
-async def _check_all(targets: list[Target]) -> dict[str, tuple[str | None, dict[str, Reading]]]:
+def _known_to_daemon(config: Path | None) -> Json:
+    """The targets' status, if a daemon runs this config. It knows which requests do harm."""
+    from probed.cli.remote import Remote
+
+    try:
+        return dict(
+            Remote(find_config(config), None, DAEMON_WAIT_S).ask("GET", "status")["targets"]
+        )
+    except Problem:
+        return {}
+
+
+async def _check_all(
+    targets: list[Target], known: Json
+) -> dict[str, tuple[str | None, dict[str, Reading]]]:
     async with Transport() as transport:
-        found = await asyncio.gather(*(check_once(target, transport) for target in targets))
+        found = await asyncio.gather(
+            *(check_once(t, transport, known.get(t.name)) for t in targets)
+        )
     return {target.name: models for target, models in zip(targets, found, strict=True)}
 
 

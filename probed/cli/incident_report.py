@@ -92,6 +92,7 @@ def _sections(incident: Json) -> Iterator[tuple[str, list[str]]]:
         yield f"Probe {number} of {len(probes)}", list(_probe(probe))
     requests = list(dict.fromkeys(_json(p["request"]) for p in probes if p.get("request")))
     sections = {
+        "Proofs": _pairs(evidence.get("proofs")),
         "Request": requests,
         "Baseline": _pairs(evidence.get("baseline")),
         "Progress signals": _pairs(evidence.get("signals")),

@@ -113,6 +113,9 @@ def _share(value: Any) -> Any:
     return share
 
 
+_NO_RESTART_CURES = {Warn.SPIKE, Warn.TEMPLATE, Warn.PROBE_RELOADS}
+
+
 def _warnings(value: Any) -> frozenset[Warn]:
     words = _words(value)
     if any(str(word).lower() == Warn.SPIKE for word in words):
@@ -120,7 +123,7 @@ def _warnings(value: Any) -> frozenset[Warn]:
             "spike comes from reported traffic, and only probed's own probes may cause a "
             "restart; remove it"
         )
-    allowed = [warn for warn in Warn if warn is not Warn.SPIKE]
+    allowed = [warn for warn in Warn if warn not in _NO_RESTART_CURES]
     return frozenset(Warn(choice(word, allowed)) for word in words)
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from probed.config import Settings
+from probed.daemon import pauses
 from probed.daemon.host import Scanner
 from probed.daemon.report import log as lines
 from probed.daemon.report.reporter import Reporter
@@ -54,6 +55,7 @@ class Daemon:
         self._notifier.configure(settings.notify, settings.targets)
         for name in self._loops.keys() - settings.targets.keys():
             self._loops.pop(name).close()
+        pauses.follow_renames(self._store, settings.targets)
         added = []
         for name, target in settings.targets.items():
             if loop := self._loops.pop(name, None):  # put back in the config's order

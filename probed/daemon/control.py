@@ -1,14 +1,15 @@
-"""The three kinds of unit: a systemd unit, a restart command, and nothing at all."""
+"""The kinds of unit: a systemd unit, a container, a restart command, and nothing at all."""
 
 import asyncio
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from probed.config import Target
-from probed.model import Json, Outcome, Phase, UnitStatus
-from probed.systemd import command, journal
+from probed.containers.engine import Engine
+from probed.model import Json, Outcome, Phase, PortFacts, UnitStatus
+from probed.systemd import command, holder, journal
 from probed.systemd.errors import RecoveryError
 from probed.systemd.manager import Manager
 from probed.text import duration, quote, scrub
@@ -19,6 +20,7 @@ JOURNAL_LINES = 40
 JOURNAL_WAIT_S = 5.0
 
 _RUNNING = UnitStatus(phase=Phase.RUNNING)
+_ASSUMED = UnitStatus(phase=Phase.RUNNING, assumed=True)
 
 
 class Control(ABC):
@@ -46,6 +48,12 @@ class Control(ABC):
     async def cpu_s(self) -> float | None:
         return None
 
+    async def cpu_wait_s(self) -> float | None:
+        return None
+
+    async def port_facts(self, url: str) -> PortFacts:
+        return await holder.port_facts(url, None, None)
+
     async def work_done(self) -> Mapping[str, float]:
         return {}
 
@@ -71,16 +79,61 @@ class NoUnit(Control):
         return f"none:{self.target}"
 
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
-        return UnitStatus(phase=Phase.RUNNING, detail=self.why)
+        return replace(_ASSUMED, detail=self.why)
 
     async def restart(self, invocation: str) -> None:
         raise RecoveryError(Outcome.DENIED, self.why)
 
 
 @dataclass
+class ContainerControl(Control):
+    _engine: Engine
+    _container: str
+
+    @property
+    def key(self) -> str:
+        return f"container:{self._engine.key}:{self._container}"
+
+    @property
+    def name(self) -> str:
+        return f"the container {self._container}"
+
+    @property
+    def unit(self) -> str:
+        return self._container
+
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
+        return await self._engine.status(self._container, fresh=fresh)
+
+    async def restart(self, invocation: str) -> None:
+        await self._engine.restart(self._container, invocation)
+
+    async def cpu_s(self) -> float | None:
+        return await self._engine.cpu_s(self._container)
+
+    async def work_done(self) -> Mapping[str, float]:
+        return await self._engine.work_done(self._container)
+
+    async def command_lines(self) -> list[str]:
+        return await self._engine.command_lines(self._container)
+
+    async def describe(self) -> Json:
+        return await self._engine.describe(self._container)
+
+    async def journal(self) -> list[str]:
+        return await self._engine.logs(self._container, JOURNAL_LINES)
+
+
+@dataclass
 class SystemdControl(Control):
+    """A unit that wraps a container is restarted by systemd, and has the container's signals."""
+
     _manager: Manager
     _unit: str
+    _engine_at: Callable[[str | None], Engine] = field(compare=False)
+    _wrapped: ContainerControl | None = field(default=None, compare=False)
+    _looked_for: str | None = field(default=None, compare=False)  # in this invocation
+    _has_process: bool = field(default=True, compare=False)
 
     @property
     def key(self) -> str:
@@ -91,25 +144,60 @@ class SystemdControl(Control):
         return self._unit
 
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
-        return await self._manager.status(self.unit, fresh=fresh)
+        status = await self._manager.status(self.unit, fresh=fresh)
+        if status.phase is not Phase.RUNNING:
+            return status
+        if status.invocation != self._looked_for or (fresh and not self._wrapped):
+            self._looked_for, self._wrapped = status.invocation, await self._find_container(targets)
+        if self._wrapped is None:
+            return status
+        inner = await self._wrapped.status((), fresh=fresh)
+        # Where a process of the unit waits on the container, its end tells why that is gone.
+        if inner.phase is Phase.MISSING and not self._has_process:
+            return replace(status, phase=Phase.STOPPED, detail=f"{self._wrapped.name} was removed")
+        if inner.phase in {Phase.MISSING, Phase.UNKNOWN}:
+            return status
+        return replace(status, phase=inner.phase, started=inner.started, detail=inner.detail)
 
     async def restart(self, invocation: str) -> None:
         await self._manager.restart(self.unit, invocation)
 
     async def cpu_s(self) -> float | None:
-        return await self._manager.cpu_s(self.unit)
+        return await (self._wrapped.cpu_s() if self._wrapped else self._manager.cpu_s(self.unit))
+
+    async def cpu_wait_s(self) -> float | None:
+        return None if self._wrapped else await self._manager.cpu_wait_s(self.unit)
+
+    async def port_facts(self, url: str) -> PortFacts:
+        return await holder.port_facts(url, self._manager, self.unit)
 
     async def work_done(self) -> Mapping[str, float]:
-        return await self._manager.work_done(self.unit)
+        inner = self._wrapped
+        return await (inner.work_done() if inner else self._manager.work_done(self.unit))
 
     async def command_lines(self) -> list[str]:
-        return await self._manager.command_lines(self.unit)
+        inner = await self._wrapped.command_lines() if self._wrapped else []
+        return inner + await self._manager.command_lines(self.unit)
 
     async def describe(self) -> Json:
-        return await self._manager.describe(self.unit)
+        inner = {"Container": await self._wrapped.describe()} if self._wrapped else {}
+        return await self._manager.describe(self.unit) | inner
 
     async def journal(self) -> list[str]:
+        if self._wrapped and (lines := await self._wrapped.journal()):
+            return lines
         return await journal.tail(self.unit, self._manager.scope, JOURNAL_LINES, JOURNAL_WAIT_S)
+
+    async def _find_container(self, targets: Iterable[Target]) -> ContainerControl | None:
+        """Only one that has been seen running, since at the unit's start there is none yet."""
+        target = next((t for t in targets if t.container or t.container_socket), None)
+        engine = self._engine_at(target.container_socket if target else None)
+        lines = await self._manager.command_lines(self.unit)
+        self._has_process = bool(lines)
+        name = (target and target.container) or await engine.wrapped_by(self.unit, lines)
+        if name and (await engine.status(name, fresh=True)).phase is Phase.RUNNING:
+            return ContainerControl(engine, name)
+        return None
 
 
 @dataclass
@@ -128,7 +216,7 @@ class CommandControl(Control):
 
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
         # While all is well, no process is started for each probe.
-        if fresh or self._last != _RUNNING:
+        if fresh or self._last is None or self._last.phase is not Phase.RUNNING:
             self._last = await _status_of(list(targets))
         return self._last
 
@@ -149,6 +237,8 @@ class CommandControl(Control):
 async def _status_of(targets: list[Target]) -> UnitStatus:
     """The restart would start every server, so one that is stopped holds it."""
     commands = list({target.status_command for target in targets if target.status_command})
+    if not commands:
+        return _ASSUMED
     said = dict(zip(commands, await asyncio.gather(*map(_ask, commands)), strict=True))
     stopped = [t for t in targets if said.get(t.status_command, _RUNNING).phase is Phase.STOPPED]
     if not stopped:

@@ -53,16 +53,25 @@ class Scanner:
 
 class LocalSignals(HostSignals):
     def __init__(self, url: str, control_of: Callable[[str], Control], scanner: Scanner) -> None:
+        self.behind_proxy = False
         self._url, self._control_of, self._scanner = url, control_of, scanner
 
     async def cpu_s(self, model: str) -> float | None:
         return await self._control_of(model).cpu_s()
 
+    async def cpu_wait_s(self, model: str) -> float | None:
+        wait_s = await self._control_of(model).cpu_wait_s()
+        if wait_s is None and not self.behind_proxy:
+            return await self._scanner.scan(ports.cpu_wait_s, self._url, FLOWS_WAIT_S)
+        return wait_s
+
     async def work_done(self, model: str) -> Mapping[str, float]:
         return await self._control_of(model).work_done()
 
     async def flows(self) -> Mapping[int, tuple[int, int]] | None:
-        return await self._scanner.scan(_flows, self._url, FLOWS_WAIT_S)
+        flows = await self._scanner.scan(_flows, self._url, FLOWS_WAIT_S)
+        # Users may reach the server past a proxy, so an empty port there shows nothing.
+        return None if self.behind_proxy and not flows else flows
 
     async def command_lines(self) -> list[str]:
         lines = await self._control_of(SERVER).command_lines()

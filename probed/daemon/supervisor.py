@@ -16,7 +16,7 @@ from probed.daemon.leases import Leases
 from probed.daemon.report.incidents import Incidents, collect_from_host
 from probed.daemon.schedule import Rounds
 from probed.daemon.slots import FleetSlots
-from probed.model import Fault, Hold, Incident, Json, Method, Outcome, Phase
+from probed.model import Fault, Hold, Incident, Json, Method, Outcome, Phase, UnitStatus
 from probed.probe.round import Prober
 from probed.recovery import Policy, Unit, restraint, step
 from probed.recovery.events import (
@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 
 QUIET_WAIT_S = 2.0  # for probes in flight, whose work would pass for a user's turn
 EVIDENCE_WAIT_S = 1.0
+_STOP = "stop"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,12 @@ class Box:
 class Supervisor:
     def __init__(self, control: Control, box: Box) -> None:
         self.control = control
-        self.unit = Unit(key=control.key, name=control.name, amnesia_since=box.store.ledger_lost_at)
+        self.unit = Unit(
+            key=control.key,
+            name=control.name,
+            amnesia_since=box.store.ledger_lost_at,
+            stopped_invocation=(box.store.get(_STOP, control.key) or {}).get("invocation", ""),
+        )
         self._box = box
         self._targets: dict[str, TargetAccess] = {}
         self._incidents = Incidents(box.store)
@@ -89,12 +95,16 @@ class Supervisor:
         self._no_check.set()
         self._status_lock = asyncio.Lock()
         self._reads_begun = self._last_fresh_read = 0
-        self.observed = False
+        self._last_status: UnitStatus | None = None
         self.inherit(control.key)
 
     @property
     def idle(self) -> bool:
         return not (self._targets or self._tasks)
+
+    @property
+    def observed(self) -> bool:
+        return self._last_status is not None
 
     def inherit(self, key: str) -> None:
         """Take on the attempts that the ledger holds under `key`."""
@@ -130,11 +140,15 @@ class Supervisor:
             self._reads_begun += 1
             targets = (access.prober.target for access in self._targets.values())
             status = await self.control.status(targets, fresh=fresh)
-            self.observed = True
             if fresh:
                 self._last_fresh_read = self._reads_begun
-            if status != self.unit.status:
+            if status != self._last_status:
+                self._last_status, stopped = status, self.unit.stopped_invocation
                 self.send(UnitSeen(status))
+                if stopped != self.unit.stopped_invocation:
+                    self._box.store.put(
+                        _STOP, self.unit.key, {"invocation": self.unit.stopped_invocation}
+                    )
 
     def send(self, event: Event) -> list[Action]:
         before, now = self.unit, time.monotonic()

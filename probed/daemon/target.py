@@ -3,10 +3,12 @@
 import logging
 import time
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from probed.config import Target
+from probed.daemon import pauses
 from probed.daemon.host import LocalSignals, Scanner
+from probed.daemon.identity import ServerIdentity
 from probed.daemon.leases import Leases
 from probed.daemon.schedule import Rounds, Schedule
 from probed.daemon.supervisor import Supervisor, TargetAccess
@@ -20,12 +22,12 @@ from probed.recovery.events import Event, Paused, Resumed, RoundEnded, RoundSpoi
 from probed.recovery.planning import RoundPlan, next_probe_s, plan_round, route
 from probed.recovery.state import SERVER, Run, Skip
 from probed.store import Store
+from probed.systemd.names import PLACEHOLDER
 from probed.traffic import TrafficLog
 from probed.transport import LocalError, Transport
 
 log = logging.getLogger(__name__)
 
-_PAUSE = "pause"
 _DOWN_ON_PURPOSE = {Phase.STOPPING, Phase.STOPPED}
 
 
@@ -50,7 +52,7 @@ class TargetLoop:
         self.units: dict[Supervisor, UnitChoice] = {}  # of its models; never empty
         self.problem = ""  # why the last round gave no verdict, where the fault was probed's
         self._services, self._dry_run = services, dry_run
-        self._owner_run: Run | None = None  # in which `unit: auto` was last looked up
+        self._port_run: Run | None = None  # in which the port's holder was last looked up
         self._meet_server()
         self._place()
 
@@ -68,6 +70,9 @@ class TargetLoop:
             self._meet_server()
         elif target != old:
             self.prober.configure(target)
+            if (old.unit, old.container) != (target.unit, target.container):
+                self.prober.progress.forget_proof()
+                self._meet_unit()
         self.traffic.configure(target)
         self._place(anew=True)
         if target != old:
@@ -80,11 +85,11 @@ class TargetLoop:
             self._services.supervisors.leave(supervisor, self.name)
 
     def pause(self, until: float) -> None:
-        self._services.store.put_moment(_PAUSE, self.name, until)
+        pauses.pause(self._services.store, self.target, until)
         self._send(Paused(self.name, until))
 
     def resume(self) -> None:
-        self._services.store.delete(_PAUSE, self.name)
+        pauses.resume(self._services.store, self.name)
         self._send(Resumed(self.name))
         self.rounds.now()
 
@@ -114,27 +119,57 @@ class TargetLoop:
         await self.look_at_units()
         for supervisor in list(self.units):
             await supervisor.settled()
-        statuses = [supervisor.unit.status for supervisor in self.units]
-        if any(status.on_demand and status.phase in _DOWN_ON_PURPOSE for status in statuses):
-            return self.target.interval  # a connection to its socket would start it
+        if self._port_run is None or self._identity.port.socket:
+            await self._look_at_port(answering=False)
 
         began, frozen_s = time.monotonic(), self._services.schedule.frozen_s()
         plans = {s: plan_round(s.unit, self.name, began, urgent=urgent) for s in self.units}
         first = next(iter(plans.values()))
-        observed = await self.prober.round(lambda m: plans.get(self._unit_of(m), first))
+        observed = await self._left_alone(first) or await self.prober.round(
+            lambda model: plans.get(self._unit_of(model), first)
+        )
+        if self.prober.identified:
+            self._identity.note_answer()
         failed = not all(seen.passed for seen in observed.values())
         if failed and self._services.schedule.frozen_s() - frozen_s > self.target.timeout / 2:
             return self.target.retry_interval  # probed stood still, and the reply may lie unread
 
         # Whatever else may have taken the port shows as a failure, or as a new run.
-        if self.target.unit == "auto" and (failed or self._owner_run != first.run):
-            self._owner_run = first.run
+        look_anew = failed or self._port_run != first.run or self._identity.port.foreign
+        self._port_run = first.run
+        if look_anew and self.target.unit == "auto":
             await self._services.supervisors.find_owner(self.target)
+        if look_anew:
+            await self._look_at_port(answering=not failed)
         await self.look_at_units(fresh=failed)
         if failed and not self.units.keys() <= plans.keys():
             return self.target.retry_interval  # the failure may have been another process's
         self._judge_and_send(observed, plans)
         return self._next_s(observed, began)
+
+    async def _left_alone(self, plan: RoundPlan) -> dict[str, Observation]:
+        """In place of a round, where even a connection would start the server or keep it up."""
+        port, statuses = self._identity.port, [supervisor.unit.status for supervisor in self.units]
+        if port.dormant or any(s.on_demand and s.phase in _DOWN_ON_PURPOSE for s in statuses):
+            return {
+                SERVER: Observation.skipped(Skip.ASLEEP, "it is idle, and a probe would start it")
+            }
+        judged = self.prober.models.judged
+        settled = self._port_run == plan.run and not (plan.urgent or plan.confirming or plan.curing)
+        if port.idle_exit and settled and SERVER not in judged and await self.prober.unused():
+            why = "unused since the last probe; another would keep it from its idle exit"
+            return {model: Observation.skipped(Skip.IDLE, why) for model in judged}
+        return {}
+
+    async def _look_at_port(self, *, answering: bool) -> None:
+        # With a unit for each model, the port is rightly that of something in front of them.
+        one_unit = isinstance(self.target.unit, str) and PLACEHOLDER not in self.target.unit
+        control = self._unit_of(SERVER).control
+        port = await control.port_facts(self.target.url)
+        port = port if one_unit else replace(port, foreign=False)
+        works = self.prober.progress.cpu_proven
+        self._identity.note_port(port, answering=answering, unit_works=works)
+        self._host.behind_proxy = self._identity.port.forwards or bool(self.target.container)
 
     def _judge_and_send(
         self, observed: Mapping[str, Observation], plans: Mapping[Supervisor, RoundPlan]
@@ -151,7 +186,8 @@ class TargetLoop:
         on_demand = bool(self.prober.server and self.prober.server.on_demand)
         for supervisor, run in runs.items():
             ours = route(readings, supervisor, self._unit_of)
-            supervisor.send(RoundEnded(self.name, run.epoch, ours, on_demand))
+            answered, port = self._identity.answered, self._identity.port
+            supervisor.send(RoundEnded(self.name, run.epoch, ours, on_demand, answered, port))
 
     def _next_s(self, observed: Mapping[str, Observation], began: float) -> float:
         now = time.monotonic()
@@ -173,10 +209,18 @@ class TargetLoop:
 
     def _meet_server(self) -> None:
         target, services = self.target, self._services
-        host = LocalSignals(target.url, lambda m: self._unit_of(m).control, services.scanner)
+        self._host = host = LocalSignals(
+            target.url, lambda m: self._unit_of(m).control, services.scanner
+        )
         uses = services.uses.setdefault(target.url, Uses())
         self.prober = Prober(target, services.transport, host, services.store, uses)
-        self._owner_run = None
+        self._meet_unit()
+
+    def _meet_unit(self) -> None:
+        self._identity = ServerIdentity(self.target, self._services.store)
+        self._port_run = None
+        if self.prober.models.last_running:
+            self._identity.note_answer()  # all that 0.1.0 stored of it
 
     def _choices(self) -> list[UnitChoice]:
         named = None if self.target.model == "auto" else self.target.model
@@ -196,7 +240,7 @@ class TargetLoop:
         for supervisor in self.units.keys() - (() if anew else old.keys()):
             access = TargetAccess(self.prober, self.leases, self.rounds)
             supervisor.join(self.name, policy_of(self.target, dry_run=self._dry_run), access)
-            if until := self._services.store.get_moment(_PAUSE, self.name):
+            if until := pauses.paused_until(self._services.store, self.name):
                 supervisor.send(Paused(self.name, until))
 
     def _unit_of(self, model: str) -> Supervisor:

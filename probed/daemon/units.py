@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from probed.config import Scope, Target
-from probed.daemon.control import CommandControl, Control, NoUnit, SystemdControl
+from probed.containers.engine import Engine
+from probed.daemon.control import CommandControl, ContainerControl, Control, NoUnit, SystemdControl
 from probed.daemon.slots import FleetSlots
 from probed.daemon.supervisor import Box, Supervisor, Transition
 from probed.model import Phase
@@ -22,11 +23,13 @@ _OWNER = "port_owner"
 
 @dataclass(frozen=True, slots=True)
 class UnitChoice:
-    """A systemd unit as the config names it, or why there is none."""
+    """A systemd unit or a container as the config names it, or why there is none."""
 
-    unit: str | None
+    name: str | None
     scope: Scope = "system"
     why_none: str = ""
+    container: bool = False
+    socket: str | None = None  # of the container's engine
 
 
 class Supervisors:
@@ -37,11 +40,14 @@ class Supervisors:
         self._box = Box(store, slots, lambda: (s.unit for s in self._by_key.values()), report)
         self._by_key: dict[str, Supervisor] = {}
         self._managers: dict[Scope, Manager] = {}
+        self._engines: dict[str | None, Engine] = {}
         self._real_names: dict[UnitChoice, str] = {}  # of aliases
 
     def choose(self, target: Target, model: str | None) -> UnitChoice:
+        if target.unit is None and target.container:
+            return UnitChoice(target.container, container=True, socket=target.container_socket)
         if target.unit is None:
-            return UnitChoice(None, why_none="no `unit` or `restart_command` is set")
+            return UnitChoice(None, why_none="no `unit`, `container` or `restart_command` is set")
         if target.unit == "auto":
             owner = self._store.get(_OWNER, target.name)
             if owner and owner["url"] == target.url:
@@ -71,32 +77,33 @@ class Supervisors:
 
     async def follow_alias(self, choice: UnitChoice) -> None:
         """Learn the unit's real name, so that two names for it have one budget."""
-        if choice.unit is None:
+        if choice.name is None:
             return
-        name = (await self._manager(choice.scope).status(choice.unit)).name
-        if name == choice.unit:
+        manager = self._engine(choice.socket) if choice.container else self._manager(choice.scope)
+        name = (await manager.status(choice.name)).name
+        if name == choice.name:
             self._real_names.pop(choice, None)
         elif name and self._real_names.get(choice) != name:
             if len(self._real_names) >= ALIASES_MAX:
                 self._real_names.clear()
             self._real_names[choice] = name
-            if supervisor := self._by_key.get(self._systemd(choice.scope, name).key):
-                supervisor.inherit(self._systemd(choice.scope, choice.unit).key)
+            if supervisor := self._by_key.get(self._named(choice, name).key):
+                supervisor.inherit(self._named(choice, choice.name).key)
 
     def control(self, target: Target, choice: UnitChoice) -> Control:
         if target.restart_command:
             return CommandControl(target.restart_command)
-        if choice.unit is None:
+        if choice.name is None:
             return NoUnit(target.name, choice.why_none)
-        return self._systemd(choice.scope, self._real_names.get(choice, choice.unit))
+        return self._named(choice, self._real_names.get(choice, choice.name))
 
     def of(self, target: Target, choice: UnitChoice) -> Supervisor:
         control = self.control(target, choice)
         if (supervisor := self._by_key.get(control.key)) is None:
             supervisor = self._by_key[control.key] = Supervisor(control, self._box)
             for alias, name in self._real_names.items():
-                if alias.unit and self._systemd(alias.scope, name) == control:
-                    supervisor.inherit(self._systemd(alias.scope, alias.unit).key)
+                if alias.name and self._named(alias, name) == control:
+                    supervisor.inherit(self._named(alias, alias.name).key)
         elif supervisor.control != control:
             supervisor.control = control  # still no unit, but for another reason
         return supervisor
@@ -116,9 +123,21 @@ class Supervisors:
         await self._box.slots.close()
         for manager in self._managers.values():
             manager.close()
+        await asyncio.gather(*(engine.close() for engine in set(self._engines.values())))
 
-    def _systemd(self, scope: Scope, unit: str) -> SystemdControl:
-        return SystemdControl(self._manager(scope), unit)
+    def _named(self, choice: UnitChoice, name: str) -> Control:
+        if choice.container:
+            return ContainerControl(self._engine(choice.socket), name)
+        return SystemdControl(self._manager(choice.scope), name, self._engine)
+
+    def _engine(self, socket: str | None) -> Engine:
+        """One for each engine, however its socket is spelled."""
+        if socket not in self._engines:
+            new = Engine(socket)
+            self._engines[socket] = next(
+                (e for e in self._engines.values() if e.key == new.key), new
+            )
+        return self._engines[socket]
 
     def _manager(self, scope: Scope) -> Manager:
         if scope not in self._managers:

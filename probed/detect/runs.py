@@ -11,7 +11,7 @@ RULER_MAX_CHARS = 120
 LINE_BREAK_WEIGHT = 3  # a line break takes a token, while a token may hold many spaces
 
 _RULER = rf"\n[ ]?([-=_*─━═])\1{{2,{RULER_MAX_CHARS}}}\Z"
-_END_OF_TURN = (
+END_OF_TURN = (
     r"\\?<[|｜](?:im_end|eot_id|end|endoftext|end▁of▁sentence)[|｜]\\?>|<end_of_turn>|</s>"
     r"|(?<![ \w])(?:assistant|user)\n"
 )
@@ -85,7 +85,7 @@ def extra_turns(text: str, limits: Thresholds) -> Finding | None:
     """The model runs on past the end of its turn, again and again."""
     if "<" not in text and "\n" not in text:
         return None
-    turns = sum(bool(without_special_tokens(t).strip()) for t in re.split(_END_OF_TURN, text))
+    turns = sum(bool(without_special_tokens(t).strip()) for t in re.split(END_OF_TURN, text))
     if turns < limits.turns:
         return None
     return Finding("turns", "special_tokens", turns, limits.turns, f"{turns} turns in one reply")

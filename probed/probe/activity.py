@@ -10,6 +10,8 @@ from probed.servers.base import Progress
 
 CPU_MIN_CORES = 0.1  # answering health checks and scrapes takes far less
 CPU_MIN_S = 0.02
+# A server is starved of the processor if it waits this share of the time, and mostly waits.
+WAIT_MIN_SHARE, WAIT_PER_USE = 0.3, 3
 # Older llama.cpp answers only between batches, so a slow answer itself means work.
 COUNTERS_PROMPT_S = 0.2
 
@@ -19,6 +21,7 @@ class Signal(StrEnum):
     TOKENS = "the reply's own tokens"
     BYTES = "bytes to another client"
     CPU = "the unit's CPU time"
+    CPU_WAIT = "its time spent waiting for a processor"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +32,7 @@ class WorkSample:
     progress: Progress | None = None
     progress_took_s: float = 0.0
     cpu_s: float | None = None
+    cpu_wait_s: float | None = None
     flows: Mapping[int, tuple[int, int]] | None = None  # bytes sent and received, by connection
 
 
@@ -38,10 +42,23 @@ class Activity:
     signals: tuple[Signal, ...] = ()  # those that moved, or that stood still
 
     def __str__(self) -> str:
-        if not self.signals:
-            return "there is no sign of progress to read"
+        if self.signs in _WITHOUT_SIGNALS:
+            return _WITHOUT_SIGNALS[self.signs]
         verb = "stood still" if self.signs is Signs.STILL else "kept moving"
         return f"{' and '.join(self.signals)} {verb}"
+
+    @property
+    def serving(self) -> bool:
+        """Whether it was seen to serve somebody, and not merely to compute."""
+        return self.signs is Signs.COUNTERS or Signal.BYTES in self.signals
+
+
+_WITHOUT_SIGNALS = {
+    Signs.NONE: "there is no sign of progress to read",
+    Signs.ALONE: "there is no sign of progress to read, and nobody else is connected",
+    Signs.CONNECTED: "others are connected, and there is no sign of progress to read",
+    Signs.BATCH: "a request is running, and the engine's counters move only after each batch",
+}
 
 
 def judge_silence(
@@ -51,17 +68,30 @@ def judge_silence(
 
     `before` spans the time since the last silent request, and `during` begins a moment after this
     one was sent: what moved between the two may be probed's own request. `proven` holds the
-    indirect signals that have been seen moving; any other is absent, not still.
+    signals that have been seen moving. Until CPU time has, it is absent and not still. Bytes that
+    stand still never prove anything, since a reply need not be streamed.
     """
     if _engine_works(before, during):
         return Activity(Signs.COUNTERS, (Signal.COUNTERS,))
-    if len(during) > 1 and all(_prompt(look) for look in during):
-        return Activity(Signs.STILL, (Signal.COUNTERS,))
+    if len(during) < 2:
+        return Activity()
     late = during[-max(3, len(during) // 2 + 1) :]
+    if _starved_of_cpu(late):
+        return Activity(Signs.INDIRECT, (Signal.CPU_WAIT,))
+    cpu_readable = Signal.CPU in proven and all(look.cpu_s is not None for look in late)
+    cpu_still = cpu_readable and not cpu_moved(late)
+    if all(map(_prompt, during)):
+        engine = during[-1].progress
+        if engine and engine.per_batch and engine.running != 0 and not cpu_still:
+            return Activity(Signs.BATCH)
+        return Activity(Signs.STILL, (Signal.COUNTERS,))
     if moving := _moving(late):
         return Activity(Signs.INDIRECT, moving)
-    still = tuple(signal for signal in _readable(late) if signal in proven)
-    return Activity(Signs.STILL if still else Signs.NONE, still)
+    if cpu_still:
+        return Activity(Signs.STILL, (Signal.CPU,))
+    if any(look.flows for look in late):
+        return Activity(Signs.CONNECTED)
+    return Activity(Signs.NONE if any(look.flows is None for look in late) else Signs.ALONE)
 
 
 def judge_turn(looks: Sequence[WorkSample], *, engine_answers: bool) -> Activity:
@@ -116,14 +146,13 @@ def _moving(looks: Sequence[WorkSample]) -> tuple[Signal, ...]:
     return tuple(signal for signal, did in moved.items() if did)
 
 
-def _readable(looks: Sequence[WorkSample]) -> list[Signal]:
-    if len(looks) < 2:
-        return []
-    read = {
-        Signal.BYTES: all(look.flows is not None for look in looks),
-        Signal.CPU: all(look.cpu_s is not None for look in looks),
-    }
-    return [signal for signal, was in read.items() if was]
+def _starved_of_cpu(looks: Sequence[WorkSample]) -> bool:
+    first, last = looks[0], looks[-1]
+    if first.cpu_wait_s is None or last.cpu_wait_s is None:
+        return False
+    used_s = (last.cpu_s or 0) - (first.cpu_s or 0)
+    least_s = max(WAIT_MIN_SHARE * (last.at - first.at), WAIT_PER_USE * used_s)
+    return last.cpu_wait_s - first.cpu_wait_s > least_s
 
 
 def _bytes_flow(looks: Sequence[WorkSample]) -> bool:

@@ -42,6 +42,13 @@ class Learned:
     renewing: bool = False  # the baseline's reply is out of date, though not its speed
     calibration: Calibration = field(default_factory=dict)
     recalls: int = 0  # long prompts passed in a row while healthy
+    fragile: bool = False  # probed's options may kill or hang it, so `style` outlives a run
+    leaks: bool = False  # from its first probe, it has run on past the end of its turn
+    reloads: bool = False  # a probe makes the server load it anew
+
+    @property
+    def ever_passed(self) -> bool:
+        return self.passed_greedy or self.style_passed or self.baseline is not None
 
     @property
     def current(self) -> Baseline | None:
@@ -65,7 +72,7 @@ class Learned:
         return replace(
             self,
             start=run.id,
-            style=RequestOptions(),
+            style=self.style if self.fragile else RequestOptions(),
             style_passed=False,
             renewing=self.baseline is not None,
             recalls=0,

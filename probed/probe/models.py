@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from random import Random
 
 from probed.config import Target
-from probed.model import Json, ProbeResult, Verdict
+from probed.model import Asking, Json, ProbeResult, Verdict
 from probed.probe import etiquette
 from probed.probe.activity import Activity, WorkSample
 from probed.probe.baseline import Baseline
 from probed.probe.etiquette import Use
+from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.sequence import ProbeSequence
 from probed.probe.learned import RECORDS_MAX, DocumentStore, Learned, LearnedStore
 from probed.probe.verdict import Observation
@@ -200,6 +201,16 @@ class LoadedModels:
 
     def baseline(self, name: str) -> Baseline | None:
         return self._record(name).baseline
+
+    def safe_asking(self, name: str) -> Asking:
+        record = self._record(name)
+        return Asking.NONE if record.reloads else Asking.PLAIN if record.fragile else Asking.FULL
+
+    def limit_asking(self, name: str, asking: str) -> None:
+        """Go by what another probed has learned."""
+        style = RequestOptions().plain() if asking == Asking.PLAIN else RequestOptions()
+        record = Learned(style=style, fragile=asking == Asking.PLAIN, reloads=asking == Asking.NONE)
+        self.state(name).sequence = ProbeSequence(self._target, record, self._rng)
 
     def rebaseline(self) -> None:
         """Forget what was learned of every model."""

@@ -8,11 +8,12 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict
 from functools import partial
 
+from probed.config import Target
 from probed.model import SILENCE, Cause, Json
 from probed.probe import activity
 from probed.probe.activity import Activity, Signal, WorkSample
 from probed.probe.models import ModelState
-from probed.probe.verdict import Observation
+from probed.probe.verdict import Assessment, Observation
 from probed.recovery.state import SERVER, Signs
 from probed.servers.base import Model, Progress, Server
 
@@ -37,6 +38,9 @@ class HostSignals:
     """
 
     async def cpu_s(self, model: str) -> float | None:
+        return None
+
+    async def cpu_wait_s(self, model: str) -> float | None:
         return None
 
     async def work_done(self, model: str) -> Mapping[str, float]:
@@ -112,26 +116,44 @@ class ProgressMonitor:
         finally:
             sampler.stop()
 
-    def timed_out(self, state: ModelState, sampler: Sampler, *, flowing: bool = False) -> None:
-        """The watched request met its deadline. `flowing`: tokens still came."""
-        self._samples = list(sampler.during)
-        state.last_silent = self._samples[-1] if self._samples else None
-        if flowing:
+    @property
+    def cpu_proven(self) -> bool:
+        """Whether the unit's CPU time has been seen to move with the server's work."""
+        return Signal.CPU in self._proven
+
+    def forget_proof(self) -> None:
+        """The target has another unit."""
+        self._proven, self._proof_tries = set(), 0
+
+    async def unanswered(
+        self, state: ModelState, sampler: Sampler, models: Sequence[Model], reply: Assessment
+    ) -> None:
+        """The watched request has timed out or was cut off."""
+        samples = list(sampler.during)
+        # A proxy may give up before there was time to look.
+        while reply.cause not in SILENCE and len(samples) < TURN_SAMPLES:
+            await asyncio.sleep(samples[-1].at + TURN_PERIOD_S - time.monotonic() if samples else 0)
+            samples.append(await self._sample(models, TURN_PERIOD_S))
+        self._samples = samples
+        state.last_silent = samples[-1] if samples else None
+        if reply.cause is Cause.TIMEOUT and reply.reply.first_token_s is not None:
             state.silence = Activity(Signs.COUNTERS, (Signal.TOKENS,))
         else:
-            seen = activity.judge_silence(sampler.before, self._samples, self._proven)
-            state.silence = self._learn(seen)
+            state.silence = self._learn(
+                activity.judge_silence(sampler.before, samples, self._proven)
+            )
 
     async def behind(
-        self, seen: Observation, state: ModelState, models: Sequence[Model], timeout_s: float
+        self, seen: Observation, state: ModelState, models: Sequence[Model], target: Target
     ) -> Activity:
         """What the server was doing, if it gave no answer."""
+        greeting = seen.greeting
         if seen.turned_away:
-            stuck = await self._queue_is_stuck(state, models, timeout_s)
+            stuck = await self._queue_is_stuck(state, models, target)
             return Activity(Signs.STILL, (Signal.COUNTERS,)) if stuck else Activity()
-        if seen.greeting.cause in SILENCE:
+        if greeting.silent or (greeting.cut_off and state.silence.serving):
             return state.silence
-        if seen.greeting.cause in _NOT_UP:
+        if greeting.cut_off or greeting.cause in _NOT_UP:
             return Activity(Signs.INDIRECT if await self._is_loading(state, models) else Signs.NONE)
         state.answered()
         return Activity()
@@ -152,7 +174,7 @@ class ProgressMonitor:
 
     async def begin_proof(self, model: str) -> WorkSample | None:
         """The CPU time before a request, if it has yet to be seen moving with the server's work."""
-        if Signal.CPU in self._proven:
+        if self.cpu_proven:
             return None
         self._proof_tries += 1
         if self._proof_tries > PROOF_EAGER_TRIES and self._proof_tries % PROOF_EVERY:
@@ -172,6 +194,7 @@ class ProgressMonitor:
                     "age_s": round(now - sample.at, 2),
                     "engine": asdict(sample.progress) if sample.progress else None,
                     "cpu_s": sample.cpu_s,
+                    "cpu_wait_s": sample.cpu_wait_s,
                     "other_connections": None if sample.flows is None else len(sample.flows),
                 }
                 for sample in self._samples[-SAMPLES_PER_WAIT:]
@@ -180,12 +203,20 @@ class ProgressMonitor:
 
     async def _sample(self, models: Sequence[Model], timeout_s: float) -> WorkSample:
         began = time.monotonic()
-        cpu_s, flows = await asyncio.gather(self._host.cpu_s(_only(models)), self._host.flows())
+        host, model = self._host, _only(models)
+        cpu_s, wait_s, flows = await asyncio.gather(
+            host.cpu_s(model), host.cpu_wait_s(model), host.flows()
+        )
         asked = time.monotonic()
         progress = await self._counters(models, timeout_s)
         took_s = time.monotonic() - asked
         return WorkSample(
-            at=began, progress=progress, progress_took_s=took_s, cpu_s=cpu_s, flows=flows
+            at=began,
+            progress=progress,
+            progress_took_s=took_s,
+            cpu_s=cpu_s,
+            cpu_wait_s=wait_s,
+            flows=flows,
         )
 
     async def _counters(self, models: Sequence[Model], timeout_s: float) -> Progress | None:
@@ -201,13 +232,14 @@ class ProgressMonitor:
             {f"{name}/{key}": n for name, one in read.items() for key, n in one.counters.items()},
             running=None if None in running else sum(filter(None, running)),
             waiting=sum(found.waiting for found in read.values()),
+            per_batch=any(found.per_batch for found in read.values()),
         )
 
     async def _queue_is_stuck(
-        self, state: ModelState, models: Sequence[Model], for_s: float
+        self, state: ModelState, models: Sequence[Model], target: Target
     ) -> bool:
-        """Whether a server that says `overloaded` has had requests, and done nothing, `for_s`."""
-        sample = await self._sample(models, min(for_s, PERIOD_MAX_S))
+        """Whether a server that says `overloaded` has had requests, and long done nothing."""
+        sample = await self._sample(models, min(target.timeout, PERIOD_MAX_S))
         since = state.turned_away_since
         if sample.progress is None or not (sample.progress.running or sample.progress.waiting):
             state.turned_away_since = None
@@ -217,7 +249,11 @@ class ProgressMonitor:
             state.turned_away_since = sample
             return False
         self._samples = [since, sample]
-        return sample.at - since.at >= for_s
+        signs = activity.judge_silence((), self._samples, self._proven).signs
+        patience_s = {Signs.BATCH: target.turn_wait, Signs.INDIRECT: target.busy_limit}.get(
+            signs, 0
+        )
+        return sample.at - since.at >= max(target.timeout, patience_s)
 
     async def _is_loading(self, state: ModelState, models: Sequence[Model]) -> bool:
         """Whether a server that is not up yet has read or computed something since last asked."""

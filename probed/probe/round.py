@@ -9,12 +9,13 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from probed.config import Target
-from probed.model import SILENCE, Cause, Fault, Json, ProbeResult
+from probed.model import SILENCE, Asking, Cause, Fault, Json, ProbeResult
 from probed.probe.activity import Activity, WorkSample, cpu_moved
+from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
 from probed.probe.models import LoadedModels, Uses, idle_timer
 from probed.probe.progress import HostSignals, ProgressMonitor
-from probed.probe.verdict import Observation
+from probed.probe.verdict import Assessment, Observation
 from probed.recovery.planning import RoundPlan
 from probed.recovery.state import SERVER, Reading, Signs, Skip
 from probed.servers import connect
@@ -26,6 +27,7 @@ SETTLE_S = 0.25  # a server books the end of a request a moment after its last b
 USE_MIN_CORES = 0.02
 UNLOAD_WAIT_S = 60.0
 FAILURES_KEPT = 8
+_AT_WORK = {Signs.COUNTERS, Signs.INDIRECT}
 _ANOTHER_SERVER = {Cause.REFUSED, Cause.NOT_FOUND, Cause.NOT_A_MODEL_SERVER}
 
 
@@ -46,7 +48,7 @@ class Prober:
         self.models = LoadedModels(target, store, Uses() if uses is None else uses)
         self.failures: deque[ProbeResult] = deque(maxlen=FAILURES_KEPT)  # for the next incident
         self.in_round = asyncio.Lock()
-        self._progress = ProgressMonitor(host)
+        self.progress = ProgressMonitor(host)
         self._transport, self._host = transport, host
         self._recognised = False
         self._run_id = ""
@@ -78,12 +80,21 @@ class Prober:
         self.models.keep(results, now)
         self.failures += [r for r in results.values() if r and (r.cause or r.warnings)]
 
+    @property
+    def identified(self) -> bool:
+        """Whether the URL is known to have answered as a model server."""
+        return bool(self.server and self.server.identified)
+
+    async def unused(self) -> bool:
+        """Whether nobody is connected, and nothing was computed since this was last asked."""
+        return not await self._used() and not await self._host.flows()
+
     async def turn(self, names: Collection[str]) -> Activity:
         """Whether one of these models is serving somebody else. SERVER stands for all."""
         models = [model for model in self.models.awake if SERVER in names or model.name in names]
         results = [result for model in models if (result := self.models.state(model.name).result)]
         answers = bool(results) and all(r.first_token_s and r.cause not in SILENCE for r in results)
-        return await self._progress.turn(models, engine_answers=answers)
+        return await self.progress.turn(models, engine_answers=answers)
 
     async def unload(self, name: str) -> None:
         if self.server is None or name not in self.models.listed:
@@ -92,7 +103,7 @@ class Prober:
 
     def evidence(self, model: str) -> Json:
         probes = [{"verdict": result.verdict, **asdict(result)} for result in self.failures]
-        evidence: Json = {"probes": probes, "signals": self._progress.evidence()}
+        evidence: Json = {"probes": probes, "signals": self.progress.evidence()}
         if baseline := self.models.baseline(model):
             evidence["baseline"] = baseline.to_json()
         return evidence
@@ -113,8 +124,9 @@ class Prober:
             return dict.fromkeys(held or [SERVER], seen)
 
         self.models.state(SERVER).answered()
+        worked = self.models.use_is_hidden and await self._used()
         loaded = self.models.update(
-            survey.models, time.monotonic(), on_demand=server.on_demand, worked=await self._used()
+            survey.models, time.monotonic(), on_demand=server.on_demand, worked=worked
         )
         if failed := self._to_reload(server, survey, plan_for):
             self.models.adopt(failed)
@@ -132,15 +144,17 @@ class Prober:
         timeout_s, state = self.target.timeout, self.models.state(SERVER)
         # Reading the counters may wake a model that has gone to sleep since the last look.
         wakeful = [model for model in self.models.awake if not model.expires]
-        async with self._progress.watching(state, wakeful, timeout_s) as sampler:
+        async with self.progress.watching(state, wakeful, timeout_s) as sampler:
             try:
                 if self.server is None or not self._recognised:
                     self.server = await connect(self.target, self._transport, timeout_s)
-                    self._progress.server = self.server
+                    self.progress.server = self.server
                 survey = await self.server.survey(timeout_s)
             except Fault as fault:
-                if fault.cause in SILENCE:
-                    self._progress.timed_out(state, sampler)
+                failure = Observation.unanswered(fault).greeting
+                if failure.silent or failure.cut_off:
+                    sampler.stop()
+                    await self.progress.unanswered(state, sampler, wakeful, failure)
                 raise
         if not self._recognised:
             self._recognised = True
@@ -167,6 +181,12 @@ class Prober:
         if model.residence is Residence.LOADING:
             seen = Observation.unanswered(Fault(Cause.LOADING, "the model is loading"))
             return await self._add_activity(seen, name, [model])
+        if (
+            model.residence is Residence.READY
+            and name not in plan.confirming
+            and self.models.safe_asking(name) is Asking.NONE
+        ):
+            return Observation.skipped(Skip.RELOADS, RELOADS)
         pressing = plan.urgent or name in plan.confirming
         if model.residence is Residence.ASLEEP or not pressing:
             wait = self.models.reason_to_wait(model, time.monotonic(), server.evicts_cache)
@@ -189,7 +209,7 @@ class Prober:
             else:
                 seen = await sequence.chat(send, model, self._idle, time.monotonic())
         seen.at = at
-        if seen.greeting.cause in SILENCE or seen.turned_away:
+        if seen.greeting.silent or seen.greeting.cut_off or seen.turned_away:
             # It was not served, so the next probe need not wait for somebody else's use.
             self.models.state(model.name).asked = False
         else:
@@ -197,7 +217,10 @@ class Prober:
             latest = self.models.listed.get(model.name, model)
             if auto and latest.embedding and not embedding:
                 return await self._ask(server, latest, plan)  # its refusal told what it is
-        return await self._add_activity(seen, model.name, [model])
+        await self._add_activity(seen, model.name, [model])
+        if seen.greeting.silent and not (embedding or seen.activity.signs in _AT_WORK):
+            sequence.hung()
+        return seen
 
     async def _send(
         self, server: Server, model: Model, embedding: bool, load: bool, ask: Ask
@@ -206,22 +229,22 @@ class Prober:
         timeout_s = max(self.target.timeout, self.target.grace) if load else self.target.timeout
         ask = replace(ask, may_load=True) if load else ask
         state = self.models.state(model.name)
-        proof = await self._progress.begin_proof(model.name)
-        async with self._progress.watching(state, [model], timeout_s) as sampler:
+        proof = await self.progress.begin_proof(model.name)
+        async with self.progress.watching(state, [model], timeout_s) as sampler:
             if embedding:
                 reply = await server.embed(model, ask, timeout_s)
             else:
                 reply = await server.chat(model, ask, timeout_s, sampler.token)
-        if reply.fault and reply.fault.cause in SILENCE:
-            flowing = reply.fault.cause is Cause.TIMEOUT and reply.first_token_s is not None
-            self._progress.timed_out(state, sampler, flowing=flowing)
+        ending = Assessment(reply, reply.fault.cause if reply.fault else None)
+        if ending.silent or ending.cut_off:
+            await self.progress.unanswered(state, sampler, [model], ending)
         else:
-            await self._progress.end_proof(model.name, proof)
+            await self.progress.end_proof(model.name, proof)
         return reply
 
     async def _add_activity(self, seen: Observation, name: str, models: list[Model]) -> Observation:
         state = self.models.state(name)
-        seen.activity = await self._progress.behind(seen, state, models, self.target.timeout)
+        seen.activity = await self.progress.behind(seen, state, models, self.target)
         return seen
 
     async def _leave(self, server: Server, model: Model, *, refused: bool) -> None:
@@ -234,17 +257,15 @@ class Prober:
             with suppress(Fault):  # the next round reports it
                 self.models.refresh((await server.survey(self.target.timeout)).models)
         self.models.served(model.name, time.monotonic())
-        if self.models.use_is_hidden:
-            self._rested = await self._progress.cpu()
+        if self.models.use_is_hidden or self._rested:
+            self._rested = await self.progress.cpu()
 
     async def _used(self) -> bool:
-        if not self.models.use_is_hidden:
-            return False
-        before, self._rested = self._rested, await self._progress.cpu()
+        before, self._rested = self._rested, await self.progress.cpu()
         if before is None or self.models.asked_since(before.at):
             return False
         return cpu_moved([before, self._rested], USE_MIN_CORES)
 
     async def _idle(self) -> bool:
-        seen = await self._progress.turn(self.models.awake, engine_answers=True)
+        seen = await self.progress.turn(self.models.awake, engine_answers=True)
         return seen.signs in {Signs.NONE, Signs.STILL}

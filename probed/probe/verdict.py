@@ -10,11 +10,12 @@ from typing import Self
 
 from probed.config.settings import Target
 from probed.detect import Finding, Judgement, judge_probe, judge_text, visible_text
+from probed.detect.runs import END_OF_TURN
 from probed.model import MISTAKES, SILENCE, Cause, Fault, ProbeResult, Verdict, Warn
-from probed.probe.activity import Activity, Signal
+from probed.probe.activity import Activity
 from probed.recovery.state import Reading, Run, Signs, Skip
 from probed.servers.base import Reply
-from probed.text import clip, duration, quote, redact
+from probed.text import clip, quote, redact
 
 TEXT_MAX = 2000  # characters of the reply, and of its reasoning
 DETAIL_MAX = 1000
@@ -45,6 +46,28 @@ class Assessment:
         return self.cause is not None and self.cause.verdict is Verdict.DEGENERATE
 
     @property
+    def gateway_status(self) -> int | None:
+        fault = self.reply.fault
+        return fault.gateway_status if fault and fault.cause is self.cause else None
+
+    @property
+    def silent(self) -> bool:
+        """Whether the time ran out: probed's own, or that of a proxy in front."""
+        return self.cause in SILENCE or self.gateway_status == 504
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether it ended before the engine said anything, by a proxy's doing for all we know."""
+        reset = self.cause is Cause.RESET and self.reply.first_token_s is None
+        return reset or self.gateway_status in {502, 503}
+
+    @property
+    def broke(self) -> bool:
+        """Whether the request itself may have thrown or killed the engine."""
+        errors = {Cause.SERVER_ERROR, Cause.BAD_BODY, Cause.RESET}
+        return self.cause in errors and self.gateway_status in {None, 502}
+
+    @property
     def loops(self) -> bool:
         """Whether the sampler could be to blame. It cannot be for NaN."""
         causes = {self.cause, *(finding.cause for finding in self.findings)}
@@ -69,12 +92,14 @@ class Observation:
     at: float = 0.0
     skip: Skip | None = None  # it was not asked, and the greeting's detail says why
     activity: Activity = field(default_factory=Activity)  # what moved while no answer came
+    fairness: str = ""  # what shows that the way of asking is not to blame for a failure
     just_loaded: bool = False
     can_unload: bool = False
 
     # From follow-up requests, each in plain words.
     missed: str = ""  # questions that it used to pass
     schema_problem: str = ""
+    misfit: str = ""  # it has never passed, and probed's settings may be why
     unsettled: str = ""  # the request that would have settled a doubt got no answer
     drift: float | None = None
     warnings: dict[Warn, str] = field(default_factory=dict)
@@ -86,7 +111,9 @@ class Observation:
 
     @classmethod
     def unanswered(cls, fault: Fault, total_s: float = 0) -> Self:
-        return cls(Assessment(Reply(request={}, total_s=total_s), fault.cause, fault.detail))
+        return cls(
+            Assessment(Reply(request={}, total_s=total_s, fault=fault), fault.cause, fault.detail)
+        )
 
     @property
     def passed(self) -> bool:
@@ -99,10 +126,12 @@ class Observation:
 
 def judge(model: str, seen: Observation, run: Run, target: Target) -> Reading:
     """`run` is the server's, as it stands after the round. Nothing later changes the cause."""
-    reading = Reading(just_loaded=seen.just_loaded, can_unload=seen.can_unload)
+    reading = Reading(
+        just_loaded=seen.just_loaded, can_unload=seen.can_unload, fairness=seen.fairness
+    )
     if seen.skip:
         return replace(reading, skip=seen.skip, detail=seen.greeting.detail)
-    cause, detail = _cause(seen, target)
+    cause, detail = _cause(seen)
     signs = seen.activity.signs
     if run.crash_looping and _shows_no_life(cause, signs):
         detail = f"the server keeps crashing before it gives a good reply; now: {detail}"
@@ -111,20 +140,28 @@ def judge(model: str, seen: Observation, run: Run, target: Target) -> Reading:
     fatal = [name for name in result.warnings if name in target.restart_on]
     if fatal and cause is None:
         return replace(reading, warning=fatal[0], detail=result.warnings[fatal[0]], result=result)
-    return replace(reading, cause=cause, signs=signs, detail=result.detail, result=result)
+    down = cause is Cause.REFUSED or (seen.greeting.cut_off and cause is not Cause.OVERLOADED)
+    return replace(
+        reading, cause=cause, signs=signs, detail=result.detail, down=down, result=result
+    )
 
 
-def _cause(seen: Observation, target: Target) -> tuple[Cause | None, str]:
+def _cause(seen: Observation) -> tuple[Cause | None, str]:
     cause, detail = seen.greeting.cause, seen.greeting.detail
     if seen.turned_away:
         # Neither a pass nor a failure: `overloaded` never counts, and confirms no cure.
         detail = f"inconclusive: {seen.unsettled}" if seen.unsettled else detail
         if seen.activity.signs is not Signs.STILL:
             return Cause.OVERLOADED, detail
-        still = f"{Signal.COUNTERS} stood still for {duration(target.timeout)}"
-        return Cause.STALLED, f"{detail}, yet {still}"
-    if cause in SILENCE:
-        return cause, f"{detail}; {seen.activity}"
+        return Cause.STALLED, f"{detail}, yet {seen.activity}"
+    if seen.greeting.silent:
+        return cause if cause in SILENCE else Cause.TIMEOUT, f"{detail}; {seen.activity}"
+    if seen.greeting.cut_off and seen.activity.serving:
+        return Cause.OVERLOADED, f"{detail}, while {seen.activity}"
+    if seen.greeting.gateway_status == 503:
+        return Cause.LOADING, detail
+    if seen.misfit:
+        return Cause.BAD_REQUEST, seen.misfit
     if seen.missed:
         return Cause.WRONG_ANSWER, seen.missed
     if seen.schema_problem:
@@ -203,6 +240,17 @@ def _detect(reply: Reply, prompt: str, target: Target) -> Judgement:
         strict=target.strict,
         thresholds=target.thresholds,
     )
+
+
+def before_leak(assessed: Assessment, prompt: str, target: Target) -> Assessment | None:
+    """The reply up to its first turn marker, if that much is sound and more follows it."""
+    reply = assessed.reply
+    head, *rest = re.split(END_OF_TURN, reply.text, maxsplit=1)
+    if not (rest and rest[0].strip()) or reply.fault:
+        return None
+    cut = assess(replace(reply, text=head, finish_reason="stop"), prompt, target)
+    sound = cut.cause is None and (prompt != HELLO or greets(cut.reply))
+    return replace(cut, reply=reply) if sound else None
 
 
 def assess_embedding(reply: Reply) -> Assessment:

@@ -6,6 +6,7 @@ since targets can share one, and evidence belongs to one run of its server.
     state      what is remembered, and the policy
     events     what comes in and what goes out
     evidence   how one model's readings add up to a sustained failure
+    proof      what must be known before a restart
     ledger     the life of one attempt
     restraint  cooldown, budget, restart slots and the other reasons to hold a restart
     machine    the transitions

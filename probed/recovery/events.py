@@ -1,9 +1,9 @@
 """What the state machine is told, and what it asks for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from probed.model import Attempt, Cause, Outcome, UnitStatus
+from probed.model import Attempt, Cause, Outcome, PortFacts, UnitStatus
 from probed.recovery.state import Policy, Reading
 
 
@@ -44,6 +44,8 @@ class RoundEnded:
     epoch: int  # the unit's, when the probe began
     readings: Mapping[str, Reading]
     on_demand: bool = False  # a model that is gone may be loaded again
+    answered: bool = True  # the URL has, ever, as a model server
+    port: PortFacts = field(default_factory=PortFacts)
 
 
 Probed = RoundEnded  # its name in 0.1.0, for callers of `step`
@@ -115,6 +117,7 @@ class Recover:
     cause: Cause | None
     reason: str
     budget: str  # how much of it this attempt has used, in plain words
+    proofs: Mapping[str, str] = field(default_factory=dict)  # how each is known
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """How one model's readings add up: grace first, then excuses, and only then a failure."""
 
 from dataclasses import replace
+from math import inf
 
 from probed.model import MISTAKES, SILENCE, Cause, Verdict, Warn
 from probed.recovery.state import Condition, Grace, Policy, Reading, Signs, Skip, Track
@@ -31,8 +32,16 @@ def due(track: Track, policy: Policy) -> Reading | None:
     return track.failure if sustained(track, policy) and track.latest.skip is None else None
 
 
-def starved(track: Track, policy: Policy, now: float) -> bool:
-    return track.busy_since is not None and now - track.busy_since >= policy.busy_limit_s
+def starved(track: Track, policy: Policy, now: float) -> str:
+    """Why a person should hear of a model that only ever seems busy; "" while none need."""
+    if _busy_s(track, now) >= policy.busy_limit_s:
+        return "the server has been too busy for a probe for over `busy_limit`"
+    if track.latest.signs is Signs.CONNECTED and _silent_s(track, now) >= policy.turn_wait_s:
+        return (
+            "no probe has been served for over `turn_wait`; others are connected and no sign of "
+            "work can be read, so a restart waits until `busy_limit`"
+        )
+    return ""
 
 
 def summary(track: Track, policy: Policy) -> str:
@@ -50,11 +59,13 @@ def summary(track: Track, policy: Policy) -> str:
     return f"{what}, {count}: {failure.detail}"
 
 
-def observe(track: Track, reading: Reading, policy: Policy, now: float) -> Track:
+def observe(
+    track: Track, reading: Reading, policy: Policy, now: float, *, may_be_starting: bool = False
+) -> Track:
+    """`may_be_starting`: a server that is down may have been started anew, unseen."""
     if reading.skip is Skip.ASLEEP:
         return Track(condition=Condition.ASLEEP, latest=reading)
-    if track.grace is None and (reading.just_loaded or reading.cause is Cause.LOADING):
-        track = Track(grace=grace_from(now, policy))
+    track = _notice_load(track, reading, policy, now, may_be_starting)
     if reading.skip:
         return _skipped(track, reading)
     if reading.cause is None and reading.warning is None:
@@ -77,6 +88,23 @@ def observe(track: Track, reading: Reading, policy: Policy, now: float) -> Track
     if reading.cause in SILENCE:
         return _silent(track, policy, now)
     return _failed(replace(track, silent_since=None), reading)
+
+
+def _notice_load(
+    track: Track, reading: Reading, policy: Policy, now: float, may_be_starting: bool
+) -> Track:
+    """A load begins a grace only if the last one got as far as a reply."""
+    cause = track.failure and track.failure.cause
+    if track.grace and not (cause and cause.verdict is Verdict.DEGENERATE):
+        return track
+    loading = reading.cause is Cause.LOADING
+    if (reading.just_loaded and not track.grace) or (loading and not reading.down):
+        return Track(grace=grace_from(now, policy))
+    # This start is only a guess, so it counts once towards flakiness, which then ends the guessing.
+    recent = (*_without_outage(track, policy), True)[-FLAKY_WINDOW:]
+    if reading.down and (loading or may_be_starting) and sum(recent) < policy.flaky_threshold:
+        return Track(grace=grace_from(now, policy), recent=recent)
+    return track
 
 
 def _skipped(track: Track, reading: Reading) -> Track:
@@ -115,7 +143,7 @@ def _failed(track: Track, reading: Reading) -> Track:
 def _busy(track: Track, policy: Policy, now: float) -> Track:
     if track.busy_since is None:
         track = replace(track, busy_since=now)
-    if policy.restart_starved and starved(track, policy, now):
+    if policy.restart_starved and _busy_s(track, now) >= policy.busy_limit_s:
         detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
         return _failed(track, Reading(warning=Warn.STARVED, detail=detail))
     cause = track.failure.cause if track.failure else None
@@ -126,14 +154,25 @@ def _busy(track: Track, policy: Policy, now: float) -> Track:
 
 
 def _silent(track: Track, policy: Policy, now: float) -> Track:
-    since = now if track.silent_since is None else track.silent_since
-    track = replace(track, silent_since=since)
-    signs = track.latest.signs
-    if signs is Signs.INDIRECT and now - since < policy.busy_limit_s:
+    """The weaker the excuse for a silence, the sooner it runs out."""
+    if track.silent_since is None:
+        track = replace(track, silent_since=now)
+    signs, silent_s = track.latest.signs, _silent_s(track, now)
+    if signs is Signs.INDIRECT and silent_s < policy.busy_limit_s:
         return _busy(track, policy, now)
-    if signs is Signs.NONE and now - since < policy.turn_wait_s:
-        return replace(track, condition=Condition.SILENT)
-    return _failed(track, track.latest)
+    if signs is Signs.CONNECTED and silent_s < policy.busy_limit_s:
+        return replace(track, condition=Condition.BUSY)
+    if signs is Signs.STILL or silent_s >= policy.turn_wait_s:
+        return _failed(track, track.latest)
+    return replace(track, condition=Condition.BUSY if signs is Signs.BATCH else Condition.SILENT)
+
+
+def _silent_s(track: Track, now: float) -> float:
+    return -inf if track.silent_since is None else now - track.silent_since
+
+
+def _busy_s(track: Track, now: float) -> float:
+    return -inf if track.busy_since is None else now - track.busy_since
 
 
 def _stretch_grace(track: Track, policy: Policy, now: float) -> Track:

@@ -86,7 +86,7 @@ def follow_probe(unit: Unit, probed: RoundEnded, now: float) -> Step:
         unjudged = track.condition in {Condition.BUSY, Condition.MISTAKE}
         if evidence.sustained(track, member.policy):
             return end(unit, Outcome.NOT_CURED, f"it still fails: {track.latest.detail}")
-        if unjudged and now - attempt.began > member.policy.grace_s + member.policy.turn_wait_s:
+        if unjudged and now - attempt.began > unit.grace_s + member.policy.turn_wait_s:
             return end(unit, Outcome.NOT_CURED, f"no good reply came: {track.latest.detail}")
     return unit, []
 

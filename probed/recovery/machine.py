@@ -2,7 +2,7 @@
 
 A restart takes three steps, so that the last look at the world comes just before it:
 
-    RoundEnded -> Check     the failure is sustained, and nothing here holds the restart
+    RoundEnded -> Check     the failure is sustained and proven, and nothing holds the restart
     Checked    -> Recover   no user's turn is running, and nobody else is restarting
     Acted                   it is done, and pending until the new process gives a good reply
 """
@@ -10,7 +10,7 @@ A restart takes three steps, so that the last look at the world comes just befor
 from dataclasses import replace
 
 from probed.model import Attempt, Cause, Hold, Method, Outcome, Phase, UnitStatus
-from probed.recovery import evidence, ledger, restraint
+from probed.recovery import evidence, ledger, proof, restraint
 from probed.recovery.events import (
     Acted,
     Check,
@@ -39,6 +39,7 @@ from probed.recovery.state import (
     Track,
     Unit,
 )
+from probed.text import duration
 
 _DOWN_ON_PURPOSE = {Phase.STOPPING, Phase.STOPPED}
 
@@ -49,7 +50,7 @@ def step(unit: Unit, event: Event, now: float) -> Step:
             return _joined(unit, target, policy, now), []
         case Left(target):
             members = {name: member for name, member in unit.members.items() if name != target}
-            return replace(unit, members=members), []
+            return _with_longest_grace(replace(unit, members=members)), []
         case Paused(target, until):
             return _with(unit, target, replace(unit.members[target], paused_until=until)), []
         case Resumed(target):
@@ -74,17 +75,45 @@ def step(unit: Unit, event: Event, now: float) -> Step:
 
 def _joined(unit: Unit, target: str, policy: Policy, now: float) -> Unit:
     if target in unit.members:
-        return _with(unit, target, replace(unit.members[target], policy=policy))
-    track = _fresh_track(unit.status.started, policy, now)
-    return _with(unit, target, Member(policy=policy, tracks={SERVER: track}))
+        member = replace(unit.members[target], policy=policy)
+    else:
+        longest = replace(policy, grace_s=max(policy.grace_s, unit.grace_s))
+        track = _fresh_track(unit.status.started, longest, now)
+        member = Member(policy=policy, tracks={SERVER: track})
+    unit = _with(unit, target, member)
+    return unit if policy.grace_s == unit.grace_s else _with_longest_grace(unit)
+
+
+def _with_longest_grace(unit: Unit) -> Unit:
+    """A restart ends every member's load, so each gets the longest, also a grace under way."""
+    grace_s = max((member.policy.grace_s for member in unit.members.values()), default=0)
+
+    def longer(track: Track) -> Track:
+        if track.grace is None:
+            return track
+        began, until = track.grace.began, track.grace.until
+        return replace(track, grace=Grace(began, max(until, began + grace_s)))
+
+    members = unit.members
+    if grace_s > unit.grace_s:
+        members = {
+            name: replace(member, tracks={model: longer(t) for model, t in member.tracks.items()})
+            for name, member in members.items()
+        }
+    return replace(unit, members=members, grace_s=grace_s)
 
 
 def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
     old = unit.status
     if status.phase is Phase.UNKNOWN:
         return replace(unit, status=replace(old, phase=status.phase, detail=status.detail))
+    if status.phase is Phase.CRASHED and status.invocation == (unit.stopped_invocation or None):
+        status = replace(status, phase=Phase.STOPPED)  # a stop can end in a failure
     # systemd forgets the invocation of a stopped unit.
     unit = replace(unit, status=replace(status, invocation=status.invocation or old.invocation))
+    if status.phase in {Phase.STOPPED, Phase.RUNNING}:
+        stopped = status.phase is Phase.STOPPED
+        unit = replace(unit, stopped_invocation=unit.status.invocation if stopped else "")
 
     if status.phase in _DOWN_ON_PURPOSE:
         if status.phase is old.phase:
@@ -107,10 +136,10 @@ def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
 def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
     if not _current(unit, probed.target, probed.epoch) or unit.status.phase is Phase.STOPPING:
         return unit, []
-    member = unit.members[probed.target]
+    member = replace(unit.members[probed.target], answered=probed.answered, port=probed.port)
     unnamed = member.tracks.get(SERVER) or Track()
     tracks = {
-        model: _observe(unit, probed.target, member.tracks.get(model, unnamed), reading, now)
+        model: _observe(unit, probed, member.tracks.get(model, unnamed), reading, now)
         for model, reading in probed.readings.items()
     }
     refused = any(reading.cause is Cause.REFUSED for reading in probed.readings.values())
@@ -146,12 +175,19 @@ def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:
     return replace(unit, waiting=None, turn_since=None if held else unit.turn_since)
 
 
-def _observe(unit: Unit, target: str, track: Track, reading: Reading, now: float) -> Track:
-    if unit.stopped_for(target):
-        track = Track()  # nothing adds up against a unit that is meant to be down
-    elif unit.status.phase is Phase.CRASHED or unit.crash_looping:
-        track = replace(track, grace=Grace(now, now))  # a dead process is not loading
-    return evidence.observe(track, reading, unit.members[target].policy, now)
+def _observe(unit: Unit, probed: RoundEnded, track: Track, reading: Reading, now: float) -> Track:
+    status, policy = unit.status, unit.policy(probed.target)
+    if unit.stopped_for(probed.target):
+        return evidence.observe(Track(), reading, policy, now)  # it is meant to be down
+    if status.phase is Phase.CRASHED or unit.crash_looping:
+        # A dead process is not loading.
+        track = replace(track, grace=Grace(now, now))
+        return evidence.observe(track, reading, replace(policy, grace_s=0), now)
+    # It is said to run, so what is in it may have been restarted. In a unit that held the port
+    # itself, a load would show.
+    said_to_run = status.phase is Phase.RUNNING and not status.assumed and probed.answered
+    unseen = reading.signs is Signs.INDIRECT or not probed.port.ours
+    return evidence.observe(track, reading, policy, now, may_be_starting=said_to_run and unseen)
 
 
 def _checked(unit: Unit, checked: Checked, now: float) -> Step:
@@ -183,9 +219,12 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
         began=now,
         invocation=unit.status.invocation,
     )
+    waited = unit.turn_since is not None and now >= until
+    turn = f"a turn had its {duration(until - since)}" if waited or checked.turn else None
+    proofs = proof.known(unit, checked.target, member.tracks[model], turn)
     unit = replace(ledger.begin(unit, attempt), acting=True, waiting=None, turn_since=None)
     reason = evidence.summary(member.tracks[model], member.policy)
-    return unit, [Recover(attempt, failure.cause, reason, restraint.budget_used(unit, now))]
+    return unit, [Recover(attempt, failure.cause, reason, restraint.budget_used(unit, now), proofs)]
 
 
 def _acted(unit: Unit, acted: Acted, now: float) -> Step:
@@ -210,10 +249,9 @@ def _culprit(unit: Unit, target: str, now: float) -> tuple[str, Reading] | None:
         return None
     member = unit.members[target]
     for model, track in member.tracks.items():
-        if failure := evidence.due(track, member.policy):
-            if restraint.restrain(unit, target, now):
-                return None
-            return model, failure
+        failure = evidence.due(track, member.policy)
+        if failure and not proof.missing(unit, target, track, now):
+            return None if restraint.restrain(unit, target, now) else (model, failure)
     return None
 
 
@@ -246,7 +284,9 @@ def _forget(unit: Unit, started: float | None, now: float) -> Unit:
         name: replace(
             member,
             tracks={
-                SERVER: Track() if started is None else _fresh_track(started, member.policy, now)
+                SERVER: Track()
+                if started is None
+                else _fresh_track(started, unit.policy(name), now)
             },
             down_at=now,
         )

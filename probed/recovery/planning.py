@@ -10,7 +10,7 @@ from probed.recovery.view import View, describe
 
 K = TypeVar("K")
 
-_SHORT_HOLDS = {Hold.TURN, Hold.FLEET}
+_SHORT_HOLDS = {Hold.TURN, Hold.FLEET, Hold.PROOF}
 _UNSETTLED = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
 _NONE_LOADED = Reading(skip=Skip.ASLEEP, detail="none of its models is loaded")
 

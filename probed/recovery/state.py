@@ -1,11 +1,21 @@
 """What recovery remembers about a unit, the targets that share it, and their models."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import takewhile
 
-from probed.model import Attempt, Cause, Hold, Outcome, Phase, ProbeResult, UnitStatus, Warn
+from probed.model import (
+    Attempt,
+    Cause,
+    Hold,
+    Outcome,
+    Phase,
+    PortFacts,
+    ProbeResult,
+    UnitStatus,
+    Warn,
+)
 
 SERVER = ""  # the name of the only track while no model is known
 CRASH_LOOP_CRASHES = 3
@@ -33,13 +43,17 @@ class Skip(Enum):
     ASLEEP = auto()
     IDLE = auto()  # a probe would keep it from its idle unload
     IN_USE = auto()  # a probe would disturb a conversation or a load
+    RELOADS = auto()  # a probe would make the server load it anew
 
 
 class Signs(Enum):
     """What showed of the server's work while it did not answer."""
 
     NONE = auto()  # there was no signal to read
+    ALONE = auto()  # the same, but nobody else was connected
+    CONNECTED = auto()  # the same, and others were connected
     STILL = auto()
+    BATCH = auto()  # a request runs, and the counters will not move until its batch ends
     INDIRECT = auto()  # bytes or CPU time moved, as they also do in a wedge that spins
     COUNTERS = auto()
 
@@ -53,6 +67,8 @@ class Reading:
     warning: Warn | None = None  # one that `restart_on` makes a failure
     signs: Signs = Signs.NONE
     detail: str = ""
+    down: bool = False  # no model server took the request, as while one starts
+    fairness: str = ""  # what shows that probed's way of asking is not to blame
     just_loaded: bool = False
     can_unload: bool = False  # unloading it would spare other models a restart
     result: ProbeResult | None = None  # the same verdict with its evidence, for people
@@ -99,6 +115,8 @@ class Member:
     policy: Policy
     tracks: Mapping[str, Track]
     paused_until: float | None = None
+    answered: bool = True  # its URL has, ever, as a model server
+    port: PortFacts = field(default_factory=PortFacts)
     down_at: float | None = None  # when its server was last known to end a run
     spoiled: int = 0  # rounds in a row that gave no verdict, through probed's own fault
     problem: str = ""  # what spoiled the last
@@ -141,6 +159,8 @@ class Unit:
     waiting: Held | None = None  # for a turn, or for others to restart first
     turn_since: float | None = None
     amnesia_since: float | None = None  # restarts before this may be missing from the ledger
+    grace_s: float = 0  # the longest of its members'
+    stopped_invocation: str = ""  # seen stopped on purpose, however it looks later
 
     @property
     def pending(self) -> Attempt | None:
@@ -156,6 +176,10 @@ class Unit:
     @property
     def crash_looping(self) -> bool:
         return self.crashes + (self.status.phase is Phase.CRASHED) >= CRASH_LOOP_CRASHES
+
+    def policy(self, target: str) -> Policy:
+        policy = self.members[target].policy
+        return policy if policy.grace_s >= self.grace_s else replace(policy, grace_s=self.grace_s)
 
     def run(self, target: str) -> Run:
         """Without systemd's word, runs are told apart by the moments when the server was down."""

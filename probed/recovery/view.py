@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from probed.model import Method, Outcome, Phase, State
-from probed.recovery import evidence, restraint
+from probed.recovery import evidence, proof, restraint
 from probed.recovery.state import Condition, Held, Policy, Track, Unit
 from probed.text import duration, quote
 
@@ -33,6 +33,7 @@ class View:
     reason: str
     held: Held | None = None
     starved: bool = False
+    starved_why: str = ""
 
 
 def describe(unit: Unit, target: str, now: float) -> View:
@@ -42,10 +43,15 @@ def describe(unit: Unit, target: str, now: float) -> View:
         return _of_stopped(unit, target)
     if (member := unit.members[target]).blind:
         return View(State.MISCONFIGURED, f"probed cannot tell how it is: {member.problem}")
+    wrong = proof.wrong_unit(unit, target)
+    if view.state is State.UNHEALTHY and (never := proof.never_answered(unit, target)):
+        wrong = wrong or f"{never}; {view.reason}"
+    if wrong and not unit.acting:
+        return View(State.MISCONFIGURED, wrong)
     if recovery := _of_recovery(unit, target, view, now):
         return recovery
     if view.state is State.UNHEALTHY:
-        return _held(view, restraint.restrain(unit, target, now) or unit.waiting or unit.denied)
+        return _held(view, _hold(unit, target, now))
     if phase is Phase.MISSING:
         return View(State.MISCONFIGURED, unit.status.detail)
     return view
@@ -64,16 +70,19 @@ def _of_models(unit: Unit, target: str, now: float) -> View:
     if len(views) == 1:
         return view
     reason = view.reason if view.state is State.HEALTHY else f"{quote(model)}: {view.reason}"
-    return replace(view, reason=reason, starved=any(each.starved for each in views.values()))
+    why = max(each.starved_why for each in views.values())
+    return replace(view, reason=reason, starved=bool(why), starved_why=why)
 
 
 def _of_track(track: Track, policy: Policy, now: float) -> View:
     detail = track.latest.detail
-    starved = evidence.starved(track, policy, now)
+    why = evidence.starved(track, policy, now)
     if track.condition is not Condition.MISTAKE and evidence.sustained(track, policy):
-        return View(State.UNHEALTHY, evidence.summary(track, policy), starved=starved)
+        return View(
+            State.UNHEALTHY, evidence.summary(track, policy), starved=bool(why), starved_why=why
+        )
     if track.condition in _PLAIN:
-        return View(_PLAIN[track.condition], detail, starved=starved)
+        return View(_PLAIN[track.condition], detail, starved=bool(why), starved_why=why)
     if track.streak:
         return View(State.SUSPECT, evidence.summary(track, policy))
     if track.condition is Condition.SILENT:
@@ -86,6 +95,8 @@ def _of_track(track: Track, policy: Policy, now: float) -> View:
 
 
 def _of_stopped(unit: Unit, target: str) -> View:
+    if unit.status.on_demand or unit.members[target].port.dormant:
+        return View(State.ASLEEP, f"{unit.name} is idle, and a probe would start it")
     if unit.status.phase is Phase.STOPPING:
         return View(State.STOPPED, f"{unit.name} is stopping")
     tracks = unit.members[target].tracks.values()
@@ -121,8 +132,14 @@ def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None
     if restraint.gave_up(unit) and (view.state in troubled or unprobed):
         count = "1 restart" if unit.futile == 1 else f"{unit.futile} restarts in a row"
         view = View(State.GAVE_UP, f"{count} did not help; {view.reason}")
-        return _held(view, restraint.restrain(unit, target, now) or unit.waiting)
+        return _held(view, _hold(unit, target, now))
     return None
+
+
+def _hold(unit: Unit, target: str, now: float) -> Held | None:
+    doubts = (proof.doubt(unit, target, t, now) for t in unit.members[target].tracks.values())
+    doubt = next(filter(None, doubts), None)
+    return restraint.restrain(unit, target, now) or doubt or unit.waiting or unit.denied
 
 
 def _held(view: View, held: Held | None) -> View:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from probed import __version__
-from probed.model import Incident, Json, ProbeResult, Snapshot, TargetStatus, Traffic
+from probed.model import Asking, Incident, Json, ProbeResult, Snapshot, TargetStatus, Traffic
 from probed.text import clip, redact, rfc3339, scrub
 
 SCHEMA = 1
@@ -46,7 +46,10 @@ def target(status: TargetStatus, trusted: bool) -> Json:
         "turns": status.turns,
         "unit": status.unit,
         "model": status.model,
-        "models": {name: _model(result, trusted) for name, result in status.models.items()},
+        "models": {
+            name: _model(result, trusted) | {"asking": status.asking.get(name, Asking.FULL)}
+            for name, result in status.models.items()
+        },
         "server": status.server,
         "server_version": status.server_version,
         "restarts": status.restarts,

@@ -52,7 +52,7 @@ def watch(tmp_path, server, restarter):
     ],
 )
 async def test_a_fault_ends_in_one_restart_and_a_cure(watch, server, restarter, fault, cause):
-    async with watch(timeout=1) as daemon:
+    async with watch(timeout=1, turn_wait=2) as daemon:
         await daemon.reaches("healthy")
         for name, value in fault.items():
             setattr(server, name, value)

@@ -36,7 +36,7 @@ async def test_each_models_result_goes_to_its_own_unit(tmp_path, systemd, of_a):
 
 async def test_a_wedged_queue_is_restarted_beside_a_healthy_model(tmp_path):
     async with FakeLlamaRouter("a", "b") as server, Restarter(server.heal) as restarter:
-        chat = {"url": server.url, "timeout": 1, **restarter.config}
+        chat = {"url": server.url, "timeout": 1, "turn_wait": 2, **restarter.config}
         async with probed(tmp_path, chat=chat) as daemon:
             await daemon.probes(4)
             vars(server.models["a"]).update(busy="still", error=(429, "queue full"))

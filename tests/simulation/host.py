@@ -3,7 +3,7 @@
 import time
 from urllib.parse import urlsplit
 
-from probed.model import Outcome, Phase, UnitStatus
+from probed.model import Outcome, Phase, PortFacts, UnitStatus
 from probed.systemd.command import Completed
 from probed.systemd.errors import RecoveryError
 from probed.systemd.ports import Flow
@@ -27,6 +27,9 @@ class Host:
             f"{manager}.status": self.status,
             f"{manager}.restart": self.restart,
             f"{manager}.cpu_s": self.cpu_s,
+            f"{manager}.cpu_wait_s": self.unknown,
+            "probed.systemd.holder.port_facts": self.port_facts,
+            "probed.systemd.ports.cpu_wait_s": lambda _: None,
             f"{manager}.work_done": self.work_done,
             f"{manager}.describe": self.describe,
             f"{manager}.command_lines": self.no_lines,
@@ -65,6 +68,12 @@ class Host:
 
     async def describe(self, unit):
         return {"Id": unit}
+
+    async def unknown(self, *_):
+        return None
+
+    async def port_facts(self, url, manager, unit):
+        return PortFacts(holder=unit or "", ours=bool(unit))
 
     async def no_lines(self, *_):
         return []

@@ -1,11 +1,16 @@
-"""Units in memory behind `Manager`, for tests of the daemon on the virtual clock."""
+"""Units and ports in memory, for tests of the daemon on the virtual clock."""
 
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from probed.model import Phase, UnitStatus
+from probed.model import Phase, PortFacts, UnitStatus
 from probed.systemd.manager import Manager
+from probed.systemd.ports import Flow
+
+
+def _unknown(*_):
+    return None
 
 
 @dataclass
@@ -15,18 +20,23 @@ class FakeUnit:
     phase: Phase = Phase.RUNNING
     started: float = 0.0  # long ago
     restarts: int = 0
+    cpu_s: Any = _unknown
+    cpu_wait_s: Any = _unknown
     status: dict = field(default_factory=dict)  # other fields of its UnitStatus
 
 
 class FakeSystemd:
     def __init__(self, monkeypatch):
         self.units = {}
-        for method in ("status", "restart"):
+        self.port = PortFacts()
+        self.flows = dict  # gives others' connections: bytes sent and received, by number
+        for method in ("status", "restart", "cpu_s", "cpu_wait_s", "work_done", "command_lines"):
             monkeypatch.setattr(Manager, method, getattr(self, method))
-        for method in ("describe", "command_lines", "cpu_s"):
-            monkeypatch.setattr(Manager, method, _nothing)
-        monkeypatch.setattr(Manager, "work_done", _no_work)
-        monkeypatch.setattr("probed.systemd.journal.tail", _nothing)
+        monkeypatch.setattr(Manager, "describe", self._nothing)
+        monkeypatch.setattr("probed.systemd.journal.tail", self._nothing)
+        monkeypatch.setattr("probed.systemd.holder.port_facts", self._port_facts)
+        monkeypatch.setattr("probed.systemd.ports.flows", self._flows)
+        monkeypatch.setattr("probed.systemd.ports.cpu_wait_s", _unknown)
 
     def add(self, name, on_restart=lambda: None, aliases=()):
         unit = FakeUnit(name, on_restart)
@@ -45,10 +55,24 @@ class FakeSystemd:
         unit.restarts += 1
         unit.on_restart()
 
+    async def cpu_s(self, name):
+        return self.units[name].cpu_s()
 
-async def _nothing(*_):
-    return None
+    async def cpu_wait_s(self, name):
+        return self.units[name].cpu_wait_s()
 
+    async def work_done(self, name):
+        return {} if (cpu_s := await self.cpu_s(name)) is None else {"cpu_s": cpu_s}
 
-async def _no_work(*_):
-    return {}
+    async def command_lines(self, name):
+        return ["server"]
+
+    async def _nothing(self, *_):
+        return {}
+
+    async def _port_facts(self, *_):
+        return self.port
+
+    def _flows(self, url):
+        flows = self.flows()
+        return flows and {number: Flow(*counts) for number, counts in flows.items()}

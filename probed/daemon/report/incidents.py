@@ -50,6 +50,7 @@ class Incidents:
                 method=attempt.method,
                 cause=action.cause,
                 reason=action.reason,
+                evidence={"proofs": dict(action.proofs)},
             )
         )
         self.add(attempt.id, prober.evidence(attempt.model))

@@ -9,6 +9,7 @@ from typing import TypeVar
 from probed.daemon.target import TargetLoop
 from probed.model import (
     LATENCY_BUCKETS_S,
+    Asking,
     Histogram,
     ProbeResult,
     State,
@@ -16,6 +17,7 @@ from probed.model import (
     TargetStatus,
     Warn,
 )
+from probed.probe.followups.sequence import RELOADS
 from probed.recovery import describe, restraint
 from probed.recovery.state import SERVER
 from probed.recovery.view import severity
@@ -27,7 +29,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
     name, prober, now = loop.name, loop.prober, time.monotonic()
     views = {supervisor: describe(supervisor.unit, name, now) for supervisor in loop.units}
     worst = min(views, key=lambda supervisor: severity(views[supervisor]))
-    view, unit = views[worst], loop.units[worst].unit
+    view, unit = views[worst], loop.units[worst].name
     named = unit and len(views) > 1 and view.state is not State.HEALTHY
 
     def on_the_wall(until: float | None) -> float | None:
@@ -35,8 +37,11 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
 
     states = prober.models.judged
     warnings = {k: v for s in states.values() if s.result for k, v in s.result.warnings.items()}
-    if any(each.starved for each in views.values()):
-        warnings[Warn.STARVED] = "the server has been too busy for a probe for over `busy_limit`"
+    if why := max(each.starved_why for each in views.values()):
+        warnings[Warn.STARVED] = why
+    asking = {model: prober.models.safe_asking(model) for model in states if model != SERVER}
+    if any(asking.get(model.name) is Asking.NONE for model in prober.models.awake):
+        warnings[Warn.PROBE_RELOADS] = RELOADS
     if spike := loop.traffic.spike:
         warnings[Warn.SPIKE] = spike
     shown, shown_at = prober.models.worst or (None, 0)
@@ -56,6 +61,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         unit=unit,
         model=model,
         models={model: state.result for model, state in states.items() if model != SERVER},
+        asking=asking,
         server=prober.server.kind if prober.server else None,
         server_version=prober.version or None,
         restarts=sum(len(restraint.spent(supervisor.unit, now)) for supervisor in views),

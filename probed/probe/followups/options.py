@@ -15,9 +15,10 @@ Send = Callable[[Ask], Awaitable[Reply]]
 TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
 ROOMY_TOKENS = 128  # for a model that is allowed to think
 HIDDEN_TOKENS = 512  # for one that thinks out of sight
+HIDDEN_TOKENS_MAX = 2048  # for one that has never passed with fewer
+REVIVED_S = 0.2  # a load this long just after an error means that the engine had died
 
 _UNANSWERED = SILENCE | {Cause.OVERLOADED, Cause.LOADING, Cause.REFUSED, Cause.RESET}
-_ERRORS = frozenset({Cause.SERVER_ERROR, Cause.BAD_BODY})
 
 
 class NoEvidence(Exception):
@@ -49,6 +50,15 @@ class RequestOptions:
             extra_body=target.extra_body,
         )
 
+    @property
+    def is_plain(self) -> bool:
+        return not (self.logprobs or self.thinking_off)
+
+    def plain(self) -> "RequestOptions":
+        """With none of probed's own request options, so the model may think."""
+        tokens = max(self.min_tokens, ROOMY_TOKENS)
+        return replace(self, logprobs=False, thinking_off=False, min_tokens=tokens)
+
     def __str__(self) -> str:
         changes = {
             f"at temperature {self.temperature:g} with penalties": self.temperature > 0,
@@ -65,9 +75,8 @@ def without_options(style: RequestOptions) -> Iterator[RequestOptions]:
         yield replace(style, logprobs=False)
     if style.thinking_off:
         yield replace(style, thinking_off=False)
-    bare = replace(style, logprobs=False, thinking_off=False)
     if style.min_tokens < ROOMY_TOKENS or (style.logprobs and style.thinking_off):
-        yield replace(bare, min_tokens=max(style.min_tokens, ROOMY_TOKENS))
+        yield style.plain()
 
 
 def warmer(style: RequestOptions) -> Iterator[RequestOptions]:
@@ -96,14 +105,21 @@ class SecondOpinion:
         self._target = target
         self.assessed = assessed
         self.style = style
+        self.passed_since = False  # the same request, asked again
 
-    async def seek(self, *, options: bool, sampling: bool) -> None:
+    async def seek(self, *, options: bool, sampling: bool, never_passed: bool) -> None:
         """`options` and `sampling` say what may be to blame. Raises NoEvidence."""
         if self.assessed.cause is Cause.BAD_REQUEST:
             await self._drop_refused_options()
-        if self.assessed.hidden:
-            await self._allow_more_tokens()
-        if options and (self.assessed.degenerate or self.assessed.cause in _ERRORS):
+        for tokens in (HIDDEN_TOKENS, HIDDEN_TOKENS_MAX)[: 1 + never_passed]:
+            if self.assessed.hidden:
+                await self._allow_more_tokens(tokens)
+        if self.assessed.broke and self.assessed.cause is not Cause.RESET:
+            # Straight towards the plainest: each step with an option left could kill it again.
+            logprobs_first = options and self.style.logprobs and self.style.thinking_off
+            steps = [replace(self.style, logprobs=False)] * logprobs_first
+            await self._find_cure(iter(steps + [self.style.plain()] * (not self.style.is_plain)))
+        elif options and self.assessed.degenerate:
             await self._find_cure(without_options(self.style))
         if sampling and self.assessed.loops:
             await self._find_cure(warmer(self.style))
@@ -116,10 +132,10 @@ class SecondOpinion:
                 await self._adopt(style, retry)
                 return
 
-    async def _allow_more_tokens(self) -> None:
-        if max(self._target.max_tokens, self.style.min_tokens) >= HIDDEN_TOKENS:
+    async def _allow_more_tokens(self, tokens: int) -> None:
+        if max(self._target.max_tokens, self.style.min_tokens) >= tokens:
             return
-        style = replace(self.style, min_tokens=HIDDEN_TOKENS)
+        style = replace(self.style, min_tokens=tokens)
         retry = await self._hear(style)
         if retry.cause is None:
             self.assessed, self.style = retry, style
@@ -141,15 +157,20 @@ class SecondOpinion:
 
     async def _adopt(self, style: RequestOptions, retry: Assessment) -> None:
         """Keep `style`, unless the old one now works too: then the fault comes and goes."""
-        if (await self._hear(self.style)).cause is None:
+        died = self.assessed.broke and (retry.reply.load_s or 0) > REVIVED_S
+        if not died and (await self._hear(self.style, may_break=self.assessed.broke)).cause is None:
+            self.passed_since = True
             raise NoEvidence("the same request then passed")
         why = f"passes only {style}; {self.style}: {self.assessed.detail}"
         advice = self.style.advice or loop_advice(self.assessed)
         self.assessed, self.style = retry, replace(style, why=why, advice=advice)
 
-    async def _hear(self, style: RequestOptions, prompt: str | None = None) -> Assessment:
+    async def _hear(
+        self, style: RequestOptions, prompt: str | None = None, *, may_break: bool = False
+    ) -> Assessment:
         ask = style.ask(self._target, prompt or self._target.prompt)
         assessed = assess(await self._send(ask), ask.prompt, self._target)
-        if assessed.cause in _UNANSWERED:
+        unanswered = assessed.cause in _UNANSWERED or assessed.gateway_status
+        if unanswered and not (may_break and assessed.broke):
             raise NoEvidence(f"a retry {style} got no answer: {assessed.detail}")
         return assessed

@@ -11,16 +11,40 @@ from probed.model import Cause, Json, Warn
 from probed.probe.baseline import SAMPLES, Baseline, Fingerprint, learn
 from probed.probe.followups.asking import Asker
 from probed.probe.followups.extras import JsonCheck, RecallCheck
-from probed.probe.followups.options import NoEvidence, SecondOpinion, Send, loop_advice
+from probed.probe.followups.options import (
+    NoEvidence,
+    RequestOptions,
+    SecondOpinion,
+    Send,
+    loop_advice,
+)
 from probed.probe.followups.questions import EXAMINE_EVERY_S, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, cpu_fallback
 from probed.probe.learned import Learned
-from probed.probe.verdict import Observation, assess, assess_embedding, exemplary
+from probed.probe.verdict import (
+    Assessment,
+    Observation,
+    assess,
+    assess_embedding,
+    before_leak,
+    exemplary,
+)
 from probed.recovery.state import Run
 from probed.servers.base import Ask, Model, Reply
+from probed.text import quote
 
 OPINIONS_AGAIN_S = 3600  # after all second opinions failed, unless the server starts anew first
+HIDDEN_AGAIN_S = 300  # after a model that never passed gave no answer to more tokens
 
+RELOADS = (
+    "a probe makes the server reload this model, so probed no longer asks it; give `extra_body` "
+    "the load options that its clients send, such as {options: {num_thread: 4}}"
+)
+_LEAKS = "it replies soundly, then leaks turn markers and further turns"
+_KEPT_PLAIN = (
+    "probed now asks without logprobs or a thinking switch, since the server broke on a request "
+    "with them; `probed rebaseline` tries them again"
+)
 _IF_INTENDED = "if the change is intended, run `probed rebaseline`"
 
 
@@ -38,6 +62,8 @@ class ProbeSequence:
         self._speed = SpeedCheck()
         self._recall = RecallCheck(rng)
         self._json = JsonCheck()
+        self._hung = False  # at the last probe
+        self._plain_cures = 0  # hangs in a row that a plain request did not share
 
     def notice(self, run: Run) -> None:
         """Evidence belongs to one run of the server."""
@@ -56,18 +82,27 @@ class ProbeSequence:
             self._quiz, self._recall = Quiz(self._rng), RecallCheck(self._rng)
             self._speed = SpeedCheck()
 
+    def hung(self) -> None:
+        """The latest probe got no answer, and no sign of work explains that."""
+        self._hung = True
+
     async def embed(self, send: Send, model: Model) -> Observation:
         ask = Ask(prompt=self._target.prompt, max_tokens=0, extra_body=self._target.extra_body)
         found = Observation(assess_embedding(await send(ask)))
-        if found.passed:
+        found.fairness = "a request for an embedding has no options"
+        if not self._reloaded(found) and found.passed:
             self._compare(found, model)
             if not self.record.current and (new := self._learn(found.greeting.reply, model)):
                 self._keep(new)
         return found
 
     async def chat(self, send: Send, model: Model, idle: Idle, now: float) -> Observation:
+        hung, self._hung = self._hung, False
+        if hung and not self.record.style.is_plain and (trial := await self._greet_plainly(send)):
+            self._reloaded(trial)
+            return trial
         found = await self._greet(send, now)
-        if not found.passed:
+        if self._reloaded(found) or not found.passed:
             return found
         target = self._target
         asker = Asker(send, target, self.record.style, found.greeting.reply)
@@ -87,42 +122,106 @@ class ProbeSequence:
             await self._json.run(found, asker, now)
         return found
 
+    async def _greet_plainly(self, send: Send) -> Observation | None:
+        """After a hang, which an option may have caused. None: this reply settles nothing."""
+        style = self.record.style
+        reply = await send(style.plain().ask(self._target, self._target.prompt))
+        found = Observation(assess(reply, self._target.prompt, self._target))
+        found.fairness = "the plainest request failed too"
+        if found.greeting.degenerate:
+            return None
+        if found.passed:
+            self._plain_cures += 1
+            if self._plain_cures > self.record.ever_passed:
+                self._keep_plain(replace(style.plain(), advice=_KEPT_PLAIN))
+        else:
+            self._hung = True  # until it has answered, probed keeps to the plain request
+        return found
+
     async def _greet(self, send: Send, now: float) -> Observation:
         """The probe itself, and second opinions where the way of asking may be to blame."""
-        target, record = self._target, self.record
-        first = assess(await send(record.style.ask(target, target.prompt)), target.prompt, target)
-        opinion = SecondOpinion(send, target, first, record.style)
-        unanswered = None
-        if first.cause and now >= self._opinions_at.get(first.cause, -math.inf):
-            try:
-                await opinion.seek(
-                    options=not record.style_passed, sampling=not record.passed_greedy
-                )
-                self._opinions_at[first.cause] = now + OPINIONS_AGAIN_S
-            except NoEvidence as reason:
-                unanswered = reason
-        if opinion.style != record.style:
-            self.record = record.styled(opinion.style)
-            self._samples.clear()
+        target, before = self._target, self.record
+        first = assess(await send(before.style.ask(target, target.prompt)), target.prompt, target)
+        leak = (
+            None
+            if before.ever_passed and not before.leaks
+            else before_leak(first, target.prompt, target)
+        )
+        opinion = SecondOpinion(send, target, leak or first, before.style)
+        unanswered = await self._seek(opinion, now)
+        if first.broke and opinion.style != before.style:
+            self._keep_plain(opinion.style)
+        elif opinion.style != before.style:
+            self._restyle(opinion.style)
+        elif first.broke and not (
+            before.style_passed or before.style.is_plain or opinion.passed_since
+        ):
+            self._keep_plain(replace(before.style.plain(), advice=_KEPT_PLAIN))
 
-        found = Observation(opinion.assessed)
+        found = Observation(opinion.assessed, fairness=_fairness(first, before))
+        if leak:
+            self.record = replace(self.record, leaks=True)
+            found.warnings[Warn.TEMPLATE] = f"{_LEAKS}: {quote(first.reply.text)}"
         if found.passed:
             self._passed(found)
-        elif found.greeting.hidden and unanswered:
-            found.unsettled = f"the reply is empty, perhaps through hidden reasoning; {unanswered}"
         elif found.greeting.hidden:
-            found.advice.append("if this model thinks out of sight, raise max_tokens")
+            self._explain_hidden(found, unanswered)
         else:
             found.advice.append(loop_advice(found.greeting))
         return found
 
+    async def _seek(self, opinion: SecondOpinion, now: float) -> NoEvidence | None:
+        record, cause = self.record, opinion.assessed.cause
+        if cause is None or now < self._opinions_at.get(cause, -math.inf):
+            return None
+        try:
+            await opinion.seek(
+                options=not record.style_passed,
+                sampling=not record.passed_greedy,
+                never_passed=not record.ever_passed,
+            )
+        except NoEvidence as reason:
+            if opinion.assessed.hidden and not record.ever_passed:
+                self._opinions_at[cause] = now + HIDDEN_AGAIN_S
+            return reason
+        self._opinions_at[cause] = now + OPINIONS_AGAIN_S
+        return None
+
+    def _explain_hidden(self, found: Observation, unanswered: NoEvidence | None) -> None:
+        empty = "the reply is empty, perhaps through hidden reasoning"
+        if not self.record.ever_passed:
+            found.misfit = f"{empty}, and this model has never passed"
+            found.advice.append(
+                "raise max_tokens and timeout, or switch thinking off in extra_body"
+            )
+        elif unanswered:
+            found.unsettled = f"{empty}; {unanswered}"
+        else:
+            found.advice.append("if this model thinks out of sight, raise max_tokens")
+
+    def _restyle(self, style: RequestOptions) -> None:
+        self.record = self.record.styled(style)
+        self._samples.clear()
+
+    def _keep_plain(self, style: RequestOptions) -> None:
+        self._restyle(style)
+        self.record = replace(self.record, fragile=True)
+
+    def _reloaded(self, found: Observation) -> bool:
+        """Any further request could undo a user's load once more."""
+        if found.greeting.reply.reloaded:
+            self.record = replace(self.record, reloads=True)
+            found.warnings[Warn.PROBE_RELOADS] = RELOADS
+        return found.greeting.reply.reloaded
+
     def _passed(self, found: Observation) -> None:
         self._opinions_at.clear()
+        self._plain_cures = 0
         if not self.record.style_passed and exemplary(found.greeting.reply, self._target.prompt):
             self.record = self.record.passed()
         if (style := self.record.style).why:
             found.warnings[Warn.SAMPLING_LOOP] = style.why
-            found.advice.append(style.advice)
+        found.advice.append(style.advice)
 
     def _compare(self, found: Observation, model: Model) -> None:
         record = self.record
@@ -193,6 +292,17 @@ class ProbeSequence:
         self.record = self.record.learned(new)
         self._samples.clear()
         self._quiz = Quiz(self._rng)
+
+
+def _fairness(first: Assessment, record: Learned) -> str:
+    if first.cause is Cause.REFUSED or first.cut_off:
+        return "no request reached the engine"
+    if record.style.is_plain:
+        return "the request was of the plainest kind"
+    if first.broke or (first.degenerate and not record.style_passed):
+        return "a plain request did no better"
+    passed = record.style_passed
+    return "the same request used to pass" if passed else "no reply came that an option could spoil"
 
 
 def _warm(extra_body: Json) -> bool:

@@ -7,7 +7,7 @@ from enum import IntEnum
 from probed.config import Target
 from probed.model import Cause, Phase, UnitStatus
 from probed.probe.once import was_busy
-from probed.recovery.state import Reading
+from probed.recovery.state import Reading, Skip
 from probed.systemd.errors import systemctl
 from probed.systemd.holder import may_serve
 from probed.systemd.names import PLACEHOLDER
@@ -65,6 +65,9 @@ def answers(
 
 def _model(model: str, reading: Reading) -> Diagnosis:
     name, result = quote(model), reading.result
+    if reading.skip is Skip.RELOADS:
+        detail, _, fix = reading.detail.partition("; ")
+        return Diagnosis("model", Grade.WARN, f"{name}: {detail}", fix)
     if result is None:  # asleep, which is no fault
         return Diagnosis(
             "model", Grade.OK, f"{name}: {reading.detail}" if model else reading.detail

@@ -101,7 +101,7 @@ class Doctor:
             if listener and await is_dormant(listener):
                 links = [Diagnosis("server", Grade.OK, "not asked, as a connection would start it")]
             else:
-                server, readings = await check_once(target, transport)
+                server, readings = await check_once(target, transport, seen)
                 model = next(iter(readings)) or model
                 answers = checks.answers(target, server, readings)
                 links = [self._as_service(link, seen) for link in answers]

@@ -46,8 +46,15 @@ export class IncidentRow {
   }
 }
 
+const PROOFS = {
+  right_server: "Right server",
+  nobody_served: "Nobody served",
+  not_our_doing: "Not probed's doing",
+  not_on_purpose: "Not on purpose",
+};
+
 function details(incident) {
-  const { probes = [], journal = [], gpu } = incident.evidence ?? {};
+  const { probes = [], journal = [], proofs = {}, gpu } = incident.evidence ?? {};
   const block = (text) => text && html("pre", { tabindex: 0 }, visible(text));
   return [
     ["Unit", visible(incident.unit)],
@@ -56,6 +63,7 @@ function details(incident) {
     ...probes.map((probe) => [probe.time ? clock(probe.time) : "Probe", visible(probe.detail || probe.verdict)]),
     ["Last reply", probes.at(-1)?.text && reply(probes.at(-1).text)],
     ["Findings", probes.length && findings(probes.at(-1))],
+    ...Object.entries(PROOFS).map(([key, label]) => [label, visible(proofs[key] ?? "")]),
     ["Journal", block(journal.join("\n"))],
     ["GPU", block(gpu)],
     ["Evidence", incident.evidence === null && "needs the token"],

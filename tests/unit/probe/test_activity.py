@@ -48,8 +48,9 @@ PROVEN = {Signal.CPU, Signal.BYTES}
         ),
         pytest.param(looks(cpu=STILL), (), Signs.NONE, id="a container's wrapper"),
         pytest.param(looks(flows=STREAM), (), Signs.INDIRECT, id="a reply streams"),
-        pytest.param(looks(flows=SCRAPER), PROVEN, Signs.STILL, id="a scraper keeps alive"),
-        pytest.param(looks(flows=[(1, 1)] * 4 + [(9, 1)]), PROVEN, Signs.STILL, id="one burst"),
+        pytest.param(looks(flows=SCRAPER), PROVEN, Signs.CONNECTED, id="a scraper keeps alive"),
+        pytest.param(looks(flows=[(1, 1)] * 4 + [(9, 1)]), PROVEN, Signs.CONNECTED, id="one burst"),
+        pytest.param(looks(cpu=STILL, flows=SCRAPER), PROVEN, Signs.STILL, id="frozen under users"),
         pytest.param([], PROVEN, Signs.NONE, id="no look was had"),
     ],
 )

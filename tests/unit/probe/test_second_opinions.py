@@ -87,9 +87,7 @@ async def test_a_cure_for_an_operators_own_prompt_must_also_greet():
     assert (await watch.probe()).cause is Cause.LOOP
 
 
-@pytest.mark.parametrize(
-    "reply", [says(LOOP), says("!" * 32), fails(Cause.NAN), fails(Cause.SERVER_ERROR)]
-)
+@pytest.mark.parametrize("reply", [says(LOOP), says("!" * 32), fails(Cause.NAN)])
 async def test_a_model_that_used_to_pass_is_broken_after_one_request(reply):
     watch = Watch()
     await watch.probe()
@@ -99,6 +97,27 @@ async def test_a_model_that_used_to_pass_is_broken_after_one_request(reply):
         watch.run = start
         assert (await watch.probe()).cause is not None
         assert len(watch.asks) == 1
+
+
+async def test_an_error_counts_once_the_plainest_request_has_met_it_too():
+    watch = await Watch().settle()
+    watch.send.quirk = lambda ask: fails(Cause.SERVER_ERROR)
+    assert (await watch.probe()).cause is Cause.SERVER_ERROR
+    assert [(ask.logprobs, ask.thinking_off) for ask in watch.asks] == [
+        (True, True),
+        (False, False),
+    ]
+    assert ((await watch.probe()).cause, len(watch.asks)) == (Cause.SERVER_ERROR, 1)
+
+
+async def test_an_engine_that_dies_and_is_loaded_anew_is_not_killed_twice():
+    died = fails(Cause.SERVER_ERROR)
+    watch = watching(lambda ask: died if ask.logprobs else says("Hello!", load_s=3.0))
+    assert (await watch.probe()).cause is None
+    assert sum(ask.logprobs for ask in watch.asks) == 1
+    watch.run = Run("second")
+    await watch.probe()
+    assert not any(ask.logprobs for ask in watch.asks)
 
 
 async def test_a_model_that_used_to_pass_gets_no_ladder_after_a_foreign_start():
@@ -128,10 +147,7 @@ async def test_a_failure_that_no_option_explains_costs_one_request(cause):
     assert len(watch.asks) == 1
 
 
-@pytest.mark.parametrize(
-    "reply",
-    [fails(Cause.BAD_REQUEST), fails(Cause.SERVER_ERROR), fails(Cause.NAN), says("!" * 32)],
-)
+@pytest.mark.parametrize("reply", [fails(Cause.BAD_REQUEST), fails(Cause.NAN), says("!" * 32)])
 @pytest.mark.parametrize("options", [["logprobs"], ["thinking_off"], ["logprobs", "thinking_off"]])
 async def test_only_the_request_options_that_cause_a_failure_are_dropped(reply, options):
     watch = watching(lambda ask: reply if any(getattr(ask, each) for each in options) else None)
@@ -199,7 +215,8 @@ async def test_a_reply_that_stays_empty_with_more_tokens_is_empty():
 
 @pytest.mark.parametrize("cause", UNANSWERED)
 async def test_hidden_reasoning_with_an_unanswered_retry_neither_passes_nor_counts(cause):
-    watch = watching(lambda ask: HIDDEN if ask.max_tokens < 200 else fails(cause))
+    watch = await Watch().settle()
+    watch.send.quirk = lambda ask: HIDDEN if ask.max_tokens < 200 else fails(cause)
     for result in await watch.probes(2):
         assert result.cause is Cause.OVERLOADED
         assert result.detail.startswith("inconclusive")

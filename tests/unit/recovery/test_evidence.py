@@ -136,7 +136,13 @@ def test_starved_restarts_where_opted_in():
 
 
 @pytest.mark.parametrize(
-    ("signs", "state", "excused_s"), [(Signs.INDIRECT, "busy", 1800), (Signs.NONE, "suspect", 300)]
+    ("signs", "state", "excused_s"),
+    [
+        (Signs.INDIRECT, "busy", 1800),
+        (Signs.CONNECTED, "busy", 1800),
+        (Signs.BATCH, "busy", 300),
+        (Signs.ALONE, "suspect", 300),
+    ],
 )
 def test_weaker_excuses_run_out(signs, state, excused_s):
     machine = Machine()
