@@ -52,6 +52,10 @@ class Adapter(Server):
     def embed_body(self, model: Model, ask: Ask) -> Json:
         return {"model": model.name, "input": ask.prompt}
 
+    def load_s(self, body: Json) -> float | None:
+        """How long the model took to load, by an embedding's reply."""
+        return None
+
     def query(self, ask: Ask) -> str:
         return ""
 
@@ -117,12 +121,19 @@ class Adapter(Server):
             return Reply(request=body, total_s=deadline.spent_s, fault=fault)
         self.endpoint.proven = True
         spent_s = deadline.spent_s
-        return Reply(request=body, total_s=spent_s, first_token_s=spent_s, vector=vector)
+        load_s = self.load_s(mapping(answer))
+        return Reply(
+            request=body, total_s=spent_s, first_token_s=spent_s, vector=vector, load_s=load_s
+        )
 
     async def still_loaded(self, model: Model, ask: Ask, deadline: Deadline) -> Model:
         """The model as it is now, so that a request does not load what has since left."""
         if ask.may_load or not self.loads_unasked or time.monotonic() < self._surveyed + FRESH_S:
             return model
+        return await self.current(model, deadline)
+
+    async def current(self, model: Model, deadline: Deadline) -> Model:
+        """Raises Fault if it is no longer loaded."""
         for current in (await self.survey(deadline.left_s)).models:
             if current.name == model.name and current.residence is Residence.READY:
                 return current

@@ -1,6 +1,7 @@
 """Ollama, through its native API: /v1 cannot keep the context size, and drops errors."""
 
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -9,11 +10,18 @@ from typing import Any
 
 from probed.model import Cause, Fault, Json
 from probed.servers.adapter import Adapter, listed, narrowed, unknown_model
-from probed.servers.base import Ask, Model, Residence, Survey
+from probed.servers.base import Ask, Model, Reply, Residence, Survey
 from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.openai import TOP_LOGPROBS, penalties
 from probed.servers.reader import ReplyReader
+from probed.servers.reloads import (
+    LONG_LOAD_S,
+    OVERHEAD_TIMES,
+    ListingWatch,
+    OwnUse,
+    waited_for_load,
+)
 from probed.text import quote
 from probed.transport import Response
 
@@ -35,8 +43,7 @@ class OllamaReplyReader(ReplyReader):
         self.finish_reason = label(frame.get("done_reason")) or None
         self.prompt_tokens = count(frame.get("prompt_eval_count"))
         self.completion_tokens = count(frame.get("eval_count"))
-        if (load_ns := count(frame.get("load_duration"))) is not None:
-            self.load_s = load_ns / NANOSECONDS
+        self.load_s = _load_s(frame)
         if self.completion_tokens and (eval_ns := count(frame.get("eval_duration"))):
             self.tokens_per_s = self.completion_tokens * NANOSECONDS / eval_ns
         if self.finish_reason in {"load", "unload"}:
@@ -58,6 +65,8 @@ class Ollama(Adapter):
         super().__init__(endpoint)
         self._embeds: dict[tuple[str, str], bool] = {}  # by name and digest
         self._last_named: Model | None = None
+        self._held: set[str] = set()  # at the last look
+        self._own_use = OwnUse()
 
     @property
     def on_demand(self) -> bool:
@@ -73,6 +82,8 @@ class Ollama(Adapter):
         entries = _entries(self.endpoint.checked(response))
         self.endpoint.proven = True
         held = [_loaded(name, entry, now) for name, entry in entries.items() if _local(entry)]
+        self._held = set(entries)
+        self._own_use.update(held)
         wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
         survey = narrowed(held, wanted, await self.version("/api/version", deadline))
         return replace(survey, models=await self._with_abilities(survey.models, deadline))
@@ -124,6 +135,78 @@ class Ollama(Adapter):
             for model, key in zip(models, keys, strict=True)
         )
 
+    async def chat(
+        self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
+    ) -> Reply:
+        send = super().chat
+
+        def request(model: Model, left_s: float, loaded: Callable[[], None]) -> Awaitable[Reply]:
+            def token() -> None:
+                loaded()
+                if on_token:
+                    on_token()
+
+            return send(model, ask, left_s, token)
+
+        return await self._noting_reload(model, ask, timeout_s, request)
+
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+        send = super().embed
+        return await self._noting_reload(
+            model, ask, timeout_s, lambda model, left_s, _: send(model, ask, left_s)
+        )
+
+    async def _noting_reload(
+        self,
+        model: Model,
+        ask: Ask,
+        timeout_s: float,
+        request: Callable[[Model, float, Callable[[], None]], Awaitable[Reply]],
+    ) -> Reply:
+        if ask.may_load:
+            return await request(model, timeout_s, lambda: None)
+        deadline = Deadline(timeout_s)
+        try:
+            # However fresh the survey: somebody else's reload must not pass for this request's.
+            model = await self.current(model, deadline)
+        except Fault as fault:
+            return Reply(request={}, total_s=deadline.spent_s, fault=fault)
+        held, untouched = self._held, model.name in self._own_use
+        watch = ListingWatch(model.name, self._loaded_names)
+        try:
+            reply = await request(model, deadline.left_s, watch.stop)
+        finally:
+            watch.stop()
+        # With probed's own options, a reload only replaces a runner that has died.
+        if not untouched and await self._reloaded(model, reply, watch.vanished, held):
+            return replace(reply, reloaded=True)
+        self._own_use.asked(model)
+        return reply
+
+    async def _reloaded(self, model: Model, reply: Reply, vanished: bool, held: set[str]) -> bool:
+        if vanished:
+            return waited_for_load(reply)
+        if reply.load_s is None or reply.load_s < LONG_LOAD_S:
+            return False
+        # The list never showed a gap, so a slow machine or another model's load may explain it.
+        deadline = Deadline(ASIDE_S)
+        with suppress(Fault):
+            # With `system`, Ollama reads the model's file as for a chat, and not its cache.
+            await self.endpoint.post("/api/show", deadline, {"model": model.name, "system": "."})
+        if reply.load_s < OVERHEAD_TIMES * deadline.spent_s:
+            return False
+        names = await self._loaded_names()
+        return names is not None and names <= held
+
+    async def _loaded_names(self) -> set[str] | None:
+        try:
+            return set(_entries(await self.endpoint.json("/api/ps", Deadline(ASIDE_S))))
+        except Fault:
+            return None
+
+    def load_s(self, body: Json) -> float | None:
+        return _load_s(body)
+
     def chat_body(self, model: Model, ask: Ask) -> Json:
         body = _as_loaded(model, ask)
         body |= {"messages": [{"role": "user", "content": ask.prompt}], "stream": True}
@@ -168,6 +251,11 @@ def _as_loaded(model: Model, ask: Ask) -> Json:
     if ask.may_load and model.use_mark and not model.expires:
         body["keep_alive"] = -1  # it was seen pinned
     return body
+
+
+def _load_s(body: Json) -> float | None:
+    load_ns = count(body.get("load_duration"))
+    return None if load_ns is None else load_ns / NANOSECONDS
 
 
 def _entries(body: Any) -> dict[str, Json]:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from tests.support.fake_servers.http import HttpServer, Response, forever
@@ -31,7 +31,7 @@ class Behaviour:
     drip_s: float = 0.0  # before each token
 
 
-BEHAVIOUR = {field.name for field in fields(Behaviour)}
+BEHAVIOUR = {each.name for each in fields(Behaviour)}
 
 
 class Changing:
@@ -62,6 +62,7 @@ class FakeModel(Behaviour, Changing):
     embedding: bool = False
     digest: str = "665b38b0"
     context_length: int = 4096
+    load_options: dict = field(default_factory=dict)  # Ollama's, besides the context size
     vram_share: float = 1.0
     heals_on_unload: bool = False
     used_at: float = 0.0  # on the wall clock

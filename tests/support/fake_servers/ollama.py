@@ -1,3 +1,4 @@
+import asyncio
 import json
 from datetime import UTC, datetime
 
@@ -8,13 +9,25 @@ PINNED_S = 292 * 365 * 86400
 DEFAULT_CONTEXT = 4096
 DEFAULT_IDLE_S = 300
 SIZE = 237_397_248
+LOAD_OPTIONS = ("num_thread", "num_batch", "num_gpu", "main_gpu", "use_mmap")
 
 
 class FakeOllama(FakeServer):
-    """A model without `idle_s` is pinned. While `loading`, /api/ps does not answer."""
+    """A model without `idle_s` is pinned. While `loading`, /api/ps does not answer.
+
+    A request whose load options differ from the model's reloads it. `use(num_thread=2)` is a
+    user's request with such options.
+    """
 
     default_model = "smol:latest"
     chat_path = "/api/chat"
+    overhead_s = 0.043841469  # the `load_duration` of a model that is loaded
+    load_s = 1.1  # and of one that is not
+    slow_loads = False  # a reload really takes that long, and /api/ps omits the model meanwhile
+
+    def use(self, name=None, **load_options):
+        super().use(name)
+        (self.models[name] if name else self.model).load_options = load_options
 
     def failure(self, status, message):
         return Response({"error": message}, status)
@@ -50,16 +63,27 @@ class FakeOllama(FakeServer):
             return {"done": True, "done_reason": "unload" if unloading else "load"}
         if path == "/api/chat" and model.embedding:
             return self.failure(400, f'"{model.name}" does not support chat')
-        self._apply_options(model, body)
+        held = model.state == "loaded"
+        reload = self._apply_options(model, body)
+        if reload and self.slow_loads:
+            model.state = "loading"
+            await asyncio.sleep(self.load_s)
+            model.state = "loaded"
+        load_ns = round((self.overhead_s if held and not reload else self.load_s) * 1e9)
         if refusal := await self.admit(model, request):
             return refusal
         if path == "/api/embed":
-            return {"embeddings": [model.vector]}
-        return Response(self._lines(model, request), 200, {"Content-Type": "application/x-ndjson"})
+            return {"embeddings": [model.vector], "load_duration": load_ns}
+        lines = self._lines(model, request, load_ns)
+        return Response(lines, 200, {"Content-Type": "application/x-ndjson"})
 
     def _apply_options(self, model, body):
-        context = body.get("options", {}).get("num_ctx", DEFAULT_CONTEXT)
-        reload = model.state == "loaded" and context != model.context_length
+        options = body.get("options", {})
+        context = options.get("num_ctx", DEFAULT_CONTEXT)
+        load_options = {name: options[name] for name in LOAD_OPTIONS if name in options}
+        differs = (context, load_options) != (model.context_length, model.load_options)
+        reload = model.state == "loaded" and differs
+        model.load_options = load_options
         if reload:
             self.effects.append(("reload", model.name))
         if reload or model.state != "loaded":
@@ -67,8 +91,9 @@ class FakeOllama(FakeServer):
         if "keep_alive" in body:
             self.effects.append(("keep_alive", model.name))
             model.idle_s = None if body["keep_alive"] < 0 else body["keep_alive"]
+        return reload
 
-    async def _lines(self, model, request):
+    async def _lines(self, model, request, load_ns):
         count = 0
         async for thinking, token, entry in self.tokens(model, request):
             if entry and entry["logprob"] is None:
@@ -84,7 +109,7 @@ class FakeOllama(FakeServer):
                 message={"role": "assistant", "content": ""},
                 done=True,
                 done_reason=model.finish_reason,
-                load_duration=43_841_469,
+                load_duration=load_ns,
                 prompt_eval_count=14,
                 eval_count=count,
                 eval_duration=round(count / model.tokens_per_s * 1e9),

@@ -96,11 +96,12 @@ async def test_a_frozen_ollama_is_not_taken_for_loading(reach):
 async def test_an_ollama_probe_forces_no_reload_and_keeps_keep_alive(reach):
     async with FakeOllama(idle_s=600) as fake:
         fake.model.context_length = 32768
+        fake.use(num_batch=64)
         server = await reach(fake, model="Smol")
         model = await only_model(server)
         ask = replace(HELLO, extra_body={"options": {"num_batch": 64, "temperature": 0.1}})
         reply = await server.chat(model, ask, 30)
-        await server.embed(model, HELLO, 30)
+        await server.embed(model, ask, 30)
         assert (await only_model(server)).use_mark != model.use_mark
     options = {"num_ctx": 32768, "num_predict": 32, "num_batch": 64, "temperature": 0.1}
     assert reply.request["options"] == options
