@@ -164,7 +164,7 @@ class Adapter(Server):
     ) -> Json:
         """What a route says of the server's one engine, or last said; empty if it never has.
 
-        Raises Fault only if the whole server is loading, down or silent.
+        Raises Fault only if the whole server is loading, down, silent or refusing the key.
         """
         response = await self.endpoint.attempt(path, deadline)
         if valid(body := peek(response)):
@@ -185,7 +185,7 @@ class Adapter(Server):
     async def require_answer(self, deadline: Deadline) -> None:
         """Tells one broken route from a broken server. A GET of the chat route runs no model."""
         response = await self.endpoint.get(self.chat_path, deadline)
-        if response.status > 501:
+        if response.status == 401 or response.status > 501:
             raise self.endpoint.fault(response)
 
 

@@ -52,7 +52,6 @@ class Endpoint:
         self.target = target
         self.transport = transport
         self.proven = False  # a model server has answered here
-        self.wants_key = False  # some route has answered 401
         self.backoff = RouteBackoff()
         self._tls: ssl.SSLContext | None = None
         self._absent_until: dict[str, float] = {}
@@ -189,7 +188,6 @@ class Endpoint:
             tls=self._tls,
         ) as stream:
             self.proven |= stream.headers.get("Server") == LLAMA_CPP_HEADER
-            self.wants_key |= stream.status == 401
             yield stream
 
 

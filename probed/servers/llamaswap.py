@@ -106,7 +106,7 @@ class LlamaSwap(OpenAI):
             self.endpoint.backoff.failed(url)
             return known
         self.endpoint.backoff.clear(url)
-        if endpoint.wants_key or server.on_demand or len(models) != 1:
+        if server.on_demand or len(models) != 1:
             return None
         return _Upstream(url, server, models[0])
 

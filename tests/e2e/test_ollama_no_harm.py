@@ -1,0 +1,103 @@
+"""A real Ollama without a unit is neither restarted under its users nor reloaded over and over."""
+
+import asyncio
+import json
+import subprocess
+import sys
+
+import aiohttp
+import pytest
+
+from tests.support.daemon import Restarter
+from tests.support.process import CHECKOUT, Process
+from tests.support.rig import MODEL
+from tests.support.waiting import until
+
+CLIENT_OPTIONS = {"num_thread": 2}  # the model's own setting is 1
+LISTING_PATH = '"/api/ps"'
+
+
+async def generate(ollama, tokens, *, stream=False, **options):
+    """A user's request. Returns why it ended."""
+    options |= {"num_predict": tokens, "temperature": 0, "repeat_penalty": 1}  # it counts on
+    body = {"model": MODEL, "prompt": "1, 2, 3, 4,", "raw": True, "keep_alive": -1}
+    body |= {"stream": stream, "options": options}
+    async with aiohttp.request("POST", f"{ollama.url}/api/generate", json=body) as reply:
+        return json.loads((await reply.text()).splitlines()[-1]).get("done_reason")
+
+
+def loads(ollama):
+    return ollama.log.read_text().count("llama runner started")
+
+
+async def rounds(ollama, count=5):
+    """Wait while probed looks at the server this many times."""
+    goal = ollama.log.read_text().count(LISTING_PATH) + count
+    await until(lambda: ollama.log.read_text().count(LISTING_PATH) >= goal, what="more rounds")
+
+
+async def cli(command, daemon):
+    argv = [sys.executable, "-m", "probed", command, "-c", daemon.config]
+    done = await asyncio.to_thread(
+        subprocess.run, argv, cwd=CHECKOUT, capture_output=True, text=True, timeout=120
+    )
+    return done.stdout + done.stderr
+
+
+def warned(status):
+    return "probe_reloads" in status["warnings"]
+
+
+async def test_an_unstreamed_call_after_a_streamed_one_is_busy(ollama_server, tmp_path):
+    await generate(ollama_server, 1)
+    async with Restarter() as restarter:
+        target = {
+            "url": ollama_server.url,
+            "timeout": 2,
+            "max_tokens": 8,
+            "turn_wait": 0,
+            **restarter.config,
+        }
+        async with Process(tmp_path, chat=target) as daemon:
+            await daemon.reaches("healthy")
+            for stream, tokens in ((True, 300), (False, 700)):
+                user = asyncio.create_task(generate(ollama_server, tokens, stream=stream))
+                states = set()
+                while not (await asyncio.wait([user], timeout=0.1))[0]:
+                    states.add((await daemon.status())["state"])
+                assert (user.result(), restarter.count) == ("length", 0)
+                assert "busy" in states
+                assert states <= {"healthy", "busy"}
+            await daemon.reaches("healthy", restarts=0)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+async def test_clients_load_options_cost_one_reload(ollama_server, tmp_path, dry_run):
+    async def use():
+        await generate(ollama_server, 1, **CLIENT_OPTIONS)
+
+    await use()
+    first = loads(ollama_server)
+    top, target = {"dry_run": dry_run}, {"url": ollama_server.url, "restart_command": ["false"]}
+    async with Process(tmp_path, top, chat=target) as daemon:
+        status = await daemon.shows(warned)
+        assert "extra_body" in status["warning_details"]["probe_reloads"]
+        assert loads(ollama_server) == 2 * first
+        await use()  # which loads it the clients' way again
+        await rounds(ollama_server)
+        assert await daemon.stop() == 0
+    assert loads(ollama_server) == 3 * first
+
+    async with Process(tmp_path, top, chat=target) as daemon:
+        await daemon.shows(warned)
+        await use()
+        await rounds(ollama_server)
+        for command in ("check", "doctor"):
+            said = await cli(command, daemon)
+            assert (command, loads(ollama_server)) == (command, 3 * first)
+            assert "extra_body" in said
+
+        await daemon.reload(top, chat=target | {"extra_body": {"options": CLIENT_OPTIONS}})
+        await use()
+        await daemon.shows(lambda status: status["verdict"] == "ok" and not warned(status))
+    assert loads(ollama_server) == 3 * first
