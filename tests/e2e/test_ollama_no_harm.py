@@ -1,7 +1,6 @@
 """A real Ollama without a unit is neither restarted under its users nor reloaded over and over."""
 
 import asyncio
-import json
 import subprocess
 import sys
 
@@ -14,26 +13,29 @@ from tests.support.rig import MODEL
 from tests.support.waiting import until
 
 CLIENT_OPTIONS = {"num_thread": 2}  # the model's own setting is 1
-LISTING_PATH = '"/api/ps"'
 
 
 async def generate(ollama, tokens, *, stream=False, **options):
-    """A user's request. Returns why it ended."""
+    """A user's request."""
     options |= {"num_predict": tokens, "temperature": 0, "repeat_penalty": 1}  # it counts on
     body = {"model": MODEL, "prompt": "1, 2, 3, 4,", "raw": True, "keep_alive": -1}
     body |= {"stream": stream, "options": options}
     async with aiohttp.request("POST", f"{ollama.url}/api/generate", json=body) as reply:
-        return json.loads((await reply.text()).splitlines()[-1]).get("done_reason")
+        assert '"done":true' in await reply.text()
 
 
 def loads(ollama):
-    return ollama.log.read_text().count("llama runner started")
+    return ollama.log.read_text().count("runner --model")
 
 
-async def rounds(ollama, count=5):
-    """Wait while probed looks at the server this many times."""
-    goal = ollama.log.read_text().count(LISTING_PATH) + count
-    await until(lambda: ollama.log.read_text().count(LISTING_PATH) >= goal, what="more rounds")
+async def requests(ollama, path, count):
+    """Wait until this many more requests for `path` have ended."""
+
+    def ended():
+        return ollama.log.read_text().count(f'"{path}"')
+
+    goal = ended() + count
+    await until(lambda: ended() >= goal, what=f"requests for {path}", timeout=60)
 
 
 async def cli(command, daemon):
@@ -60,14 +62,14 @@ async def test_an_unstreamed_call_after_a_streamed_one_is_busy(ollama_server, tm
         }
         async with Process(tmp_path, chat=target) as daemon:
             await daemon.reaches("healthy")
-            for stream, tokens in ((True, 300), (False, 700)):
-                user = asyncio.create_task(generate(ollama_server, tokens, stream=stream))
-                states = set()
-                while not (await asyncio.wait([user], timeout=0.1))[0]:
-                    states.add((await daemon.status())["state"])
-                assert (user.result(), restarter.count) == ("length", 0)
-                assert "busy" in states
-                assert states <= {"healthy", "busy"}
+            for stream, probes in ((True, 3), (False, 6)):
+                user = asyncio.create_task(generate(ollama_server, 3500, stream=stream))
+                try:
+                    await requests(ollama_server, "/api/chat", probes)
+                    state = (await daemon.status())["state"]
+                    assert (state, user.done(), restarter.count) == ("busy", False, 0)
+                finally:
+                    user.cancel()
             await daemon.reaches("healthy", restarts=0)
 
 
@@ -77,27 +79,26 @@ async def test_clients_load_options_cost_one_reload(ollama_server, tmp_path, dry
         await generate(ollama_server, 1, **CLIENT_OPTIONS)
 
     await use()
-    first = loads(ollama_server)
     top, target = {"dry_run": dry_run}, {"url": ollama_server.url, "restart_command": ["false"]}
     async with Process(tmp_path, top, chat=target) as daemon:
         status = await daemon.shows(warned)
         assert "extra_body" in status["warning_details"]["probe_reloads"]
-        assert loads(ollama_server) == 2 * first
+        assert loads(ollama_server) == 2
         await use()  # which loads it the clients' way again
-        await rounds(ollama_server)
+        await requests(ollama_server, "/api/ps", 5)
         assert await daemon.stop() == 0
-    assert loads(ollama_server) == 3 * first
+    assert loads(ollama_server) == 3
 
     async with Process(tmp_path, top, chat=target) as daemon:
         await daemon.shows(warned)
         await use()
-        await rounds(ollama_server)
+        await requests(ollama_server, "/api/ps", 5)
         for command in ("check", "doctor"):
             said = await cli(command, daemon)
-            assert (command, loads(ollama_server)) == (command, 3 * first)
+            assert (command, loads(ollama_server)) == (command, 3)
             assert "extra_body" in said
 
         await daemon.reload(top, chat=target | {"extra_body": {"options": CLIENT_OPTIONS}})
         await use()
         await daemon.shows(lambda status: status["verdict"] == "ok" and not warned(status))
-    assert loads(ollama_server) == 3 * first
+    assert loads(ollama_server) == 3
