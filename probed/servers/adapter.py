@@ -52,6 +52,10 @@ class Adapter(Server):
     def embed_body(self, model: Model, ask: Ask) -> Json:
         return {"model": model.name, "input": ask.prompt}
 
+    def load_s(self, body: Json) -> float | None:
+        """How long the model took to load, by an embedding's reply."""
+        return None
+
     def query(self, ask: Ask) -> str:
         return ""
 
@@ -117,12 +121,19 @@ class Adapter(Server):
             return Reply(request=body, total_s=deadline.spent_s, fault=fault)
         self.endpoint.proven = True
         spent_s = deadline.spent_s
-        return Reply(request=body, total_s=spent_s, first_token_s=spent_s, vector=vector)
+        load_s = self.load_s(mapping(answer))
+        return Reply(
+            request=body, total_s=spent_s, first_token_s=spent_s, vector=vector, load_s=load_s
+        )
 
     async def still_loaded(self, model: Model, ask: Ask, deadline: Deadline) -> Model:
         """The model as it is now, so that a request does not load what has since left."""
         if ask.may_load or not self.loads_unasked or time.monotonic() < self._surveyed + FRESH_S:
             return model
+        return await self.current(model, deadline)
+
+    async def current(self, model: Model, deadline: Deadline) -> Model:
+        """Raises Fault if it is no longer loaded."""
         for current in (await self.survey(deadline.left_s)).models:
             if current.name == model.name and current.residence is Residence.READY:
                 return current
@@ -153,7 +164,7 @@ class Adapter(Server):
     ) -> Json:
         """What a route says of the server's one engine, or last said; empty if it never has.
 
-        Raises Fault only if the whole server is loading, down or silent.
+        Raises Fault only if the whole server is loading, down, silent or refusing the key.
         """
         response = await self.endpoint.attempt(path, deadline)
         if valid(body := peek(response)):
@@ -174,7 +185,7 @@ class Adapter(Server):
     async def require_answer(self, deadline: Deadline) -> None:
         """Tells one broken route from a broken server. A GET of the chat route runs no model."""
         response = await self.endpoint.get(self.chat_path, deadline)
-        if response.status > 501:
+        if response.status == 401 or response.status > 501:
             raise self.endpoint.fault(response)
 
 
