@@ -74,5 +74,12 @@ def cpu_wait_s(cgroup: str) -> float | None:
     return None
 
 
+def frozen(cgroup: str) -> bool | None:
+    """Whether it has been told to freeze; None where unreadable."""
+    with suppress(OSError):
+        return Path(_mount() + cgroup, "cgroup.freeze").read_bytes().startswith(b"1")
+    return None
+
+
 def _mount() -> str:
     return next((mount for mount in _MOUNTS if Path(mount, "cgroup.controllers").exists()), "")

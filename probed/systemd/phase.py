@@ -44,7 +44,7 @@ def phase_of(unit: Json, job_type: str = "", job_result: str | None = None) -> P
     if unit["SubState"].endswith(("auto-restart", "auto-restart-queued")):
         return Phase.CRASHED
     if not down:
-        return Phase.RUNNING
+        return Phase.STOPPED if frozen(unit) else Phase.RUNNING
     if state == "inactive":
         return Phase.STOPPED
     # Only a stop is `done` with the unit down, and only a start can be `failed`.
@@ -52,10 +52,16 @@ def phase_of(unit: Json, job_type: str = "", job_result: str | None = None) -> P
     return None if crashed is None else Phase.CRASHED if crashed else Phase.STOPPED
 
 
+def frozen(unit: Json) -> bool:
+    """By `systemctl freeze`, of the unit or of its slice."""
+    up = unit["ActiveState"] not in {"inactive", "failed"}
+    return up and unit.get("FreezerState", "").startswith(("frozen", "freezing"))
+
+
 def _crashed(unit: Json) -> bool | None:
     if unit.get("Result") in _FAULTS:
         return True
-    began = unit["InactiveExitTimestampMonotonic"]
+    began = _began(unit)
     processes = _processes(unit)
     if not processes:
         return None
@@ -63,6 +69,9 @@ def _crashed(unit: Json) -> bool | None:
         return True  # it woke for an automatic restart, which the start limit refused
     if unit["ActiveEnterTimestampMonotonic"] < began:
         return _start_failed(unit, processes)
+    succeeded = (unit["ExecMainCode"], unit["ExecMainStatus"]) == (os.CLD_EXITED, 0)
+    if unit.get("RemainAfterExit") and (succeeded or unit["Type"] == "oneshot"):
+        return False  # it outlived its process, so only a stop can have ended it
     main_exited: int = unit["ExecMainExitTimestampMonotonic"]
     return 0 < main_exited <= int(unit["ActiveExitTimestampMonotonic"])
 
@@ -99,8 +108,24 @@ def _processes(unit: Json) -> list[_Process]:
 
 def started_at(unit: Json, phase: Phase) -> float | None:
     """When this invocation began, on the monotonic clock."""
-    began: int = unit["InactiveExitTimestampMonotonic"]
-    if phase is Phase.CRASHED:
+    began = _began(unit)
+    if phase is Phase.CRASHED and not _restarts_directly(unit):
         # Waiting for an automatic restart also counts as leaving `inactive`.
         began = min(began, unit["ConditionTimestampMonotonic"] or began)
     return began / 1e6 if began else None
+
+
+def _began(unit: Json) -> int:
+    left_inactive: int = unit["InactiveExitTimestampMonotonic"]
+    if not _restarts_directly(unit):
+        return left_inactive
+    # It never passes through `inactive`, but each start clears the times of its commands.
+    starts = [
+        started for kind in _START_COMMANDS for *_, started, _, _, _, _, _ in unit.get(kind, ())
+    ]
+    starts.append(unit.get("ExecMainStartTimestampMonotonic", 0))
+    return max(left_inactive, min(filter(None, starts), default=0))
+
+
+def _restarts_directly(unit: Json) -> bool:
+    return unit.get("RestartMode") == "direct"

@@ -44,7 +44,7 @@ def _check(unit: str, invocation: str, now: UnitReading) -> None:
     if now.status.phase is Phase.MISSING:
         raise RecoveryError(Outcome.DENIED, now.status.detail)
     if now.status.phase is Phase.STOPPED or now.job_type == "stop":
-        raise _stopped(unit)
+        raise _stopped(unit, now.status.detail)
     if now.job or now.status.phase is Phase.STOPPING:
         raise RecoveryError(Outcome.DENIED, f"systemd is already starting or stopping {unit}")
     if now.status.invocation != invocation:
@@ -68,8 +68,9 @@ def _judge(
     )
 
 
-def _stopped(unit: str) -> RecoveryError:
-    return RecoveryError(Outcome.STOPPED, f"{unit} was stopped on purpose, so it stays stopped")
+def _stopped(unit: str, why: str = "") -> RecoveryError:
+    why = why or f"{unit} was stopped on purpose, so it stays stopped"
+    return RecoveryError(Outcome.STOPPED, why)
 
 
 async def _job_wait_s(units: UnitReader, unit: str) -> float:

@@ -7,10 +7,10 @@ from typing import Any
 
 from probed.config.settings import Scope
 from probed.model import Json, Phase, UnitStatus
-from probed.systemd import errors, journal
+from probed.systemd import cgroups, errors, journal, relatives
 from probed.systemd.bus import JOB, MANAGER, PROPERTIES, ROOT, SERVICE, UNIT, Bus, plain
 from probed.systemd.errors import BusRefused
-from probed.systemd.phase import phase_of, started_at
+from probed.systemd.phase import frozen, phase_of, started_at
 from probed.text import quote
 
 # Signals come in order, so one answer from systemd vouches for every reading that is kept.
@@ -70,7 +70,9 @@ class _Kept:
     epoch: tuple[int, int]
     changes: list[
         tuple[UnitSignals, int]
-    ]  # of the unit and its sockets, from before they were read
+    ]  # of the unit and those around it, from before they were read
+    cgroup: str
+    frozen: bool
 
 
 class UnitReader:
@@ -114,6 +116,8 @@ class UnitReader:
         job = properties["Job"][1] if properties["Job"][0] else ""
         job_type = await self._job_type(job) if job else ""
         phase, detail = await self._phase(properties, job_type, watch)
+        if phase is Phase.CRASHED and (why := await self._stopped_since(properties, changes)):
+            phase, detail = Phase.STOPPED, f"{properties['Id']} crashed, and then {why}"
         status = UnitStatus(
             phase=phase,
             name=properties["Id"],
@@ -124,7 +128,14 @@ class UnitReader:
             detail=detail,
         )
         max_age_s = RUNNING_MAX_AGE_S if phase is Phase.RUNNING else DOWN_MAX_AGE_S
-        self._kept[unit] = _Kept(status, time.monotonic() + max_age_s, epoch, changes)
+        self._kept[unit] = _Kept(
+            status,
+            time.monotonic() + max_age_s,
+            epoch,
+            changes,
+            properties.get("ControlGroup", ""),
+            frozen(properties),
+        )
         return UnitReading(
             status=status,
             path=path,
@@ -144,15 +155,22 @@ class UnitReader:
         if not kept or not self.bus.connected or kept.epoch != self._epoch:
             return None
         changed = any(watch.changes != changes for watch, changes in kept.changes)
+        # systemd 252 sends no signal on a freeze or a thaw.
+        if kept.cgroup and cgroups.frozen(kept.cgroup) not in {None, kept.frozen}:
+            return None
         return None if changed or time.monotonic() > kept.until else kept.status
 
     async def _properties(self, path: str) -> Json:
-        # A service's own properties take three times as long to parse, so only a failure gets them.
+        # A service's own properties take three times as long to parse, so only trouble gets them.
         properties = await self.bus.get_all(path, UNIT)
         if properties["ActiveState"] == "failed":
             return await self.bus.get_all(path)
         if properties["Id"].endswith(".service"):
             properties["NRestarts"] = await self.bus.get(path, SERVICE, "NRestarts")
+            properties["ControlGroup"] = await self.bus.get(path, SERVICE, "ControlGroup")
+        # With RestartMode=direct, only they show when an automatic restart began.
+        if properties.get("NRestarts"):
+            return await self.bus.get_all(path)
         return properties
 
     async def _job_type(self, job: str) -> str:
@@ -177,7 +195,37 @@ class UnitReader:
             )
         if phase is Phase.MISSING:
             return phase, errors.not_loaded(unit, properties["LoadState"], self.scope)
+        if phase is Phase.STOPPED and frozen(properties):
+            return (
+                phase,
+                f"{unit} is frozen; `{errors.systemctl(self.scope)} thaw {unit}` ends that",
+            )
         return phase, ""
+
+    async def _stopped_since(self, unit: Json, changes: list[tuple[UnitSignals, int]]) -> str:
+        """What would have stopped a crashed unit, had it been running; "" if nothing."""
+        if await self.bus.get(ROOT, MANAGER, "SystemState") == "stopping":
+            return "the system began to shut down"
+        if unit["ActiveState"] != "failed":
+            return ""  # while it waits for `Restart=`, a stop does reach it
+        crashed_at = unit["InactiveEnterTimestampMonotonic"]
+        # A stop is dropped at every failed unit on its way, so look beyond those too.
+        failed, seen = [unit], {unit["Id"]}
+        while failed and len(seen) < relatives.RELATIVES_MAX:
+            dependent = failed.pop()
+            for name in relatives.relatives(dependent):
+                if name in seen:
+                    continue
+                seen.add(name)
+                watch = await self._watch(path := _path_of(name))
+                changes.append((watch, watch.changes))
+                other = await self._properties(path)
+                job_type = await self._job_type(other["Job"][1]) if other["Job"][0] else ""
+                if why := relatives.why_stopped(dependent, other, job_type, crashed_at):
+                    return why
+                if other["ActiveState"] == "failed" and not relatives.is_rival(dependent, name):
+                    failed.append(other)
+        return ""
 
     async def _has_active_socket(
         self, properties: Json, changes: list[tuple[UnitSignals, int]]

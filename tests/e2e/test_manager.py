@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from probed.model import Outcome, Phase
-from probed.systemd import journal, restart, units
+from probed.systemd import cgroups, journal, restart, units
 from probed.systemd.errors import RecoveryError
 from probed.systemd.manager import Manager
 from tests.support.waiting import until
@@ -589,3 +589,99 @@ async def test_a_stall_is_waited_for_once(box, connect, monkeypatch, frozen):
 
     send(signal.SIGCONT)
     await phase_becomes(manager, service.name, Phase.RUNNING)
+
+
+async def test_a_frozen_unit_is_stopped_until_it_thaws(shared_box, manager, monkeypatch):
+    monkeypatch.setattr(cgroups, "_mount", lambda: str(shared_box.path("/sys/fs/cgroup")))
+    monkeypatch.setattr(units, "DOWN_MAX_AGE_S", units.RUNNING_MAX_AGE_S)
+    service = await Service(shared_box, PLAIN).start()
+    running = await phase_becomes(manager, service.name, Phase.RUNNING)
+    service("freeze")
+    frozen = await phase_becomes(manager, service.name, Phase.STOPPED)
+    assert f"thaw {service.name}" in frozen.detail
+    refused = await refusal(manager, service.name, running.invocation)
+    assert (refused.outcome, refused.detail) == (Outcome.STOPPED, frozen.detail)
+    service("thaw")
+    assert await phase_becomes(manager, service.name, Phase.RUNNING) == running
+
+
+async def crashed_beside(box, manager, other, dependency):
+    service = await Service(box, f"{PLAIN}[Unit]\n{dependency}={other.name}\n").start()
+    kill(service)
+    return service, await phase_becomes(manager, service.name, Phase.CRASHED)
+
+
+@pytest.mark.parametrize(
+    ("dependency", "verb"),
+    [
+        ("PartOf", "stop"),
+        ("Requires", "stop"),
+        ("BindsTo", "stop"),
+        ("StopPropagatedFrom", "stop"),
+        ("Conflicts", "start"),
+    ],
+)
+async def test_a_stop_through_another_unit_after_a_crash(
+    shared_box, manager, connect, monkeypatch, dependency, verb
+):
+    monkeypatch.setattr(units, "DOWN_MAX_AGE_S", units.RUNNING_MAX_AGE_S)  # so a signal must do it
+    other = await Service(shared_box, RUDE).start()
+    service, crashed = await crashed_beside(shared_box, manager, other, dependency)
+    other(verb)
+    stopped = await phase_becomes(manager, service.name, Phase.STOPPED)
+    assert other.name in stopped.detail
+    assert await connect(shared_box).status(service.name) == stopped
+    assert (await refusal(manager, service.name, crashed.invocation)).outcome is Outcome.STOPPED
+    assert service.show("ActiveState") == "failed"
+
+
+async def test_a_stop_is_followed_through_a_crashed_parent(shared_box, manager):
+    top = await Service(shared_box, PLAIN).start()
+    parent, _ = await crashed_beside(shared_box, manager, top, "PartOf")
+    service, _ = await crashed_beside(shared_box, manager, parent, "PartOf")
+    top("stop")
+    assert top.name in (await phase_becomes(manager, service.name, Phase.STOPPED)).detail
+
+
+@pytest.mark.parametrize("why", ["crashed too", "is not needed", "ran once", "never ran"])
+async def test_a_dependency_that_nobody_stopped_leaves_a_crash_a_crash(shared_box, manager, why):
+    text = {
+        "is not needed": f"{PLAIN}[Unit]\nStopWhenUnneeded=yes\n",
+        "ran once": "Type=oneshot\nExecStart=true\n",
+    }
+    other = Service(shared_box, text.get(why, PLAIN))
+    dependency = "PartOf" if why == "never ran" else "Requires"
+    service, crashed = await crashed_beside(shared_box, manager, other, dependency)
+    if why == "crashed too":
+        kill(other)
+    await other.reaches("dead", "failed")
+    await manager.restart(service.name, crashed.invocation)
+    assert service.show("ActiveState") == "active"
+
+
+async def test_a_crashed_unit_stays_down_during_a_shutdown(box, connect):
+    manager = connect(box)
+    service = await Service(box, f"{PLAIN}[Unit]\nDefaultDependencies=no\n").start()
+    kill(service)
+    crashed = await phase_becomes(manager, service.name, Phase.CRASHED)
+    # The box's shutdown.target is empty. This holds its job, and spares the bus.
+    slow = "[Unit]\nDefaultDependencies=no\nBefore=shutdown.target\n[Service]\nType=oneshot\n"
+    box.add_unit("slow.service", slow + AFTER_PRE, start=False)
+    box.systemctl("start", "--no-block", "slow.service")
+    box.systemctl("start", "--no-block", "--job-mode=ignore-requirements", "shutdown.target")
+    refused = await refusal(manager, service.name, crashed.invocation)
+    assert refused.outcome is Outcome.STOPPED and "shut down" in refused.detail
+
+
+@pytest.mark.parametrize("kind", ["oneshot", "simple"])
+async def test_a_failed_stop_command_is_a_stop_even_unseen(shared_box, manager, connect, kind):
+    text = f"Type={kind}\nRemainAfterExit=yes\nExecStart=true\nExecStop=false\n"
+    service = Service(shared_box, text)
+    service("start")
+    await service.reaches("exited")
+    running = await manager.status(service.name)
+    service("stop")
+    await service.reaches("failed")
+    for each in (manager, connect(shared_box)):
+        status = await each.status(service.name, fresh=True)
+        assert (status.phase, status.invocation) == (Phase.STOPPED, running.invocation)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from probed.model import Phase
-from probed.systemd.phase import phase_of
+from probed.systemd.phase import phase_of, started_at
 
 S = 1_000_000
 # Started at 10 s, told to stop at 100 s, killed at 190 s.
@@ -54,3 +54,48 @@ def test_the_last_job_outweighs_the_order_of_events():
     assert phase_of(KILLED_AFTER_SIGTERM, job_result="failed") is Phase.CRASHED
     out_of_memory = {**KILLED_AFTER_SIGTERM, "Result": "oom-kill"}
     assert phase_of(out_of_memory, job_result="done") is Phase.STOPPED
+
+
+def ran(started, exited):
+    return [("/bin/x", ["/bin/x"], False, 0, started, 0, exited, 7, os.CLD_EXITED, 0)]
+
+
+# First started at 10 s. It crashed at 100 s, and systemd 254 started it again at 105 s.
+RESTARTED_DIRECTLY = {
+    **KILLED_AFTER_SIGTERM,
+    "RestartMode": "direct",
+    "ActiveState": "active",
+    "SubState": "running",
+    "ConditionTimestampMonotonic": 10 * S,
+    "ExecStartPre": ran(105 * S, 107 * S),
+    "ExecMainStartTimestampMonotonic": 107 * S,
+    "ExecMainExitTimestampMonotonic": 0,
+}
+
+
+@pytest.mark.parametrize("phase", [Phase.RUNNING, Phase.CRASHED])
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, 105),
+        ({"ExecStartPre": ran(105 * S, 0), "ExecMainStartTimestampMonotonic": 0}, 105),
+        ({"ExecStartPre": []}, 107),
+        ({"RestartMode": "normal"}, 10),
+    ],
+)
+def test_a_direct_restart_is_a_new_start(phase, changes, expected):
+    assert started_at({**RESTARTED_DIRECTLY, **changes}, phase) == expected
+
+
+def test_a_direct_restart_that_fails_to_start_is_a_crash():
+    killed = {
+        "ActiveState": "failed",
+        "Result": "signal",
+        "ExecMainExitTimestampMonotonic": 109 * S,
+    }
+    assert phase_of({**RESTARTED_DIRECTLY, **killed}) is Phase.CRASHED
+
+
+@pytest.mark.parametrize("state", ["freezing", "frozen", "frozen-by-parent"])
+def test_frozen_is_stopped(state):
+    assert phase_of({**RESTARTED_DIRECTLY, "FreezerState": state}) is Phase.STOPPED
