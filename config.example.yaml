@@ -26,8 +26,10 @@ targets:
 
     ## What to restart
     # scope: system                          # or user
-    # restart_command: [docker, restart, llm] # in place of unit; no shell
-    # status_command: [docker, top, llm]     # failing means stopped on purpose
+    # container: llm                         # a Docker or Podman container, with or without unit
+    # container_socket: /run/docker.sock     # access to it equals root
+    # restart_command: [sv, restart, llm]    # in place of unit and container; no shell
+    # status_command: [test, -e, /run/llm.on] # failing means stopped on purpose
 
     ## When to restart
     # interval: 30s

@@ -15,8 +15,10 @@ from probed.model import Json, Warn
 
 NAME_MAX_CHARS = 100
 UNIT_MAX_CHARS = 255  # systemd's limit
+CONTAINER_MAX_CHARS = 255
 
 _UNIT = re.compile(r"(?:[A-Za-z0-9_]|\\x[0-9a-f]{2})(?:[A-Za-z0-9:_.@-]|\\x[0-9a-f]{2}|\{model\})*")
+_CONTAINER = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")  # Docker's and Podman's rule
 _OTHER_UNITS = re.compile(r"\.(socket|target|timer|scope|slice|path|(auto)?mount|swap|device)$")
 _JSON_NUMBER = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]{0,99})(\.[0-9]*)?|(\.[0-9]+))([eE][-+]?\d+)?")
 
@@ -26,6 +28,7 @@ def read_form(form: Form, value: Any, folder: Path) -> Any:
     readers: dict[Form, Callable[[Any], Any]] = {
         Form.ADDRESS: lambda value: parse_address(line(value)),
         Form.COMMAND: lambda value: _command(value, folder),
+        Form.CONTAINER: _container,
         Form.DURATION: lambda value: parse_duration(line(value)),
         Form.ENDPOINTS: _endpoints,
         Form.JSON: _json_object,
@@ -34,6 +37,7 @@ def read_form(form: Form, value: Any, folder: Path) -> Any:
         Form.PATH: lambda value: _path(line(value), folder),
         Form.SERVER_URL: lambda value: normalize_url(line(value)),
         Form.SHARE: _share,
+        Form.SOCKET: lambda value: _socket(line(value), folder),
         Form.TEXT: _text,
         Form.UNIT: _unit,
         Form.VARIABLE: _variable,
@@ -93,6 +97,25 @@ def _path(text: str, folder: Path) -> str:
         return str(folder / Path(text).expanduser())
     except RuntimeError:
         raise ValueError("cannot find that home folder; write the full path") from None
+
+
+def _socket(text: str, folder: Path) -> str:
+    scheme, has_scheme, path = text.partition("://")
+    if not has_scheme:
+        return _path(text, folder)
+    if scheme != "unix" or not path.startswith("/"):
+        raise ValueError("must be a socket on this machine; write unix:///run/docker.sock")
+    return path
+
+
+def _container(value: Any) -> str:
+    text = line(value).removeprefix("/")  # as `docker inspect` shows a name
+    if len(text) > CONTAINER_MAX_CHARS or not _CONTAINER.fullmatch(text):
+        raise ValueError(
+            f"{shown(text)} is not a container's name; write the one under NAMES in `docker ps` "
+            "or `podman ps`, not its image"
+        )
+    return text
 
 
 def _variable(value: Any) -> str:

@@ -21,7 +21,8 @@ _SECTIONS = ("defaults", "targets", "notify", "fleet")
 # A target that gives the key inherits none of its rivals.
 _RIVALS = {
     "unit": ("restart_command", "status_command"),
-    "restart_command": ("unit",),
+    "container": ("restart_command", "status_command"),
+    "restart_command": ("unit", "container"),
     "api_key_env": ("api_key_file",),
     "api_key_file": ("api_key_env",),
 }
@@ -119,6 +120,7 @@ def _target_keys(check: Checker, value: Any, spot: Spot) -> Given | None:
         inner = check.section(given.values["thresholds"], here)
         given.values["thresholds"] = check.read(Thresholds, inner, here).values if inner else {}
     _at_most_one(check, given, "unit", "restart_command")
+    _at_most_one(check, given, "container", "restart_command")
     _at_most_one(check, given, "api_key_env", "api_key_file")
     return given
 
@@ -145,8 +147,12 @@ def _target(check: Checker, given: Given, spot: Spot) -> Json:
     values, spots = given
     keys = keys_of(Target)
     _require(check, given, spot, url="http://127.0.0.1:8080")
-    if values.get("unit") and values.get("status_command") and not given.has("restart_command"):
-        check.report(spots["status_command"], "systemd gives a unit's status; remove this or unit")
+    if values.get("status_command") and not given.has("restart_command"):
+        here = spots["status_command"]
+        if values.get("unit"):
+            check.report(here, "systemd gives a unit's status; remove this or unit")
+        elif values.get("container"):
+            check.report(here, "the engine gives a container's status; remove this or container")
     in_a_row = values.get("failure_threshold", keys["failure_threshold"].default)
     values.setdefault("flaky_threshold", in_a_row + FLAKY_MARGIN)
     window = values.get("spike_window", keys["spike_window"].default)

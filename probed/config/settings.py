@@ -23,6 +23,7 @@ class Form(Enum):
 
     ADDRESS = auto()
     COMMAND = auto()
+    CONTAINER = auto()
     DURATION = auto()
     ENDPOINTS = auto()
     JSON = auto()
@@ -31,6 +32,7 @@ class Form(Enum):
     PATH = auto()
     SERVER_URL = auto()
     SHARE = auto()
+    SOCKET = auto()
     TEXT = auto()
     UNIT = auto()
     VARIABLE = auto()
@@ -64,8 +66,8 @@ class Target:
 
     unit: Annotated[str | Mapping[str, str] | None, Form.UNIT] = None
     scope: Scope = "system"
-    container: Annotated[str | None, Form.LINE] = None
-    container_socket: File = None
+    container: Annotated[str | None, Form.CONTAINER] = None
+    container_socket: Annotated[str | None, Form.SOCKET] = None  # a path, without unix://
     restart_command: Command = ()
     status_command: Command = ()
 

@@ -17,6 +17,7 @@ from probed.transport import Response, StreamingResponse, parse_json
 ANSWER_WAIT_S = 5.0
 BODY_MAX_BYTES = 4 << 20
 
+NO_PERMISSION = "probed has no permission to use"
 _START_IT = (
     "start Docker, or run `systemctl enable --now podman.socket`, or correct `container_socket`"
 )
@@ -107,7 +108,7 @@ class EngineApi:
     def _cannot_connect(self, error: OSError) -> str:
         if error.errno in {errno.EACCES, errno.EPERM}:
             return (
-                f"probed has no permission to use {self.path}; run `sudo probed install` again, "
+                f"{NO_PERMISSION} {self.path}; run `sudo probed install` again, "
                 "or let its user join the socket's group, which is as good as root"
             )
         if error.errno == errno.ENOENT:

@@ -225,10 +225,12 @@ class Engine:
         since = max(container.started, end - container.stop_wait_s - phase.KILL_MARGIN_S)
         query = {
             "since": f"{since:.9f}",
-            "until": f"{max(since, time.time()):.9f}",
-            "stream": "false",  # for Podman
             "filters": json.dumps({"type": ["container"], "container": [container.id]}),
         }
+        if self._api.is_podman:
+            query["stream"] = "false"  # at `until` it stops reading, whatever it has yet to send
+        else:
+            query["until"] = f"{max(since, time.time()):.9f}"
         try:
             body = await self._api.request("GET", "/events", query)
         except EngineRefused:  # it keeps none, or a proxy of the socket forbids them

@@ -102,6 +102,8 @@ def command(inspected: Any) -> str:
 
 
 def description(inspected: Any) -> Json:
+    if container(inspected) is None:
+        return {}
     found = {path.partition(".")[2] or path: field(inspected, path) for path in _DESCRIBED}
     found |= {"Name": name_of(text(inspected, "Name")), "Command": command(inspected)}
     return {

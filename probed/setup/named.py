@@ -13,6 +13,12 @@ def units(target: Target) -> list[str]:
     return [target.unit] if isinstance(target.unit, str) else sorted(set(target.unit.values()))
 
 
+def container_sockets(settings: Settings) -> set[str | None]:
+    """Of the targets that ask for an engine. None is the usual one."""
+    targets = settings.targets.values()
+    return {t.container_socket for t in targets if t.container or t.container_socket}
+
+
 def secret_variables(settings: Settings) -> list[str]:
     return sorted({variable for _, variable, _ in named_secrets(settings) if variable})
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from probed.config import Address
+from probed.config import Address, Scope
 from probed.systemd import cgroups, ports
 from probed.systemd.ports import Listener
 
@@ -41,11 +41,24 @@ class Process:
         return int(named[-1]) if named else None
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InContainer:
+    """The container that a port leads to."""
+
+    name: str
+    socket: Path
+    image: str = ""
+    inner_port: int | None = None  # of a published port; None on the host's network
+    unit: str | None = None  # that wraps it
+    scope: Scope = "system"
+
+
 @dataclass(frozen=True, slots=True)
 class Port:
     listener: Listener
     # Those that hold it. Only root sees that of other users, who get the whole service's instead.
     processes: tuple[Process, ...] = ()
+    container: InContainer | None = None
 
     @property
     def number(self) -> int:
@@ -140,17 +153,24 @@ def _one_per_server(ports: Iterable[Port]) -> list[Port]:
 
 def _looks_like_a_server(port: Port) -> bool:
     listener = port.listener
+    if port.container and _UNITS.search(port.container.image):
+        return True
     by_unit = listener.restartable and _UNITS.search(listener.unit or "")
     return bool(by_unit) or _runs(port, _PROGRAMS)
 
 
 def _is_the_api(port: Port, ports_of_owner: int) -> bool:
+    inner = port.container.inner_port if port.container else None
     if named := {process.port for process in port.processes} - {None}:
-        return port.number in named
+        return (inner or port.number) in named
+    if inner in USUAL_PORTS:
+        return True
     return ports_of_owner == 1 and not _runs(port, _WITH_WORKERS)
 
 
 def _owner(port: Port) -> object:
+    if port.container:
+        return port.container.socket, port.container.name
     return port.listener.cgroup if port.listener.restartable else port.processes
 
 

@@ -6,11 +6,13 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from probed.config import Target
+from probed.containers.paths import usual_sockets
 from probed.model import Cause, Fault, Phase
 from probed.servers import connect
 from probed.servers.base import Model
 from probed.servers.openai import UNNAMED
 from probed.setup.discover.candidates import Candidate, LeftOut, Port, choose, open_ports
+from probed.setup.discover.containers import with_containers
 from probed.systemd.manager import Manager
 from probed.systemd.ports import Listener
 from probed.text import quote
@@ -48,7 +50,9 @@ class Discovery:
 
 
 def discover(only: Collection[int] = ()) -> Discovery:
-    return asyncio.run(examine(open_ports(), only))
+    ports, unread = asyncio.run(with_containers(open_ports(), usual_sockets()))
+    discovery = asyncio.run(examine(ports, only))
+    return replace(discovery, left_out=(*discovery.left_out, *unread))
 
 
 async def examine(ports: Iterable[Port], only: Collection[int] = ()) -> Discovery:

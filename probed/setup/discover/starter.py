@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from probed.config import Target
+from probed.config import Scope, Target
 from probed.config.forms import read_form
 from probed.config.settings import Form
+from probed.containers.paths import DOCKER
 from probed.model import Cause
 from probed.servers.base import Residence
 from probed.setup.discover.servers import Discovery, Found
@@ -32,7 +33,14 @@ _TAIL = """
 
 def targets(found: Iterable[Found]) -> dict[str, Target]:
     return {
-        name: Target(name=name, url=each.port.url, unit=_unit(each), scope=each.port.listener.scope)
+        name: Target(
+            name=name,
+            url=each.port.url,
+            unit=_unit(each),
+            scope=_scope(each),
+            container=_container(each),
+            container_socket=_socket(each),
+        )
         for name, each in _named(found).items()
     }
 
@@ -45,7 +53,8 @@ def config_text(found: Iterable[Found]) -> str:
 def report(discovery: Discovery) -> Iterator[str]:
     for name, found in _named(discovery.found).items():
         unit = _unit(found)
-        place = f", {found.port.listener.scope} unit {unit}" if unit else ""
+        place = f", {_scope(found)} unit {unit}" if unit else ""
+        place += f", container {found.port.container.name}" if found.port.container else ""
         yield printable(f"Found {name} at {found.port.url}{place}: {_summary(found)}")
         yield from (printable(f"  {remark}") for remark, _ in _remarks(found))
     for left in discovery.left_out:
@@ -62,8 +71,12 @@ def _entry(name: str, found: Found) -> Iterator[str]:
     yield f"  url: {_scalar(found.port.url)}"
     if unit := _unit(found):
         yield f"  unit: {_scalar(unit)}"
-        if found.port.listener.scope == "user":
+        if _scope(found) == "user":
             yield "  scope: user"
+    if container := _container(found):
+        yield f"  container: {_scalar(container)}"
+    if socket := _socket(found):
+        yield f"  container_socket: {_scalar(socket)}"
     for remark, setting in _remarks(found):
         yield f"  # {printable(remark)}"
         if setting:
@@ -102,24 +115,53 @@ def _remarks(found: Found) -> Iterator[tuple[str, str]]:
         )
     if found.dormant:
         yield "It was not contacted, because a connection would start it.", ""
-    if not _unit(found):
+    if _container(found):
+        yield "`probed install` will open the engine's socket to probed, which equals root.", ""
+    elif (inside := found.port.container) and _unit(found):
+        yield (
+            "The engine's socket gives its container's CPU time and log, but equals root.",
+            f"container_socket: {_scalar(str(inside.socket))}",
+        )
+    elif not _unit(found):
         why = found.port.listener.not_restartable or "`unit` cannot name its unit"
-        yield f"Watched but never restarted: {why}.", "restart_command: [docker, restart, NAME]"
+        yield f"Watched but never restarted: {why}.", "container: NAME"
 
 
 def _unit(found: Found) -> str | None:
-    listener = found.port.listener
+    listener, inside = found.port.listener, found.port.container
+    if inside:
+        return _valid(Form.UNIT, inside.unit)
+    return _valid(Form.UNIT, listener.unit) if listener.restartable else None
+
+
+def _scope(found: Found) -> Scope:
+    return (found.port.container or found.port.listener).scope
+
+
+def _container(found: Found) -> str | None:
+    """None where a unit wraps it: that restarts it with no access to the engine."""
+    inside = found.port.container
+    return _valid(Form.CONTAINER, inside.name) if inside and not _unit(found) else None
+
+
+def _socket(found: Found) -> str | None:
+    """Any but Docker's is spelled out, since the service has another user and environment."""
+    inside = found.port.container
+    return str(inside.socket) if inside and _container(found) and inside.socket != DOCKER else None
+
+
+def _valid(form: Form, name: str | None) -> str | None:
     try:
-        return str(read_form(Form.UNIT, listener.unit, Path())) if listener.restartable else None
+        return str(read_form(form, name, Path())) if name else None
     except ValueError:
         return None
 
 
 def _named(found: Iterable[Found]) -> dict[str, Found]:
-    """After the unit, which the operator already knows by name, else after the kind."""
+    """After the unit or container, which the operator knows by name, else after the kind."""
     named: dict[str, Found] = {}
     for each in found:
-        unit = (_unit(each) or "").removesuffix(".service")
+        unit = (_unit(each) or _container(each) or "").removesuffix(".service")
         stem = re.sub(r"\\x..|[^\w.@-]", "-", unit)[:80].strip("-.@") or each.kind or "server"
         name = f"{stem}-{each.port.number}" if stem in named else stem
         while name in named:

@@ -107,7 +107,7 @@ def unit_state(target: Target, unit: str, status: UnitStatus, in_use: bool) -> D
 
 
 def no_unit(target: Target, listener: Listener | None) -> Diagnosis:
-    fix = "set `unit` or `restart_command`"
+    fix = "set `unit`, `container` or `restart_command`"
     if target.unit == "auto":
         why = listener.not_restartable if listener else "nothing here listens on its port"
         return Diagnosis("unit", Grade.FAIL, f"`unit: auto` finds none: {why}", fix)

@@ -11,7 +11,7 @@ from pathlib import Path
 from probed.config import Scope, Settings, Target
 from probed.model import Outcome, Phase
 from probed.setup import named, polkit
-from probed.setup.doctor import checks
+from probed.setup.doctor import checks, containers
 from probed.setup.doctor.checks import Diagnosis, Grade
 from probed.setup.layout import SERVICE_USER, with_sudo
 from probed.setup.polkit import NO_POLKIT, SOME_MODEL
@@ -50,11 +50,15 @@ class Recovery:
         loads_s = await asyncio.to_thread(_recoveries_s, self._state_dir, target.name)
         if target.unit == "auto" and listener and listener.restartable:
             target = replace(target, unit=listener.unit, scope=listener.scope)
+        if target.container:
+            for link in await containers.links(target, listener, as_root()):
+                yield link
         if target.restart_command:
             yield _command(target)
         elif target.unit is None or target.unit == "auto":
-            yield checks.no_unit(target, listener)
-            return
+            if target.unit or not target.container:
+                yield checks.no_unit(target, listener)
+                return
         elif target.scope == "user" and self._installed and self._user != self._me:
             yield self._foreign_user_unit()
         else:
@@ -82,6 +86,9 @@ class Recovery:
         if target.scope == "system" and status.phase not in {Phase.MISSING, Phase.UNKNOWN}:
             untroubled = status.phase is Phase.RUNNING and not status.auto_restarts
             links.append(await asyncio.to_thread(self._permission, real, untroubled))
+        if in_use and not target.container:
+            shut_out = self._user == SERVICE_USER and not target.container_socket
+            links += await containers.wrapper(target, unit, self._managers[target.scope], shut_out)
         links = [replace(each, detail=each.detail.replace(SOME_MODEL, "*")) for each in links]
         return links, (int(found.get(_READY, 0)) - int(found.get(_BEGAN, 0))) / 1e6
 

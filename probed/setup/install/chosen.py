@@ -94,6 +94,7 @@ def _load_copy(content: bytes, layout: Layout) -> Settings:
         copy.write_bytes(content)
         settings = _load(copy, layout, system_home=Path(folder))
     paths = [settings.state_dir, *named.secret_files(settings), *named.plain_files(settings)]
+    paths += map(Path, filter(None, named.container_sockets(settings)))
     if relative := [str(p.relative_to(folder)) for p in paths if p.is_relative_to(folder)]:
         raise SetupError(
             f"the config is copied to {layout.config}, where a relative path or ~ would lead "

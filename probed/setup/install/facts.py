@@ -14,6 +14,7 @@ from probed.config import Settings
 from probed.setup import SetupError, named
 from probed.setup.install import sandbox
 from probed.setup.install.chosen import Chosen, Receipt, choose_config
+from probed.setup.install.containers import EngineSocket, engine_sockets, wrapper_notes
 from probed.setup.install.sandbox import Program
 from probed.setup.layout import SERVICE_USER, Layout, operator, shipped
 from probed.setup.polkit import SOME_MODEL
@@ -54,6 +55,7 @@ class Facts:
     state_dir_taken: bool = False  # it has files, and is somebody else's
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets in this shell
     groups: frozenset[str] = frozenset()
+    sockets: tuple[EngineSocket, ...] = ()  # of the container engines that the config asks for
     nvidia: bool = False
     lingers: bool = True
 
@@ -82,6 +84,7 @@ def gather(layout: Layout, given: Path | None) -> Facts:
         state_dir_taken=_is_taken(settings.state_dir, account.name),
         variables={name: os.environ[name] for name in variables if os.environ.get(name)},
         groups=frozenset(filter(_is_group, ("systemd-journal", "docker", "video"))),
+        sockets=engine_sockets(settings, account.name),
         nvidia=shutil.which("nvidia-smi") is not None,
         lingers=Path("/var/lib/systemd/linger", account.name).exists(),
     )
@@ -137,6 +140,7 @@ def restartable(settings: Settings, remembered: Mapping[str, str]) -> Restartabl
     notes += (
         f"{unit} does not exist; check `unit` and `scope`." for unit in real if not real[unit]
     )
+    notes += asyncio.run(wrapper_notes(settings))
     names = frozenset(name or unit for unit, name in real.items())
     return Restartable(names, frozenset(user_ids), owners, tuple(notes))
 

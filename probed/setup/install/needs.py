@@ -27,7 +27,7 @@ def needs(facts: Facts) -> list[Need]:
     if facts.layout.scope == "user":
         return list(_python_path(facts))
     each = (_code, _python_path, _person, _secrets, _files, _state, _commands, _evidence, _port)
-    return [need for find in each for need in find(facts)]
+    return [need for find in (*each, _containers) for need in find(facts)]
 
 
 def drop_in(needs: list[Need]) -> str:
@@ -135,13 +135,51 @@ def _commands(facts: Facts) -> Iterator[Need]:
     if programs & {"sudo", "doas", "su", "pkexec", "podman", "systemctl"}:
         yield Need(
             "sudo, systemctl and podman do not work in the service, which has no privileges. "
-            "Run the server or its container as a systemd unit, and name that in `unit`."
+            "Name the server's systemd unit in `unit`, or its container in `container`."
         )
     elif commands:
         yield Need(
             f"Commands run as {facts.account.name}, on a read-only file system. "
+            "So does a server that they leave running, and it stops with probed. "
             "`sudo systemctl edit probed` can allow them more."
         )
+
+
+def _containers(facts: Facts) -> Iterator[Need]:
+    for socket in facts.sockets:
+        path = socket.path
+        if path is None or socket.group is None:
+            yield Need(
+                f"There is no container engine's socket{f' at {whole(path)}' if path else ''}. "
+                "Start Docker, or run `systemctl enable --now podman.socket`, then install again."
+            )
+            continue
+        power = f"the user {socket.owner}" if socket.rootless else "root on this machine"
+        lines = (
+            [] if socket.owner == facts.account.name else [f"SupplementaryGroups={socket.group}"]
+        )
+        if socket.by_default:  # the service would look with another user and environment
+            lines.append(f"Environment={word(f'DOCKER_HOST=unix://{path}')}")
+        yield Need(
+            f"The service may use {whole(path)}, to watch and restart containers. That access "
+            f"equals {power}: whoever takes over probed gets it, whatever the sandbox says.",
+            tuple(lines),
+            ("After=docker.socket podman.socket",),
+        )
+        if not socket.group_may_use and socket.owner != facts.account.name:
+            yield Need(f"Only its owner may use {whole(path)}. Give it mode 660.")
+        # A person's service has all of /run/user already.
+        mounted = facts.account.uid is not None and path.is_relative_to("/run/user")
+        if (is_hidden(path) and not mounted) or socket.closed_folder:
+            emptied = [socket.closed_folder] if socket.closed_folder else []
+            yield Need(
+                "The socket's folder is closed to the service, so the socket alone is mounted. "
+                "If the engine makes a new one, restart probed.",
+                (
+                    *(f"TemporaryFileSystem={word(f'{folder}:ro')}" for folder in emptied),
+                    f"BindReadOnlyPaths={word(f'-{path}')}",
+                ),
+            )
 
 
 def _evidence(facts: Facts) -> Iterator[Need]:
