@@ -43,6 +43,7 @@ targets:
     # restart_window: 1h
     # turn_wait: 5m                          # the longest a restart waits for a user's turn
     # busy_limit: 30m                        # the longest that signs of work excuse silence
+    # max_verdict_age: 5m                    # the longest that a used Ollama model goes unprobed
     # idle_unload: 5m                        # the server's idle timer, if probed cannot see it
     # restart_on: []                         # warnings that also restart, such as [drift]
 

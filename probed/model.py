@@ -122,6 +122,7 @@ class Hold(StrEnum):
     DENIED = auto()
     FLEET = auto()
     PROOF = auto()
+    GRACE = auto()
 
 
 class Warn(StrEnum):
@@ -135,6 +136,12 @@ class Warn(StrEnum):
     PROBE_RELOADS = auto()
 
 
+class Trigger(StrEnum):
+    """What `restart_on` can list beside warnings."""
+
+    EXIT = auto()
+
+
 class Asking(StrEnum):
     """What a model can be asked without harm."""
 
@@ -146,9 +153,19 @@ class Asking(StrEnum):
 class Fault(Exception):
     """A request that failed for a reason on the other side. Any other exception is probed's bug."""
 
-    def __init__(self, cause: Cause, detail: str, gateway_status: int | None = None) -> None:
-        """`gateway_status`: a 502, 503 or 504 in no known words, such as a proxy sends."""
+    def __init__(
+        self,
+        cause: Cause,
+        detail: str,
+        gateway_status: int | None = None,
+        status: int | None = None,
+    ) -> None:
+        """`gateway_status`: a 502, 503 or 504 in no known words, such as a proxy sends.
+
+        `status`: the HTTP status, or the code of an error inside a stream.
+        """
         super().__init__(detail)
+        self.status = status
         self.cause = cause
         self.gateway_status = gateway_status
         self.detail = detail
@@ -199,6 +216,8 @@ class UnitStatus:
     auto_restarts: int = 0  # systemd's NRestarts
     on_demand: bool = False  # a connection to its port would start it
     detail: str = ""  # where it cannot be restarted: why not, and what to do
+    unasked: bool = False  # it is STOPPED, and nobody was seen to ask for that
+    exited: bool = False  # and its process ended by itself, with success
     assumed: bool = False  # there is nobody to ask, so it is taken to be running
     running_targets: frozenset[str] = frozenset()  # of a shared command that is stopped for others
 
@@ -322,6 +341,7 @@ class Tally:
     probes: Mapping[Cause | None, int] = field(default_factory=dict)
     attempts: Mapping[Method, int] = field(default_factory=dict)
     holds: Mapping[Hold, int] = field(default_factory=dict)  # times that each began
+    crashes: int = 0  # that systemd or the container's engine healed by itself
     first_token: Histogram = Histogram()
     total: Histogram = Histogram()
 
@@ -331,6 +351,8 @@ class TargetStatus:
     name: str
     state: State
     reason: str = ""  # the state and any hold, in plain words
+    unexplained: bool = False  # it is `stopped`, and nobody was seen to ask for that
+    vouched: bool = False  # it is `starting` only because probed is, and this run has passed before
     hold: Hold | None = None
     hold_until: float | None = None
     warnings: Mapping[Warn, str] = field(default_factory=dict)
@@ -350,6 +372,14 @@ class TargetStatus:
     traffic: Traffic = Traffic()
     tally: Tally = Tally()
 
+    @property
+    def ok(self) -> bool:
+        return self.state.ok and not self.unexplained
+
+    @property
+    def takes_traffic(self) -> bool:
+        return self.state.takes_traffic or self.vouched
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Snapshot:
@@ -362,4 +392,4 @@ class Snapshot:
 
     @property
     def ok(self) -> bool:
-        return all(target.state.ok for target in self.targets.values())
+        return all(target.ok for target in self.targets.values())

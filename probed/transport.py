@@ -10,7 +10,7 @@ import socket
 import ssl
 import zlib
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -183,11 +183,15 @@ class Transport:
         data: bytes | str | None = None,
         max_bytes: int = BODY_MAX_BYTES,
         tls: ssl.SSLContext | None = None,
+        overtime: Callable[[], float] | None = None,
     ) -> AsyncIterator[StreamingResponse]:
-        """`timeout_s` bounds the whole block. Leaving it hangs up."""
+        """`timeout_s` bounds the whole block, unless `overtime` then grants more seconds.
+
+        Leaving the block hangs up.
+        """
         address, login = _split_login(url)
         try:
-            async with asyncio.timeout(timeout_s):
+            async with _time_limit(timeout_s, overtime) if overtime else asyncio.timeout(timeout_s):
                 try:
                     response = await self._open().request(
                         method,
@@ -247,6 +251,30 @@ class Transport:
         if isinstance(error.__cause__, ssl.SSLError) and "ALERT" in str(error.__cause__):
             return Fault(Cause.TLS, f"TLS with {where} failed: {error.__cause__.reason}")
         return Fault(Cause.RESET, f"{where} closed the connection before the reply was complete")
+
+
+@asynccontextmanager
+async def _time_limit(timeout_s: float, overtime: Callable[[], float]) -> AsyncIterator[None]:
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def time_is_up() -> None:
+        nonlocal timer
+        more_s = 0.0
+        try:
+            more_s = overtime()
+        finally:
+            if more_s > 0:
+                timer = loop.call_later(more_s, time_is_up)
+            else:
+                limit.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(timeout_s, time_is_up)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 def tls_context(

@@ -11,7 +11,7 @@ from probed.config.document import Bare
 from probed.config.errors import closest, may_be_secret, shown
 from probed.config.settings import Form
 from probed.config.spelling import base_url, normalize_url, parse_address, parse_duration
-from probed.model import Json, Warn
+from probed.model import Json, Trigger, Warn
 
 NAME_MAX_CHARS = 100
 UNIT_MAX_CHARS = 255  # systemd's limit
@@ -139,15 +139,15 @@ def _share(value: Any) -> Any:
 _NO_RESTART_CURES = {Warn.SPIKE, Warn.TEMPLATE, Warn.PROBE_RELOADS}
 
 
-def _warnings(value: Any) -> frozenset[Warn]:
+def _warnings(value: Any) -> frozenset[Warn | Trigger]:
     words = _words(value)
     if any(str(word).lower() == Warn.SPIKE for word in words):
         raise ValueError(
             "spike comes from reported traffic, and only probed's own probes may cause a "
             "restart; remove it"
         )
-    allowed = [warn for warn in Warn if warn not in _NO_RESTART_CURES]
-    return frozenset(Warn(choice(word, allowed)) for word in words)
+    allowed = {str(each): each for each in (*Warn, *Trigger) if each not in _NO_RESTART_CURES}
+    return frozenset(allowed[choice(word, list(allowed))] for word in words)
 
 
 def _endpoints(value: Any) -> tuple[str, ...]:

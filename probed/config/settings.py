@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from probed.detect import Thresholds
-from probed.model import Json, Warn
+from probed.model import Json, Trigger, Warn
 
 ServerKind = Literal[
     "auto", "llamacpp", "ollama", "vllm", "sglang", "tgi", "llama-swap", "lmstudio", "openai"
@@ -83,9 +83,10 @@ class Target:
     restart_window: Period = 3600
     turn_wait: Wait = 300
     busy_limit: Wait = 1800
+    max_verdict_age: Period = 300
     # the server's idle timer, where probed cannot see it; 0: none
     idle_unload: Annotated[float | None, Form.DURATION] = None
-    restart_on: Annotated[frozenset[Warn], Form.WARNINGS] = frozenset()
+    restart_on: Annotated[frozenset[Warn | Trigger], Form.WARNINGS] = frozenset()
 
     probe: Literal["auto", "chat", "embeddings"] = "auto"
     prompt: Annotated[str, Form.TEXT] = "Say hello in one word"

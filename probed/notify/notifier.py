@@ -125,6 +125,9 @@ class Notifier:
         record.told = replace(record.told, open=record.told.open | {Kind.RESTARTED})
         self._save(status.name)
 
+    def crashed(self, status: TargetStatus) -> None:
+        """The server crashed, and its service manager started it again."""
+
     def degenerate_report(self, status: TargetStatus, judged: Judged) -> None:
         record, now = self._record(status.name), self._clock()
         if record and judged.degenerate and now - record.report_alert_at >= REPORT_ALERT_EVERY_S:

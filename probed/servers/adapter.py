@@ -97,7 +97,7 @@ class Adapter(Server):
         self.asked = True
         path = self.chat_path + self.query(ask)
         reply = await self.endpoint.generate(
-            path, body, self.reader(on_token), Deadline(deadline.left_s), ask.max_tokens
+            path, body, self.reader(on_token), Deadline(deadline.left_s), ask
         )
         if reply.fault and self.refuses_chat(reply.fault):
             if len(self._cannot_chat) >= MODELS_MAX:

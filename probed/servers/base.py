@@ -33,6 +33,7 @@ class Model:
     idle_s: float | None = None  # that timer's length, where known
     use_mark: str | None = None  # changes whenever a request to it ends
     in_use: bool = False  # a request is known to be in flight
+    failure: str = ""  # the server says that it died or could not be loaded, in these words
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +61,10 @@ class Ask:
     schema: Json | None = None
     extra_body: Json = field(default_factory=dict)
     may_load: bool = False  # only to confirm a cure
+    # Called when the time is up. Gives the seconds to go on for, or 0.
+    overtime: Callable[[], float] | None = field(default=None, compare=False)
+    # Called with the reply so far. True ends the request, with no fault and no finish reason.
+    enough: Callable[["Reply"], bool] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,12 +95,15 @@ class Progress:
     running: int | None  # None: the engine does not say
     waiting: int = 0
     per_batch: bool = False  # they move only when a batch ends, which can take minutes
+    engines: Mapping[str, "Progress"] = field(default_factory=dict)  # if there are several
 
 
 class Server(ABC):
     kind: ClassVar[str]
-    # A probe replaces the user's cached prompt, so it should wait for a lull.
+    # A probe replaces the user's cached prompt, so it is made seldom.
     evicts_cache: ClassVar[bool] = False
+    # Hanging up ends the generation, and does nothing else.
+    hang_up_is_harmless: ClassVar[bool] = False
 
     @property
     def identified(self) -> bool:

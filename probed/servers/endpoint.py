@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ from probed.config import SecretError, read_secret
 from probed.config.settings import Target
 from probed.model import Cause, Fault, Json
 from probed.servers.backoff import RouteBackoff
-from probed.servers.base import Reply
+from probed.servers.base import Ask, Reply
 from probed.servers.errors import inner_fault, is_loading_model, response_fault, web_page_fault
 from probed.servers.frames import is_html
 from probed.servers.reader import ReplyReader, is_error
@@ -148,28 +148,40 @@ class Endpoint:
         return Fault(Cause.AUTH, f"{fault.detail}; {fix}")
 
     async def generate(
-        self, path: str, body: Json, reader: ReplyReader, deadline: Deadline, max_tokens: int
+        self, path: str, body: Json, reader: ReplyReader, deadline: Deadline, ask: Ask
     ) -> Reply:
         """POST `body` and read the answer into `reader`. A failure is the reply's `fault`."""
-        max_bytes = BODY_MAX_BYTES + max_tokens * TOKEN_MAX_BYTES
+        max_bytes = BODY_MAX_BYTES + ask.max_tokens * TOKEN_MAX_BYTES
         fault = None
         try:
-            async with self._request(path, body, deadline, max_bytes) as stream:
+            async with self._request(path, body, deadline, max_bytes, ask.overtime) as stream:
                 if stream.status != 200:
                     raise self.fault(await stream.whole())
                 while not reader.closed and (chunk := await stream.read()):
                     await _feed(reader, chunk, deadline.spent_s)
+                    unfinished = not (reader.closed or reader.finish_reason)
+                    if (
+                        ask.enough
+                        and unfinished
+                        and ask.enough(reader.reply(body, deadline.spent_s))
+                    ):
+                        reader.closed = True
             content_type = stream.headers.get("Content-Type", "")
             reader.end(maybe_foreign=not self.proven, content_type=content_type)
         except Fault as failure:
             # A traceback would keep the body alive.
-            fault = Fault(failure.cause, failure.detail, failure.gateway_status)
+            fault = Fault(failure.cause, failure.detail, failure.gateway_status, failure.status)
         self.proven |= reader.understood
         return reader.reply(body, deadline.spent_s, fault)
 
     @asynccontextmanager
     async def _request(
-        self, path: str, body: Json | None, deadline: Deadline, max_bytes: int
+        self,
+        path: str,
+        body: Json | None,
+        deadline: Deadline,
+        max_bytes: int,
+        overtime: Callable[[], float] | None = None,
     ) -> AsyncIterator[StreamingResponse]:
         target = self.target
         try:
@@ -186,6 +198,7 @@ class Endpoint:
             json=body,
             max_bytes=max_bytes,
             tls=self._tls,
+            overtime=overtime,
         ) as stream:
             self.proven |= stream.headers.get("Server") == LLAMA_CPP_HEADER
             yield stream

@@ -34,6 +34,7 @@ _EMBEDDING_FLAGS = frozenset({"--embedding", "--embeddings"})
 
 class LlamaCpp(OpenAI):
     kind = "llamacpp"
+    hang_up_is_harmless = True
     repetition_field = "repeat_penalty"
     takes_template_kwargs = True
 

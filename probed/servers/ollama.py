@@ -56,6 +56,7 @@ class OllamaReplyReader(ReplyReader):
 
 class Ollama(Adapter):
     kind = "ollama"
+    hang_up_is_harmless = True
     evicts_cache = True
     chat_path = "/api/chat"
     embed_path = "/api/embed"

@@ -17,6 +17,7 @@ _GAUGES = Gauges(
 
 class Sglang(OpenAI):
     kind = "sglang"
+    hang_up_is_harmless = True
     repetition_field = "repetition_penalty"
     takes_template_kwargs = True
 

@@ -16,6 +16,7 @@ _GAUGES = Gauges(
 
 class Tgi(OpenAI):
     kind = "tgi"
+    hang_up_is_harmless = True
 
     async def look(self, deadline: Deadline) -> Survey:
         info = await self.description("/info", deadline, is_info)

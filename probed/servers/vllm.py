@@ -20,6 +20,7 @@ _SLEEP_SERIES = ("vllm:engine_sleep_state",)
 
 class Vllm(OpenAI):
     kind = "vllm"
+    hang_up_is_harmless = True
     repetition_field = "repetition_penalty"
     takes_template_kwargs = True
 

@@ -60,7 +60,7 @@ FAMILIES = (
         "1 for the target's state, 0 for the others.",
         lambda t: [("", {"state": state}, state is t.state) for state in State],
     ),
-    _gauge("takes_traffic", "1 while /health/NAME answers 200.", lambda t: t.state.takes_traffic),
+    _gauge("takes_traffic", "1 while /health/NAME answers 200.", lambda t: t.takes_traffic),
     Family(
         "first_token_seconds",
         "histogram",

@@ -86,9 +86,9 @@ class Routes:
         return json_answer({"ok": alive}, 200 if alive else 503)
 
     async def target_health(self, request: web.Request, trusted: bool) -> web.Response:
-        state = self._backend.target(_name(request)).state
-        ok = state.takes_traffic
-        return json_answer({"ok": ok, "state": state}, 200 if ok else 503)
+        status = self._backend.target(_name(request))
+        ok = status.takes_traffic
+        return json_answer({"ok": ok, "state": status.state}, 200 if ok else 503)
 
     async def metrics(self, request: web.Request, trusted: bool) -> web.StreamResponse:
         return await send(request, await self._metrics.blocks(), _METRICS)
