@@ -82,7 +82,7 @@ class Daemon:
 
     async def close(self) -> None:
         for loop in self._loops.values():
-            loop.rounds.stop()
+            loop.stop()
         await asyncio.gather(*(loop.rounds.stopped() for loop in self._loops.values()))
         await self._supervisors.close()
         self.schedule.stop()

@@ -247,6 +247,7 @@ async def _status_of(targets: list[Target]) -> UnitStatus:
     return UnitStatus(
         phase=Phase.STOPPED,
         detail=f"the status_command of {stopped[0].name} says stopped, and probed leaves it so",
+        unasked=True,
         running_targets=frozenset(target.name for target in targets if target.url not in urls),
     )
 

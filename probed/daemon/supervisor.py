@@ -5,11 +5,12 @@ An event is stepped at once. Its actions go into the inbox, which one task works
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from probed.daemon.control import Control
 from probed.daemon.leases import Leases
@@ -30,6 +31,7 @@ from probed.recovery.events import (
     Left,
     Record,
     Recover,
+    RoundEnded,
     UnitSeen,
 )
 from probed.recovery.state import Signs
@@ -41,7 +43,7 @@ log = logging.getLogger(__name__)
 
 QUIET_WAIT_S = 2.0  # for probes in flight, whose work would pass for a user's turn
 EVIDENCE_WAIT_S = 1.0
-_STOP = "stop"
+_STOP, _PASSED = "stop", "passed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +116,8 @@ class Supervisor:
 
     def join(self, name: str, policy: Policy, access: TargetAccess) -> None:
         self._targets[name] = access
-        self.send(Joined(name, policy))
+        passed = self._box.store.get(_PASSED, f"{self.unit.key}/{name}") or {}
+        self.send(Joined(name, policy, passed.get("invocation")))
 
     def leave(self, name: str) -> None:
         if self._targets.pop(name, None):
@@ -123,7 +126,8 @@ class Supervisor:
     def turn_ended(self) -> None:
         """A restart that waited for the last open turn follows at once."""
         waiting = self.unit.waiting
-        if waiting and waiting.hold is Hold.TURN and not self._declared_turn():
+        due_at = self.unit.turn_since or math.inf
+        if waiting and waiting.hold is Hold.TURN and not self._declared_turn(due_at):
             self._probe_all()
 
     async def settled(self) -> None:
@@ -143,12 +147,8 @@ class Supervisor:
             if fresh:
                 self._last_fresh_read = self._reads_begun
             if status != self._last_status:
-                self._last_status, stopped = status, self.unit.stopped_invocation
+                self._last_status = status
                 self.send(UnitSeen(status))
-                if stopped != self.unit.stopped_invocation:
-                    self._box.store.put(
-                        _STOP, self.unit.key, {"invocation": self.unit.stopped_invocation}
-                    )
 
     def send(self, event: Event) -> list[Action]:
         before, now = self.unit, time.monotonic()
@@ -161,6 +161,7 @@ class Supervisor:
                 self._inbox.append(action)
         if self._inbox and self._worker is None:
             self._worker = self._tasks.start(self._work())
+        self._remember(before, event)
         self._keep_slot()
         incident = self._incidents.latest
         transition = Transition(self.control, before, event, self.unit, actions, now, incident)
@@ -193,20 +194,22 @@ class Supervisor:
 
     async def _check(self, check: Check) -> None:
         queue = self._queue() or await self._box.slots.acquire(self.unit.key)
-        turn = None
+        answer = Checked(check.target, check.epoch, queue=queue, due_at=check.due_at)
         if check.mind_turns and not queue:
-            turn = self._declared_turn() or await self._observed_turn(check.trust_indirect)
-        if queue or turn:
-            self.send(Checked(check.target, check.epoch, turn=turn, queue=queue))
+            answer = await self._with_turn(answer, check.trust_indirect)
+        # The machine asks for another check if the wait for that turn has run out.
+        held = answer.queue or answer.turn
+        if held and not any(isinstance(action, Check) for action in self.send(answer)):
             return
 
         evidence: Json = {}
         collecting = self._tasks.start(collect_from_host(self.control, evidence))
         await asyncio.wait([collecting], timeout=EVIDENCE_WAIT_S)
-        # The unit may have been stopped meanwhile, a turn begun, or another unit restarted.
+        # The unit may have been stopped meanwhile, or another unit restarted.
         await self.observe(fresh=True)
         id = self._incidents.next_id()
-        checked = Checked(check.target, check.epoch, id, self._declared_turn(), self._queue())
+        turn = self._declared_turn(check.due_at)
+        checked = Checked(check.target, check.epoch, id, turn, self._queue(), due_at=check.due_at)
         for action in self.send(checked):
             if isinstance(action, Recover):
                 if not collecting.done():
@@ -246,17 +249,33 @@ class Supervisor:
             writes.append(self._incidents.close(attempt, record.detail, took_s))
         await asyncio.gather(*writes)
 
-    def _queue(self) -> str | None:
-        return restraint.queue(self.unit, self._box.units())
+    def _remember(self, before: Unit, event: Event) -> None:
+        """Store what a later probed could not see for itself."""
+        store, unit = self._box.store, self.unit
+        if unit.stopped_invocation != before.stopped_invocation:
+            store.put(_STOP, unit.key, {"invocation": unit.stopped_invocation})
+        names = [event.target] if isinstance(event, RoundEnded) else []
+        for name in unit.members if unit.epoch != before.epoch else names:
+            if (
+                name in before.members
+                and unit.members[name].passed_in != before.members[name].passed_in
+            ):
+                store.put(
+                    _PASSED, f"{unit.key}/{name}", {"invocation": unit.members[name].passed_in}
+                )
 
-    def _declared_turn(self) -> str | None:
+    def _queue(self) -> str | None:
+        return restraint.queue(self.unit, self._box.units(), time.monotonic())
+
+    def _declared_turn(self, due_at: float) -> str | None:
         now = time.monotonic()
-        names = (name for name, access in self._targets.items() if access.leases.count(now))
+        names = (name for name, access in self._targets.items() if access.leases.count(now, due_at))
         return next((f"a user's turn is open on {name}" for name in names), None)
 
-    async def _observed_turn(self, trust_indirect: bool) -> str | None:
+    async def _with_turn(self, answer: Checked, trust_indirect: bool) -> Checked:
+        """Add a user's turn, declared or seen, that was under way when the restart fell due."""
         if self.unit.status.phase is Phase.CRASHED:
-            return None
+            return replace(answer, turn=self._declared_turn(answer.due_at))
         probers = {self._targets[name].prober: m.tracks for name, m in self.unit.members.items()}
         with suppress(TimeoutError):
             async with asyncio.timeout(QUIET_WAIT_S):
@@ -265,7 +284,17 @@ class Supervisor:
                         pass
         trusted = {Signs.COUNTERS, Signs.INDIRECT} if trust_indirect else {Signs.COUNTERS}
         seen = await asyncio.gather(*(prober.turn(models) for prober, models in probers.items()))
-        return next((f"a user's turn is running: {s}" for s in seen if s.signs in trusted), None)
+        for prober, activity in zip(probers, seen, strict=True):
+            earlier = prober.progress.earlier_turn(answer.due_at)
+            if (
+                activity.signs in trusted
+                and earlier is not False
+                and (answer.indistinct or not answer.turn)
+            ):
+                turn = f"a user's turn is running: {activity}"
+                answer = replace(answer, turn=turn, indistinct=earlier is None)
+        declared = self._declared_turn(answer.due_at)
+        return replace(answer, turn=declared, indistinct=False) if declared else answer
 
     def _probe_all(self) -> None:
         for access in self._targets.values():

@@ -13,7 +13,7 @@ from probed.daemon.leases import Leases
 from probed.daemon.schedule import Rounds, Schedule
 from probed.daemon.supervisor import Supervisor, TargetAccess
 from probed.daemon.units import Supervisors, UnitChoice
-from probed.model import Phase, Warn
+from probed.model import Phase, Trigger, Warn
 from probed.probe.models import Uses
 from probed.probe.round import Prober
 from probed.probe.verdict import Observation, judge
@@ -65,6 +65,7 @@ class TargetLoop:
         old, self.target, self._dry_run = self.target, target, dry_run
         if (old.url, old.server, old.model) != (target.url, target.server, target.model):
             self.rounds.abandon()
+            self.prober.hang_up()
             for supervisor in self.units:
                 supervisor.leave(self.name)  # nothing that was found holds for another server
             self._meet_server()
@@ -79,8 +80,12 @@ class TargetLoop:
             first_s = min(self._services.schedule.due_in_s(self.name), target.retry_interval)
             self.rounds.start(target.interval, first_s)
 
-    def close(self) -> None:
+    def stop(self) -> None:
         self.rounds.stop()
+        self.prober.hang_up()
+
+    def close(self) -> None:
+        self.stop()
         for supervisor in self.units:
             self._services.supervisors.leave(supervisor, self.name)
 
@@ -195,9 +200,7 @@ class TargetLoop:
             next_probe_s(s.unit, self.name, describe(s.unit, self.name, now), now, now - began)
             for s in self.units
         ]
-        if any(seen.skip is Skip.IN_USE for seen in observed.values()):
-            waits.append(self.prober.models.lull_s)
-        return min(waits)
+        return min(*waits, self.prober.look_again_s(observed))
 
     def _spoiled(self, problem: str, bug: Exception | None = None) -> None:
         if problem != self.problem:
@@ -270,5 +273,6 @@ def policy_of(target: Target, *, dry_run: bool) -> Policy:
         turn_wait_s=target.turn_wait,
         busy_limit_s=target.busy_limit,
         restart_starved=Warn.STARVED in target.restart_on,
+        restart_exited=Trigger.EXIT in target.restart_on,
         dry_run=dry_run,
     )

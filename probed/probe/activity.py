@@ -16,6 +16,9 @@ WAIT_MIN_SHARE, WAIT_PER_USE = 0.3, 3
 COUNTERS_PROMPT_S = 0.2
 
 
+Flows = Mapping[int, tuple[int, int]]  # bytes sent and received, by connection
+
+
 class Signal(StrEnum):
     COUNTERS = "the engine's counters"
     TOKENS = "the reply's own tokens"
@@ -33,7 +36,7 @@ class WorkSample:
     progress_took_s: float = 0.0
     cpu_s: float | None = None
     cpu_wait_s: float | None = None
-    flows: Mapping[int, tuple[int, int]] | None = None  # bytes sent and received, by connection
+    flows: Flows | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +60,7 @@ _WITHOUT_SIGNALS = {
     Signs.NONE: "there is no sign of progress to read",
     Signs.ALONE: "there is no sign of progress to read, and nobody else is connected",
     Signs.CONNECTED: "others are connected, and there is no sign of progress to read",
+    Signs.IDLE: "the engine has no work",
     Signs.BATCH: "a request is running, and the engine's counters move only after each batch",
 }
 
@@ -117,8 +121,42 @@ def engine_idle(look: WorkSample) -> bool:
 def counters_rose(earlier: WorkSample, later: WorkSample) -> bool:
     if earlier.progress is None or later.progress is None:
         return False
-    old = earlier.progress.counters
-    return any(value > old.get(name, value) for name, value in later.progress.counters.items())
+    old, new = earlier.progress, later.progress
+    # One engine at work is no excuse for another that has requests and stands still.
+    busy = [name for name, engine in new.engines.items() if engine.running and name in old.engines]
+    return all(_rose(old.engines[name], new.engines[name]) for name in busy) and _rose(old, new)
+
+
+def _rose(old: Progress, new: Progress) -> bool:
+    return any(value > old.counters.get(name, value) for name, value in new.counters.items())
+
+
+def earlier_turn(then: Flows, now: Flows | None) -> bool | None:
+    """Whether a request from `then` is still being served. None: the connections do not tell."""
+    if not then or now is None:
+        return None
+    same = [key for key, (_, received) in now.items() if key in then and then[key][1] == received]
+    if any(_awaits_reply(now[key]) or now[key][0] > then[key][0] for key in same):
+        return True
+    return None if same else False  # one that is kept alive looks the same idle or waiting
+
+
+def new_requests(then: Flows, now: Flows) -> int:
+    return sum(received != then.get(key, (0, 0))[1] for key, (_, received) in now.items())
+
+
+def in_flight(then: Flows, now: Flows) -> bool:
+    """Whether a request is waiting for its reply, or has one streaming. A scrape is too quick."""
+    streams = (
+        key in then and sent > then[key][0] and got == then[key][1]
+        for key, (sent, got) in now.items()
+    )
+    return any(map(_awaits_reply, now.values())) or any(streams)
+
+
+def _awaits_reply(flow: tuple[int, int]) -> bool:
+    sent, received = flow
+    return sent <= 1 < received  # the handshake may count as a byte
 
 
 def cpu_moved(looks: Sequence[WorkSample], min_cores: float = CPU_MIN_CORES) -> bool:

@@ -30,7 +30,7 @@ _RNG = Random()  # shared, since one for each of 1,000 targets would take megaby
 class ModelState:
     """All that one target keeps about one model between rounds."""
 
-    asked: bool = False  # by this target, since the model loaded
+    asked_at: float | None = None  # when this target's last served probe began, since it loaded
     sequence: ProbeSequence | None = None  # with what was learned; None until it is first asked
     result: ProbeResult | None = None
     result_at: float = 0.0  # monotonic
@@ -106,12 +106,21 @@ class LoadedModels:
         """The server's run has ended."""
         self._awake = None
         for state in self._states.values():
-            state.asked = False
+            state.asked_at = None
 
     def update(
-        self, models: Sequence[Model], now: float, *, on_demand: bool, worked: bool
+        self,
+        models: Sequence[Model],
+        now: float,
+        *,
+        on_demand: bool,
+        worked: bool,
+        requests: int | None,
     ) -> set[str]:
-        """Take in a survey, and return the names of the models that have just loaded."""
+        """Take in a survey, and return the names of the models that have just loaded.
+
+        `worked`: the server has computed. `requests`: it was seen serving, and got this many new.
+        """
         if not on_demand and any(model.residence is Residence.ASLEEP for model in models):
             self._sleeps = True
         self.listed = {model.name: self._with_timer(model) for model in models}
@@ -119,12 +128,14 @@ class LoadedModels:
         loaded = set() if self._awake is None else awake - self._awake
         for name in (self._awake or set()) - awake:
             self._uses.pop(name, None)
-            self.state(name).asked = False
+            self.state(name).asked_at = None
         self._awake = awake
         for name in awake:
             model = self.listed[name]
-            used = name in loaded or (worked and model.use_mark is None)
-            self._uses[name] = etiquette.notice(self._use(name), model, now, worked=used)
+            used = name in loaded or (worked and model.use_mark is None) or requests is not None
+            self._uses[name] = etiquette.notice(
+                self._use(name), model, now, worked=used, requests=requests or 0
+            )
         self._remember()
         return loaded
 
@@ -143,9 +154,9 @@ class LoadedModels:
 
     # Whether asking would disturb a model.
 
-    @property
-    def lull_s(self) -> float:
-        return min(self._target.interval, etiquette.LULL_MAX_S)
+    def lately_used(self, now: float) -> bool:
+        used = (self._use(model.name).used_at for model in self.awake)
+        return any(at is not None and now - at < self._target.max_verdict_age for at in used)
 
     @property
     def use_is_hidden(self) -> bool:
@@ -153,14 +164,9 @@ class LoadedModels:
         return any(model.expires and model.use_mark is None for model in self.listed.values())
 
     def reason_to_wait(self, model: Model, now: float, evicts_cache: bool) -> Observation | None:
-        use = self._use(model.name)
+        use, asked_at = self._use(model.name), self.state(model.name).asked_at
         return etiquette.reason_to_wait(
-            use if self.state(model.name).asked else replace(use, probed_at=None),
-            model,
-            now,
-            # A little less than the time between two looks, so that jitter costs no extra one.
-            lull_s=0.9 * self.lull_s if evicts_cache else 0,
-            patience_s=self._target.turn_wait,
+            use, model, self._target, now, asked_at=asked_at, evicts=evicts_cache
         )
 
     @contextmanager
@@ -171,10 +177,10 @@ class LoadedModels:
         finally:
             self._uses[name] = replace(self._use(name), asking=False)
 
-    def served(self, name: str, now: float) -> None:
+    def served(self, name: str, began: float, now: float) -> None:
         mark = self.listed[name].use_mark if name in self.listed else None
-        self._uses[name] = Use(probed_at=now, mark=mark)
-        self.state(name).asked = True
+        self._uses[name] = Use(probed_at=now, mark=mark, used_at=self._use(name).used_at)
+        self.state(name).asked_at = began
 
     def asked_since(self, moment: float) -> bool:
         return any(use.asking or (use.probed_at or 0) > moment for use in self._uses.values())

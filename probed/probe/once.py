@@ -17,7 +17,10 @@ async def check_once(
 
     `status` is the target's in a running daemon, which may know that a request does harm.
     """
-    prober, plan = Prober(target, transport, HostSignals()), RoundPlan(urgent=True)
+    prober, plan = (
+        Prober(target, transport, HostSignals()),
+        RoundPlan(urgent=True, keep_place=False),
+    )
     for model, known in (status or {}).get("models", {}).items():
         prober.models.limit_asking(model, known.get("asking", ""))
     observed = await prober.round(lambda _: plan)

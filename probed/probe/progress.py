@@ -5,13 +5,13 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from probed.config import Target
 from probed.model import SILENCE, Cause, Json
 from probed.probe import activity
-from probed.probe.activity import Activity, Signal, WorkSample
+from probed.probe.activity import Activity, Flows, Signal, WorkSample
 from probed.probe.models import ModelState
 from probed.probe.verdict import Assessment, Observation
 from probed.recovery.state import SERVER, Signs
@@ -46,7 +46,7 @@ class HostSignals:
     async def work_done(self, model: str) -> Mapping[str, float]:
         return {}
 
-    async def flows(self) -> Mapping[int, tuple[int, int]] | None:
+    async def flows(self) -> Flows | None:
         return None
 
     async def command_lines(self) -> list[str]:
@@ -61,6 +61,7 @@ class Sampler:
         self.during: deque[WorkSample] = deque(maxlen=SAMPLES_MAX)
         self._take = take
         self._period_s = min(timeout_s / SAMPLES_PER_WAIT, PERIOD_MAX_S)
+        self.first_token_at: float | None = None
         self._token_at = float("-inf")
         self._task: asyncio.Task[None] | None = None
 
@@ -76,8 +77,15 @@ class Sampler:
     def token(self) -> None:
         """What moved up to now may have been this very request."""
         self._token_at = time.monotonic()
+        self.first_token_at = self.first_token_at or self._token_at
         self.before = []
         self.during.clear()
+
+    def begin_anew(self) -> None:
+        """What moved up to now excuses no further wait."""
+        self.before = []
+        while len(self.during) > 1:
+            self.during.popleft()
 
     def _begin(self) -> None:
         self._task = asyncio.create_task(self._keep_sampling())
@@ -99,6 +107,8 @@ class ProgressMonitor:
         self._proven: set[Signal] = set()
         self._proof_tries = 0
         self._samples: list[WorkSample] = []  # of the latest silence or turn check
+        self._due: tuple[float, Flows] | None = None  # the connections when a restart fell due
+        self._traffic: WorkSample | None = None
 
     @asynccontextmanager
     async def watching(
@@ -129,19 +139,22 @@ class ProgressMonitor:
         self, state: ModelState, sampler: Sampler, models: Sequence[Model], reply: Assessment
     ) -> None:
         """The watched request has timed out or was cut off."""
-        samples = list(sampler.during)
+        samples = sampler.during
         # A proxy may give up before there was time to look.
         while reply.cause not in SILENCE and len(samples) < TURN_SAMPLES:
             await asyncio.sleep(samples[-1].at + TURN_PERIOD_S - time.monotonic() if samples else 0)
             samples.append(await self._sample(models, TURN_PERIOD_S))
-        self._samples = samples
-        state.last_silent = samples[-1] if samples else None
+        self.judge_silence(state, sampler)
         if reply.cause is Cause.TIMEOUT and reply.reply.first_token_s is not None:
             state.silence = Activity(Signs.COUNTERS, (Signal.TOKENS,))
-        else:
-            state.silence = self._learn(
-                activity.judge_silence(sampler.before, samples, self._proven)
-            )
+
+    def judge_silence(self, state: ModelState, sampler: Sampler) -> Activity:
+        self._samples = list(sampler.during)
+        state.last_silent = self._samples[-1] if self._samples else None
+        state.silence = self._learn(
+            activity.judge_silence(sampler.before, self._samples, self._proven)
+        )
+        return state.silence
 
     async def behind(
         self, seen: Observation, state: ModelState, models: Sequence[Model], target: Target
@@ -149,8 +162,7 @@ class ProgressMonitor:
         """What the server was doing, if it gave no answer."""
         greeting = seen.greeting
         if seen.turned_away:
-            stuck = await self._queue_is_stuck(state, models, target)
-            return Activity(Signs.STILL, (Signal.COUNTERS,)) if stuck else Activity()
+            return await self._behind_refusal(state, models, target)
         if greeting.silent or (greeting.cut_off and state.silence.serving):
             return state.silence
         if greeting.cut_off or greeting.cause in _NOT_UP:
@@ -168,6 +180,27 @@ class ProgressMonitor:
             samples.append(await self._sample(models, TURN_PERIOD_S if counted else 0))
         self._samples = samples
         return self._learn(activity.judge_turn(samples, engine_answers=engine_answers))
+
+    def earlier_turn(self, due_at: float) -> bool | None:
+        """Whether the latest `turn` saw one that began by `due_at`. None: it cannot tell."""
+        if self._due is None or self._due[0] != due_at:
+            self._due = due_at, self._samples[0].flows or {}
+        then, now = self._due[1], self._samples[-1].flows
+        # Each keeps the count of its request, and takes the latest of its reply.
+        self._due = due_at, {key: ((now or {}).get(key, f)[0], f[1]) for key, f in then.items()}
+        return activity.earlier_turn(then, now)
+
+    async def requests(self) -> int | None:
+        """How many others have sent since this was last asked. None: none is seen being served."""
+        then, self._traffic = self._traffic, await self._sample([], 0)
+        flows_then, flows = then.flows or {} if then else {}, self._traffic.flows or {}
+        count = activity.new_requests(flows_then, flows)
+        computed = then and count and activity.cpu_moved([then, self._traffic])
+        return count if computed or activity.in_flight(flows_then, flows) else None
+
+    def forget_requests(self) -> None:
+        """What was computed just now was probed's own."""
+        self._traffic = self._traffic and replace(self._traffic, cpu_s=None)
 
     async def cpu(self, model: str = SERVER) -> WorkSample:
         return WorkSample(at=time.monotonic(), cpu_s=await self._host.cpu_s(model))
@@ -232,28 +265,35 @@ class ProgressMonitor:
             {f"{name}/{key}": n for name, one in read.items() for key, n in one.counters.items()},
             running=None if None in running else sum(filter(None, running)),
             waiting=sum(found.waiting for found in read.values()),
+            engines={
+                f"{name}/{key}": e for name, one in read.items() for key, e in one.engines.items()
+            },
             per_batch=any(found.per_batch for found in read.values()),
         )
 
-    async def _queue_is_stuck(
+    async def _behind_refusal(
         self, state: ModelState, models: Sequence[Model], target: Target
-    ) -> bool:
-        """Whether a server that says `overloaded` has had requests, and long done nothing."""
+    ) -> Activity:
+        """A server that says `overloaded` may be at work, idle, or stuck with its requests."""
         sample = await self._sample(models, min(target.timeout, PERIOD_MAX_S))
-        since = state.turned_away_since
-        if sample.progress is None or not (sample.progress.running or sample.progress.waiting):
-            state.turned_away_since = None
-            return False
-        # Any change counts, since a restart sets the counters back.
-        if not (since and since.progress) or since.progress.counters != sample.progress.counters:
-            state.turned_away_since = sample
-            return False
-        self._samples = [since, sample]
+        since, state.turned_away_since = state.turned_away_since, sample
+        if sample.progress is None:
+            return Activity(Signs.IDLE if sample.flows == {} else Signs.NONE)
+        if since and activity.counters_rose(since, sample):
+            return Activity(Signs.COUNTERS, (Signal.COUNTERS,))
+        if not (sample.progress.running or sample.progress.waiting):
+            return Activity(Signs.IDLE if activity.engine_idle(sample) else Signs.NONE)
+        # A restart sets the counters back, and a queue that was empty has not stood still.
+        had_work = since and since.progress and (since.progress.running or since.progress.waiting)
+        if not (since and had_work) or activity.counters_rose(sample, since):
+            return Activity()
+        state.turned_away_since, self._samples = since, [since, sample]
         signs = activity.judge_silence((), self._samples, self._proven).signs
         patience_s = {Signs.BATCH: target.turn_wait, Signs.INDIRECT: target.busy_limit}.get(
             signs, 0
         )
-        return sample.at - since.at >= max(target.timeout, patience_s)
+        stuck = sample.at - since.at >= max(target.timeout, patience_s)
+        return Activity(Signs.STILL, (Signal.COUNTERS,)) if stuck else Activity()
 
     async def _is_loading(self, state: ModelState, models: Sequence[Model]) -> bool:
         """Whether a server that is not up yet has read or computed something since last asked."""

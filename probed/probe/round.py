@@ -6,16 +6,17 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
 
 from probed.config import Target
-from probed.model import SILENCE, Asking, Cause, Fault, Json, ProbeResult
+from probed.model import MISTAKES, SILENCE, Asking, Cause, Fault, Json, ProbeResult
+from probed.probe import etiquette
 from probed.probe.activity import Activity, WorkSample, cpu_moved
 from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
 from probed.probe.models import LoadedModels, Uses, idle_timer
 from probed.probe.progress import HostSignals, ProgressMonitor
-from probed.probe.verdict import Assessment, Observation
+from probed.probe.request import ModelRequest
+from probed.probe.verdict import Observation
 from probed.recovery.planning import RoundPlan
 from probed.recovery.state import SERVER, Reading, Signs, Skip
 from probed.servers import connect
@@ -51,6 +52,7 @@ class Prober:
         self.progress = ProgressMonitor(host)
         self._transport, self._host = transport, host
         self._recognised = False
+        self._queued: dict[str, ModelRequest] = {}  # probes that keep their place, by model
         self._run_id = ""
         self._loaded_for = ""  # the attempt for which a model was last loaded
         self._rested: WorkSample | None = None  # the CPU time when probed last left it alone
@@ -58,6 +60,7 @@ class Prober:
     def configure(self, target: Target) -> None:
         """New settings for the same server."""
         self.target = target
+        self.hang_up()
         self.models.configure(target)
         self._recognised = False
 
@@ -66,6 +69,7 @@ class Prober:
         async with self.in_round:
             at = time.time()
             observed = await self._round(plan_for)
+        self.hang_up(but=[model.name for model in self.models.awake])
         for seen in observed.values():
             seen.at = seen.at or at
             if seen.greeting.cause in _ANOTHER_SERVER:
@@ -73,6 +77,20 @@ class Prober:
             if seen.greeting.cause is Cause.REFUSED:
                 self.models.forget()
         return observed
+
+    def hang_up(self, *, but: Collection[str] = ()) -> None:
+        """Take probes out of the server's queue."""
+        for name in self._queued.keys() - set(but):
+            self._queued.pop(name).hang_up()
+
+    def look_again_s(self, observed: Mapping[str, Observation]) -> float:
+        """How soon the next round is wanted, whatever the verdicts."""
+        if any(seen.again for seen in observed.values()):
+            return 0
+        counts_uses = (
+            self.server and self.server.evicts_cache and self.models.lately_used(time.monotonic())
+        )
+        return etiquette.look_s(self.target) if counts_uses else self.target.interval
 
     def keep(self, readings: Mapping[str, Reading], now: float) -> None:
         """Note the verdicts of a round."""
@@ -111,6 +129,7 @@ class Prober:
     async def _round(self, plan_for: Callable[[str], RoundPlan]) -> dict[str, Observation]:
         if (run_id := plan_for(SERVER).run.id) != self._run_id:
             self._run_id, self._recognised = run_id, False
+            self.hang_up()
             self.models.forget()
         began = time.monotonic()
         try:
@@ -125,12 +144,25 @@ class Prober:
 
         self.models.state(SERVER).answered()
         worked = self.models.use_is_hidden and await self._used()
+        # The host cannot tell which of several models is being used.
+        alone = server.evicts_cache and len(survey.models) + survey.others == 1
+        requests = await self.progress.requests() if alone else None
         loaded = self.models.update(
-            survey.models, time.monotonic(), on_demand=server.on_demand, worked=worked
+            survey.models,
+            time.monotonic(),
+            on_demand=server.on_demand,
+            worked=worked,
+            requests=requests,
         )
         if failed := self._to_reload(server, survey, plan_for):
             self.models.adopt(failed)
-            return {failed.name: await self._ask(server, failed, plan_for(failed.name), load=True)}
+            plan = plan_for(failed.name)
+            seen = await self._ask(server, failed, plan, load=True)
+            if plan.curing and (
+                seen.passed or seen.greeting.degenerate or seen.greeting.cause in MISTAKES
+            ):
+                self._loaded_for = plan.curing.id
+            return {failed.name: seen}
 
         observed = {}
         can_unload = server.can_unload and len(self.models.awake) + survey.others > 1
@@ -167,17 +199,18 @@ class Prober:
     def _to_reload(
         self, server: Server, survey: Survey, plan_for: Callable[[str], RoundPlan]
     ) -> Model | None:
-        """The model that failed, which may be loaded once to confirm its cure."""
+        """The model that failed, which may be loaded, once it can be, to confirm its cure."""
         empty = not survey.others and all(m.residence is Residence.ASLEEP for m in survey.models)
         for model in self.models.last_running if server.on_demand and empty else ():
             attempt = plan_for(model.name).curing
             if attempt and attempt.model == model.name and attempt.id != self._loaded_for:
-                self._loaded_for = attempt.id
                 return model
         return None
 
     async def _visit(self, server: Server, name: str, plan: RoundPlan) -> Observation:
         model = self.models.listed[name]
+        if model.failure:
+            return Observation.unanswered(Fault(Cause.SERVER_ERROR, model.failure))
         if model.residence is Residence.LOADING:
             seen = Observation.unanswered(Fault(Cause.LOADING, "the model is loading"))
             return await self._add_activity(seen, name, [model])
@@ -198,56 +231,63 @@ class Prober:
     async def _ask(
         self, server: Server, model: Model, plan: RoundPlan, *, load: bool = False
     ) -> Observation:
-        at, auto = time.time(), self.target.probe == "auto"
+        at, began, auto = time.time(), time.monotonic(), self.target.probe == "auto"
         embedding = self.target.probe == "embeddings" or (auto and model.embedding)
         subject = {"server": server.kind, "version": self.version, "digest": model.digest}
         subject["probe"] = "embeddings" if embedding else "chat"
-        send = partial(self._send, server, model, embedding, load)
+        greeted = False
+
+        async def send(ask: Ask) -> Reply:
+            nonlocal greeted
+            first, greeted = not greeted, True
+            ask = replace(
+                ask,
+                may_load=load,
+                enough=ask.enough if server.hang_up_is_harmless and not load else None,
+            )
+            request = self._queued.pop(model.name, None)
+            if request is None or request.stale:
+                request = ModelRequest(
+                    self.progress, self.models.state(model.name), model, self.target
+                )
+                keep_place = first and plan.keep_place and not load
+                request.send(server, ask, embedding=embedding, keep_place=keep_place)
+            reply = await request.reply()
+            if request.waiting:
+                self._queued[model.name] = request
+            return reply
+
         with self.models.learning(model.name, subject, plan.run) as sequence:
             if embedding:
                 seen = await sequence.embed(send, model)
             else:
                 seen = await sequence.chat(send, model, self._idle, time.monotonic())
         seen.at = at
+        seen.again |= model.name in self._queued
+        self.progress.forget_requests()
         if seen.greeting.silent or seen.greeting.cut_off or seen.turned_away:
             # It was not served, so the next probe need not wait for somebody else's use.
-            self.models.state(model.name).asked = False
+            self.models.state(model.name).asked_at = None
         else:
-            await self._leave(server, model, refused=seen.greeting.cause is Cause.BAD_REQUEST)
+            await self._leave(
+                server, model, began, refused=seen.greeting.cause is Cause.BAD_REQUEST
+            )
             latest = self.models.listed.get(model.name, model)
             if auto and latest.embedding and not embedding:
                 return await self._ask(server, latest, plan)  # its refusal told what it is
         await self._add_activity(seen, model.name, [model])
-        if seen.greeting.silent and not (embedding or seen.activity.signs in _AT_WORK):
+        if seen.greeting.silent and not (
+            embedding or seen.again or seen.activity.signs in _AT_WORK
+        ):
             sequence.hung()
         return seen
-
-    async def _send(
-        self, server: Server, model: Model, embedding: bool, load: bool, ask: Ask
-    ) -> Reply:
-        # Hanging up would abort the load, so it gets as long as any other.
-        timeout_s = max(self.target.timeout, self.target.grace) if load else self.target.timeout
-        ask = replace(ask, may_load=True) if load else ask
-        state = self.models.state(model.name)
-        proof = await self.progress.begin_proof(model.name)
-        async with self.progress.watching(state, [model], timeout_s) as sampler:
-            if embedding:
-                reply = await server.embed(model, ask, timeout_s)
-            else:
-                reply = await server.chat(model, ask, timeout_s, sampler.token)
-        ending = Assessment(reply, reply.fault.cause if reply.fault else None)
-        if ending.silent or ending.cut_off:
-            await self.progress.unanswered(state, sampler, [model], ending)
-        else:
-            await self.progress.end_proof(model.name, proof)
-        return reply
 
     async def _add_activity(self, seen: Observation, name: str, models: list[Model]) -> Observation:
         state = self.models.state(name)
         seen.activity = await self.progress.behind(seen, state, models, self.target)
         return seen
 
-    async def _leave(self, server: Server, model: Model, *, refused: bool) -> None:
+    async def _leave(self, server: Server, model: Model, began: float, *, refused: bool) -> None:
         """Note the traces of probed's own request, so that they do not pass for a user's."""
         if model.use_mark is not None or model.expires:
             await asyncio.sleep(SETTLE_S)
@@ -256,7 +296,7 @@ class Prober:
         if model.use_mark is not None or others or refused:
             with suppress(Fault):  # the next round reports it
                 self.models.refresh((await server.survey(self.target.timeout)).models)
-        self.models.served(model.name, time.monotonic())
+        self.models.served(model.name, began, time.monotonic())
         if self.models.use_is_hidden or self._rested:
             self._rested = await self.progress.cpu()
 

@@ -11,7 +11,7 @@ from typing import Self
 from probed.config.settings import Target
 from probed.detect import Finding, Judgement, judge_probe, judge_text, visible_text
 from probed.detect.runs import END_OF_TURN
-from probed.model import MISTAKES, SILENCE, Cause, Fault, ProbeResult, Verdict, Warn
+from probed.model import MISTAKES, SILENCE, Cause, Fault, Json, ProbeResult, Verdict, Warn
 from probed.probe.activity import Activity
 from probed.recovery.state import Reading, Run, Signs, Skip
 from probed.servers.base import Reply
@@ -25,6 +25,7 @@ HELLO = Target(name="", url="").prompt
 PARTIAL_MIN_CHARS = 8
 GREETING_WITHIN_CHARS = 24  # of the start, in a reply that ran to the token limit
 
+_CONSTRAINT = r"grammar|schema|format|guided|structured|regex|ebnf|tool"  # in a request's keys
 _GREETING = re.compile(
     r"(?i)\b(?:hello|hi|hey|hiya|howdy|greetings|salutations|welcome|good (?:morning|day|evening)"
     r"|hola|bonjour|salut|hallo|ciao|olá|hej|aloha|namaste|привет|здравствуйте)\b"
@@ -93,6 +94,7 @@ class Observation:
     skip: Skip | None = None  # it was not asked, and the greeting's detail says why
     activity: Activity = field(default_factory=Activity)  # what moved while no answer came
     fairness: str = ""  # what shows that the way of asking is not to blame for a failure
+    again: bool = False  # the next probe is due at once
     just_loaded: bool = False
     can_unload: bool = False
 
@@ -151,6 +153,9 @@ def _cause(seen: Observation) -> tuple[Cause | None, str]:
     if seen.turned_away:
         # Neither a pass nor a failure: `overloaded` never counts, and confirms no cure.
         detail = f"inconclusive: {seen.unsettled}" if seen.unsettled else detail
+        fault = seen.greeting.reply.fault
+        if seen.activity.signs is Signs.IDLE and fault and fault.status == 500:
+            return Cause.SERVER_ERROR, f"{detail}, yet {seen.activity}"  # it is full of nothing
         if seen.activity.signs is not Signs.STILL:
             return Cause.OVERLOADED, detail
         return Cause.STALLED, f"{detail}, yet {seen.activity}"
@@ -209,7 +214,9 @@ def assess(reply: Reply, prompt: str, target: Target) -> Assessment:
     said = reply.text if reply.text.strip() else reply.reasoning or reply.text
     if reply.fault and not (telling and len(said) >= PARTIAL_MIN_CHARS):
         partial = f", after {quote(said)}" if said else ""
-        return Assessment(reply, reply.fault.cause, reply.fault.detail + partial)
+        return Assessment(
+            reply, _fault_cause(reply.fault, reply.request), reply.fault.detail + partial
+        )
     if finding := telling or next(iter(faults), None):
         detail = f"{finding}: {quote(said)}" if said else str(finding)
         if reply.fault:
@@ -218,6 +225,20 @@ def assess(reply: Reply, prompt: str, target: Target) -> Assessment:
     answer = visible_text(reply.text)
     detail = f"replied {quote(answer)}" if answer else f"spent its tokens thinking: {quote(said)}"
     return Assessment(reply, None, detail, judgement.findings)
+
+
+def _fault_cause(fault: Fault, request: Json) -> Cause:
+    """Output that fails a grammar which nobody sent is the server's own failure."""
+    unconstrained = not any(re.search(_CONSTRAINT, key) for key in request)
+    if fault.cause is Cause.GRAMMAR and unconstrained and (fault.status or 0) >= 500:
+        return Cause.SERVER_ERROR
+    return fault.cause
+
+
+def surely_garbage(so_far: Reply, prompt: str, target: Target) -> bool:
+    """Whether no ending could make this reply sound, from a model that has passed before."""
+    cause = assess(so_far, prompt, target).cause
+    return cause is Cause.NAN or (prompt == HELLO and cause in {Cause.CHAR_RUN, Cause.LOOP})
 
 
 def _detect(reply: Reply, prompt: str, target: Target) -> Judgement:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 
 from probed.model import Attempt, Cause, Outcome, PortFacts, UnitStatus
 from probed.recovery.state import Policy, Reading
@@ -13,6 +14,7 @@ class Joined:
 
     target: str
     policy: Policy
+    passed_in: str | None = None  # as an earlier probed stored it
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +77,8 @@ class Checked:
     attempt_id: str | None = None  # None: the supervisor is not ready to act on this check
     turn: str | None = None  # why a user's turn seems to be running
     queue: str | None = None  # why others must restart first
+    indistinct: bool = False  # that turn cannot be told from those that began later
+    due_at: float = inf  # as in the check
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +111,7 @@ class Check:
     epoch: int
     mind_turns: bool
     trust_indirect: bool  # bytes and CPU time have not yet used up their credit
+    due_at: float = inf  # only turns that were under way then hold it
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,8 @@
-"""How one model's readings add up: grace first, then excuses, and only then a failure."""
+"""How one model's readings add up: excuses first, and only then a failure.
+
+An excuse needs a witness and a deadline. Only a good reply erases a failure, though witnessed work
+erases a silence. Grace excuses not answering, and never a wrong answer.
+"""
 
 from dataclasses import replace
 from math import inf
@@ -12,8 +16,8 @@ GRACE_STRETCH = 3  # visible loading makes grace at most this many times as long
 GRACE_STEP = 0.25  # of `grace`, from each sign of loading
 
 
-def grace_from(began: float, policy: Policy) -> Grace:
-    return Grace(began, began + policy.grace_s)
+def grace_from(began: float, policy: Policy, *, load: bool = False) -> Grace:
+    return Grace(began, began + policy.grace_s, load)
 
 
 def in_grace(track: Track, now: float) -> bool:
@@ -29,13 +33,34 @@ def due(track: Track, policy: Policy) -> Reading | None:
 
     Garbage stays on record while the server is busy: it may be streaming more of it to a user.
     """
-    return track.failure if sustained(track, policy) and track.latest.skip is None else None
+    if not sustained(track, policy) or track.latest.skip or track.failure is None:
+        return None
+    up_again = track.failure.unanswered and track.latest.cause is Cause.OVERLOADED
+    return None if up_again else track.failure
+
+
+def carried(track: Track, policy: Policy) -> Track:
+    """What outlives a load or a swap: wrong answers, but one short of a restart."""
+    if track.failure and track.failure.unanswered:
+        return Track()
+    if not sustained(track, policy):
+        return Track(failure=track.failure, streak=track.streak, recent=track.recent)
+    streak = min(track.streak, policy.failure_threshold - 1, policy.flaky_threshold - 1)
+    return Track(failure=track.failure if streak else None, streak=streak, recent=(True,) * streak)
+
+
+def all_garbage(track: Track, policy: Policy) -> bool:
+    cause = track.failure.cause if track.failure else None
+    degenerate = cause is not None and cause.verdict is Verdict.DEGENERATE
+    return degenerate and track.streak >= policy.failure_threshold
 
 
 def starved(track: Track, policy: Policy, now: float) -> str:
     """Why a person should hear of a model that only ever seems busy; "" while none need."""
     if _busy_s(track, now) >= policy.busy_limit_s:
         return "the server has been too busy for a probe for over `busy_limit`"
+    if track.latest.signs is Signs.IDLE and _busy_s(track, now) >= policy.turn_wait_s:
+        return "requests have been turned away for over `turn_wait`, although the engine is idle"
     if track.latest.signs is Signs.CONNECTED and _silent_s(track, now) >= policy.turn_wait_s:
         return (
             "no probe has been served for over `turn_wait`; others are connected and no sign of "
@@ -64,7 +89,12 @@ def observe(
 ) -> Track:
     """`may_be_starting`: a server that is down may have been started anew, unseen."""
     if reading.skip is Skip.ASLEEP:
-        return Track(condition=Condition.ASLEEP, latest=reading)
+        grace = (
+            track.grace if track.grace and in_grace(track, now) and not track.grace.load else None
+        )
+        return replace(
+            carried(track, policy), condition=Condition.ASLEEP, latest=reading, grace=grace
+        )
     track = _notice_load(track, reading, policy, now, may_be_starting)
     if reading.skip:
         return _skipped(track, reading)
@@ -76,30 +106,38 @@ def observe(
         return _failed(replace(track, grace=None), reading)  # it did answer, so it has loaded
     grace = track.grace if in_grace(track, now) else None  # a server that gets this far has loaded
     if reading.cause in MISTAKES:
-        recent = _without_outage(track, policy)
-        return Track(condition=Condition.MISTAKE, latest=reading, grace=grace, recent=recent)
-    if reading.cause is Cause.OVERLOADED or reading.signs is Signs.COUNTERS:
+        return replace(
+            carried(track, policy), condition=Condition.MISTAKE, latest=reading, grace=grace
+        )
+    if reading.signs is Signs.COUNTERS:
         return _busy(replace(track, grace=grace, silent_since=None), policy, now)
+    if reading.cause is Cause.OVERLOADED:
+        return _busy(replace(track, grace=grace), policy, now)
+    if not reading.unanswered:
+        grace = grace if grace and not grace.load else None
+        return _failed(replace(track, grace=grace, silent_since=None), reading)
+    return _unanswered(_stretch_grace(track, policy, now), policy, now)
 
-    track = _stretch_grace(track, policy, now)
+
+def _unanswered(track: Track, policy: Policy, now: float) -> Track:
     if in_grace(track, now):
-        loading = reading.cause is Cause.LOADING
+        loading = track.latest.cause is Cause.LOADING
         return replace(track, condition=Condition.LOADING if loading else Condition.FAILING)
-    if reading.cause in SILENCE:
+    if track.latest.cause in SILENCE:
         return _silent(track, policy, now)
-    return _failed(replace(track, silent_since=None), reading)
+    return _failed(replace(track, silent_since=None), track.latest)
 
 
 def _notice_load(
     track: Track, reading: Reading, policy: Policy, now: float, may_be_starting: bool
 ) -> Track:
-    """A load begins a grace only if the last one got as far as a reply."""
-    cause = track.failure and track.failure.cause
-    if track.grace and not (cause and cause.verdict is Verdict.DEGENERATE):
+    """A load begins a grace only if the last one got as far as an answer."""
+    answered = track.failure and not track.failure.unanswered
+    if track.grace and (in_grace(track, now) or not answered):
         return track
     loading = reading.cause is Cause.LOADING
-    if (reading.just_loaded and not track.grace) or (loading and not reading.down):
-        return Track(grace=grace_from(now, policy))
+    if reading.just_loaded or (loading and not reading.down):
+        return replace(carried(track, policy), grace=grace_from(now, policy, load=True))
     # This start is only a guess, so it counts once towards flakiness, which then ends the guessing.
     recent = (*_without_outage(track, policy), True)[-FLAKY_WINDOW:]
     if reading.down and (loading or may_be_starting) and sum(recent) < policy.flaky_threshold:
@@ -146,8 +184,8 @@ def _busy(track: Track, policy: Policy, now: float) -> Track:
     if policy.restart_starved and _busy_s(track, now) >= policy.busy_limit_s:
         detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
         return _failed(track, Reading(warning=Warn.STARVED, detail=detail))
-    cause = track.failure.cause if track.failure else None
-    if cause and cause.verdict is not Verdict.DEGENERATE:
+    at_work = track.latest.signs in {Signs.COUNTERS, Signs.INDIRECT}
+    if at_work and track.failure and track.failure.unanswered:
         # It is up and at work, so the silence or the outage before this is over.
         track = replace(track, failure=None, streak=0, recent=track.recent[: -track.streak])
     return replace(track, condition=Condition.BUSY)
@@ -176,8 +214,10 @@ def _busy_s(track: Track, now: float) -> float:
 
 
 def _stretch_grace(track: Track, policy: Policy, now: float) -> Track:
-    if track.grace is None or track.streak or track.latest.signs is not Signs.INDIRECT:
+    over = track.failure is not None and track.failure.unanswered  # a failure has counted since
+    if track.grace is None or over or track.latest.signs is not Signs.INDIRECT:
         return track
     began = track.grace.began
     wanted = max(track.grace.until, now + GRACE_STEP * policy.grace_s)
-    return replace(track, grace=Grace(began, min(wanted, began + GRACE_STRETCH * policy.grace_s)))
+    until = min(wanted, began + GRACE_STRETCH * policy.grace_s)
+    return replace(track, grace=replace(track.grace, until=until))

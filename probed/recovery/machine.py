@@ -7,6 +7,7 @@ A restart takes three steps, so that the last look at the world comes just befor
     Acted                   it is done, and pending until the new process gives a good reply
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from probed.model import Attempt, Cause, Hold, Method, Outcome, Phase, UnitStatus
@@ -41,13 +42,16 @@ from probed.recovery.state import (
 )
 from probed.text import duration
 
+UNLOADED_MAX = 64  # for each target
+INDISTINCT_TURNS_S = 30.0  # later turns would hold a restart for ever, and each gets garbage
+
 _DOWN_ON_PURPOSE = {Phase.STOPPING, Phase.STOPPED}
 
 
 def step(unit: Unit, event: Event, now: float) -> Step:
     match event:
-        case Joined(target, policy):
-            return _joined(unit, target, policy, now), []
+        case Joined():
+            return _joined(unit, event, now), []
         case Left(target):
             members = {name: member for name, member in unit.members.items() if name != target}
             return _with_longest_grace(replace(unit, members=members)), []
@@ -73,13 +77,14 @@ def step(unit: Unit, event: Event, now: float) -> Step:
             return _acted(unit, event, now)
 
 
-def _joined(unit: Unit, target: str, policy: Policy, now: float) -> Unit:
+def _joined(unit: Unit, joined: Joined, now: float) -> Unit:
+    target, policy = joined.target, joined.policy
     if target in unit.members:
         member = replace(unit.members[target], policy=policy)
     else:
         longest = replace(policy, grace_s=max(policy.grace_s, unit.grace_s))
-        track = _fresh_track(unit.status.started, longest, now)
-        member = Member(policy=policy, tracks={SERVER: track})
+        track = _first_track(unit.status, joined.passed_in, longest, now)
+        member = Member(policy=policy, tracks={SERVER: track}, passed_in=joined.passed_in)
     unit = _with(unit, target, member)
     return unit if policy.grace_s == unit.grace_s else _with_longest_grace(unit)
 
@@ -91,8 +96,8 @@ def _with_longest_grace(unit: Unit) -> Unit:
     def longer(track: Track) -> Track:
         if track.grace is None:
             return track
-        began, until = track.grace.began, track.grace.until
-        return replace(track, grace=Grace(began, max(until, began + grace_s)))
+        until = max(track.grace.until, track.grace.began + grace_s)
+        return replace(track, grace=replace(track.grace, until=until))
 
     members = unit.members
     if grace_s > unit.grace_s:
@@ -107,13 +112,17 @@ def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
     old = unit.status
     if status.phase is Phase.UNKNOWN:
         return replace(unit, status=replace(old, phase=status.phase, detail=status.detail))
-    if status.phase is Phase.CRASHED and status.invocation == (unit.stopped_invocation or None):
-        status = replace(status, phase=Phase.STOPPED)  # a stop can end in a failure
+    status = _as_it_came_about(unit, status)
     # systemd forgets the invocation of a stopped unit.
     unit = replace(unit, status=replace(status, invocation=status.invocation or old.invocation))
     if status.phase in {Phase.STOPPED, Phase.RUNNING}:
-        stopped = status.phase is Phase.STOPPED
-        unit = replace(unit, stopped_invocation=unit.status.invocation if stopped else "")
+        stopped = status.phase is Phase.STOPPED and not status.unasked
+        unit = replace(
+            unit,
+            stopped_invocation=(unit.status.invocation or unit.stopped_invocation)
+            if stopped
+            else "",
+        )
 
     if status.phase in _DOWN_ON_PURPOSE:
         if status.phase is old.phase:
@@ -133,18 +142,43 @@ def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
     return _forget(unit, now if status.started is None else status.started, now)
 
 
+def _as_it_came_about(unit: Unit, status: UnitStatus) -> UnitStatus:
+    """A stop can end in a failure, and a failure can look like a stop."""
+    if status.phase is Phase.CRASHED and status.invocation == (unit.stopped_invocation or None):
+        return replace(status, phase=Phase.STOPPED)
+    if status.phase is not Phase.STOPPED or not status.unasked or status.on_demand:
+        return status
+    if unit.stopped_invocation and status.invocation in {"", unit.stopped_invocation}:
+        return replace(status, unasked=False)
+    last = unit.attempts[-1] if unit.futile else None
+    # Only a service manager would have shown an operator's stop meanwhile.
+    left_down = status.name and last and last.outcome in {Outcome.PENDING, Outcome.FAILED}
+    wanted = status.exited and any(m.policy.restart_exited for m in unit.members.values())
+    return replace(status, phase=Phase.CRASHED) if left_down or wanted else status
+
+
 def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
     if not _current(unit, probed.target, probed.epoch) or unit.status.phase is Phase.STOPPING:
         return unit, []
     member = replace(unit.members[probed.target], answered=probed.answered, port=probed.port)
+    known = {**member.unloaded, **member.tracks}
     unnamed = member.tracks.get(SERVER) or Track()
     tracks = {
-        model: _observe(unit, probed, member.tracks.get(model, unnamed), reading, now)
+        model: _observe(unit, probed, known.get(model, unnamed), reading, now)
         for model, reading in probed.readings.items()
     }
     refused = any(reading.cause is Cause.REFUSED for reading in probed.readings.values())
     down_at = now if refused else member.down_at
-    unit = _with(unit, probed.target, replace(member, tracks=tracks, down_at=down_at, spoiled=0))
+    passed = any(track.condition is Condition.OK for track in tracks.values())
+    member = replace(
+        member,
+        tracks=tracks,
+        unloaded=_unloaded(known, tracks, member.policy),
+        passed_in=unit.status.invocation if passed else member.passed_in,
+        down_at=down_at,
+        spoiled=0,
+    )
+    unit = _with(unit, probed.target, member)
     if unit.status.phase is Phase.STOPPED:
         return unit, []
     if unit.crashes and any(
@@ -155,11 +189,22 @@ def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
     unit, actions = ledger.follow_probe(unit, probed, now)
     if culprit := _culprit(unit, probed.target, now):
         wait_s = restraint.limits(unit).turn_wait_s
-        waited_s = 0 if unit.turn_since is None else now - unit.turn_since
+        due_at = now if unit.turn_since is None else unit.turn_since
         spinning = culprit[1].signs is Signs.INDIRECT
-        actions.append(Check(probed.target, unit.epoch, waited_s < wait_s, not spinning))
+        actions.append(
+            Check(probed.target, unit.epoch, now < due_at + wait_s, not spinning, due_at)
+        )
         return unit, actions
     return _stop_waiting(unit, probed.target, now), actions
+
+
+def _unloaded(
+    known: Mapping[str, Track], tracks: Mapping[str, Track], policy: Policy
+) -> dict[str, Track]:
+    """The evidence against models that have left, for when they come back."""
+    gone = (model for model in known if model != SERVER and model not in tracks)
+    kept = [(model, evidence.carried(known[model], policy)) for model in gone]
+    return dict([(model, track) for model, track in kept if any(track.recent)][-UNLOADED_MAX:])
 
 
 def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:
@@ -198,18 +243,22 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
         return unit, []
     if checked.queue:
         return replace(unit, waiting=Held(Hold.FLEET, checked.queue), denied=None), []
-    since = now if unit.turn_since is None else unit.turn_since
+    model, failure = culprit
+    member = unit.members[checked.target]
+    since = min(checked.due_at, now) if unit.turn_since is None else unit.turn_since
     until = since + restraint.limits(unit).turn_wait_s
+    if checked.indistinct and evidence.all_garbage(member.tracks[model], member.policy):
+        until = min(until, since + INDISTINCT_TURNS_S)
     if checked.turn and now < until:
         waiting = Held(Hold.TURN, checked.turn, until)
         return replace(unit, waiting=waiting, denied=None, turn_since=since), []
     if checked.attempt_id is None:
-        return replace(
-            unit, turn_since=since
-        ), []  # the wait ran out meanwhile; the next check acts
+        # The wait has run out, so ask for the last look.
+        check = Check(
+            checked.target, checked.epoch, mind_turns=False, trust_indirect=False, due_at=since
+        )
+        return replace(unit, turn_since=since), [check]
 
-    model, failure = culprit
-    member = unit.members[checked.target]
     attempt = Attempt(
         id=checked.attempt_id,
         unit=unit.key,
@@ -219,8 +268,8 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
         began=now,
         invocation=unit.status.invocation,
     )
-    waited = unit.turn_since is not None and now >= until
-    turn = f"a turn had its {duration(until - since)}" if waited or checked.turn else None
+    waited = unit.turn_since is not None or checked.turn
+    turn = f"the turns under way had {duration(now - since)}" if waited else None
     proofs = proof.known(unit, checked.target, member.tracks[model], turn)
     unit = replace(ledger.begin(unit, attempt), acting=True, waiting=None, turn_since=None)
     reason = evidence.summary(member.tracks[model], member.policy)
@@ -250,14 +299,18 @@ def _culprit(unit: Unit, target: str, now: float) -> tuple[str, Reading] | None:
     member = unit.members[target]
     for model, track in member.tracks.items():
         failure = evidence.due(track, member.policy)
-        if failure and not proof.missing(unit, target, track, now):
+        if (
+            failure
+            and not evidence.in_grace(track, now)
+            and not proof.missing(unit, target, track, now)
+        ):
             return None if restraint.restrain(unit, target, now) else (model, failure)
     return None
 
 
 def _gentle(unit: Unit, member: Member, model: str, failure: Reading) -> bool:
     """Unload first, where that spares models that work."""
-    others_fail = any(track.streak for name, track in member.tracks.items() if name != model)
+    others_fail = any(track.failing for name, track in member.tracks.items() if name != model)
     return failure.can_unload and not unit.futile and not others_fail
 
 
@@ -273,25 +326,30 @@ def _any_sustained(unit: Unit) -> bool:
     )
 
 
-def _fresh_track(started: float | None, policy: Policy, now: float) -> Track:
-    grace = evidence.grace_from(now if started is None else started, policy)
+def _first_track(status: UnitStatus, passed_in: str | None, policy: Policy, now: float) -> Track:
+    """A grace that a good reply has ended stays ended."""
+    began = now if status.started is None else status.started
+    if passed_in != status.invocation:
+        grace = evidence.grace_from(began, policy)
+    elif status.invocation:
+        return Track()
+    else:  # nothing tells whether it was started anew while probed was down
+        grace = evidence.grace_from(began, policy, load=True)
     return Track(grace=grace if now < grace.until else None)
 
 
 def _forget(unit: Unit, started: float | None, now: float) -> Unit:
     """Drop the evidence about a process that is gone. `started` is when the next began, if any."""
-    members = {
-        name: replace(
-            member,
-            tracks={
-                SERVER: Track()
-                if started is None
-                else _fresh_track(started, unit.policy(name), now)
-            },
-            down_at=now,
+    status, members = replace(unit.status, started=started), {}
+    for name, member in unit.members.items():
+        same_run = started is not None and member.passed_in == (status.invocation or None)
+        passed_in = member.passed_in if same_run else None
+        track = (
+            Track() if started is None else _first_track(status, passed_in, unit.policy(name), now)
         )
-        for name, member in unit.members.items()
-    }
+        members[name] = replace(
+            member, tracks={SERVER: track}, unloaded={}, passed_in=passed_in, down_at=now
+        )
     return replace(unit, members=members, epoch=unit.epoch + 1, waiting=None, turn_since=None)
 
 

@@ -10,7 +10,7 @@ from probed.recovery.view import View, describe
 
 K = TypeVar("K")
 
-_SHORT_HOLDS = {Hold.TURN, Hold.FLEET, Hold.PROOF}
+_SHORT_HOLDS = {Hold.TURN, Hold.FLEET, Hold.PROOF, Hold.GRACE}
 _UNSETTLED = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
 _NONE_LOADED = Reading(skip=Skip.ASLEEP, detail="none of its models is loaded")
 
@@ -20,21 +20,31 @@ class RoundPlan:
     run: Run = field(default_factory=Run)
     confirming: Collection[str] = ()  # models that do not wait for use or a lull
     urgent: bool = False  # none of them does
-    curing: Attempt | None = None  # its model may be loaded once, to confirm the cure
+    curing: Attempt | None = None  # its model may be loaded, to confirm the cure
+    keep_place: bool = True  # a probe stays in the server's queue until the next round
 
 
 def plan_round(unit: Unit, target: str, now: float, *, urgent: bool) -> RoundPlan:
-    attempt = unit.pending
-    curing = attempt if attempt and attempt.target == target else None
+    tracks = unit.members[target].tracks
     confirming = {
         model
-        for model, track in unit.members[target].tracks.items()
-        if track.streak or track.condition in {Condition.FAILING, Condition.SILENT}
-    } | ({curing.model} if curing else set())
+        for model, track in tracks.items()
+        if track.failing or track.condition in {Condition.FAILING, Condition.SILENT}
+    }
+    # A cure stays to be confirmed while its model fails, also if it fails to load.
+    last = unit.attempts[-1] if unit.futile else None
+    curing = (
+        last
+        if last and last.target == target and (unit.pending or last.model in confirming)
+        else None
+    )
+    confirming |= {curing.model} if curing else set()
     # Under a long hold nothing is confirmed, so that a broken model may reach its idle unload.
     held = describe(unit, target, now).held if confirming else None
     if held and held.hold not in _SHORT_HOLDS | {Hold.COOLDOWN}:
         confirming = set()
+    if held and held.hold is Hold.PAUSED:
+        curing = None
     return RoundPlan(run=unit.run(target), confirming=confirming, urgent=urgent, curing=curing)
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from probed.model import Attempt, Cause, Hold, Phase, Verdict
-from probed.recovery.state import Condition, Held, Unit
+from probed.model import Attempt, Hold, Phase
+from probed.recovery.state import Condition, Held, Signs, Track, Unit
 from probed.text import duration
 
 DOUBLINGS_MAX = 32
+UNSEEN_LOAD_S = 60.0  # for which a start that shows no work keeps other units waiting
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,25 +69,30 @@ def restrain(unit: Unit, target: str, now: float) -> Held | None:
     return None
 
 
-def queue(unit: Unit, box: Iterable[Unit]) -> str | None:
+def queue(unit: Unit, box: Iterable[Unit], now: float) -> str | None:
     """Why this unit must wait for another: they load one at a time, since they share the GPU."""
     for other in box:
-        if other.key != unit.key and (other.acting or is_loading(other)):
+        if other.key != unit.key and (other.acting or is_loading(other, now)):
             label = other.name if other.status.invocation else other.attempts[-1].target
             return f"{label} on this box is restarting first"
     return None
 
 
-def is_loading(unit: Unit) -> bool:
+def is_loading(unit: Unit, now: float) -> bool:
     """Whether a restart by probed is still bringing a model up, and so has the GPU."""
     attempt = unit.pending
     if attempt is None or attempt.target not in unit.members:
         return False
-    return unit.acting or any(
-        track.condition in {Condition.NEW, Condition.LOADING}
-        or (track.condition is Condition.FAILING and not _answered(track.latest.cause))
-        for track in unit.members[attempt.target].tracks.values()
-    )
+    started = unit.status.started
+    overdue = started is not None and now - started > UNSEEN_LOAD_S  # where a load would show
+
+    def loads(track: Track) -> bool:
+        if track.condition in {Condition.NEW, Condition.LOADING}:
+            return True
+        idle = overdue and track.latest.signs is not Signs.INDIRECT
+        return track.condition is Condition.FAILING and track.latest.unanswered and not idle
+
+    return unit.acting or any(map(loads, unit.members[attempt.target].tracks.values()))
 
 
 def needs_fleet_slot(unit: Unit, now: float) -> bool:
@@ -100,14 +106,10 @@ def needs_fleet_slot(unit: Unit, now: float) -> bool:
         return False
     held = restrain(unit, target, now)
     failing = any(
-        track.streak or track.condition is Condition.NEW
+        track.failing or track.condition is Condition.NEW
         for track in unit.members[target].tracks.values()
     )
     return failing and (held is None or held.hold in {Hold.COOLDOWN, Hold.BUDGET})
-
-
-def _answered(cause: Cause | None) -> bool:
-    return cause is None or cause.verdict is Verdict.DEGENERATE
 
 
 def _pause(unit: Unit) -> Held | None:

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from itertools import takewhile
 
 from probed.model import (
+    SILENCE,
     Attempt,
     Cause,
     Hold,
@@ -19,6 +20,7 @@ from probed.model import (
 
 SERVER = ""  # the name of the only track while no model is known
 CRASH_LOOP_CRASHES = 3
+_NO_ANSWER = SILENCE | {Cause.REFUSED, Cause.RESET, Cause.CRASH_LOOP, Cause.LOADING}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,6 +36,7 @@ class Policy:
     turn_wait_s: float
     busy_limit_s: float
     restart_starved: bool = False
+    restart_exited: bool = False
     dry_run: bool = False
 
 
@@ -53,6 +56,7 @@ class Signs(Enum):
     ALONE = auto()  # the same, but nobody else was connected
     CONNECTED = auto()  # the same, and others were connected
     STILL = auto()
+    IDLE = auto()  # it turned probed away, with no work at all
     BATCH = auto()  # a request runs, and the counters will not move until its batch ends
     INDIRECT = auto()  # bytes or CPU time moved, as they also do in a wedge that spins
     COUNTERS = auto()
@@ -73,6 +77,11 @@ class Reading:
     can_unload: bool = False  # unloading it would spare other models a restart
     result: ProbeResult | None = None  # the same verdict with its evidence, for people
 
+    @property
+    def unanswered(self) -> bool:
+        """Whether it failed for want of an answer, and not by a wrong one."""
+        return self.down or self.cause in _NO_ANSWER
+
 
 class Condition(Enum):
     """What a model's latest reading came to."""
@@ -91,6 +100,7 @@ class Condition(Enum):
 class Grace:
     began: float
     until: float
+    load: bool = False  # of a model only: it excuses not answering yet, and holds no restart
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -107,6 +117,10 @@ class Track:
     silent_since: float | None = None
     busy_since: float | None = None
 
+    @property
+    def failing(self) -> bool:
+        return self.streak > 0 and self.condition not in {Condition.ASLEEP, Condition.MISTAKE}
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Member:
@@ -115,6 +129,8 @@ class Member:
     policy: Policy
     tracks: Mapping[str, Track]
     paused_until: float | None = None
+    unloaded: Mapping[str, Track] = field(default_factory=dict)  # models that failed, and left
+    passed_in: str | None = None  # the invocation in which it has given a good reply
     answered: bool = True  # its URL has, ever, as a model server
     port: PortFacts = field(default_factory=PortFacts)
     down_at: float | None = None  # when its server was last known to end a run

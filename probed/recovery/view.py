@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from probed.model import Method, Outcome, Phase, State
+from probed.model import Hold, Method, Outcome, Phase, State, Verdict
 from probed.recovery import evidence, proof, restraint
 from probed.recovery.state import Condition, Held, Policy, Track, Unit
 from probed.text import duration, quote
@@ -34,13 +34,15 @@ class View:
     held: Held | None = None
     starved: bool = False
     starved_why: str = ""
+    unexplained: bool = False  # stopped, and nobody was seen to ask for that
+    vouched: bool = False  # not probed yet, but this run has given a good reply before
 
 
 def describe(unit: Unit, target: str, now: float) -> View:
     view = _of_models(unit, target, now)
     phase = unit.status.phase
     if not unit.acting and (phase is Phase.STOPPING or unit.stopped_for(target)):
-        return _of_stopped(unit, target)
+        return _of_stopped(unit, target, now)
     if (member := unit.members[target]).blind:
         return View(State.MISCONFIGURED, f"probed cannot tell how it is: {member.problem}")
     wrong = proof.wrong_unit(unit, target)
@@ -54,7 +56,9 @@ def describe(unit: Unit, target: str, now: float) -> View:
         return _held(view, _hold(unit, target, now))
     if phase is Phase.MISSING:
         return View(State.MISCONFIGURED, unit.status.detail)
-    return view
+    unprobed = all(track.condition is Condition.NEW for track in member.tracks.values())
+    vouched = unprobed and member.passed_in == unit.status.invocation
+    return replace(view, vouched=True) if vouched else view
 
 
 def severity(view: View) -> int:
@@ -81,31 +85,40 @@ def _of_track(track: Track, policy: Policy, now: float) -> View:
         return View(
             State.UNHEALTHY, evidence.summary(track, policy), starved=bool(why), starved_why=why
         )
+    if track.condition is Condition.BUSY and track.streak:
+        reason = f"{evidence.summary(track, policy)}; now busy: {detail}"
+        return View(State.SUSPECT, reason, starved=bool(why), starved_why=why)
     if track.condition in _PLAIN:
         return View(_PLAIN[track.condition], detail, starved=bool(why), starved_why=why)
+    if track.grace and evidence.in_grace(track, now):
+        left = duration(track.grace.until - now)
+        return View(State.STARTING, f"{detail or 'not probed yet'}; {left} of grace left")
     if track.streak:
         return View(State.SUSPECT, evidence.summary(track, policy))
     if track.condition is Condition.SILENT:
         wait = duration(policy.turn_wait_s)
         return View(State.SUSPECT, f"{detail}; it may be busy, so this counts only after {wait}")
-    if track.grace:
-        left = duration(track.grace.until - now)
-        return View(State.STARTING, f"{detail or 'not probed yet'}; {left} of grace left")
-    return View(State.HEALTHY, "not probed yet")
+    return View(State.STARTING, detail or "not probed yet")
 
 
-def _of_stopped(unit: Unit, target: str) -> View:
+def _of_stopped(unit: Unit, target: str, now: float) -> View:
     if unit.status.on_demand or unit.members[target].port.dormant:
         return View(State.ASLEEP, f"{unit.name} is idle, and a probe would start it")
     if unit.status.phase is Phase.STOPPING:
         return View(State.STOPPED, f"{unit.name} is stopping")
     tracks = unit.members[target].tracks.values()
-    if any(track.condition is Condition.OK or track.latest.skip for track in tracks):
+    if any(map(_shows_life, tracks)):
         reason = f"the server answers although {unit.name} is stopped; name the unit that runs it"
         return View(State.MISCONFIGURED, reason)
-    return View(
-        State.STOPPED, unit.status.detail or f"{unit.name} is stopped, and probed leaves it so"
-    )
+    paused = any(now < (member.paused_until or now) for member in unit.members.values())
+    reason = unit.status.detail or f"{unit.name} is stopped, and probed leaves it so"
+    return View(State.STOPPED, reason, unexplained=unit.status.unasked and not paused)
+
+
+def _shows_life(track: Track) -> bool:
+    cause = track.latest.cause
+    garbage = cause is not None and cause.verdict is Verdict.DEGENERATE
+    return track.condition is Condition.OK or track.latest.skip is not None or garbage
 
 
 def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None:
@@ -120,7 +133,11 @@ def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None
         return View(State.RESTARTING, f"{what} is under way")
     if view.state is State.MISCONFIGURED:
         return None  # nothing can confirm a cure, and the server may well be fine
-    if unit.pending and (mine or view.state is State.STARTING):
+    if (
+        unit.pending
+        and view.state is not State.UNHEALTHY
+        and (mine or view.state is State.STARTING)
+    ):
         return View(State.RESTARTING, f"waiting for a good reply to confirm {what}")
     if mine and attempt.outcome is Outcome.FAILED and view.state is State.STARTING:
         return View(State.RESTARTING, f"{what} reported a failure; {view.reason}")
@@ -137,9 +154,15 @@ def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None
 
 
 def _hold(unit: Unit, target: str, now: float) -> Held | None:
-    doubts = (proof.doubt(unit, target, t, now) for t in unit.members[target].tracks.values())
-    doubt = next(filter(None, doubts), None)
-    return restraint.restrain(unit, target, now) or doubt or unit.waiting or unit.denied
+    held = restraint.restrain(unit, target, now)
+    member = unit.members[target]
+    failing = [t for t in member.tracks.values() if evidence.sustained(t, member.policy)]
+    ends = [t.grace.until for t in failing if t.grace and evidence.in_grace(t, now)]
+    longer = held and (held.hold is Hold.NO_UNIT or (held.until or now) > min(ends, default=now))
+    if ends and len(ends) == len(failing) and not longer:
+        return Held(Hold.GRACE, "the server started only lately, and may yet come right", min(ends))
+    doubts = (proof.doubt(unit, target, track, now) for track in failing)
+    return held or next(filter(None, doubts), None) or unit.waiting or unit.denied
 
 
 def _held(view: View, held: Held | None) -> View:

@@ -31,7 +31,7 @@ def tell(before: TargetStatus | None, now: TargetStatus) -> None:
     """Log what differs between two statuses of one target."""
     # `attempt_began` and `attempt_ended` tell of a restart.
     if _headline(now) not in (None, _headline(before)) and now.state is not State.RESTARTING:
-        level = _LEVELS.get(now.state, logging.INFO)
+        level = logging.ERROR if now.unexplained else _LEVELS.get(now.state, logging.INFO)
         log.log(
             level, "%s: %s: %s%s", now.name, now.state, now.reason, _more(now), extra=_fields(now)
         )
@@ -81,6 +81,12 @@ def reach_changed(control: Control, before: UnitStatus, now: UnitStatus) -> None
         log.info("%s is within reach again", control.name, extra={"unit": control.unit})
 
 
+def crashed(status: TargetStatus, control: Control) -> None:
+    log.warning(
+        "%s: %s crashed, and was started again", status.name, control.name, extra=_fields(status)
+    )
+
+
 def operator(status: TargetStatus, what: str) -> None:
     log.info("%s: %s", status.name, what, extra={"target": status.name, "unit": status.unit})
 
@@ -91,7 +97,7 @@ def _headline(status: TargetStatus | None) -> object:
     ):
         return None  # nothing to tell before the first probe
     if status.state in {State.STARTING, State.STOPPED, State.BUSY, State.ASLEEP}:
-        return status.state
+        return status.state, status.unexplained
     return status.state, status.hold, status.last_probe and status.last_probe.verdict
 
 

@@ -47,7 +47,13 @@ class Reporter:
 
     def transition(self, step: Transition) -> None:
         """A part that fails keeps no other from telling."""
-        for part in (self._count, self._log, self._tell_targets, self._alert_on_restart):
+        for part in (
+            self._count,
+            self._log,
+            self._tell_targets,
+            self._alert_on_restart,
+            self._tell_of_crashes,
+        ):
             try:
                 part(step)
             except Exception as error:
@@ -116,6 +122,18 @@ class Reporter:
         if isinstance(acted, Acted) and step.incident and (loop := self._restarted(step)):
             incident = replace(step.incident, outcome=acted.outcome, outcome_detail=acted.detail)
             self._notifier.restarted(self.status(loop), incident)
+
+    def _tell_of_crashes(self, step: Transition) -> None:
+        """Those that the service manager healed, perhaps between two probes."""
+        before, after = step.before.status, step.after.status
+        if not before.invocation or (count := after.auto_restarts - before.auto_restarts) <= 0:
+            return
+        for loop in filter(None, map(self._loops.get, step.after.members)):
+            reported = self._of(loop)
+            reported.tally = replace(reported.tally, crashes=reported.tally.crashes + count)
+            status = self.status(loop)
+            lines.crashed(status, step.control)
+            self._notifier.crashed(status)
 
     def _restarted(self, step: Transition) -> TargetLoop | None:
         """The target for which this step touched the server, unless a reload has removed it."""

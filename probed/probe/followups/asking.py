@@ -1,7 +1,7 @@
 """Follow-up requests to a model whose greeting has passed."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from probed.config.settings import Target
 from probed.detect import visible_text
@@ -13,6 +13,7 @@ from probed.text import quote
 
 ANSWER_TOKENS = 32
 THINKING_TOKENS = 256
+LEARNING_S = 3.0  # per probe: no such request begins after this long
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class Asker:
     target: Target
     style: RequestOptions  # the options that the model is known to accept
     hello: Reply  # the probe's own reply
+    heard: list[Assessment] = field(default_factory=list)
 
     async def hear(
         self, prompt: str, tokens: int = ANSWER_TOKENS, schema: Json | None = None
@@ -64,7 +66,20 @@ class Asker:
             logprobs=False,
             schema=schema,
         )
-        return assess(await self.send(ask), prompt, self.target)
+        self.heard.append(assess(await self.send(ask), prompt, self.target))
+        return self.heard[-1]
+
+    @property
+    def doubtful(self) -> bool:
+        """Whether a reply was garbage or an error, as if the model broke since it greeted."""
+        return any((each.degenerate and not each.hidden) or each.broke for each in self.heard)
+
+    @property
+    def has_time(self) -> bool:
+        """For one more request that only learns. The first always has, or nothing would be."""
+        spent_s = sum(each.reply.total_s for each in self.heard)
+        left_s = min(LEARNING_S, self.target.interval - self.hello.total_s)
+        return not self.heard or (spent_s < left_s and not self.doubtful)
 
     async def answer(self, question: Question) -> Answer:
         """Raises NoEvidence."""

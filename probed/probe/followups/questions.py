@@ -16,7 +16,6 @@ Calibration = Mapping[str, int]
 CALIBRATION_PASSES = 3
 UNRELIABLE = -1
 CALIBRATION_REQUESTS = 3  # per probe
-CALIBRATION_S = 3.0  # per probe: no question begins after this long
 BACK_OFF_S = 300  # after a question that could wait got no answer
 # A weak model misses some variants of a kind that it knows. So it fails only by missing this many
 # in a row, shared between two kinds if it has two.
@@ -117,13 +116,11 @@ class Quiz:
         return counts
 
     async def _qualify(self, asker: Asker, counts: dict[str, int]) -> None:
-        spent_s = 0.0
         for _ in range(CALIBRATION_REQUESTS):
-            if spent_s > CALIBRATION_S or not (kinds := uncalibrated(counts)):
+            if not asker.has_time or not (kinds := uncalibrated(counts)):
                 return
             answer = await asker.answer(self._draw(kinds[0]))
             counts[kinds[0]] = counts.get(kinds[0], 0) + 1 if answer.right else UNRELIABLE
-            spent_s += answer.assessed.reply.total_s
 
     async def _find_failure(self, asker: Asker, kinds: Sequence[str]) -> str:
         needed = min(KINDS_TO_FAIL, len(kinds))

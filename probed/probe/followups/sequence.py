@@ -1,13 +1,15 @@
 """Which requests one probe of a model makes, and what is learned from them."""
 
+import asyncio
 import math
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 from probed.config.settings import Target
-from probed.model import Cause, Json, Warn
+from probed.model import Cause, Fault, Json, Warn
 from probed.probe.baseline import SAMPLES, Baseline, Fingerprint, learn
 from probed.probe.followups.asking import Asker
 from probed.probe.followups.extras import JsonCheck, RecallCheck
@@ -28,12 +30,16 @@ from probed.probe.verdict import (
     assess_embedding,
     before_leak,
     exemplary,
+    surely_garbage,
 )
 from probed.recovery.state import Run
 from probed.servers.base import Ask, Model, Reply
 from probed.text import quote
 
 OPINIONS_AGAIN_S = 3600  # after all second opinions failed, unless the server starts anew first
+INCONCLUSIVE_MAX = 2  # empty replies in a row whose retry got no answer
+EARLY_CHARS, EARLY_S = 12, 0.1  # less is no sure sign, and a quick reply is worth reading whole
+LEARNING_MIN_S = 1.0
 HIDDEN_AGAIN_S = 300  # after a model that never passed gave no answer to more tokens
 
 RELOADS = (
@@ -63,6 +69,7 @@ class ProbeSequence:
         self._recall = RecallCheck(rng)
         self._json = JsonCheck()
         self._hung = False  # at the last probe
+        self._inconclusive = 0  # probes in a row
         self._plain_cures = 0  # hangs in a row that a plain request did not share
 
     def notice(self, run: Run) -> None:
@@ -97,6 +104,7 @@ class ProbeSequence:
         return found
 
     async def chat(self, send: Send, model: Model, idle: Idle, now: float) -> Observation:
+        send = partial(self._send_until_sure, send)
         hung, self._hung = self._hung, False
         if hung and not self.record.style.is_plain and (trial := await self._greet_plainly(send)):
             self._reloaded(trial)
@@ -110,7 +118,18 @@ class ProbeSequence:
         if Warn.DRIFT in found.warnings:
             await self._question(found, asker, now)
         elif exemplary(asker.hello, target.prompt):
-            await self._learn_from(found, asker, model, now)
+            learner, before = (
+                replace(asker, send=partial(self._send_briefly, send, asker.hello), heard=[]),
+                self.record,
+            )
+            await self._learn_from(found, learner, model, now)
+            if learner.doubtful and not (again := await self._greet(send, now)).passed:
+                self.record = replace(
+                    self.record, calibration=before.calibration, baseline=before.baseline
+                )
+                return again
+            spent_s = sum(each.reply.total_s for each in learner.heard)
+            found.again = spent_s > 0 and spent_s + asker.hello.total_s > target.interval
         if found.passed and (baseline := self.record.baseline):
             slow = await self._speed.observe(asker, baseline, idle, now)
             found.warnings |= {Warn.SLOW: slow} if slow else {}
@@ -121,6 +140,32 @@ class ProbeSequence:
         if found.passed and target.json_probe:
             await self._json.run(found, asker, now)
         return found
+
+    async def _send_until_sure(self, send: Send, ask: Ask) -> Reply:
+        """Stop reading garbage, from a model that is known to take this request."""
+        usual = self.record.baseline.fingerprint.text if self.record.baseline else ""
+        look_at = EARLY_CHARS
+
+        def enough(so_far: Reply) -> bool:
+            nonlocal look_at
+            said = so_far.text or so_far.reasoning
+            if len(said) < look_at or so_far.total_s - (so_far.first_token_s or 0) < EARLY_S:
+                return False
+            look_at = len(said) * 5 // 4
+            return not usual.startswith(said) and surely_garbage(so_far, ask.prompt, self._target)
+
+        return await send(replace(ask, enough=enough) if self.record.style_passed else ask)
+
+    async def _send_briefly(self, send: Send, hello: Reply, ask: Ask) -> Reply:
+        """Learning must not hold up the next probe for longer than a healthy answer takes."""
+        usual_s = hello.total_s + ask.max_tokens / (hello.tokens_per_s or math.inf)
+        wait_s = max(self._target.interval - hello.total_s, 2 * usual_s, LEARNING_MIN_S)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                return await send(ask)
+        return Reply(
+            request={}, total_s=wait_s, fault=Fault(Cause.TIMEOUT, "the next probe is due")
+        )
 
     async def _greet_plainly(self, send: Send) -> Observation | None:
         """After a hang, which an option may have caused. None: this reply settles nothing."""
@@ -165,7 +210,7 @@ class ProbeSequence:
         if found.passed:
             self._passed(found)
         elif found.greeting.hidden:
-            self._explain_hidden(found, unanswered)
+            self._explain_hidden(found, unanswered, now)
         else:
             found.advice.append(loop_advice(found.greeting))
         return found
@@ -187,16 +232,21 @@ class ProbeSequence:
         self._opinions_at[cause] = now + OPINIONS_AGAIN_S
         return None
 
-    def _explain_hidden(self, found: Observation, unanswered: NoEvidence | None) -> None:
+    def _explain_hidden(
+        self, found: Observation, unanswered: NoEvidence | None, now: float
+    ) -> None:
         empty = "the reply is empty, perhaps through hidden reasoning"
         if not self.record.ever_passed:
             found.misfit = f"{empty}, and this model has never passed"
             found.advice.append(
                 "raise max_tokens and timeout, or switch thinking off in extra_body"
             )
-        elif unanswered:
+        elif unanswered and self._inconclusive < INCONCLUSIVE_MAX:
+            self._inconclusive += 1
             found.unsettled = f"{empty}; {unanswered}"
         else:
+            if unanswered:
+                self._opinions_at[Cause.EMPTY] = now + OPINIONS_AGAIN_S
             found.advice.append("if this model thinks out of sight, raise max_tokens")
 
     def _restyle(self, style: RequestOptions) -> None:
@@ -216,7 +266,7 @@ class ProbeSequence:
 
     def _passed(self, found: Observation) -> None:
         self._opinions_at.clear()
-        self._plain_cures = 0
+        self._plain_cures = self._inconclusive = 0
         if not self.record.style_passed and exemplary(found.greeting.reply, self._target.prompt):
             self.record = self.record.passed()
         if (style := self.record.style).why:

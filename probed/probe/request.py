@@ -1,0 +1,106 @@
+"""One request to a model. While others are served, it keeps its place in the server's queue."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+from probed.config import Target
+from probed.model import Cause, Fault
+from probed.probe.models import ModelState
+from probed.probe.progress import ProgressMonitor, Sampler
+from probed.probe.verdict import Assessment
+from probed.recovery.state import Signs
+from probed.servers.base import Ask, Model, Reply, Server
+from probed.tasks import Tasks
+from probed.text import duration
+
+_OTHERS_ARE_SERVED = {Signs.COUNTERS, Signs.INDIRECT, Signs.CONNECTED}
+
+
+class ModelRequest:
+    """It outlives a round, so that each `timeout` of its wait is judged and told."""
+
+    def __init__(
+        self, progress: ProgressMonitor, state: ModelState, model: Model, target: Target
+    ) -> None:
+        self._progress, self._state, self._model, self._target = progress, state, model, target
+        self._news = asyncio.Event()  # it has ended, or has waited for another `timeout`
+        self._began = time.monotonic()
+        self._ended_at: float | None = None
+        self._tasks = Tasks()
+
+    def send(self, server: Server, ask: Ask, *, embedding: bool, keep_place: bool) -> None:
+        self._task = self._tasks.start(self._run(server, ask, embedding, keep_place))
+
+    @property
+    def waiting(self) -> bool:
+        return not self._task.done()
+
+    @property
+    def stale(self) -> bool:
+        """Whether it ended so long ago that its reply says nothing about now."""
+        return time.monotonic() - (self._ended_at or time.monotonic()) > self._target.timeout
+
+    def hang_up(self) -> None:
+        self._tasks.cancel()
+
+    async def reply(self) -> Reply:
+        """Its reply or, while it keeps its place, a time-out."""
+        self._news.clear()
+        try:
+            if self.waiting:
+                await self._news.wait()
+        except asyncio.CancelledError:
+            self.hang_up()
+            raise
+        if self.waiting:
+            waited_s = time.monotonic() - self._began
+            fault = Fault(
+                Cause.TIMEOUT, f"no token in {duration(waited_s)}, and still in the queue"
+            )
+            return Reply(request={}, total_s=waited_s, fault=fault)
+        if isinstance(outcome := self._task.result(), Exception):
+            raise outcome
+        return outcome
+
+    async def _run(
+        self, server: Server, ask: Ask, embedding: bool, keep_place: bool
+    ) -> Reply | Exception:
+        try:
+            return await self._exchange(server, ask, embedding, keep_place)
+        except Exception as error:  # probed's own, for the round to tell
+            return error
+        finally:
+            self._ended_at = time.monotonic()
+            self._news.set()
+
+    async def _exchange(self, server: Server, ask: Ask, embedding: bool, keep_place: bool) -> Reply:
+        progress, model, target = self._progress, self._model, self._target
+        # Hanging up would abort a load, so that gets as long as any other.
+        timeout_s = max(target.timeout, target.grace) if ask.may_load else target.timeout
+        proof = await progress.begin_proof(model.name)
+        async with progress.watching(self._state, [model], timeout_s) as sampler:
+            if embedding:
+                reply = await server.embed(model, ask, timeout_s)
+            else:
+                ask = replace(ask, overtime=lambda: self._overtime(sampler)) if keep_place else ask
+                reply = await server.chat(model, ask, timeout_s, sampler.token)
+        ending = Assessment(reply, reply.fault.cause if reply.fault else None)
+        if ending.silent or ending.cut_off:
+            await progress.unanswered(self._state, sampler, [model], ending)
+        else:
+            await progress.end_proof(model.name, proof)
+        return reply
+
+    def _overtime(self, sampler: Sampler) -> float:
+        target, now = self._target, time.monotonic()
+        if (first := sampler.first_token_at) is not None:
+            # A reply that began late, after a wait in the queue, gets its whole time.
+            return first + target.timeout - now if first - self._began > target.timeout / 2 else 0
+        signs = self._progress.judge_silence(self._state, sampler).signs
+        limit_s = target.busy_limit if signs in _OTHERS_ARE_SERVED else 0
+        if now - self._began >= (target.turn_wait if signs is Signs.BATCH else limit_s):
+            return 0
+        sampler.begin_anew()
+        self._news.set()
+        return target.timeout
