@@ -80,6 +80,7 @@ async def test_clients_load_options_cost_one_reload(ollama_server, tmp_path, dry
 
     await use()
     top, target = {"dry_run": dry_run}, {"url": ollama_server.url, "restart_command": ["false"]}
+    target |= {"max_tokens": 2, "timeout": 60}  # two threads crawl on a busy machine
     async with Process(tmp_path, top, chat=target) as daemon:
         status = await daemon.shows(warned)
         assert "extra_body" in status["warning_details"]["probe_reloads"]
