@@ -33,6 +33,11 @@ class RunningContainer:
         """Of a quadlet, or of a unit from `podman generate systemd`."""
         return self.labels.get("PODMAN_SYSTEMD_UNIT")
 
+    @property
+    def is_infra(self) -> bool:
+        """It holds a pod's namespaces, and shows the pod's ports and label as its own."""
+        return self.name.endswith("-infra")
+
 
 def running_container(entry: Any) -> RunningContainer:
     labels = replies.field(entry, "Labels")
@@ -62,8 +67,7 @@ def wrapped(
     unit: str, command_lines: Sequence[str], containers: Sequence[RunningContainer]
 ) -> str | None:
     """None unless exactly one fits: another container's CPU time would mislead."""
-    # A pod's infra container bears the label too.
-    labelled = [c for c in containers if c.unit == unit and not c.name.endswith("-infra")]
+    labelled = [c for c in containers if c.unit == unit and not c.is_infra]
     calls = list(_calls(command_lines))
     found = labelled or [c for c in containers if any(_runs(call, unit, c) for call in calls)]
     if not found and not command_lines:  # `compose up -d` leaves no process in its unit

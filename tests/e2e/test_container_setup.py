@@ -58,6 +58,8 @@ def test_the_sandboxed_service_may_restart_a_container(box, podman):
     url = podman.server("llm")
     assert "equals root" in install(box, url=url, container="llm", container_socket=SOCKET)
     assert "container llm is running" in doctor(box)
+    outside_the_service = box.run("probed", "doctor", user="probed", check=False).stdout
+    assert f"no permission to use {SOCKET}" in outside_the_service
 
     probed = Probed(box)
     probed.url = "http://127.0.0.1:9741"

@@ -1,11 +1,16 @@
 """The whole daemon, watching a server in real Podman."""
 
 import asyncio
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
-from tests.support.podman import Podman
+from probed.containers.engine import Engine
+from tests.support.box import QUICK
+from tests.support.podman import Podman, answering
+from tests.support.ports import free_port
 from tests.support.process import Process, eventually
 from tests.support.rig import http
 
@@ -76,3 +81,36 @@ async def test_a_restart_between_two_probes_gets_grace(tmp_path, podman):
         await daemon.reaches("starting")
         await daemon.reaches("healthy")
         assert await daemon.outcomes() == []
+
+
+async def test_a_unit_that_wraps_a_container_gets_its_cpu_time(box):
+    port, socket = free_port(), "/share/api.sock"
+    with Podman(box.share / "api.sock") as podman:
+        Path(podman.socket).chmod(0o660)
+        podman("create", *podman.server_args("llm", port)[1:])
+        client = f"podman --url unix://{socket}"
+        service = f"[Service]\nExecStart={client} start -a llm\nExecStop={client} stop llm\n"
+        box.add_unit("llm.service", service)
+        target = {"url": answering(port), "unit": "llm.service", "container_socket": socket}
+        # The stand-in computes too little to prove the signal, so its silence counts at turn_wait.
+        defaults = QUICK | {"timeout": "2s", "turn_wait": "4s"}
+        config = {"defaults": defaults, "targets": {"chat": target}}
+        probed = box.probed(config, service="SupplementaryGroups=root")
+        probed.wait_state("chat", "healthy")
+        invocation = box.show("llm.service", "InvocationID")
+
+        os.kill(int(podman("top", "llm", "hpid").split()[-1]), signal.SIGSTOP)
+        probed.wait_state("chat", "suspect")
+        engine = Engine(podman.socket)
+        frozen_at_s = await engine.cpu_s("llm")
+        await engine.close()
+        probed.wait_state("chat", "healthy")
+
+        (incident,) = probed.get("/incidents")[1]["incidents"]
+        token = box.path(f"{probed.state_dir}/token").read_text().strip()
+        url = f"{probed.url}/incidents/{incident['id']}"
+        evidence = http(url, headers={"Authorization": f"Bearer {token}"})[1]["evidence"]
+        probed.systemctl("stop")  # or it would answer the removal of the container
+    assert evidence["signals"]["looks"][-1]["cpu_s"] == round(frozen_at_s, 4)
+    assert evidence["unit"]["Container"]["Name"] == "llm"
+    assert box.show("llm.service", "InvocationID") != invocation

@@ -31,7 +31,9 @@ async def with_containers(
     for socket in sockets:
         engine = Engine(str(socket))
         try:
-            running = (await engine.running())[:CONTAINERS_MAX]
+            running = [each for each in await engine.running() if not each.is_infra][
+                :CONTAINERS_MAX
+            ]
             owners = {wrapped(u.unit or "", lines, running): u for u, lines in _wrappers().items()}
             for each in running:
                 inside = _inside(each, socket, owners.get(each.name))
