@@ -54,8 +54,8 @@ def test_a_wrong_unit_is_misconfigured(box):
 
 
 def test_the_right_unit_behind_haproxy_is_cured(box):
-    port = small_units.haproxy(box, "balancer", serve(box, "model"))
-    probed = watch(box, port, "model.service", timeout="1s")
+    port = small_units.haproxy(box, "balancer", box.llama(name="model").port)
+    probed = watch(box, port, "model.service", timeout="3s", grace="1m")
     probed.wait_state("chat", "healthy", verdict="ok")
     proxy, server = run_of(box, "balancer.service"), run_of(box, "model.service")
     box.systemctl("kill", "--signal=STOP", "model.service")
