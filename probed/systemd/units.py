@@ -167,7 +167,8 @@ class UnitReader:
             return await self.bus.get_all(path)
         if properties["Id"].endswith(".service"):
             properties["NRestarts"] = await self.bus.get(path, SERVICE, "NRestarts")
-            properties["ControlGroup"] = await self.bus.get(path, SERVICE, "ControlGroup")
+            if properties["ActiveState"] != "inactive":
+                properties["ControlGroup"] = await self.bus.get(path, SERVICE, "ControlGroup")
         # With RestartMode=direct, only they show when an automatic restart began.
         if properties.get("NRestarts"):
             return await self.bus.get_all(path)
