@@ -13,6 +13,7 @@ from probed.cli.errors import USAGE_ERROR, Problem
 from probed.cli.options import config_option, load_config
 from probed.config import Target, find_config, normalize_url, parse_duration
 from probed.model import Json
+from probed.probe import learned
 from probed.probe.once import check_once, was_busy
 from probed.recovery.state import Reading
 from probed.text import duration, printable, quote
@@ -51,11 +52,11 @@ def check(
         raise Problem("--timeout must be above 0")
     targets = [_target_at(url, config)] if url else _configured(config)
     # A bare URL stands for itself as its name, and no daemon knows it.
-    known = _known_to_daemon(config) if any(t.name != t.url for t in targets) else {}
+    known = _known_to_daemon(config) if any(t.name != t.url for t in targets) else ({}, {})
     given = {"timeout": timeout, "model": model, "api_key_env": api_key_env}
     targets = [replace(t, **{key: v for key, v in given.items() if v}) for t in targets]  # type: ignore[arg-type]
     try:
-        found = asyncio.run(_check_all(targets, known))
+        found = asyncio.run(_check_all(targets, *known))
     except LocalError as error:
         raise Problem(f"cannot make a probe from this machine: {error}", USAGE_ERROR) from None
 
@@ -89,24 +90,25 @@ def _target_at(url: str, config: Path | None) -> Target:
     return next((t for t in targets.values() if t.url == url), Target(name=url, url=url))
 
 
-def _known_to_daemon(config: Path | None) -> Json:
-    """The targets' status, if a daemon runs this config. It knows which requests do harm."""
+def _known_to_daemon(config: Path | None) -> tuple[Json, Json]:
+    """Which requests do harm: from the targets' status, or else from the store."""
     from probed.cli.remote import Remote
+    from probed.store.offline import read_documents
 
+    remote = Remote(find_config(config), None, DAEMON_WAIT_S)
     try:
-        return dict(
-            Remote(find_config(config), None, DAEMON_WAIT_S).ask("GET", "status")["targets"]
-        )
+        return remote.ask("GET", "status")["targets"], {}
     except Problem:
-        return {}
+        settings = remote.where.settings
+        return {}, read_documents(settings.state_dir, learned.KIND) if settings else {}
 
 
 async def _check_all(
-    targets: list[Target], known: Json
+    targets: list[Target], statuses: Json, stored: Json
 ) -> dict[str, tuple[str | None, dict[str, Reading]]]:
     async with Transport() as transport:
         found = await asyncio.gather(
-            *(check_once(t, transport, known.get(t.name)) for t in targets)
+            *(check_once(t, transport, statuses.get(t.name), stored) for t in targets)
         )
     return {target.name: models for target, models in zip(targets, found, strict=True)}
 

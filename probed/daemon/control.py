@@ -18,6 +18,7 @@ RESTART_COMMAND_S = 300.0
 STATUS_COMMAND_S = 10.0
 JOURNAL_LINES = 40
 JOURNAL_WAIT_S = 5.0
+WRAP_LOOKS = 6  # for a unit's container after each start; later, only when a probe fails
 
 _RUNNING = UnitStatus(phase=Phase.RUNNING)
 _ASSUMED = UnitStatus(phase=Phase.RUNNING, assumed=True)
@@ -132,7 +133,8 @@ class SystemdControl(Control):
     _unit: str
     _engine_at: Callable[[str | None], Engine] = field(compare=False)
     _wrapped: ContainerControl | None = field(default=None, compare=False)
-    _looked_for: str | None = field(default=None, compare=False)  # in this invocation
+    _invocation: str | None = field(default=None, compare=False)
+    _looks_left: int = field(default=0, compare=False)
     _has_process: bool = field(default=True, compare=False)
 
     @property
@@ -145,13 +147,16 @@ class SystemdControl(Control):
 
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
         status = await self._manager.status(self.unit, fresh=fresh)
-        if status.phase is not Phase.RUNNING:
-            return status
-        if status.invocation != self._looked_for or (fresh and not self._wrapped):
-            self._looked_for, self._wrapped = status.invocation, await self._find_container(targets)
-        if self._wrapped is None:
+        if status.invocation != self._invocation:
+            self._invocation, self._wrapped, self._looks_left = status.invocation, None, WRAP_LOOKS
+        if status.phase is Phase.RUNNING and not self._wrapped and (fresh or self._looks_left > 0):
+            self._looks_left -= 1
+            self._wrapped = await self._find_container(targets)
+        if self._wrapped is None or status.phase not in {Phase.RUNNING, Phase.CRASHED}:
             return status
         inner = await self._wrapped.status((), fresh=fresh)
+        if status.phase is Phase.CRASHED and inner.phase not in {Phase.STOPPING, Phase.STOPPED}:
+            return status  # a stop of the container also fails the client that waits on it
         # Where a process of the unit waits on the container, its end tells why that is gone.
         if inner.phase is Phase.MISSING and not self._has_process:
             return replace(status, phase=Phase.STOPPED, detail=f"{self._wrapped.name} was removed")

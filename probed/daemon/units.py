@@ -11,7 +11,7 @@ from probed.daemon.slots import FleetSlots
 from probed.daemon.supervisor import Box, Supervisor, Transition
 from probed.model import Phase
 from probed.store import Store
-from probed.systemd import ports
+from probed.systemd import holder, ports
 from probed.systemd.manager import Manager
 from probed.systemd.names import resolve_unit
 from probed.text import quote
@@ -123,6 +123,7 @@ class Supervisors:
         await self._box.slots.close()
         for manager in self._managers.values():
             manager.close()
+        holder.close()
         await asyncio.gather(*(engine.close() for engine in set(self._engines.values())))
 
     def _named(self, choice: UnitChoice, name: str) -> Control:

@@ -10,8 +10,7 @@ from probed.servers.base import Progress
 
 CPU_MIN_CORES = 0.1  # answering health checks and scrapes takes far less
 CPU_MIN_S = 0.02
-# A server is starved of the processor if it waits this share of the time, and mostly waits.
-WAIT_MIN_SHARE, WAIT_PER_USE = 0.3, 3
+WAIT_MIN_SHARE = 0.3  # of the time; a server that waits for longer and gets little is starved
 # Older llama.cpp answers only between batches, so a slow answer itself means work.
 COUNTERS_PROMPT_S = 0.2
 
@@ -150,9 +149,8 @@ def _starved_of_cpu(looks: Sequence[WorkSample]) -> bool:
     first, last = looks[0], looks[-1]
     if first.cpu_wait_s is None or last.cpu_wait_s is None:
         return False
-    used_s = (last.cpu_s or 0) - (first.cpu_s or 0)
-    least_s = max(WAIT_MIN_SHARE * (last.at - first.at), WAIT_PER_USE * used_s)
-    return last.cpu_wait_s - first.cpu_wait_s > least_s
+    waited = last.cpu_wait_s - first.cpu_wait_s > WAIT_MIN_SHARE * (last.at - first.at)
+    return waited and not cpu_moved(looks)
 
 
 def _bytes_flow(looks: Sequence[WorkSample]) -> bool:

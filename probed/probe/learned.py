@@ -10,7 +10,7 @@ from typing import Protocol, Self
 from urllib.parse import quote
 
 from probed.config.settings import Target
-from probed.model import Json
+from probed.model import Asking, Json
 from probed.probe.baseline import Baseline
 from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.questions import Calibration
@@ -54,6 +54,10 @@ class Learned:
     def current(self) -> Baseline | None:
         """The baseline, if a reply can be compared with it."""
         return None if self.renewing else self.baseline
+
+    @property
+    def asking(self) -> Asking:
+        return Asking.NONE if self.reloads else Asking.PLAIN if self.fragile else Asking.FULL
 
     def about(self, subject: Mapping[str, str]) -> Self:
         """This record, or a blank one for a new subject. What is unknown just now is no change."""
@@ -111,21 +115,10 @@ class LearnedStore:
 
     def __init__(self, target: Target, memory: DocumentStore) -> None:
         self._memory = memory
-        self._prefix = quote(target.name, safe="") + "/"
-        request = [target.url, target.prompt, target.max_tokens, target.extra_body]
-        # A hash, since extra_body may hold a secret.
-        spelled = json.dumps(request, sort_keys=True, default=str)
-        self._request = hashlib.sha256(spelled.encode()).hexdigest()[:16]
+        self._prefix, self._request = _prefix(target), _request(target)
 
     def load(self, model: str) -> Learned:
-        stored = self._memory.get(KIND, self._prefix + model)
-        if not stored or stored.get("request") != self._request:
-            return Learned()
-        try:
-            return Learned.from_json(stored["record"])
-        except (KeyError, TypeError, ValueError) as error:
-            log.warning("the baseline of %s is unreadable (%r); learning anew", model, error)
-            return Learned()
+        return _parsed(self._memory.get(KIND, self._prefix + model), self._request, model)
 
     def save(self, model: str, record: Learned, in_use: Container[str]) -> None:
         stored = {"request": self._request, "at": time.time(), "record": record.to_json()}
@@ -141,3 +134,31 @@ class LearnedStore:
     def clear(self) -> None:
         for key in self._memory.keys(KIND, self._prefix):
             self._memory.delete(KIND, key)
+
+
+def stored_asking(target: Target, documents: Mapping[str, Json]) -> dict[str, Asking]:
+    """What each of a target's models can be asked, by the documents of this module's KIND."""
+    prefix, request = _prefix(target), _request(target)
+    ours = {key.removeprefix(prefix): d for key, d in documents.items() if key.startswith(prefix)}
+    return {model: _parsed(stored, request, model).asking for model, stored in ours.items()}
+
+
+def _prefix(target: Target) -> str:
+    return quote(target.name, safe="") + "/"
+
+
+def _request(target: Target) -> str:
+    """A hash, since extra_body may hold a secret."""
+    request = [target.url, target.prompt, target.max_tokens, target.extra_body]
+    spelled = json.dumps(request, sort_keys=True, default=str)
+    return hashlib.sha256(spelled.encode()).hexdigest()[:16]
+
+
+def _parsed(stored: Json | None, request: str, model: str) -> Learned:
+    if not stored or stored.get("request") != request:
+        return Learned()
+    try:
+        return Learned.from_json(stored["record"])
+    except (KeyError, TypeError, ValueError) as error:
+        log.warning("the baseline of %s is unreadable (%r); learning anew", model, error)
+        return Learned()

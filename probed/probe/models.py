@@ -203,8 +203,7 @@ class LoadedModels:
         return self._record(name).baseline
 
     def safe_asking(self, name: str) -> Asking:
-        record = self._record(name)
-        return Asking.NONE if record.reloads else Asking.PLAIN if record.fragile else Asking.FULL
+        return self._record(name).asking
 
     def limit_asking(self, name: str, asking: str) -> None:
         """Go by what another probed has learned."""

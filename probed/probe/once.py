@@ -1,7 +1,10 @@
 """A single round outside the daemon: no baseline, no unit, and nothing remembered."""
 
+from collections.abc import Mapping
+
 from probed.config import Target
 from probed.model import Json
+from probed.probe.learned import stored_asking
 from probed.probe.progress import HostSignals
 from probed.probe.round import Prober
 from probed.probe.verdict import judge
@@ -11,15 +14,20 @@ from probed.transport import Transport
 
 
 async def check_once(
-    target: Target, transport: Transport, status: Json | None = None
+    target: Target,
+    transport: Transport,
+    status: Json | None = None,
+    stored: Mapping[str, Json] | None = None,
 ) -> tuple[str | None, dict[str, Reading]]:
     """The kind of server, and a reading for each model that it holds, or else one for "".
 
-    `status` is the target's in a running daemon, which may know that a request does harm.
+    The daemon may know that a request does harm. `status` is the target's while it runs, and
+    `stored` what it learned before it stopped.
     """
     prober, plan = Prober(target, transport, HostSignals()), RoundPlan(urgent=True)
-    for model, known in (status or {}).get("models", {}).items():
-        prober.models.limit_asking(model, known.get("asking", ""))
+    shown = {name: model.get("asking") for name, model in (status or {}).get("models", {}).items()}
+    for model, asking in (stored_asking(target, stored or {}) | shown).items():
+        prober.models.limit_asking(model, asking)
     observed = await prober.round(lambda _: plan)
     readings = {model: judge(model, seen, plan.run, target) for model, seen in observed.items()}
     return prober.server.kind if prober.server else None, readings

@@ -1,9 +1,10 @@
-"""Incidents straight from the file, for the CLI. Takes no lock on the folder and writes nothing."""
+"""Incidents and documents straight from the file, for the CLI. Takes no lock on the folder and writes nothing."""
 
+import json
 from contextlib import closing
 from pathlib import Path
 
-from probed.model import Incident
+from probed.model import Incident, Json
 from probed.store.database import FILE_NAME, TROUBLE, Database, check_format
 from probed.store.folder import StoreError
 from probed.store.records import MATCHES_MAX, named_by
@@ -19,6 +20,16 @@ def read_incidents(
 def read_incident(state_dir: Path, id_or_prefix: str) -> Incident | None:
     matches = _read(state_dir / FILE_NAME, None, id_or_prefix, MATCHES_MAX, evidence=True)
     return named_by(id_or_prefix, matches)
+
+
+def read_documents(state_dir: Path, kind: str) -> dict[str, Json]:
+    """By key; none where the store is missing or cannot be read."""
+    try:
+        check_format(state_dir / FILE_NAME)
+        with closing(Database(state_dir / FILE_NAME, "mode=ro")) as database:
+            return {key: json.loads(text) for (of, key), text in database.documents() if of == kind}
+    except (OSError, StoreError, *TROUBLE):
+        return {}
 
 
 def _read(

@@ -110,6 +110,13 @@ async def test_a_unit_that_wraps_a_container_gets_its_cpu_time(box):
         token = box.path(f"{probed.state_dir}/token").read_text().strip()
         url = f"{probed.url}/incidents/{incident['id']}"
         evidence = http(url, headers={"Authorization": f"Bearer {token}"})[1]["evidence"]
+
+        os.kill(int(podman("top", "llm", "hpid").split()[-1]), signal.SIGKILL)
+        probed.wait_state("chat", "healthy", restarts=2)
+        podman("stop", "--time=1", "llm")
+        probed.wait_state("chat", "stopped")
+        probed.wait_probes("chat", 10)
+        assert (probed.status("chat")["state"], probed.status("chat")["restarts"]) == ("stopped", 2)
         probed.systemctl("stop")  # or it would answer the removal of the container
     assert evidence["signals"]["looks"][-1]["cpu_s"] == round(frozen_at_s, 4)
     assert evidence["unit"]["Container"]["Name"] == "llm"

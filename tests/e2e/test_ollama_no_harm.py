@@ -88,6 +88,8 @@ async def test_clients_load_options_cost_one_reload(ollama_server, tmp_path, dry
         await use()  # which loads it the clients' way again
         await requests(ollama_server, "/api/ps", 5)
         assert await daemon.stop() == 0
+    for command in ("check", "doctor"):  # with no daemon to ask
+        assert "extra_body" in await cli(command, daemon)
     assert loads(ollama_server) == 3
 
     async with Process(tmp_path, top, chat=target) as daemon:

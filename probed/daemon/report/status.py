@@ -40,7 +40,8 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
     if why := max(each.starved_why for each in views.values()):
         warnings[Warn.STARVED] = why
     asking = {model: prober.models.safe_asking(model) for model in states if model != SERVER}
-    if any(asking.get(model.name) is Asking.NONE for model in prober.models.awake):
+    # Also while a user's own reload has it off the list.
+    if any(prober.models.safe_asking(m.name) is Asking.NONE for m in prober.models.last_running):
         warnings[Warn.PROBE_RELOADS] = RELOADS
     if spike := loop.traffic.spike:
         warnings[Warn.SPIKE] = spike

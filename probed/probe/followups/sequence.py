@@ -38,7 +38,8 @@ HIDDEN_AGAIN_S = 300  # after a model that never passed gave no answer to more t
 
 RELOADS = (
     "a probe makes the server reload this model, so probed no longer asks it; give `extra_body` "
-    "the load options that its clients send, such as {options: {num_thread: 4}}"
+    "the load options that its clients send, such as {options: {num_thread: 4}}, or run "
+    "`probed rebaseline` if they send none"
 )
 _LEAKS = "it replies soundly, then leaks turn markers and further turns"
 _KEPT_PLAIN = (

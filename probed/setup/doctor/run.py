@@ -9,6 +9,7 @@ from dataclasses import replace
 from probed.config import Scope, Settings, Target
 from probed.model import Cause, Fault, Json, State
 from probed.notify import check_receiver
+from probed.probe import learned
 from probed.probe.once import check_once
 from probed.servers import connect
 from probed.setup import named
@@ -18,6 +19,7 @@ from probed.setup.doctor.checks import Diagnosis, Grade
 from probed.setup.doctor.units import Recovery, as_root
 from probed.setup.layout import with_sudo
 from probed.setup.service import Service, address, ask_status
+from probed.store.offline import read_documents
 from probed.systemd import ports
 from probed.systemd.manager import Manager
 from probed.text import quote
@@ -37,11 +39,13 @@ class Doctor:
         self._recovery = Recovery(settings, service, self._managers)
         self._slots = asyncio.Semaphore(TARGETS_AT_ONCE)
         self._status: Json | None = None
+        self._stored: dict[str, Json] = {}
 
     async def examine(self, *, send: bool) -> AsyncIterator[Section]:
         self._use_the_services_secrets()
-        if self._service and self._service.state == "active":
-            self._status = await ask_status(self._settings)
+        self._status = await ask_status(self._settings)
+        if self._status is None:
+            self._stored = read_documents(self._settings.state_dir, learned.KIND)
         yield "probed", list(self._daemon())
         try:
             async with Transport() as transport:
@@ -101,7 +105,7 @@ class Doctor:
             if listener and await is_dormant(listener):
                 links = [Diagnosis("server", Grade.OK, "not asked, as a connection would start it")]
             else:
-                server, readings = await check_once(target, transport, seen)
+                server, readings = await check_once(target, transport, seen, self._stored)
                 model = next(iter(readings)) or model
                 answers = checks.answers(target, server, readings)
                 links = [self._as_service(link, seen) for link in answers]
