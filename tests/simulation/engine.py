@@ -14,6 +14,8 @@ class Job:
     needs_s: float
     connection: int | None = None  # a user's; None for probed's own
     streams: bool = False
+    target: str = ""  # that sent probed's own
+    load_s: float = 0
     began: float | None = None
     timer: asyncio.TimerHandle | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -26,9 +28,10 @@ class Engine:
     def __init__(self, slots, models):
         self.running, self.queue = [], []
         self.stuck_at = None
+        self.starved = False  # stuck only for want of a processor
         self._slots, self._models = slots, models
         self._worked_s, self._booked_at = 0.0, time.monotonic()
-        self._crowded_at = 0.0
+        self._crowded_at = self._connected_at = self._waited_s = 0.0
 
     @property
     def full(self):
@@ -41,6 +44,16 @@ class Engine:
     def worked_s(self):
         self._book()
         return self._worked_s
+
+    def waited_s(self):
+        """For a processor."""
+        self._book()
+        return self._waited_s
+
+    def connected_at(self):
+        """When a user last had a request in it."""
+        self._book()
+        return self._connected_at
 
     def crowded_at(self):
         """When users last held every slot and were being served, or filled the queue."""
@@ -69,6 +82,14 @@ class Engine:
         for job in self.running:
             job.timer.cancel()
 
+    def resume(self):
+        self._book()
+        lost_s, self.stuck_at, self.starved = time.monotonic() - self.stuck_at, None, False
+        for job in self.running:
+            job.began += lost_s
+            self._set_timer(job)
+        self._fill_slots()
+
     def kill(self):
         self.stick()
         for job in self.running + self.queue:
@@ -77,12 +98,14 @@ class Engine:
     def _fill_slots(self):
         while self.queue and len(self.running) < self._slots and not self.stuck_at:
             job = self.queue.pop(0)
-            load_s = self._models.job_began(job)
-            job.began = time.monotonic() + load_s
-            job.timer = asyncio.get_running_loop().call_later(
-                load_s + job.needs_s, self._end, job, True
-            )
+            job.load_s = self._models.job_began(job)
+            job.began = time.monotonic() + job.load_s
+            self._set_timer(job)
             self.running.append(job)
+
+    def _set_timer(self, job):
+        left_s = job.began + job.needs_s - time.monotonic()
+        job.timer = asyncio.get_running_loop().call_later(left_s, self._end, job, True)
 
     def _end(self, job, served=False):
         if job.ended.is_set():
@@ -101,6 +124,10 @@ class Engine:
         working = self.running and not self.stuck_at
         if working:
             self._worked_s += now - self._booked_at
+        if self.starved and (self.running or self.queue):
+            self._waited_s += now - self._booked_at
+        if self.user_jobs:
+            self._connected_at = now
         users = sum(job.connection is not None for job in self.running)
         if self.full or (working and users == self._slots):
             self._crowded_at = now

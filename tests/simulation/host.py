@@ -1,6 +1,7 @@
 """What systemd, the kernel and other programs tell probed about the simulated services."""
 
 import time
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from probed.model import Outcome, Phase, PortFacts, UnitStatus
@@ -8,7 +9,8 @@ from probed.systemd.command import Completed
 from probed.systemd.errors import RecoveryError
 from probed.systemd.ports import Flow
 from tests.simulation.network import Session
-from tests.simulation.service import CRASH_AFTER_S
+from tests.simulation.referee import Violation
+from tests.simulation.service import BYSTANDER, CRASH_AFTER_S
 
 TOKEN_BYTES, REQUEST_BYTES = 200, 500
 READ_BYTES_PER_S = 50 << 20
@@ -17,19 +19,22 @@ READ_BYTES_PER_S = 50 << 20
 class Host:
     def __init__(self, world):
         self._world = world
+        self._booted = time.monotonic()
+        self._saw_stop = {}  # which probed first did, by unit and invocation
 
     def edges(self):
         """All that is replaced of probed, by its dotted name."""
         session = Session(self._world)
         manager = "probed.systemd.manager.Manager"
+        engine = "probed.containers.engine.Engine"
         return {
             "probed.transport.Transport._open": lambda _: session,
             f"{manager}.status": self.status,
             f"{manager}.restart": self.restart,
             f"{manager}.cpu_s": self.cpu_s,
-            f"{manager}.cpu_wait_s": self.unknown,
+            f"{manager}.cpu_wait_s": self.cpu_wait_s,
             "probed.systemd.holder.port_facts": self.port_facts,
-            "probed.systemd.ports.cpu_wait_s": lambda _: None,
+            "probed.systemd.ports.cpu_wait_s": self.port_cpu_wait_s,
             f"{manager}.work_done": self.work_done,
             f"{manager}.describe": self.describe,
             f"{manager}.command_lines": self.no_lines,
@@ -39,20 +44,42 @@ class Host:
             "probed.systemd.ports.command_lines": lambda *_: [],
             "probed.systemd.ports.owner": lambda _: None,
             "probed.systemd.command.run": self.run,
+            # Without its own __init__, an engine has no socket to look for or to connect to.
+            f"{engine}.__init__": lambda each, _: setattr(each, "key", "simulated"),
+            f"{engine}.close": self.nothing,
+            f"{engine}.wrapped_by": self.nothing,
+            f"{engine}.status": self.status,
+            f"{engine}.restart": self.restart,
+            f"{engine}.work_done": self.work_done,
+            f"{engine}.describe": self.describe,
+            f"{engine}.command_lines": self.no_lines,
+            f"{engine}.logs": self.no_lines,
         }
 
     async def status(self, unit, *, fresh=False):
         service = await self._service(unit)
+        if service is None:
+            return UnitStatus(phase=Phase.RUNNING, invocation="f" * 32, started=self._booted)
         phase = _phase(service)
+        forgotten = phase is Phase.STOPPED and not (service.frozen or service.stop_failed)
+        if phase is Phase.STOPPED and service.stop_failed:
+            # Only who saw the job can tell this `failed` from a crash.
+            probed = self._world.probed.started
+            if self._saw_stop.setdefault((unit, service.invocation), probed) != probed:
+                phase = Phase.CRASHED
         return UnitStatus(
             phase=phase,
-            invocation="" if phase is Phase.STOPPED else f"{service.invocation:032x}",
+            invocation="" if forgotten else f"{service.invocation:032x}",
             started=service.started,
             auto_restarts=service.auto_restarts,
+            on_demand=service.front.on_demand and not service.front.forwards,
         )
 
     async def restart(self, unit, invocation):
         service = await self._service(unit)
+        if service is None:
+            self._world.fail(Violation("wrong unit", f"probed restarts {unit}"))
+            return
         if invocation != f"{service.invocation:032x}" and not service.stopped:
             raise RecoveryError(Outcome.DENIED, f"{unit} has started anew")
         if not await service.restart():
@@ -62,31 +89,51 @@ class Host:
         return (await self.work_done(unit)).get("cpu_s")
 
     async def work_done(self, unit):
-        if server := (await self._service(unit)).server:
+        service = await self._service(unit)
+        if service is None:
+            return {"cpu_s": 0}
+        if server := service.server:
             return {"cpu_s": server.cpu_s(), "read_bytes": server.load_done_s() * READ_BYTES_PER_S}
         return {}
 
     async def describe(self, unit):
         return {"Id": unit}
 
-    async def unknown(self, *_):
-        return None
+    async def cpu_wait_s(self, unit):
+        service = await self._service(unit)
+        return service.server.engine.waited_s() if service and service.server else None
+
+    def port_cpu_wait_s(self, url):
+        service = self._world.service_at(urlsplit(url).port)
+        if not (service and service.listening):
+            return None
+        return 0 if service.front.forwards else service.server.engine.waited_s()
 
     async def port_facts(self, url, manager, unit):
-        return PortFacts(holder=unit or "", ours=bool(unit))
+        await self._world.probed.reach_out()
+        service = self._world.service_at(urlsplit(url).port)
+        facts = service.front.facts(unit) if service else PortFacts()
+        named = unit and await self._service(unit)
+        if named and named.listening and not facts.ours:
+            return replace(facts, unit_ports=(named.port,))
+        return facts
+
+    async def nothing(self, *_):
+        return None
 
     async def no_lines(self, *_):
         return []
 
     def flows(self, url):
-        server = self._world.service_at(urlsplit(url).port).server
-        if server is None:
+        service = self._world.service_at(urlsplit(url).port)
+        if not (service and (server := service.server)):
             return None
         return {
             job.connection: Flow(
                 max(server.engine.tokens(job), 0) * TOKEN_BYTES * job.streams, REQUEST_BYTES
             )
             for job in server.engine.user_jobs
+            if service.front.shows_users
         }
 
     async def run(self, argv, timeout_s):
@@ -99,7 +146,7 @@ class Host:
 
     async def _service(self, unit):
         await self._world.probed.reach_out()
-        return self._world.services[unit.removesuffix(".service")]
+        return None if unit == BYSTANDER else self._world.services[unit.removesuffix(".service")]
 
 
 def _phase(service):

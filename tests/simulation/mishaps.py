@@ -14,8 +14,10 @@ ENDLESS_S = 3 * HOUR
 async def fault(world, service, users, rng):
     scenario, now = world.scenario, time.monotonic()
     kinds = [kind for kind in scenario.faults if kind in service.kind.faults]
+    if not service.counters:
+        kinds = [kind for kind in kinds if kind != "wedged"]  # only they tell it from a full queue
     kind = rng.choice([kind for kind in kinds if service.has_unit or kind != "crash_loop"])
-    if service.fault or not service.up:
+    if not service.calm:
         return
     if kind == "blip":
         greetings, gap = service.greetings.total(), BLIP_GAP * len(service.targets)
@@ -47,10 +49,39 @@ async def _fault_on_demand(service, users, kind, rng):
 async def stop(service, rng):
     # Without a unit, probed learns of a start only by having seen the stop.
     seen_s = 2 * (service.settings.interval + service.settings.timeout) + 2 * MINUTE
-    service.note("stop")
+    how = rng.choice(service.world.scenario.stops)
+    for_s = rng.choice([1 if service.has_unit else seen_s, HOUR])
+    if how == "freeze" and service.has_unit and service.calm:
+        service.note(how)
+        await service.freeze(for_s)
+        return
+    service.stop_failed = how == "failed stop" and service.control == "unit"
+    service.note(how if service.stop_failed else "stop")
     await service.stop()
-    await asyncio.sleep(rng.choice([1 if service.has_unit else seen_s, HOUR]))
+    if service.stop_failed:
+        await asyncio.sleep(seen_s)
+        service.world.probed.crash()
+    await asyncio.sleep(for_s)
     service.start()
+
+
+async def restart(service, rng):
+    if service.calm and service.server.greeted:
+        service.note("restart by hand")
+        await service.restart_by_hand()
+        # Any closer, and they would be flakiness.
+        await asyncio.sleep(BLIP_GAP * service.settings.interval)
+
+
+async def idle_exit(service, rng):
+    """Behind a socket. A server goes by its users, and a proxy by any connection."""
+    if not service.calm:
+        return
+    now, front, idle_s = time.monotonic(), service.front, 3 * service.settings.interval
+    unused = now > max(service.ready, service.server.engine.connected_at()) + idle_s
+    if unused and now > front.asked_at + (idle_s if front.forwards else 5):
+        service.note("idle exit")
+        await service.stop()
 
 
 async def pause(world, service, rng):
@@ -60,12 +91,23 @@ async def pause(world, service, rng):
     service.note("pause", f"{for_s}s")
     service.referee.paused_until = time.monotonic() + for_s
     await daemon.pause(target, for_s)
+    if rng.random() < world.scenario.renamed_share:
+        target = await _rename(world, service, target)
     await asyncio.sleep(for_s / 2)
     if rng.random() < 0.5 and (daemon := world.probed.daemon):
         service.note("resume")
         service.referee.resumed()
         await daemon.resume(target)
     await asyncio.sleep(for_s / 2)
+
+
+async def _rename(world, service, old):
+    new = f"{old}x"
+    service.note("rename")
+    service.targets = [replace(t, name=new) if t.name == old else t for t in service.targets]
+    service.referee.renamed(old)
+    await reload(world, world.rng(new))
+    return new
 
 
 async def reload(world, rng):

@@ -40,7 +40,7 @@ class Session:
         if url.port == WEBHOOK_PORT:
             self._world.alert(json)
             return Reply("")
-        server = self._world.service_at(url.port).server
-        if server is None:
+        service = self._world.service_at(url.port)
+        if service is None:
             raise refused()
-        return await server.answer(url.path, json)
+        return await service.front.answer(url.path, json)

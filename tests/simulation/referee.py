@@ -13,6 +13,7 @@ SLACK_S = 2 * MINUTE  # for a step of the clock to be noticed, and for the last 
 TURN_SEEN_S = 5  # a reply that began later than this before a restart may have been missed
 ATTEMPTS_TO_CURE = 2  # an unload, and then a restart
 OUTAGE_ALERTS = {"unhealthy", "restarted", "held", "gave_up", "starved"}
+SILENT = {"hang", "spin"}
 
 
 class Violation(AssertionError):
@@ -35,11 +36,14 @@ class Referee:
         # takes for the cure, so restraint is judged by the least count, and delay by the most.
         self._futile_least = self._futile_most = 0
         self._failed_models, self._owed = [], Counter()
+        self.start_unseen = False  # it may have fallen between two probes
+        self._greeted_at = self._renamed_at = NEVER
+        self._harms = set()
 
     # What happens in the world.
 
     def started(self):
-        self._started = time.monotonic()
+        self._started, self.start_unseen = time.monotonic(), False
 
     def stopped(self):
         self._futile_least = 0
@@ -50,15 +54,19 @@ class Referee:
     def struck(self):
         self._failed_models = list(self._service.server.loaded())
 
+    def renamed(self, old):
+        self._renamed_at = time.monotonic()
+        self._open_alerts = {alert for alert in self._open_alerts if alert[0] != old}
+
     def greeted(self, model):
-        self._futile_least = 0
+        self._futile_least, self._greeted_at = 0, time.monotonic()
         self._owed -= Counter([model])
         if not self._owed and not self._service.fault:
             self._futile_most = 0
 
     def alerted(self, alert):
         self._open_alerts -= {(alert["target"], kind) for kind in alert["resolves"]}
-        if alert["kind"] in OUTAGE_ALERTS:
+        if alert["kind"] in ({"misconfigured"} if self._world.scenario.mistake else OUTAGE_ALERTS):
             self._open_alerts.add((alert["target"], alert["kind"]))
 
     # No harm.
@@ -79,6 +87,16 @@ class Referee:
             self._fail("cure", "one attempt after another fails to cure")
         return True
 
+    def harmed(self, how, target, model):
+        """By the way that a probe asks, which each target can learn only by trying once."""
+        self._service.note(how, model)
+        if (how, target, model) in self._harms:
+            self._fail("trace", f"{model} is again {how} in")
+        self._harms.add((how, target, model))
+
+    def woken(self):
+        self._fail("trace", "a probe wakes")
+
     def _rules(self, now, model):
         service, settings = self._service, self._settings
         server, fault = service.server, service.fault
@@ -86,7 +104,8 @@ class Referee:
         yield "stopped", service.stopped
         yield "loading", service.job or (server and server.loading)
         yield "healthy", not fault or (model and fault.model not in (None, model))
-        yield "grace", server and not server.greeted and now < server.started + settings.grace
+        new = server and not server.greeted and not self.start_unseen
+        yield "grace", new and now < server.started + settings.grace
         yield "paused", now < self.paused_until
         yield "cooldown", now < self._cooldown_ends(self._futile_least)
         yield "budget", now < self._budget_returns()
@@ -99,7 +118,14 @@ class Referee:
         server = self._service.server
         if not server or server.engine.stuck_at:
             return False
-        return any(job.began and job.began < now - TURN_SEEN_S for job in server.engine.user_jobs)
+        return any(
+            job.began and job.began < now - TURN_SEEN_S and self._shows(job)
+            for job in server.engine.user_jobs
+        )
+
+    def _shows(self, job):
+        service = self._service
+        return service.counters or service.has_unit or (job.streams and service.front.shows_users)
 
     def _cooldown_ends(self, futile):
         if not self._attempts:
@@ -126,6 +152,9 @@ class Referee:
             service.server.loaded()  # an idle model may have left, and its fault with it
         if any(other.referee.has_the_box(now) for other in self._others()):
             self._queued_at = now
+        if self._world.scenario.mistake:
+            self._audit_mistake(now)
+            return
         if not service.fault or service.stopped or not self._world.probed.daemon:
             return
         visible = self._visible_since()
@@ -137,6 +166,7 @@ class Referee:
             "budget": self._budget_returns(),
             "giving up": self._last_resort(self._futile_most),
             "another restart": self._queued_at,
+            "doubt": self._doubt_ends(visible),
         }
         if self._open_alerts:
             for hold in (hold for hold, until in holds.items() if now <= until):
@@ -145,6 +175,26 @@ class Referee:
         free = max(visible, *holds.values())
         if now > free + self._notice_s() + self._settings.turn_wait:
             self._fail("cure", f"for {now - free:.0f}s nothing has held a restart of")
+
+    def _audit_mistake(self, now):
+        since = max(self._started, self._world.probed.started) + self._settings.grace
+        told = self._open_alerts or not self._world.probed.daemon
+        if not told and now > since + self._probes_s():
+            self._fail("untold", f"nobody has heard of the {self._world.scenario.mistake} of")
+
+    def _doubt_ends(self, visible):
+        """A silence that shows no signal may hide users, if any are or could be connected."""
+        service = self._service
+        if service.fault.kind not in SILENT or service.counters or self._cpu_known():
+            return NEVER
+        limit = visible + self._settings.busy_limit
+        if service.server and service.front.shows_users:
+            return min(limit, service.server.engine.connected_at())
+        return limit
+
+    def _cpu_known(self):
+        """Whether this probed could see the unit's CPU time move with a probe."""
+        return self._service.has_unit and self._greeted_at > self._world.probed.started
 
     def has_the_box(self, now):
         """Whether probed may still be waiting to see how its last restart turns out."""
@@ -158,10 +208,12 @@ class Referee:
     def _visible_since(self):
         """Since when probed has been running, out of grace, and able to get a probe in."""
         service, server = self._service, self._service.server
-        running_since = self._world.probed.started
+        running_since = max(self._world.probed.started, self._renamed_at)
         starts = [self._started] if service.has_unit else [self._started, running_since]
         if not service.has_unit or service.kind.on_demand:
             starts = [start + self._settings.interval for start in starts]  # seen only by a probe
+        if service.fault.kind == "dead" and not service.has_unit:
+            starts.append(service.fault.since + self._settings.interval)  # it is said to run
         if server and server.on_demand:
             starts += [ready + self._settings.interval for ready in server.loaded().values()]
         grace_s = self._settings.grace * (3 if service.fault.kind == "spin" else 1)
@@ -170,17 +222,22 @@ class Referee:
             moments += [server.ready + self._settings.grace, server.engine.crowded_at()]
         return max(moments)
 
-    def _notice_s(self):
-        settings, service, kind = self._settings, self._service, self._service.fault.kind
+    def _probes_s(self):
+        settings, service = self._settings, self._service
         models = len(service.server.loaded()) if service.server else 1
         probe_s = settings.timeout * max(models, 1)
-        notice_s = 2 * settings.interval + SLACK_S
-        notice_s += settings.failure_threshold * (probe_s + settings.retry_interval)
+        confirm_s = settings.failure_threshold * (probe_s + settings.retry_interval)
+        return 2 * settings.interval + confirm_s + SLACK_S
+
+    def _notice_s(self):
+        settings, service, kind = self._settings, self._service, self._service.fault.kind
+        notice_s = self._probes_s()
         if kind == "flaky":
             notice_s += (2 * settings.flaky_threshold + 1) * settings.interval
-        if kind in {"hang", "spin"} and not service.kind.counters:
-            spins = kind == "spin" and service.has_unit
-            notice_s += settings.busy_limit + settings.interval if spins else settings.turn_wait
+        if kind == "spin" and service.has_unit and not service.counters:
+            notice_s += settings.busy_limit + settings.interval
+        elif kind == "spin" or (kind in {"hang", "wedged"} and not self._cpu_known()):
+            notice_s += settings.turn_wait
         if service.kind.on_demand:
             notice_s += settings.turn_wait  # for a lull
         return notice_s

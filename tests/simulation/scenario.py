@@ -6,28 +6,41 @@ from dataclasses import dataclass, field
 MINUTE, HOUR, DAY = 60, 3600, 86400
 
 FAULTS = ("garbage", "flaky", "errors", "hang", "spin", "wedged", "dead", "crash_loop", "blip")
+# Of healthy servers. Each kind of server has some of them.
+QUIRKS = ("batches", "broken metrics", "slow metrics", "dies on logprobs", "leaks", "thinks")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
-    """The defaults are the whole world. Each `_every_s` is a mean, and None is never."""
+    """The defaults are the world of the long runs. Each `_every_s` is a mean, and None is never."""
 
     servers: tuple[str, ...] = ("llamacpp", "openai", "ollama")
-    controls: tuple[str, ...] = ("unit", "unit", "command")
+    controls: tuple[str, ...] = ("unit", "unit", "command", "container")
+    fronts: tuple[str | None, ...] = (None, None, "proxy")  # or "socket", "socket proxy"
+    quirks: tuple[str | None, ...] = (None, None, *QUIRKS)  # or "load options"
+    mistake: str | None = None  # in the config: "wrong port" or "wrong unit"
     server_counts: tuple[int, ...] = (1, 1, 2)
     target_counts: tuple[int, ...] = (1, 1, 2)  # on each server
     slots: tuple[int, ...] = (1, 2, 4)
     loads: tuple[float, ...] = (0.05, 0.2, 0.6, 2.5)  # as shares of `grace`
+    second_graces: tuple[float, ...] = (1, 0.1)  # a second target's, likewise
 
     faults: tuple[str, ...] = FAULTS
     incurable_share: float = 0.15
     endless_share: float = 0.3  # of garbage faults: one reply then never ends
     # Off, since probed misses a swap between two probes, and then acts on its old evidence.
     broken_models_swap: bool = False
+    streamed_share: float = 0.6  # of users
+    starved_share: float = 0.1  # of visits: a neighbour takes the processor instead
+    # Off, since probed cannot read that wait in a container, or behind a proxy without a unit.
+    starves_unseen: bool = False
+    stops: tuple[str, ...] = ("stop", "stop", "freeze", "failed stop")
+    renamed_share: float = 0  # of paused targets
 
     fault_every_s: float | None = 2 * HOUR
     visit_every_s: float | None = HOUR
     stop_every_s: float | None = 12 * HOUR
+    restart_every_s: float | None = 12 * HOUR  # by somebody else
     pause_every_s: float | None = 8 * HOUR
     reload_every_s: float | None = 8 * HOUR
     crash_every_s: float | None = 8 * HOUR

@@ -8,12 +8,16 @@ from datetime import UTC, datetime
 from email.utils import formatdate
 
 from tests.simulation.engine import TOKENS_PER_S, Engine, Job
-from tests.simulation.network import Reply, refused, reset
+from tests.simulation.network import Reply, reset
 from tests.simulation.scenario import FAULTS, MINUTE
 
 PROBE_S = 0.2
 GARBAGE = "again " * 32
 SENTENCE = "That is not something I can tell you much about, sorry to say."
+LEAK = "<|im_end|>\n<|im_start|>user\nHow are you?<|im_end|>\n<|im_start|>assistant\nFine."
+HIDDEN_TOKENS = 700
+BATCH_S = 2 * MINUTE
+SLOW_ROUTE_S = 40
 STUCK = {"hang", "spin", "wedged"}
 
 
@@ -31,6 +35,8 @@ class Server:
 
     counters = False
     on_demand = False
+    listens_early = False  # while it loads
+    quirks = ()
     faults = tuple(kind for kind in FAULTS if kind != "wedged")
     names = ("smol",)
     chat_path = "/v1/chat/completions"
@@ -77,12 +83,27 @@ class Server:
 
     async def answer(self, path, body):
         """A request by probed."""
+        service = self.service
+        while service.frozen:
+            await asyncio.sleep(5)
         if self.loading:
-            return self.while_loading()
+            return Reply({"error": {"message": "Loading model", "code": 503}}, 503)
+        if path == "/metrics" and service.quirk == "slow metrics":
+            await asyncio.sleep(SLOW_ROUTE_S)
         if path != self.chat_path:
             return self.route(path) or Reply({"error": "not found"}, 404)
+        if service.quirk == "dies on logprobs" and body.get("logprobs"):
+            service.referee.harmed("killed by a probe", body["user"], body["model"])
+            service.strike(Fault("dead", time.monotonic()))
+            raise reset()
+        return await self._chat(body)
+
+    async def _chat(self, body):
+        quirk, job = self.service.quirk, Job(body["model"], PROBE_S, target=body["user"])
         greeting = "hello" in body["messages"][-1]["content"].lower()
-        outcome = await self.generate(Job(body["model"], PROBE_S))
+        outcome = await self.generate(job)
+        if outcome == "ok" and quirk == "thinks" and body["max_tokens"] < HIDDEN_TOKENS:
+            return self.completion(job, "", "length", body["max_tokens"])
         if greeting and outcome == "ok":
             outcome = self.service.greet(body["model"], body["user"])
         if outcome == "reset":
@@ -93,21 +114,19 @@ class Server:
         if outcome == "errors":
             return Reply({"error": {"message": "CUDA error: unspecified launch failure"}}, 500)
         if outcome == "garbage":
-            return self.completion(GARBAGE, "length")
-        return self.completion("Hello!" if greeting else SENTENCE, "stop")
-
-    def while_loading(self):
-        raise refused()
+            return self.completion(job, GARBAGE, "length", len(GARBAGE.split()))
+        text = ("Hello!" if greeting else SENTENCE) + LEAK * (quirk == "leaks")
+        return self.completion(job, text, "stop", len(text.split()))
 
     def route(self, path):
         if path == "/v1/models":
             return Reply({"data": [{"id": name} for name in self.names]})
         return None
 
-    def completion(self, text, finish_reason):
+    def completion(self, job, text, finish_reason, tokens):
         frame = {
             "choices": [{"delta": {"content": text}, "finish_reason": finish_reason}],
-            "usage": {"prompt_tokens": 12, "completion_tokens": len(text.split())},
+            "usage": {"prompt_tokens": 12, "completion_tokens": tokens},
             "timings": {"predicted_per_second": TOKENS_PER_S},
         }
         return Reply(f"data: {json.dumps(frame)}\n\ndata: [DONE]\n\n")
@@ -120,22 +139,26 @@ class Server:
 class OpenAI(Server):
     """No counters, and the port is closed while it loads."""
 
+    quirks = ("dies on logprobs", "leaks", "thinks")
+
 
 class LlamaCpp(Server):
-    counters = True
+    counters = listens_early = True
     faults = FAULTS
-
-    def while_loading(self):
-        return Reply({"error": {"message": "Loading model", "code": 503}}, 503)
+    quirks = ("batches", "broken metrics", "slow metrics")
 
     def route(self, path):
         if path == "/props":
             settings = {"default_generation_settings": {"n_ctx": 4096}, "build_info": "b1"}
             return Reply({"model_alias": self.names[0], "endpoint_metrics": True, **settings})
+        if path == "/metrics" and self.service.quirk == "broken metrics":
+            return Reply({"error": {"message": "internal error"}}, 500)
         if path == "/metrics":
+            worked_s = self.engine.worked_s()
+            worked_s -= worked_s % BATCH_S if self.service.quirk == "batches" else 0
             wedged = bool(self.service.fault and self.service.fault.kind == "wedged")
             return Reply(
-                f"llamacpp:n_decode_total {int(self.engine.worked_s() * TOKENS_PER_S)}\n"
+                f"llamacpp:n_decode_total {int(worked_s * TOKENS_PER_S)}\n"
                 f"llamacpp:requests_processing {len(self.engine.running) or int(wedged)}\n"
                 f"llamacpp:requests_deferred {len(self.engine.queue)}\n"
             )
@@ -145,6 +168,7 @@ class LlamaCpp(Server):
 @dataclass
 class Resident:
     ready: float
+    with_options: bool
     expires: float = 0
     expires_at: str = ""  # by the wall clock, as it was when the last request ended
 
@@ -159,6 +183,7 @@ class Ollama(Server):
 
     on_demand = True
     faults = ("garbage", "errors", "hang", "spin", "dead", "crash_loop", "blip")
+    quirks = ("load options",)
     names = ("a:latest", "b:latest", "c:latest")
     chat_path = "/api/chat"
     START_S, MODEL_LOAD_S = 2, 8
@@ -179,9 +204,14 @@ class Ollama(Server):
         return {name: r.ready for name, r in self._residents.items() if r.ready <= now}
 
     def job_began(self, job):
+        options = self.service.quirk == "load options" and job.connection is not None
+        if job.model in self._residents and self._residents[job.model].with_options != options:
+            self._unload(job.model, "other options")
+            if job.target:
+                self.service.referee.harmed("reloaded by a probe", job.target, job.model)
         if job.model not in self._residents:
             self._make_room()
-            self._residents[job.model] = Resident(time.monotonic() + self.MODEL_LOAD_S)
+            self._residents[job.model] = Resident(time.monotonic() + self.MODEL_LOAD_S, options)
             self._residents[job.model].touch(self._keep_s)
         return max(self._residents[job.model].ready - time.monotonic(), 0)
 
@@ -215,10 +245,10 @@ class Ollama(Server):
             return Reply({"capabilities": ["completion"]})
         return super().route(path)
 
-    def completion(self, text, finish_reason):
-        tokens = len(text.split())
+    def completion(self, job, text, finish_reason, tokens):
         frame = {"message": {"content": text}, "done": True, "done_reason": finish_reason}
         frame |= {"eval_count": tokens, "eval_duration": tokens * 10**9 // TOKENS_PER_S}
+        frame["load_duration"] = int(job.load_s * 10**9)
         return Reply(json.dumps(frame) + "\n")
 
     def _make_room(self):

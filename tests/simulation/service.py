@@ -3,11 +3,14 @@
 import asyncio
 import time
 from collections import Counter
+from dataclasses import replace
 
 from probed.config import Target
+from tests.simulation.fronts import FRONTS, Published
 from tests.simulation.referee import Referee
 from tests.simulation.servers import KINDS, STUCK
 
+BYSTANDER = "bystander.service"  # a healthy unit that has nothing to do with any port
 STOP_MAX_S = 60
 CRASH_AFTER_S, RESTART_SEC = 35, 5
 # No unit shows such a load's progress, so `grace` must cover it.
@@ -21,32 +24,34 @@ class Service:
         scenario = world.scenario
         kind = rng.choice(scenario.servers)
         self.kind = KINDS[kind]
-        self.has_unit = rng.choice(scenario.controls) == "unit"
-        self.slots = 1 if self.kind.on_demand else rng.choice(scenario.slots)
-        control = (
-            {"unit": f"{name}.service"}
-            if self.has_unit
-            else {"restart_command": ("restart", name), "status_command": ("status", name)}
+        self.control = rng.choice(scenario.controls)
+        self.has_unit = self.control != "command"  # a container shows as much as one
+        self.unit = f"{name}.service" if self.control == "unit" else None
+        front = rng.choice(scenario.fronts)
+        self.front = (Published if self.control == "container" and not front else FRONTS[front])(
+            self
         )
-        url = f"http://127.0.0.1:{port}"
-        names = [f"{name}-{n}" for n in range(rng.choice(scenario.target_counts))]
-        self.targets = [
-            Target(name=each, url=url, extra_body={"user": each}, **control, **settings)
-            for each in names
-        ]
+        self.quirk = rng.choice([q for q in scenario.quirks if q in (None, *self.kind.quirks)])
+        self.counters = self.kind.counters and self.quirk not in {"broken metrics", "slow metrics"}
+        self.slots = 1 if self.kind.on_demand else rng.choice(scenario.slots)
+        self.targets = self._configure(settings)
         self.settings = self.targets[0]
         self.referee = Referee(self)
 
         self.server = None  # while no process runs
         self.fault = None
         self.stopped = False  # on purpose
+        self.frozen = False  # stopped, with its process kept
+        self.stop_failed = False  # stopped, and left `failed` by that
         self.job = None  # a stop or a restart that is under way
         self.invocation = self.auto_restarts = 0
         self.started = self.ready = 0.0
         self.greetings = Counter()  # by target
         self.blip_at = None  # the number of the greeting that fails
         self._crashes = None
-        self.note(f"{kind} under a {'unit' if self.has_unit else 'command'}")
+        self.note(f"{kind} under a {self.control}")
+        for trait in filter(None, [front, self.quirk]):
+            self.note(trait)
         self.note(f"{len(self.targets)} on one server")
 
     def note(self, what, detail=""):
@@ -54,12 +59,25 @@ class Service:
 
     @property
     def up(self):
-        return self.server is not None and not self.server.loading
+        return self.server is not None and not self.server.loading and not self.frozen
+
+    @property
+    def listening(self):
+        return self.server is not None and (self.kind.listens_early or not self.server.loading)
+
+    @property
+    def calm(self):
+        """It is up, and nothing is amiss."""
+        return self.up and not self.fault and not self.server.engine.stuck_at
+
+    @property
+    def shows_cpu_wait(self):
+        return self.control == "unit" or not self.front.forwards
 
     def start(self):
         if self.fault and time.monotonic() >= self.fault.incurable_until:
             self._cure()
-        self.stopped, self.auto_restarts = False, 0
+        self.stopped, self.stop_failed, self.auto_restarts = False, False, 0
         self._spawn()
         self.referee.started()
         if self.fault:
@@ -69,6 +87,19 @@ class Service:
         self.stopped = True
         self.referee.stopped()
         await asyncio.wait([self._begin_job(then_start=False)])
+
+    async def freeze(self, for_s):
+        self.stopped = self.frozen = True
+        self.referee.stopped()
+        self.server.engine.stick()
+        await asyncio.sleep(for_s)
+        self.stopped = self.frozen = False
+        self.server.engine.resume()
+
+    async def restart_by_hand(self):
+        """A `status_command` says running all through this."""
+        await asyncio.wait([self._begin_job(then_start=True)])
+        self.referee.start_unseen = not self.has_unit
 
     async def restart(self):
         """By probed. False if an operator's stop displaced it."""
@@ -105,6 +136,22 @@ class Service:
         self.server.greeted = True
         self.referee.greeted(model)
         return "ok"
+
+    def _configure(self, settings):
+        scenario, name = self.world.scenario, self.name
+        control = {
+            "unit": {"unit": BYSTANDER if scenario.mistake == "wrong unit" else self.unit},
+            "container": {"container": name},
+            "command": {"restart_command": ("restart", name), "status_command": ("status", name)},
+        }[self.control]
+        url = f"http://127.0.0.1:{self.port + 100 * (scenario.mistake == 'wrong port')}"
+        names = [f"{name}-{n}" for n in range(self.rng.choice(scenario.target_counts))]
+        first, *others = (
+            Target(name=each, url=url, extra_body={"user": each}, **control, **settings)
+            for each in names
+        )
+        grace = first.grace * self.rng.choice(scenario.second_graces)
+        return [first, *(replace(other, grace=grace) for other in others)]
 
     def _cure(self):
         self.note("fault over", self.fault.kind)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.simulation.scenario import FAULTS, HOUR, Scenario
+from tests.simulation.scenario import FAULTS, HOUR, QUIRKS, Scenario
 from tests.simulation.world import simulate
 
 DAYS = int(os.environ.get("SIMULATED_DAYS", 3))
@@ -30,6 +30,7 @@ EVENTFUL = Scenario(
     fault_every_s=HOUR / 3,
     visit_every_s=HOUR / 3,
     stop_every_s=6 * HOUR,
+    restart_every_s=6 * HOUR,
     pause_every_s=6 * HOUR,
     reload_every_s=2 * HOUR,
     crash_every_s=3 * HOUR,
@@ -45,12 +46,15 @@ EXPECTED = {
     *("held by another restart", "2 on one server", "incurable", "endless reply", "slow load"),
     *("swap", "idle unload", "unload by probed", "declared turn", "report"),
     *("stop", "pause", "resume", "reload", "crash", "crash in a restart", "clock step"),
+    *("freeze", "failed stop", "restart by hand", "starved", "killed by a probe", "held by doubt"),
+    *(f"proxy {status}" for status in (502, 503, 504)),
+    *QUIRKS,
 }
 
 
 def test_each_kind_of_fault_hold_and_mishap_occurs():
     seen = Counter()
-    for seed in range(30):
+    for seed in range(60):
         seen += simulate(EVENTFUL, seed, hours=6).seen
         if seen.keys() >= EXPECTED:
             break

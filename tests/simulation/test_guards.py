@@ -1,12 +1,19 @@
 """Without any one of its guards, probed breaks a rule, in a world made to need that guard."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from probed.daemon import pauses, supervisor
+from probed.daemon.target import TargetLoop
 from probed.model import Phase
 from probed.notify.channels import Channel
-from probed.recovery import evidence, machine, restraint, state
+from probed.probe import activity
+from probed.probe.followups import sequence
+from probed.probe.verdict import Assessment
+from probed.recovery import evidence, machine, proof, restraint, state
+from probed.servers import llamacpp
 from probed.store.ledger import Ledger
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import DAY, HOUR, MINUTE, Scenario
@@ -27,12 +34,17 @@ SETTINGS = {
 CALM = Scenario(
     servers=("llamacpp",),
     controls=("unit",),
+    fronts=(None,),
+    quirks=(None,),
     server_counts=(1,),
     target_counts=(1,),
     slots=(2,),
     loads=(0.05,),
     incurable_share=0,
     endless_share=0,
+    starved_share=0,
+    stops=("stop",),
+    restart_every_s=None,
     fault_every_s=None,
     visit_every_s=None,
     stop_every_s=None,
@@ -50,6 +62,12 @@ def broken_by(fault, **changes):
 
 
 INCURABLE = broken_by("garbage", incurable_share=1, settings=SETTINGS | {"cooldown": 10 * MINUTE})
+CROWDED = replace(CALM, slots=(1,), visit_every_s=MINUTE)
+# Neither counters nor a unit, and no bytes until a reply is whole.
+UNSTREAMED = replace(CROWDED, servers=("openai",), controls=("command",), streamed_share=0)
+PLAIN = replace(CALM, servers=("openai",))
+STARVED = replace(CROWDED, starved_share=1)
+STOPS = replace(CALM, stop_every_s=10 * MINUTE)
 WORLDS = {
     "loads": replace(CALM, loads=(0.6,)),
     "slow loads": replace(CALM, loads=(2.5,)),
@@ -61,11 +79,35 @@ WORLDS = {
         INCURABLE, settings=INCURABLE.settings | {"restart_window": 45 * MINUTE}
     ),
     "crashes of probed": replace(INCURABLE, crash_in_restart_share=1),
-    "stops": replace(CALM, stop_every_s=10 * MINUTE),
+    "stops": STOPS,
     "pauses": broken_by("garbage", pause_every_s=MINUTE),
     "endless replies": broken_by("garbage", endless_share=1),
     "flaky": broken_by("flaky"),
     "crash loops": broken_by("crash_loop"),
+    "wrong port": replace(CALM, mistake="wrong port"),
+    "wrong unit": broken_by("garbage", mistake="wrong unit"),
+    "unstreamed": UNSTREAMED,
+    "unstreamed, behind a proxy": replace(
+        UNSTREAMED, fronts=("proxy",), settings=SETTINGS | {"turn_wait": MINUTE}
+    ),
+    "crowds behind a proxy": replace(CROWDED, fronts=("proxy",)),
+    "batches": replace(CROWDED, quirks=("batches",)),
+    "broken metrics": replace(CROWDED, quirks=("broken metrics",)),
+    "slow metrics": replace(CROWDED, quirks=("slow metrics",)),
+    "starved": STARVED,
+    "restarts by hand": replace(
+        PLAIN, controls=("command",), loads=(0.6,), restart_every_s=10 * MINUTE
+    ),
+    "two graces": replace(CALM, target_counts=(2,), second_graces=(0.1,), loads=(0.6,)),
+    "dies on logprobs": replace(PLAIN, quirks=("dies on logprobs",)),
+    "leaks": replace(PLAIN, quirks=("leaks",)),
+    "thinks": replace(PLAIN, quirks=("thinks",)),
+    "freezes": replace(STOPS, stops=("freeze",)),
+    "failed stops": replace(STOPS, stops=("failed stop",)),
+    "socket": replace(CALM, fronts=("socket",), visit_every_s=HOUR / 2),
+    "socket proxy": replace(CALM, fronts=("socket proxy",), visit_every_s=HOUR / 2),
+    "renames": broken_by("garbage", pause_every_s=MINUTE, renamed_share=1),
+    "container": broken_by("dead", controls=("container",), stop_every_s=HOUR),
 }
 
 
@@ -86,9 +128,20 @@ def nothing(*_):
     return None
 
 
+def never_guessing(*args, real=evidence.observe, **_):
+    return real(*args)
+
+
+def forgetting_stops(*, stopped_invocation, **fields):
+    return state.Unit(**fields)
+
+
 async def send_nothing(*_):
     pass
 
+
+STILL_IF_CONNECTED = SimpleNamespace(**state.Signs.__members__ | {"CONNECTED": state.Signs.STILL})
+PER_TOKEN = replace(llamacpp._GAUGES, per_batch=False)
 
 # Where the guard is, what takes its place, the world, and the rule that is then broken.
 GUARDS = {
@@ -108,6 +161,21 @@ GUARDS = {
     "flakiness": (evidence, "FLAKY_WINDOW", 1, "flaky", "untold"),
     "crash loop": (state, "CRASH_LOOP_CRASHES", float("inf"), "crash loops", "untold"),
     "alerts": (Channel, "send", send_nothing, "incurable", "untold"),
+    "wrong unit": (proof, "wrong_unit", nothing, "wrong unit", "untold"),
+    "never answered": (proof, "never_answered", nothing, "wrong port", "healthy"),
+    "doubt": (proof, "doubt", nothing, "unstreamed, behind a proxy", "healthy"),
+    "connections": (activity, "Signs", STILL_IF_CONNECTED, "unstreamed", "healthy"),
+    "gateway": (Assessment, "gateway_status", None, "crowds behind a proxy", "healthy"),
+    "batch": (llamacpp, "_GAUGES", PER_TOKEN, "batches", "healthy"),
+    "wait for a processor": (activity, "_starved_of_cpu", nothing, "starved", "healthy"),
+    "guessed grace": (evidence, "observe", never_guessing, "restarts by hand", "loading"),
+    "longest grace": (machine, "_with_longest_grace", lambda unit: unit, "two graces", "loading"),
+    "plain request": (sequence.ProbeSequence, "_keep_plain", nothing, "dies on logprobs", "trace"),
+    "template": (sequence, "before_leak", nothing, "leaks", "healthy"),
+    "freeze": (machine, "_unit_seen", blind_to_stops, "freezes", "stopped"),
+    "stored stop": (supervisor, "Unit", forgetting_stops, "failed stops", "stopped"),
+    "idle socket": (TargetLoop, "_left_alone", send_nothing, "socket", "trace"),
+    "renamed pause": (pauses, "follow_renames", nothing, "renames", "paused"),
 }
 
 
@@ -121,17 +189,30 @@ def test_the_simulation_fails_without(guard, monkeypatch):
     assert f"seed={SEED}, hours={HOURS})" in caught.value.__notes__[-1]
 
 
+# What must have happened, in worlds where `unhealthy` is not the measure.
+SIGNS = {
+    "unstreamed, behind a proxy": "proxy 504",
+    "dies on logprobs": "restart of dead",
+    "leaks": "alert template",
+    "socket": "idle exit",
+    "socket proxy": "idle exit",
+}
+
+
 @pytest.mark.parametrize("world", WORLDS)
 def test_with_its_guards_probed_restarts_only_what_is_broken(world):
     scenario = WORLDS[world]
     seen = simulate(scenario, SEED, HOURS).seen
-    if scenario.fault_every_s and scenario.faults != ("blip",):
+    if scenario.mistake:
+        assert seen["alert misconfigured"] > 0
+    elif world in SIGNS:
+        assert seen[SIGNS[world]] > 0
+    elif scenario.fault_every_s and scenario.faults != ("blip",):
         assert seen["alert unhealthy"] > 0
     else:
         assert seen["alert unhealthy"] == 0
 
 
-@pytest.mark.xfail(raises=Violation, strict=True, reason="a new probed gives such a load no grace")
 def test_a_load_that_outlasts_grace_behind_a_closed_port_survives_a_crash_of_probed():
     scenario = replace(
         WORLDS["slow loads"],

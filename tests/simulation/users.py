@@ -22,7 +22,26 @@ class Users:
         """A few users come at once. Afterwards the server is left alone for a few probes."""
         service, rng = self._service, self._rng
         # Without counters, nothing tells work beyond `busy_limit` from a wedge that spins.
-        longest_s = 2 * HOUR if service.kind.counters else 0.7 * service.settings.busy_limit
+        longest_s = 2 * HOUR if service.counters else 0.7 * service.settings.busy_limit
+        if rng.random() < self._world.scenario.starved_share:
+            await self._starve(rng.uniform(0.1, 0.7) * service.settings.busy_limit)
+        else:
+            await self._crowd(longest_s)
+        await asyncio.sleep(3 * (service.settings.interval + service.settings.timeout))
+
+    async def _starve(self, for_s):
+        """Their work is a neighbour's, and takes every processor."""
+        service = self._service
+        if service.calm and (service.shows_cpu_wait or self._world.scenario.starves_unseen):
+            service.note("starved", f"{for_s:.0f}s")
+            engine = service.server.engine
+            engine.stick()
+            engine.starved = True
+            await asyncio.sleep(for_s)
+            engine.resume()
+
+    async def _crowd(self, longest_s):
+        service, rng = self._service, self._rng
         users = [
             self._world.spawn(self._user(rng.choice(service.kind.names), longest_s))
             for _ in range(rng.choice([1, 1, 2, 3, 8]))
@@ -30,11 +49,12 @@ class Users:
         await asyncio.wait(users, timeout=longest_s)
         for user in users:
             user.cancel()
-        await asyncio.sleep(3 * (service.settings.interval + service.settings.timeout))
 
     async def ask(self, model, needs_s, *, patience_s, streams=True):
         """One request, and what came of it."""
         service = self._service
+        if service.front.on_demand and service.stopped and not service.job:
+            service.start()
         if not service.up:
             return "down"
         job = Job(model, needs_s, next(self._connections), streams)
@@ -46,8 +66,7 @@ class Users:
     async def _user(self, model, longest_s):
         service, rng = self._service, self._rng
         needs_s = rng.uniform(MINUTE, longest_s if rng.random() < 0.15 else 3 * MINUTE)
-        # Where bytes are the only sign of work, probed cannot see an unstreamed reply.
-        streams = rng.random() < 0.6 or not (service.has_unit or service.kind.counters)
+        streams = rng.random() < self._world.scenario.streamed_share
         patience_s = rng.choice([0.5, 2, 10]) * MINUTE
         target, integrated = rng.choice(service.targets).name, rng.random() < 0.3
         await asyncio.sleep(rng.uniform(0, MINUTE))

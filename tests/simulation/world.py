@@ -84,7 +84,6 @@ class World:
             f"s{n}": Service(self, f"s{n}", FIRST_PORT + n, settings)
             for n in range(rng.choice(scenario.server_counts))
         }
-        self._by_target = {t.name: s for s in self.services.values() for t in s.targets}
         self.probed = Probed(
             self,
             Settings(
@@ -105,6 +104,10 @@ class World:
             faults = partial(mishaps.fault, self, service, users)
             self._repeat(f"faults {name}", scenario.fault_every_s, faults)
             self._repeat(f"stops {name}", scenario.stop_every_s, partial(mishaps.stop, service))
+            restarts = partial(mishaps.restart, service)
+            self._repeat(f"restarts {name}", scenario.restart_every_s, restarts)
+            if service.front.on_demand:
+                self._repeat(f"exits {name}", MINUTE, partial(mishaps.idle_exit, service))
             pauses = partial(mishaps.pause, self, service)
             self._repeat(f"pauses {name}", scenario.pause_every_s, pauses)
         self._repeat("reloads", scenario.reload_every_s, partial(mishaps.reload, self))
@@ -131,11 +134,11 @@ class World:
         return task
 
     def service_at(self, port):
-        return self.services[f"s{port - FIRST_PORT}"]
+        return self.services.get(f"s{port - FIRST_PORT}")
 
     def alert(self, alert):
         self.note(f"alert {alert['kind']}", alert["target"])
-        self._by_target[alert["target"]].referee.alerted(alert)
+        self.services[alert["target"].partition("-")[0]].referee.alerted(alert)
 
     def restart_began(self):
         if self._rng.random() < self.scenario.crash_in_restart_share:
