@@ -55,7 +55,6 @@ class Proxy(Direct):
 
     def __init__(self, service):
         super().__init__(service)
-        self.shows_users = service.rng.random() < 0.5
         self._when_down = service.rng.choice([502, 503])
 
     async def answer(self, path, body):
@@ -75,6 +74,12 @@ class Proxy(Direct):
     def _error(self, status):
         self._service.note(f"proxy {status}")
         return Reply(f"<html><body><h1>{status}</h1></body></html>", status)
+
+
+class SideProxy(Proxy):
+    """Users reach the server past it."""
+
+    shows_users = False
 
 
 class Socket(Direct):
@@ -107,4 +112,10 @@ class SocketProxy(Socket):
         )
 
 
-FRONTS = {None: Direct, "proxy": Proxy, "socket": Socket, "socket proxy": SocketProxy}
+FRONTS = {
+    None: Direct,
+    "proxy": Proxy,
+    "side proxy": SideProxy,
+    "socket": Socket,
+    "socket proxy": SocketProxy,
+}

@@ -16,7 +16,7 @@ class Scenario:
 
     servers: tuple[str, ...] = ("llamacpp", "openai", "ollama")
     controls: tuple[str, ...] = ("unit", "unit", "command", "container")
-    fronts: tuple[str | None, ...] = (None, None, "proxy")  # or "socket", "socket proxy"
+    fronts: tuple[str | None, ...] = (None, None, None, "proxy", "side proxy")  # see fronts.py
     quirks: tuple[str | None, ...] = (None, None, *QUIRKS)  # or "load options"
     mistake: str | None = None  # in the config: "wrong port" or "wrong unit"
     server_counts: tuple[int, ...] = (1, 1, 2)

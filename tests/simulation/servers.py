@@ -16,7 +16,7 @@ GARBAGE = "again " * 32
 SENTENCE = "That is not something I can tell you much about, sorry to say."
 LEAK = "<|im_end|>\n<|im_start|>user\nHow are you?<|im_end|>\n<|im_start|>assistant\nFine."
 HIDDEN_TOKENS = 700
-BATCH_S = 2 * MINUTE
+BATCH_S = 4 * MINUTE  # below any `turn_wait`
 SLOW_ROUTE_S = 40
 STUCK = {"hang", "spin", "wedged"}
 
@@ -92,6 +92,8 @@ class Server:
             await asyncio.sleep(SLOW_ROUTE_S)
         if path != self.chat_path:
             return self.route(path) or Reply({"error": "not found"}, 404)
+        if body is None:
+            return Reply({"error": "method not allowed"}, 405)
         if service.quirk == "dies on logprobs" and body.get("logprobs"):
             service.referee.harmed("killed by a probe", body["user"], body["model"])
             service.strike(Fault("dead", time.monotonic()))

@@ -65,12 +65,14 @@ INCURABLE = broken_by("garbage", incurable_share=1, settings=SETTINGS | {"cooldo
 CROWDED = replace(CALM, slots=(1,), visit_every_s=MINUTE)
 # Neither counters nor a unit, and no bytes until a reply is whole.
 UNSTREAMED = replace(CROWDED, servers=("openai",), controls=("command",), streamed_share=0)
+# The first load needs no grace, since the URL has yet to answer.
+LOADS = replace(CALM, loads=(0.6,), restart_every_s=10 * MINUTE)
 PLAIN = replace(CALM, servers=("openai",))
 STARVED = replace(CROWDED, starved_share=1)
 STOPS = replace(CALM, stop_every_s=10 * MINUTE)
 WORLDS = {
-    "loads": replace(CALM, loads=(0.6,)),
-    "slow loads": replace(CALM, loads=(2.5,)),
+    "loads": LOADS,
+    "slow loads": replace(LOADS, loads=(2.5,)),
     "blips": broken_by("blip"),
     "crowds": replace(CALM, slots=(1,), visit_every_s=MINUTE, settings=SETTINGS | {"turn_wait": 0}),
     "relapses": broken_by("garbage"),
@@ -88,7 +90,7 @@ WORLDS = {
     "wrong unit": broken_by("garbage", mistake="wrong unit"),
     "unstreamed": UNSTREAMED,
     "unstreamed, behind a proxy": replace(
-        UNSTREAMED, fronts=("proxy",), settings=SETTINGS | {"turn_wait": MINUTE}
+        UNSTREAMED, fronts=("side proxy",), settings=SETTINGS | {"turn_wait": MINUTE}
     ),
     "crowds behind a proxy": replace(CROWDED, fronts=("proxy",)),
     "batches": replace(CROWDED, quirks=("batches",)),
@@ -98,10 +100,11 @@ WORLDS = {
     "restarts by hand": replace(
         PLAIN, controls=("command",), loads=(0.6,), restart_every_s=10 * MINUTE
     ),
-    "two graces": replace(CALM, target_counts=(2,), second_graces=(0.1,), loads=(0.6,)),
+    "two graces": replace(LOADS, target_counts=(2,), second_graces=(0.1,)),
     "dies on logprobs": replace(PLAIN, quirks=("dies on logprobs",)),
     "leaks": replace(PLAIN, quirks=("leaks",)),
     "thinks": replace(PLAIN, quirks=("thinks",)),
+    "load options": replace(CROWDED, servers=("ollama",), quirks=("load options",)),
     "freezes": replace(STOPS, stops=("freeze",)),
     "failed stops": replace(STOPS, stops=("failed stop",)),
     "socket": replace(CALM, fronts=("socket",), visit_every_s=HOUR / 2),
@@ -161,7 +164,7 @@ GUARDS = {
     "flakiness": (evidence, "FLAKY_WINDOW", 1, "flaky", "untold"),
     "crash loop": (state, "CRASH_LOOP_CRASHES", float("inf"), "crash loops", "untold"),
     "alerts": (Channel, "send", send_nothing, "incurable", "untold"),
-    "wrong unit": (proof, "wrong_unit", nothing, "wrong unit", "untold"),
+    "wrong unit": (proof, "wrong_unit", nothing, "wrong unit", "wrong unit"),
     "never answered": (proof, "never_answered", nothing, "wrong port", "healthy"),
     "doubt": (proof, "doubt", nothing, "unstreamed, behind a proxy", "healthy"),
     "connections": (activity, "Signs", STILL_IF_CONNECTED, "unstreamed", "healthy"),
@@ -172,6 +175,7 @@ GUARDS = {
     "longest grace": (machine, "_with_longest_grace", lambda unit: unit, "two graces", "loading"),
     "plain request": (sequence.ProbeSequence, "_keep_plain", nothing, "dies on logprobs", "trace"),
     "template": (sequence, "before_leak", nothing, "leaks", "healthy"),
+    "reloads": (sequence.ProbeSequence, "_reloaded", nothing, "load options", "trace"),
     "freeze": (machine, "_unit_seen", blind_to_stops, "freezes", "stopped"),
     "stored stop": (supervisor, "Unit", forgetting_stops, "failed stops", "stopped"),
     "idle socket": (TargetLoop, "_left_alone", send_nothing, "socket", "trace"),
@@ -193,6 +197,7 @@ def test_the_simulation_fails_without(guard, monkeypatch):
 SIGNS = {
     "unstreamed, behind a proxy": "proxy 504",
     "dies on logprobs": "restart of dead",
+    "load options": "alert probe_reloads",
     "leaks": "alert template",
     "socket": "idle exit",
     "socket proxy": "idle exit",
