@@ -188,7 +188,7 @@ class Referee:
         if service.fault.kind not in SILENT or service.counters or self._cpu_known():
             return NEVER
         limit = visible + self._settings.busy_limit
-        if service.server and service.front.shows_users:
+        if service.server and not service.front.forwards:
             return min(limit, service.server.engine.connected_at())
         return limit
 
