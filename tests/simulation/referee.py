@@ -44,6 +44,8 @@ class Referee:
 
     def started(self):
         self._started, self.start_unseen = time.monotonic(), False
+        if self._service.kind.on_demand and not self._service.fault:
+            self._futile_least = 0  # it helped, and with no model loaded no greeting need follow
 
     def stopped(self):
         self._futile_least = 0
