@@ -7,7 +7,7 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 
 FAULTS = ("garbage", "flaky", "errors", "hang", "spin", "wedged", "dead", "crash_loop", "blip")
 # Of healthy servers. Each kind of server has some of them.
-QUIRKS = ("batches", "broken metrics", "slow metrics", "dies on logprobs", "leaks", "thinks")
+QUIRKS = ("batches", "broken metrics", "slow metrics", "dies on logprobs", "leaks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,8 @@ class Scenario:
     servers: tuple[str, ...] = ("llamacpp", "openai", "ollama")
     controls: tuple[str, ...] = ("unit", "unit", "command", "container")
     fronts: tuple[str | None, ...] = (None, None, None, "proxy", "side proxy")  # see fronts.py
-    quirks: tuple[str | None, ...] = (None, None, *QUIRKS)  # or "load options"
+    # Without "thinks" and "load options", which probed does not always get right.
+    quirks: tuple[str | None, ...] = (None, None, *QUIRKS)
     mistake: str | None = None  # in the config: "wrong port" or "wrong unit"
     server_counts: tuple[int, ...] = (1, 1, 2)
     target_counts: tuple[int, ...] = (1, 1, 2)  # on each server

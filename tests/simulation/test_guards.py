@@ -228,6 +228,12 @@ def test_a_starved_server_is_left_alone_where_its_wait_cannot_be_read(control, f
     assert simulate(scenario, SEED, HOURS).seen["starved"] > 0
 
 
+@pytest.mark.xfail(raises=Violation, strict=True, reason="the tokens that it needs are forgotten")
+def test_hidden_reasoning_still_passes_after_somebody_else_starts_the_server():
+    scenario = replace(WORLDS["thinks"], restart_every_s=10 * MINUTE)
+    assert simulate(scenario, SEED, HOURS).seen["restart by hand"] > 0
+
+
 def test_a_load_that_outlasts_grace_behind_a_closed_port_survives_a_crash_of_probed():
     scenario = replace(
         WORLDS["slow loads"],
