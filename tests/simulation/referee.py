@@ -11,6 +11,7 @@ from tests.simulation.scenario import MINUTE
 NEVER = float("-inf")
 SLACK_S = 2 * MINUTE  # for a step of the clock to be noticed, and for the last look at a unit
 TURN_SEEN_S = 5  # a reply that began later than this before a restart may have been missed
+CPU_KNOWN_AFTER = 20  # good probes
 ATTEMPTS_TO_CURE = 2  # an unload, and then a restart
 OUTAGE_ALERTS = {"unhealthy", "restarted", "held", "gave_up", "starved"}
 SILENT = {"hang", "spin"}
@@ -37,7 +38,8 @@ class Referee:
         self._futile_least = self._futile_most = 0
         self._failed_models, self._owed = [], Counter()
         self.start_unseen = False  # it may have fallen between two probes
-        self._greeted_at = self._renamed_at = NEVER
+        self._renamed_at = NEVER
+        self._greetings = Counter()  # good ones, by when the probed that got them started
         self._harms = set()
 
     # What happens in the world.
@@ -61,7 +63,8 @@ class Referee:
         self._open_alerts = {alert for alert in self._open_alerts if alert[0] != old}
 
     def greeted(self, model):
-        self._futile_least, self._greeted_at = 0, time.monotonic()
+        self._futile_least = 0
+        self._greetings[self._world.probed.started] += 1
         self._owed -= Counter([model])
         if not self._owed and not self._service.fault:
             self._futile_most = 0
@@ -195,8 +198,9 @@ class Referee:
         return limit
 
     def _cpu_known(self):
-        """Whether this probed could see the unit's CPU time move with a probe."""
-        return self._service.has_unit and self._greeted_at > self._world.probed.started
+        """Whether this probed has had the chance to see the unit's CPU time move with a probe."""
+        service, greetings = self._service, self._greetings[self._world.probed.started]
+        return service.has_unit and greetings > CPU_KNOWN_AFTER * len(service.targets)
 
     def has_the_box(self, now):
         """Whether probed may still be waiting to see how its last restart turns out."""
