@@ -49,8 +49,7 @@ class Service:
         self.greetings = Counter()  # by target
         self.blip_at = None  # the number of the greeting that fails
         self._crashes = None
-        self.note(f"{kind} under a {self.control}")
-        for trait in filter(None, [front, self.quirk]):
+        for trait in filter(None, [kind, self.control, front, self.quirk]):
             self.note(trait)
         self.note(f"{len(self.targets)} on one server")
 
