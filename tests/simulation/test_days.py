@@ -30,13 +30,15 @@ EVENTFUL = Scenario(
     fault_every_s=HOUR / 3,
     visit_every_s=HOUR / 3,
     stop_every_s=6 * HOUR,
+    restart_every_s=6 * HOUR,
     pause_every_s=6 * HOUR,
     reload_every_s=2 * HOUR,
     crash_every_s=3 * HOUR,
     clock_step_every_s=2 * HOUR,
 )
 EXPECTED = {
-    *(f"{kind} under a {by}" for kind in EVENTFUL.servers for by in EVENTFUL.controls),
+    *EVENTFUL.servers,
+    *EVENTFUL.controls,
     *(f"fault {kind}" for kind in FAULTS),
     *(f"restart of {kind}" for kind in FAULTS if kind != "blip"),
     *(f"held by {hold}" for hold in ("pause", "cooldown", "budget", "giving up", "a turn")),
@@ -45,6 +47,8 @@ EXPECTED = {
     *("held by another restart", "2 on one server", "incurable", "endless reply", "slow load"),
     *("swap", "idle unload", "unload by probed", "declared turn", "report"),
     *("stop", "pause", "resume", "reload", "crash", "crash in a restart", "clock step"),
+    *("freeze", "failed stop", "restart by hand", "starved", "killed by a probe", "held by doubt"),
+    *(f"proxy {status}" for status in (502, 503, 504)),
 }
 
 
