@@ -10,7 +10,8 @@ from probed.servers.base import Progress
 
 CPU_MIN_CORES = 0.1  # answering health checks and scrapes takes far less
 CPU_MIN_S = 0.02
-WAIT_MIN_SHARE = 0.3  # of the time; a server that waits for longer and gets little is starved
+# A server is starved if it waits for a processor this share of the time, and gets little.
+WAIT_MIN_SHARE, WAIT_MIN_SHARE_UNSEEN = 0.3, 0.8  # the second where what it gets is unknown
 # Older llama.cpp answers only between batches, so a slow answer itself means work.
 COUNTERS_PROMPT_S = 0.2
 
@@ -149,7 +150,8 @@ def _starved_of_cpu(looks: Sequence[WorkSample]) -> bool:
     first, last = looks[0], looks[-1]
     if first.cpu_wait_s is None or last.cpu_wait_s is None:
         return False
-    waited = last.cpu_wait_s - first.cpu_wait_s > WAIT_MIN_SHARE * (last.at - first.at)
+    share = WAIT_MIN_SHARE_UNSEEN if last.cpu_s is None else WAIT_MIN_SHARE
+    waited = last.cpu_wait_s - first.cpu_wait_s > share * (last.at - first.at)
     return waited and not cpu_moved(looks)
 
 

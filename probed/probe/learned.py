@@ -12,7 +12,7 @@ from urllib.parse import quote
 from probed.config.settings import Target
 from probed.model import Asking, Json
 from probed.probe.baseline import Baseline
-from probed.probe.followups.options import RequestOptions
+from probed.probe.followups.options import HIDDEN_TOKENS, RequestOptions
 from probed.probe.followups.questions import Calibration
 from probed.recovery.state import Run
 from probed.servers.base import MODELS_MAX
@@ -73,10 +73,11 @@ class Learned:
         if run.ours:
             return replace(self, start=run.id)  # the old baseline confirms the cure
         # Flags may have changed: the template, the context size, what made a retry necessary.
+        hidden_tokens = self.style.min_tokens if self.style.min_tokens >= HIDDEN_TOKENS else 0
         return replace(
             self,
             start=run.id,
-            style=self.style if self.fragile else RequestOptions(),
+            style=self.style if self.fragile else RequestOptions(min_tokens=hidden_tokens),
             style_passed=False,
             renewing=self.baseline is not None,
             recalls=0,

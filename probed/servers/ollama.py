@@ -180,7 +180,8 @@ class Ollama(Adapter):
         # With probed's own options, a reload only replaces a runner that has died.
         if not untouched and await self._reloaded(model, reply, watch.vanished, held):
             return replace(reply, reloaded=True)
-        self._own_use.asked(model)
+        if reply.first_token_s is not None:  # one that was never served has set no options
+            self._own_use.asked(model)
         return reply
 
     async def _reloaded(self, model: Model, reply: Reply, vanished: bool, held: set[str]) -> bool:

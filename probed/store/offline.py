@@ -1,4 +1,4 @@
-"""Incidents and documents straight from the file, for the CLI. Takes no lock on the folder and writes nothing."""
+"""Straight from the file, for the commands. Takes no lock on the folder and writes nothing."""
 
 import json
 from contextlib import closing

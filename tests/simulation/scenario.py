@@ -7,7 +7,7 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 
 FAULTS = ("garbage", "flaky", "errors", "hang", "spin", "wedged", "dead", "crash_loop", "blip")
 # Of healthy servers. Each kind of server has some of them.
-QUIRKS = ("batches", "broken metrics", "slow metrics", "dies on logprobs", "leaks")
+QUIRKS = ("batches", "broken metrics", "slow metrics", "dies on logprobs", "leaks", "thinks")
 
 
 @dataclass(frozen=True, kw_only=True)

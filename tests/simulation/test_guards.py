@@ -215,7 +215,6 @@ def test_with_its_guards_probed_restarts_only_what_is_broken(world):
         assert seen["alert unhealthy"] == 0
 
 
-@pytest.mark.xfail(raises=Violation, strict=True, reason="an unserved probe hides the next reload")
 def test_a_probe_reloads_a_model_with_load_options_at_most_once():
     scenario = replace(CROWDED, servers=("ollama",), quirks=("load options",))
     assert simulate(scenario, SEED, HOURS).seen["alert probe_reloads"] > 0
@@ -228,7 +227,6 @@ def test_a_starved_server_is_left_alone_where_its_wait_cannot_be_read(control, f
     assert simulate(scenario, SEED, HOURS).seen["starved"] > 0
 
 
-@pytest.mark.xfail(raises=Violation, strict=True, reason="the tokens that it needs are forgotten")
 def test_hidden_reasoning_still_passes_after_somebody_else_starts_the_server():
     scenario = replace(WORLDS["thinks"], restart_every_s=10 * MINUTE)
     assert simulate(scenario, SEED, HOURS).seen["restart by hand"] > 0
