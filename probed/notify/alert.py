@@ -14,6 +14,7 @@ class Kind(StrEnum):
     HELD = auto()
     GAVE_UP = auto()
     MISCONFIGURED = auto()
+    STOPPED = auto()
 
     # One for each warning, under its name.
     DRIFT = auto()
@@ -30,6 +31,7 @@ class Kind(StrEnum):
     CLEARED = auto()
 
     # These are over as soon as they are told.
+    CRASHED = auto()
     DEGENERATE_REPORT = auto()
     TEST = auto()
 
@@ -40,19 +42,22 @@ class Kind(StrEnum):
 
     @property
     def severity(self) -> str:
-        if self in {Kind.UNHEALTHY, Kind.HELD, Kind.GAVE_UP}:
+        if self in {Kind.UNHEALTHY, Kind.HELD, Kind.GAVE_UP, Kind.STOPPED}:
             return "critical"
         return "info" if self in {Kind.RECOVERED, Kind.CLEARED, Kind.TEST} else "warning"
 
 
-EVENTS = frozenset({Kind.DEGENERATE_REPORT, Kind.TEST})
+# Each is news by itself, whatever came before or after it.
+EVENTS = frozenset({Kind.RESTARTED, Kind.CRASHED, Kind.DEGENERATE_REPORT, Kind.TEST})
 _PRIORITIES = {
     Kind.GAVE_UP: 9,
     Kind.UNHEALTHY: 8,
     Kind.HELD: 8,
+    Kind.STOPPED: 8,
     Kind.SPIKE: 8,
     Kind.DEGENERATE_REPORT: 7,
     Kind.RESTARTED: 6,
+    Kind.CRASHED: 6,
     Kind.MISCONFIGURED: 6,
     Kind.RECOVERED: 4,
     Kind.CLEARED: 2,
@@ -76,6 +81,11 @@ class Alert:
             f"{name.replace('_', ' ').capitalize()}: {value}"
             for name, value in self.details.items()
         )
+
+    def supersedes(self, earlier: "Alert") -> bool:
+        """Whether `earlier` would mislead if it arrived after this one."""
+        ours, theirs = (set(each.resolves or [each.kind]) for each in (self, earlier))
+        return self.target == earlier.target and bool(ours & theirs - EVENTS)
 
     def to_json(self) -> Json:
         return {**asdict(self), "details": list(self.details.items())}

@@ -23,7 +23,9 @@ async def send(url: str, alert: Alert) -> None:
             notify_type=_TYPES[alert.kind.severity],
             body_format="text",  # so that apprise escapes it for services that take HTML
         ):
-            raise Undelivered("apprise could not deliver; try the URL with: apprise -vv -b test")
+            raise Undelivered(
+                "apprise could not deliver; try the URL with: apprise -vv -b test", answered=True
+            )
 
     await _in_thread(deliver)
 

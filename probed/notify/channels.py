@@ -2,21 +2,19 @@
 
 import ipaddress
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlsplit
 
 from probed.config import Receiver, SecretError, read_secret
 from probed.model import Fault, Json
-from probed.notify import apprise_extra
-from probed.notify.alert import EVENTS, Alert, Kind
+from probed.notify import alertmanager, apprise_extra
+from probed.notify.alert import Alert
 from probed.notify.errors import Undelivered
 from probed.text import keep_secret, rfc3339
 from probed.transport import LocalError, Response, Transport
 
 TIMEOUT_S = 10.0
-FIRING_MIN_S = 300.0  # Alertmanager keeps an alert this long without hearing from us
-MISSED_RESENDS = 4
 SECRET_PART_MIN_CHARS = 16  # shorter parts of a URL are words such as "services"
 
 _PLAIN_IN_QUERY = "/?:@!$'()*,"  # as aiohttp sends them, so that redaction knows that spelling
@@ -30,6 +28,7 @@ class Channel:
         self.receiver = receiver
         self._direct = Transport()
         self._proxied = Transport(use_proxy=True)
+        self._heard_since: float | None = None  # Alertmanager has taken every post since then
 
     async def close(self) -> None:
         await self._direct.close()
@@ -49,9 +48,13 @@ class Channel:
                 await self.ping()
 
     async def assert_firing(self, alerts: Iterable[Alert]) -> None:
-        until = time.time() + max(FIRING_MIN_S, MISSED_RESENDS * self.receiver.interval)
-        if body := [entry for alert in alerts for entry in alertmanager_entries(alert, until)]:
+        now, interval = time.time(), self.receiver.interval
+        since = self._heard_since or now
+        body = [each for a in alerts for each in alertmanager.entries(a, now, interval, since)]
+        if body:
+            self._heard_since = None
             await self._request("POST", "/api/v2/alerts", body)
+            self._heard_since = since
 
     async def ping(self) -> None:
         await self._request("GET", "", None)
@@ -133,30 +136,6 @@ def webhook_body(alert: Alert) -> Json:
     }
 
 
-def alertmanager_entries(alert: Alert, firing_until: float) -> Iterator[Json]:
-    """Labels are an alert's identity, so whatever can change goes in the annotations."""
-
-    def entry(kind: Kind, began: float, ends: float) -> Json:
-        return {
-            "labels": {
-                "alertname": "Probed" + kind.title().replace("_", ""),
-                "instance": alert.host,
-                "target": alert.target,
-                "severity": kind.severity,
-            },
-            "annotations": {"summary": alert.title, "description": alert.message},
-            "startsAt": rfc3339(min(began, ends)),
-            "endsAt": rfc3339(ends),
-        }
-
-    for kind, began in alert.resolves.items():
-        yield entry(kind, began, alert.at)
-    if alert.kind in EVENTS:
-        yield entry(alert.kind, alert.at, alert.at + FIRING_MIN_S)
-    elif not alert.resolves:
-        yield entry(alert.kind, alert.at, firing_until)
-
-
 def is_loopback(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     try:
@@ -179,6 +158,7 @@ def _expect_success(response: Response) -> None:
         return
     if status >= 500 or status in _TRY_AGAIN:
         wait = response.headers.get("Retry-After", "")
-        raise Undelivered(f"HTTP {status}", wait_s=float(wait) if wait.isdecimal() else 0)
+        wait_s = float(wait) if wait.isdecimal() else 0
+        raise Undelivered(f"HTTP {status}", answered=status >= 500 and not wait_s, wait_s=wait_s)
     hint = "check the token" if status in {401, 403} else "check the URL"
-    raise Undelivered(f"HTTP {status}; {hint}", final=True)
+    raise Undelivered(f"HTTP {status}; {hint}", refused=True)

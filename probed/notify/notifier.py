@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 STORED_AS = "alerts"
 REPORT_ALERT_EVERY_S = 60.0
+CRASH_ALERT_EVERY_S = 600.0
 REVIEW_EVERY_S = 15.0
 CLOSE_WAIT_S = 1.0
 
@@ -41,8 +42,10 @@ class _TargetAlerts:
 
     told: rules.Told = field(default_factory=rules.Told)
     open: dict[Kind, Alert] = field(default_factory=dict)
-    status: TargetStatus | None = None
+    status: TargetStatus | None = None  # kept while time alone can bring news
     report_alert_at: float = float("-inf")
+    crash_alert_at: float | None = None
+    crashes: int = 0  # not yet told
 
 
 class Notifier:
@@ -102,16 +105,18 @@ class Notifier:
         name, before = status.name, record.told
         cooldown = self._targets[name].spike_cooldown
         record.told, news = rules.step(before, status, cooldown, self._clock())
-        record.status = status if record.told.clearing else None
         if news.recovered:
             lasted_s = time.time() - min(record.open[kind].at for kind in news.recovered)
-            self._resolve(name, Kind.RECOVERED, news.recovered, wording.recovered(status, lasted_s))
+            words = wording.recovered(status, lasted_s, before.failed)
+            self._resolve(name, Kind.RECOVERED, news.recovered, words)
         if news.cleared:
-            self._resolve(name, Kind.CLEARED, news.cleared, wording.cleared(news.cleared, status))
+            words = wording.cleared(news.cleared, status, news.missing)
+            self._resolve(name, Kind.CLEARED, news.cleared, words)
         for kind in news.opened:
             record.open[kind] = self._post(_alert(name, kind, wording.opened(kind, status)))
-        if record.told.open != before.open:
+        if (record.told.open, record.told.failed) != (before.open, before.failed):
             self._save(name)
+        self._tell_crashes(record, status)
 
     def restarted(self, status: TargetStatus, incident: Incident) -> None:
         """Each attempt is told. The alert stays open until the episode ends."""
@@ -127,6 +132,20 @@ class Notifier:
 
     def crashed(self, status: TargetStatus) -> None:
         """The server crashed, and its service manager started it again."""
+        if record := self._record(status.name):
+            record.crashes += 1
+            self._save(status.name)
+            self._tell_crashes(record, status)
+
+    def _tell_crashes(self, record: _TargetAlerts, status: TargetStatus) -> None:
+        """Crashes that come too soon after an alert are counted, and told in the next."""
+        now, last = self._clock(), record.crash_alert_at
+        # abs: the time of the last alert may come from before a step of the clock.
+        if record.crashes and (last is None or abs(now - last) >= CRASH_ALERT_EVERY_S):
+            self._post(_alert(status.name, Kind.CRASHED, wording.crashed(status, record.crashes)))
+            record.crashes, record.crash_alert_at = 0, now
+            self._save(status.name)
+        record.status = status if record.told.clearing or record.crashes else None
 
     def degenerate_report(self, status: TargetStatus, judged: Judged) -> None:
         record, now = self._record(status.name), self._clock()
@@ -188,15 +207,25 @@ class Notifier:
 
     def _save(self, name: str) -> None:
         record = self._records[name]
-        alerts = [alert.to_json() for alert in record.open.values()]
-        self._store.put(STORED_AS, name, {"open": alerts, "spike_at": record.told.spike_at})
+        saved = {
+            "open": [alert.to_json() for alert in record.open.values()],
+            "spike_at": record.told.spike_at,
+            "failed": sorted(record.told.failed),
+            "crashes": record.crashes,
+            "crash_alert_at": record.crash_alert_at,
+        }
+        self._store.put(STORED_AS, name, saved)
 
     def _load(self, name: str) -> _TargetAlerts:
         saved = self._store.get(STORED_AS, name) or {}
         try:
             alerts = {alert.kind: alert for alert in map(Alert.from_json, saved["open"])}
+            failed = frozenset(saved.get("failed", ()))
             return _TargetAlerts(
-                rules.Told(open=frozenset(alerts), spike_at=saved["spike_at"]), alerts
+                rules.Told(open=frozenset(alerts), spike_at=saved["spike_at"], failed=failed),
+                alerts,
+                crashes=int(saved.get("crashes", 0)),
+                crash_alert_at=saved.get("crash_alert_at"),
             )
         except (KeyError, TypeError, ValueError):
             log.warning("%s: cannot read its stored alerts; they may be sent again", name)

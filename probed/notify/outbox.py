@@ -1,4 +1,7 @@
-"""One receiver's alerts, delivered in order, retried, and kept across restarts."""
+"""One receiver's alerts, delivered in order, retried, and kept across restarts.
+
+An alert that the receiver keeps turning down stays in the queue, and later ones may pass it.
+"""
 
 import asyncio
 import contextlib
@@ -8,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from probed.config import Receiver
-from probed.notify.alert import Alert
+from probed.notify.alert import EVENTS, Alert
 from probed.notify.channels import Channel
 from probed.notify.errors import Undelivered
 from probed.store import Store
@@ -21,8 +24,11 @@ RETRY_FIRST_S = 1.0
 RETRY_MAX_S = 60.0
 RETRY_AFTER_MAX_S = 600.0
 PATIENCE_S = 86400.0
-# apprise does not say whether a failure is final, so one bad alert must not block it for a day.
-APPRISE_PATIENCE_S = 3600.0
+REFUSED_PATIENCE_S = 3600.0  # also for apprise, which does not say whether it was refused
+# Retries before later alerts may pass: 7 s for a refusal, and about a minute for a 5xx.
+REFUSED_RETRIES = 3
+ERROR_RETRIES = 6
+PASSED_MAX = 20  # more failures than this in one round are the receiver's fault
 
 
 def receiver_id(receiver: Receiver) -> str:
@@ -50,6 +56,7 @@ class Outbox:
         self._prefix = f"{receiver_id(receiver)}/"
         self._queue = sorted(store.keys(STORED_AS, self._prefix))  # the alerts stay in the store
         self._count = int(self._queue[-1].removeprefix(self._prefix)) if self._queue else 0
+        self._retries = 0  # since the queue was last empty
         self._wake = asyncio.Event()
         self._idle = asyncio.Event()
 
@@ -87,43 +94,79 @@ class Outbox:
                 if time.monotonic() >= repeat_at:
                     repeat_at = time.monotonic() + interval
                     await self._repeat()
+                wait_s = repeat_at - time.monotonic()
+                if self._queue:
+                    wait_s = min(wait_s, self._back_off())
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(repeat_at - time.monotonic()):
+                    async with asyncio.timeout(wait_s):
                         await self._wake.wait()
         finally:
             await self.channel.close()
 
     async def _drain(self) -> None:
-        delay = RETRY_FIRST_S
-        while self._queue:
-            key = self._queue[0]
-            error = await self._try(self._deliver(key))
-            if error is None or error.final:
-                self._remove(key)
-                delay = RETRY_FIRST_S
-            else:
-                await asyncio.sleep(max(delay, min(error.wait_s, RETRY_AFTER_MAX_S)))
-                delay = min(2 * delay, RETRY_MAX_S)
+        """Until only alerts that may be passed are left."""
+        while error := await self._round():
+            await asyncio.sleep(max(self._back_off(), min(error.wait_s, RETRY_AFTER_MAX_S)))
 
-    async def _deliver(self, key: str) -> None:
+    def _back_off(self) -> float:
+        self._retries += 1
+        return min(RETRY_FIRST_S * 2.0 ** min(self._retries - 1, 32), RETRY_MAX_S)
+
+    async def _round(self) -> Undelivered | None:
+        """Try each alert once, oldest first. Returns the failure that holds up the rest."""
+        passed: dict[str, Alert] = {}
+        while key := next((key for key in self._queue if key not in passed), None):
+            if (alert := self._read(key)) is None:
+                self._remove(key)
+                continue
+            error = await self._try(self.channel.send(alert))
+            crowded = len(passed) >= PASSED_MAX
+            if error is None:
+                self._remove(key)
+                for old in [old for old, earlier in passed.items() if alert.supersedes(earlier)]:
+                    self._drop(old, passed.pop(old))
+            elif self._hopeless(alert, error, crowded):
+                self._drop(key, alert)
+            elif self._may_be_passed(error, crowded):
+                passed[key] = alert
+            else:
+                return error
+        return None
+
+    def _may_be_passed(self, error: Undelivered, crowded: bool) -> bool:
+        if error.refused:
+            return self._retries >= REFUSED_RETRIES
+        return error.answered and self._retries >= ERROR_RETRIES and not crowded
+
+    def _hopeless(self, alert: Alert, error: Undelivered, crowded: bool) -> bool:
+        brief = error.refused or self.channel.receiver.type == "apprise"
+        old = time.time() - alert.at > (REFUSED_PATIENCE_S if brief else PATIENCE_S)
+        if old or (error.refused and crowded):
+            return error.final or all(each.id != alert.id for each in self._firing())
+        return error.final
+
+    def _read(self, key: str) -> Alert | None:
         if (saved := self._store.get(STORED_AS, key)) is None:
-            raise Undelivered("the store is full of waiting alerts, and dropped one", final=True)
-        alert = Alert.from_json(saved)
-        patience = APPRISE_PATIENCE_S if self.channel.receiver.type == "apprise" else PATIENCE_S
+            self._fail("the store is full of waiting alerts, and dropped one")
+            return None
         try:
-            await self.channel.send(alert)
-        except Undelivered as error:
-            if error.final or time.time() - alert.at > patience:
-                log.warning("%s: dropped an alert: %s", self.name, alert.title)
-                error.final = True
-            raise
+            return Alert.from_json(saved)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            self._fail("a stored alert cannot be read, and is dropped")
+            return None
+
+    def _drop(self, key: str, alert: Alert) -> None:
+        log.warning("%s: dropped an alert: %s", self.name, alert.title)
+        self._remove(key)
 
     async def _repeat(self) -> None:
         """What a receiver must keep hearing. A miss is not retried, since the next is due soon."""
         receiver = self.channel.receiver
         if receiver.type == "heartbeat" and self._alive():
             await self._try(self.channel.ping())
-        elif receiver.type == "alertmanager" and (firing := list(self._firing())):
+        elif receiver.type == "alertmanager" and (
+            firing := [alert for alert in self._firing() if alert.kind not in EVENTS]
+        ):
             await self._try(self.channel.assert_firing(firing))
 
     async def _try(self, delivery: Awaitable[None]) -> Undelivered | None:
@@ -150,3 +193,5 @@ class Outbox:
         if key in self._queue:  # an overflow may have taken it while it was being sent
             self._queue.remove(key)
             self._store.delete(STORED_AS, key)
+        if not self._queue:
+            self._retries = 0

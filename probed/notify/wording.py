@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from probed.detect import Finding
 from probed.model import Cause, Hold, Incident, Method, Outcome, TargetStatus, Verdict, Warn
@@ -18,6 +18,7 @@ _HEADLINES = {
     Kind.HELD: "is unhealthy and cannot be restarted now",
     Kind.GAVE_UP: "is still failing, and probed gave up",
     Kind.MISCONFIGURED: "is misconfigured",
+    Kind.STOPPED: "has stopped, and nobody was seen to ask for that",
     Kind.DRIFT: "has drifted from its baseline",
     Kind.SLOW: "is slow",
     Kind.CPU_FALLBACK: "fell back to the CPU",
@@ -32,6 +33,9 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.GAVE_UP: "Restarts did not help. Check the model file, the GPU and the server's log, "
     "then run: probed resume NAME",
     Kind.MISCONFIGURED: "No restart can cure this. Check the URL, model and key: probed doctor",
+    Kind.STOPPED: "The server's log should say why. Start it again. If it exits by itself, "
+    "`restart_on: [exit]` lets probed do that.",
+    Kind.CRASHED: "Look for the cause, such as lack of memory, in the server's and kernel's logs.",
     Kind.DRIFT: "If you changed the model or the server on purpose, run: probed rebaseline NAME",
     Kind.SLOW: "Check the GPU for throttling, and for other programs that use it.",
     Kind.CPU_FALLBACK: "Check the GPU's driver and free memory, then restart the server.",
@@ -47,6 +51,8 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Hold.PAUSED: "To let probed restart it, run: probed resume NAME",
     Hold.PROOF: "Restart it yourself if nobody is being served. With `unit` or `container`, or "
     "the server's metrics switched on, probed could tell.",
+    Hold.GRACE: "The restart waits until `grace` is over. Restart it yourself if that is too late, "
+    "and shorten `grace` if the server loads faster.",
     Hold.BUDGET: "It keeps failing after restarts. Look for the pattern with: probed incidents",
     Verdict.DEGENERATE: "If this comes back, check the model file's checksum and the GPU's memory.",
     Verdict.HTTPERROR: "The server's log should say why it fails requests.",
@@ -75,7 +81,10 @@ def harmless(text: str) -> str:
 
 
 def opened(kind: Kind, status: TargetStatus) -> Words:
-    if kind in EPISODE:
+    evidence: dict[str, str | None]
+    if kind is Kind.STOPPED:  # the last probe is from before the stop
+        evidence, advice = {"status": status.reason or status.state}, _ADVICE[kind]
+    elif kind in EPISODE:
         evidence = {"status": status.reason, "hold": status.hold, **_probe(status)}
         advice = _health_advice(kind, status)
     else:
@@ -102,7 +111,22 @@ def restarted(status: TargetStatus, incident: Incident) -> Words:
     )
 
 
-def recovered(status: TargetStatus, after_s: float) -> Words:
+def crashed(status: TargetStatus, count: int) -> Words:
+    times = "" if count == 1 else f" {count} times"
+    return Words(
+        f"crashed{times}, and was started again",
+        {
+            "crashes": str(count),
+            "status": "its service manager started it again, not probed",
+            **_identity(status),
+            "advice": _ADVICE[Kind.CRASHED],
+        },
+    )
+
+
+def recovered(status: TargetStatus, after_s: float, failed: Iterable[str] = ()) -> Words:
+    own = next(filter(None, map(status.models.get, sorted(failed))), status.last_probe)
+    status = replace(status, last_probe=own)
     return Words(
         "recovered",
         {
@@ -113,12 +137,18 @@ def recovered(status: TargetStatus, after_s: float) -> Words:
     )
 
 
-def cleared(kinds: Iterable[Kind], status: TargetStatus | None) -> Words:
+def cleared(
+    kinds: Iterable[Kind], status: TargetStatus | None, missing: Iterable[str] = ()
+) -> Words:
     """Without a status, the target has left the config."""
     headline = f"no longer has the alert {', '.join(sorted(kinds))}"
     if status is None:
         return Words(headline, {"status": "the target was removed from the config"})
-    return Words(headline, {"status": status.reason or status.state, **_identity(status)})
+    details = {"status": status.reason or status.state, **_identity(status)}
+    if models := ", ".join(sorted(missing)):
+        details["status"] = "the model that failed is gone, and nothing confirmed a cure"
+        details["model"] = models
+    return Words(headline, details)
 
 
 def degenerate_report(status: TargetStatus, judged: Judged) -> Words:

@@ -1,6 +1,8 @@
 """The daemon's alerts, in Debian's real Alertmanager."""
 
 import socket
+import time
+from datetime import datetime
 
 import pytest
 
@@ -58,7 +60,7 @@ async def test_an_episode_fires_is_resent_and_resolves(tmp_path, alertmanager, p
         await until(lambda: paged(pager, "ProbedUnhealthy"))
 
         server.heal()
-        await until(lambda: not alertmanager.firing())
+        await until(lambda: alertmanager.firing().keys() == {"ProbedRestarted"})
         await until(lambda: paged(pager, "ProbedUnhealthy") == ["firing", "resolved"])
 
 
@@ -77,7 +79,35 @@ async def test_an_alert_outlasts_restarts_of_both_sides(tmp_path, alertmanager):
             assert (await until(alertmanager.firing))["ProbedUnhealthy"]["startsAt"] == began
         server.heal()
         async with probed(tmp_path, notify(alertmanager), chat=target):
-            await until(lambda: not alertmanager.firing())
+            await until(lambda: alertmanager.firing().keys() == {"ProbedRecovered"})
+
+
+async def test_each_quick_cure_is_delivered_at_default_timings(tmp_path, pager):
+    with Alertmanager(tmp_path / "am", webhook=pager.url, default_timings=True) as alertmanager:
+        async with FakeLlama() as server, Restarter(server.heal) as restarter:
+            target = {"url": server.url, "max_restarts": 5, **restarter.config}
+            async with probed(tmp_path, notify(alertmanager), chat=target) as daemon:
+                for count in (1, 2, 3):
+                    await daemon.reaches("healthy")
+                    server.text = GARBAGE
+                    await until(lambda count=count: restarter.count == count)
+                await daemon.reaches("healthy")
+                ids = {each.id for each in await daemon.incidents()}
+                [body] = await until(lambda: pager.bodies, timeout=60)
+    told = [each for each in body["alerts"] if each["status"] == "firing"]
+    assert len(ids) == 3 and {each["labels"]["id"] for each in told} == ids
+    assert all("was restarted" in each["annotations"]["summary"] for each in told)
+
+
+async def test_a_restart_fires_until_the_next_group_interval(tmp_path, alertmanager):
+    async with FakeLlama() as server, Restarter(server.heal) as restarter:
+        target = {"url": server.url, **restarter.config}
+        async with probed(tmp_path, notify(alertmanager), chat=target) as daemon:
+            await daemon.reaches("healthy")
+            server.text, broken_at = GARBAGE, time.time()
+            await until(lambda: alertmanager.firing().keys() == {"ProbedRestarted"})
+    ends = datetime.fromisoformat(alertmanager.firing()["ProbedRestarted"]["endsAt"])
+    assert ends.timestamp() > broken_at + 330
 
 
 async def test_a_test_alert_arrives(alertmanager):

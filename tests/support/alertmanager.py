@@ -14,10 +14,12 @@ PROGRAM = "prometheus-alertmanager"
 class Alertmanager:
     """With `webhook`, it passes on what it would tell a person, resolutions included."""
 
-    def __init__(self, folder, *, webhook=None):
+    def __init__(self, folder, *, webhook=None, default_timings=False):
         require(shutil.which(PROGRAM), f"needs {PROGRAM}")
         folder.mkdir(parents=True)
         route = {"receiver": "out", "group_by": ["..."], "group_wait": "0s", "group_interval": "1s"}
+        if default_timings:
+            route = {"receiver": "out"}
         hooks = [{"url": webhook, "send_resolved": True}] if webhook else []
         config = {"route": route, "receivers": [{"name": "out", "webhook_configs": hooks}]}
         (folder / "config.yml").write_text(json.dumps(config))

@@ -18,7 +18,7 @@ from probed.text import redact
 from probed.traffic import judge_report
 from tests.support.ports import free_port
 from tests.support.receiver import Listener
-from tests.support.statuses import BAD, TARGETS, incident, status
+from tests.support.statuses import BAD, GOOD, TARGETS, incident, status
 from tests.support.waiting import until
 
 TOKEN = "tok/en+0123456789"
@@ -195,15 +195,14 @@ async def test_a_removed_target_resolves_its_alerts(daemon, hook):
     assert daemon.store.keys(notifier.STORED_AS) == []
 
 
-async def test_retries_keep_the_order_and_a_refusal_blocks_nothing(daemon, hook, caplog):
-    hook.answer = answering(500, 429, 200, 400)
+async def test_retries_keep_the_order_through_a_brief_refusal(daemon, hook):
+    hook.answer = answering(500, 429, 200, 404)
     alerts = await daemon.start(webhook(hook))
     for state in ("unhealthy", "gave_up", "healthy"):
         alerts.observe(status(state))
     await daemon.delivered()
-    assert kinds(hook) == ["unhealthy"] * 3 + ["gave_up", "recovered"]
+    assert kinds(hook) == ["unhealthy"] * 3 + ["gave_up", "gave_up", "recovered"]
     assert len({body["id"] for body in hook.bodies}) == 3
-    assert "dropped an alert" in caplog.text
     assert alerts.problems == ()
 
 
@@ -282,7 +281,8 @@ async def test_alertmanager_hears_again_under_the_same_labels(daemon, hook):
     await until(lambda: len(hook.heard) >= 3)
     alerts.observe(status("healthy", model="another"))
     await daemon.delivered()
-    *firing, resolved = [entry for [entry] in hook.bodies]
+    *firing, resolved, brief = [entry for body in hook.bodies for entry in body]
+    assert brief["labels"]["alertname"] == "ProbedRecovered"
     assert {heard.path for heard in hook.heard} == {"/api/v2/alerts"}
     for entry in firing:
         assert (entry["labels"], entry["startsAt"]) == (resolved["labels"], resolved["startsAt"])
@@ -356,3 +356,87 @@ async def test_a_check_names_the_problem_and_sends_only_if_asked(hook, monkeypat
     monkeypatch.setenv("HOOK", "hooks.example.org/a")
     schemeless = Receiver(type="webhook", url_env="HOOK")
     assert "must start with http" in await check_receiver(schemeless, send=True)
+
+
+def turning_down(code, *bad):
+    return lambda heard: (code if heard.json["kind"] in bad else 200, {}, b"")
+
+
+@pytest.mark.parametrize("code", [400, 404, 500])
+async def test_a_bad_alert_is_passed_and_still_delivered(daemon, hook, monkeypatch, code):
+    monkeypatch.setattr(outbox, "RETRY_MAX_S", 0.02)
+    hook.answer = turning_down(code, "unhealthy")
+    alerts = await daemon.start(webhook(hook))
+    alerts.observe(status("unhealthy"))
+    alerts.restarted(status("restarting"), incident())
+    await until(lambda: "restarted" in kinds(hook)[:-1])
+    assert len(daemon.store.keys(outbox.STORED_AS)) == 1
+    hook.answer = answering()
+    await daemon.delivered()
+    assert (kinds(hook)[-1], kinds(hook).count("restarted")) == ("unhealthy", 1)
+
+
+async def test_a_refused_alert_never_follows_its_end(daemon, hook, caplog):
+    hook.answer = turning_down(400, "unhealthy")
+    alerts = await daemon.start(webhook(hook))
+    alerts.observe(status("unhealthy"))
+    alerts.observe(status("healthy"))
+    await daemon.delivered()
+    assert kinds(hook) == ["unhealthy"] * (outbox.REFUSED_RETRIES + 1) + ["recovered"]
+    assert "dropped an alert" in caplog.text
+
+
+async def test_only_an_open_alert_outlasts_the_patience(daemon, hook, monkeypatch):
+    monkeypatch.setattr(outbox, "REFUSED_PATIENCE_S", 0)
+    hook.answer = answering(404, 404, 404)
+    alerts = await daemon.start(webhook(hook))
+    alerts.crashed(status("starting"))
+    alerts.observe(status("unhealthy"))
+    await daemon.delivered()
+    assert kinds(hook) == ["crashed"] + ["unhealthy"] * 3
+
+
+async def test_the_model_that_failed_is_remembered_across_a_restart(daemon, hook):
+    (await daemon.start(webhook(hook))).observe(status("unhealthy", models={BAD.model: BAD}))
+    await daemon.delivered()
+    other = replace(GOOD, model="other")
+    alerts = await daemon.start(webhook(hook))
+    alerts.observe(status("healthy", models={"other": other}, last_probe=other))
+    daemon.now = 300
+    await until(lambda: len(hook.heard) == 2)
+    assert kinds(hook) == ["unhealthy", "cleared"]
+    details = hook.bodies[1]["details"]
+    assert details["status"] == "the model that failed is gone, and nothing confirmed a cure"
+    assert details["model"] == BAD.model
+
+
+async def test_alerts_stored_without_the_later_keys_still_end(daemon, hook):
+    (await daemon.start(webhook(hook))).observe(status("unhealthy"))
+    await daemon.delivered()
+    saved = daemon.store.get(notifier.STORED_AS, "chat")
+    daemon.store.put(notifier.STORED_AS, "chat", {key: saved[key] for key in ("open", "spike_at")})
+    (await daemon.start(webhook(hook))).observe(status("healthy"))
+    await daemon.delivered()
+    assert kinds(hook) == ["unhealthy", "recovered"]
+
+
+async def test_an_unexplained_stop_is_critical(daemon, hook):
+    (await daemon.start(webhook(hook))).observe(status("stopped", unexplained=True))
+    await daemon.delivered()
+    [body] = hook.bodies
+    assert (body["kind"], body["severity"]) == ("stopped", "critical")
+    assert "restart_on" in body["details"]["advice"]
+
+
+async def test_crashes_are_rate_limited_and_none_goes_untold(daemon, hook):
+    alerts = await daemon.start(webhook(hook))
+    for daemon.now in (0, 1, 2, 599):
+        alerts.crashed(status("starting"))
+    await daemon.delivered()
+    (await daemon.start(webhook(hook))).observe(status("healthy"))
+    await daemon.delivered()
+    assert kinds(hook) == ["crashed"]
+    daemon.now = 600
+    await until(lambda: len(hook.heard) == 2)
+    assert [body["details"]["crashes"] for body in hook.bodies] == ["1", "3"]
+    assert "crashed 3 times" in hook.bodies[1]["title"]

@@ -1,11 +1,13 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probed.model import Hold, State, Warn
+from probed.model import Cause, Hold, State, Warn
 from probed.notify.alert import Kind
 from probed.notify.rules import EPISODE, Told, step
-from tests.support.statuses import BAD, status
+from tests.support.statuses import BAD, GOOD, status
 
 
 def story(*statuses, every_s=10, told=None):
@@ -96,3 +98,46 @@ def test_each_alert_opens_and_ends_in_turn_and_health_ends_them_all(steps):
             assert not spikes or now - spikes[-1] >= 600
             spikes.append(now)
     assert not heard
+
+
+def serving(state, at, **results):
+    models = {name: each and replace(each, model=name, at=at) for name, each in results.items()}
+    worst = max(filter(None, models.values()), key=lambda each: each.cause is not None)
+    return status(state, models=models, last_probe=worst)
+
+
+def test_only_the_model_that_failed_can_recover():
+    broken, neighbour = serving("unhealthy", 1, a=BAD, b=GOOD), serving("healthy", 2, b=GOOD)
+    assert story(broken, *[neighbour] * 30) == "+unhealthy"
+    assert story(broken, *[neighbour, serving("busy", 2, b=GOOD)] * 16) == "+unhealthy -unhealthy"
+    assert story(broken, serving("healthy", 2, a=None, b=GOOD)) == "+unhealthy"
+    assert story(broken, neighbour, serving("healthy", 3, a=GOOD)) == "+unhealthy recovered"
+
+
+def test_every_model_that_failed_must_pass():
+    first, cured = serving("unhealthy", 1, a=BAD), serving("healthy", 3, b=GOOD)
+    assert story(first, serving("unhealthy", 2, b=BAD), cured) == "+unhealthy"
+    assert story(first, serving("unhealthy", 2, a=GOOD, b=BAD), cured) == "+unhealthy recovered"
+
+
+def test_a_misspelt_model_is_mended_by_another():
+    misspelt = serving("misconfigured", 1, qwne=replace(BAD, cause=Cause.NOT_FOUND))
+    assert story(misspelt, serving("healthy", 2, qwen=GOOD)) == "+misconfigured recovered"
+
+
+@pytest.mark.parametrize("before", [[], [serving("unhealthy", 0, a=BAD)]])
+def test_a_pass_that_the_outage_outlasted_is_no_recovery(before):
+    flaky = [*before, serving("unhealthy", 1, a=GOOD), serving("healthy", 1, a=GOOD)]
+    assert story(*flaky) == "+unhealthy"
+    assert story(*flaky, serving("healthy", 2, a=GOOD)) == "+unhealthy recovered"
+
+
+def test_an_unexplained_stop_is_told_and_keeps_the_outage_open():
+    down = status("stopped", unexplained=True, last_probe=GOOD)
+    assert story("unhealthy", *[down] * 99) == "+unhealthy +stopped"
+    assert story("unhealthy", *[down] * 99, "stopped") == "+unhealthy +stopped -stopped"
+    assert story(down, *["asleep"] * 31) == "+stopped -stopped"
+    assert story(down, "starting", "healthy") == "+stopped"
+    assert story(down, serving("healthy", 1, a=GOOD)) == "+stopped recovered"
+    neighbour = serving("healthy", 1, b=GOOD)
+    assert story("unhealthy", down, neighbour) == "+unhealthy +stopped -stopped"

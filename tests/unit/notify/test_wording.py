@@ -48,6 +48,8 @@ def test_advice_follows_the_hold_else_the_verdict():
         return wording.opened(Kind.UNHEALTHY, status("unhealthy", hold=hold)).details["advice"]
 
     assert "probed resume NAME" in advice(Hold.PAUSED)
+    assert "`grace`" in advice(Hold.GRACE)
+    assert "nobody is being served" in advice(Hold.PROOF)
     assert "checksum" in advice(Hold.TURN)
 
 
