@@ -134,3 +134,17 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, target: chat}
             exp_annotations: {summary: "chat on a has had no verdict for an hour"}
+
+  - name: only an unexplained stop wakes anybody
+    interval: 1m
+    input_series:
+      - {series: 'probed_ok{instance="a", target="chat"}', values: 0x5}
+      - {series: 'probed_state{instance="a", target="chat", state="stopped"}', values: 1x5}
+      - {series: 'probed_ok{instance="b", target="chat"}', values: 1x5}
+      - {series: 'probed_state{instance="b", target="chat", state="stopped"}', values: 1x5}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: ModelStopped
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, target: chat}
+            exp_annotations: {summary: "chat on a has stopped, and nobody asked for that"}

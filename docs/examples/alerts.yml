@@ -32,6 +32,13 @@ groups:
         annotations:
           summary: "Restarts did not cure {{ $labels.target }} on {{ $labels.instance }}"
 
+      - alert: ModelStopped
+        expr: probed_ok == 0 and ignoring (state) probed_state{state="stopped"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.target }} on {{ $labels.instance }} has stopped, and nobody asked for that"
+
       - alert: ModelDownEverywhere
         # For replicas, which have the same target name on each box.
         expr: max by (job, target) (probed_takes_traffic) == 0 and count by (job, target) (probed_takes_traffic) > 1

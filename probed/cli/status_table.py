@@ -45,9 +45,10 @@ def _row(name: str, target: Json) -> list[Text]:
     probe = target["last_probe"] or {}
     first_token_s, speed = probe.get("first_token_s"), probe.get("tokens_per_s")
     age = duration(round(probe.get("age_s") or 0))
+    style = "bold red" if target.get("unexplained") else _STYLES.get(target["state"], "cyan")
     return [
         plain(name, "bold"),
-        plain(target["state"], _STYLES.get(target["state"], "cyan")),
+        plain(target["state"], style),
         plain(clip(target["model"] or "-", 32)),
         plain(f"{target['cause'] or target['verdict']}, {age} ago" if probe else "-"),
         plain("-" if first_token_s is None else duration(first_token_s)),
@@ -68,6 +69,8 @@ def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
     reason, held = _reasons(target)
     if reason and target["state"] != State.HEALTHY:
         yield reason, ""
+    if target.get("unexplained"):  # an older probed has no such key
+        yield "needs attention: nobody was seen to ask for this stop", "bold red"
     if target["cause"] and probe.get("text") and quote(probe["text"], 20)[:-2] not in reason:
         yield f"reply: {quote(probe['text'], 60)}", ""
     if hold:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 ANSWER_MAX_BYTES = 1 << 20
 REST_S = 5.0  # how long callers leave probed alone after it failed to answer
+RETRY_AFTER_MAX_S = 60.0
 
 T = TypeVar("T")
 
@@ -54,6 +55,7 @@ class Link:
         self._address = (self._url.hostname, self._url.port or (443 if self._tls else 80))
         self._authorization = f"Authorization: Bearer {token}\r\n" if token else ""
         self._rest_until = 0.0
+        self._limited: tuple[str, float] = ("", 0.0)  # a path that got a 429, and until when
         self._warned: set[int] = set()
 
     @property
@@ -61,10 +63,12 @@ class Link:
         return time.monotonic() < self._rest_until
 
     def ask(self, request: Request) -> Json | None:
-        return None if self.resting else self.wait(in_thread(lambda: self.exchange(request)))
+        if self._must_wait(request):
+            return None
+        return self.wait(in_thread(lambda: self.exchange(request)))
 
     async def ask_async(self, request: Request) -> Json | None:
-        if self.resting:
+        if self._must_wait(request):
             return None
         return await self.wait_async(in_thread(lambda: self.exchange(request)))
 
@@ -84,17 +88,23 @@ class Link:
         """Blocks, so it is for threads."""
         try:
             raw = self._talk(self._encode(request), timeout_s or self.timeout_s)
-            status, answer = _parse(raw)
+            status, retry_after_s, answer = _parse(raw)
         except (OSError, ValueError, RecursionError, http.client.HTTPException) as error:
             self._rest(repr(error))
             return None
         self._warned.discard(0)
         if status == 200:
             return answer
+        if status == 429 and retry_after_s:
+            self._limited = (request.path, time.monotonic() + retry_after_s)
         # A turn that has expired is nobody's mistake.
         if request.method not in {"PUT", "DELETE"}:
             self._warn(status, f"probed answered HTTP {status}: {answer.get('error')!r:.300}")
         return None
+
+    def _must_wait(self, request: Request) -> bool:
+        path, until = self._limited
+        return self.resting or (request.path == path and time.monotonic() < until)
 
     def _outcome(self, work: Future[T]) -> T | None:
         if work.done():
@@ -158,12 +168,12 @@ def in_thread(work: Callable[[], T]) -> Future[T | None]:
     return done
 
 
-def _parse(raw: bytes) -> tuple[int, Json]:
+def _parse(raw: bytes) -> tuple[int, float, Json]:
     """An answer to HTTP/1.0 is never chunked, and ends with its connection."""
     stream = io.BytesIO(raw)
     _, status, *_ = stream.readline().split()
-    http.client.parse_headers(stream)
+    wait = str(http.client.parse_headers(stream).get("Retry-After", ""))
     answer = json.load(stream)
     if not isinstance(answer, dict):
         raise ValueError("the answer is not a JSON object")
-    return int(status), answer
+    return int(status), min(float(wait), RETRY_AFTER_MAX_S) if wait.isdecimal() else 0, answer

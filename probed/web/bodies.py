@@ -23,6 +23,10 @@ _TOO_DEEP = f"the JSON is nested too deeply: at most {DEPTH_MAX} levels"
 
 async def read_json(request: web.Request) -> Json:
     """The body, whatever its Content-Type says, since `curl -d` calls JSON a form."""
+    return parse_json(await read(request))
+
+
+async def read(request: web.Request) -> bytes:
     if request.headers.get("Content-Encoding", "identity").lower() != "identity":
         raise Rejected(415, "the body is compressed: send it without Content-Encoding")
     if (request.content_length or 0) > BODY_MAX_BYTES:
@@ -34,7 +38,7 @@ async def read_json(request: web.Request) -> Json:
                 body += chunk
                 if len(body) > BODY_MAX_BYTES:
                     raise Rejected(413, _TOO_LARGE)
-        return parse_json(bytes(body))
+        return bytes(body)
     except TimeoutError:
         raise Rejected(408, f"the body did not arrive within {duration(BODY_TIMEOUT_S)}") from None
     except (web.RequestPayloadError, ConnectionError) as error:

@@ -60,6 +60,7 @@ FAMILIES = (
         "1 for the target's state, 0 for the others.",
         lambda t: [("", {"state": state}, state is t.state) for state in State],
     ),
+    _gauge("ok", "1 while nobody needs to look at the target.", lambda t: t.ok),
     _gauge("takes_traffic", "1 while /health/NAME answers 200.", lambda t: t.takes_traffic),
     Family(
         "first_token_seconds",
@@ -91,6 +92,12 @@ FAMILIES = (
     ),
     _gauge("last_probe_age_seconds", "Time since the last verdict.", lambda t: t.last_probe_age_s),
     Family("restarts", "counter", "Attempts at recovery.", _restarts),
+    Family(
+        "crashes",
+        "counter",
+        "Crashes that the service manager healed by itself.",
+        lambda t: [("_total", {}, t.tally.crashes)],
+    ),
     _gauge("recent_restarts", "Restarts within restart_window.", lambda t: t.restarts),
     Family(
         "holds",

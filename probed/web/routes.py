@@ -15,6 +15,7 @@ from probed.web.access import Permission
 from probed.web.answers import JSON, Rendering, encode, json_answer, send
 from probed.web.backend import Backend
 from probed.web.errors import Rejected
+from probed.web.report_limit import ReportLimit
 from probed.web.timeline import LOOK_BACK_S, timeline
 
 Route = Callable[[web.Request, bool], Awaitable[web.StreamResponse]]
@@ -43,6 +44,7 @@ class Routes:
             for trusted in (False, True)
         }
         self._reading_store = asyncio.Lock()  # one large read in memory at a time
+        self._report_limit = ReportLimit()
 
     def table(self) -> list[tuple[str, str, Permission, Route]]:
         return [
@@ -145,7 +147,10 @@ class Routes:
         return json_answer({"id": id})
 
     async def report(self, request: web.Request, trusted: bool) -> web.Response:
-        cause = self._backend.report(_name(request), bodies.report(await bodies.read_json(request)))
+        # Read first, or all the reports that are still arriving would be let in together.
+        name, body = _name(request), await bodies.read(request)
+        with self._report_limit.charged_to(name):
+            cause = self._backend.report(name, bodies.report(bodies.parse_json(body)))
         return json_answer({"outcome": "unavailable" if cause else "ok", "cause": cause})
 
     async def pause(self, request: web.Request, trusted: bool) -> web.Response:

@@ -125,6 +125,8 @@ def _refusal(request: web.Request, error: Exception) -> web.Response:
     match error:
         case Rejected():
             status, message = error.status, str(error)
+            if error.retry_after_s:
+                headers["Retry-After"] = str(error.retry_after_s)
         case UnknownTarget():
             name = request.match_info.get("name") or request.query.get("target", "")
             status, message = 404, f"unknown target {quote(name)}"

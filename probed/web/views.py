@@ -35,6 +35,8 @@ def target(status: TargetStatus, trusted: bool) -> Json:
     probe = status.last_probe
     return {
         "state": status.state,
+        "ok": status.ok,
+        "unexplained": status.unexplained,
         "verdict": probe.verdict if probe else None,
         "cause": probe.cause if probe else None,
         "reason": _text(status.reason, trusted),
@@ -53,6 +55,7 @@ def target(status: TargetStatus, trusted: bool) -> Json:
         "server": status.server,
         "server_version": status.server_version,
         "restarts": status.restarts,
+        "crashes": status.tally.crashes,
         "last_probe": _probe(probe, status.last_probe_age_s, trusted) if probe else None,
         "baseline": {
             "first_token_s": number(status.baseline_first_token_s),

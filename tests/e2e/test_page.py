@@ -84,6 +84,15 @@ def test_it_updates_live_and_says_why_a_restart_is_held(page, url, backend):
     expect(page.locator(".flag").first).to_have_text(re.compile("Restart held until .*: too soon"))
 
 
+def test_a_stop_needs_attention_only_if_unexplained(page, url, backend):
+    backend.change("chat", state=State.STOPPED)
+    page.goto(url)
+    expect(page.locator("h1")).to_have_text("Nothing needs attention")
+    backend.change("chat", unexplained=True)
+    expect(page.locator("h1")).to_have_text("chat needs attention")
+    expect(page.locator(".target")).to_have_attribute("data-tone", "bad")
+
+
 def test_markup_stays_text(page, url, backend):
     backend.targets["chat"] = broken("chat", MARKUP + "\u202e", model=MARKUP, server_version=MARKUP)
     backend.records = [incident(said=MARKUP, model=MARKUP)]

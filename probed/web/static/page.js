@@ -4,7 +4,7 @@ import { get, hasToken, setToken } from "./api.js";
 import { byId, fill, html, place } from "./dom.js";
 import { IncidentRow } from "./incidents.js";
 import { TargetRow } from "./target.js";
-import { NEEDS_ATTENTION, STATES, badge, clock, duration, plural, spaced, visible } from "./words.js";
+import { STATES, badge, clock, duration, plural, spaced, visible } from "./words.js";
 
 const POLL_MS = 2000;
 const POLL_MS_PER_TARGET = 5; // a thousand targets are a megabyte, so they are asked for less often
@@ -68,7 +68,7 @@ function draw() {
 function headline(targets) {
   const some = (entries, one, many) =>
     entries.length === 1 ? `${entries[0][0]} ${one}` : `${entries.length} of ${plural(targets.length, "target")} ${many}`;
-  const urgent = targets.filter(([, t]) => NEEDS_ATTENTION.has(t.state));
+  const urgent = targets.filter(([, t]) => !t.ok);
   const doubtful = targets.filter(([, t]) => t.state === "suspect" || t.warnings.length);
   if (!known.alive) return ["✕", "probed has stopped probing"];
   if (urgent.length) return ["✕", some(urgent, "needs attention", "need attention")];
@@ -100,7 +100,8 @@ function drawNotices(status) {
 }
 
 // Trouble first. The rest keep the config's order, so that no row jumps when it turns busy.
-function rank({ state, warnings }) {
+function rank({ state, warnings, unexplained }) {
+  if (unexplained) return ORDER.indexOf("unhealthy");
   const calm = ORDER.indexOf("starting");
   return Math.min(ORDER.indexOf(state), warnings.length ? calm : calm + 1);
 }
@@ -115,7 +116,7 @@ function drawTargets(targets) {
     .sort(([, a], [, b]) => rank(a) - rank(b));
   const context = { now: Date.parse(known.status.time), span: view.span, incidents: known.incidents };
   targetRows = new Map(matching.slice(0, view.targets).map(([name, target], index) => {
-    const open = index < OPEN_MAX && (targets.length <= OPEN_MAX || NEEDS_ATTENTION.has(target.state));
+    const open = index < OPEN_MAX && (targets.length <= OPEN_MAX || !target.ok);
     const row = targetRows.get(name) ?? new TargetRow(name, open);
     row.update(target, context);
     return [name, row];

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { chart, timeline } from "./charts.js";
 import { facts, fill, html } from "./dom.js";
-import { STATES, ago, badge, clock, duration, percent, rate, reply, spaced, visible } from "./words.js";
+import { ago, badge, clock, duration, look, percent, rate, reply, spaced, visible } from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
 const HELD = "; restart held: ";
@@ -44,8 +44,8 @@ export class TargetRow {
   draw() {
     const { target, history, incidents, parts } = this;
     const probe = target.last_probe;
-    this.node.dataset.tone = STATES[target.state][0];
-    fill(parts.state, badge(STATES[target.state], spaced(target.state)));
+    this.node.dataset.tone = look(target)[0];
+    fill(parts.state, badge(look(target), spaced(target.state)));
     fill(parts.who, html("h3", {}, this.name), html("p", { class: "dim" }, visible(target.model ?? target.server ?? "")));
     fill(parts.why, why(target, this.now));
     fill(parts.past, history && timeline(history, incidents));

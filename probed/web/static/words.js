@@ -16,7 +16,7 @@ export const STATES = {
   healthy: ["good", "✓"],
 };
 
-export const NEEDS_ATTENTION = new Set(["gave_up", "unhealthy", "restarting", "misconfigured"]);
+export const look = ({ state, unexplained }) => (unexplained ? ["bad", STATES[state][1]] : STATES[state]);
 
 export const spaced = (word) => word.replaceAll("_", " ");
 export const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;

@@ -147,3 +147,13 @@ import probed.client
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["probed"]
+
+
+async def test_after_a_429_it_judges_replies_itself_and_still_takes_turns(daemon, caplog):
+    route, refusal = daemon.answer, (429, {"Retry-After": "60"}, b'{"error": "too many reports"}')
+    daemon.answer = lambda heard: refusal if heard.path.endswith("/replies") else route(heard)
+    probed = daemon.client()
+    await carries_on(probed)
+    assert len(daemon.reports) == len(caplog.records) == 1
+    with probed.turn() as turn:
+        assert turn.held

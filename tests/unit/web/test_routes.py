@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 
 from probed.config import Address
-from probed.model import Report, Sample, State
+from probed.model import Report, Sample, State, Tally
 from probed.text import keep_secret
 from probed.web import views
 from probed.web.server import ListenError, WebServer
@@ -194,3 +194,15 @@ async def test_many_targets_share_a_rendering_until_the_operator_acts(backend, c
     assert backend.snapshots == 1
     await call("POST", "/targets/chat/pause", headers=AUTH)
     assert (await call("GET", "/status"))[1]["targets"]["chat"]["paused_until"]
+
+
+async def test_an_unexplained_stop_is_not_ok(backend, call):
+    for unexplained in (False, True):
+        backend.change("chat", state=State.STOPPED, unexplained=unexplained, tally=Tally(crashes=2))
+        _, status = await call("GET", "/status")
+        chat = status["targets"]["chat"]
+        assert status["ok"] is chat["ok"] is (not unexplained)
+        assert (chat["unexplained"], chat["crashes"]) == (unexplained, 2)
+        _, metrics = await call("GET", "/metrics")
+        assert f'probed_ok{{target="chat"}} {float(not unexplained)}' in metrics
+        assert 'probed_crashes_total{target="chat"} 2.0' in metrics

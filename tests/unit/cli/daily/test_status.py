@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from probed.model import State
 from tests.unit.cli.daily.shell import probed
 from tests.unit.web.fake_backend import broken, serving
 
@@ -75,3 +76,11 @@ def test_watch_follows_changes_and_outlasts_the_daemon(backend, monkeypatch, fla
     with daemon:
         shown = probed("status", "--watch", "--url", url, *flags, **env).stdout
     assert re.search(r"(?<!un)healthy.*unhealthy.*does not answer", shown, re.DOTALL)
+
+
+def test_an_unexplained_stop_needs_attention(url, backend):
+    backend.change("chat", state=State.STOPPED)
+    assert "needs attention" not in probed("status").stdout
+    backend.change("chat", unexplained=True)
+    assert "needs attention" in probed("status").stdout
+    assert json.loads(probed("status", "--json").stdout)["ok"] is False
