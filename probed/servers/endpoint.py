@@ -145,7 +145,7 @@ class Endpoint:
             return fault
         has_key = self.target.api_key_env or self.target.api_key_file
         fix = "check the API key" if has_key else "set `api_key_env` or `api_key_file`"
-        return Fault(Cause.AUTH, f"{fault.detail}; {fix}")
+        return Fault(Cause.AUTH, f"{fault.detail}; {fix}", status=fault.status)
 
     async def generate(
         self, path: str, body: Json, reader: ReplyReader, deadline: Deadline, ask: Ask

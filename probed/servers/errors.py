@@ -108,17 +108,16 @@ def _status_cause(status: int) -> Cause:
 
 def _fault(message: str, status: int, detail: str) -> Fault:
     if cause := _known_cause(message, status):
-        return Fault(cause, detail)
-    return Fault(_status_cause(status), detail, _GATEWAY_STATUSES.get(status))
+        return Fault(cause, detail, status=status)
+    return Fault(_status_cause(status), detail, _GATEWAY_STATUSES.get(status), status)
 
 
 def response_fault(response: Response) -> Fault:
     """For a status other than 200."""
     status = response.status
     if 300 <= status < 400:
-        return Fault(
-            Cause.NOT_A_MODEL_SERVER, f"HTTP {status}, a redirect; set `url` to where it leads"
-        )
+        detail = f"HTTP {status}, a redirect; set `url` to where it leads"
+        return Fault(Cause.NOT_A_MODEL_SERVER, detail, status=status)
     if is_html(response.body):
         cause = classify_error("", status)
         if cause in {Cause.NOT_FOUND, Cause.BAD_REQUEST}:
@@ -145,7 +144,7 @@ def inner_fault(body: Any) -> Fault:
 
 def web_page_fault(status: int) -> Fault:
     detail = f"HTTP {status} with a web page, not a model's API; check `url`"
-    return Fault(Cause.NOT_A_MODEL_SERVER, detail, _GATEWAY_STATUSES.get(status))
+    return Fault(Cause.NOT_A_MODEL_SERVER, detail, _GATEWAY_STATUSES.get(status), status)
 
 
 def is_loading_model(fault: Fault) -> bool:

@@ -94,7 +94,8 @@ class ReplyReader(ABC):
         elif fault and fault.cause is Cause.TIMEOUT:
             fault = self._silence(now)
         elif fault and self._pieces:
-            fault = Fault(fault.cause, fault.detail)  # the request had got past any gateway
+            # The request had got past any gateway.
+            fault = Fault(fault.cause, fault.detail, status=fault.status)
         return Reply(
             request=request,
             total_s=now,
