@@ -103,8 +103,8 @@ class Adapter(Server):
             if len(self._cannot_chat) >= MODELS_MAX:
                 self._cannot_chat.pop()
             self._cannot_chat.add((model.name, model.digest))
-            fault = Fault(Cause.BAD_REQUEST, reply.fault.detail, status=reply.fault.status)
-            return replace(reply, fault=fault)
+            refusal = Fault(Cause.BAD_REQUEST, reply.fault.detail, status=reply.fault.status)
+            return replace(reply, fault=refusal)
         return reply
 
     async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:

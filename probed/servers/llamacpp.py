@@ -1,20 +1,22 @@
 """llama.cpp's llama-server, with one model or as a router."""
 
 import asyncio
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 from urllib.parse import urlencode
 
 from probed.model import Fault, Json
 from probed.servers.adapter import narrowed, unknown_model
-from probed.servers.base import Ask, Model, Progress, Residence, Survey
+from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Residence, Survey
+from probed.servers.children import ChildFailures
 from probed.servers.endpoint import Deadline, Endpoint, peek
-from probed.servers.fields import amount, count, label, mapping, mappings, sequence, string
+from probed.servers.fields import amount, count, label, mapping, sequence, string
 from probed.servers.metrics import Gauges
 from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
+from probed.servers.slots import SlotCounters
 
 DRY_MULTIPLIER = 0.8  # the usual strength of llama.cpp's penalty on repeated sequences
-SLOTS_MAX = 1024
 
 # The token totals move only when a phase ends.
 _GAUGES = Gauges(
@@ -43,6 +45,8 @@ class LlamaCpp(OpenAI):
         self._router = False
         self._has_metrics = True
         self._metrics_failed = False  # the last request for them
+        self._slot_counters: dict[str, SlotCounters] = {}  # by query, which names the model
+        self._failures = ChildFailures()
 
     @property
     def on_demand(self) -> bool:
@@ -83,11 +87,14 @@ class LlamaCpp(OpenAI):
 
     def _routed(self, entries: dict[str, Json], version: str) -> Survey:
         held = [_child(name, entry) for name, entry in entries.items() if _residence(entry)]
+        failures = self._failures.read(entries, {model.name for model in held})
         if not self.wanted:
-            return narrowed(held, None, version)
+            failed = [replace(_child(n, entries[n]), failure=why) for n, why in failures.items()]
+            return narrowed(held + failed, None, version)
         for name, entry in entries.items():
             if self.wanted in (name, *sequence(entry.get("aliases"))):
-                return narrowed(held, _child(name, entry), version)
+                child = replace(_child(name, entry), failure=failures.get(name, ""))
+                return narrowed(held, child, version)
         raise unknown_model(self.wanted, entries)
 
     def chat_body(self, model: Model, ask: Ask) -> Json:
@@ -99,6 +106,11 @@ class LlamaCpp(OpenAI):
 
     def query(self, ask: Ask) -> str:
         return f"?autoload={str(ask.may_load).lower()}" if self._router else ""
+
+    async def still_loaded(self, model: Model, ask: Ask, deadline: Deadline) -> Model:
+        if ask.may_load:
+            self._failures.loading(model.name)
+        return await super().still_loaded(model, ask, deadline)
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         if model.residence is not Residence.READY:
@@ -130,9 +142,14 @@ class LlamaCpp(OpenAI):
         if not deadline.left_s:
             return None
         try:
-            return slots_progress(peek(await self.endpoint.optional(f"/slots{query}", deadline)))
+            body = peek(await self.endpoint.optional(f"/slots{query}", deadline))
         except Fault:
             return None
+        counters = self._slot_counters.pop(query, None) or SlotCounters()
+        self._slot_counters[query] = counters
+        if len(self._slot_counters) > MODELS_MAX:
+            del self._slot_counters[next(iter(self._slot_counters))]
+        return counters.read(body)
 
     async def unload(self, model: Model, timeout_s: float) -> None:
         deadline = Deadline(timeout_s)
@@ -141,6 +158,8 @@ class LlamaCpp(OpenAI):
         except Fault as fault:
             if "model is not running" not in fault.detail:
                 raise
+        else:
+            self._failures.unloaded(model.name)
         await self.await_unloaded(model, deadline)
 
 
@@ -152,20 +171,6 @@ def _describes(body: Any) -> bool:
     """Whether this is /props of any build, or of a router."""
     props = mapping(body)
     return "default_generation_settings" in props or props.get("role") == "router"
-
-
-def slots_progress(body: Any) -> Progress | None:
-    """A slot's counts begin again with each task, but then its task number rises."""
-    slots = mappings(body)[:SLOTS_MAX]
-    counters = {}
-    for index, slot in enumerate(slots):
-        token = slot.get("next_token")
-        token = next(iter(mappings(token)), mapping(token))  # an object in older builds
-        counters[f"slot{index}.task"] = amount(slot.get("id_task")) or 0
-        counters[f"slot{index}.prompt"] = amount(slot.get("n_prompt_tokens_processed")) or 0
-        counters[f"slot{index}.decoded"] = amount(token.get("n_decoded")) or 0
-    running = sum(slot.get("is_processing") is True for slot in slots)
-    return Progress(counters, running, per_batch=True) if slots else None
 
 
 def _residence(entry: Json) -> Residence | None:

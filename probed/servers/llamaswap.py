@@ -13,10 +13,12 @@ from probed.servers.adapter import gone, listed, narrowed, unknown_model
 from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Reply, Residence, Server, Survey
 from probed.servers.endpoint import ASIDE_S, Deadline, Endpoint
 from probed.servers.fields import amount, label, mappings
+from probed.servers.limiter import LimiterChecks
 from probed.servers.openai import OpenAI
 
 Recognise = Callable[[Endpoint, Deadline], Awaitable[Server]]
 
+LIMITER_S = 2.0  # it refuses at once
 _RESIDENCES = {"ready": Residence.READY, "starting": Residence.LOADING}
 
 
@@ -31,6 +33,7 @@ class _Upstream:
 
 class LlamaSwap(OpenAI):
     kind = "llama-swap"
+    hang_up_is_harmless = True
     repetition_field = "repeat_penalty"
     takes_template_kwargs = True
 
@@ -38,6 +41,7 @@ class LlamaSwap(OpenAI):
         super().__init__(endpoint)
         self._recognise = recognise
         self._upstreams: dict[str, _Upstream] = {}
+        self._limiter = LimiterChecks(endpoint)
         self._wanted_ran = False
         self._needs_key = False  # an upstream has refused a request for lack of it
 
@@ -52,6 +56,7 @@ class LlamaSwap(OpenAI):
     async def look(self, deadline: Deadline) -> Survey:
         running = await self._running(deadline)
         held = [_model(name, entry) for name, entry in running.items()]
+        self._limiter.update(held)
         wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
         survey = narrowed(held, wanted)
         ready = [m.name for m in survey.models if m.residence is Residence.READY]
@@ -118,8 +123,9 @@ class LlamaSwap(OpenAI):
     ) -> Reply:
         deadline = Deadline(timeout_s)
         if not ask.may_load and (up := self._upstreams.get(model.name)):
-            direct = await up.server.chat(up.model, ask, timeout_s, on_token)
-            if reply := await self._vetted(model, direct, deadline):
+            own = ask if up.server.hang_up_is_harmless else replace(ask, enough=None)
+            direct = await up.server.chat(up.model, own, timeout_s, on_token)
+            if reply := await self._vetted(model, direct, self.chat_path):
                 return reply
         reply = await super().chat(model, ask, deadline.left_s, on_token)
         # `sendLoadingState` streams a progress bar as if it were reasoning.
@@ -129,22 +135,45 @@ class LlamaSwap(OpenAI):
         deadline = Deadline(timeout_s)
         if not ask.may_load and (up := self._upstreams.get(model.name)):
             direct = await up.server.embed(up.model, ask, timeout_s)
-            if reply := await self._vetted(model, direct, deadline):
+            if reply := await self._vetted(model, direct, self.embed_path):
                 return reply
         return await super().embed(model, ask, deadline.left_s)
 
-    async def _vetted(self, model: Model, reply: Reply, deadline: Deadline) -> Reply | None:
+    async def _vetted(self, model: Model, reply: Reply, path: str) -> Reply | None:
         """A direct request's reply, or None if the request must go through llama-swap after all."""
-        if reply.fault is None or reply.fault.cause in SILENCE:
+        if reply.fault is None:
+            whole = reply.vector or (reply.finish_reason and (reply.text or reply.reasoning))
+            # The text stays, so that a refusal cannot hide garbage.
+            return replace(reply, fault=await self._refusal(model, path)) if whole else reply
+        if reply.fault.cause in SILENCE:
             return reply
         if reply.fault.cause is Cause.AUTH:
             self._needs_key, self._upstreams = True, {}
             return None
         # llama-swap does not know of a direct request, and may have stopped the model under it.
         with suppress(Fault):
-            if model.name not in await self._running(deadline):
+            if model.name not in await self._running(Deadline(ASIDE_S)):
                 return Reply(request=reply.request, total_s=reply.total_s, fault=gone(model))
         return reply
+
+    async def _refusal(self, model: Model, path: str) -> Fault | None:
+        """The 429 that users get from llama-swap itself, which a direct request never meets."""
+        if not self._limiter.due(model.name):
+            return None
+        fault = None
+        with suppress(Fault):
+            running = await self._running(Deadline(LIMITER_S))
+            if model.name not in running or any(e["state"] != "ready" for e in running.values()):
+                return None  # a request would load it, or swap it back in
+            # With no messages and no input, the upstream rejects it before any computing.
+            body = {"model": model.name, "max_tokens": 1}
+            response = await self.endpoint.post(path, Deadline(LIMITER_S), body)
+            if response.status == 429:
+                said = self.endpoint.fault(response).detail
+                detail = f"the model answers, but llama-swap turns requests away: {said}"
+                fault = Fault(Cause.OVERLOADED, detail, status=429)
+        self._limiter.asked(model.name, refused=fault is not None)
+        return fault
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         up = self._upstreams.get(model.name)

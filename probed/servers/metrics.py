@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from probed.model import Fault
 from probed.servers.base import Progress
@@ -20,6 +20,7 @@ class Gauges:
     running: str
     waiting: str
     per_batch: bool = False
+    engine_label: str = ""  # tells data-parallel engines apart
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -27,10 +28,20 @@ class Gauges:
 
     def read(self, text: bytes) -> Progress | None:
         totals: dict[str, float] = {}
-        for name, _, value in samples(text, self.names):
+        engines: dict[str, dict[str, float]] = {}
+        for name, labels, value in samples(text, self.names):
             totals[name] = totals.get(name, 0) + value
-        if self.steps not in totals or not all(map(math.isfinite, totals.values())):
+            if engine := labels.get(self.engine_label):
+                # A counter may be missing until the engine's first step.
+                own = engines.setdefault(engine, {self.steps: 0})
+                own[name] = own.get(name, 0) + value
+        sums = (value for each in (totals, *engines.values()) for value in each.values())
+        if self.steps not in totals or not all(map(math.isfinite, sums)):
             return None
+        several = {name: self._progress(own) for name, own in engines.items() if len(engines) > 1}
+        return replace(self._progress(totals), engines=several)
+
+    def _progress(self, totals: dict[str, float]) -> Progress:
         running, waiting = totals.pop(self.running, None), totals.pop(self.waiting, 0)
         requests = None if running is None else int(running)
         return Progress(totals, requests, int(waiting), self.per_batch)

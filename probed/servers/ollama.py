@@ -173,7 +173,7 @@ class Ollama(Adapter):
         except Fault as fault:
             return Reply(request={}, total_s=deadline.spent_s, fault=fault)
         held, untouched = self._held, model.name in self._own_use
-        watch = ListingWatch(model.name, self._loaded_names)
+        watch = ListingWatch(model.name, self._loaded_names, deadline.left_s)
         try:
             reply = await request(model, deadline.left_s, watch.stop)
         finally:

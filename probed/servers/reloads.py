@@ -1,6 +1,7 @@
 """Whether a request made Ollama reload a model. Its load options cannot be read beforehand."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from probed.servers.base import Model, Reply
 
 POLL_MIN_S = 0.1
 POLL_MAX_S = 0.5
+POLL_QUEUED_S = 10.0  # past its time limit, a request may wait in a queue for half an hour
 LONG_LOAD_S = 1.0
 OVERHEAD_TIMES = 4  # a reload takes this much longer than reading the model's metadata
 
@@ -16,7 +18,10 @@ OVERHEAD_TIMES = 4  # a reload takes this much longer than reading the model's m
 class ListingWatch:
     """Reads the names of the loaded models while one request waits for its first token."""
 
-    def __init__(self, name: str, read: Callable[[], Awaitable[set[str] | None]]) -> None:
+    def __init__(
+        self, name: str, read: Callable[[], Awaitable[set[str] | None]], timeout_s: float
+    ) -> None:
+        self._overtime_at = time.monotonic() + timeout_s
         self.vanished = False
         self._name, self._read = name, read
         self._task = asyncio.create_task(self._poll())
@@ -29,7 +34,8 @@ class ListingWatch:
         wait_s = POLL_MIN_S
         while True:
             await asyncio.sleep(wait_s)
-            wait_s = min(1.25 * wait_s, POLL_MAX_S)
+            queued = time.monotonic() > self._overtime_at
+            wait_s = min(1.25 * wait_s, POLL_QUEUED_S if queued else POLL_MAX_S)
             if (names := await self._read()) is not None:
                 self.vanished |= self._name not in names
 

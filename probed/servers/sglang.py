@@ -12,6 +12,7 @@ _GAUGES = Gauges(
     steps="sglang:realtime_tokens_total",
     running="sglang:num_running_reqs",
     waiting="sglang:num_queue_reqs",
+    engine_label="dp_rank",
 )
 
 

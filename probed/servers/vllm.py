@@ -14,6 +14,7 @@ _GAUGES = Gauges(
     also=("vllm:prompt_tokens_total", "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
     running="vllm:num_requests_running",
     waiting="vllm:num_requests_waiting",
+    engine_label="engine",
 )
 _SLEEP_SERIES = ("vllm:engine_sleep_state",)
 

@@ -252,3 +252,31 @@ async def test_a_bad_url_is_a_mistake_and_is_not_repeated(transport, url):
     fault = await failure(transport, url)
     assert fault.cause is Cause.BAD_REQUEST
     assert "secret" not in fault.detail
+
+
+@pytest.mark.virtual_time
+async def test_overtime_is_asked_for_until_it_grants_none(transport):
+    grants = [20, 20, 0]
+    async with HttpServer({"*": HANG}) as server:
+        with pytest.raises(Fault) as raised:
+            async with transport.stream(
+                "GET", server.url, timeout_s=10, overtime=lambda: grants.pop(0)
+            ):
+                pass
+    assert (raised.value.cause, grants, len(server.requests)) == (Cause.TIMEOUT, [], 1)
+
+
+@pytest.mark.virtual_time
+async def test_a_reply_in_overtime_arrives_and_ends_the_asking(transport):
+    async def late(_):
+        await asyncio.sleep(15)
+        return Response("ok")
+
+    grants = [20, 20]
+    async with HttpServer({"*": late}) as server:
+        async with transport.stream(
+            "GET", server.url, timeout_s=10, overtime=lambda: grants.pop(0)
+        ) as stream:
+            assert (await stream.whole()).text == "ok"
+        await asyncio.sleep(60)
+    assert grants == [20]

@@ -67,6 +67,7 @@ class FakeModel(Behaviour, Changing):
     heals_on_unload: bool = False
     used_at: float = 0.0  # on the wall clock
     steps: int = 0
+    exit_code: int = 0  # of a router's child that is unloaded
 
     def heal(self):
         for name, value in vars(Behaviour()).items():

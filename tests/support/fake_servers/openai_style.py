@@ -75,7 +75,10 @@ class FakeMinimal(_AnyName):
 
 
 class FakeLlama(_AnyName):
-    """With `idle_s`, it sleeps; chat, /slots and /metrics wake it."""
+    """With `idle_s`, it sleeps; chat, /slots and /metrics wake it.
+
+    `busy = "retries"` moves only the task's id, and `"short tasks"` also the counts within each.
+    """
 
     owner = "llamacpp"
     idle_state = "sleeping"
@@ -83,6 +86,7 @@ class FakeLlama(_AnyName):
     cannot_chat = (500, "the current context does not support logits computation")
     metrics = True
     slots = True
+    task = 1
 
     async def start(self):
         self.headers["Server"] = "llama.cpp"
@@ -112,8 +116,9 @@ class FakeLlama(_AnyName):
         self.touch(model)
         steps, running = self.read_steps(model), bool(model.busy)
         if path == "/slots":
-            token = [{"n_decoded": steps}]
-            return [{"id": 0, "is_processing": running, "id_task": 1, "next_token": token}]
+            self.task += model.busy in {"retries", "short tasks"}
+            token = [{"n_decoded": 9 - self.task % 9 if model.busy == "short tasks" else steps}]
+            return [{"id": 0, "is_processing": running, "id_task": self.task, "next_token": token}]
         return _metrics("llamacpp:", n_decode_total=steps, requests_processing=running)
 
 
@@ -122,7 +127,10 @@ class FakeLlamaRouter(FakeLlama):
         args = ["llama-server", "--model", f"/models/{model.digest}.gguf"]
         args += ["--sleep-idle-seconds", f"{model.idle_s:.0f}"] if model.idle_s else []
         args += ["--embeddings", "--pooling", "mean"] if model.embedding else []
-        return super().entry(model) | {"status": {"value": model.state, "args": args}}
+        status = {"value": model.state, "args": args}
+        if model.state == "unloaded" and model.exit_code:
+            status |= {"failed": True, "exit_code": model.exit_code}
+        return super().entry(model) | {"status": status}
 
     def pick(self, name, request):
         if name not in self.models:
@@ -142,13 +150,14 @@ class FakeLlamaRouter(FakeLlama):
 
 
 class FakeVllm(FakeOpenAI):
-    """`busy = "prefill"` moves only the cache gauge."""
+    """`busy = "prefill"` moves only the cache gauge. `neighbour` adds an engine that works."""
 
     owner = "vllm"
     open_paths = ("/health", "/version", "/metrics", "/running", "/is_sleeping")
     cannot_chat = (404, "Not Found")
     dev_mode = False
     cache_usage = 0.0
+    neighbour = False
 
     def own_route(self, path, request):
         model = self.model
@@ -160,7 +169,13 @@ class FakeVllm(FakeOpenAI):
             return super().own_route(path, request)
         self.cache_usage += 0.001 * (model.busy == "prefill")
         awake = float(model.state != "sleeping")
-        return f'vllm:engine_sleep_state{{sleep_state="awake"}} {awake}\n' + _metrics(
+        page = f'vllm:engine_sleep_state{{sleep_state="awake"}} {awake}\n'
+        if self.neighbour:
+            steps = len(self.requests)
+            page += _metrics(
+                "vllm:", '{engine="1"}', generation_tokens_total=steps, num_requests_running=1
+            )
+        return page + _metrics(
             "vllm:",
             '{engine="0"}',
             generation_tokens_total=self.read_steps(model),
@@ -220,10 +235,19 @@ class FakeLlamaSwap(FakeOpenAI):
     """
 
     owner = "llama-swap"
+    at_limit = False  # of concurrent requests
 
     def __init__(self, *names, upstreams=None, **settings):
         super().__init__(*names, **settings)
         self.upstreams = upstreams or {}
+
+    async def _ask(self, model, path, request):
+        if self.at_limit:
+            return self.failure(429, "Too many requests")
+        if not {"messages", "input"} & request.json.keys():
+            self.touch(model)
+            return self.failure(400, "'messages' is required")
+        return await super()._ask(model, path, request)
 
     def own_route(self, path, request):
         if path == "/running":

@@ -122,7 +122,7 @@ async def test_llama_still_loading(reach):
     [
         (["llama-metrics-busy"], "llamacpp:n_decode_total", 133, 1),
         (["llama-metrics-disabled", "llama-slots-busy"], "slot0.decoded", 64, 1),
-        (["llama-metrics-disabled", "llama-slots-idle"], "slot0.task", 61, 0),
+        (["llama-metrics-disabled", "llama-slots-idle"], "tasks", 0, 0),
         (["llama-metrics-disabled", "llama-slots-fresh"], "slot0.decoded", 0, 0),
     ],
 )
