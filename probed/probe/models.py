@@ -179,7 +179,7 @@ class LoadedModels:
 
     def served(self, name: str, began: float, now: float) -> None:
         mark = self.listed[name].use_mark if name in self.listed else None
-        self._uses[name] = Use(probed_at=now, mark=mark, used_at=self._use(name).used_at)
+        self._uses[name] = Use(probed_at=now, mark=mark, used_at=self._use(name).used_at or now)
         self.state(name).asked_at = began
 
     def asked_since(self, moment: float) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from probed.model import Hold, Method, Outcome, Phase, State, Verdict
+from probed.model import Hold, Method, Outcome, Phase, State
 from probed.recovery import evidence, proof, restraint
 from probed.recovery.state import Condition, Held, Policy, Track, Unit
 from probed.text import duration, quote
@@ -107,18 +107,12 @@ def _of_stopped(unit: Unit, target: str, now: float) -> View:
     if unit.status.phase is Phase.STOPPING:
         return View(State.STOPPED, f"{unit.name} is stopping")
     tracks = unit.members[target].tracks.values()
-    if any(map(_shows_life, tracks)):
+    if any(track.condition is Condition.OK or track.latest.skip for track in tracks):
         reason = f"the server answers although {unit.name} is stopped; name the unit that runs it"
         return View(State.MISCONFIGURED, reason)
     paused = any(now < (member.paused_until or now) for member in unit.members.values())
     reason = unit.status.detail or f"{unit.name} is stopped, and probed leaves it so"
     return View(State.STOPPED, reason, unexplained=unit.status.unasked and not paused)
-
-
-def _shows_life(track: Track) -> bool:
-    cause = track.latest.cause
-    garbage = cause is not None and cause.verdict is Verdict.DEGENERATE
-    return track.condition is Condition.OK or track.latest.skip is not None or garbage
 
 
 def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None:

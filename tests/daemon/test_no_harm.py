@@ -140,22 +140,6 @@ async def test_an_idle_model_shows_its_last_verdict_and_a_bad_report_asks_it_ane
         await daemon.probes(1)
 
 
-async def test_a_conversation_on_ollama_keeps_its_cached_prompt(watch):
-    def ps_after_a_users_request(request):
-        server.use()
-        return server.handle(request)
-
-    async with FakeOllama() as server, watch(server) as daemon:
-        await daemon.probes(1)
-        server.routes["/api/ps"] = ps_after_a_users_request
-        await daemon.shows(lambda status: "lull" in status.reason)
-        asked = len(server.chats)
-        await looks(server)
-        assert len(server.chats) == asked
-        del server.routes["/api/ps"]
-        await daemon.probes(1)
-
-
 async def test_an_embedding_model_is_probed_by_embedding(watch):
     async with FakeLlama(embedding=True) as server, watch(server) as daemon:
         assert (await daemon.probes(5)).tally.probes == {None: 5}

@@ -51,7 +51,7 @@ class FakeSystemd:
 
     async def restart(self, name, invocation):
         unit = self.units[name]
-        unit.phase, unit.started = Phase.RUNNING, time.monotonic()
+        unit.phase, unit.started, unit.status = Phase.RUNNING, time.monotonic(), {}
         unit.restarts += 1
         unit.on_restart()
 

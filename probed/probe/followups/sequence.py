@@ -130,7 +130,7 @@ class ProbeSequence:
                 )
                 return again
             spent_s = sum(each.reply.total_s for each in learner.heard)
-            found.again = spent_s > 0 and spent_s + asker.hello.total_s > target.interval
+            found.again = spent_s > 0 and spent_s + asker.hello.total_s > 0.9 * target.interval
         if found.passed and (baseline := self.record.baseline):
             slow = await self._speed.observe(asker, baseline, idle, now)
             found.warnings |= {Warn.SLOW: slow} if slow else {}

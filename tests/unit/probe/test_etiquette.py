@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from probed.config import Target
 from probed.probe.etiquette import Use, notice, reason_to_wait
 from probed.probe.models import idle_timer
 from probed.recovery.state import Skip
@@ -13,13 +14,14 @@ PROBED = Use(probed_at=0, mark="ours")
 OLLAMA = Model(name="m", expires=True, use_mark="ours")
 
 
-def skips(model, *steps, visit=PROBED, lull_s=0):
+def skips(model, *steps, visit=PROBED, evicts=False):
     """Each step is the time of a look, and what has changed in the model by then."""
     found = []
     for now, changes in steps:
         model = replace(model, **changes)
         visit = notice(visit, model, now, worked=False)
-        wait = reason_to_wait(visit, model, now, lull_s=lull_s, patience_s=300)
+        target = Target(name="chat", url="")
+        wait = reason_to_wait(visit, model, target, now, asked_at=visit.probed_at, evicts=evicts)
         found.append(wait and wait.skip)
     return found
 
@@ -29,7 +31,7 @@ def test_a_model_that_is_not_loaded_is_never_asked():
 
 
 def test_a_model_is_asked_at_first_sight():
-    assert skips(OLLAMA, (1, {}), visit=Use(), lull_s=30) == [None]
+    assert skips(OLLAMA, (1, {}), visit=Use(), evicts=True) == [None]
 
 
 def test_a_model_with_an_idle_timer_is_asked_only_after_someone_used_it():
@@ -37,17 +39,13 @@ def test_a_model_with_an_idle_timer_is_asked_only_after_someone_used_it():
 
 
 def test_a_pinned_model_is_asked_freely():
-    assert skips(replace(OLLAMA, expires=False), (30, {}), lull_s=30) == [None]
+    assert skips(replace(OLLAMA, expires=False), (30, {}), evicts=True) == [None]
 
 
-def test_a_conversation_is_left_until_a_lull():
-    steps = (30, {"use_mark": "1"}), (60, {"in_use": True}), (90, {"in_use": False})
-    assert skips(OLLAMA, *steps, lull_s=30) == [Skip.IN_USE, Skip.IN_USE, None]
-
-
-def test_the_wait_for_a_lull_has_a_bound():
-    steps = (10, {"in_use": True}), (309, {}), (310, {})
-    assert skips(OLLAMA, *steps, lull_s=30) == [Skip.IN_USE, Skip.IN_USE, None]
+@pytest.mark.parametrize(("every_s", "due_s"), [(1, 29), (10, 100), (65, 325)])
+def test_a_model_in_use_is_due_after_ten_uses_or_five_minutes_and_an_interval(every_s, due_s):
+    steps = [(now, {"use_mark": str(now)}) for now in range(every_s, due_s + 1, every_s)]
+    assert skips(OLLAMA, *steps, evicts=True) == [Skip.IN_USE] * (len(steps) - 1) + [None]
 
 
 def test_a_model_that_outlives_its_timer_has_been_used():

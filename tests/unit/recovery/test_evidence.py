@@ -50,11 +50,24 @@ def test_an_outage_that_ended_by_itself_does_not_make_the_next_blip_flaky(ending
     assert machine.probe(REFUSED).state == "suspect"
 
 
-def test_nothing_counts_within_grace():
+def test_grace_excuses_not_answering():
     machine = Machine()
     machine.start()
-    assert machine.probe(*[REFUSED, LOADING, GARBAGE] * 19, after=10).state == "starting"
-    assert machine.probe(GARBAGE, after=30).state == "suspect"
+    assert (
+        machine.probe(*[REFUSED, LOADING, silence(Signs.STILL)] * 19, after=10).state == "starting"
+    )
+    assert machine.probe(REFUSED, after=30).state == "suspect"
+
+
+@pytest.mark.parametrize("wrong", [GARBAGE, Reading(cause=Cause.SERVER_ERROR)])
+def test_grace_holds_the_restart_for_a_wrong_answer_and_not_the_truth(wrong):
+    machine = Machine()
+    machine.start()
+    assert machine.probe(wrong, wrong).state == "starting"
+    view = machine.probe(*[wrong] * 59, after=10)
+    assert (view.state, view.held.hold, machine.restarts) == ("unhealthy", "grace", 0)
+    machine.probe(wrong, after=10)
+    assert machine.restarts == 1
 
 
 def test_grace_ends_at_the_first_ok():
@@ -64,9 +77,22 @@ def test_grace_ends_at_the_first_ok():
     assert machine.restarts == 1
 
 
-@pytest.mark.parametrize("load", [LOADING, replace(GARBAGE, just_loaded=True)])
-def test_a_load_begins_grace_once(load):
+def test_a_load_excuses_no_garbage():
     machine = Machine()
+    machine.probe(OK, LOADING, replace(GARBAGE, just_loaded=True), GARBAGE, GARBAGE)
+    assert machine.restarts == 1
+
+
+def test_evidence_outlives_a_swap_but_a_restart_needs_a_fresh_failure():
+    machine, loaded = Machine(), replace(GARBAGE, just_loaded=True)
+    machine.probe(*[{"a": loaded}, {"b": loaded}] * 2, {"a": LOADING}, {"b": LOADING})
+    assert machine.restarts == 0
+    machine.probe({"a": loaded})
+    assert machine.restarts == 1
+
+
+def test_a_load_begins_grace_once():
+    machine, load = Machine(), LOADING
     assert machine.probe(OK, *[load] * 60, after=10).state == "starting"
     machine.probe(*[load] * 3, after=10)
     assert machine.restarts == 1
@@ -85,7 +111,7 @@ def test_a_probe_that_a_restart_cut_off_says_nothing():
     epoch = machine.unit.epoch
     machine.start()
     assert machine.apply(RoundEnded("chat", epoch, {"model": REFUSED})) == []
-    assert machine.view().state == "healthy"
+    assert machine.view().reason == "not probed yet"
 
 
 def test_three_crashes_are_a_crash_loop_and_not_more_grace():
@@ -181,14 +207,30 @@ def test_a_skipped_probe_restarts_nothing():
     assert machine.restarts == 0
 
 
-@pytest.mark.parametrize("outage", [REFUSED, Reading(cause=Cause.SERVER_ERROR)])
-def test_an_outage_is_over_once_the_server_is_busy(outage):
+@pytest.mark.parametrize(("signs", "state"), [(Signs.COUNTERS, "busy"), (Signs.NONE, "unhealthy")])
+def test_only_witnessed_work_ends_an_outage_and_a_429_restarts_nothing(signs, state):
     machine = Machine()
     machine.queue = "others first"
-    machine.probe(*[outage] * 3)
+    machine.probe(*[REFUSED] * 3)
     machine.queue = None
-    assert machine.probe(Reading(cause=Cause.OVERLOADED)).state == "busy"
+    assert machine.probe(Reading(cause=Cause.OVERLOADED, signs=signs)).state == state
     assert machine.restarts == 0
+
+
+@pytest.mark.parametrize(
+    "excuse",
+    [
+        Reading(cause=Cause.OVERLOADED),
+        silence(Signs.COUNTERS),
+        Reading(cause=Cause.AUTH),
+        LOADING,
+        ASLEEP,
+    ],
+)
+def test_only_a_good_reply_erases_a_wrong_answer(excuse):
+    machine, error = Machine(), Reading(cause=Cause.SERVER_ERROR)
+    machine.probe(error, error, excuse, error)
+    assert machine.restarts == 1
 
 
 def test_a_crashed_unit_behind_a_proxy_that_says_loading_gets_no_grace():

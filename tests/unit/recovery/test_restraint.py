@@ -178,7 +178,7 @@ def test_the_box_is_free_once_the_model_answers_and_the_fleet_once_it_is_cured()
     machine = Machine(grace_s=0)
 
     def needs():
-        return restraint.is_loading(machine.unit), restraint.needs_fleet_slot(
+        return restraint.is_loading(machine.unit, machine.now), restraint.needs_fleet_slot(
             machine.unit, machine.now
         )
 
@@ -211,7 +211,8 @@ def test_a_check_that_outlasts_turn_wait_begins_nothing_that_nobody_would_carry_
     machine.turn = "a user's turn"
     machine.probe(*BROKEN)
     machine.now += 301
-    assert machine.apply(Checked("chat", machine.unit.epoch, turn=machine.turn)) == []
+    [check] = machine.apply(Checked("chat", machine.unit.epoch, turn=machine.turn))
+    assert (check.mind_turns, machine.unit.acting) == (False, False)
     assert machine.probe(GARBAGE).state == "restarting"
 
 
