@@ -55,6 +55,9 @@ class LimiterChecks:
         ttl_s = ready.model.idle_s
         return ttl_s is not None and time.monotonic() > reset_at + ttl_s + TTL_SLACK_S
 
+    def refuses(self, name: str) -> bool:
+        return name in self._ready and self._ready[name].refused
+
     def asked(self, name: str, *, refused: bool) -> None:
         """A refused request never reaches the model, and so leaves its timer alone."""
         if ready := self._ready.get(name):

@@ -1,14 +1,15 @@
 """llama.cpp's llama-server, with one model or as a router."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 from urllib.parse import urlencode
 
-from probed.model import Fault, Json
+from probed.model import Cause, Fault, Json
 from probed.servers.adapter import narrowed, unknown_model
-from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Residence, Survey
+from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Reply, Residence, Survey
 from probed.servers.children import ChildFailures
 from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, sequence, string
@@ -19,8 +20,10 @@ from probed.servers.slots import SlotCounters
 DRY_MULTIPLIER = 0.8  # the usual strength of llama.cpp's penalty on repeated sequences
 
 # The token totals move only when a phase ends.
+_TOKEN_TOTALS = ("llamacpp:prompt_tokens_total", "llamacpp:tokens_predicted_total")
 _GAUGES = Gauges(
     steps="llamacpp:n_decode_total",
+    also=_TOKEN_TOTALS,
     running="llamacpp:requests_processing",
     waiting="llamacpp:requests_deferred",
     per_batch=True,
@@ -47,6 +50,7 @@ class LlamaCpp(OpenAI):
         self._metrics_failed = False  # the last request for them
         self._slot_counters: dict[str, SlotCounters] = {}  # by query, which names the model
         self._failures = ChildFailures()
+        self._full: set[str] = set()  # models whose last reply said that the KV cache is full
 
     @property
     def on_demand(self) -> bool:
@@ -112,7 +116,30 @@ class LlamaCpp(OpenAI):
             self._failures.loading(model.name)
         return await super().still_loaded(model, ask, deadline)
 
+    async def chat(
+        self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
+    ) -> Reply:
+        reply = await super().chat(model, ask, timeout_s, on_token)
+        self._full.discard(model.name)
+        if reply.fault and (reply.fault.cause, reply.fault.status) == (Cause.OVERLOADED, 500):
+            if len(self._full) >= MODELS_MAX:
+                self._full.pop()
+            self._full.add(model.name)
+        return reply
+
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
+        progress = await self._counters(model, timeout_s)
+        if not progress or progress.running or model.name not in self._full:
+            return progress
+        # The other counters also rise with a decode that fails, such as the probe's own.
+        counters = {
+            name: value
+            for name, value in progress.counters.items()
+            if name in _TOKEN_TOTALS or name.endswith(".decoded")
+        }
+        return replace(progress, counters=counters)
+
+    async def _counters(self, model: Model, timeout_s: float) -> Progress | None:
         if model.residence is not Residence.READY:
             return None  # both routes would wake it
         deadline = Deadline(timeout_s)

@@ -177,7 +177,11 @@ class LlamaSwap(OpenAI):
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         up = self._upstreams.get(model.name)
-        return await up.server.progress(up.model, timeout_s) if up else None
+        progress = await up.server.progress(up.model, timeout_s) if up else None
+        if progress and progress.running == 0 and self._limiter.refuses(model.name):
+            # No user gets through, so only probed's direct requests have raised them.
+            return replace(progress, counters={}, engines={})
+        return progress
 
     async def unload(self, model: Model, timeout_s: float) -> None:
         deadline = Deadline(timeout_s)

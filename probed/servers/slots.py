@@ -11,7 +11,7 @@ SLOTS_MAX = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class _Slot:
+class _SlotReading:
     task: float
     prompt: float
     decoded: float
@@ -23,7 +23,7 @@ class SlotCounters:
     """Counts the tasks that did work. A task's id alone also rises with retries on a wedge."""
 
     def __init__(self) -> None:
-        self._slots: list[_Slot] = []
+        self._slots: list[_SlotReading] = []
         self._tasks = 0
 
     def read(self, body: Any) -> Progress | None:
@@ -39,18 +39,18 @@ class SlotCounters:
         return Progress(counters, sum(slot.running for slot in slots), per_batch=True)
 
 
-def _new_task_worked(old: _Slot, new: _Slot) -> bool:
+def _new_task_worked(old: _SlotReading, new: _SlotReading) -> bool:
     # A task that has done nothing shows zero, or the counts that the one before it left.
     counted = new.prompt not in {0, old.prompt} or new.decoded not in {0, old.decoded}
     return new.task != old.task and (counted or new.finished)
 
 
-def _slot(entry: Json) -> _Slot:
+def _slot(entry: Json) -> _SlotReading:
     token = entry.get("next_token")
     token = next(iter(mappings(token)), mapping(token))  # an object in older builds
     decoded = amount(token.get("n_decoded")) or 0
     running = entry.get("is_processing") is True
-    return _Slot(
+    return _SlotReading(
         task=amount(entry.get("id_task")) or 0,
         prompt=amount(entry.get("n_prompt_tokens_processed")) or 0,
         decoded=decoded,

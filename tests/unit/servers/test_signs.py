@@ -245,3 +245,28 @@ async def test_ollamas_list_is_read_seldom_while_a_probe_is_queued(reach):
         reply = await greet(server, replace(HELLO, overtime=lambda: 30))
     assert (reply.fault, reply.reloaded) == (None, False)
     assert fake.paths.count("/api/ps") < 300
+
+
+async def test_only_tokens_are_progress_while_an_idle_llama_says_that_it_is_full(reach):
+    async with FakeLlama(error=(500, "Context size has been exceeded.")) as fake:
+        fake.routes["/metrics"] = Response(
+            "llamacpp:n_decode_total 9\n"
+            "llamacpp:tokens_predicted_total 4\n"
+            "llamacpp:requests_processing 0\n"
+        )
+        server = await reach(fake)
+        model = await only_model(server)
+        await greet(server)
+        assert (await server.progress(model, 30)).counters == {"llamacpp:tokens_predicted_total": 4}
+        fake.heal()
+        await greet(server)
+        assert (await server.progress(model, 30)).counters["llamacpp:n_decode_total"] == 9
+
+
+@pytest.mark.parametrize("busy", [None, "moving"])
+async def test_probeds_own_work_is_no_progress_behind_a_refusing_llama_swap(reach, swap, busy):
+    server = await reach(swap)
+    swap.at_limit = True
+    await greet(server)
+    swap.upstream.busy = busy
+    assert bool((await server.progress(await only_model(server), 30)).counters) == bool(busy)
