@@ -158,8 +158,10 @@ def reports(url):
         sent = 0
         while time.monotonic() < until:
             async with session.post(route, data=bodies[sent % len(bodies)]) as reply:
-                assert "outcome" in await reply.json()
-            sent += 1
+                refused = reply.status == 429
+                assert refused or "outcome" in await reply.json()
+            sent += not refused
+            await asyncio.sleep(0.01 * refused)
         return sent
 
     async def flood(route, seconds):

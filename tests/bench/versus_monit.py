@@ -18,8 +18,7 @@ GARBAGE = ("nan", "zero", "loop", "salad", "invert")
 FAULTS = (*GARBAGE, "SIGSTOP")
 HEALTHY = ("long turn", "operator's stop", "rotated key")
 KEY = "the-first-key"
-# Until the steady state: probed's first nine probes also learn a baseline and its questions.
-WARM_UP_S = {"monit-health": 6, "monit-hello": 6, "probed": 30}
+WARM_UP_S = 6, 16  # the fault comes between these, while probed is still learning
 WATCH_S = 25
 CYCLE_S, TIMEOUT_S = 2, 3
 
@@ -62,7 +61,7 @@ def restart_time(watcher, scenario, rng):
         (box.share / "key").write_text(KEY)
         llama = box.llama("--api-key-file", "/share/key")
         WATCHERS[watcher](box, llama)
-        time.sleep(WARM_UP_S[watcher] + rng.uniform(0, 2))  # anywhere in the watcher's cycle
+        time.sleep(rng.uniform(*WARM_UP_S))
         assert llama.starts == 1, f"{watcher} restarted a healthy server"
         turn = happen(scenario, box, llama)
         began, starts = time.monotonic(), llama.starts
@@ -79,11 +78,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("watchers", nargs="*", default=list(WATCHERS), metavar="WATCHER")
     parser.add_argument("--runs", type=int, default=3, help="of each fault that is restarted")
+    parser.add_argument(
+        "--scenario", action="append", choices=FAULTS + HEALTHY, help="default: each"
+    )
     args = parser.parse_args()
-    rng = Random(0)
+    scenarios = args.scenario or FAULTS + HEALTHY
     for watcher in args.watchers:
         right, times = 0, {}
-        for scenario in FAULTS + HEALTHY:
+        for scenario in scenarios:
+            rng = Random(scenario)  # the same moments for every watcher
             runs = [restart_time(watcher, scenario, rng)]
             if scenario in FAULTS and runs[0] is not None:
                 runs += [restart_time(watcher, scenario, rng) for _ in range(args.runs - 1)]
@@ -94,9 +97,9 @@ def main():
             print(
                 f"{watcher:13} {scenario:16} {'right' if correct else 'WRONG'}  {shown}", flush=True
             )
-        print(f"{watcher:13} {right} of {len(FAULTS + HEALTHY)} right")
-        for kind, scenarios in (("garbage", GARBAGE), ("a hang", ["SIGSTOP"])):
-            if runs := [run for scenario in scenarios for run in times.get(scenario, ())]:
+        print(f"{watcher:13} {right} of {len(scenarios)} right")
+        for kind, faults in (("garbage", GARBAGE), ("a hang", ["SIGSTOP"])):
+            if runs := [run for scenario in faults for run in times.get(scenario, ())]:
                 print(f"{watcher:13} {kind}: {median(runs):.1f} s, the median of {len(runs)}")
 
 
