@@ -70,6 +70,7 @@ class Engine:
     async def restart(self, name: str, invocation: str) -> None:
         """Return once the engine has started a new invocation in place of that one.
 
+        It also starts a container that is stopped and `unasked`, for which `invocation` may be "".
         Raises RecoveryError: STOPPED if the container was stopped or paused on purpose, else
         DENIED if nothing was touched, else FAILED.
         """
@@ -86,7 +87,7 @@ class Engine:
                 raise RecoveryError(Outcome.DENIED, detail) from error
             run.restart_failed = failed
             after = await self.status(container.id, fresh=True)
-            if after.phase is not Phase.RUNNING or after.invocation == invocation:
+            if after.phase is not Phase.RUNNING or after.invocation == container.invocation:
                 detail = f"container {container.name} did not start: {error}"
                 raise RecoveryError(Outcome.FAILED, detail) from error
         finally:
@@ -153,12 +154,12 @@ class Engine:
             raise RecoveryError(Outcome.DENIED, str(error)) from error
         if container is None or status.phase is Phase.UNKNOWN:
             raise RecoveryError(Outcome.DENIED, status.detail)
-        if status.phase is Phase.STOPPED:
+        if status.phase is Phase.STOPPED and not status.unasked:
             raise RecoveryError(Outcome.STOPPED, status.detail)
         if status.phase is Phase.STOPPING:
             detail = f"container {status.name} is already being stopped or restarted"
             raise RecoveryError(Outcome.DENIED, detail)
-        if status.invocation != invocation:
+        if status.invocation != invocation and (invocation or not status.unasked):
             detail = f"container {status.name} has started anew since it was found at fault"
             raise RecoveryError(Outcome.DENIED, detail)
         return container
@@ -174,7 +175,8 @@ class Engine:
         run = self._run(container)
         found = await self._phase(container, run)
         # Events take a while to read, and a restart must not rest on the state before them.
-        if found.phase is Phase.CRASHED and await self._inspect(container.id) != container:
+        restartable = found.phase is Phase.CRASHED or found.unasked
+        if restartable and await self._inspect(container.id) != container:
             found = ContainerPhase(Phase.STOPPING)
         return container, UnitStatus(
             phase=found.phase,
@@ -183,6 +185,8 @@ class Engine:
             started=run.started,
             auto_restarts=container.auto_restarts,
             detail=found.detail,
+            unasked=found.unasked,
+            exited=found.exited,
         )
 
     async def _inspect(self, name: str) -> Container | None:
@@ -206,7 +210,7 @@ class Engine:
             return phase.while_up(container, events)
         if run.restart_failed:
             return ContainerPhase(Phase.CRASHED)
-        if run.ended and run.ended.phase is Phase.STOPPED:
+        if run.ended and run.ended.phase is Phase.STOPPED and not run.ended.unasked:
             return run.ended
         events = await self._events(container, container.finished or 0)
         found = phase.while_down(container, events, time.time(), podman=self._api.is_podman)

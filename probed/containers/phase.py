@@ -1,7 +1,7 @@
 """From a container's state and events to its phase: did it crash, or did someone stop it? No I/O.
 
 Both can end as `exited` with 137, so only the events tell. A crash needs its `die` on record with
-no sign of a stop around it. Whatever is less certain counts as a stop.
+no sign of a stop around it. Whatever is less certain counts as a stop, but as `unasked`.
 """
 
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ class ContainerPhase(NamedTuple):
     phase: Phase
     detail: str = ""
     certain: bool = True
+    unasked: bool = False
+    exited: bool = False
 
 
 def stopped(container: Container) -> ContainerPhase:
@@ -69,17 +71,24 @@ def while_down(
         return stopped(container)
     if container.oom_killed and code == _SIGKILL_EXIT:
         return ContainerPhase(Phase.CRASHED)
+    died = not {"die", "died"}.isdisjoint(actions)
+    if died and code == 0:
+        detail = (
+            f"container {name} exited with 0, and nobody stopped it; see its log, and start it "
+            "if it should run; `restart_on: [exit]` restarts it after such an exit"
+        )
+        return ContainerPhase(Phase.STOPPED, detail, unasked=True, exited=True)
     if code in _ASKED_TO_END:
         why = "as it does on a stop"
-    elif {"die", "died"}.isdisjoint(actions):
+    elif not died:
         why = "and the engine has no events of that"
     else:
         return ContainerPhase(Phase.CRASHED)
     detail = (
         f"container {name} exited with {code}, {why}: probed cannot tell a stop from a crash, "
-        "and leaves it stopped"
+        "and leaves it stopped; start it if it should run"
     )
-    return ContainerPhase(Phase.STOPPED, detail, certain=False)
+    return ContainerPhase(Phase.STOPPED, detail, certain=False, unasked=True)
 
 
 def _ends_it(event: ContainerEvent) -> bool:

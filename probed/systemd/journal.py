@@ -1,5 +1,6 @@
 """Write probed's log, natively under systemd, and read other units' logs."""
 
+import json
 import logging
 import os
 import socket
@@ -12,6 +13,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from probed.config.settings import Scope
+from probed.model import Json
 from probed.systemd import command
 from probed.text import clip, printable, redact, scrub
 
@@ -24,6 +26,7 @@ RETRY_S = 0.5
 BURST_RETRY_S = 0.01  # a healthy journald's queue may hold as few as 10 entries
 TAIL_LINE_MAX_CHARS = 1000
 READ_TIMEOUT_S = 1.0
+HISTORY_ENTRIES = 50
 
 _PRIORITIES = ((logging.CRITICAL, 2), (logging.ERROR, 3), (logging.WARNING, 4), (logging.INFO, 6))
 
@@ -149,27 +152,32 @@ def _entry(level: int, message: str, fields: Mapping[str, str]) -> bytes:
 async def tail(unit: str, scope: Scope, lines: int, timeout_s: float) -> list[str]:
     """A unit's last lines, printable and without secrets; [] where they cannot be read."""
     match = f"--user-unit={unit}" if scope == "user" else f"--unit={unit}"
-    found = await _journalctl([match, f"--lines={lines}", "--output=short-iso"], timeout_s)
+    found = await _journalctl([match, f"--lines={lines}", "--output=short-iso"], timeout_s) or []
     return [clip(printable(scrub(line)), TAIL_LINE_MAX_CHARS) for line in found[-lines:]]
 
 
-async def last_job_result(unit: str, scope: Scope, invocation: str) -> str | None:
-    """How the last job of one invocation ended, such as `failed`; None where unreadable."""
+async def history(unit: str, scope: Scope) -> list[Json] | None:
+    """The manager's last entries about a unit in this boot, oldest first; None where unreadable."""
     prefix = "USER_" if scope == "user" else ""
     # Anyone can write to the journal, so ask for the manager's own entries.
     author = f"_UID={os.getuid()}" if scope == "user" else "_PID=1"
-    matches = [author, f"{prefix}UNIT={unit}", f"{prefix}INVOCATION_ID={invocation}"]
-    options = ["--lines=20", "--output=cat", "--output-fields=JOB_RESULT"]
-    found = await _journalctl([*options, *matches], READ_TIMEOUT_S)
-    return found[-1] if found else None
+    fields = f"MESSAGE,MESSAGE_ID,JOB_TYPE,JOB_RESULT,{prefix}INVOCATION_ID"
+    options = ["--boot", f"--lines={HISTORY_ENTRIES}", "--output=json", f"--output-fields={fields}"]
+    found = await _journalctl([*options, author, f"{prefix}UNIT={unit}"], READ_TIMEOUT_S)
+    try:
+        return None if found is None else [json.loads(line) for line in found if line[0] == "{"]
+    except ValueError:
+        return None
 
 
-async def _journalctl(arguments: list[str], timeout_s: float) -> list[str]:
+async def _journalctl(arguments: list[str], timeout_s: float) -> list[str] | None:
     try:
         done = await command.run(["journalctl", "--quiet", "--no-pager", *arguments], timeout_s)
     except OSError:
-        return []
-    lines = done.output.split("\n") if done.code == 0 else []
+        return None
+    if done.code != 0:
+        return None
+    lines = done.output.split("\n")
     # Where the output was cut, its first line may be the bare second half of a secret.
     cut = len(done.output.encode()) >= command.OUTPUT_MAX_BYTES
     return [line for line in lines[cut:] if line]

@@ -64,8 +64,9 @@ class Manager:
             return UnitStatus(phase=Phase.UNKNOWN, detail=str(error))
 
     async def restart(self, unit: str, invocation: str) -> None:
-        """Return once systemd has started a new invocation in place of that one.
+        """Return once systemd has started a new invocation in place of that one, ready or not.
 
+        It also starts a unit that is stopped and `unasked`, for which `invocation` may be "".
         Raises RecoveryError: STOPPED if the unit was or is being stopped on purpose, else DENIED
         if nothing was touched, else FAILED.
         """

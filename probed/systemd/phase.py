@@ -30,9 +30,10 @@ class _Process(NamedTuple):
     status: int  # the exit status, or the signal
 
 
-def phase_of(unit: Json, job_type: str = "", job_result: str | None = None) -> Phase | None:
-    """`job_type` is of the queued job. `job_result` is of the last job that left this invocation
-    down, where known. None: only that result can tell a failed start from a stop.
+def phase_of(unit: Json, job_type: str = "") -> Phase | None:
+    """By its properties alone. `job_type` is of the queued job.
+
+    None: only its last job can tell a failed start from a stop.
     """
     state = unit["ActiveState"]
     down = state in {"inactive", "failed"}
@@ -47,8 +48,7 @@ def phase_of(unit: Json, job_type: str = "", job_result: str | None = None) -> P
         return Phase.STOPPED if frozen(unit) else Phase.RUNNING
     if state == "inactive":
         return Phase.STOPPED
-    # Only a stop is `done` with the unit down, and only a start can be `failed`.
-    crashed = job_result == "failed" if job_result else _crashed(unit)
+    crashed = _crashed(unit)
     return None if crashed is None else Phase.CRASHED if crashed else Phase.STOPPED
 
 

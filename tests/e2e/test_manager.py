@@ -86,7 +86,15 @@ def unreadable_journal(monkeypatch):
     async def nothing(*_):
         return None
 
-    monkeypatch.setattr(journal, "last_job_result", nothing)
+    monkeypatch.setattr(journal, "history", nothing)
+
+
+def journal_of(box):
+    async def history(unit, _scope):
+        box.run("journalctl", "--sync")
+        return box.journal("_PID=1", f"UNIT={unit}")
+
+    return history
 
 
 async def phase_becomes(manager, unit, phase):
@@ -158,7 +166,9 @@ STOPS = {
 
 @witness
 @pytest.mark.parametrize(("text", "substate"), STOPS.values(), ids=STOPS)
-async def test_a_stopped_unit_stays_stopped(shared_box, manager, text, substate, watched):
+async def test_a_stopped_unit_stays_stopped(
+    shared_box, manager, connect, monkeypatch, text, substate, watched
+):
     service = await Service(shared_box, text).start()
     invocation = service.show("InvocationID")
     if watched:
@@ -166,7 +176,12 @@ async def test_a_stopped_unit_stays_stopped(shared_box, manager, text, substate,
     service("stop")
     assert service.show("SubState") == substate
 
-    assert (await manager.status(service.name, fresh=True)).phase is Phase.STOPPED
+    status = await manager.status(service.name, fresh=True)
+    assert (status.phase, status.exited) == (Phase.STOPPED, False)
+    if status.unasked:  # only without any witness, and then the journal is one
+        assert not watched and "failed while starting, unseen" in status.detail
+        monkeypatch.setattr(journal, "history", journal_of(shared_box))
+        manager = connect(shared_box)
     assert (await refusal(manager, service.name, invocation)).outcome is Outcome.STOPPED
     assert service.show("SubState") == substate
 
@@ -685,3 +700,170 @@ async def test_a_failed_stop_command_is_a_stop_even_unseen(shared_box, manager, 
     for each in (manager, connect(shared_box)):
         status = await each.status(service.name, fresh=True)
         assert (status.phase, status.invocation) == (Phase.STOPPED, running.invocation)
+
+
+ON_CUE = "touch /share/%n.up; until rm /share/%n.go 2>/dev/null; do sleep 0.05; done"
+EXITS = f"ExecStart=bash -c 'trap \"exit 0\" TERM; {ON_CUE}'\n"
+SAYS_STOPPING = (
+    "Type=notify\nNotifyAccess=all\nExecStart=bash -c "
+    f"'systemd-notify --ready; {ON_CUE}; systemd-notify STOPPING=1; sleep 0.2; exit 1'\n"
+)
+UNLESS_BAD = "test ! -e /share/%n.bad"
+
+
+class Witness:
+    """A manager that knows of a unit's end by one kind of evidence alone."""
+
+    def __init__(self, kind, box, manager):
+        self.kind, self.box, self.manager = kind, box, manager
+
+    async def start(self, text):
+        service = await Service(self.box, text).start()
+        await service.reaches("running")
+        if self.kind == "order":  # a unit that is referred to stays loaded
+            await Service(self.box, f"{PLAIN}[Unit]\nAfter={service.name}").start()
+        if self.kind == "signals":
+            await self.manager.status(service.name)
+        return service
+
+    async def sees(self, service):
+        await service.reaches("dead", "failed")
+        status = await self.manager.status(service.name, fresh=True)
+        assert status.phase is Phase.STOPPED
+        return "exited" if status.exited else "unasked" if status.unasked else "asked"
+
+
+@pytest.fixture(params=["signals", "journal", "order"])
+def seen_by(request, shared_box, manager, monkeypatch):
+    if request.param == "journal":
+        monkeypatch.setattr(journal, "history", journal_of(shared_box))
+    return Witness(request.param, shared_box, manager)
+
+
+async def test_an_exit_with_0_is_unasked_and_can_be_restarted(seen_by, manager):
+    service = await seen_by.start(EXITS)
+    service.file("go").touch()
+    assert await seen_by.sees(service) == "exited"
+    service("try-restart")
+    assert await seen_by.sees(service) == "exited"
+    await manager.restart(service.name, "")
+    assert service.show("SubState") == "running"
+
+
+async def test_a_stop_that_ends_in_exit_0_is_asked(seen_by):
+    service = await seen_by.start(EXITS)
+    service("stop")
+    assert await seen_by.sees(service) == "asked"
+
+
+async def test_a_stop_between_an_exit_and_its_automatic_restart_is_asked(seen_by):
+    service = await seen_by.start(EXITS + WAITS_TO_RESTART)
+    service.file("go").touch()
+    await service.reaches("auto-restart")
+    service("stop")
+    assert await seen_by.sees(service) == "asked"
+
+
+async def test_a_plain_kill_is_unasked_but_no_exit(seen_by):
+    service = await seen_by.start(PLAIN)
+    service("kill", "--kill-whom=main")
+    assert await seen_by.sees(service) == "unasked"
+
+
+async def test_a_stop_after_an_exit_is_asked(seen_by, manager):
+    service = await seen_by.start(EXITS)
+    service.file("go").touch()
+    assert await seen_by.sees(service) == "exited"
+    service("stop")
+    assert await seen_by.sees(service) == "asked"
+    assert (await refusal(manager, service.name, "")).outcome is Outcome.STOPPED
+
+
+async def test_a_parents_stop_after_an_exit_is_asked(seen_by):
+    parent = await seen_by.start(PLAIN)
+    service = await seen_by.start(f"{EXITS}[Unit]\nPartOf={parent.name}")
+    service.file("go").touch()
+    await service.reaches("dead")
+    parent("stop")
+    assert await seen_by.sees(service) == "asked"
+
+
+async def test_an_idle_exit_behind_a_socket_is_asked(seen_by, shared_box):
+    service = await seen_by.start(EXITS)
+    service("stop")
+    shared_box.add_unit(service.name.replace("service", "socket"), "[Socket]\nListenStream=/run/%n")
+    service("start")
+    service.file("go").touch()
+    assert await seen_by.sees(service) == "asked"
+
+
+async def test_a_failure_after_saying_stopping(seen_by, manager):
+    service = await seen_by.start(SAYS_STOPPING)
+    service.file("go").touch()
+    await service.reaches("failed")
+    status = await manager.status(service.name, fresh=True)
+    expected = (Phase.STOPPED, True) if seen_by.kind == "order" else (Phase.CRASHED, False)
+    assert (status.phase, status.unasked, status.exited) == (*expected, False)
+
+
+@pytest.mark.parametrize(("end", "expected"), [(kill, "unasked"), (lambda s: s("stop"), "asked")])
+async def test_the_end_of_a_unit_that_it_is_bound_to(seen_by, end, expected):
+    other = await seen_by.start(PLAIN)
+    service = await seen_by.start(f"{EXITS}[Unit]\nBindsTo={other.name}\nAfter={other.name}")
+    end(other)
+    assert await seen_by.sees(service) == expected
+    service("stop")
+    assert await seen_by.sees(service) == "asked"
+
+
+async def test_a_restart_with_an_unmet_condition_is_unasked(seen_by):
+    service = await seen_by.start(f"{EXITS}[Unit]\nConditionPathExists=!/share/%n.bad")
+    service.file("bad").touch()
+    service("restart")
+    assert await seen_by.sees(service) == "unasked"
+
+
+@pytest.mark.parametrize("text", [PLAIN, RUDE], ids=["clean", "rude"])
+@pytest.mark.parametrize("cause", ["Requires", "Condition", "ExecCondition"])
+async def test_our_restart_that_leaves_it_down_fails(shared_box, manager, text, cause):
+    other = Service(shared_box, f"Type=oneshot\nExecStart={UNLESS_BAD}")
+    needs = {
+        "Requires": f"[Unit]\nRequires={other.name}\nAfter={other.name}",
+        "Condition": f"[Unit]\nConditionPathExists=!{Path('/share', other.file('bad').name)}",
+        "ExecCondition": f"ExecCondition={UNLESS_BAD.replace('%n', other.name)}",
+    }
+    service = await Service(shared_box, text + needs[cause]).start()
+    other.file("bad").touch()
+    for _ in range(2):
+        status = await manager.status(service.name, fresh=True)
+        assert (await refusal(manager, service.name, status.invocation)).outcome is Outcome.FAILED
+    other.file("bad").unlink()
+    await manager.restart(service.name, (await manager.status(service.name)).invocation)
+    assert service.show("SubState") == "running"
+
+
+async def test_try_restart_leaves_a_crash_a_crash(shared_box, manager):
+    service = await Service(shared_box, PLAIN).start()
+    kill(service)
+    crashed = await phase_becomes(manager, service.name, Phase.CRASHED)
+    service("try-restart")
+    assert await manager.status(service.name, fresh=True) == crashed
+
+
+async def test_a_start_that_never_finishes_can_be_restarted(shared_box, manager):
+    service = await Service(shared_box, NEVER_READY + PLAIN + "TimeoutStartSec=infinity").start()
+    before = await manager.status(service.name)
+    await manager.restart(service.name, before.invocation)
+    after = await manager.status(service.name)
+    assert (after.phase, service.show("ActiveState")) == (Phase.RUNNING, "activating")
+    assert after.invocation != before.invocation
+
+
+async def test_the_real_journal_tells_an_exit_from_a_stop_and_from_no_run(shared_box):
+    exited, stopped = [await Service(shared_box, EXITS).start() for _ in "ab"]
+    exited.file("go").touch()
+    stopped("stop")
+    await exited.reaches("dead")
+    names = [exited.name, stopped.name, Service(shared_box, EXITS).name]
+    code = f"print(json.dumps([(await manager.status(name)).unasked for name in {names}]))"
+    await until(lambda: as_user(shared_box, None, code) == [True, False, False])

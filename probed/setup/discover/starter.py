@@ -9,7 +9,7 @@ from probed.config import Scope, Target
 from probed.config.forms import read_form
 from probed.config.settings import Form
 from probed.containers.paths import DOCKER
-from probed.model import Cause
+from probed.model import Cause, Trigger
 from probed.servers.base import Residence
 from probed.setup.discover.servers import Discovery, Found
 from probed.text import clip, printable, quote
@@ -40,6 +40,7 @@ def targets(found: Iterable[Found]) -> dict[str, Target]:
             scope=_scope(each),
             container=_container(each),
             container_socket=_socket(each),
+            restart_on=frozenset({Trigger.EXIT} if _restarts_on_exit(each) else ()),
         )
         for name, each in _named(found).items()
     }
@@ -77,6 +78,8 @@ def _entry(name: str, found: Found) -> Iterator[str]:
         yield f"  container: {_scalar(container)}"
     if socket := _socket(found):
         yield f"  container_socket: {_scalar(socket)}"
+    if _restarts_on_exit(found):
+        yield "  restart_on: [exit]  # vLLM exits with 0 when its engine dies"
     for remark, setting in _remarks(found):
         yield f"  # {printable(remark)}"
         if setting:
@@ -125,6 +128,10 @@ def _remarks(found: Found) -> Iterator[tuple[str, str]]:
     elif not _unit(found):
         why = found.port.listener.not_restartable or "`unit` cannot name its unit"
         yield f"Watched but never restarted: {why}.", "container: NAME"
+
+
+def _restarts_on_exit(found: Found) -> bool:
+    return found.kind == "vllm" and bool(_unit(found) or _container(found))
 
 
 def _unit(found: Found) -> str | None:

@@ -35,7 +35,9 @@ async def engine(docker):
         (137, [], {"OOMKilled": True}, Phase.CRASHED, ""),
         (1, ["die"], {"Status": "restarting"}, Phase.CRASHED, ""),
         (137, [], {}, Phase.STOPPED, "cannot tell"),
-        (0, ["die"], {}, Phase.STOPPED, "cannot tell"),
+        (0, ["die"], {}, Phase.STOPPED, "nobody stopped it"),
+        (0, [], {}, Phase.STOPPED, "cannot tell"),
+        (0, ["kill:15", "die", "stop"], {}, Phase.STOPPED, "on purpose"),
         (143, ["die"], {}, Phase.STOPPED, "cannot tell"),
         (137, ["die"], {"ago_s": 0}, Phase.STOPPING, ""),
         (0, ["kill:15"], {"Status": "running"}, Phase.STOPPING, ""),
@@ -49,6 +51,27 @@ async def test_a_stop_is_told_from_a_crash(docker, engine, code, events, state, 
     status = await engine.status("llm")
     assert status.phase is phase
     assert said in status.detail
+    assert status.unasked is (said in {"cannot tell", "nobody stopped it"})
+    assert status.exited is (said == "nobody stopped it")
+
+
+@pytest.mark.parametrize("known", [True, False])
+async def test_a_container_that_exited_unasked_can_be_started(docker, engine, known):
+    docker.exited(0, "die")
+    status = await engine.status("llm")
+    docker.events.clear()
+    assert await engine.status("llm") == status
+    await engine.restart("llm", status.invocation if known else "")
+    assert (await engine.status("llm")).phase is Phase.RUNNING
+
+
+async def test_a_stop_after_an_exit_keeps_the_container_down(docker, engine):
+    docker.exited(0, "die")
+    status = await engine.status("llm")
+    docker.happened("stop", ago_s=1)
+    with pytest.raises(RecoveryError) as caught:
+        await engine.restart("llm", status.invocation)
+    assert caught.value.outcome is Outcome.STOPPED
 
 
 async def test_a_crash_is_remembered_when_its_events_are_gone(docker, engine):

@@ -6,7 +6,9 @@ import signal
 import pytest
 
 from probed.model import Phase
+from probed.systemd.ending import Ending, LastRun
 from probed.systemd.phase import phase_of, started_at
+from probed.systemd.unasked import while_failed
 
 S = 1_000_000
 # Started at 10 s, told to stop at 100 s, killed at 190 s.
@@ -51,9 +53,11 @@ def test_phase_of(changes, expected):
 
 
 def test_the_last_job_outweighs_the_order_of_events():
-    assert phase_of(KILLED_AFTER_SIGTERM, job_result="failed") is Phase.CRASHED
+    assert (
+        while_failed(KILLED_AFTER_SIGTERM, "system", LastRun(Ending.FAILED)).phase is Phase.CRASHED
+    )
     out_of_memory = {**KILLED_AFTER_SIGTERM, "Result": "oom-kill"}
-    assert phase_of(out_of_memory, job_result="done") is Phase.STOPPED
+    assert while_failed(out_of_memory, "system", LastRun(Ending.STOP)).phase is Phase.STOPPED
 
 
 def ran(started, exited):
