@@ -10,9 +10,9 @@ from typing import Protocol, Self
 from urllib.parse import quote
 
 from probed.config.settings import Target
-from probed.model import Json
+from probed.model import Asking, Json
 from probed.probe.baseline import Baseline
-from probed.probe.followups.options import RequestOptions
+from probed.probe.followups.options import HIDDEN_TOKENS, RequestOptions
 from probed.probe.followups.questions import Calibration
 from probed.recovery.state import Run
 from probed.servers.base import MODELS_MAX
@@ -55,6 +55,10 @@ class Learned:
         """The baseline, if a reply can be compared with it."""
         return None if self.renewing else self.baseline
 
+    @property
+    def asking(self) -> Asking:
+        return Asking.NONE if self.reloads else Asking.PLAIN if self.fragile else Asking.FULL
+
     def about(self, subject: Mapping[str, str]) -> Self:
         """This record, or a blank one for a new subject. What is unknown just now is no change."""
         known = {key: value for key, value in subject.items() if value}
@@ -69,10 +73,11 @@ class Learned:
         if run.ours:
             return replace(self, start=run.id)  # the old baseline confirms the cure
         # Flags may have changed: the template, the context size, what made a retry necessary.
+        hidden_tokens = self.style.min_tokens if self.style.min_tokens >= HIDDEN_TOKENS else 0
         return replace(
             self,
             start=run.id,
-            style=self.style if self.fragile else RequestOptions(),
+            style=self.style if self.fragile else RequestOptions(min_tokens=hidden_tokens),
             style_passed=False,
             renewing=self.baseline is not None,
             recalls=0,
@@ -111,21 +116,10 @@ class LearnedStore:
 
     def __init__(self, target: Target, memory: DocumentStore) -> None:
         self._memory = memory
-        self._prefix = quote(target.name, safe="") + "/"
-        request = [target.url, target.prompt, target.max_tokens, target.extra_body]
-        # A hash, since extra_body may hold a secret.
-        spelled = json.dumps(request, sort_keys=True, default=str)
-        self._request = hashlib.sha256(spelled.encode()).hexdigest()[:16]
+        self._prefix, self._request = _prefix(target), _request(target)
 
     def load(self, model: str) -> Learned:
-        stored = self._memory.get(KIND, self._prefix + model)
-        if not stored or stored.get("request") != self._request:
-            return Learned()
-        try:
-            return Learned.from_json(stored["record"])
-        except (KeyError, TypeError, ValueError) as error:
-            log.warning("the baseline of %s is unreadable (%r); learning anew", model, error)
-            return Learned()
+        return _parsed(self._memory.get(KIND, self._prefix + model), self._request, model)
 
     def save(self, model: str, record: Learned, in_use: Container[str]) -> None:
         stored = {"request": self._request, "at": time.time(), "record": record.to_json()}
@@ -141,3 +135,31 @@ class LearnedStore:
     def clear(self) -> None:
         for key in self._memory.keys(KIND, self._prefix):
             self._memory.delete(KIND, key)
+
+
+def stored_asking(target: Target, documents: Mapping[str, Json]) -> dict[str, Asking]:
+    """What each of a target's models can be asked, by the documents of this module's KIND."""
+    prefix, request = _prefix(target), _request(target)
+    ours = {key.removeprefix(prefix): d for key, d in documents.items() if key.startswith(prefix)}
+    return {model: _parsed(stored, request, model).asking for model, stored in ours.items()}
+
+
+def _prefix(target: Target) -> str:
+    return quote(target.name, safe="") + "/"
+
+
+def _request(target: Target) -> str:
+    """A hash, since extra_body may hold a secret."""
+    request = [target.url, target.prompt, target.max_tokens, target.extra_body]
+    spelled = json.dumps(request, sort_keys=True, default=str)
+    return hashlib.sha256(spelled.encode()).hexdigest()[:16]
+
+
+def _parsed(stored: Json | None, request: str, model: str) -> Learned:
+    if not stored or stored.get("request") != request:
+        return Learned()
+    try:
+        return Learned.from_json(stored["record"])
+    except (KeyError, TypeError, ValueError) as error:
+        log.warning("the baseline of %s is unreadable (%r); learning anew", model, error)
+        return Learned()

@@ -173,7 +173,7 @@ class Ollama(Adapter):
         except Fault as fault:
             return Reply(request={}, total_s=deadline.spent_s, fault=fault)
         held, untouched = self._held, model.name in self._own_use
-        watch = ListingWatch(model.name, self._loaded_names)
+        watch = ListingWatch(model.name, self._loaded_names, deadline.left_s)
         try:
             reply = await request(model, deadline.left_s, watch.stop)
         finally:
@@ -181,7 +181,8 @@ class Ollama(Adapter):
         # With probed's own options, a reload only replaces a runner that has died.
         if not untouched and await self._reloaded(model, reply, watch.vanished, held):
             return replace(reply, reloaded=True)
-        self._own_use.asked(model)
+        if reply.first_token_s is not None:  # one that was never served has set no options
+            self._own_use.asked(model)
         return reply
 
     async def _reloaded(self, model: Model, reply: Reply, vanished: bool, held: set[str]) -> bool:

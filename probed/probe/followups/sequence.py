@@ -44,7 +44,8 @@ HIDDEN_AGAIN_S = 300  # after a model that never passed gave no answer to more t
 
 RELOADS = (
     "a probe makes the server reload this model, so probed no longer asks it; give `extra_body` "
-    "the load options that its clients send, such as {options: {num_thread: 4}}"
+    "the load options that its clients send, such as {options: {num_thread: 4}}, or run "
+    "`probed rebaseline` if they send none"
 )
 _LEAKS = "it replies soundly, then leaks turn markers and further turns"
 _KEPT_PLAIN = (
@@ -129,7 +130,7 @@ class ProbeSequence:
                 )
                 return again
             spent_s = sum(each.reply.total_s for each in learner.heard)
-            found.again = spent_s > 0 and spent_s + asker.hello.total_s > target.interval
+            found.again = spent_s > 0 and spent_s + asker.hello.total_s > 0.9 * target.interval
         if found.passed and (baseline := self.record.baseline):
             slow = await self._speed.observe(asker, baseline, idle, now)
             found.warnings |= {Warn.SLOW: slow} if slow else {}
