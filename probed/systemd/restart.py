@@ -97,7 +97,7 @@ async def _reset_failed(units: UnitReader, unit: str) -> None:
 async def _run_job(
     units: UnitReader, unit: str, before: UnitReading, wait_s: float
 ) -> tuple[str | None, UnitReading]:
-    """The job's result, where its signal came, and the unit as the job left it or has it starting."""
+    """The job's result, where its signal came, and the unit once it ended or is under way."""
     job = await _queue_job(units, unit, before)
     deadline = time.monotonic() + wait_s
     starting_since = None

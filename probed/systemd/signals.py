@@ -28,6 +28,7 @@ class UnitSignals:
     _start_job: str = ""  # the last job that tried to start it
     _idle_job: str = ""  # the last job that found it down
     _stop_cancelled: bool = False
+    _stays_loaded: bool = False  # although it is inactive
 
     def follow(self, connection: int) -> None:
         """Between two connections anything may have happened."""
@@ -35,6 +36,9 @@ class UnitSignals:
             self.connection, self.run, self._unit = connection, None, {}
 
     def read(self, properties: Json) -> None:
+        self._stays_loaded = properties["ActiveState"] == "inactive" and any(
+            properties["InvocationID"]
+        )
         if "ActiveState" not in self._unit:
             self._keep(properties)
 
@@ -50,7 +54,7 @@ class UnitSignals:
         if checked and checked != before.get("ConditionTimestampMonotonic"):
             self._start_job, self._stop_cancelled = job, False
         if state not in _DOWN:
-            self.run = None
+            self.run, self._stays_loaded = None, False
         elif job or self._stop_cancelled:
             return  # the job's end tells
         elif was not in _DOWN:
@@ -64,10 +68,12 @@ class UnitSignals:
         state = self._unit.get("ActiveState")
         self._stop_cancelled |= result == "canceled" and state == "deactivating"
         # A job that does nothing, as `try-restart` of a unit that is down, never shows in `Job`.
-        if state not in _DOWN or ("Job" in self._unit and job != self._job):
+        # Nor does the stop of an unloaded unit, so there either one counts as a stop.
+        shown = "Job" not in self._unit or job == self._job
+        if state not in _DOWN or (not shown and (state == "failed" or self._stays_loaded)):
             return
         if result == "done" and job != self._start_job:
-            self._end(Ending.STOP, found_down=job == self._idle_job)
+            self._end(Ending.STOP, found_down=job == self._idle_job or not shown)
         elif result == "failed":
             self._end(Ending.FAILED)
         elif result in {"done", "dependency", "assert", "timeout"}:

@@ -744,8 +744,9 @@ async def test_an_exit_with_0_is_unasked_and_can_be_restarted(seen_by, manager):
     service = await seen_by.start(EXITS)
     service.file("go").touch()
     assert await seen_by.sees(service) == "exited"
-    service("try-restart")
-    assert await seen_by.sees(service) == "exited"
+    if seen_by.kind == "order":  # to an unloaded unit it does the same as a stop
+        service("try-restart")
+        assert await seen_by.sees(service) == "exited"
     await manager.restart(service.name, "")
     assert service.show("SubState") == "running"
 
