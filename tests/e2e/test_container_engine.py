@@ -68,6 +68,7 @@ async def test_what_was_stopped_on_purpose_is_not_started(podman, engine, verb, 
     status = await down(engine)
     assert status.phase is Phase.STOPPED
     assert "cannot tell" not in status.detail
+    assert not (status.unasked or status.exited)
     assert await refusal(engine, status.invocation) is Outcome.STOPPED
     assert podman.inspect("llm", "State.Status") in {"exited", "paused"}
 
@@ -134,3 +135,13 @@ async def test_a_unit_is_tied_to_its_container_by_label_or_conmon(podman, engine
     assert await engine.wrapped_by("other.service", [conmon]) == "llm"
     assert await engine.wrapped_by("quad.service", []) == "quad"
     assert await engine.wrapped_by("other.service", []) is None
+
+
+@pytest.mark.parametrize("asked", [True, False], ids=["stopped", "by itself"])
+async def test_an_exit_with_0_is_told_from_a_stop(podman, engine, asked):
+    podman.run("llm", "sh", "-c", f"trap 'exit 0' TERM; sleep {1000 if asked else 1} & wait")
+    if asked:
+        podman("stop", "llm")
+    status = await down(engine)
+    assert podman.inspect("llm", "State.ExitCode") == "0"
+    assert (status.phase, status.unasked, status.exited) == (Phase.STOPPED, not asked, not asked)

@@ -9,10 +9,12 @@ from tests.support.small_units import PROGRAM, url, wait_answering
 from tests.support.waiting import wait_for
 
 # It serves unless /share/UNIT.hang is there, and exits 0 on SIGUSR1 as on SIGTERM.
+# On SIGUSR2 it runs on, with its port closed.
 SERVER = f"""\
 #!/bin/bash
 echo >>/share/$1.starts
 trap 'exit 0' USR1 TERM
+trap 'kill $!; sleep infinity & wait $!' USR2
 if rm /share/$1.hang 2>/dev/null; then sleep infinity & wait; fi
 {PROGRAM} $2 &
 systemd-notify --ready
@@ -122,9 +124,9 @@ def test_an_operators_stop_is_not_told_and_not_undone(box, watch, webhook):
 def test_a_restart_with_a_failed_dependency_is_tried_again(box, watch, webhook):
     box.add_unit("disk.service", "[Service]\nType=oneshot\nExecStart=test ! -e /share/bad")
     server = SmallServer(box, unit="Requires=disk.service\nAfter=disk.service")
-    probed = watch(chat=server.target(timeout="1s", cooldown="2s", max_restarts=6))
+    probed = watch(chat=server.target(cooldown="2s", max_restarts=6))
     (box.share / "bad").touch()
-    server("kill", "--signal=STOP")
+    server.kill("USR2")
     wait_for(lambda: probed.status("chat")["restarts"] >= 2, what="a second attempt")
     webhook.wait("unhealthy")
     assert not probed.status("chat")["ok"]
