@@ -162,7 +162,14 @@ class SystemdControl(Control):
             return replace(status, phase=Phase.STOPPED, detail=f"{self._wrapped.name} was removed")
         if inner.phase in {Phase.MISSING, Phase.UNKNOWN}:
             return status
-        return replace(status, phase=inner.phase, started=inner.started, detail=inner.detail)
+        return replace(
+            status,
+            phase=inner.phase,
+            started=inner.started,
+            detail=inner.detail,
+            unasked=inner.unasked,
+            exited=inner.exited,
+        )
 
     async def restart(self, invocation: str) -> None:
         await self._manager.restart(self.unit, invocation)
