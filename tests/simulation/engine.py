@@ -4,6 +4,8 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
+from tests.simulation.scenario import SHORT_S
+
 TOKENS_PER_S = 20
 QUEUE_MAX = 4
 
@@ -16,6 +18,7 @@ class Job:
     streams: bool = False
     target: str = ""  # that sent probed's own
     load_s: float = 0
+    arrived: float = field(default_factory=lambda: time.monotonic())
     began: float | None = None
     timer: asyncio.TimerHandle | None = None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -31,7 +34,7 @@ class Engine:
         self.starved = False  # stuck only for want of a processor
         self._slots, self._models = slots, models
         self._worked_s, self._booked_at = 0.0, time.monotonic()
-        self._crowded_at = self._connected_at = self._waited_s = 0.0
+        self._crowded_at = self._blocked_at = self._connected_at = self._waited_s = 0.0
 
     @property
     def full(self):
@@ -59,6 +62,11 @@ class Engine:
         """When users last held every slot and were being served, or filled the queue."""
         self._book()
         return self._crowded_at
+
+    def blocked_at(self):
+        """The same, but only where a place in the queue did not soon lead to a slot."""
+        self._book()
+        return self._blocked_at
 
     def tokens(self, job):
         if job.began is None:
@@ -131,4 +139,6 @@ class Engine:
         users = sum(job.connection is not None for job in self.running)
         if self.full or (working and users == self._slots):
             self._crowded_at = now
+            if self.full or any(job.needs_s > SHORT_S for job in self.user_jobs):
+                self._blocked_at = now
         self._booked_at = now

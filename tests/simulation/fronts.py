@@ -13,7 +13,7 @@ PROXY_TIMEOUT_S = 20  # below probed's own
 
 
 class Direct:
-    forwards = on_demand = False
+    forwards = on_demand = times_out = False
     shows_users = True  # their connections are to this port
 
     def __init__(self, service):
@@ -51,7 +51,7 @@ class Published(Direct):
 
 
 class Proxy(Direct):
-    forwards = True
+    forwards = times_out = True
 
     def __init__(self, service):
         super().__init__(service)

@@ -72,6 +72,8 @@ class Host:
             invocation="" if forgotten else f"{service.invocation:032x}",
             started=service.started,
             auto_restarts=service.auto_restarts,
+            unasked=service.exited,
+            exited=service.exited,
             on_demand=service.front.on_demand and not service.front.forwards,
         )
 
@@ -80,7 +82,8 @@ class Host:
         if service is None:
             self._world.fail(Violation("wrong unit", f"probed restarts {unit}"))
             return
-        if invocation != f"{service.invocation:032x}" and not service.stopped:
+        forgotten = service.stopped or service.exited
+        if invocation != f"{service.invocation:032x}" and not forgotten:
             raise RecoveryError(Outcome.DENIED, f"{unit} has started anew")
         if not await service.restart():
             raise RecoveryError(Outcome.STOPPED, f"{unit} was stopped on purpose")
@@ -152,7 +155,7 @@ class Host:
 def _phase(service):
     if service.job:
         return Phase.STOPPING
-    if service.stopped:
+    if service.stopped or service.exited:
         return Phase.STOPPED
     if service.server:
         return Phase.RUNNING

@@ -16,6 +16,8 @@ async def fault(world, service, users, rng):
     kinds = [kind for kind in scenario.faults if kind in service.kind.faults]
     if not service.counters:
         kinds = [kind for kind in kinds if kind != "wedged"]  # only they tell it from a full queue
+    if service.control != "unit":
+        kinds = [kind for kind in kinds if kind != "exit"]
     kind = rng.choice([kind for kind in kinds if service.has_unit or kind != "crash_loop"])
     if not service.calm:
         return
@@ -23,6 +25,9 @@ async def fault(world, service, users, rng):
         greetings, gap = service.greetings.total(), BLIP_GAP * len(service.targets)
         if not service.blip_at or greetings > service.blip_at + gap:
             service.blip_at = greetings + 1
+        return
+    if kind == "exit":
+        await _exit(service)
         return
     if service.kind.on_demand:
         await _fault_on_demand(service, users, kind, rng)
@@ -34,6 +39,15 @@ async def fault(world, service, users, rng):
     if kind == "garbage" and service.slots > 1 and rng.random() < scenario.endless_share:
         service.note("endless reply")
         world.spawn(users.ask(service.kind.names[0], ENDLESS_S, patience_s=MINUTE))
+
+
+async def _exit(service):
+    """An operator starts it an hour later, unless probed has."""
+    fault = Fault("exit", time.monotonic())
+    service.strike(fault)
+    await asyncio.sleep(HOUR)
+    if service.fault is fault and service.exited:
+        service.start()
 
 
 async def _fault_on_demand(service, users, kind, rng):

@@ -6,11 +6,14 @@ It reads the config, and nothing of the daemon. docs/recovery.md states its boun
 import time
 from collections import Counter
 
-from tests.simulation.scenario import MINUTE
+from tests.simulation.scenario import MINUTE, SHORT_S, WRONG
 
 NEVER = float("-inf")
 SLACK_S = 2 * MINUTE  # for a step of the clock to be noticed, and for the last look at a unit
 TURN_SEEN_S = 5  # a reply that began later than this before a restart may have been missed
+INDISTINCT_TURNS_S = 30
+USES_PER_PROBE = 10
+QUEUE_WAIT_S = 2 * SHORT_S  # behind requests that overlap
 CPU_KNOWN_AFTER = 20  # good probes
 ATTEMPTS_TO_CURE = 2  # an unload, and then a restart
 OUTAGE_ALERTS = {"unhealthy", "restarted", "held", "gave_up", "starved"}
@@ -29,10 +32,12 @@ class Referee:
     def __init__(self, service):
         self._service, self._world, self._settings = service, service.world, service.settings
         self.paused_until = NEVER
-        self.turns = {}  # those that are declared, each with the daemon that was told
+        self.turns = {}  # those that are declared, each with the daemon that was told, and when
         self._attempts = []
-        self._started = self._queued_at = NEVER
-        self._open_alerts = set()
+        self._started = self._queued_at = self._turn_at = NEVER
+        self._open_alerts = {}  # when each came, by target and kind
+        self._misanswered = None  # when probed first was, by this fault since the last attempt
+        self._uses = []  # of the broken model, as far apart as probed can count them
         # Attempts in a row that did not help. Nobody outside can tell which good reply probed
         # takes for the cure, so restraint is judged by the least count, and delay by the most.
         self._futile_least = self._futile_most = 0
@@ -57,10 +62,20 @@ class Referee:
 
     def struck(self):
         self._failed_models = list(self._service.server.loaded())
+        self._misanswered, self._uses = None, []
+
+    def misanswered(self):
+        self._misanswered = self._misanswered or time.monotonic()
+
+    def used(self, model):
+        now, fault = time.monotonic(), self._service.fault
+        apart = not self._uses or now > self._uses[-1] + self._settings.interval / USES_PER_PROBE
+        if fault and fault.model == model and apart:
+            self._uses.append(now)
 
     def renamed(self, old):
         self._renamed_at = time.monotonic()
-        self._open_alerts = {alert for alert in self._open_alerts if alert[0] != old}
+        self._open_alerts = {key: at for key, at in self._open_alerts.items() if key[0] != old}
 
     def greeted(self, model):
         self._futile_least = 0
@@ -70,9 +85,20 @@ class Referee:
             self._futile_most = 0
 
     def alerted(self, alert):
-        self._open_alerts -= {(alert["target"], kind) for kind in alert["resolves"]}
-        if alert["kind"] in ({"misconfigured"} if self._world.scenario.mistake else OUTAGE_ALERTS):
-            self._open_alerts.add((alert["target"], alert["kind"]))
+        target, fault = alert["target"], self._service.fault
+        told_at = self._open_alerts.get((target, "unhealthy"), NEVER)
+        lasts = fault and fault.kind in WRONG and fault.since < told_at
+        if alert["kind"] == "recovered" and "unhealthy" in alert["resolves"] and lasts:
+            self._fail("false cure", "users still get wrong answers from")
+        for kind in alert["resolves"]:
+            self._open_alerts.pop((target, kind), None)
+        self._open_alerts[target, alert["kind"]] = time.monotonic()
+
+    @property
+    def _told(self):
+        kinds = OUTAGE_ALERTS | ({"stopped"} if self._service.exited else set())
+        kinds = {"misconfigured"} if self._world.scenario.mistake else kinds
+        return any(kind in kinds for _, kind in self._open_alerts)
 
     # No harm.
 
@@ -84,6 +110,7 @@ class Referee:
                 self._fail(rule, f"probed {f'unloads {model} of' if model else 'restarts'}")
                 return False
         self._attempts.append(now)
+        self._misanswered = None
         self._futile_least += 1
         self._futile_most += 1
         self._owed |= dict.fromkeys(self._failed_models, 2 * len(self._service.targets))
@@ -106,7 +133,7 @@ class Referee:
         service, settings = self._service, self._settings
         server, fault = service.server, service.fault
         last = self._attempts[-1] if self._attempts else NEVER
-        yield "stopped", service.stopped
+        yield "stopped", service.stopped or (service.exited and not service.restarts_on_exit)
         yield "loading", service.job or (server and server.loading)
         yield "healthy", not fault or (model and fault.model not in (None, model))
         new = server and not server.greeted and not self.start_unseen
@@ -115,18 +142,35 @@ class Referee:
         yield "cooldown", now < self._cooldown_ends(self._futile_least)
         yield "budget", now < self._budget_returns()
         yield "gave up", now < self._last_resort(self._futile_least)
-        yield "turn", self._in_turn(now) and now < max(fault.since, last) + settings.turn_wait
+        due = self._misanswered or max(fault.since, last)  # at the earliest
+        yield "turn", now < due + settings.turn_wait and self._in_turn(now, due)
 
-    def _in_turn(self, now):
-        if self._world.probed.daemon in self.turns.values():
+    def _in_turn(self, now, due):
+        """Whether a turn that probed can see has been under way since `due`."""
+        if self._declared_by(due):
             return True
         server = self._service.server
         if not server or server.engine.stuck_at:
             return False
+        if self._cuts_turns_short() and now >= due + INDISTINCT_TURNS_S:
+            return False
         return any(
-            job.began and job.began < now - TURN_SEEN_S and self._shows(job)
+            job.began and job.began < min(due, now - TURN_SEEN_S) and self._shows(job)
             for job in server.engine.user_jobs
         )
+
+    def _declared_by(self, due):
+        daemon = self._world.probed.daemon
+        return any(told is daemon and at < due for told, at in self.turns.values())
+
+    def _cuts_turns_short(self):
+        return not self._service.front.shows_users and self._service.fault.kind == "garbage"
+
+    def _may_wait_for_turn(self, due):
+        service = self._service
+        jobs = service.server.engine.user_jobs if service.server else []
+        seen = any(job.arrived < due or not service.front.shows_users for job in jobs)
+        return self._declared_by(due) or (seen and not self._cuts_turns_short())
 
     def _shows(self, job):
         service = self._service
@@ -162,9 +206,22 @@ class Referee:
             return
         if not service.fault or service.stopped or not self._world.probed.daemon:
             return
-        visible = self._visible_since()
-        if not self._open_alerts and now > visible + self._notice_s():
+        if not self._told and now > self._alert_due():
             self._fail("untold", f"for {now - service.fault.since:.0f}s nobody has heard about")
+        if service.restarts_on_exit or service.fault.kind != "exit":
+            self._audit_cure(now)
+
+    def _alert_due(self):
+        service, settings = self._service, self._settings
+        since = self._visible_since(in_grace=service.fault.kind in WRONG)
+        if service.fault.kind == "exit":  # a pause says that somebody knows
+            since = max(service.fault.since, self._running_since(), self.paused_until)
+        crowds_end = since + self._probes() * settings.busy_limit  # or it warns `starved`
+        return self._noticed_by(max(since, min(self._blocked_at(), crowds_end)))
+
+    def _audit_cure(self, now):
+        settings = self._settings
+        visible = max(self._visible_since(), self._blocked_at())
         holds = {
             "pause": self.paused_until,
             "cooldown": self._cooldown_ends(self._futile_most),
@@ -173,17 +230,21 @@ class Referee:
             "another restart": self._queued_at,
             "doubt": self._doubt_ends(visible),
         }
-        if self._open_alerts:
+        if self._told:
             for hold in (hold for hold, until in holds.items() if now <= until):
                 self._world.seen[f"held by {hold}"] += 1
-            self._world.seen["held by a turn"] += self._in_turn(now)
+            self._world.seen["held by a turn"] += self._in_turn(now, now)
         free = max(visible, *holds.values())
-        if now > free + self._notice_s() + self._settings.turn_wait:
+        due = self._noticed_by(free)  # at the latest
+        if self._may_wait_for_turn(due):
+            self._turn_at = now
+        turns_end = max(due, self._turn_at) + self._probe_s() + SLACK_S
+        if now > min(turns_end, due + settings.turn_wait):
             self._fail("cure", f"for {now - free:.0f}s nothing has held a restart of")
 
     def _audit_mistake(self, now):
         since = max(self._started, self._world.probed.started) + self._settings.grace
-        told = self._open_alerts or not self._world.probed.daemon
+        told = self._told or not self._world.probed.daemon
         if not told and now > since + self._probes_s():
             self._fail("untold", f"nobody has heard of the {self._world.scenario.mistake} of")
 
@@ -208,45 +269,73 @@ class Referee:
             return False
         fault, settings = self._service.fault, self._settings
         if fault and fault.since < self._attempts[-1]:
-            return now < max(self._visible_since(), self._attempts[-1]) + self._notice_s()
+            return now < self._noticed_by(max(self._visible_since(), self._blocked_at()))
         return now < self._service.ready + settings.interval or bool(self._service.job)
 
-    def _visible_since(self):
-        """Since when probed has been running, out of grace, and able to get a probe in."""
-        service, server = self._service, self._service.server
-        running_since = max(self._world.probed.started, self._renamed_at)
-        starts = [self._started] if service.has_unit else [self._started, running_since]
+    def _running_since(self):
+        return max(self._world.probed.started, self._renamed_at)
+
+    def _visible_since(self, *, in_grace=False):
+        """Since when probed has been running and the server up, and unless `in_grace`, out of it."""
+        service, server, settings = self._service, self._service.server, self._settings
+        fault = service.fault
+        moments = [fault.since, self._running_since(), *self._attempts[-1:]]
+        moments += [server.ready] if server else []
+        if in_grace:
+            return max(moments)
+        starts = [self._started] if service.has_unit else [self._started, self._running_since()]
         if not service.has_unit or service.kind.on_demand:
-            starts = [start + self._settings.interval for start in starts]  # seen only by a probe
-        if service.fault.kind == "dead" and not service.has_unit:
-            starts.append(service.fault.since + self._settings.interval)  # it is said to run
-        if server and server.on_demand:
-            starts += [ready + self._settings.interval for ready in server.loaded().values()]
-        grace_s = self._settings.grace * (3 if service.fault.kind == "spin" else 1)
-        moments = [service.fault.since, running_since, max(starts) + grace_s, *self._attempts[-1:]]
-        if server:
-            moments += [server.ready + self._settings.grace, server.engine.crowded_at()]
-        return max(moments)
+            starts = [start + settings.interval for start in starts]  # seen only by a probe
+        if fault.kind == "dead" and not service.has_unit:
+            starts.append(fault.since + settings.interval)  # it is said to run
+        if server and fault.kind not in WRONG:  # a model's load excuses only not answering
+            starts.append(server.ready)
+            if server.on_demand:
+                starts += [ready + settings.interval for ready in server.loaded().values()]
+        return max(*moments, max(starts) + settings.grace * (3 if fault.kind == "spin" else 1))
+
+    def _blocked_at(self):
+        """When users last kept a probe out. A proxy's time-out takes its place in the queue."""
+        service = self._service
+        if not service.server:
+            return NEVER
+        engine = service.server.engine
+        unseen = service.front.forwards and not (service.counters or service.has_unit)
+        return engine.crowded_at() if service.front.times_out or unseen else engine.blocked_at()
+
+    def _probes(self):
+        """How many it takes to be sure of the fault."""
+        settings, kind = self._settings, self._service.fault.kind
+        if kind == "flaky":
+            return 2 * settings.flaky_threshold + 1
+        return settings.failure_threshold * (2 if kind == "mixed" else 1)
+
+    def _probe_s(self):
+        settings, server = self._settings, self._service.server
+        models = len(server.loaded()) if server else 1
+        return settings.timeout * max(models, 1) + settings.retry_interval
 
     def _probes_s(self):
-        settings, service = self._settings, self._service
-        models = len(service.server.loaded()) if service.server else 1
-        probe_s = settings.timeout * max(models, 1)
-        confirm_s = settings.failure_threshold * (probe_s + settings.retry_interval)
-        return 2 * settings.interval + confirm_s + SLACK_S
+        settings = self._settings
+        return 2 * settings.interval + settings.failure_threshold * self._probe_s() + SLACK_S
 
-    def _notice_s(self):
+    def _noticed_by(self, since):
         settings, service, kind = self._settings, self._service, self._service.fault.kind
         notice_s = self._probes_s()
         if kind == "flaky":
-            notice_s += (2 * settings.flaky_threshold + 1) * settings.interval
+            notice_s += self._probes() * settings.interval
+        if kind == "mixed":
+            notice_s += settings.failure_threshold * self._probe_s()
         if kind == "spin" and service.has_unit and not service.counters:
             notice_s += settings.busy_limit + settings.interval
         elif kind == "spin" or (kind in {"hang", "wedged"} and not self._cpu_known()):
             notice_s += settings.turn_wait
+        if service.server and service.server.engine.crowded_at() > since:
+            notice_s += self._probes() * QUEUE_WAIT_S
         if service.kind.on_demand:
-            notice_s += settings.turn_wait  # for a lull
-        return notice_s
+            uses = [at for at in self._uses if at > since + settings.interval]
+            since = min([since + settings.max_verdict_age, *uses[USES_PER_PROBE - 1 :]])
+        return since + notice_s
 
     def _others(self):
         return [other for other in self._world.services.values() if other is not self._service]

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 
-FAULTS = ("garbage", "flaky", "errors", "hang", "spin", "wedged", "dead", "crash_loop", "blip")
+WRONG = ("garbage", "flaky", "errors", "mixed")  # "mixed": 500, 500, 429, over and over
+FAULTS = (*WRONG, "hang", "spin", "wedged", "dead", "exit", "crash_loop", "blip")
+SHORT_S = 40  # the longest of the requests that overlap; above probed's `timeout`
 # Of healthy servers. Each kind of server has some of them.
 QUIRKS = ("batches", "broken metrics", "slow metrics", "dies on logprobs", "leaks", "thinks")
 
@@ -29,8 +31,9 @@ class Scenario:
     faults: tuple[str, ...] = FAULTS
     incurable_share: float = 0.15
     endless_share: float = 0.3  # of garbage faults: one reply then never ends
-    # Off, since probed misses a swap between two probes, and then acts on its old evidence.
-    broken_models_swap: bool = False
+    restart_on_exit_share: float = 0.5  # of servers
+    overlapping_share: float = 0.1  # of visits: short requests follow each other without a gap
+    overlapping_s: float = HOUR / 2
     streamed_share: float = 0.6  # of users
     starved_share: float = 0.1  # of visits: a neighbour takes the processor instead
     # Off, since probed cannot read that wait in a container, or behind a proxy without a unit.

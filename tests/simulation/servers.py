@@ -27,6 +27,7 @@ class Fault:
     since: float
     model: str | None = None  # None: all of them
     incurable_until: float = 0
+    requests: int = 0
     survived: int = 0  # attempts, since it became curable
 
 
@@ -74,7 +75,11 @@ class Server:
         """What a request comes to: ok, garbage, errors, full or reset."""
         if self.engine.full or self._fault_of(job) == "wedged":
             return "full"
-        if self._fault_of(job) == "errors":
+        if self._fault_of(job) == "mixed":
+            self.service.fault.requests += 1
+            if self.service.fault.requests % 3 == 0:
+                return "full"
+        if self._fault_of(job) in {"errors", "mixed"}:
             self.job_ended(job)
             return "errors"
         if not await self.engine.serve(job):
@@ -108,6 +113,8 @@ class Server:
             return self.completion(job, "", "length", body["max_tokens"])
         if greeting and outcome == "ok":
             outcome = self.service.greet(body["model"], body["user"])
+        if outcome in {"garbage", "errors"}:
+            self.service.referee.misanswered()
         if outcome == "reset":
             raise reset()
         if outcome == "full":
@@ -184,7 +191,7 @@ class Ollama(Server):
     """Loads models on demand, swaps them, and unloads idle ones. A model's fault goes with it."""
 
     on_demand = True
-    faults = ("garbage", "errors", "hang", "spin", "dead", "crash_loop", "blip")
+    faults = tuple(kind for kind in FAULTS if kind not in {"flaky", "wedged"})
     quirks = ("load options",)
     names = ("a:latest", "b:latest", "c:latest")
     chat_path = "/api/chat"
@@ -220,6 +227,8 @@ class Ollama(Server):
     def job_ended(self, job):
         if job.model in self._residents:
             self._residents[job.model].touch(self._keep_s)
+            if job.connection is not None:
+                self.service.referee.used(job.model)
 
     async def generate(self, job):
         self.loaded()
@@ -254,10 +263,8 @@ class Ollama(Server):
         return Reply(json.dumps(frame) + "\n")
 
     def _make_room(self):
-        fault, scenario = self.service.fault, self.service.world.scenario
-        kept = fault.model if fault and not scenario.broken_models_swap else None
-        names = [name for name in self._residents if name != kept]
-        if names and len(self._residents) >= self._room:
+        names = list(self._residents)
+        if len(names) >= self._room:
             self._unload(min(names, key=lambda name: self._residents[name].expires), "swap")
 
     def _unload(self, name, why):

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from probed.config import Target
+from probed.model import Trigger
 from tests.simulation.fronts import FRONTS, Published
 from tests.simulation.referee import Referee
 from tests.simulation.servers import KINDS, STUCK
@@ -34,6 +35,7 @@ class Service:
         self.quirk = rng.choice([q for q in scenario.quirks if q in (None, *self.kind.quirks)])
         self.counters = self.kind.counters and self.quirk not in {"broken metrics", "slow metrics"}
         self.slots = 1 if self.kind.on_demand else rng.choice(scenario.slots)
+        self.restarts_on_exit = rng.random() < scenario.restart_on_exit_share
         self.targets = self._configure(settings)
         self.settings = self.targets[0]
         self.referee = Referee(self)
@@ -68,6 +70,11 @@ class Service:
     def calm(self):
         """It is up, and nothing is amiss."""
         return self.up and not self.fault and not self.server.engine.stuck_at
+
+    @property
+    def exited(self):
+        """With 0, and nobody asked for that."""
+        return bool(self.fault and self.fault.kind == "exit" and not (self.stopped or self.job))
 
     @property
     def shows_cpu_wait(self):
@@ -143,6 +150,8 @@ class Service:
             "container": {"container": name},
             "command": {"restart_command": ("restart", name), "status_command": ("status", name)},
         }[self.control]
+        if self.restarts_on_exit:
+            control["restart_on"] = frozenset({Trigger.EXIT})
         url = f"http://127.0.0.1:{self.port + 100 * (scenario.mistake == 'wrong port')}"
         names = [f"{name}-{n}" for n in range(self.rng.choice(scenario.target_counts))]
         first, *others = (
@@ -159,7 +168,7 @@ class Service:
     def _take_effect(self):
         if self.fault.kind in STUCK:
             self.server.engine.stick()
-        elif self.fault.kind == "dead":
+        elif self.fault.kind in {"dead", "exit"}:
             self._kill()
         elif self.fault.kind == "crash_loop":
             self._crashes = self.world.spawn(self._keep_crashing())

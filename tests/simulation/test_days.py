@@ -48,6 +48,7 @@ EXPECTED = {
     *("swap", "idle unload", "unload by probed", "declared turn", "report"),
     *("stop", "pause", "resume", "reload", "crash", "crash in a restart", "clock step"),
     *("freeze", "failed stop", "restart by hand", "starved", "killed by a probe", "held by doubt"),
+    *("overlapping requests", "alert stopped", "alert crashed"),
     *(f"proxy {status}" for status in (502, 503, 504)),
 }
 

@@ -43,6 +43,7 @@ CALM = Scenario(
     incurable_share=0,
     endless_share=0,
     starved_share=0,
+    overlapping_share=0,
     stops=("stop",),
     restart_every_s=None,
     fault_every_s=None,

@@ -2,11 +2,12 @@
 
 import asyncio
 import itertools
+import time
 from contextlib import contextmanager, suppress
 
 from probed.model import Report
 from tests.simulation.engine import Job
-from tests.simulation.scenario import HOUR, MINUTE
+from tests.simulation.scenario import HOUR, MINUTE, SHORT_S
 from tests.simulation.servers import GARBAGE
 
 TRIES, RETRY_S = 3, 10
@@ -25,6 +26,8 @@ class Users:
         longest_s = 2 * HOUR if service.counters else 0.7 * service.settings.busy_limit
         if rng.random() < self._world.scenario.starved_share:
             await self._starve(rng.uniform(0.1, 0.7) * service.settings.busy_limit)
+        elif rng.random() < self._world.scenario.overlapping_share:
+            await self._overlap(min(self._world.scenario.overlapping_s, longest_s))
         else:
             await self._crowd(longest_s)
         await asyncio.sleep(3 * (service.settings.interval + service.settings.timeout))
@@ -39,6 +42,23 @@ class Users:
             engine.starved = True
             await asyncio.sleep(for_s)
             engine.resume()
+
+    async def _overlap(self, for_s):
+        """One user more than there are slots, and each asks again at once."""
+        service, rng, until = self._service, self._rng, time.monotonic() + for_s
+        model = rng.choice(service.kind.names)
+        service.note("overlapping requests", model)
+
+        async def keep_asking(streams):
+            while time.monotonic() < until:
+                needs_s = rng.uniform(0.8, 1) * SHORT_S
+                outcome = await self.ask(model, needs_s, patience_s=2 * MINUTE, streams=streams)
+                if outcome not in {"ok", "garbage"}:
+                    await asyncio.sleep(SHORT_S)
+
+        share = self._world.scenario.streamed_share
+        users = [keep_asking(rng.random() < share) for _ in range(service.slots + 1)]
+        await asyncio.wait([self._world.spawn(user) for user in users])
 
     async def _crowd(self, longest_s):
         service, rng = self._service, self._rng
@@ -94,7 +114,7 @@ class Users:
             yield
             return
         id = daemon.begin_turn(target, ttl_s)
-        turns[id] = daemon
+        turns[id] = daemon, time.monotonic()
         self._service.note("declared turn")
         try:
             yield
