@@ -9,7 +9,7 @@ import aiohttp
 from probed.model import PortFacts
 from tests.simulation.network import Reply, refused, reset
 
-PROXY_TIMEOUT_S = 20  # below probed's own
+PROXY_TIMEOUT = 2 / 3  # as a share of probed's own
 
 
 class Direct:
@@ -62,7 +62,7 @@ class Proxy(Direct):
             return self._error(self._when_down)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(PROXY_TIMEOUT_S):
+                async with asyncio.timeout(PROXY_TIMEOUT * self._service.settings.timeout):
                     return await super().answer(path, body)
         except aiohttp.ServerDisconnectedError:
             return self._error(502)

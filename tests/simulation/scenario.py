@@ -7,7 +7,7 @@ MINUTE, HOUR, DAY = 60, 3600, 86400
 
 WRONG = ("garbage", "flaky", "errors", "mixed")  # "mixed": 500, 500, 429, over and over
 FAULTS = (*WRONG, "hang", "spin", "wedged", "dead", "exit", "crash_loop", "blip")
-SHORT_S = 40  # the longest of the requests that overlap; above probed's `timeout`
+SHORT_S = 40  # the longest of the requests that overlap; above the default `timeout`
 # Of healthy servers. Each kind of server has some of them.
 QUIRKS = ("batches", "broken metrics", "slow metrics", "dies on logprobs", "leaks", "thinks")
 
@@ -56,12 +56,13 @@ class Scenario:
 
 
 def choose_settings(scenario, rng):
-    """Keys of a target. Long intervals make a day cheap."""
+    """Keys of a target. Long intervals and time-outs make a day cheap."""
     if scenario.default_settings:
         return dict(scenario.settings)
     threshold = rng.choice([2, 3, 4])
     return {
-        "interval": rng.choice([3, 5]) * MINUTE,
+        "interval": rng.choice([4, 6]) * MINUTE,
+        "timeout": 2 * MINUTE,
         "retry_interval": rng.choice([20, 45]),
         "failure_threshold": threshold,
         "flaky_threshold": threshold + 2,

@@ -1,5 +1,6 @@
 """Without any one of its guards, probed breaks a rule, in a world made to need that guard."""
 
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,9 +9,11 @@ import pytest
 from probed.daemon import pauses, supervisor
 from probed.daemon.target import TargetLoop
 from probed.model import Phase
+from probed.notify import rules
 from probed.notify.channels import Channel
-from probed.probe import activity
+from probed.probe import activity, etiquette, request
 from probed.probe.followups import sequence
+from probed.probe.progress import ProgressMonitor
 from probed.probe.verdict import Assessment
 from probed.recovery import evidence, machine, proof, restraint, state
 from probed.servers import llamacpp
@@ -22,6 +25,7 @@ from tests.simulation.world import simulate
 SEED, HOURS = 0, 3
 SETTINGS = {
     "interval": 2 * MINUTE,
+    "timeout": 30,
     "retry_interval": 20,
     "failure_threshold": 3,
     "flaky_threshold": 5,
@@ -71,6 +75,7 @@ LOADS = replace(CALM, loads=(0.6,), restart_every_s=10 * MINUTE)
 PLAIN = replace(CALM, servers=("openai",))
 STARVED = replace(CROWDED, starved_share=1)
 STOPS = replace(CALM, stop_every_s=10 * MINUTE)
+OVERLAPS = broken_by("garbage", slots=(1,), visit_every_s=1, overlapping_share=1, overlapping_s=DAY)
 WORLDS = {
     "loads": LOADS,
     "slow loads": replace(LOADS, loads=(2.5,)),
@@ -111,6 +116,16 @@ WORLDS = {
     "socket proxy": replace(CALM, fronts=("socket proxy",), visit_every_s=HOUR / 2),
     "renames": broken_by("garbage", pause_every_s=MINUTE, renamed_share=1),
     "container": broken_by("dead", controls=("container",), stop_every_s=HOUR),
+    "long grace": replace(
+        INCURABLE, settings=SETTINGS | {"grace": HOUR / 2}, loads=(0.001,), fault_every_s=1
+    ),
+    "500s and 429s": broken_by("mixed"),
+    "exits": broken_by("exit", restart_on_exit_share=0),
+    "exits, restart_on": broken_by("exit", restart_on_exit_share=1),
+    "overlaps": replace(OVERLAPS, settings=SETTINGS | {"turn_wait": HOUR}),
+    "Ollama in use": replace(
+        OVERLAPS, servers=("ollama",), settings=SETTINGS | {"max_verdict_age": DAY}
+    ),
 }
 
 
@@ -125,6 +140,30 @@ def waiting_for_turns(wait_s, real=restraint.limits):
 
 def busy_is_a_failure(track, *_):
     return evidence._failed(track, track.latest)
+
+
+def erasing_failures(track, policy, now, real=evidence._busy):
+    return real(replace(track, failure=None, streak=0, recent=()), policy, now)
+
+
+def excusing_garbage(track, reading, real=evidence._failed):
+    return track if evidence.in_grace(track, time.monotonic()) else real(track, reading)
+
+
+def ignoring_exits(unit, status, real=machine._as_it_came_about):
+    return real(unit, replace(status, exited=False))
+
+
+def as_if_asked(unit, status):
+    return replace(status, unasked=False)
+
+
+def waiting_for_a_lull(use, *args, real=etiquette.reason_to_wait, **options):
+    return real(replace(use, count=0), *args, **options)
+
+
+def always(*_):
+    return True
 
 
 def nothing(*_):
@@ -179,6 +218,14 @@ GUARDS = {
     "stored stop": (supervisor, "Unit", forgetting_stops, "failed stops", "stopped"),
     "idle socket": (TargetLoop, "_left_alone", send_nothing, "socket", "trace"),
     "renamed pause": (pauses, "follow_renames", nothing, "renames", "paused"),
+    "truth in grace": (evidence, "_failed", excusing_garbage, "long grace", "untold"),
+    "evidence past a 429": (evidence, "_busy", erasing_failures, "500s and 429s", "untold"),
+    "witness of a stop": (machine, "_as_it_came_about", as_if_asked, "exits", "untold"),
+    "restart on exit": (machine, "_as_it_came_about", ignoring_exits, "exits, restart_on", "cure"),
+    "place in the queue": (request, "_OTHERS_ARE_SERVED", (), "overlaps", "untold"),
+    "later turns": (ProgressMonitor, "earlier_turn", always, "overlaps", "cure"),
+    "ten uses": (etiquette, "reason_to_wait", waiting_for_a_lull, "Ollama in use", "untold"),
+    "proven cure": (rules, "_cured", always, "incurable", "false cure"),
 }
 
 
@@ -197,6 +244,8 @@ SIGNS = {
     "unstreamed, behind a proxy": "proxy 504",
     "dies on logprobs": "restart of dead",
     "leaks": "alert template",
+    "exits": "alert stopped",
+    "exits, restart_on": "restart of exit",
     "socket": "idle exit",
     "socket proxy": "idle exit",
 }

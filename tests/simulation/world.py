@@ -28,7 +28,14 @@ STORY_LINES = 60
 TIMER_MIN_S = 1e-5
 MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None  # spares the store's fsyncs
 
+
+async def _scan_without_a_thread(scanner, read, url, wait_s):
+    return read(url)
+
+
 _FOR_SPEED = {
+    "probed.daemon.host.Scanner.scan": _scan_without_a_thread,
+    "probed.probe.progress.PERIOD_MAX_S": MINUTE,  # no change at the default `timeout`
     "probed.daemon.schedule.CLOCK_CHECK_S": MINUTE,
     "probed.notify.notifier.REVIEW_EVERY_S": 5 * MINUTE,
 }
