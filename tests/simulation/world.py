@@ -36,6 +36,7 @@ async def _scan_without_a_thread(scanner, read, url, wait_s):
 _FOR_SPEED = {
     "probed.daemon.host.Scanner.scan": _scan_without_a_thread,
     "probed.probe.progress.PERIOD_MAX_S": MINUTE,  # no change at the default `timeout`
+    "probed.servers.reloads.POLL_MAX_S": 5,  # a model takes longer to load
     "probed.daemon.schedule.CLOCK_CHECK_S": MINUTE,
     "probed.notify.notifier.REVIEW_EVERY_S": 5 * MINUTE,
 }
