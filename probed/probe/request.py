@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 from probed.config import Target
@@ -13,8 +15,14 @@ from probed.recovery.state import Signs
 from probed.servers.base import Ask, Model, Reply, Server
 from probed.tasks import Tasks
 from probed.text import duration
+from probed.transport import LocalError
 
 _OTHERS_ARE_SERVED = {Signs.COUNTERS, Signs.INDIRECT, Signs.CONNECTED}
+LISTED_POLL_S, UNLISTED_POLL_S = 5.0, 0.5
+
+
+class SwappedOut(Exception):
+    """Another model took the place of the one that a waiting request is for."""
 
 
 class ModelRequest:
@@ -27,10 +35,16 @@ class ModelRequest:
         self._news = asyncio.Event()  # it has ended, or has waited for another `timeout`
         self._began = time.monotonic()
         self._ended_at: float | None = None
+        self._swapped_out = False
         self._tasks = Tasks()
 
     def send(self, server: Server, ask: Ask, *, embedding: bool, keep_place: bool) -> None:
         self._task = self._tasks.start(self._run(server, ask, embedding, keep_place))
+
+    def leave_on_swap(self, server: Server, held: Collection[str]) -> None:
+        """Left in the queue, it would load its model again, and that would pass for a reload."""
+        watch = self._tasks.start(self._watch_for_swap(server, held))
+        self._task.add_done_callback(lambda _: watch.cancel())
 
     @property
     def waiting(self) -> bool:
@@ -53,6 +67,8 @@ class ModelRequest:
         except asyncio.CancelledError:
             self.hang_up()
             raise
+        if self._swapped_out:
+            raise SwappedOut
         if self.waiting:
             waited_s = time.monotonic() - self._began
             fault = Fault(
@@ -62,6 +78,17 @@ class ModelRequest:
         if isinstance(outcome := self._task.result(), Exception):
             raise outcome
         return outcome
+
+    async def _watch_for_swap(self, server: Server, held: Collection[str]) -> None:
+        names = set(held)
+        while self._model.name in names or names <= set(held):
+            listed = self._model.name in names
+            held = names if listed else held
+            await asyncio.sleep(LISTED_POLL_S if listed else UNLISTED_POLL_S)
+            with suppress(Fault, LocalError):  # the request itself shows those
+                names = {model.name for model in (await server.survey(self._target.timeout)).models}
+        self._swapped_out = True
+        self.hang_up()
 
     async def _run(
         self, server: Server, ask: Ask, embedding: bool, keep_place: bool

@@ -15,7 +15,7 @@ from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
 from probed.probe.models import LoadedModels, Uses, idle_timer
 from probed.probe.progress import HostSignals, ProgressMonitor
-from probed.probe.request import ModelRequest
+from probed.probe.request import ModelRequest, SwappedOut
 from probed.probe.verdict import Observation
 from probed.recovery.planning import RoundPlan
 from probed.recovery.state import SERVER, Reading, Signs, Skip
@@ -69,7 +69,9 @@ class Prober:
         async with self.in_round:
             at = time.time()
             observed = await self._round(plan_for)
-        self.hang_up(but=[model.name for model in self.models.awake])
+        # A model that a probe is reloading is off the list meanwhile, and only the reply tells.
+        watched = [name for name, r in self._queued.items() if self._swaps and not r.stale]
+        self.hang_up(but=[*watched, *(model.name for model in self.models.awake)])
         for seen in observed.values():
             seen.at = seen.at or at
             if seen.greeting.cause in _ANOTHER_SERVER:
@@ -87,6 +89,8 @@ class Prober:
         """How soon the next round is wanted, whatever the verdicts."""
         if any(seen.again for seen in observed.values()):
             return 0
+        if self._queued:
+            return self.target.timeout / 2  # before its reply is stale
         counts_uses = (
             self.server and self.server.evicts_cache and self.models.lately_used(time.monotonic())
         )
@@ -102,6 +106,11 @@ class Prober:
     def identified(self) -> bool:
         """Whether the URL is known to have answered as a model server."""
         return bool(self.server and self.server.identified)
+
+    @property
+    def _swaps(self) -> bool:
+        """Whether a request can be queued behind one that swaps its model out."""
+        return bool(self.server and self.server.on_demand and self.server.evicts_cache)
 
     async def unused(self) -> bool:
         """Whether nobody is connected, and nothing was computed since this was last asked."""
@@ -225,8 +234,9 @@ class Prober:
             wait = self.models.reason_to_wait(model, time.monotonic(), server.evicts_cache)
             if wait:
                 return wait
-        with self.models.asking(name):
+        with self.models.asking(name), suppress(SwappedOut):
             return await self._ask(server, model, plan)
+        return Observation.skipped(Skip.ASLEEP, "the model was swapped out while a probe waited")
 
     async def _ask(
         self, server: Server, model: Model, plan: RoundPlan, *, load: bool = False
@@ -252,6 +262,9 @@ class Prober:
                 )
                 keep_place = first and plan.keep_place and not load
                 request.send(server, ask, embedding=embedding, keep_place=keep_place)
+                if self._swaps and not load:
+                    awake = [each.name for each in self.models.awake]
+                    request.leave_on_swap(server, {model.name, *awake})
             reply = await request.reply()
             if request.waiting:
                 self._queued[model.name] = request
