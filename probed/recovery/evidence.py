@@ -214,7 +214,8 @@ def _busy_s(track: Track, now: float) -> float:
 
 
 def _stretch_grace(track: Track, policy: Policy, now: float) -> Track:
-    over = track.failure is not None and track.failure.unanswered  # a failure has counted since
+    # Failures that have counted since end it. Not the first, since a load shows only in two looks.
+    over = track.streak > 1 and track.failure is not None and track.failure.unanswered
     if track.grace is None or over or track.latest.signs is not Signs.INDIRECT:
         return track
     began = track.grace.began

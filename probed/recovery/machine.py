@@ -148,7 +148,10 @@ def _as_it_came_about(unit: Unit, status: UnitStatus) -> UnitStatus:
         return replace(status, phase=Phase.STOPPED)
     if status.phase is not Phase.STOPPED or not status.unasked or status.on_demand:
         return status
-    if unit.stopped_invocation and status.invocation in {"", unit.stopped_invocation}:
+    # A whole run may lie between two looks, and a stop that was seen explains only its own.
+    ran_again = unit.status.started and status.started and status.started > unit.status.started
+    same_run = status.invocation in {"", unit.stopped_invocation} and not ran_again
+    if unit.stopped_invocation and same_run:
         return replace(status, unasked=False)
     last = unit.attempts[-1] if unit.futile else None
     # Only a service manager would have shown an operator's stop meanwhile.

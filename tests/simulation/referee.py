@@ -88,6 +88,8 @@ class Referee:
         target, fault = alert["target"], self._service.fault
         told_at = self._open_alerts.get((target, "unhealthy"), NEVER)
         lasts = fault and fault.kind in WRONG and fault.since < told_at
+        if lasts and fault.kind == "flaky":  # a good reply is all that a new probed knows of it
+            lasts = self._world.probed.started < told_at
         if alert["kind"] == "recovered" and "unhealthy" in alert["resolves"] and lasts:
             self._fail("false cure", "users still get wrong answers from")
         for kind in alert["resolves"]:
@@ -276,7 +278,7 @@ class Referee:
         return max(self._world.probed.started, self._renamed_at)
 
     def _visible_since(self, *, in_grace=False):
-        """Since when probed has been running and the server up, and unless `in_grace`, out of it."""
+        """Since when probed runs and the server is up. Unless `in_grace`, grace is over too."""
         service, server, settings = self._service, self._service.server, self._settings
         fault = service.fault
         moments = [fault.since, self._running_since(), *self._attempts[-1:]]

@@ -252,3 +252,20 @@ def test_a_server_that_was_only_ever_busy_gets_grace_for_its_next_load():
     machine.start()
     machine.probe(*[silence(Signs.COUNTERS)] * 2, after=600)
     assert machine.probe(*[LOADING] * 3).state == "starting"
+
+
+def test_a_load_that_is_first_looked_at_after_grace_still_stretches_it():
+    machine, progress = Machine(), replace(REFUSED, signs=Signs.INDIRECT)
+    machine.start()
+    machine.probe(REFUSED, after=610)
+    assert machine.probe(*[progress] * 20, after=10).state == "starting"
+    assert machine.restarts == 0
+
+
+@pytest.mark.parametrize("ran_again", [False, True])
+def test_a_stop_that_was_seen_explains_no_exit_of_a_later_run(ran_again):
+    machine = Machine()
+    machine.start()
+    machine.see(phase=Phase.STOPPED, invocation="")
+    machine.see(invocation="", unasked=True, exited=True, started=machine.now + 60 * ran_again)
+    assert machine.view().unexplained is ran_again
