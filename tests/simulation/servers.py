@@ -84,7 +84,9 @@ class Server:
             return "errors"
         if not await self.engine.serve(job):
             return "reset"
-        return "garbage" if self._fault_of(job) == "garbage" else "ok"
+        # A fault also hits the requests that were waiting when it came.
+        outcomes = {"garbage": "garbage", "errors": "errors", "mixed": "errors"}
+        return outcomes.get(self._fault_of(job), "ok")
 
     async def answer(self, path, body):
         """A request by probed."""
