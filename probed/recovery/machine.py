@@ -164,8 +164,10 @@ def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
     if not _current(unit, probed.target, probed.epoch) or unit.status.phase is Phase.STOPPING:
         return unit, []
     member = replace(unit.members[probed.target], answered=probed.answered, port=probed.port)
-    known = {**member.unloaded, **member.tracks}
-    unnamed = member.tracks.get(SERVER) or Track()
+    grace = _grace_of_start(member, now)
+    returning = {model: replace(track, grace=grace) for model, track in member.unloaded.items()}
+    known = {**returning, **member.tracks}
+    unnamed = member.tracks.get(SERVER) or Track(grace=grace)
     tracks = {
         model: _observe(unit, probed, known.get(model, unnamed), reading, now)
         for model, reading in probed.readings.items()
@@ -199,6 +201,15 @@ def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
         )
         return unit, actions
     return _stop_waiting(unit, probed.target, now), actions
+
+
+def _grace_of_start(member: Member, now: float) -> Grace | None:
+    """It is the server's, so it also covers a model that comes later."""
+    tracks = member.tracks.values()
+    if any(track.condition is Condition.OK for track in tracks):
+        return None
+    graces = (track.grace for track in tracks if evidence.in_grace(track, now))
+    return next((grace for grace in graces if grace and not grace.load), None)
 
 
 def _unloaded(

@@ -269,3 +269,12 @@ def test_a_stop_that_was_seen_explains_no_exit_of_a_later_run(ran_again):
     machine.see(phase=Phase.STOPPED, invocation="")
     machine.see(invocation="", unasked=True, exited=True, started=machine.now + 60 * ran_again)
     assert machine.view().unexplained is ran_again
+
+
+def test_the_grace_of_a_start_covers_a_model_that_comes_later():
+    machine = Machine()
+    machine.start()
+    view = machine.probe({"old": REFUSED}, *[{"new": GARBAGE}] * 3, after=10)
+    assert (view.state, machine.restarts) == ("unhealthy", 0)
+    machine.probe({"new": GARBAGE}, after=600)
+    assert machine.restarts == 1
