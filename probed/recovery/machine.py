@@ -148,7 +148,10 @@ def _as_it_came_about(unit: Unit, status: UnitStatus) -> UnitStatus:
         return replace(status, phase=Phase.STOPPED)
     if status.phase is not Phase.STOPPED or not status.unasked or status.on_demand:
         return status
-    if unit.stopped_invocation and status.invocation in {"", unit.stopped_invocation}:
+    # A whole run may lie between two looks, and a stop that was seen explains only its own.
+    ran_again = unit.status.started and status.started and status.started > unit.status.started
+    same_run = status.invocation in {"", unit.stopped_invocation} and not ran_again
+    if unit.stopped_invocation and same_run:
         return replace(status, unasked=False)
     last = unit.attempts[-1] if unit.futile else None
     # Only a service manager would have shown an operator's stop meanwhile.
@@ -161,8 +164,10 @@ def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
     if not _current(unit, probed.target, probed.epoch) or unit.status.phase is Phase.STOPPING:
         return unit, []
     member = replace(unit.members[probed.target], answered=probed.answered, port=probed.port)
-    known = {**member.unloaded, **member.tracks}
-    unnamed = member.tracks.get(SERVER) or Track()
+    grace = _grace_of_start(member, now)
+    returning = {model: replace(track, grace=grace) for model, track in member.unloaded.items()}
+    known = {**returning, **member.tracks}
+    unnamed = member.tracks.get(SERVER) or Track(grace=grace)
     tracks = {
         model: _observe(unit, probed, known.get(model, unnamed), reading, now)
         for model, reading in probed.readings.items()
@@ -196,6 +201,15 @@ def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
         )
         return unit, actions
     return _stop_waiting(unit, probed.target, now), actions
+
+
+def _grace_of_start(member: Member, now: float) -> Grace | None:
+    """It is the server's, so it also covers a model that comes later."""
+    tracks = member.tracks.values()
+    if any(track.condition is Condition.OK for track in tracks):
+        return None
+    graces = (track.grace for track in tracks if evidence.in_grace(track, now))
+    return next((grace for grace in graces if grace and not grace.load), None)
 
 
 def _unloaded(

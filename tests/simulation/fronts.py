@@ -9,11 +9,11 @@ import aiohttp
 from probed.model import PortFacts
 from tests.simulation.network import Reply, refused, reset
 
-PROXY_TIMEOUT_S = 20  # below probed's own
+PROXY_TIMEOUT = 2 / 3  # as a share of probed's own
 
 
 class Direct:
-    forwards = on_demand = False
+    forwards = on_demand = times_out = False
     shows_users = True  # their connections are to this port
 
     def __init__(self, service):
@@ -51,7 +51,7 @@ class Published(Direct):
 
 
 class Proxy(Direct):
-    forwards = True
+    forwards = times_out = True
 
     def __init__(self, service):
         super().__init__(service)
@@ -62,7 +62,7 @@ class Proxy(Direct):
             return self._error(self._when_down)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(PROXY_TIMEOUT_S):
+                async with asyncio.timeout(PROXY_TIMEOUT * self._service.settings.timeout):
                     return await super().answer(path, body)
         except aiohttp.ServerDisconnectedError:
             return self._error(502)
