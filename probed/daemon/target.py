@@ -172,7 +172,7 @@ class TargetLoop:
         control = self._unit_of(SERVER).control
         port = await control.port_facts(self.target.url)
         port = port if one_unit else replace(port, foreign=False)
-        works = self.prober.progress.cpu_proven
+        works = port.foreign and await self.prober.progress.works_for_probes()
         self._identity.note_port(port, answering=answering, unit_works=works)
         self._host.behind_proxy = self._identity.port.forwards or bool(self.target.container)
 

@@ -123,7 +123,7 @@ def counters_rose(earlier: WorkSample, later: WorkSample) -> bool:
         return False
     old, new = earlier.progress, later.progress
     # One engine at work is no excuse for another that has requests and stands still.
-    busy = [name for name, engine in new.engines.items() if engine.running and name in old.engines]
+    busy = [n for n, e in new.engines.items() if (e.running or e.waiting) and n in old.engines]
     return all(_rose(old.engines[name], new.engines[name]) for name in busy) and _rose(old, new)
 
 

@@ -106,6 +106,7 @@ class ProgressMonitor:
         self._host = host
         self._proven: set[Signal] = set()
         self._proof_tries = 0
+        self._rests = False
         self._samples: list[WorkSample] = []  # of the latest silence or turn check
         self._due: tuple[float, Flows] | None = None  # the connections when a restart fell due
         self._traffic: WorkSample | None = None
@@ -133,7 +134,7 @@ class ProgressMonitor:
 
     def forget_proof(self) -> None:
         """The target has another unit."""
-        self._proven, self._proof_tries = set(), 0
+        self._proven, self._proof_tries, self._rests = set(), 0, False
 
     async def unanswered(
         self, state: ModelState, sampler: Sampler, models: Sequence[Model], reply: Assessment
@@ -166,7 +167,11 @@ class ProgressMonitor:
         if greeting.silent or (greeting.cut_off and state.silence.serving):
             return state.silence
         if greeting.cut_off or greeting.cause in _NOT_UP:
-            return Activity(Signs.INDIRECT if await self._is_loading(state, models) else Signs.NONE)
+            if await self._is_loading(state, models):
+                return Activity(Signs.INDIRECT)
+            # A proxy's 503 may be its own limit on a queue.
+            others = state.silence.signs in {Signs.CONNECTED, Signs.BATCH}
+            return state.silence if greeting.gateway_status == 503 and others else Activity()
         state.answered()
         return Activity()
 
@@ -204,6 +209,15 @@ class ProgressMonitor:
 
     async def cpu(self, model: str = SERVER) -> WorkSample:
         return WorkSample(at=time.monotonic(), cpu_s=await self._host.cpu_s(model))
+
+    async def works_for_probes(self) -> bool:
+        """Whether the unit's CPU time has moved with a probe, and has also been seen to rest."""
+        if self.cpu_proven and not self._rests:
+            await asyncio.sleep(TURN_PERIOD_S)  # threads spin on for a moment
+            before = await self.cpu()
+            await asyncio.sleep(TURN_PERIOD_S)
+            self._rests = not activity.cpu_moved([before, await self.cpu()])
+        return self.cpu_proven and self._rests
 
     async def begin_proof(self, model: str) -> WorkSample | None:
         """The CPU time before a request, if it has yet to be seen moving with the server's work."""

@@ -94,7 +94,8 @@ class Prober:
         counts_uses = (
             self.server and self.server.evicts_cache and self.models.lately_used(time.monotonic())
         )
-        return etiquette.look_s(self.target) if counts_uses else self.target.interval
+        only_looks = all(seen.passed for seen in observed.values())  # after a failure it would ask
+        return etiquette.look_s(self.target) if counts_uses and only_looks else self.target.interval
 
     def keep(self, readings: Mapping[str, Reading], now: float) -> None:
         """Note the verdicts of a round."""
@@ -292,7 +293,7 @@ class Prober:
         if seen.greeting.silent and not (
             embedding or seen.again or seen.activity.signs in _AT_WORK
         ):
-            sequence.hung()
+            sequence.hung(proven=seen.activity.signs is not Signs.NONE)
         return seen
 
     async def _add_activity(self, seen: Observation, name: str, models: list[Model]) -> Observation:

@@ -15,6 +15,8 @@ FLAKY_WINDOW = 20
 GRACE_STRETCH = 3  # visible loading makes grace at most this many times as long
 GRACE_STEP = 0.25  # of `grace`, from each sign of loading
 
+_AT_WORK = {Signs.COUNTERS, Signs.INDIRECT}
+
 
 def grace_from(began: float, policy: Policy, *, load: bool = False) -> Grace:
     return Grace(began, began + policy.grace_s, load)
@@ -40,13 +42,35 @@ def due(track: Track, policy: Policy) -> Reading | None:
 
 
 def carried(track: Track, policy: Policy) -> Track:
-    """What outlives a load or a swap: wrong answers, but one short of a restart."""
-    if track.failure and track.failure.unanswered:
-        return Track()
-    if not sustained(track, policy):
-        return Track(failure=track.failure, streak=track.streak, recent=track.recent)
-    streak = min(track.streak, policy.failure_threshold - 1, policy.flaky_threshold - 1)
-    return Track(failure=track.failure if streak else None, streak=streak, recent=(True,) * streak)
+    """What outlives a load or a swap: wrong answers, but one short of a restart.
+
+    So do silences, once load after load has excused them.
+    """
+    mute = track.latest.cause in SILENCE and track.latest.signs not in _AT_WORK
+    mute_loads = track.mute_loads + bool(mute and track.grace and track.grace.load)
+    if mute_loads < policy.failure_threshold:
+        track = _without_silences(track)
+    streak, recent = track.streak, track.recent
+    if sustained(track, policy):
+        streak = min(streak, policy.failure_threshold - 1, policy.flaky_threshold - 1)
+        recent = (True,) * streak
+    wrong = min(track.wrong, streak)
+    return Track(
+        failure=track.failure if streak else None,
+        streak=streak,
+        wrong=wrong,
+        last_wrong=track.last_wrong if wrong else None,
+        mute_loads=mute_loads,
+        recent=recent,
+    )
+
+
+def _without_silences(track: Track) -> Track:
+    """Less the failures of its streak that were for want of an answer."""
+    if track.streak == track.wrong:
+        return track
+    recent = track.recent[: track.wrong - track.streak]
+    return replace(track, failure=track.last_wrong, streak=track.wrong, recent=recent)
 
 
 def all_garbage(track: Track, policy: Policy) -> bool:
@@ -89,12 +113,7 @@ def observe(
 ) -> Track:
     """`may_be_starting`: a server that is down may have been started anew, unseen."""
     if reading.skip is Skip.ASLEEP:
-        grace = (
-            track.grace if track.grace and in_grace(track, now) and not track.grace.load else None
-        )
-        return replace(
-            carried(track, policy), condition=Condition.ASLEEP, latest=reading, grace=grace
-        )
+        return _asleep(track, reading, policy, now)
     track = _notice_load(track, reading, policy, now, may_be_starting)
     if reading.skip:
         return _skipped(track, reading)
@@ -115,15 +134,24 @@ def observe(
         return _busy(replace(track, grace=grace), policy, now)
     if not reading.unanswered:
         grace = grace if grace and not grace.load else None
+        if track.failure and track.failure.cause in SILENCE and track.failure.signs is Signs.NONE:
+            track = _without_silences(track)  # they never had proof, and this lends them none
         return _failed(replace(track, grace=grace, silent_since=None), reading)
     return _unanswered(_stretch_grace(track, policy, now), policy, now)
+
+
+def _asleep(track: Track, reading: Reading, policy: Policy, now: float) -> Track:
+    if track.latest.down and not track.streak:
+        track = replace(track, recent=())  # it has started, and no probe will come to say so
+    grace = track.grace if track.grace and in_grace(track, now) and not track.grace.load else None
+    return replace(carried(track, policy), condition=Condition.ASLEEP, latest=reading, grace=grace)
 
 
 def _unanswered(track: Track, policy: Policy, now: float) -> Track:
     if in_grace(track, now):
         loading = track.latest.cause is Cause.LOADING
         return replace(track, condition=Condition.LOADING if loading else Condition.FAILING)
-    if track.latest.cause in SILENCE:
+    if track.latest.cause in SILENCE or track.latest.signs in {Signs.CONNECTED, Signs.BATCH}:
         return _silent(track, policy, now)
     return _failed(replace(track, silent_since=None), track.latest)
 
@@ -136,7 +164,8 @@ def _notice_load(
     if track.grace and (in_grace(track, now) or not answered):
         return track
     loading = reading.cause is Cause.LOADING
-    if reading.just_loaded or (loading and not reading.down):
+    loaded = reading.just_loaded and track.mute_loads < policy.failure_threshold
+    if loaded or (loading and not reading.down):
         return replace(carried(track, policy), grace=grace_from(now, policy, load=True))
     # This start is only a guess, so it counts once towards flakiness, which then ends the guessing.
     recent = (*_without_outage(track, policy), True)[-FLAKY_WINDOW:]
@@ -173,6 +202,8 @@ def _failed(track: Track, reading: Reading) -> Track:
         condition=Condition.FAILING,
         failure=reading,
         streak=track.streak + 1,
+        wrong=track.wrong + (not reading.unanswered),
+        last_wrong=track.last_wrong if reading.unanswered else reading,
         recent=(*track.recent, True)[-FLAKY_WINDOW:],
         busy_since=track.busy_since if reading.warning is Warn.STARVED else None,
     )
@@ -184,10 +215,8 @@ def _busy(track: Track, policy: Policy, now: float) -> Track:
     if policy.restart_starved and _busy_s(track, now) >= policy.busy_limit_s:
         detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
         return _failed(track, Reading(warning=Warn.STARVED, detail=detail))
-    at_work = track.latest.signs in {Signs.COUNTERS, Signs.INDIRECT}
-    if at_work and track.failure and track.failure.unanswered:
-        # It is up and at work, so the silence or the outage before this is over.
-        track = replace(track, failure=None, streak=0, recent=track.recent[: -track.streak])
+    if track.latest.signs in _AT_WORK:
+        track = _without_silences(track)  # it is up and at work, so they are over
     return replace(track, condition=Condition.BUSY)
 
 

@@ -128,7 +128,7 @@ def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
         if status.phase is old.phase:
             return unit
         if status.phase is Phase.STOPPING:
-            return replace(unit, epoch=unit.epoch + 1)
+            return replace(unit, epoch=unit.epoch + 1, stopping_since=now)
         return _forget(replace(unit, crashes=0, was_stopped=True), None, now)
 
     revived = unit.was_stopped and status.phase is Phase.RUNNING
@@ -218,7 +218,11 @@ def _unloaded(
     """The evidence against models that have left, for when they come back."""
     gone = (model for model in known if model != SERVER and model not in tracks)
     kept = [(model, evidence.carried(known[model], policy)) for model in gone]
-    return dict([(model, track) for model, track in kept if any(track.recent)][-UNLOADED_MAX:])
+    return dict(
+        [(model, track) for model, track in kept if any(track.recent) or track.mute_loads][
+            -UNLOADED_MAX:
+        ]
+    )
 
 
 def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:

@@ -29,7 +29,7 @@ def never_answered(unit: Unit, target: str) -> str | None:
     member = unit.members[target]
     if member.answered or unit.name is None or unit.status.phase is not Phase.RUNNING:
         return None
-    if unit.crashes:
+    if unit.crash_looping:
         return None
     return f"`url` has never answered as a model server{_ports(unit, member.port)}"
 
@@ -38,7 +38,7 @@ def doubt(unit: Unit, target: str, track: Track, now: float) -> Held | None:
     """Why somebody may yet be being served by a model that is silent to probed."""
     if unit.status.phase is Phase.CRASHED or track.silent_since is None:
         return None
-    if track.failure is None or track.failure.cause not in SILENCE:
+    if track.failure is None or not track.failure.unanswered:
         return None
     policy, signs = unit.members[target].policy, track.latest.signs
     if signs is Signs.BATCH and now < (until := track.silent_since + policy.turn_wait_s):
@@ -84,7 +84,7 @@ def _nobody_served(unit: Unit, target: str, track: Track, turn: str | None) -> s
     policy, failure = unit.members[target].policy, track.failure
     if unit.status.phase is Phase.CRASHED:
         return f"{unit.name} is down"
-    if failure and failure.cause in SILENCE:
+    if failure and (failure.cause in SILENCE or track.silent_since is not None):
         return {
             Signs.STILL: "its signs of work stood still",
             Signs.ALONE: "nobody else was connected",

@@ -80,7 +80,8 @@ class Reading:
     @property
     def unanswered(self) -> bool:
         """Whether it failed for want of an answer, and not by a wrong one."""
-        return self.down or self.cause in _NO_ANSWER
+        began = self.result is not None and self.result.first_token_s is not None
+        return self.down or (self.cause in _NO_ANSWER and not (began and self.cause is Cause.RESET))
 
 
 class Condition(Enum):
@@ -113,6 +114,9 @@ class Track:
     grace: Grace | None = None
     failure: Reading | None = None  # the last of the current streak
     streak: int = 0
+    wrong: int = 0  # of that streak, the wrong answers
+    last_wrong: Reading | None = None
+    mute_loads: int = 0  # times in a row that it loaded, and left again without an answer
     recent: tuple[bool, ...] = ()  # True for a failure
     silent_since: float | None = None
     busy_since: float | None = None
@@ -176,6 +180,7 @@ class Unit:
     turn_since: float | None = None
     amnesia_since: float | None = None  # restarts before this may be missing from the ledger
     grace_s: float = 0  # the longest of its members'
+    stopping_since: float | None = None
     stopped_invocation: str = ""  # seen stopped on purpose, however it looks later
 
     @property

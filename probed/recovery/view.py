@@ -7,6 +7,8 @@ from probed.recovery import evidence, proof, restraint
 from probed.recovery.state import Condition, Held, Policy, Track, Unit
 from probed.text import duration, quote
 
+STOPPING_MAX_S = 240.0  # systemd's usual time-outs end a stop within 180 s
+
 _WORST_FIRST = (
     State.GAVE_UP,
     State.UNHEALTHY,
@@ -105,6 +107,10 @@ def _of_stopped(unit: Unit, target: str, now: float) -> View:
     if unit.status.on_demand or unit.members[target].port.dormant:
         return View(State.ASLEEP, f"{unit.name} is idle, and a probe would start it")
     if unit.status.phase is Phase.STOPPING:
+        stopping_s = now - (unit.stopping_since or now)
+        if stopping_s > STOPPING_MAX_S:
+            reason = f"{unit.name} has been stopping for {duration(stopping_s)}"
+            return View(State.STOPPED, reason, unexplained=True)
         return View(State.STOPPED, f"{unit.name} is stopping")
     tracks = unit.members[target].tracks.values()
     if any(track.condition is Condition.OK or track.latest.skip for track in tracks):

@@ -101,13 +101,28 @@ async def test_an_unknown_proxy_is_told_by_the_unit_doing_the_work(
     assert unit.restarts == restarts
 
 
+async def test_a_unit_that_computes_all_the_time_is_not_taken_for_the_server(watch, systemd, unit):
+    systemd.port, unit.cpu_s = PortFacts(holder="mine.service", foreign=True), time.monotonic
+    async with FakeVllm(drip_s=0.1) as server, watch(server) as daemon:
+        assert (await after(2, daemon)).state == "misconfigured"
+
+
 # Nobody is being served.
+
+
+async def test_a_proxys_503_while_others_are_connected_proves_nothing(watch, systemd, unit):
+    async with FakeMinimal() as server, watch(server, retry_interval=30) as daemon:
+        await daemon.probes(1)
+        systemd.flows = lambda: {1: (0, 100)}
+        server.routes[server.chat_path] = Response(PROXY_PAGE, 503)
+        status = await after(20, daemon)
+    assert (status.state, list(status.warnings), unit.restarts) == ("busy", ["starved"], 0)
 
 
 async def test_others_connected_and_no_signal_is_told_early_and_restarted_late(
     watch, systemd, unit
 ):
-    async with FakeOllama() as server, watch(server) as daemon:
+    async with FakeOllama() as server, watch(server, max_verdict_age=30) as daemon:
         await daemon.probes(1)
         server.hang, systemd.flows = True, lambda: {1: (int(time.monotonic()), 100)}
         assert (await after(2, daemon)).state == "busy"
@@ -153,12 +168,12 @@ async def test_a_silence_with_nobody_else_connected_is_restarted(watch, unit):
 
 @pytest.mark.parametrize("status", [502, 503, 504])
 async def test_a_proxy_that_gives_up_on_an_engine_at_work_is_busy(watch, unit, status):
-    async with FakeVllm() as server, watch(server) as daemon:
+    async with FakeVllm() as server, watch(server, retry_interval=30) as daemon:
         await daemon.probes(1)
         server.busy, server.routes[server.chat_path] = "moving", Response(PROXY_PAGE, status)
         assert ((await after(15, daemon)).state, unit.restarts) == ("busy", 0)
         server.busy, unit.on_restart = "still", lambda: (server.heal(), server.routes.clear())
-        await after(12, daemon)
+        await after(13, daemon)
     assert unit.restarts == 1
 
 

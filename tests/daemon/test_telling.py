@@ -87,6 +87,19 @@ async def test_requests_that_overlap_are_uses_although_ollama_shows_none(watch, 
     assert unit.restarts == 1
 
 
+async def test_counting_uses_does_not_hurry_a_retry(watch):
+    async with (
+        FakeOllama() as server,
+        every(1, server.use),
+        watch(server, retry_interval=20) as daemon,
+    ):
+        await daemon.probes(1)
+        server.text = GARBAGE
+        await after(75, daemon)
+    first, second, third = greetings(server)[1:4]
+    assert min(second - first, third - second) > 19
+
+
 async def test_a_probe_keeps_its_place_while_others_are_served(watch, unit):
     async with FakeLlama() as server, watch(server, busy_limit="10m") as daemon:
         await after(200, daemon)

@@ -70,6 +70,7 @@ class ProbeSequence:
         self._recall = RecallCheck(rng)
         self._json = JsonCheck()
         self._hung = False  # at the last probe
+        self._hung_in = ""  # the run in which that began, unless it may have been busy
         self._inconclusive = 0  # probes in a row
         self._plain_cures = 0  # hangs in a row that a plain request did not share
 
@@ -90,9 +91,10 @@ class ProbeSequence:
             self._quiz, self._recall = Quiz(self._rng), RecallCheck(self._rng)
             self._speed = SpeedCheck()
 
-    def hung(self) -> None:
+    def hung(self, *, proven: bool) -> None:
         """The latest probe got no answer, and no sign of work explains that."""
         self._hung = True
+        self._hung_in = self._hung_in or (self.record.start or "?" if proven else "")
 
     async def embed(self, send: Send, model: Model) -> Observation:
         ask = Ask(prompt=self._target.prompt, max_tokens=0, extra_body=self._target.extra_body)
@@ -177,8 +179,11 @@ class ProbeSequence:
         if found.greeting.degenerate:
             return None
         if found.passed:
-            self._plain_cures += 1
-            if self._plain_cures > self.record.ever_passed:
+            # A first request is often slow, but one that took a restart to end is not just that.
+            hung_in, self._hung_in = self._hung_in, ""
+            wedged = not self.record.ever_passed and hung_in not in {"", self.record.start or "?"}
+            self._plain_cures += bool(hung_in)
+            if wedged or self._plain_cures > 1:
                 self._keep_plain(replace(style.plain(), advice=_KEPT_PLAIN))
         else:
             self._hung = True  # until it has answered, probed keeps to the plain request
@@ -267,7 +272,7 @@ class ProbeSequence:
 
     def _passed(self, found: Observation) -> None:
         self._opinions_at.clear()
-        self._plain_cures = self._inconclusive = 0
+        self._plain_cures, self._inconclusive, self._hung_in = 0, 0, ""
         if not self.record.style_passed and exemplary(found.greeting.reply, self._target.prompt):
             self.record = self.record.passed()
         if (style := self.record.style).why:

@@ -278,3 +278,46 @@ def test_the_grace_of_a_start_covers_a_model_that_comes_later():
     assert (view.state, machine.restarts) == ("unhealthy", 0)
     machine.probe({"new": GARBAGE}, after=600)
     assert machine.restarts == 1
+
+
+def test_work_erases_the_silences_of_a_streak_and_not_its_garbage():
+    machine = Machine()
+    machine.probe(*[GARBAGE, silence(Signs.STILL), silence(Signs.COUNTERS)] * 2)
+    assert machine.restarts == 1
+
+
+def test_one_error_lends_no_proof_to_the_silences_before_it():
+    machine = Machine()
+    assert machine.probe(*[silence(Signs.NONE)] * 20, after=30).held.hold == "proof"
+    assert machine.probe(Reading(cause=Cause.SERVER_ERROR)).state == "suspect"
+
+
+def test_models_that_hang_and_swap_for_ever_earn_no_endless_grace():
+    machine, hung = Machine(), replace(silence(Signs.STILL), just_loaded=True)
+    machine.probe(*[{"a": hung}, {"b": hung}] * 3, after=60)
+    assert machine.restarts == 0
+    machine.probe(*[{"a": hung}, {"b": hung}] * 3, after=60)
+    assert machine.restarts == 1
+
+
+def test_guessed_starts_of_a_server_that_holds_no_model_do_not_add_up():
+    machine, down = Machine(), replace(REFUSED, down=True)
+    machine.probe(*[{"": down}, {"": down}, {"": ASLEEP}] * 10, after=3600 / 10)
+    assert machine.restarts == 0
+
+
+def test_a_crash_that_systemd_healed_does_not_vouch_for_a_wrong_port():
+    machine = Machine(grace_s=0)
+    machine.start(auto_restarts=1)
+    for _ in range(5):
+        assert not machine.apply(
+            RoundEnded("chat", machine.unit.epoch, {"": REFUSED}, answered=False)
+        )
+    assert machine.view().state == "misconfigured"
+
+
+def test_stopping_has_a_deadline():
+    machine = Machine()
+    machine.see(phase=Phase.STOPPING)
+    assert not machine.probe(REFUSED, after=200).unexplained
+    assert machine.probe(REFUSED, after=50).unexplained
