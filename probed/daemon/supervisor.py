@@ -285,7 +285,7 @@ class Supervisor:
         trusted = {Signs.COUNTERS, Signs.INDIRECT} if trust_indirect else {Signs.COUNTERS}
         seen = await asyncio.gather(*(prober.turn(models) for prober, models in probers.items()))
         for prober, activity in zip(probers, seen, strict=True):
-            earlier = prober.progress.earlier_turn(answer.due_at)
+            earlier = prober.progress.earlier_turn(answer.due_at, activity)
             if (
                 activity.signs in trusted
                 and earlier is not False

@@ -131,9 +131,9 @@ def _rose(old: Progress, new: Progress) -> bool:
     return any(value > old.counters.get(name, value) for name, value in new.counters.items())
 
 
-def earlier_turn(then: Flows, now: Flows | None) -> bool | None:
+def earlier_turn(then: Flows | None, now: Flows | None) -> bool | None:
     """Whether a request from `then` is still being served. None: the connections do not tell."""
-    if not then or now is None:
+    if then is None or now is None:
         return None
     same = [key for key, (_, received) in now.items() if key in then and then[key][1] == received]
     if any(_awaits_reply(now[key]) or now[key][0] > then[key][0] for key in same):

@@ -108,7 +108,7 @@ class ProgressMonitor:
         self._proof_tries = 0
         self._rests = False
         self._samples: list[WorkSample] = []  # of the latest silence or turn check
-        self._due: tuple[float, Flows] | None = None  # the connections when a restart fell due
+        self._due: tuple[float, Flows | None] | None = None  # who was there when a restart fell due
         self._traffic: WorkSample | None = None
 
     @asynccontextmanager
@@ -186,13 +186,16 @@ class ProgressMonitor:
         self._samples = samples
         return self._learn(activity.judge_turn(samples, engine_answers=engine_answers))
 
-    def earlier_turn(self, due_at: float) -> bool | None:
+    def earlier_turn(self, due_at: float, seen: Activity) -> bool | None:
         """Whether the latest `turn` saw one that began by `due_at`. None: it cannot tell."""
         if self._due is None or self._due[0] != due_at:
-            self._due = due_at, self._samples[0].flows or {}
+            self._due = due_at, self._samples[0].flows
         then, now = self._due[1], self._samples[-1].flows
-        # Each keeps the count of its request, and takes the latest of its reply.
-        self._due = due_at, {key: ((now or {}).get(key, f)[0], f[1]) for key, f in then.items()}
+        if seen.signs is Signs.COUNTERS and not (then or any(s.flows for s in self._samples)):
+            return None  # the engine serves somebody who does not come through this port
+        if then and now:
+            # Each keeps the count of its request, and takes the latest of its reply.
+            self._due = due_at, {key: (now.get(key, f)[0], f[1]) for key, f in then.items()}
         return activity.earlier_turn(then, now)
 
     async def requests(self) -> int | None:

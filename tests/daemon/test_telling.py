@@ -154,6 +154,14 @@ async def test_a_restart_waits_only_for_seen_turns_that_were_under_way(
     assert unit.restarts == 1
 
 
+async def test_users_who_come_only_after_a_restart_fell_due_do_not_hold_it(watch, unit):
+    async with FakeOllama() as server, watch(server) as daemon:
+        unit.cpu_s, server.text = time.monotonic, GARBAGE
+        await daemon.reaches("unhealthy")
+        await after(3, daemon)
+    assert unit.restarts == 1
+
+
 async def test_errors_with_429s_between_them_are_restarted(watch, unit):
     errors = itertools.cycle([(500, "oops"), (500, "oops"), (429, "slow down")])
     async with FakeVllm() as server, watch(server) as daemon:
