@@ -50,7 +50,8 @@ def reason_to_wait(
         return Observation.skipped(Skip.IDLE, why)
     if not evicts:
         return None
-    age_s = now - asked_at + look_s(target) / 2  # or jitter would cost a whole look
+    # An unused model may be looked at only once an interval, where jitter would cost a whole one.
+    age_s = now - asked_at + (0 if use.used else look_s(target) / 2)
     if use.used and use.count < USES_PER_PROBE and age_s < target.max_verdict_age:
         why = (
             f"in use; a probe would evict the cached prompt, so it waits for {USES_PER_PROBE} uses "

@@ -74,7 +74,7 @@ async def test_an_ollama_in_use_is_probed_after_ten_uses_or_five_minutes(
     async with FakeOllama(idle_s=idle_s) as server, every(use_s, server.use), watch(server):
         await asyncio.sleep(8 * gap_s)
     gaps = [later - earlier for earlier, later in itertools.pairwise(greetings(server))]
-    assert min(gaps) >= 28 and max(gaps) <= gap_s + 5
+    assert min(gaps) >= (30 if idle_s else 28) and max(gaps) <= gap_s + 5
     assert sum(gap > 0.9 * gap_s for gap in gaps) >= 5
 
 

@@ -42,7 +42,7 @@ def test_a_pinned_model_is_asked_freely():
     assert skips(replace(OLLAMA, expires=False), (30, {}), evicts=True) == [None]
 
 
-@pytest.mark.parametrize(("every_s", "due_s"), [(1, 29), (10, 100), (65, 325)])
+@pytest.mark.parametrize(("every_s", "due_s"), [(1, 30), (10, 100), (65, 325)])
 def test_a_model_in_use_is_due_after_ten_uses_or_five_minutes_and_an_interval(every_s, due_s):
     steps = [(now, {"use_mark": str(now)}) for now in range(every_s, due_s + 1, every_s)]
     assert skips(OLLAMA, *steps, evicts=True) == [Skip.IN_USE] * (len(steps) - 1) + [None]
