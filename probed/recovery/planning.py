@@ -18,7 +18,7 @@ _NONE_LOADED = Reading(skip=Skip.ASLEEP, detail="none of its models is loaded")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RoundPlan:
     run: Run = field(default_factory=Run)
-    confirming: Collection[str] = ()  # models that do not wait for use or a lull
+    confirming: Collection[str] = ()  # models that do not wait to be used
     urgent: bool = False  # none of them does
     curing: Attempt | None = None  # its model may be loaded, to confirm the cure
     keep_place: bool = True  # a probe stays in the server's queue until the next round

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from probed.model import Warn
-from tests.support.daemon import probed
 from tests.support.fake_servers import FakeLlama, FakeLlamaRouter, FakeLlamaSwap, FakeVllm
 
 pytestmark = pytest.mark.virtual_time
@@ -13,18 +12,6 @@ pytestmark = pytest.mark.virtual_time
 MINUTE = 60
 FULL = (500, "Context size has been exceeded.")
 FORMAT = (500, "The model produced output that does not match the expected peg-native format")
-
-
-@pytest.fixture
-def unit(systemd):
-    return systemd.add("llm.service")
-
-
-@pytest.fixture
-def watch(tmp_path, unit):
-    return lambda server, **settings: probed(
-        tmp_path, {"defaults": {}}, chat={"url": server.url, "unit": unit.name, **settings}
-    )
 
 
 async def after(minutes, daemon):

@@ -26,18 +26,6 @@ LEAK = "Hello!<|im_end|>\nuser\nAnd now?<|im_end|>\nassistant\nHi again.<|im_end
 PROXY_PAGE = "<html><body>No server is available to handle this request.</body></html>"
 
 
-@pytest.fixture
-def unit(systemd):
-    return systemd.add("llm.service")
-
-
-@pytest.fixture
-def watch(tmp_path, unit):
-    return lambda server, **settings: probed(
-        tmp_path, {"defaults": {}}, chat={"url": server.url, "unit": unit.name, **settings}
-    )
-
-
 async def after(minutes, daemon):
     await asyncio.sleep(minutes * MINUTE)
     return daemon.status()

@@ -18,11 +18,6 @@ GARBAGE = "G" * 30
 
 
 @pytest.fixture
-def unit(systemd):
-    return systemd.add("llm.service")
-
-
-@pytest.fixture
 async def hook():
     async with HttpServer({"*": Response()}) as hook:
         yield hook
