@@ -191,6 +191,8 @@ class ProgressMonitor:
         if self._due is None or self._due[0] != due_at:
             self._due = due_at, self._samples[0].flows
         then, now = self._due[1], self._samples[-1].flows
+        if activity.engine_idle(self._samples[-1]):
+            return False  # what ran has ended, and may have been a probe that was hung up on
         if seen.signs is Signs.COUNTERS and not (then or any(s.flows for s in self._samples)):
             return None  # the engine serves somebody who does not come through this port
         if then and now:

@@ -157,6 +157,21 @@ async def test_users_who_come_only_after_a_restart_fell_due_do_not_hold_it(watch
     assert unit.restarts == 1
 
 
+async def test_work_that_ends_while_probed_looks_is_no_turn(watch, unit):
+    """As a probe's own does, just after probed has hung up on it."""
+
+    def metrics(_request):
+        since_s = time.monotonic() - server.chats[-1].at if server.chats else 1
+        steps, running = len(server.chats) * 2 + (since_s > 0.2), int(since_s < 0.2)
+        return Response(
+            f"llamacpp:n_decode_total {steps}\nllamacpp:requests_processing {running}\n"
+        )
+
+    async with FakeLlama(text=GARBAGE) as server, watch(server) as daemon:
+        server.routes["/metrics"] = metrics
+        assert ((await after(20, daemon)).tally.holds.get("turn"), unit.restarts) == (None, 1)
+
+
 async def test_errors_with_429s_between_them_are_restarted(watch, unit):
     errors = itertools.cycle([(500, "oops"), (500, "oops"), (429, "slow down")])
     async with FakeVllm() as server, watch(server) as daemon:

@@ -1,6 +1,7 @@
 """A real Ollama without a unit is neither restarted under its users nor reloaded over and over."""
 
 import asyncio
+import re
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import aiohttp
 import pytest
 
 from tests.support.daemon import Restarter
-from tests.support.process import CHECKOUT, Process
+from tests.support.process import CHECKOUT, Process, eventually
 from tests.support.rig import MODEL
 from tests.support.waiting import until
 
@@ -38,6 +39,19 @@ async def requests(ollama, path, count):
     await until(lambda: ended() >= goal, what=f"requests for {path}", timeout=60)
 
 
+async def timeouts(daemon, count):
+    """Wait until a probe has waited out `timeout` this many more times."""
+
+    async def counted():
+        found = re.search(
+            r'probes_total\{[^}]*"timeout"[^}]*\} (\d+)', await daemon.get("/metrics")
+        )
+        return int(found[1]) if found else 0
+
+    goal = await counted() + count
+    await eventually(counted, lambda now: now >= goal)
+
+
 async def cli(command, daemon):
     argv = [sys.executable, "-m", "probed", command, "-c", daemon.config]
     done = await asyncio.to_thread(
@@ -58,6 +72,7 @@ async def test_an_unstreamed_call_after_a_streamed_one_is_busy(ollama_server, tm
             "timeout": 2,
             "max_tokens": 8,
             "turn_wait": 0,
+            "max_verdict_age": 1,
             **restarter.config,
         }
         async with Process(tmp_path, chat=target) as daemon:
@@ -65,7 +80,7 @@ async def test_an_unstreamed_call_after_a_streamed_one_is_busy(ollama_server, tm
             for stream, probes in ((True, 3), (False, 6)):
                 user = asyncio.create_task(generate(ollama_server, 3500, stream=stream))
                 try:
-                    await requests(ollama_server, "/api/chat", probes)
+                    await timeouts(daemon, probes)
                     state = (await daemon.status())["state"]
                     assert (state, user.done(), restarter.count) == ("busy", False, 0)
                 finally:
