@@ -1,5 +1,6 @@
 """Text for people: untrusted strings made harmless, secrets removed, times spelled out."""
 
+import hashlib
 import re
 from datetime import UTC, datetime
 
@@ -41,6 +42,11 @@ def redact(text: str) -> str:
 def scrub(text: str) -> str:
     """`redact`, and also remove what looks like a credential: for other programs' output."""
     return _CREDENTIALS.sub(lambda found: (found[1] or found[2]) + REDACTED, redact(text))
+
+
+def digest(value: object) -> str:
+    """Names a value in the store without revealing it. Stored keys depend on its spelling."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def clip(text: str, limit: int) -> str:

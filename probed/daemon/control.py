@@ -1,7 +1,6 @@
 """The kinds of unit: a systemd unit, a container, a restart command, and nothing at all."""
 
 import asyncio
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,7 @@ from probed.model import Json, Outcome, Phase, PortFacts, UnitStatus
 from probed.systemd import command, holder, journal
 from probed.systemd.errors import RecoveryError
 from probed.systemd.manager import Manager
-from probed.text import duration, quote, scrub
+from probed.text import digest, duration, quote, scrub
 
 RESTART_COMMAND_S = 300.0
 STATUS_COMMAND_S = 10.0
@@ -220,7 +219,7 @@ class CommandControl(Control):
     @property
     def key(self) -> str:
         # It is stored, and a command line may hold a secret.
-        return f"command:{hashlib.sha256(ascii(self._restart).encode()).hexdigest()[:16]}"
+        return f"command:{digest(self._restart)}"
 
     @property
     def name(self) -> str:

@@ -1,11 +1,11 @@
 """Whether a target's URL is its unit's server: what has answered there, and who holds the port."""
 
-import hashlib
 from dataclasses import replace
 
 from probed.config import Target
 from probed.model import PortFacts
 from probed.store import Store
+from probed.text import digest
 
 _ANSWERED, _FOREIGN = "answered", "foreign_port"
 
@@ -15,7 +15,7 @@ class ServerIdentity:
 
     def __init__(self, target: Target, store: Store) -> None:
         self._store, self._name = store, target.name
-        self._url = hashlib.sha256(ascii(target.url).encode()).hexdigest()[:16]  # may hold a login
+        self._url = digest(target.url)  # may hold a login
         self._pair = {"url": self._url, "unit": str(target.unit)}
         self.answered = store.get(_ANSWERED, self._url) is not None
         stored = store.get(_FOREIGN, target.name)

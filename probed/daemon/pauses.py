@@ -1,11 +1,11 @@
 """Operators' pauses, which outlive probed and follow a target that is renamed."""
 
-import hashlib
 import time
 from collections.abc import Mapping
 
 from probed.config import Target
 from probed.store import Store
+from probed.text import digest
 
 _UNTIL, _SERVER = "pause", "paused_server"
 
@@ -41,4 +41,4 @@ def _marks(target: Target) -> list[str]:
     """Hashes, since a URL or a command may hold a secret."""
     unit = None if target.unit == "auto" else target.unit
     marks = (target.url, unit, target.container, target.restart_command)
-    return [hashlib.sha256(ascii(mark).encode()).hexdigest()[:16] for mark in marks if mark]
+    return [digest(mark) for mark in marks if mark]

@@ -13,22 +13,20 @@ from probed.daemon.leases import Leases
 from probed.daemon.schedule import Rounds, Schedule
 from probed.daemon.supervisor import Supervisor, TargetAccess
 from probed.daemon.units import Supervisors, UnitChoice
-from probed.model import Phase, Trigger, Warn
+from probed.model import Trigger, Warn
 from probed.probe.models import Uses
 from probed.probe.round import Prober
 from probed.probe.verdict import Observation, judge
 from probed.recovery import Policy, describe
 from probed.recovery.events import Event, Paused, Resumed, RoundEnded, RoundSpoiled
 from probed.recovery.planning import RoundPlan, next_probe_s, plan_round, route
-from probed.recovery.state import SERVER, Run, Skip
+from probed.recovery.state import DOWN_ON_PURPOSE, SERVER, Run, Skip
 from probed.store import Store
 from probed.systemd.names import PLACEHOLDER
 from probed.traffic import TrafficLog
 from probed.transport import LocalError, Transport
 
 log = logging.getLogger(__name__)
-
-_DOWN_ON_PURPOSE = {Phase.STOPPING, Phase.STOPPED}
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +153,7 @@ class TargetLoop:
     async def _left_alone(self, plan: RoundPlan) -> dict[str, Observation]:
         """In place of a round, where even a connection would start the server or keep it up."""
         port, statuses = self._identity.port, [supervisor.unit.status for supervisor in self.units]
-        if port.dormant or any(s.on_demand and s.phase in _DOWN_ON_PURPOSE for s in statuses):
+        if port.dormant or any(s.on_demand and s.phase in DOWN_ON_PURPOSE for s in statuses):
             return {
                 SERVER: Observation.skipped(Skip.ASLEEP, "it is idle, and a probe would start it")
             }

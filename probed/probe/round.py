@@ -18,7 +18,7 @@ from probed.probe.progress import HostSignals, ProgressMonitor
 from probed.probe.request import ModelRequest, SwappedOut
 from probed.probe.verdict import Observation
 from probed.recovery.planning import RoundPlan
-from probed.recovery.state import SERVER, Reading, Signs, Skip
+from probed.recovery.state import AT_WORK, SERVER, Reading, Signs, Skip
 from probed.servers import connect
 from probed.servers.base import Ask, Model, Reply, Residence, Server, Survey
 from probed.text import quote
@@ -28,7 +28,6 @@ SETTLE_S = 0.25  # a server books the end of a request a moment after its last b
 USE_MIN_CORES = 0.02
 UNLOAD_WAIT_S = 60.0
 FAILURES_KEPT = 8
-_AT_WORK = {Signs.COUNTERS, Signs.INDIRECT}
 _ANOTHER_SERVER = {Cause.REFUSED, Cause.NOT_FOUND, Cause.NOT_A_MODEL_SERVER}
 
 
@@ -290,9 +289,7 @@ class Prober:
             if auto and latest.embedding and not embedding:
                 return await self._ask(server, latest, plan)  # its refusal told what it is
         await self._add_activity(seen, model.name, [model])
-        if seen.greeting.silent and not (
-            embedding or seen.again or seen.activity.signs in _AT_WORK
-        ):
+        if seen.greeting.silent and not (embedding or seen.again or seen.activity.signs in AT_WORK):
             sequence.hung(proven=seen.activity.signs is not Signs.NONE)
         return seen
 

@@ -8,14 +8,12 @@ from dataclasses import replace
 from math import inf
 
 from probed.model import MISTAKES, SILENCE, Cause, Verdict, Warn
-from probed.recovery.state import Condition, Grace, Policy, Reading, Signs, Skip, Track
+from probed.recovery.state import AT_WORK, Condition, Grace, Policy, Reading, Signs, Skip, Track
 from probed.text import duration
 
 FLAKY_WINDOW = 20
 GRACE_STRETCH = 3  # visible loading makes grace at most this many times as long
 GRACE_STEP = 0.25  # of `grace`, from each sign of loading
-
-_AT_WORK = {Signs.COUNTERS, Signs.INDIRECT}
 
 
 def grace_from(began: float, policy: Policy, *, load: bool = False) -> Grace:
@@ -46,7 +44,7 @@ def carried(track: Track, policy: Policy) -> Track:
 
     So do silences, once load after load has excused them.
     """
-    mute = track.latest.cause in SILENCE and track.latest.signs not in _AT_WORK
+    mute = track.latest.cause in SILENCE and track.latest.signs not in AT_WORK
     mute_loads = track.mute_loads + bool(mute and track.grace and track.grace.load)
     if mute_loads < policy.failure_threshold:
         track = _without_silences(track)
@@ -215,7 +213,7 @@ def _busy(track: Track, policy: Policy, now: float) -> Track:
     if policy.restart_starved and _busy_s(track, now) >= policy.busy_limit_s:
         detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
         return _failed(track, Reading(warning=Warn.STARVED, detail=detail))
-    if track.latest.signs in _AT_WORK:
+    if track.latest.signs in AT_WORK:
         track = _without_silences(track)  # it is up and at work, so they are over
     return replace(track, condition=Condition.BUSY)
 

@@ -29,6 +29,7 @@ from probed.recovery.events import (
 )
 from probed.recovery.ledger import Step
 from probed.recovery.state import (
+    DOWN_ON_PURPOSE,
     SERVER,
     Condition,
     Grace,
@@ -44,8 +45,6 @@ from probed.text import duration
 
 UNLOADED_MAX = 64  # for each target
 INDISTINCT_TURNS_S = 30.0  # later turns would hold a restart for ever, and each gets garbage
-
-_DOWN_ON_PURPOSE = {Phase.STOPPING, Phase.STOPPED}
 
 
 def step(unit: Unit, event: Event, now: float) -> Step:
@@ -124,7 +123,7 @@ def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
             else "",
         )
 
-    if status.phase in _DOWN_ON_PURPOSE:
+    if status.phase in DOWN_ON_PURPOSE:
         if status.phase is old.phase:
             return unit
         if status.phase is Phase.STOPPING:
@@ -312,7 +311,7 @@ def _acted(unit: Unit, acted: Acted, now: float) -> Step:
 
 def _culprit(unit: Unit, target: str, now: float) -> tuple[str, Reading] | None:
     """The model whose failure calls for a restart that nothing here holds."""
-    if unit.pending or unit.status.phase in _DOWN_ON_PURPOSE:
+    if unit.pending or unit.status.phase in DOWN_ON_PURPOSE:
         return None
     member = unit.members[target]
     for model, track in member.tracks.items():

@@ -20,6 +20,7 @@ from probed.model import (
 
 SERVER = ""  # the name of the only track while no model is known
 CRASH_LOOP_CRASHES = 3
+DOWN_ON_PURPOSE = frozenset({Phase.STOPPING, Phase.STOPPED})
 _NO_ANSWER = SILENCE | {Cause.REFUSED, Cause.RESET, Cause.CRASH_LOOP, Cause.LOADING}
 
 
@@ -60,6 +61,9 @@ class Signs(Enum):
     BATCH = auto()  # a request runs, and the counters will not move until its batch ends
     INDIRECT = auto()  # bytes or CPU time moved, as they also do in a wedge that spins
     COUNTERS = auto()
+
+
+AT_WORK = frozenset({Signs.COUNTERS, Signs.INDIRECT})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
