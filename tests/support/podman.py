@@ -36,7 +36,7 @@ class Podman:
                 image.add(shutil.which("busybox"), f"busybox/{name}")
         self("import", "--quiet", "--change=ENV=PATH=/busybox", self.folder / "image.tar", "box")
         serve = self.argv("system", "service", "--time=0", f"unix://{self.socket}")
-        self._service = subprocess.Popen(serve, stderr=subprocess.DEVNULL)
+        self._service = subprocess.Popen(serve, stderr=subprocess.DEVNULL, cwd=self.folder)
         wait_for(Path(self.socket).exists, what="Podman's socket")
         return self
 
@@ -49,7 +49,10 @@ class Podman:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def __call__(self, *args):
-        done = subprocess.run(self.argv(*args), capture_output=True, text=True, timeout=120)
+        # conmon leaves a file named `oom` in the folder that it was started from.
+        done = subprocess.run(
+            self.argv(*args), capture_output=True, text=True, timeout=120, cwd=self.folder
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
