@@ -59,6 +59,10 @@ targets:
     # recall_tokens: 0                       # length of the long-prompt probe; 0 is off
     # json_probe: false
 
+    ## The proxy
+    # proxy: 127.0.0.1:8000                  # applications talk to this; see docs/proxy.md
+    # proxy_wait: 2m                         # the longest a request waits for a cure
+
     ## Reported traffic
     # profile: prose                         # or code
     # keep_report_text: false

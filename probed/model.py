@@ -134,6 +134,7 @@ class Warn(StrEnum):
     SPIKE = auto()
     TEMPLATE = auto()
     PROBE_RELOADS = auto()
+    LOAD_FAILED = auto()
 
 
 class Trigger(StrEnum):

@@ -9,7 +9,7 @@ from typing import Any
 
 from probed.config.document import Bare
 from probed.config.errors import closest, may_be_secret, shown
-from probed.config.settings import Form
+from probed.config.settings import Address, Form
 from probed.config.spelling import base_url, normalize_url, parse_address, parse_duration
 from probed.model import Json, Trigger, Warn
 
@@ -35,6 +35,7 @@ def read_form(form: Form, value: Any, folder: Path) -> Any:
         Form.LINE: line,
         Form.NAME: name,
         Form.PATH: lambda value: _path(line(value), folder),
+        Form.PROXY: _proxy,
         Form.SERVER_URL: lambda value: normalize_url(line(value)),
         Form.SHARE: _share,
         Form.SOCKET: lambda value: _socket(line(value), folder),
@@ -108,6 +109,16 @@ def _socket(text: str, folder: Path) -> str:
     return path
 
 
+def _proxy(value: Any) -> Address:
+    text = line(value).removesuffix("/").removesuffix("/v1")  # as an application's config has it
+    if not re.search(r"(?:^|:)0*[1-9][0-9]*$", text):
+        raise ValueError(f"{shown(text)} has no port; write 127.0.0.1:8080")
+    try:
+        return parse_address(text)
+    except ValueError:
+        raise ValueError(f"{shown(text)} is not an address; write 127.0.0.1:8080") from None
+
+
 def _container(value: Any) -> str:
     text = line(value).removeprefix("/")  # as `docker inspect` shows a name
     if len(text) > CONTAINER_MAX_CHARS or not _CONTAINER.fullmatch(text):
@@ -136,7 +147,7 @@ def _share(value: Any) -> Any:
     return share
 
 
-_NO_RESTART_CURES = {Warn.SPIKE, Warn.TEMPLATE, Warn.PROBE_RELOADS}
+_NO_RESTART_CURES = {Warn.SPIKE, Warn.TEMPLATE, Warn.PROBE_RELOADS, Warn.LOAD_FAILED}
 
 
 def _warnings(value: Any) -> frozenset[Warn | Trigger]:

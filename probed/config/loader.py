@@ -10,13 +10,14 @@ from probed.config.document import Position, Section, Unreadable, read_document
 from probed.config.errors import ConfigError, closest
 from probed.config.paths import default_state_dir
 from probed.config.sections import Checker, Given, Spot, keys_of
-from probed.config.settings import Fleet, Receiver, Settings, Target
-from probed.config.spelling import split_url
+from probed.config.settings import Address, Fleet, Receiver, Settings, Target
+from probed.config.spelling import overlap, split_url, url_address
 from probed.detect import Thresholds
 from probed.model import Json
 
 FLAKY_MARGIN = 2  # flaky_threshold's default lies this far above failure_threshold
 
+_LOCAL = r"localhost|127\.[\d.]+|0\.0\.0\.0|::1?"
 _SECTIONS = ("defaults", "targets", "notify", "fleet")
 # A target that gives the key inherits none of its rivals.
 _RIVALS = {
@@ -57,13 +58,14 @@ def _settings(check: Checker, root: Any) -> Settings | None:
     inherited = _target_keys(check, *defaults) or Given({}, {})
     misspelt = given.spots.keys() - section.keys()
     by_name = {} if "targets" in misspelt else _targets(check, *targets, inherited)
+    _proxies(check, by_name, given.values.get("listen", Address()))
     receivers = _receivers(check, *notify)
     etcd = _fleet(check, *fleet)
     if check.mistakes:
         return None
     return Settings(
         **{"state_dir": default_state_dir(), **given.values},
-        targets={name: Target(name=name, **values) for name, values in by_name.items()},
+        targets={name: Target(name=name, **each.values) for name, each in by_name.items()},
         notify=tuple(Receiver(**values) for values in receivers),
         fleet=Fleet(**etcd) if etcd else None,
     )
@@ -76,7 +78,7 @@ def _only_holds_anchors(key: str, value: Any) -> bool:
     return aliased and closest(key, [*keys_of(Settings), *_SECTIONS]) is None
 
 
-def _targets(check: Checker, value: Any, spot: Spot, defaults: Given) -> dict[str, Json]:
+def _targets(check: Checker, value: Any, spot: Spot, defaults: Given) -> dict[str, Given]:
     example = "write `targets: {chat: {url: http://127.0.0.1:8080}}`"
     if not value or not isinstance(value, Section):
         what = "expected each target under its name" if value else "nothing to watch"
@@ -143,7 +145,7 @@ def _merge(base: Any, over: Any) -> Any:
     return over
 
 
-def _target(check: Checker, given: Given, spot: Spot) -> Json:
+def _target(check: Checker, given: Given, spot: Spot) -> Given:
     values, spots = given
     keys = keys_of(Target)
     _require(check, given, spot, url="http://127.0.0.1:8080")
@@ -160,7 +162,24 @@ def _target(check: Checker, given: Given, spot: Spot) -> Json:
     if least > window and ("spike_window" in values or "spike_window" not in spots):
         check.report(spots["spike_min_reports"], "can never be reached; raise spike_window")
     values["thresholds"] = _thresholds(**values.get("thresholds", {}))
-    return values
+    return given
+
+
+def _proxies(check: Checker, targets: dict[str, Given], listen: Address) -> None:
+    """Each needs an address of its own."""
+    taken = {"probed's own `listen`; choose another port": listen}
+    proxied = {name: given for name, given in targets.items() if given.values.get("proxy")}
+    for name, given in targets.items() if proxied else ():
+        server = url_address(given.values.get("url", ""))
+        if re.fullmatch(_LOCAL, server.host):
+            fix = "move the server to another port, and put that in `url`"
+            taken[f"the server of {name}; {fix}"] = server
+    for name, (values, spots) in proxied.items():
+        if owner := next((o for o, other in taken.items() if overlap(values["proxy"], other)), ""):
+            check.report(spots["proxy"], f"this is the address of {owner}")
+        elif values["proxy"] == url_address(values.get("url", "")):
+            check.report(spots["proxy"], "this is the address in `url`; choose another port")
+        taken[f"the proxy of {name}; give each target its own"] = values["proxy"]
 
 
 def _receivers(check: Checker, value: Any, spot: Spot) -> list[Json]:

@@ -30,6 +30,7 @@ class Form(Enum):
     LINE = auto()
     NAME = auto()
     PATH = auto()
+    PROXY = auto()
     SERVER_URL = auto()
     SHARE = auto()
     SOCKET = auto()
@@ -52,6 +53,21 @@ Count = Annotated[int, Bounds(least=1, most=1_000_000)]
 Variable = Annotated[str | None, Form.VARIABLE]
 File = Annotated[str | None, Form.PATH]
 Command = Annotated[tuple[str, ...], Form.COMMAND]
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str = "127.0.0.1"
+    port: int = 9741
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        """Where this machine reaches what listens here. A wildcard address becomes loopback."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{Address(host, self.port)}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,6 +117,9 @@ class Target:
     recall_tokens: Annotated[int, Bounds(least=0, most=1_000_000)] = 0
     json_probe: bool = False
 
+    proxy: Annotated[Address | None, Form.PROXY] = None
+    proxy_wait: Wait = 120
+
     profile: Literal["prose", "code"] = "prose"
     keep_report_text: bool = False
     spike_window: Annotated[int, Bounds(least=1, most=10_000)] = 200
@@ -137,18 +156,6 @@ class Fleet:
     ca_file: File = None
     cert_file: File = None
     key_file: File = None
-
-
-@dataclass(frozen=True, slots=True)
-class Address:
-    host: str = "127.0.0.1"
-    port: int = 9741
-
-    @property
-    def url(self) -> str:
-        """Where this machine reaches what listens here. A wildcard address becomes loopback."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -111,6 +111,17 @@ def parse_address(value: str | int) -> Address:
     raise ValueError(f"{shown(value)} is not an address; write 127.0.0.1:9741 or [::1]:9741")
 
 
+def overlap(listener: Address, other: Address) -> bool:
+    """Whether what listens on one would take connections meant for the other, by their names."""
+    hosts = {"127.0.0.1" if each.host == "localhost" else each.host for each in (listener, other)}
+    return listener.port == other.port and (len(hosts) == 1 or bool(hosts & {"0.0.0.0", "::"}))
+
+
+def url_address(url: str) -> Address:
+    parts = urlsplit(url)
+    return Address(parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80))
+
+
 def _is_host(host: str) -> bool:
     try:
         if ":" in host or host.replace(".", "").isdigit():

@@ -25,6 +25,7 @@ class Kind(StrEnum):
     SPIKE = auto()
     TEMPLATE = auto()
     PROBE_RELOADS = auto()
+    LOAD_FAILED = auto()
 
     # These end others.
     RECOVERED = auto()

@@ -1,0 +1,1 @@
+"""`probed proxy`: an optional pass-through, in a process of its own. It offers no names."""
