@@ -15,6 +15,10 @@ class _Lines:
         self._partial = bytearray()
         self._after_cr = False
 
+    @property
+    def between_lines(self) -> bool:
+        return not self._partial
+
     def feed(self, chunk: bytes) -> list[bytes]:
         if not chunk:
             return []
@@ -36,6 +40,10 @@ class SseParser:
         self._lines = _Lines()
         self._data: list[bytes] = []
         self._event = b""
+
+    @property
+    def between_frames(self) -> bool:
+        return self._lines.between_lines and not (self._data or self._event)
 
     def feed(self, chunk: bytes) -> list[Frame]:
         frames = []
@@ -65,6 +73,10 @@ class NdjsonParser:
         self._lines = _Lines()
         self._document: list[bytes] = []
 
+    @property
+    def between_frames(self) -> bool:
+        return self._lines.between_lines and not self._document
+
     def feed(self, chunk: bytes) -> list[Frame]:
         frames = []
         for line in filter(None, map(bytes.strip, self._lines.feed(chunk))):
@@ -85,6 +97,11 @@ class FrameParser:
     def __init__(self) -> None:
         self.first_byte = b""
         self._parser: SseParser | NdjsonParser | None = None
+
+    @property
+    def between_frames(self) -> bool:
+        """Whether a frame could start here."""
+        return self._parser is None or self._parser.between_frames
 
     def feed(self, chunk: bytes) -> list[Frame]:
         if self._parser is None:

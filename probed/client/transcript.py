@@ -1,0 +1,124 @@
+"""A reply put together from its chunks, and judged choice by choice. No I/O."""
+
+from collections import deque
+
+from probed.client.shapes import Choice, Content
+from probed.detect import Finding, LoopWatcher, Thresholds, Token, judge_text
+from probed.detect.stream import STEP_CHARS
+from probed.detect.types import DEFAULTS
+
+TEXT_MAX_CHARS = 64_000  # of a longer reply the end is judged, which is where loops are
+LOGPROBS_MAX = 256  # the latest are judged
+FEW_TOKENS = 4  # a reply that was allowed no more than this may well say nothing
+
+
+class Text:
+    """The end of a text that arrives in pieces, and the loop that it fell into."""
+
+    def __init__(self, watcher: LoopWatcher | None) -> None:
+        self.chars = 0
+        self.loop: Finding | None = None
+        self._watcher = watcher
+        self._pieces: list[str] = []
+        self._unwatched = ""
+        self._trimmed_at = 0
+
+    def add(self, piece: str) -> None:
+        self.chars += len(piece)
+        self._pieces.append(piece)
+        if len(self._pieces) > 256 or self.chars - self._trimmed_at > TEXT_MAX_CHARS:
+            self.end()
+        if self._watcher:
+            self._unwatched += piece
+            if self.chars % STEP_CHARS < len(piece):  # only then does the watcher look
+                self.loop = self._watcher.feed(self._unwatched[-TEXT_MAX_CHARS:])
+                self._unwatched = ""
+
+    def end(self) -> str:
+        text = "".join(self._pieces)[-TEXT_MAX_CHARS:]
+        self._pieces, self._trimmed_at = [text], self.chars
+        return text
+
+
+class Answer:
+    """One choice, so far."""
+
+    def __init__(self, profile: str, thresholds: Thresholds, *, streamed: bool) -> None:
+        self.text = Text(LoopWatcher(profile, thresholds) if streamed else None)
+        self.reasoning = Text(LoopWatcher(profile, thresholds) if streamed else None)
+        self.non_text = False
+        self.finish_reason: str | None = None
+        self.logprobs: deque[float] = deque(maxlen=LOGPROBS_MAX)
+
+    def add(self, choice: Choice) -> bool:
+        """Whether it held output."""
+        if choice.text:
+            self.text.add(choice.text)
+        if choice.reasoning:
+            self.reasoning.add(choice.reasoning)
+        if choice.logprobs:
+            self.logprobs.extend(choice.logprobs)
+        self.non_text |= choice.non_text
+        return bool(choice.text or choice.reasoning or choice.non_text or choice.logprobs)
+
+    def words(self) -> str:
+        """A model may spend all its tokens on sane thinking."""
+        text = self.text.end()
+        return text if text.strip() else self.reasoning.end() or text
+
+    def tokens(self) -> list[Token]:
+        return [Token("", logprob) for logprob in self.logprobs]
+
+
+class Transcript:
+    """Memory is bounded, however long the reply."""
+
+    def __init__(
+        self, profile: str = "prose", thresholds: Thresholds = DEFAULTS, *, streamed: bool
+    ) -> None:
+        self.answers: dict[int, Answer] = {}
+        self.outputs = 0  # chunks that held generated output
+        self.chars = 0
+        self.tokens: int | None = None
+        self.model = ""
+        self.loop: Finding | None = None  # only a stream is watched for one
+        self._profile = profile
+        self._thresholds = thresholds
+        self._streamed = streamed
+
+    def add(self, content: Content) -> None:
+        self.model = self.model or content.model
+        if content.tokens is not None:
+            self.tokens = content.tokens
+        output = False
+        for choice in content.choices:
+            if (answer := self.answers.get(choice.index)) is None:
+                answer = Answer(self._profile, self._thresholds, streamed=self._streamed)
+                self.answers[choice.index] = answer
+            if choice.finish_reason:
+                answer.finish_reason = choice.finish_reason
+            if content.recap and self.outputs:
+                answer.non_text |= choice.non_text
+            elif answer.add(choice):
+                output = True
+                self.chars += len(choice.text) + len(choice.reasoning)
+                self.loop = self.loop or answer.text.loop or answer.reasoning.loop
+        self.outputs += output
+
+    def findings(self, answer: Answer) -> tuple[Finding, ...]:
+        """Why a finished answer is garbage, if it is."""
+        judgement = judge_text(
+            answer.words(),
+            finish_reason=answer.finish_reason,
+            profile=self._profile,
+            tokens=answer.tokens(),
+            thresholds=self._thresholds,
+        )
+        harmless = ("", "empty") if self.may_be_empty(answer) else ("",)
+        return tuple(each for each in judgement.findings if each.cause not in harmless)
+
+    def may_be_empty(self, answer: Answer) -> bool:
+        if answer.non_text or answer.finish_reason in ("tool_calls", "content_filter"):
+            return True
+        tokens = self.outputs if self.tokens is None else self.tokens / len(self.answers)
+        return answer.finish_reason == "length" and tokens <= FEW_TOKENS
