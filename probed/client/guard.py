@@ -6,8 +6,9 @@ from functools import partial
 from itertools import count
 from typing import Any, Literal
 
+from probed.client.errors import CALLERS_BUGS
 from probed.client.link import Link
-from probed.client.replies import CALLERS_BUGS, ParsedReply, Result, read
+from probed.client.replies import ParsedReply, Result, read
 from probed.client.sampling import loosen
 from probed.client.streams import AsyncStream, Stream
 from probed.client.target import TargetRequests, refusal
@@ -52,7 +53,7 @@ class Probed:
             return refused
         for attempt in count(1):
             try:
-                reading = read(chat(*args, **kwargs))
+                reading = read(chat(*args, **kwargs), target.profile)
             except CALLERS_BUGS:
                 raise
             except Exception as error:
@@ -72,7 +73,7 @@ class Probed:
             return refused
         for attempt in count(1):
             try:
-                reading = read(await chat(*args, **kwargs))
+                reading = read(await chat(*args, **kwargs), target.profile)
             except CALLERS_BUGS:
                 raise
             except Exception as error:
@@ -94,13 +95,13 @@ class Probed:
 
     def report(self, reply: Any, /, **request: Any) -> Result:
         """Judge and report a reply, or an exception, from a call that the application made."""
-        reading = _reading(reply)
+        reading = _reading(reply, self._target.profile)
         answer = self._link.ask(self._target.report(reading, request))
         return reading.result(answer, self._target.profile)
 
     async def areport(self, reply: Any, /, **request: Any) -> Result:
         """`report`, without blocking the event loop."""
-        reading = _reading(reply)
+        reading = _reading(reply, self._target.profile)
         answer = await self._link.ask_async(self._target.report(reading, request))
         return reading.result(answer, self._target.profile)
 
@@ -108,5 +109,5 @@ class Probed:
         return result.cause in _CURABLE_BY_SAMPLING and attempt <= self._retries
 
 
-def _reading(reply: Any) -> ParsedReply:
-    return ParsedReply(error=reply) if isinstance(reply, Exception) else read(reply)
+def _reading(reply: Any, profile: str | None) -> ParsedReply:
+    return ParsedReply(error=reply) if isinstance(reply, Exception) else read(reply, profile)

@@ -96,7 +96,7 @@ def _ollama(get: _Getter) -> Content | None:
         return Content(model=model, last=True)
     message = get("message") or get("delta")
     holds_text = any(get(key) is not None for key in ("content", "refusal", "text", "response"))
-    if not holds_text and (not message or isinstance(message, str)):
+    if not (holds_text or type(get("done")) is bool) and (not message or isinstance(message, str)):
         return None if get("usage") is None else Content(model=model, tokens=_tokens(get))
     return Content([_choice(get, 0)], model, _count(get("eval_count")), last=get("done") is True)
 
@@ -143,12 +143,9 @@ def _anthropic(get: _Getter, kind: str) -> Content | None:
             return Content([choice], _string(_getter(get("message"))("model")))
         case "message_stop":
             return Content(last=True)
-        # The last five are the `anthropic` package's own, and repeat the delta before them.
         case "content_block_stop" | "ping":
             return Content()
-        case "text" | "thinking" | "input_json" | "citation" | "signature" if (
-            kind in ("citation", "signature") or get("snapshot") is not None
-        ):
+        case _ if get("snapshot") is not None:  # the `anthropic` package repeats each delta
             return Content()
         case _:
             return None

@@ -2,14 +2,13 @@
 
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
-from dataclasses import replace
 from typing import Any, Self
 
+from probed.client.errors import CALLERS_BUGS
 from probed.client.link import Link
-from probed.client.replies import CALLERS_BUGS, ParsedReply, Result, known_cause, read
+from probed.client.replies import ReplyBuilder, Result
 from probed.client.target import TargetRequests, refusal
-from probed.detect import LoopWatcher
-from probed.model import Cause, Json
+from probed.model import Json
 
 
 class _Guarded:
@@ -23,30 +22,7 @@ class _Guarded:
         self._target = target
         self._start = start
         self._kwargs = kwargs
-        self._chunks: list[ParsedReply] = []
-        self._text_watcher = LoopWatcher(profile=target.profile or "prose")
-        self._reasoning_watcher = LoopWatcher(profile=target.profile or "prose")
-        self._looped: Cause | None = None
-        self._error: Exception | None = None
-
-    def _accept(self, chunk: Any) -> bool:
-        part = read(chunk)
-        self._chunks.append(replace(part, reply=None))  # the chunk itself is large
-        finding = self._text_watcher.feed(part.text) or self._reasoning_watcher.feed(part.reasoning)
-        self._looped = (known_cause(finding.cause) or Cause.LOOP) if finding else None
-        self._error = part.error
-        return not (self._looped or self._error)
-
-    def _whole(self) -> ParsedReply:
-        parts = self._chunks
-        return ParsedReply(
-            text="".join(part.text for part in parts),
-            reasoning="".join(part.reasoning for part in parts),
-            finish_reason=next((p.finish_reason for p in reversed(parts) if p.finish_reason), None),
-            called_tool=any(part.called_tool for part in parts),
-            error=self._error,
-            looped=self._looped,
-        )
+        self._builder = ReplyBuilder(target.profile, streamed=True)
 
 
 class Stream(_Guarded):
@@ -77,16 +53,16 @@ class Stream(_Guarded):
         try:
             upstream = self._start()
             for chunk in upstream:
-                if not self._accept(chunk):
+                if not self._builder.add(chunk):
                     break
                 yield chunk
         except CALLERS_BUGS:
             raise
         except Exception as error:
-            self._error = error
+            self._builder.error = error
         finally:
             _close(upstream)
-        whole = self._whole()
+        whole = self._builder.build()
         self.result = whole.result(link.ask(target.report(whole, kwargs)), target.profile)
 
 
@@ -118,16 +94,16 @@ class AsyncStream(_Guarded):
         try:
             upstream = await _awaited(self._start())
             async for chunk in upstream:
-                if not self._accept(chunk):
+                if not self._builder.add(chunk):
                     break
                 yield chunk
         except CALLERS_BUGS:
             raise
         except Exception as error:
-            self._error = error
+            self._builder.error = error
         finally:
             await _awaited(_close(upstream))
-        whole = self._whole()
+        whole = self._builder.build()
         answer = await link.ask_async(target.report(whole, kwargs))
         self.result = whole.result(answer, target.profile)
 

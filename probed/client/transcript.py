@@ -1,13 +1,16 @@
 """A reply put together from its chunks, and judged choice by choice. No I/O."""
 
 from collections import deque
+from itertools import chain
 
 from probed.client.shapes import Choice, Content
 from probed.detect import Finding, LoopWatcher, Thresholds, Token, judge_text
+from probed.detect.logprobs import flat_logprobs, nan_logprobs
 from probed.detect.stream import STEP_CHARS
 from probed.detect.types import DEFAULTS
 
 TEXT_MAX_CHARS = 64_000  # of a longer reply the end is judged, which is where loops are
+PIECES_MAX = 256  # then they are joined
 LOGPROBS_MAX = 256  # the latest are judged
 FEW_TOKENS = 4  # a reply that was allowed no more than this may well say nothing
 
@@ -26,7 +29,7 @@ class Text:
     def add(self, piece: str) -> None:
         self.chars += len(piece)
         self._pieces.append(piece)
-        if len(self._pieces) > 256 or self.chars - self._trimmed_at > TEXT_MAX_CHARS:
+        if len(self._pieces) > PIECES_MAX or self.chars - self._trimmed_at > TEXT_MAX_CHARS:
             self.end()
         if self._watcher:
             self._unwatched += piece
@@ -46,12 +49,14 @@ class Answer:
     def __init__(self, profile: str, thresholds: Thresholds, *, streamed: bool) -> None:
         self.text = Text(LoopWatcher(profile, thresholds) if streamed else None)
         self.reasoning = Text(LoopWatcher(profile, thresholds) if streamed else None)
+        self.chunks = 0
         self.non_text = False
         self.finish_reason: str | None = None
         self.logprobs: deque[float] = deque(maxlen=LOGPROBS_MAX)
 
     def add(self, choice: Choice) -> bool:
         """Whether it held output."""
+        self.chunks += 1
         if choice.text:
             self.text.add(choice.text)
         if choice.reasoning:
@@ -90,20 +95,35 @@ class Transcript:
         self.model = self.model or content.model
         if content.tokens is not None:
             self.tokens = content.tokens
-        output = False
+        output, repeated = False, self.repeats(content)
         for choice in content.choices:
             if (answer := self.answers.get(choice.index)) is None:
                 answer = Answer(self._profile, self._thresholds, streamed=self._streamed)
                 self.answers[choice.index] = answer
             if choice.finish_reason:
                 answer.finish_reason = choice.finish_reason
-            if content.recap and self.outputs:
+            if repeated:
                 answer.non_text |= choice.non_text
             elif answer.add(choice):
                 output = True
                 self.chars += len(choice.text) + len(choice.reasoning)
                 self.loop = self.loop or answer.text.loop or answer.reasoning.loop
         self.outputs += output
+
+    def repeats(self, content: Content) -> bool:
+        return content.recap and self.outputs > 0
+
+    def worst(self) -> Answer | None:
+        """The first answer that is garbage, or else the first."""
+        answers = [self.answers[index] for index in sorted(self.answers)]
+        if len(answers) <= 1:
+            return next(iter(answers), None)
+        looped = (each for each in answers if each.text.loop or each.reasoning.loop)
+        return next(chain(looped, filter(self.findings, answers), answers))
+
+    def broken_logprobs(self, answer: Answer) -> Finding | None:
+        tokens, limits = answer.tokens(), self._thresholds
+        return nan_logprobs(tokens, limits) or flat_logprobs(tokens, limits)
 
     def findings(self, answer: Answer) -> tuple[Finding, ...]:
         """Why a finished answer is garbage, if it is."""
@@ -118,7 +138,13 @@ class Transcript:
         return tuple(each for each in judgement.findings if each.cause not in harmless)
 
     def may_be_empty(self, answer: Answer) -> bool:
+        """Whether no text was due."""
         if answer.non_text or answer.finish_reason in ("tool_calls", "content_filter"):
             return True
-        tokens = self.outputs if self.tokens is None else self.tokens / len(self.answers)
-        return answer.finish_reason == "length" and tokens <= FEW_TOKENS
+        if answer.finish_reason != "length":
+            return False
+        if self.tokens is None:
+            few = self._streamed and answer.chunks <= FEW_TOKENS
+        else:
+            few = self.tokens <= FEW_TOKENS * len(self.answers)
+        return few
