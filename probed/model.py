@@ -135,6 +135,7 @@ class Warn(StrEnum):
     TEMPLATE = auto()
     PROBE_RELOADS = auto()
     LOAD_FAILED = auto()
+    PROXY_DOWN = auto()
 
 
 class Trigger(StrEnum):
@@ -149,6 +150,24 @@ class Asking(StrEnum):
     FULL = auto()
     PLAIN = auto()  # none of probed's request options
     NONE = auto()
+
+
+class Admit(StrEnum):
+    """What the proxy does with a new request. Listed from mildest to strictest."""
+
+    PASS = auto()
+    TRY = auto()  # the server is thought to be down, so a failed connection needs no probe
+    CHECK = auto()  # wait for the verdict, then pass unless it is bad
+    WAIT = auto()  # for the cure
+    REFUSE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    admit: Admit = Admit.PASS
+    why: str = ""  # for the user
+    cause: Cause | None = None
+    due_s: int = 0  # until a restart that is held may begin
 
 
 class Fault(Exception):
@@ -348,6 +367,13 @@ class Tally:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ProxyStatus:
+    address: str
+    connected: bool
+    waiting: int = 0  # requests and replies that it holds
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class TargetStatus:
     name: str
     state: State
@@ -358,7 +384,7 @@ class TargetStatus:
     hold_until: float | None = None
     warnings: Mapping[Warn, str] = field(default_factory=dict)
     paused_until: float | None = None
-    turns: int = 0  # open leases
+    turns: int = 0  # open leases, and requests in flight through the proxy
     unit: str | None = None
     model: str | None = None
     models: Mapping[str, ProbeResult | None] = field(default_factory=dict)  # None: not yet probed
@@ -372,6 +398,7 @@ class TargetStatus:
     baseline_tokens_per_s: float | None = None
     traffic: Traffic = Traffic()
     tally: Tally = Tally()
+    proxy: ProxyStatus | None = None
 
     @property
     def ok(self) -> bool:

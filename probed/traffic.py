@@ -108,8 +108,7 @@ class TrafficLog:
         self._target = target
         self._window = self._window[-target.spike_window :]
 
-    def add(self, report: Report) -> Judged:
-        judged = judge_report(report, self._target)
+    def add(self, judged: Judged) -> None:
         if judged.cause:
             self._causes[judged.cause] += 1
         else:
@@ -118,7 +117,6 @@ class TrafficLog:
         if window != self._window:
             self._window = window
             self._store.put("traffic", self._target.name, {"window": window})
-        return judged
 
     def summary(self) -> Traffic:
         return Traffic(

@@ -147,7 +147,13 @@ def _share(value: Any) -> Any:
     return share
 
 
-_NO_RESTART_CURES = {Warn.SPIKE, Warn.TEMPLATE, Warn.PROBE_RELOADS, Warn.LOAD_FAILED}
+_NO_RESTART_CURES = {
+    Warn.SPIKE,
+    Warn.TEMPLATE,
+    Warn.PROBE_RELOADS,
+    Warn.LOAD_FAILED,
+    Warn.PROXY_DOWN,
+}
 
 
 def _warnings(value: Any) -> frozenset[Warn | Trigger]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from probed.config import Settings
-from probed.daemon import pauses
+from probed.daemon import advice, pauses
 from probed.daemon.host import Scanner
 from probed.daemon.report import log as lines
 from probed.daemon.report.reporter import Reporter
@@ -19,8 +19,10 @@ from probed.daemon.units import Supervisors
 from probed.fleet import FleetGate
 from probed.model import Cause, Incident, Report, Sample, Snapshot, TargetStatus
 from probed.notify import Notifier
+from probed.proxy_protocol import ProxyAdvice, ProxyNews
 from probed.store import Store
 from probed.text import duration
+from probed.traffic import Judged, judge_report
 from probed.transport import Transport
 from probed.web.backend import UnknownTarget
 
@@ -29,6 +31,7 @@ SPREAD_MAX_S = 10.0
 SLOT_S = 0.05
 BATCH = 100  # targets handled between two turns of the event loop
 FIRST_LOOK_S = 3.0
+PROXY_FIRST_S = 1.5  # for a proxy to tell its clients' load options, before the first probe
 
 
 class Daemon:
@@ -73,6 +76,8 @@ class Daemon:
         for index, loop in enumerate(added):
             interval_s = loop.target.interval
             first_s = min(interval_s, SPREAD_MAX_S) * index / len(added)
+            if loop.target.proxy:
+                first_s = max(first_s, min(interval_s, PROXY_FIRST_S))
             first_at = began + first_s - first_s % SLOT_S
             loop.rounds.start(interval_s, max(first_at - time.monotonic(), 0))
 
@@ -144,15 +149,19 @@ class Daemon:
 
     def report(self, name: str, report: Report) -> Cause | None:
         loop = self._loop(name)
-        spiked = loop.traffic.spike is not None
-        judged = loop.traffic.add(report)
+        judged = judge_report(report, loop.target)
+        self._count(loop, [judged])
         if judged.cause:
             loop.rounds.hurry()
-        if spiked != (loop.traffic.spike is not None):
-            self._reporter.refresh(loop)
-        if judged.degenerate:
-            self._notifier.degenerate_report(self.target(name), judged)
         return judged.cause
+
+    def proxy_news(self, name: str, news: ProxyNews) -> ProxyAdvice | None:
+        loop, now = self._loops.get(name), time.monotonic()
+        if loop is None or loop.target.url != news.url:
+            return None
+        advice.hear(loop, news, now)
+        self._count(loop, [advice.as_report(loop, each) for each in news.replies if each.judged])
+        return advice.advise(loop, now)
 
     async def pause(self, name: str, for_s: float) -> None:
         self._loop(name).pause(time.monotonic() + for_s)
@@ -173,6 +182,15 @@ class Daemon:
         self.probe(name)
         lines.operator(self.target(name), "the baseline is forgotten, and will be learned anew")
         await self._store.flush()
+
+    def _count(self, loop: TargetLoop, replies: list[Judged]) -> None:
+        spiked = loop.traffic.spike is not None
+        for judged in replies:
+            loop.traffic.add(judged)
+        if spiked != (loop.traffic.spike is not None):
+            self._reporter.refresh(loop)
+        if garbage := next((each for each in replies if each.degenerate), None):
+            self._notifier.degenerate_report(self.target(loop.name), garbage)
 
     def _loop(self, name: str) -> TargetLoop:
         if name not in self._loops:

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -14,6 +13,7 @@ from probed.config import Address, ConfigError, Settings
 from probed.config.paths import ADDRESS_FILE
 from probed.daemon.app import Daemon
 from probed.store import Store
+from probed.systemd.limits import raise_file_limit
 from probed.systemd.notify import ServiceNotifier
 from probed.web.access import load_token
 from probed.web.server import WebServer
@@ -21,7 +21,6 @@ from probed.web.server import WebServer
 log = logging.getLogger(__name__)
 
 BEAT_S = 5.0
-FILES_WANTED = 16_384  # a socket for each of 1,000 targets, and for each client
 _BEAT = "/beat"  # no target can have this name
 _FIXED_AT_START = ("listen", "state_dir", "retention", "fleet")
 
@@ -33,7 +32,7 @@ async def serve(settings: Settings, reload: Callable[[], Settings] | None = None
     loop.add_signal_handler(signal.SIGHUP, hangup.set)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
-    _raise_file_limit()
+    raise_file_limit()
 
     service = ServiceNotifier()
     async with AsyncExitStack() as stack:
@@ -121,11 +120,3 @@ async def _apply(daemon: Daemon, settings: Settings) -> None:
 def _what(settings: Settings) -> str:
     count = len(settings.targets)
     return f"{count} target{'' if count == 1 else 's'}{' in dry run' if settings.dry_run else ''}"
-
-
-def _raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, FILES_WANTED)
-    # The shipped unit sets the limit itself, and forbids the call that would.
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

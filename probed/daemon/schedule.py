@@ -158,6 +158,11 @@ class Rounds:
             wait_s = self._hurried_at + HURRY_GAP_S - time.monotonic()
             self._hurry = asyncio.get_running_loop().call_later(max(wait_s, 0), self._hurried)
 
+    def within(self, delay_s: float) -> None:
+        """Bring the next round forward, unless one is in flight."""
+        if self._interval_s and not self._tasks and self._schedule.due_in_s(self._name) > delay_s:
+            self._schedule.move(self._name, delay_s)
+
     def abandon(self) -> None:
         """Drop the round in flight."""
         self._tasks.cancel()

@@ -19,6 +19,7 @@ from probed.daemon.schedule import Rounds
 from probed.daemon.slots import FleetSlots
 from probed.model import Fault, Hold, Incident, Json, Method, Outcome, Phase, UnitStatus
 from probed.probe.round import Prober
+from probed.proxy_protocol import ModelTraffic
 from probed.recovery import Policy, Unit, restraint, step
 from probed.recovery.events import (
     Acted,
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 
 QUIET_WAIT_S = 2.0  # for probes in flight, whose work would pass for a user's turn
 EVIDENCE_WAIT_S = 1.0
+NEWS_AGE_S = 0.5
 _STOP, _PASSED = "stop", "passed"
 
 
@@ -53,6 +55,7 @@ class TargetAccess:
     prober: Prober
     leases: Leases
     rounds: Rounds
+    proxied: Callable[[], list[ModelTraffic]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +130,8 @@ class Supervisor:
         """A restart that waited for the last open turn follows at once."""
         waiting = self.unit.waiting
         due_at = self.unit.turn_since or math.inf
-        if waiting and waiting.hold is Hold.TURN and not self._declared_turn(due_at):
+        held = waiting and waiting.hold is Hold.TURN
+        if held and not (self._declared_turn(due_at) or self._unseen_turn(due_at)):
             self._probe_all()
 
     async def settled(self) -> None:
@@ -269,8 +273,20 @@ class Supervisor:
 
     def _declared_turn(self, due_at: float) -> str | None:
         now = time.monotonic()
-        names = (name for name, access in self._targets.items() if access.leases.count(now, due_at))
-        return next((f"a user's turn is open on {name}" for name in names), None)
+        for name, access in self._targets.items():
+            if access.leases.count(now, due_at):
+                return f"a user's turn is open on {name}"
+            if any(_began_by(each.served_s, due_at) for each in access.proxied()):
+                return f"a user's reply is streaming through the proxy of {name}"
+        return None
+
+    def _unseen_turn(self, due_at: float) -> str | None:
+        """A request through the proxy with no output to show, to an engine that still answers."""
+        for name, access in self._targets.items():
+            waits = any(_began_by(each.unseen_s, due_at) for each in access.proxied())
+            if waits and access.prober.answers(self.unit.members[name].tracks):
+                return f"a user awaits a reply through the proxy of {name}"
+        return None
 
     async def _with_turn(self, answer: Checked, trust_indirect: bool) -> Checked:
         """Add a user's turn, declared or seen, that was under way when the restart fell due."""
@@ -293,6 +309,8 @@ class Supervisor:
             ):
                 turn = f"a user's turn is running: {activity}"
                 answer = replace(answer, turn=turn, indistinct=earlier is None)
+        if not answer.turn and (unseen := self._unseen_turn(answer.due_at)):
+            answer = replace(answer, turn=unseen, indistinct=True)
         declared = self._declared_turn(answer.due_at)
         return replace(answer, turn=declared, indistinct=False) if declared else answer
 
@@ -304,3 +322,8 @@ class Supervisor:
         if self._no_check.is_set():
             needed = bool(self._targets) and restraint.needs_fleet_slot(self.unit, time.monotonic())
             self._box.slots.keep(self.unit.key, needed=needed)
+
+
+def _began_by(age_s: float | None, moment: float) -> bool:
+    """The age is as old as the proxy's last message, so that much is allowed for."""
+    return age_s is not None and time.monotonic() - age_s - NEWS_AGE_S <= moment

@@ -1,12 +1,15 @@
 """One target's loop: probe it, judge what was seen, and send that to its models' units."""
 
 import logging
+import math
 import time
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from probed.config import Target
 from probed.daemon import pauses
+from probed.daemon.doubts import Doubts
 from probed.daemon.host import LocalSignals, Scanner
 from probed.daemon.identity import ServerIdentity
 from probed.daemon.leases import Leases
@@ -17,7 +20,9 @@ from probed.model import Trigger, Warn
 from probed.probe.models import Uses
 from probed.probe.round import Prober
 from probed.probe.verdict import Observation, judge
+from probed.proxy_protocol import ModelTraffic
 from probed.recovery import Policy, describe
+from probed.recovery.admission import hasty_probe_s
 from probed.recovery.events import Event, Paused, Resumed, RoundEnded, RoundSpoiled
 from probed.recovery.planning import RoundPlan, next_probe_s, plan_round, route
 from probed.recovery.state import DOWN_ON_PURPOSE, SERVER, Run, Skip
@@ -45,11 +50,15 @@ class TargetLoop:
     def __init__(self, target: Target, services: Services, *, dry_run: bool) -> None:
         self.name, self.target = target.name, target
         self.leases = Leases()
+        self.doubts = Doubts()
+        self.waiting = 0  # requests that the proxy holds
+        self.configured_at = time.monotonic()  # with its present proxy
         self.traffic = TrafficLog(target, services.store)
         self.rounds = Rounds(self.name, services.schedule, self._guarded_round)
         self.units: dict[Supervisor, UnitChoice] = {}  # of its models; never empty
         self.problem = ""  # why the last round gave no verdict, where the fault was probed's
-        self._services, self._dry_run = services, dry_run
+        self._services, self.dry_run = services, dry_run
+        self._doubt_stands = False  # no round has passed since the proxy raised one
         self._port_run: Run | None = None  # in which the port's holder was last looked up
         self._meet_server()
         self._place()
@@ -59,8 +68,28 @@ class TargetLoop:
         """Whether its rounds keep failing through probed's own fault."""
         return any(supervisor.unit.members[self.name].blind for supervisor in self.units)
 
+    @property
+    def unit_per_model(self) -> bool:
+        unit = self.target.unit
+        return isinstance(unit, Mapping) or PLACEHOLDER in (unit or "")
+
+    def models_of(self, supervisor: Supervisor) -> list[str]:
+        """Those that run under this unit, or did before its restart."""
+        names = [model.name for model in self.prober.models.last_running]
+        pending = supervisor.unit.pending
+        names += [pending.model] if pending and pending.target == self.name else []
+        return [name for name in names if name and self._unit_of(name) is supervisor]
+
+    def hasty_s(self, now: float) -> float:
+        """From the start of one round to the next, while the proxy wants a verdict."""
+        if not (self.prober.proxied.live(now) and (self.waiting or self._doubt_stands)):
+            return math.inf
+        return min(hasty_probe_s(supervisor.unit, self.name, now) for supervisor in self.units)
+
     def configure(self, target: Target, *, dry_run: bool) -> None:
-        old, self.target, self._dry_run = self.target, target, dry_run
+        old, self.target, self.dry_run = self.target, target, dry_run
+        if (old.url, old.proxy) != (target.url, target.proxy):
+            self.configured_at = time.monotonic()
         if (old.url, old.server, old.model) != (target.url, target.server, target.model):
             self.rounds.abandon()
             self.prober.hang_up()
@@ -125,8 +154,21 @@ class TargetLoop:
         if self._port_run is None or self._identity.port.socket:
             await self._look_at_port(answering=False)
 
+        now = time.monotonic()
+        plans = {s: plan_round(s.unit, self.name, now, urgent=urgent) for s in self.units}
+        batch = self.doubts.take(anyway=urgent or any(plan.confirming for plan in plans.values()))
+        next_s = None
+        try:
+            next_s = await self._probe(
+                {s: replace(p, doubted=batch.models) for s, p in plans.items()}
+            )
+        finally:
+            self.doubts.end(batch, judged=next_s is not None)
+        return self.target.retry_interval if next_s is None else next_s
+
+    async def _probe(self, plans: Mapping[Supervisor, RoundPlan]) -> float | None:
+        """The seconds until the next round, or None if this one came to no verdict."""
         began, frozen_s = time.monotonic(), self._services.schedule.frozen_s()
-        plans = {s: plan_round(s.unit, self.name, began, urgent=urgent) for s in self.units}
         first = next(iter(plans.values()))
         observed = await self._left_alone(first) or await self.prober.round(
             lambda model: plans.get(self._unit_of(model), first)
@@ -135,7 +177,7 @@ class TargetLoop:
             self._identity.note_answer()
         failed = not all(seen.passed for seen in observed.values())
         if failed and self._services.schedule.frozen_s() - frozen_s > self.target.timeout / 2:
-            return self.target.retry_interval  # probed stood still, and the reply may lie unread
+            return None  # probed stood still, and the reply may lie unread
 
         # Whatever else may have taken the port shows as a failure, or as a new run.
         look_anew = failed or self._port_run != first.run or self._identity.port.foreign
@@ -146,8 +188,12 @@ class TargetLoop:
             await self._look_at_port(answering=not failed)
         await self.look_at_units(fresh=failed)
         if failed and not self.units.keys() <= plans.keys():
-            return self.target.retry_interval  # the failure may have been another process's
-        self._judge_and_send(observed, plans)
+            return None  # the failure may have been another process's
+        if any(s in plans and plans[s].run.epoch != s.unit.epoch for s in self.units):
+            self.rounds.now()  # a process changed under the probe, which so says nothing
+            return None
+        self._judge_and_send(observed)
+        self._doubt_stands = failed and (self._doubt_stands or bool(first.doubted))
         return self._next_s(observed, began)
 
     async def _left_alone(self, plan: RoundPlan) -> dict[str, Observation]:
@@ -158,7 +204,9 @@ class TargetLoop:
                 SERVER: Observation.skipped(Skip.ASLEEP, "it is idle, and a probe would start it")
             }
         judged = self.prober.models.judged
-        settled = self._port_run == plan.run and not (plan.urgent or plan.confirming or plan.curing)
+        settled = self._port_run == plan.run and not (
+            plan.urgent or plan.doubted or plan.confirming or plan.curing
+        )
         if port.idle_exit and settled and SERVER not in judged and await self.prober.unused():
             why = "unused since the last probe; another would keep it from its idle exit"
             return {model: Observation.skipped(Skip.IDLE, why) for model in judged}
@@ -166,7 +214,7 @@ class TargetLoop:
 
     async def _look_at_port(self, *, answering: bool) -> None:
         # With a unit for each model, the port is rightly that of something in front of them.
-        one_unit = isinstance(self.target.unit, str) and PLACEHOLDER not in self.target.unit
+        one_unit = self.target.unit and not self.unit_per_model
         control = self._unit_of(SERVER).control
         port = await control.port_facts(self.target.url)
         port = port if one_unit else replace(port, foreign=False)
@@ -174,13 +222,8 @@ class TargetLoop:
         self._identity.note_port(port, answering=answering, unit_works=works)
         self._host.behind_proxy = self._identity.port.forwards or bool(self.target.container)
 
-    def _judge_and_send(
-        self, observed: Mapping[str, Observation], plans: Mapping[Supervisor, RoundPlan]
-    ) -> None:
+    def _judge_and_send(self, observed: Mapping[str, Observation]) -> None:
         runs = {supervisor: supervisor.unit.run(self.name) for supervisor in self.units}
-        if any(s in plans and plans[s].run.epoch != run.epoch for s, run in runs.items()):
-            self.rounds.now()  # a process changed under the probe, which so says nothing
-            return
         readings = {
             model: judge(model, seen, runs[self._unit_of(model)], self.target)
             for model, seen in observed.items()
@@ -198,7 +241,8 @@ class TargetLoop:
             next_probe_s(s.unit, self.name, describe(s.unit, self.name, now), now, now - began)
             for s in self.units
         ]
-        return min(*waits, self.prober.look_again_s(observed))
+        hasty_s = max(self.hasty_s(now) - (now - began), 0)
+        return min(*waits, hasty_s, self.prober.look_again_s(observed))
 
     def _spoiled(self, problem: str, bug: Exception | None = None) -> None:
         if problem != self.problem:
@@ -239,8 +283,9 @@ class TargetLoop:
         for supervisor in old.keys() - self.units.keys():
             supervisors.leave(supervisor, self.name)
         for supervisor in self.units.keys() - (() if anew else old.keys()):
-            access = TargetAccess(self.prober, self.leases, self.rounds)
-            supervisor.join(self.name, policy_of(self.target, dry_run=self._dry_run), access)
+            proxied = partial(self._proxied_turns, supervisor)
+            access = TargetAccess(self.prober, self.leases, self.rounds, proxied)
+            supervisor.join(self.name, policy_of(self.target, dry_run=self.dry_run), access)
             if until := pauses.paused_until(self._services.store, self.name):
                 supervisor.send(Paused(self.name, until))
 
@@ -252,6 +297,12 @@ class TargetLoop:
         supervisors = self._services.supervisors
         key = supervisors.control(self.target, supervisors.choose(self.target, model)).key
         return next((each for each in self.units if each.unit.key == key), first)
+
+    def _proxied_turns(self, supervisor: Supervisor) -> list[ModelTraffic]:
+        """Those that a restart of this unit would end."""
+        proxied = self.prober.proxied
+        models = self.models_of(supervisor) if self.unit_per_model else []
+        return proxied.traffic(models, time.monotonic())
 
     def _send(self, event: Event) -> None:
         for supervisor in self.units:

@@ -26,6 +26,7 @@ class Kind(StrEnum):
     TEMPLATE = auto()
     PROBE_RELOADS = auto()
     LOAD_FAILED = auto()
+    PROXY_DOWN = auto()
 
     # These end others.
     RECOVERED = auto()

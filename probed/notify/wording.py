@@ -28,6 +28,7 @@ _HEADLINES = {
     Kind.TEMPLATE: "leaks turn markers after its reply",
     Kind.PROBE_RELOADS: "has a model that is not probed, since a probe reloads it",
     Kind.LOAD_FAILED: "cannot load a model that users ask for",
+    Kind.PROXY_DOWN: "has a proxy that probed does not hear from",
 }
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
@@ -46,6 +47,7 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.TEMPLATE: "Check the model's chat template and stop tokens. No restart cures this.",
     Kind.PROBE_RELOADS: "Give `extra_body` the load options that your clients send.",
     Kind.LOAD_FAILED: "The server's log should say why. Check free memory and the model's file.",
+    Kind.PROXY_DOWN: "Its users are unguarded, or not served at all. Run: probed doctor",
     Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",
     Hold.DENIED: "Restart it yourself, then find out what probed lacks with: probed doctor",
     Hold.NO_UNIT: "Restart it yourself. With a unit or a restart_command, probed would.",

@@ -22,9 +22,20 @@ Flows = Mapping[int, tuple[int, int]]  # bytes sent and received, by connection
 class Signal(StrEnum):
     COUNTERS = "the engine's counters"
     TOKENS = "the reply's own tokens"
+    PROXY = "replies through the proxy"
     BYTES = "bytes to another client"
     CPU = "the unit's CPU time"
     CPU_WAIT = "its time spent waiting for a processor"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Relayed:
+    """Users' requests, as probed's own proxy counts them."""
+
+    outputs: int = 0  # streamed pieces and whole replies so far
+    turns: int = 0
+    streams: int = 0
+    streams_begun: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,6 +48,7 @@ class WorkSample:
     cpu_s: float | None = None
     cpu_wait_s: float | None = None
     flows: Flows | None = None
+    relayed: Relayed | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +57,8 @@ class Activity:
     signals: tuple[Signal, ...] = ()  # those that moved, or that stood still
 
     def __str__(self) -> str:
+        if self.signs is Signs.BATCH and self.signals:
+            return "a stream through the proxy has yet to begin, and its prompt may be long"
         if self.signs in _WITHOUT_SIGNALS:
             return _WITHOUT_SIGNALS[self.signs]
         verb = "stood still" if self.signs is Signs.STILL else "kept moving"
@@ -77,6 +91,8 @@ def judge_silence(
     """
     if _engine_works(before, during):
         return Activity(Signs.COUNTERS, (Signal.COUNTERS,))
+    if _proxy_relays(during):
+        return Activity(Signs.COUNTERS, (Signal.PROXY,))
     if len(during) < 2:
         return Activity()
     late = during[-max(3, len(during) // 2 + 1) :]
@@ -93,9 +109,32 @@ def judge_silence(
         return Activity(Signs.INDIRECT, moving)
     if cpu_still:
         return Activity(Signs.STILL, (Signal.CPU,))
-    if any(look.flows for look in late):
+    return _by_connections(late)
+
+
+def _by_connections(looks: Sequence[WorkSample]) -> Activity:
+    """With no sign of work, what is left is who could be being served."""
+    if all(map(_only_proxied_streams, looks)):
+        last = looks[-1].relayed or Relayed()
+        begun = last.streams_begun == last.streams
+        return Activity(Signs.STILL if begun else Signs.BATCH, (Signal.PROXY,))
+    if any(look.flows or (look.relayed and look.relayed.turns) for look in looks):
         return Activity(Signs.CONNECTED)
-    return Activity(Signs.NONE if any(look.flows is None for look in late) else Signs.ALONE)
+    return Activity(Signs.NONE if any(look.flows is None for look in looks) else Signs.ALONE)
+
+
+def _only_proxied_streams(look: WorkSample) -> bool:
+    """Whether every user would show in the proxy's count, if served."""
+    relayed = look.relayed or Relayed()
+    return 0 < relayed.turns == relayed.streams and len(look.flows or {}) <= relayed.turns
+
+
+def _proxy_relays(looks: Sequence[WorkSample]) -> bool:
+    # Of several engines, the proxy cannot tell which one works.
+    if any(look.progress and look.progress.engines for look in looks):
+        return False
+    counts = [look.relayed.outputs for look in looks if look.relayed]
+    return any(later > earlier for earlier, later in pairwise(counts))
 
 
 def judge_turn(looks: Sequence[WorkSample], *, engine_answers: bool) -> Activity:

@@ -116,10 +116,12 @@ class LoadedModels:
         on_demand: bool,
         worked: bool,
         requests: int | None,
+        proxied: Mapping[str, bool],
     ) -> set[str]:
         """Take in a survey, and return the names of the models that have just loaded.
 
         `worked`: the server has computed. `requests`: it was seen serving, and got this many new.
+        `proxied`: the models that the proxy saw used, and whether the latest reply was sound.
         """
         if not on_demand and any(model.residence is Residence.ASLEEP for model in models):
             self._sleeps = True
@@ -133,9 +135,11 @@ class LoadedModels:
         for name in awake:
             model = self.listed[name]
             used = name in loaded or (worked and model.use_mark is None) or requests is not None
-            self._uses[name] = etiquette.notice(
-                self._use(name), model, now, worked=used, requests=requests or 0
+            use = etiquette.notice(
+                self._use(name), model, now, worked=used or name in proxied, requests=requests or 0
             )
+            # Only uses since the last sound reply bring the next probe nearer.
+            self._uses[name] = replace(use, count=0) if proxied.get(name) else use
         self._remember()
         return loaded
 
@@ -216,6 +220,14 @@ class LoadedModels:
         style = RequestOptions().plain() if asking == Asking.PLAIN else RequestOptions()
         record = Learned(style=style, fragile=asking == Asking.PLAIN, reloads=asking == Asking.NONE)
         self.state(name).sequence = ProbeSequence(self._target, record, self._rng)
+
+    def ask_again(self, name: str) -> None:
+        """Its clients' load options are known now, so a probe will reload it no more."""
+        if self.safe_asking(name) is Asking.NONE:
+            record = replace(self._record(name), reloads=False)
+            self.state(name).sequence = None
+            if self._learned:
+                self._learned.save(name, record, in_use=self._states)
 
     def rebaseline(self) -> None:
         """Forget what was learned of every model."""

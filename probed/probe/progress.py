@@ -13,6 +13,7 @@ from probed.model import SILENCE, Cause, Json
 from probed.probe import activity
 from probed.probe.activity import Activity, Flows, Signal, WorkSample
 from probed.probe.models import ModelState
+from probed.probe.proxied import ProxiedTraffic
 from probed.probe.verdict import Assessment, Observation
 from probed.recovery.state import SERVER, Signs
 from probed.servers.base import Model, Progress, Server
@@ -101,9 +102,9 @@ class Sampler:
 
 
 class ProgressMonitor:
-    def __init__(self, host: HostSignals) -> None:
+    def __init__(self, host: HostSignals, proxied: ProxiedTraffic) -> None:
         self.server: Server | None = None
-        self._host = host
+        self._host, self._proxied = host, proxied
         self._proven: set[Signal] = set()
         self._proof_tries = 0
         self._rests = False
@@ -248,6 +249,7 @@ class ProgressMonitor:
                     "cpu_s": sample.cpu_s,
                     "cpu_wait_s": sample.cpu_wait_s,
                     "other_connections": None if sample.flows is None else len(sample.flows),
+                    **({"proxy": asdict(sample.relayed)} if sample.relayed else {}),
                 }
                 for sample in self._samples[-SAMPLES_PER_WAIT:]
             ],
@@ -269,6 +271,7 @@ class ProgressMonitor:
             cpu_s=cpu_s,
             cpu_wait_s=wait_s,
             flows=flows,
+            relayed=self._proxied.relayed([each.name for each in models], began),
         )
 
     async def _counters(self, models: Sequence[Model], timeout_s: float) -> Progress | None:

@@ -15,6 +15,7 @@ from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
 from probed.probe.models import LoadedModels, Uses, idle_timer
 from probed.probe.progress import HostSignals, ProgressMonitor
+from probed.probe.proxied import ProxiedTraffic
 from probed.probe.request import ModelRequest, SwappedOut
 from probed.probe.verdict import Observation
 from probed.recovery.planning import RoundPlan
@@ -48,7 +49,8 @@ class Prober:
         self.models = LoadedModels(target, store, Uses() if uses is None else uses)
         self.failures: deque[ProbeResult] = deque(maxlen=FAILURES_KEPT)  # for the next incident
         self.in_round = asyncio.Lock()
-        self.progress = ProgressMonitor(host)
+        self.proxied = ProxiedTraffic(target, store)
+        self.progress = ProgressMonitor(host, self.proxied)
         self._transport, self._host = transport, host
         self._recognised = False
         self._queued: dict[str, ModelRequest] = {}  # probes that keep their place, by model
@@ -119,9 +121,13 @@ class Prober:
     async def turn(self, names: Collection[str]) -> Activity:
         """Whether one of these models is serving somebody else. SERVER stands for all."""
         models = [model for model in self.models.awake if SERVER in names or model.name in names]
-        results = [result for model in models if (result := self.models.state(model.name).result)]
-        answers = bool(results) and all(r.first_token_s and r.cause not in SILENCE for r in results)
-        return await self.progress.turn(models, engine_answers=answers)
+        return await self.progress.turn(models, engine_answers=self.answers(names))
+
+    def answers(self, names: Collection[str]) -> bool:
+        """Whether these models gave their last probes a token, so that a request is no leftover."""
+        awake = (m.name for m in self.models.awake if SERVER in names or m.name in names)
+        results = [result for name in awake if (result := self.models.state(name).result)]
+        return bool(results) and all(r.first_token_s and r.cause not in SILENCE for r in results)
 
     async def unload(self, name: str) -> None:
         if self.server is None or name not in self.models.listed:
@@ -152,17 +158,7 @@ class Prober:
             return dict.fromkeys(held or [SERVER], seen)
 
         self.models.state(SERVER).answered()
-        worked = self.models.use_is_hidden and await self._used()
-        # The host cannot tell which of several models is being used.
-        alone = server.evicts_cache and len(survey.models) + survey.others == 1
-        requests = await self.progress.requests() if alone else None
-        loaded = self.models.update(
-            survey.models,
-            time.monotonic(),
-            on_demand=server.on_demand,
-            worked=worked,
-            requests=requests,
-        )
+        loaded = await self._notice_use(server, survey)
         if failed := self._to_reload(server, survey, plan_for):
             self.models.adopt(failed)
             plan = plan_for(failed.name)
@@ -180,6 +176,30 @@ class Prober:
             seen.just_loaded, seen.can_unload = name in loaded, can_unload
         why = "no model is loaded, and a probe loads none"
         return observed or {SERVER: Observation.skipped(Skip.ASLEEP, why)}
+
+    async def _notice_use(self, server: Server, survey: Survey) -> set[str]:
+        """Take in a survey, and return the names of the models that have just loaded."""
+        worked = self.models.use_is_hidden and await self._used()
+        count = len(survey.models) + survey.others
+        # The host cannot tell which of several models is being used.
+        requests = await self.progress.requests() if server.evicts_cache and count == 1 else None
+        now, self.proxied.by_model = time.monotonic(), server.on_demand or count > 1
+        held = [model.name for model in survey.models if model.residence is Residence.READY]
+        proxied = self.proxied.look(held, now)
+        loaded = self.models.update(
+            survey.models,
+            now,
+            on_demand=server.on_demand,
+            worked=worked,
+            requests=requests,
+            proxied=proxied,
+        )
+        for name in loaded - proxied.keys():
+            self.proxied.forget_options(name)
+        for name in proxied:
+            if self.proxied.load_options(name, now) is not None:
+                self.models.ask_again(name)
+        return loaded
 
     async def _survey(self) -> tuple[Server, Survey]:
         timeout_s, state = self.target.timeout, self.models.state(SERVER)
@@ -229,7 +249,7 @@ class Prober:
             and self.models.safe_asking(name) is Asking.NONE
         ):
             return Observation.skipped(Skip.RELOADS, RELOADS)
-        pressing = plan.urgent or name in plan.confirming
+        pressing = plan.urgent or name in plan.confirming or self.proxied.among(name, plan.doubted)
         if model.residence is Residence.ASLEEP or not pressing:
             wait = self.models.reason_to_wait(model, time.monotonic(), server.evicts_cache)
             if wait:
@@ -253,6 +273,7 @@ class Prober:
             ask = replace(
                 ask,
                 may_load=load,
+                load_options=self.proxied.load_options(model.name, time.monotonic()) or {},
                 enough=ask.enough if server.hang_up_is_harmless and not load else None,
             )
             request = self._queued.pop(model.name, None)

@@ -20,6 +20,7 @@ class RoundPlan:
     run: Run = field(default_factory=Run)
     confirming: Collection[str] = ()  # models that do not wait to be used
     urgent: bool = False  # none of them does
+    doubted: Collection[str] = ()  # nor do these, which the proxy names in its own spelling
     curing: Attempt | None = None  # its model may be loaded, to confirm the cure
     keep_place: bool = True  # a probe stays in the server's queue until the next round
 

@@ -88,7 +88,7 @@ def _nobody_served(unit: Unit, target: str, track: Track, turn: str | None) -> s
         return {
             Signs.STILL: "its signs of work stood still",
             Signs.ALONE: "nobody else was connected",
-            Signs.BATCH: f"its counters stood still for {duration(policy.turn_wait_s)}",
+            Signs.BATCH: f"its signs of work stood still for {duration(policy.turn_wait_s)}",
         }.get(
             failure.signs, f"unknown, but no probe was served for {duration(policy.busy_limit_s)}"
         )

@@ -60,6 +60,7 @@ class Ask:
     block_ngrams: bool = False
     schema: Json | None = None
     extra_body: Json = field(default_factory=dict)
+    load_options: Json = field(default_factory=dict)  # as real clients send them
     may_load: bool = False  # only to confirm a cure
     # Called when the time is up. Gives the seconds to go on for, or 0.
     overtime: Callable[[], float] | None = field(default=None, compare=False)

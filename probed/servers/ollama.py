@@ -27,6 +27,16 @@ from probed.transport import Response
 
 PINNED_S = 10 * 365 * 86400  # `keep_alive: -1` shows as an expiry centuries away
 NANOSECONDS = 1e9
+_LOAD_OPTIONS = (
+    "num_ctx",
+    "num_batch",
+    "num_gpu",
+    "main_gpu",
+    "use_mmap",
+    "num_thread",
+    "draft_num_predict",
+    "shift",  # the only one that stands outside `options`
+)
 
 
 class OllamaReplyReader(ReplyReader):
@@ -245,9 +255,18 @@ def full_name(name: str) -> str:
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
 
 
+def load_options(request: Json) -> Json:
+    """The settings of a native request in which any difference reloads the model."""
+    given = {**mapping(request.get("options")), "shift": request.get("shift")}
+    numbers = ((name, given.get(name)) for name in _LOAD_OPTIONS)
+    return {name: n for name, n in numbers if isinstance(n, int | float) and abs(n) < 2**31}
+
+
 def _as_loaded(model: Model, ask: Ask) -> Json:
     """Any other context size reloads the model, and any `keep_alive` replaces the user's."""
-    body: Json = {"model": model.name, "options": {}}
+    body: Json = {"model": model.name, "options": dict(ask.load_options)}
+    if "shift" in body["options"]:
+        body["shift"] = body["options"].pop("shift")
     if model.context_length:
         body["options"]["num_ctx"] = model.context_length
     if ask.may_load and model.use_mark and not model.expires:

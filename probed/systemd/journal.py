@@ -31,11 +31,17 @@ HISTORY_ENTRIES = 50
 _PRIORITIES = ((logging.CRITICAL, 2), (logging.ERROR, 3), (logging.WARNING, 4), (logging.INFO, 6))
 
 
-def setup_logging(verbose: bool = False) -> None:
-    """Send probed's log, and its libraries' warnings, to the journal or else to stderr."""
+def setup_logging(verbose: bool = False, *, native: bool = True) -> None:
+    """Send probed's log, and its libraries' warnings, to the journal or else to stderr.
+
+    Without `native` it opens no socket, and the journal gets plain lines with their priority.
+    """
     handler: logging.Handler
-    if _stderr_is_journal():
+    if _stderr_is_journal() and native:
         handler = JournalHandler()
+    elif _stderr_is_journal():
+        handler = logging.StreamHandler()
+        handler.setFormatter(_PriorityFormatter())
     else:
         handler = logging.StreamHandler()
         handler.setFormatter(_LineFormatter())
@@ -73,6 +79,15 @@ class _LineFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
         return f"{when} {record.levelname.lower():7} {_message(record)}"
+
+
+class _PriorityFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"<{_priority(record.levelno)}>{_message(record)}"
+
+
+def _priority(level: int) -> int:
+    return next((priority for least, priority in _PRIORITIES if level >= least), 7)
 
 
 class JournalHandler(logging.Handler):
@@ -142,7 +157,7 @@ class JournalHandler(logging.Handler):
 
 
 def _entry(level: int, message: str, fields: Mapping[str, str]) -> bytes:
-    priority = next((priority for least, priority in _PRIORITIES if level >= least), 7)
+    priority = _priority(level)
     entry = {"MESSAGE": message, "PRIORITY": str(priority), "SYSLOG_IDENTIFIER": "probed", **fields}
     # Every value goes with its length, so that none can end early and begin another field.
     values = {name.encode(): value.encode() for name, value in entry.items()}

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from probed.model import Cause, Incident, Report, Sample, Snapshot, TargetStatus
+from probed.proxy_protocol import ProxyAdvice, ProxyNews
 
 
 class UnknownTarget(LookupError):
@@ -39,6 +40,9 @@ class Backend(Protocol):
 
     def report(self, name: str, report: Report) -> Cause | None:
         """Why the reply is unusable, or None."""
+
+    def proxy_news(self, name: str, news: ProxyNews) -> ProxyAdvice | None:
+        """None, and no exception, where the config has no such target at that URL."""
 
     async def pause(self, name: str, for_s: float) -> None: ...
 

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from probed.config import parse_duration
 from probed.model import Json, Report
+from probed.proxy_protocol import ProxyNews
 from probed.text import duration, quote
 from probed.web.errors import Rejected
 
@@ -92,6 +93,13 @@ def report(body: Json) -> Report:
     if params is not None and not isinstance(params, dict):
         raise Rejected(400, '"params" must be an object')
     return Report(**strings, params=params or {})
+
+
+def proxy_news(body: Json) -> dict[str, ProxyNews]:
+    try:
+        return {name: ProxyNews.from_json(each) for name, each in body["targets"].items()}
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+        raise Rejected(400, "this is no message from `probed proxy` of this version") from None
 
 
 def only_duration(body: Json, key: str, *, default_s: float, max_s: float) -> float:

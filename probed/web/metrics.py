@@ -120,6 +120,16 @@ FAMILIES = (
     _gauge("paused", "1 while restarts are paused.", lambda t: t.paused_until is not None),
     _gauge("turns", "Open turns.", lambda t: t.turns),
     Family("reports", "counter", "Reports of real replies by outcome and cause.", _reports),
+    _gauge(
+        "proxy_up",
+        "1 while the target's proxy is heard from.",
+        lambda t: t.proxy.connected if t.proxy else None,
+    ),
+    _gauge(
+        "proxy_waiting",
+        "Requests and replies that the proxy holds.",
+        lambda t: t.proxy.waiting if t.proxy else None,
+    ),
 )
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from dataclasses import asdict
 from functools import cache, partial
 from importlib.resources import files
 
@@ -69,6 +70,7 @@ class Routes:
             ("POST", "/targets/{name}/resume", Permission.OPERATE, self.resume),
             ("POST", "/targets/{name}/probe", Permission.OPERATE, self.probe),
             ("POST", "/targets/{name}/rebaseline", Permission.OPERATE, self.rebaseline),
+            ("POST", "/proxy", Permission.OPERATE, self.proxy),
         ]
 
     async def page(self, request: web.Request, trusted: bool) -> web.Response:
@@ -152,6 +154,11 @@ class Routes:
         with self._report_limit.charged_to(name):
             cause = self._backend.report(name, bodies.report(bodies.parse_json(body)))
         return json_answer({"outcome": "unavailable" if cause else "ok", "cause": cause})
+
+    async def proxy(self, request: web.Request, trusted: bool) -> web.Response:
+        news = bodies.proxy_news(await bodies.read_json(request))
+        advice = {name: self._backend.proxy_news(name, each) for name, each in news.items()}
+        return json_answer({"targets": {name: asdict(a) for name, a in advice.items() if a}})
 
     async def pause(self, request: web.Request, trusted: bool) -> web.Response:
         body = await bodies.read_json(request)

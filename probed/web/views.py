@@ -6,6 +6,7 @@ A model can be quoted inside any sentence that probed writes, so a caller who ma
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from probed import __version__
@@ -62,6 +63,7 @@ def target(status: TargetStatus, trusted: bool) -> Json:
             "tokens_per_s": number(status.baseline_tokens_per_s),
         },
         "traffic": _traffic(status.traffic),
+        "proxy": asdict(status.proxy) if status.proxy else None,
     }
 
 

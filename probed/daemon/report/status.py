@@ -12,6 +12,7 @@ from probed.model import (
     Asking,
     Histogram,
     ProbeResult,
+    ProxyStatus,
     State,
     Tally,
     TargetStatus,
@@ -21,6 +22,9 @@ from probed.probe.followups.sequence import RELOADS
 from probed.recovery import describe, restraint
 from probed.recovery.state import SERVER
 from probed.recovery.view import severity
+from probed.text import duration
+
+PROXY_DOWN_S = 60.0
 
 K = TypeVar("K")
 
@@ -45,6 +49,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         warnings[Warn.PROBE_RELOADS] = RELOADS
     if spike := loop.traffic.spike:
         warnings[Warn.SPIKE] = spike
+    warnings |= _proxy_warnings(loop, now)
     shown, shown_at = prober.models.worst or (None, 0)
     running = prober.models.last_running
     model = shown.model if shown and shown.model in states else None
@@ -60,7 +65,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         hold_until=on_the_wall(view.held.until) if view.held else None,
         warnings=warnings,
         paused_until=on_the_wall(worst.unit.members[name].paused_until),
-        turns=loop.leases.count(now),
+        turns=loop.leases.count(now) + prober.proxied.turns(now),
         unit=unit,
         model=model,
         models={model: state.result for model, state in states.items() if model != SERVER},
@@ -74,7 +79,27 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         baseline_tokens_per_s=baseline.tokens_per_s if baseline else None,
         traffic=loop.traffic.summary(),
         tally=tally,
+        proxy=_proxy_status(loop, now),
     )
+
+
+def _proxy_status(loop: TargetLoop, now: float) -> ProxyStatus | None:
+    if loop.target.proxy is None:
+        return None
+    live = loop.prober.proxied.live(now)
+    return ProxyStatus(address=str(loop.target.proxy), connected=live, waiting=loop.waiting * live)
+
+
+def _proxy_warnings(loop: TargetLoop, now: float) -> dict[Warn, str]:
+    proxied, warnings = loop.prober.proxied, {}
+    if failures := proxied.load_failures():
+        warnings[Warn.LOAD_FAILED] = failures
+    if loop.target.proxy and now - max(proxied.heard_at, loop.configured_at) > PROXY_DOWN_S:
+        warnings[Warn.PROXY_DOWN] = (
+            f"nothing has been heard from the proxy on {loop.target.proxy} for over "
+            f"{duration(PROXY_DOWN_S)}; `probed proxy` is not running, or has another config"
+        )
+    return warnings
 
 
 def counted(tally: Tally, result: ProbeResult) -> Tally:

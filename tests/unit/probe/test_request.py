@@ -8,6 +8,7 @@ import pytest
 from probed.config import Target
 from probed.probe.models import ModelState
 from probed.probe.progress import HostSignals, ProgressMonitor
+from probed.probe.proxied import ProxiedTraffic
 from probed.probe.request import ModelRequest, SwappedOut
 from probed.servers.base import Ask, Model, Reply
 
@@ -31,7 +32,12 @@ class Queueing:
 
 def ask(server):
     target = Target(name="chat", url="http://127.0.0.1:8001")
-    request = ModelRequest(ProgressMonitor(HostSignals()), ModelState(), Model(name="a"), target)
+    request = ModelRequest(
+        ProgressMonitor(HostSignals(), ProxiedTraffic(target, None)),
+        ModelState(),
+        Model(name="a"),
+        target,
+    )
     request.send(server, Ask(prompt="Hi", max_tokens=8), embedding=False, keep_place=True)
     request.leave_on_swap(server, {"a", "b"})
     return request.reply()

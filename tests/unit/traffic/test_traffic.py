@@ -89,14 +89,14 @@ def test_only_known_finite_numbers_are_kept_from_params():
 def test_a_spike_needs_enough_reports_and_more_than_the_share(store, bad, good, spikes):
     log = TrafficLog(TARGET, store)
     for report in [LOOP] * bad + [GOOD] * good:
-        log.add(report)
+        log.add(judge_report(report, TARGET))
     assert bool(log.spike) == spikes
 
 
 def test_errors_are_counted_but_make_no_spike(store):
     log = TrafficLog(TARGET, store)
     for report in [GOOD] + [Report(error="HTTP 400: no messages")] * 60:
-        log.add(report)
+        log.add(judge_report(report, TARGET))
     assert log.summary() == Traffic(ok=1, causes={Cause.BAD_REQUEST: 60}, window=61)
     assert log.spike is None
 
@@ -104,11 +104,11 @@ def test_errors_are_counted_but_make_no_spike(store):
 def test_a_spike_ends_as_the_window_moves_on_or_shrinks(store):
     log = TrafficLog(TARGET, store)
     for report in [LOOP] * 50 + [GOOD] * 169:
-        log.add(report)
+        log.add(judge_report(report, TARGET))
     assert (
         log.spike == "31 of the last 200 reported replies were degenerate (15.5%; the limit is 15%)"
     )
-    log.add(GOOD)
+    log.add(judge_report(GOOD, TARGET))
     assert log.spike is None
     log.configure(replace(TARGET, spike_window=60))
     assert (log.summary().window, log.summary().window_degenerate) == (60, 0)
@@ -118,7 +118,7 @@ async def test_the_window_survives_a_restart_without_any_text(tmp_path):
     store = Store.open(tmp_path, retention_s=60)
     log = TrafficLog(replace(TARGET, keep_report_text=True), store)
     for report in [LOOP] * 20 + [GOOD] * 40:
-        log.add(report)
+        log.add(judge_report(report, TARGET))
     await store.close()
     assert not [path for path in tmp_path.iterdir() if b"diagnosis" in path.read_bytes()]
 
