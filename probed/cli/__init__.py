@@ -11,6 +11,7 @@ from probed.cli.errors import USAGE_ERROR
 
 _MODULES = {
     "run": "run",
+    "proxy": "proxy",
     "check": "check",
     "validate": "validate",
     "demo": "demo",

@@ -31,6 +31,12 @@ def locate(config: Path | None, url: str | None) -> Whereabouts:
     """`config` and `url` are what the operator asked for; then no other daemon will do."""
     path = find_config(config)
     settings = _load(path, asked_for=config is not None) if path else None
+    return locate_by(settings, config, url)
+
+
+def locate_by(settings: Settings | None, config: Path | None, url: str | None) -> Whereabouts:
+    """As `locate`, with the config already loaded."""
+    path = find_config(config)
     usual = [default_state_dir(), SYSTEM_STATE_DIR]
     if path == SYSTEM_CONFIG:
         usual.reverse()

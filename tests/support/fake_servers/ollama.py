@@ -74,6 +74,10 @@ class FakeOllama(FakeServer):
             return refusal
         if path == "/api/embed":
             return {"embeddings": [model.vector], "load_duration": load_ns}
+        if body.get("stream") is False:
+            text = "".join([token async for _, token, _ in self.tokens(model, request)])
+            done = {"done": True, "done_reason": model.finish_reason, "load_duration": load_ns}
+            return {"model": model.name, "message": {"role": "assistant", "content": text}, **done}
         lines = self._lines(model, request, load_ns)
         return Response(lines, 200, {"Content-Type": "application/x-ndjson"})
 

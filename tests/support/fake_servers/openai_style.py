@@ -40,6 +40,10 @@ class FakeOpenAI(FakeServer):
             return refusal
         if path == "/v1/embeddings":
             return {"data": [{"embedding": model.vector}]}
+        if request.json.get("stream") is False:
+            text = "".join([token async for _, token, _ in self.tokens(model, request)])
+            message = {"role": "assistant", "content": text}
+            return {"choices": [{"message": message, "finish_reason": model.finish_reason}]}
         return Response(self._events(model, request), 200, {"Content-Type": "text/event-stream"})
 
     async def _events(self, model, request):

@@ -1,0 +1,63 @@
+"""`probed proxy`: the pass-through that shields users."""
+
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import click
+
+from probed.cli.errors import Problem
+from probed.cli.locate import locate_by
+from probed.cli.options import NO_CONFIG, config_option
+from probed.config import ConfigError, Settings, find_config
+from probed.config.paths import TOKEN_FILE
+from probed.model import Fault
+
+
+@click.command()
+@config_option
+@click.option("-v", "--verbose", is_flag=True, help="Log details too.")
+def proxy(config: Path | None, verbose: bool) -> None:
+    """Stand in front of each target that has `proxy`, and shield its users.
+
+    Requests pass whether or not the daemon runs. SIGHUP reloads the config; SIGTERM lets open
+    requests end, and stops.
+    """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    import asyncio
+
+    from probed.config.apart import load_apart
+    from probed.proxy.run import serve
+    from probed.proxy.sockets import BindError
+    from probed.systemd.journal import setup_logging
+
+    setup_logging(verbose, native=False)
+    if (path := find_config(config)) is None:
+        raise Problem(NO_CONFIG)
+    try:
+        settings = load_apart(path)
+        if not any(target.proxy for target in settings.targets.values()):
+            raise Problem(
+                f"no target in {path} has `proxy`; add one, as in `proxy: 127.0.0.1:8080`"
+            )
+        find = partial(_daemons, settings, path)
+        targets = settings.targets.values()
+        asyncio.Runner().run(serve(targets, find, lambda: load_apart(path).targets.values()))
+    except (ConfigError, BindError, Fault) as error:
+        raise Problem(str(error)) from None
+    # A normal exit would wait for any thread that is stuck in a name lookup.
+    logging.shutdown()
+    os._exit(0)
+
+
+def _daemons(settings: Settings, config: Path) -> Iterator[tuple[str, str]]:
+    where = locate_by(settings, config, None)
+    for url in where.urls:
+        for state_dir in where.state_dirs_of(url):
+            with suppress(OSError, ValueError):
+                yield url, (state_dir / TOKEN_FILE).read_text().strip()

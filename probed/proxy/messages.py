@@ -1,0 +1,112 @@
+"""Finds where HTTP/1 messages begin and end. h11 only looks on: the bytes pass as they came."""
+
+from typing import Self
+
+import h11
+
+from probed.proxy.peer import Peer
+
+HEAD_MAX_BYTES = 64 << 10
+
+Head = h11.Request | h11.InformationalResponse | h11.Response
+
+
+class Malformed(Exception):
+    """The message was cut short, or is not HTTP. It never quotes the message."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__()
+        self.status = status
+
+
+class MessageReader:
+    """Reads one request, or the responses to one."""
+
+    def __init__(self, peer: Peer, parser: h11.Connection) -> None:
+        self.complete = False
+        self.at_eof = False
+        self.between_chunks = False  # a chunk of another's making could follow
+        self._peer, self._parser = peer, parser
+        self._raw = b""  # given to the parser, and not yet to the caller
+
+    @classmethod
+    def of_request(cls, client: Peer) -> Self:
+        return cls(client, h11.Connection(h11.SERVER, HEAD_MAX_BYTES))
+
+    @classmethod
+    def of_response(cls, server: Peer, request: h11.Request) -> Self:
+        parser = h11.Connection(h11.CLIENT, HEAD_MAX_BYTES)
+        # All that the framing of a response depends on.
+        upgrade = [(name, value) for name, value in request.headers if name == b"upgrade"]
+        parser.send(
+            h11.Request(method=request.method, target="/", headers=[(b"host", b""), *upgrade])
+        )
+        parser.send(h11.EndOfMessage())
+        return cls(server, parser)
+
+    @property
+    def keeps_alive(self) -> bool:
+        return self.complete and not self.at_eof and self._parser.their_state is not h11.MUST_CLOSE
+
+    @property
+    def switched(self) -> bool:
+        """To a protocol such as WebSocket."""
+        return self._parser.their_state is h11.SWITCHED_PROTOCOL
+
+    async def head(self, timeout_s: float) -> tuple[Head, bytes]:
+        """Raises Malformed or TimeoutError."""
+        while (event := self._next()) is h11.NEED_DATA:
+            self._receive(await self._peer.read(timeout_s))
+        if not isinstance(event, Head):
+            raise Malformed(400)
+        raw = self._take(len(self._parser.trailing_data[0]))
+        if len(raw) > HEAD_MAX_BYTES:
+            self._raw = raw + self._raw
+            raise Malformed(431)
+        return event, raw
+
+    async def piece(self, timeout_s: float) -> tuple[bytes, bytes]:
+        """The next of the body, as it came and without its framing. Raises as `head` does."""
+        event = self._next()
+        if event is h11.NEED_DATA and not self._raw:
+            self._receive(await self._peer.read(timeout_s))
+            event = self._next()
+        body, last = bytearray(), None
+        while type(event) is h11.Data:
+            body += event.data
+            last, event = event, self._next()
+        if event is h11.NEED_DATA:
+            raw, self._raw = self._raw, b""
+            self.between_chunks = bool(
+                last and last.chunk_end and raw.endswith(last.data + b"\r\n")
+            )
+            return raw, bytes(body)
+        self.complete = True
+        raw = self._take(len(self._parser.trailing_data[0]))
+        self._peer.unread(self.rest())  # the next request
+        return raw, bytes(body)
+
+    def rest(self) -> bytes:
+        """What has been read but not understood."""
+        return self._take(0)
+
+    def _take(self, but_last: int) -> bytes:
+        cut = len(self._raw) - but_last
+        taken, self._raw = self._raw[:cut], self._raw[cut:]
+        return taken
+
+    def _receive(self, data: bytes) -> None:
+        self.at_eof = not data
+        self._raw += data
+        self._parser.receive_data(data)
+
+    def _next(self) -> object:
+        try:
+            return self._parser.next_event()
+        except h11.RemoteProtocolError as error:
+            raise Malformed(error.error_status_hint) from None
+
+
+def header(head: Head, name: bytes) -> bytes:
+    """In lower case, and empty if absent."""
+    return next((value.lower() for key, value in head.headers if key == name), b"")

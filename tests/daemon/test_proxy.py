@@ -1,0 +1,438 @@
+"""What users meet behind the proxy, with the daemon at its default settings."""
+
+import asyncio
+import logging
+import time
+from contextlib import asynccontextmanager
+
+import aiohttp
+import pytest
+
+from probed.model import Cause, Hold, Phase, Warn
+from probed.proxy import guard
+from tests.support.fake_servers import (
+    FakeLlama,
+    FakeLlamaSwap,
+    FakeMinimal,
+    FakeOllama,
+    FakeSglang,
+    Response,
+)
+from tests.support.proxy import PROMPT, by_prompt, proxied
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.virtual_time
+
+HELLO, GARBAGE = "Hello there!", "G" * 64
+LOOP = "and so it goes " * 30
+STORY = " ".join(f"Boat number {n} left at {n * 7 % 24} with {n * n} crates." for n in range(3))
+LONG = [f" word{n * 7919 % 1000}" if n % 6 else "." for n in range(1, 200)]
+
+
+@pytest.fixture
+def behind(tmp_path, unit):
+    @asynccontextmanager
+    async def behind(server, top=None, **settings):
+        unit.on_restart = server.heal
+        chat = {"url": server.url, "unit": unit.name, **settings}
+        async with proxied(tmp_path, top, chat=chat) as (daemon, user):
+            user.path, user.model = server.chat_path, server.model.name
+            await daemon.reaches("healthy")
+            await asyncio.sleep(70)  # its baseline is learned
+            yield daemon, user
+
+    return behind
+
+
+def sent_by_users(server):
+    return [request for request in server.chats if request.prompt == PROMPT]
+
+
+def greetings(server):
+    return [request for request in server.chats if "Say hello" in request.prompt]
+
+
+@pytest.mark.parametrize("kind", [FakeLlama, FakeOllama, FakeMinimal])
+@pytest.mark.parametrize("fault", [{"text": GARBAGE}, {"text": LOOP}, {"error": (500, "oops")}])
+async def test_an_unstreamed_user_meets_no_garbage_and_no_error(behind, unit, kind, fault):
+    async with kind() as server, behind(server) as (daemon, user):
+        for name, value in fault.items():
+            setattr(server, name, value)
+        answer = await user.ask()
+        assert (answer.status, answer.text) == (200, HELLO)
+        assert (unit.restarts, len(sent_by_users(server))) == (1, 2)
+        assert answer.took_s < 6  # by the usual waits, the three probes alone would take 10 s
+        await daemon.shows(lambda status: status.traffic.ok == 1)
+        assert sum(daemon.status().traffic.causes.values()) == 1
+
+
+@pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
+async def test_a_streaming_user_meets_one_bad_reply(behind, unit, kind):
+    async with kind() as server, behind(server) as (_, user):
+        server.text = GARBAGE
+        assert [(await user.ask(stream=True)).text for _ in range(3)] == [GARBAGE, HELLO, HELLO]
+        assert unit.restarts == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_user_who_prompts_a_loop_gets_it_and_restarts_nothing(behind, unit, stream):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        server.text, before, began = by_prompt(LOOP, HELLO), daemon.probe_count(), time.monotonic()
+        for _ in range(60):
+            assert (await user.ask(stream=stream)).text == LOOP
+            await asyncio.sleep(0.2)
+        assert 3 <= daemon.probe_count() - before <= 4 + (time.monotonic() - began) / 4
+        assert (unit.restarts, len(sent_by_users(server))) == (0, 60)
+        assert Warn.SPIKE in daemon.status().warnings
+
+
+async def test_a_false_alarm_holds_no_other_user_while_its_probe_is_rate_limited(behind):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        server.text = by_prompt(LOOP, HELLO)
+        for _ in range(4):
+            await user.ask()
+        looping = asyncio.create_task(user.ask())
+        await asyncio.sleep(0.5)
+        assert (await user.ask("Something else")).took_s < 0.1
+        assert (await looping).text == LOOP
+
+
+@pytest.mark.parametrize("error", [(500, "your template is odd"), (400, "no"), (429, "later")])
+async def test_an_error_of_a_sound_server_is_delivered_as_it_came(behind, unit, error):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        server.error, before = by_prompt(error, None), daemon.probe_count()
+        answer = await user.ask()
+        assert (answer.status, answer.error) == error
+        assert daemon.probe_count() - before == (error[0] == 500)
+        assert (unit.restarts, len(sent_by_users(server))) == (0, 1)
+
+
+async def test_requests_wait_through_a_crash_and_a_slow_load(behind, unit):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        server.hang = True
+        in_flight = asyncio.create_task(user.ask())
+        await until(lambda: sent_by_users(server))
+        await server.stop()
+        unit.started = time.monotonic()  # systemd starts it again
+        later = asyncio.create_task(user.ask(stream=True))
+        listing = asyncio.create_task(status_of(f"{user.url}/v1/models"))
+        assert await status_of(f"{user.url}/health") == 502
+        await asyncio.sleep(20)
+        assert daemon.status().proxy.waiting == 3
+        server.hang, server.loading = False, True
+        await server.start()
+        await asyncio.sleep(20)
+        server.loading, began = False, time.monotonic()
+        assert [(await each).text for each in (in_flight, later)] == [HELLO, HELLO]
+        assert (await listing, unit.restarts) == (200, 0)
+        assert time.monotonic() - began < 2
+
+
+async def status_of(url):
+    async with aiohttp.request("GET", url) as answer:
+        return answer.status
+
+
+async def test_a_server_that_is_down_for_a_moment_is_not_restarted_any_sooner(behind, unit, systemd):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        systemd.port = type(systemd.port)(holder=unit.name, ours=True)
+        await server.stop()
+        asking = asyncio.create_task(user.ask())
+        await asyncio.sleep(4)
+        await server.start()
+        assert ((await asking).text, unit.restarts) == (HELLO, 0)
+
+
+async def test_after_proxy_wait_the_user_gets_a_503_with_the_cause(behind, unit):
+    async with FakeLlama() as server, behind(server, proxy_wait=20) as (_, user):
+        server.text, unit.on_restart = GARBAGE, lambda: setattr(server, "loading", True)
+        answer = await user.ask()
+        assert (answer.status, round(answer.took_s)) == (503, 20)
+        assert "will not be back within 20s" in answer.error
+        assert int(answer.headers["Retry-After"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [(FakeLlama, {"error": dict}), (FakeOllama, {"error": str}), (FakeSglang, {"message": str})],
+)
+async def test_with_no_restart_coming_it_refuses_at_once_and_sees_the_cure(behind, kind, shape):
+    async with kind() as server, behind(server, unit=None) as (_, user):
+        server.text = GARBAGE
+        first, second = await user.ask(), await user.ask(stream=True)
+        assert (first.status, second.status, len(sent_by_users(server))) == (503, 503, 1)
+        assert second.took_s < 0.1
+        assert all(type(second.frames[0][key]) is value for key, value in shape.items())
+        assert "char_run" in str(second.frames) and "GGGG" not in str(second.frames)
+        server.heal()
+        await asyncio.sleep(6)
+        assert (await user.ask()).text == HELLO
+
+
+async def test_a_cooldown_is_waited_out_only_if_it_ends_in_time(behind, unit):
+    async with FakeLlama() as server, behind(server, cooldown=200) as (_, user):
+        server.text = GARBAGE
+        await user.ask()
+        server.text = GARBAGE
+        refused = await user.ask()
+        assert (refused.status, refused.took_s < 5) == (503, True)
+        assert 190 < int(refused.headers["Retry-After"]) <= 200
+        await asyncio.sleep(100)
+        assert ((await user.ask()).text, unit.restarts) == (HELLO, 2)
+
+
+async def test_a_cure_that_fails_gives_an_error_and_no_garbage(behind, unit):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        server.text, unit.on_restart = GARBAGE, lambda: None
+        assert (await user.ask()).status == 503
+        assert len(sent_by_users(server)) <= 2
+
+
+async def test_a_stopped_server_is_named_and_its_start_is_not_waited_for(behind, unit):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        await server.stop()
+        unit.phase = Phase.STOPPED
+        answers = [await user.ask() for _ in range(5)]
+        assert {(each.status, each.error) for each in answers} == {
+            (503, "probed: the server is stopped")
+        }
+        assert sum(each.took_s for each in answers) < 1
+        await server.start()
+        assert (await user.ask()).text == HELLO
+
+
+async def test_the_queue_is_bounded(behind, unit, monkeypatch):
+    monkeypatch.setattr(guard, "WAITING_MAX", 3)
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        server.text, unit.on_restart = GARBAGE, lambda: setattr(server, "loading", True)
+        waiting = [asyncio.create_task(user.ask())]
+        await until(lambda: unit.restarts)
+        waiting += [asyncio.create_task(user.ask()) for _ in range(3)]
+        await asyncio.sleep(1)
+        [refused] = [each.result() for each in waiting if each.done()]
+        assert (refused.status, "3 requests are waiting" in refused.error) == (503, True)
+        waiting[1].cancel()  # one who leaves is never sent
+        await daemon.shows(lambda status: status.proxy.waiting == 2)
+        server.heal()
+        await asyncio.wait(waiting)
+        assert len(sent_by_users(server)) == 3
+
+
+async def test_a_dry_run_holds_and_cuts_nothing(behind):
+    async with FakeLlama() as server, behind(server, {"dry_run": True}) as (daemon, user):
+        server.text = GARBAGE
+        assert (await user.ask()).took_s == 0
+        await daemon.reaches("unhealthy", hold=Hold.DRY_RUN)
+        server.text, server.drip_s = ["G"] * 300, 0.01
+        answer = await user.ask(stream=True)
+        assert (answer.text, answer.error) == ("G" * 300, None)
+
+
+@pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
+async def test_an_endless_stream_of_garbage_is_ended_and_holds_no_restart(behind, unit, kind):
+    async with kind() as server, behind(server) as (daemon, user):
+        server.text, server.drip_s = by_prompt(["G"] * 100_000, GARBAGE), 0.02
+        answer = await user.ask(stream=True)
+        assert "char_run" in answer.error and answer.took_s < 10
+        await until(lambda: unit.restarts, timeout=3)
+        assert not daemon.status().tally.holds
+
+
+async def test_a_sound_stream_holds_the_restart_and_later_ones_wait(behind, unit):
+    async with FakeMinimal() as server, behind(server) as (daemon, user):
+        server.text, server.drip_s = by_prompt(LONG, GARBAGE), 0.5
+        long = asyncio.create_task(user.ask(stream=True))
+        await asyncio.sleep(60)
+        status = daemon.status()
+        assert (status.hold, status.turns, unit.restarts) == (Hold.TURN, 1, 0)
+        assert (await user.ask("Something else")).text == HELLO
+        assert ((await long).text, unit.restarts) == ("".join(LONG), 1)
+
+
+async def test_an_unstreamed_turn_holds_it_for_30_s_and_is_then_sent_again(behind, unit):
+    async with FakeMinimal() as server, behind(server) as (daemon, user):
+        server.text, server.drip_s = by_prompt(["G"] * 100_000, GARBAGE), 0.02
+        asking = asyncio.create_task(user.ask())
+        await daemon.reaches("unhealthy", hold=Hold.TURN)
+        began = time.monotonic()
+        await until(lambda: unit.restarts, timeout=40)
+        assert time.monotonic() - began > 25
+        await server.stop()
+        await server.start()
+        assert (await asking).text == HELLO
+
+
+async def test_output_through_the_proxy_is_progress_on_a_server_with_no_signals(
+    behind, unit, systemd
+):
+    systemd.flows = lambda: None
+    async with FakeMinimal() as server, behind(server, busy_limit=300) as (daemon, user):
+        server.text, server.drip_s = LONG, 4
+        long = asyncio.create_task(user.ask(stream=True))
+        await until(lambda: sent_by_users(server))
+        server.hang = True  # for whoever comes now
+        await asyncio.sleep(700)
+        status = daemon.status()
+        assert (status.state, "through the proxy kept moving" in status.reason) == ("busy", True)
+        assert ((await long).text, unit.restarts) == ("".join(LONG), 0)
+
+
+@pytest.mark.parametrize(("fault", "within_s"), [("stall_after", 180), ("hang", 480)])
+async def test_streams_that_stand_still_do_not_excuse_a_hang(behind, unit, systemd, fault, within_s):
+    systemd.flows = lambda: None
+    async with FakeMinimal() as server, behind(server) as (_, user):
+        setattr(server, fault, 1)
+        stuck = asyncio.create_task(user.ask(stream=True))
+        await until(lambda: unit.restarts, timeout=within_s)
+        stuck.cancel()
+
+
+async def test_only_work_counts_as_a_turn(behind):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        server.routes["/tokenize"] = server.routes["/v1/embeddings"] = slow
+        for path, turns in (("/tokenize", 0), ("/v1/embeddings", 1)):
+            user.path = path
+            asking = asyncio.create_task(user.ask())
+            await asyncio.sleep(2)
+            assert daemon.status().turns == turns
+            await asking
+
+
+async def slow(_request):
+    await asyncio.sleep(5)
+    return Response({})
+
+
+async def test_only_the_broken_model_waits_for_its_unload(behind, unit):
+    async with FakeOllama("a:latest", "b:latest") as server, behind(server) as (daemon, user):
+        broken = server.models["a:latest"]
+        broken.text, broken.heals_on_unload, broken.drip_s = GARBAGE, True, 0.1
+        held = asyncio.create_task(user.ask(model="a"))
+        await daemon.reaches("suspect")
+        other = await user.ask(model="b", stream=True)
+        assert (other.text, other.took_s, held.done()) == (HELLO, 0, False)
+        assert (await held).text == HELLO
+        assert (("unload", "a:latest") in server.effects, unit.restarts) == (True, 0)
+
+
+async def test_only_the_model_of_the_restarting_unit_waits(tmp_path, systemd):
+    async with FakeLlamaSwap("a", "b") as server:
+        first, second = systemd.add("llm@a.service"), systemd.add("llm@b.service")
+        chat = {"url": server.url, "unit": "llm@{model}.service"}
+        async with proxied(tmp_path, chat=chat) as (daemon, user):
+            await daemon.reaches("healthy")
+            server.models["a"].text = GARBAGE
+            first.on_restart = lambda: setattr(server.models["a"], "hang", True)
+            held = asyncio.create_task(user.ask(model="a"))
+            await until(lambda: first.restarts)
+            await asyncio.sleep(1)
+            assert (await user.ask(model="b")).took_s == 0
+            server.heal()
+            assert ((await held).text, second.restarts) == (HELLO, 0)
+
+
+@pytest.mark.parametrize("gap_s", [1, 65])
+async def test_a_healthy_ollama_conversation_keeps_its_model_and_its_cache(behind, gap_s):
+    async with FakeOllama(idle_s=300) as server, behind(server) as (daemon, user):
+        server.text = by_prompt(STORY, HELLO)
+        await user.ask(options={"num_thread": 2, "temperature": 0.3})  # the user's own reload
+        server.effects.clear()
+        began = time.monotonic()
+        while time.monotonic() < began + 700:
+            await asyncio.sleep(gap_s)
+            await user.ask(options={"num_thread": 2, "temperature": 0.3}, stream=True)
+        probes = [each for each in greetings(server) if each.at > began]
+        assert [each.json["options"]["num_thread"] for each in probes] == [2, 2]
+        assert probes[1].at - probes[0].at >= 299
+        assert probes[0].json["options"]["temperature"] == 0
+        assert {effect for effect, _ in server.effects} == {"timer"}
+        assert not daemon.status().warnings
+
+
+async def test_the_proxy_ends_the_warning_that_probes_reload(behind):
+    async with FakeOllama(idle_s=300, slow_loads=True) as server, behind(server) as (daemon, user):
+        server.use(num_thread=2)
+        daemon.core.probe("chat")
+        await daemon.shows(lambda status: Warn.PROBE_RELOADS in status.warnings)
+        await user.ask(options={"num_thread": 2})
+        server.effects.clear()
+        await asyncio.sleep(40)
+        daemon.core.probe("chat")
+        await daemon.probes(1)
+        assert (daemon.status().warnings, server.effects[-1][0]) == ({}, "timer")
+
+
+async def test_a_refused_request_shapes_no_probe(behind):
+    async with FakeOllama() as server, behind(server) as (daemon, user):
+        server.routes["/api/generate"], user.path = Response("", 403), "/api/generate"
+        assert (await user.ask(options={"num_gpu": 0})).status == 403
+        await asyncio.sleep(1)
+        daemon.core.probe("chat")
+        await daemon.probes(1)
+        assert "num_gpu" not in greetings(server)[-1].json["options"]
+
+
+async def test_a_failed_load_is_told_and_restarts_nothing(behind, unit):
+    async with FakeOllama() as server, behind(server) as (daemon, user):
+        big = server.install("big:latest")
+        words = "model requires more system memory (40 GiB) than is available"
+        server.routes["/api/generate"], user.path = Response({"error": words}, 500), "/api/generate"
+        assert (await user.ask(model="big")).error == words
+        status = await daemon.shows(lambda status: Warn.LOAD_FAILED in status.warnings)
+        assert '"big" got a server error about memory' in status.warnings[Warn.LOAD_FAILED]
+        assert (status.traffic.causes, big.state) == ({Cause.SERVER_ERROR: 1}, "unloaded")
+        user.path = "/api/chat"
+        await user.ask(model="big")
+        await daemon.shows(lambda status: not status.warnings)
+        assert unit.restarts == 0
+
+
+async def test_a_daemon_that_stops_answering_lets_everything_through(behind, monkeypatch):
+    async with FakeLlama() as server, behind(server, unit=None) as (daemon, user):
+        server.text = GARBAGE
+        assert (await user.ask()).status == 503
+        monkeypatch.setattr("probed.web.bodies.read", lambda _: asyncio.sleep(3600))
+        await asyncio.sleep(3.5)
+        answer = await user.ask()
+        assert (answer.text, answer.took_s) == (GARBAGE, 0)
+        await asyncio.sleep(60)
+        assert Warn.PROXY_DOWN in daemon.status().warnings
+        assert not daemon.status().proxy.connected
+
+
+async def test_a_bug_in_judging_lets_the_reply_through(behind, monkeypatch, caplog):
+    def broken(_self, chunk):
+        raise ValueError(chunk)
+
+    async with FakeLlama() as server, behind(server) as (_, user):
+        monkeypatch.setattr("probed.proxy.reading.ReplyWatch.feed", broken)
+        server.text = by_prompt(STORY, HELLO)
+        assert [(await user.ask(stream=each)).text for each in (False, True)] == [STORY, STORY]
+        assert caplog.text.count("left a reply unjudged") == 1 and "Boat" not in caplog.text
+
+
+async def test_users_words_stay_in_the_proxy(behind, tmp_path, monkeypatch, caplog):
+    from probed.web import bodies
+
+    caplog.set_level(logging.DEBUG)
+    heard, parse = [], bodies.parse_json
+    monkeypatch.setattr(bodies, "parse_json", lambda body: heard.append(body) or parse(body))
+    async with FakeLlama() as server, behind(server, keep_report_text=True) as (daemon, user):
+        server.text = by_prompt("my diagnosis is " * 40, GARBAGE)
+        await user.ask(user="diagnosis")
+        server.error = by_prompt((500, "cannot parse: diagnosis"), None)
+        await user.ask()
+        await daemon.shows(lambda status: len(status.traffic.causes) == 2)
+    stored = [path.read_bytes() for path in (tmp_path / "state").iterdir()]
+    everything = b"".join([*heard, *stored, caplog.text.encode()])
+    assert b"diagnosis" not in everything and b"harbour" not in everything
+
+
+async def test_only_the_token_s_holder_may_speak_as_the_proxy(behind):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        [(url, token)] = user.proxy.link._find()
+        for headers, status in (({}, 401), ({"Authorization": f"Bearer {token}"}, 400)):
+            body = {"targets": {"chat": {"models": 1}}}
+            async with aiohttp.request("POST", f"{url}/proxy", json=body, headers=headers) as got:
+                assert got.status == status
+        assert daemon.status().proxy.connected
