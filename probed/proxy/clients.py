@@ -27,6 +27,7 @@ from probed.text import duration
 CLIENTS_MAX = 1024
 HEAD_S = 10.0  # from a request's first byte, or a new connection, to the end of the head
 FIRST_BYTE_S = 0.25
+LULL_POLL_S = 0.05
 IDLE_S = 120.0  # between requests; clients give up their idle connections sooner
 
 _FULL = Refusal(503, f"the proxy has {CLIENTS_MAX} clients already")
@@ -69,6 +70,13 @@ class Clients:
                 return
             self._all.pop(stalest).task.cancel()
         self._all[peer] = _Client(asyncio.create_task(self._serve(peer, upstream)))
+
+    async def lull(self, wait_s: float) -> None:
+        """Until no request is open, for at most `wait_s`."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                while not all(client.idle for client in self._all.values()):
+                    await asyncio.sleep(LULL_POLL_S)
 
     async def close(self, wait_s: float) -> None:
         """Requests that have begun get `wait_s` to end."""

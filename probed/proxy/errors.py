@@ -3,10 +3,11 @@
 import json
 from http import HTTPStatus
 
-from probed.model import Admission, Json
+from probed.model import Admission, Admit, Json
 from probed.proxy.routes import Dialect
 
 RETRY_AFTER_S, RETRY_AFTER_MAX_S = 10, 3600
+FAILED = Admission(Admit.REFUSE, "the server failed while it had this request")
 
 
 class Refusal(Exception):

@@ -5,8 +5,8 @@ import socket
 import ssl
 
 from probed.config.spelling import url_address
-from probed.model import Admission, Admit, Cause
-from probed.proxy.errors import Refusal, unavailable
+from probed.model import Admit, Cause
+from probed.proxy.errors import FAILED, Refusal, unavailable
 from probed.proxy.guard import Guard, Patience
 from probed.proxy.keeping import Allowance
 from probed.proxy.messages import header
@@ -17,8 +17,6 @@ from probed.proxy_protocol import ProxiedReply
 CONNECT_S = 10.0
 SENDS_MAX = 2
 CONNECTS_MAX = 3  # for each of those; a connection that fails has sent nothing
-
-_FAILED = Admission(Admit.REFUSE, "the server failed while it had this request")
 
 
 class Exchange:
@@ -36,12 +34,13 @@ class Exchange:
             await guard.admit(request.upload.facts.model, self._patience)
         for sends_left in reversed(range(SENDS_MAX)):
             relay = Relay(request, await self._connect(), guard, self._allowance)
-            run = guard.advice.run
             try:
-                await relay.run()
+                await relay.send()
                 if not relay.doubt:
                     return relay.keeps_alive
-                if not await guard.found_broken(relay.model, relay.doubt, run, self._patience):
+                if not await guard.found_broken(
+                    relay.model, relay.doubt, relay.run, self._patience
+                ):
                     await relay.release()
                     return relay.keeps_alive
             finally:
@@ -50,12 +49,12 @@ class Exchange:
                 break
             await guard.admit(relay.model, self._patience)
         why = "it failed again after the cure" if request.upload.repeatable else "it is too large"
-        raise unavailable(guard.broken(relay.model) or _FAILED, f"the request is not resent: {why}")
+        raise unavailable(guard.broken(relay.model) or FAILED, f"the request is not resent: {why}")
 
     async def _connect(self) -> Peer:
         request, guard = self._request, self._guard
         for tries_left in reversed(range(CONNECTS_MAX)):
-            run = guard.advice.run
+            run = guard.run
             try:
                 return await self._open()
             except OSError as error:

@@ -39,7 +39,7 @@ class OpenTurn:
     outputs: int = 0
     told: int = 0  # of those outputs
     output_at: float = 0.0  # as of the last message
-    garbage: bool = False
+    doubtful: bool = False
 
 
 @dataclass(slots=True)
@@ -51,11 +51,12 @@ class Patience:
 
 
 class Guard:
-    def __init__(self, target: Target, tell_soon: Callable[[], None]) -> None:
+    def __init__(self, target: Target, tell: Callable[[bool], None]) -> None:
+        """`tell` has the daemon hear the news: at once, or soon."""
         self.target = target
         self.advice = ProxyAdvice()  # while the daemon is away, everything passes
         self.waiting = 0
-        self._tell_soon = tell_soon
+        self._tell = tell
         self._instance = secrets.token_hex(8)
         self._turns: set[OpenTurn] = set()
         self._outputs: Counter[str] = Counter()  # of turns that have ended
@@ -72,6 +73,13 @@ class Guard:
     def all_pass(self) -> bool:
         advice = self.advice
         return not (advice.models or self._garbage) and advice.server.admit is Admit.PASS
+
+    @property
+    def run(self) -> int | None:
+        return self.advice.run if self.advice.shield else None
+
+    def restarted_since(self, run: int | None) -> bool:
+        return None not in (run, self.run) and run != self.run
 
     def admission(self, model: str) -> Admission:
         advice = self.advice
@@ -109,14 +117,16 @@ class Guard:
         self._doubts[key] = self._last_doubt
         if garbage:
             self._garbage[key] = self._last_doubt
-        self._tell_soon()
+        self._tell(not self.advice.deferred)
         return self._last_doubt
 
-    async def found_broken(self, model: str, doubt: int, run: int, patience: Patience) -> bool:
+    async def found_broken(
+        self, model: str, doubt: int, run: int | None, patience: Patience
+    ) -> bool:
         """Wait for the verdict on a doubt about `run`. Raises ConnectionError."""
         while (advice := self.advice).shield:
             admit = advice.admission(model).admit
-            if admit in _BROKEN or advice.run != run:
+            if admit in _BROKEN or self.restarted_since(run):
                 return True
             if patience.left_s <= 0 or (advice.checked >= doubt and admit is not Admit.CHECK):
                 return admit is Admit.CHECK
@@ -125,7 +135,7 @@ class Guard:
 
     def begin(self, facts: RequestFacts) -> OpenTurn:
         self._turns.add(turn := OpenTurn(facts, time.monotonic()))
-        self._tell_soon()
+        self._tell(False)
         return turn
 
     def end(self, turn: OpenTurn) -> None:
@@ -133,24 +143,25 @@ class Guard:
             self._turns.remove(turn)
             if turn.outputs > turn.told:
                 self._outputs[_key(self._outputs, turn.facts.model)] += turn.outputs - turn.told
-            self._tell_soon()
+            self._tell(False)
 
     def record(self, reply: ProxiedReply) -> None:
         self._replies_sent -= len(self._replies) == REPLIES_MAX and self._replies_sent > 0
         self._replies.append(reply)
-        self._tell_soon()
+        self._tell(False)
 
     # For the link to the daemon.
 
     @property
     def pressing(self) -> bool:
-        """Whether a user waits on the next advice."""
-        cuttable = any(turn.garbage for turn in self._turns)
-        return bool(self.waiting or self._doubts or cuttable)
+        """Whether a probe's verdict is about to come."""
+        advice = self.advice
+        suspect = any(a.admit is Admit.CHECK for a in (advice.server, *advice.models.values()))
+        return (suspect and self.active) or bool(self._doubts and not advice.deferred)
 
     @property
     def active(self) -> bool:
-        return bool(self._turns)
+        return bool(self._turns or self.waiting or self._doubts)
 
     def news(self, now: float) -> ProxyNews:
         models = {model: ModelTraffic(doubt=doubt) for model, doubt in self._doubts.items()}
@@ -159,7 +170,11 @@ class Guard:
         self._outputs.clear()
         for turn in sorted(self._turns, key=lambda turn: turn.began):
             traffic = models.setdefault(_key(models, turn.facts.model), ModelTraffic())
-            _add_turn(traffic, turn, now, self.target.timeout)
+            model = turn.facts.model
+            cleared = model not in self._doubts and not self.advice.admission(model).cause
+            _add_turn(
+                traffic, turn, now, self.target.timeout if cleared or not turn.doubtful else 0
+            )
         self._replies_sent = len(self._replies)
         return ProxyNews(
             instance=self._instance,
@@ -195,7 +210,7 @@ class Guard:
     @contextmanager
     def _counted(self) -> Iterator[None]:
         self.waiting += 1
-        self._tell_soon()
+        self._tell(False)
         try:
             yield
         finally:
@@ -227,7 +242,7 @@ def _key(table: dict[str, ModelTraffic] | Counter[str], model: str) -> str:
 
 
 def _add_turn(traffic: ModelTraffic, turn: OpenTurn, now: float, quiet_max_s: float) -> None:
-    """Oldest first."""
+    """Oldest first. A stream counts as served for `quiet_max_s` after its last output."""
     if turn.outputs > turn.told:
         traffic.outputs += turn.outputs - turn.told
         turn.told, turn.output_at = turn.outputs, now
@@ -237,7 +252,7 @@ def _add_turn(traffic: ModelTraffic, turn: OpenTurn, now: float, quiet_max_s: fl
     age_s = round(now - turn.began, 3)
     if not turn.outputs:
         traffic.unseen_s = traffic.unseen_s or age_s
-    elif not turn.garbage and now - turn.output_at < quiet_max_s:
+    elif now - turn.output_at < quiet_max_s:
         traffic.served_s = traffic.served_s or age_s
     if age_s >= SETTLED_S and turn.facts.load_options is not None:
         traffic.load_options = turn.facts.load_options

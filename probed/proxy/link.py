@@ -17,7 +17,7 @@ from probed.transport import LocalError, Transport
 log = logging.getLogger(__name__)
 
 ANSWER_S = 2.0  # a daemon that takes longer counts as down
-# Between messages: while a user waits on one, while turns are open, and otherwise.
+# Between messages: while a probe's verdict is awaited, while there is traffic, and otherwise.
 PRESSING_S, ACTIVE_S, IDLE_S = 0.05, 0.25, 1.0
 NEWS_DELAY_S = 0.02  # so that the request which made the news goes first
 
@@ -34,16 +34,19 @@ class DaemonLink:
         self.tried = asyncio.Event()  # once
         self._guards, self._find = guards, find
         self._daemon: tuple[str, str] | None = None
-        self._news = asyncio.Event()
+        self._news, self._doubt = asyncio.Event(), asyncio.Event()
         self._problem: str | None = None
 
-    def tell_soon(self) -> None:
+    def tell(self, at_once: bool) -> None:
         self._news.set()
+        if at_once:
+            self._doubt.set()
 
     async def run(self) -> None:
         async with Transport() as transport:
             while True:
                 self._news.clear()
+                self._doubt.clear()
                 await self._exchange(transport)
                 self.tried.set()
                 await self._rest()
@@ -51,11 +54,12 @@ class DaemonLink:
     async def _rest(self) -> None:
         guards = self._guards.values()
         await asyncio.sleep(PRESSING_S if self._daemon else ACTIVE_S)
-        if not any(guard.pressing for guard in guards):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(ACTIVE_S if any(g.active for g in guards) else IDLE_S):
-                    await self._news.wait()
-                await asyncio.sleep(NEWS_DELAY_S)
+        if any(guard.pressing for guard in guards):
+            return
+        if await _comes(self._doubt, ACTIVE_S - PRESSING_S) or any(g.active for g in guards):
+            return
+        if await _comes(self._news, IDLE_S - ACTIVE_S):
+            await _comes(self._doubt, NEWS_DELAY_S)
 
     async def _exchange(self, transport: Transport) -> None:
         guards, now = dict(self._guards), time.monotonic()
@@ -101,3 +105,10 @@ class DaemonLink:
         elif not problem and self._problem != "":
             log.info("probed answers; requests are guarded")
         self._problem = problem
+
+
+async def _comes(event: asyncio.Event, within_s: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(within_s):
+            await event.wait()
+    return event.is_set()

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import h11
 
-from probed.model import Admit, Cause, Verdict
+from probed.model import Admission, Admit, Cause, Verdict
 from probed.proxy import errors
-from probed.proxy.errors import Refusal
+from probed.proxy.errors import FAILED, Refusal
 from probed.proxy.guard import Guard, OpenTurn
 from probed.proxy.inspection import Inspection
 from probed.proxy.keeping import Allowance, Copy
@@ -37,10 +37,11 @@ class Incoming:
 
 
 class Relay:
-    """After `run`, either the client has its reply, or `doubt` says that it is withheld."""
+    """After `send`, either the client has its reply, or `doubt` says that it is withheld."""
 
     def __init__(self, request: Incoming, server: Peer, guard: Guard, allowance: Allowance) -> None:
         self.doubt = 0
+        self.run = guard.run
         self.model = request.upload.facts.model
         self._request, self._server, self._guard = request, server, guard
         self._reader = MessageReader.of_response(server, request.head)
@@ -48,15 +49,15 @@ class Relay:
         self._seen: Inspection | None = None
         self._turn: OpenTurn | None = None
         self._refusal: Refusal | None = None
-        self._client_left = self._told = False
+        self._client_left = self._told = self._chunked = False
 
     @property
     def keeps_alive(self) -> bool:
         return self._reader.keeps_alive
 
-    async def run(self) -> None:
+    async def send(self) -> None:
         """Raises Refusal, or ConnectionError if the client is gone."""
-        self._sending = asyncio.create_task(self._send())
+        self._sending = asyncio.create_task(self._send_request())
         try:
             await self._relay()
         except Malformed:
@@ -88,7 +89,7 @@ class Relay:
     def drop(self) -> None:
         self._held.drop()
 
-    async def _send(self) -> None:
+    async def _send_request(self) -> None:
         """The request, and then the client's hang-up, which is what ends a generation."""
         request, server = self._request, self._server
         try:
@@ -137,7 +138,8 @@ class Relay:
         else:
             await self._pass(raw)
         if not (self.doubt or self._told):
-            await self._stream(seen, chunked=header(head, b"transfer-encoding") == b"chunked")
+            self._chunked = header(head, b"transfer-encoding") == b"chunked"
+            await self._stream(seen)
 
     async def _relay_unread(self, head: bytes) -> None:
         await self._pass(head)
@@ -160,7 +162,7 @@ class Relay:
         else:
             await self.release()
 
-    async def _stream(self, seen: Inspection, *, chunked: bool) -> None:
+    async def _stream(self, seen: Inspection) -> None:
         """Each doubt is raised before its bytes pass, so that the user's next request meets it."""
         reader, guard, raised = self._reader, self._guard, (False, False)
         while not self._told:
@@ -175,24 +177,29 @@ class Relay:
                 raised = True, seen.garbage
                 guard.doubt(self.model, garbage=seen.garbage)
                 if self._turn:
-                    self._turn.garbage = seen.garbage
+                    self._turn.doubtful = True
             await self._pass(raw)
             if (
                 seen.doubtful
-                and seen.streamed
                 and not self._told
-                and await self._cut(seen, chunked)
+                and (fault := self._fault())
+                and await self._cut(fault)
             ):
                 return
 
-    async def _cut(self, seen: Inspection, chunked: bool) -> bool:
-        """End a stream of garbage with an error, once probes have confirmed the fault."""
-        fault = self._guard.broken(self.model)
-        if fault and seen.between_frames and (self._reader.between_chunks or not chunked):
-            refusal, dialect = errors.unavailable(fault), self._request.route.dialect
-            await self._pass(errors.last_frame(refusal, dialect, sse=seen.sse, chunked=chunked))
-            return True
-        return False
+    def _fault(self) -> Admission | None:
+        """One that probes have confirmed. A quick restart may lie between two messages."""
+        restarted = self._guard.restarted_since(self.run)
+        return self._guard.broken(self.model) or (FAILED if restarted else None)
+
+    async def _cut(self, fault: Admission) -> bool:
+        """End a stream with an error, if it stands between two frames."""
+        seen, chunked = self._seen, self._chunked
+        if not (seen and seen.between_frames and (self._reader.between_chunks or not chunked)):
+            return False
+        refusal, dialect = errors.unavailable(fault), self._request.route.dialect
+        await self._pass(errors.last_frame(refusal, dialect, sse=seen.sse, chunked=chunked))
+        return True
 
     def _garbage_is_certain(self) -> bool:
         """Whether a stream that was queued at the server had better begin anew after the cure."""
@@ -209,6 +216,8 @@ class Relay:
             raise ConnectionResetError
         request, rest, doubt = self._request, self._reader.rest(), 0
         if self._seen:
+            if self._seen.doubtful and self._guard.advice.shield and not rest:
+                await self._cut(self._guard.broken(self.model) or FAILED)
             self._seen.broke_off()
             self._tell(self._seen, whole=False)
         elif request.route.work:

@@ -23,7 +23,7 @@ from probed.transport import tls_context
 
 log = logging.getLogger(__name__)
 
-DRAIN_S = 60.0
+LULL_S, DRAIN_S = 30.0, 60.0  # for a moment with no request, and then for those that are open
 FIRST_ADVICE_S = 0.25  # for which requests wait in the kernel, so that the first is guarded too
 
 
@@ -53,7 +53,7 @@ class Proxy:
         for name in self.guards.keys() - {target.name for target in wanted.values()}:
             self.guards.pop(name).advise(None)
         for address, target in wanted.items():
-            guard = self.guards.setdefault(target.name, Guard(target, self.link.tell_soon))
+            guard = self.guards.setdefault(target.name, Guard(target, self.link.tell))
             guard.target = target
             if listener := self._listeners.get(address):
                 listener.upstream.guard, listener.upstream.tls = guard, contexts[address]
@@ -68,6 +68,12 @@ class Proxy:
                 # Not through asyncio, whose `backlog` is also how many it accepts without a pause.
                 with server.sockets[0].dup() as same:
                     same.listen(sockets.BACKLOG)
+
+    async def drain(self) -> None:
+        if self._passed:
+            # Once it stops accepting, newcomers stand in the kernel's queue until it has gone.
+            await self._clients.lull(LULL_S)
+        await self.close(DRAIN_S)
 
     async def close(self, wait_s: float) -> None:
         for address in list(self._listeners):
@@ -124,7 +130,7 @@ async def serve(
         await stop.wait()
         reloads.cancel()
         stop.clear()  # a second signal ends the wait for open requests
-        ends = [tasks.start(proxy.close(DRAIN_S)), tasks.start(stop.wait())]
+        ends = [tasks.start(proxy.drain()), tasks.start(stop.wait())]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         tasks.cancel()
     log.info("stopped")

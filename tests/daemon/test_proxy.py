@@ -26,6 +26,7 @@ pytestmark = pytest.mark.virtual_time
 HELLO, GARBAGE = "Hello there!", "G" * 64
 LOOP = "and so it goes " * 30
 STORY = " ".join(f"Boat number {n} left at {n * 7 % 24} with {n * n} crates." for n in range(3))
+BRIEF = {"timeout": 10, "turn_wait": 40, "busy_limit": 60}
 LONG = [f" word{n * 7919 % 1000}" if n % 6 else "." for n in range(1, 200)]
 
 
@@ -38,7 +39,9 @@ def behind(tmp_path, unit):
         async with proxied(tmp_path, top, chat=chat) as (daemon, user):
             user.path, user.model = server.chat_path, server.model.name
             await daemon.reaches("healthy")
-            await asyncio.sleep(70)  # its baseline is learned
+            for _ in range(3):  # to learn its baseline
+                daemon.core.probe("chat")
+                await asyncio.sleep(1)
             yield daemon, user
 
     return behind
@@ -76,13 +79,13 @@ async def test_a_streaming_user_meets_one_bad_reply(behind, unit, kind):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_user_who_prompts_a_loop_gets_it_and_restarts_nothing(behind, unit, stream):
-    async with FakeLlama() as server, behind(server) as (daemon, user):
+    async with FakeLlama() as server, behind(server, spike_min_reports=10) as (daemon, user):
         server.text, before, began = by_prompt(LOOP, HELLO), daemon.probe_count(), time.monotonic()
-        for _ in range(60):
+        for _ in range(20):
             assert (await user.ask(stream=stream)).text == LOOP
             await asyncio.sleep(0.2)
         assert 3 <= daemon.probe_count() - before <= 4 + (time.monotonic() - began) / 4
-        assert (unit.restarts, len(sent_by_users(server))) == (0, 60)
+        assert (unit.restarts, len(sent_by_users(server))) == (0, 20)
         assert Warn.SPIKE in daemon.status().warnings
 
 
@@ -133,7 +136,9 @@ async def status_of(url):
         return answer.status
 
 
-async def test_a_server_that_is_down_for_a_moment_is_not_restarted_any_sooner(behind, unit, systemd):
+async def test_a_server_that_is_down_for_a_moment_is_not_restarted_any_sooner(
+    behind, unit, systemd
+):
     async with FakeLlama() as server, behind(server) as (_, user):
         systemd.port = type(systemd.port)(holder=unit.name, ours=True)
         await server.stop()
@@ -170,14 +175,14 @@ async def test_with_no_restart_coming_it_refuses_at_once_and_sees_the_cure(behin
 
 
 async def test_a_cooldown_is_waited_out_only_if_it_ends_in_time(behind, unit):
-    async with FakeLlama() as server, behind(server, cooldown=200) as (_, user):
+    async with FakeLlama() as server, behind(server, cooldown=40, proxy_wait=20) as (_, user):
         server.text = GARBAGE
         await user.ask()
         server.text = GARBAGE
         refused = await user.ask()
         assert (refused.status, refused.took_s < 5) == (503, True)
-        assert 190 < int(refused.headers["Retry-After"]) <= 200
-        await asyncio.sleep(100)
+        assert 35 < int(refused.headers["Retry-After"]) <= 40
+        await asyncio.sleep(25)
         assert ((await user.ask()).text, unit.restarts) == (HELLO, 2)
 
 
@@ -206,7 +211,7 @@ async def test_the_queue_is_bounded(behind, unit, monkeypatch):
     async with FakeLlama() as server, behind(server) as (daemon, user):
         server.text, unit.on_restart = GARBAGE, lambda: setattr(server, "loading", True)
         waiting = [asyncio.create_task(user.ask())]
-        await until(lambda: unit.restarts)
+        await asyncio.sleep(1)
         waiting += [asyncio.create_task(user.ask()) for _ in range(3)]
         await asyncio.sleep(1)
         [refused] = [each.result() for each in waiting if each.done()]
@@ -233,9 +238,15 @@ async def test_an_endless_stream_of_garbage_is_ended_and_holds_no_restart(behind
     async with kind() as server, behind(server) as (daemon, user):
         server.text, server.drip_s = by_prompt(["G"] * 100_000, GARBAGE), 0.02
         answer = await user.ask(stream=True)
-        assert "char_run" in answer.error and answer.took_s < 10
+        assert answer.error.startswith("probed: the server fail") and answer.took_s < 10
         await until(lambda: unit.restarts, timeout=3)
         assert not daemon.status().tally.holds
+
+
+async def test_a_stream_of_garbage_that_breaks_off_ends_with_an_error_too(behind):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        server.text, server.drip_s, server.reset_after = by_prompt([LOOP] * 9, HELLO), 0.1, 5
+        assert "failed while it had this request" in (await user.ask(stream=True)).error
 
 
 async def test_a_sound_stream_holds_the_restart_and_later_ones_wait(behind, unit):
@@ -253,10 +264,10 @@ async def test_an_unstreamed_turn_holds_it_for_30_s_and_is_then_sent_again(behin
     async with FakeMinimal() as server, behind(server) as (daemon, user):
         server.text, server.drip_s = by_prompt(["G"] * 100_000, GARBAGE), 0.02
         asking = asyncio.create_task(user.ask())
-        await daemon.reaches("unhealthy", hold=Hold.TURN)
-        began = time.monotonic()
-        await until(lambda: unit.restarts, timeout=40)
-        assert time.monotonic() - began > 25
+        await asyncio.sleep(55)
+        assert (daemon.status().hold, unit.restarts) == (Hold.TURN, 0)
+        await asyncio.sleep(20)
+        assert unit.restarts == 1
         await server.stop()
         await server.start()
         assert (await asking).text == HELLO
@@ -266,24 +277,27 @@ async def test_output_through_the_proxy_is_progress_on_a_server_with_no_signals(
     behind, unit, systemd
 ):
     systemd.flows = lambda: None
-    async with FakeMinimal() as server, behind(server, busy_limit=300) as (daemon, user):
-        server.text, server.drip_s = LONG, 4
+    async with FakeMinimal() as server, behind(server, **BRIEF) as (daemon, user):
+        server.text, server.drip_s = LONG, 0.8
         long = asyncio.create_task(user.ask(stream=True))
         await until(lambda: sent_by_users(server))
         server.hang = True  # for whoever comes now
-        await asyncio.sleep(700)
+        await asyncio.sleep(140)
         status = daemon.status()
         assert (status.state, "through the proxy kept moving" in status.reason) == ("busy", True)
         assert ((await long).text, unit.restarts) == ("".join(LONG), 0)
 
 
-@pytest.mark.parametrize(("fault", "within_s"), [("stall_after", 180), ("hang", 480)])
-async def test_streams_that_stand_still_do_not_excuse_a_hang(behind, unit, systemd, fault, within_s):
+@pytest.mark.parametrize(("fault", "within_s"), [("stall_after", 75), ("hang", 135)])
+async def test_streams_that_stand_still_do_not_excuse_a_hang(
+    behind, unit, systemd, fault, within_s
+):
     systemd.flows = lambda: None
-    async with FakeMinimal() as server, behind(server) as (_, user):
+    async with FakeMinimal() as server, behind(server, **BRIEF | {"busy_limit": 900}) as (_, user):
         setattr(server, fault, 1)
         stuck = asyncio.create_task(user.ask(stream=True))
-        await until(lambda: unit.restarts, timeout=within_s)
+        await asyncio.sleep(within_s)
+        assert unit.restarts == 1
         stuck.cancel()
 
 
@@ -331,19 +345,22 @@ async def test_only_the_model_of_the_restarting_unit_waits(tmp_path, systemd):
             assert ((await held).text, second.restarts) == (HELLO, 0)
 
 
-@pytest.mark.parametrize("gap_s", [1, 65])
+@pytest.mark.parametrize("gap_s", [1, 35])
 async def test_a_healthy_ollama_conversation_keeps_its_model_and_its_cache(behind, gap_s):
-    async with FakeOllama(idle_s=300) as server, behind(server) as (daemon, user):
+    async with (
+        FakeOllama(idle_s=300) as server,
+        behind(server, max_verdict_age=100) as (daemon, user),
+    ):
         server.text = by_prompt(STORY, HELLO)
         await user.ask(options={"num_thread": 2, "temperature": 0.3})  # the user's own reload
         server.effects.clear()
         began = time.monotonic()
-        while time.monotonic() < began + 700:
+        while time.monotonic() < began + 210:
             await asyncio.sleep(gap_s)
             await user.ask(options={"num_thread": 2, "temperature": 0.3}, stream=True)
         probes = [each for each in greetings(server) if each.at > began]
         assert [each.json["options"]["num_thread"] for each in probes] == [2, 2]
-        assert probes[1].at - probes[0].at >= 299
+        assert probes[1].at - probes[0].at >= 99
         assert probes[0].json["options"]["temperature"] == 0
         assert {effect for effect, _ in server.effects} == {"timer"}
         assert not daemon.status().warnings
@@ -351,6 +368,7 @@ async def test_a_healthy_ollama_conversation_keeps_its_model_and_its_cache(behin
 
 async def test_the_proxy_ends_the_warning_that_probes_reload(behind):
     async with FakeOllama(idle_s=300, slow_loads=True) as server, behind(server) as (daemon, user):
+        await asyncio.sleep(35)
         server.use(num_thread=2)
         daemon.core.probe("chat")
         await daemon.shows(lambda status: Warn.PROBE_RELOADS in status.warnings)

@@ -1,0 +1,89 @@
+"""`probed proxy` as a process of its own, beside the daemon's."""
+
+import asyncio
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+from tests.support.daemon import write_config
+from tests.support.fake_servers import FakeLlama
+from tests.support.ports import free_port
+from tests.support.process import CHECKOUT, Process
+from tests.support.proxy import PROMPT, User, by_prompt
+from tests.support.waiting import until
+
+WORDS = [f" word{n * 7919 % 1000}" if n % 6 else "." for n in range(1, 60)]
+
+
+@asynccontextmanager
+async def proxy(config, passed=None):
+    argv = [sys.executable, "-m", "probed", "proxy", "-c", str(config)]
+    if passed:  # as systemd does it
+        script = f'LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&{passed.fileno()}'
+        argv = ["bash", "-c", script, "-", *argv]
+    log = config.with_name("proxy.log")
+    with log.open("w") as file:
+        fds = [passed.fileno()] if passed else []
+        process = subprocess.Popen(argv, cwd=CHECKOUT, stderr=file, pass_fds=fds)
+    process.log = log.read_text
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+    assert "Traceback" not in process.log() and "bug" not in process.log(), process.log()
+
+
+async def streaming(user, server):
+    before = sum(request.prompt == PROMPT for request in server.chats)
+    task = asyncio.create_task(user.ask(stream=True))
+    await until(lambda: sum(request.prompt == PROMPT for request in server.chats) > before)
+    return task
+
+
+async def test_a_killed_daemon_a_reload_and_a_stop_harm_no_reply(tmp_path):
+    user = User(free_port(), None)
+    async with FakeLlama(text=by_prompt(WORDS, "Hello!"), drip_s=0.02) as server:
+        chat = {"url": server.url, "proxy": user.port, "interval": 30}
+        async with Process(tmp_path, chat=chat) as daemon, proxy(daemon.config) as process:
+            await daemon.shows(lambda status: status["proxy"]["connected"])
+            stream = await streaming(user, server)
+            await daemon.stop(signal.SIGKILL)
+            assert (await stream).text == "".join(WORDS)
+
+            await daemon.start()  # on another port, which the proxy has to find
+            await daemon.shows(lambda status: status["traffic"]["ok"] == 1)
+
+            stream, user = await streaming(user, server), User(free_port(), None)
+            write_config(tmp_path, {"chat": chat | {"proxy": user.port}})
+            process.send_signal(signal.SIGHUP)
+            await until(lambda: f"{user.port} passes to" in process.log())
+            streams = [stream, await streaming(user, server)]
+            process.terminate()
+            assert [(await each).text for each in streams] == ["".join(WORDS)] * 2
+            await until(lambda: process.poll() is not None)
+            assert process.returncode == 0
+
+
+async def test_it_takes_a_passed_socket_and_a_crash_refuses_nobody(tmp_path):
+    user = User(free_port(), None)
+    with socket.create_server(("127.0.0.1", user.port)) as passed:
+        async with FakeLlama() as server:
+            chat = {"url": server.url, "proxy": f"localhost:{user.port}"}
+            config = write_config(tmp_path, {"chat": chat})
+            for _ in range(2):
+                early = asyncio.create_task(user.ask())
+                async with proxy(config, passed):
+                    assert (await early).text == "Hello there!"
+
+            async with proxy(config) as process:
+                await until(lambda: process.poll() is not None)
+                assert (process.returncode, "the port is in use" in process.log()) == (3, True)
+
+
+async def test_a_config_without_the_key_is_a_usage_error(tmp_path):
+    async with proxy(write_config(tmp_path, {"chat": {"url": "localhost:1"}})) as process:
+        await until(lambda: process.poll() is not None)
+        assert (process.returncode, "has `proxy`; add one" in process.log()) == (3, True)
