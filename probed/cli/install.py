@@ -33,6 +33,8 @@ _dry_run = click.option("-n", "--dry-run", is_flag=True, help="Print the plan, a
 def install(config: Path | None, user: bool, dry_run: bool) -> None:
     """Run probed as a hardened service that may restart the configured units and no others.
 
+    If a target has `proxy`, it also sets up `probed proxy` behind a socket unit.
+
     Run it again after changing the config or upgrading. It never overwrites an edited config.
     Exits 2 if a step fails or the service does not come up, and 3 if it could not begin.
     """
@@ -40,6 +42,7 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
     from probed.setup.install import verify
     from probed.setup.install.facts import gather
     from probed.setup.install.plan import install_plan
+    from probed.setup.layout import PROXY_SERVICE, SERVICE
 
     with _refusals():
         layout = _layout("install", user, dry_run)
@@ -53,7 +56,8 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
             return
         verify.verify(facts)
     except SetupError as error:
-        lines = service.last_lines(layout.scope)
+        unit = PROXY_SERVICE if PROXY_SERVICE in str(error) else SERVICE
+        lines = service.last_lines(layout.scope, unit)
         journal = ["The service's journal ends:", *(f"  {line}" for line in lines)] if lines else []
         raise Problem("\n".join([str(error), *journal]), FAILED) from None
     settings = facts.config.settings
@@ -69,7 +73,7 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
 @_dry_run
 @click.option("--purge", is_flag=True, help="Also remove the config, the state and the user.")
 def uninstall(user: bool, dry_run: bool, purge: bool) -> None:
-    """Stop the service and remove what `probed install` wrote, but for the config and state."""
+    """Stop the services and remove what `probed install` wrote, but for the config and state."""
     from probed.setup.install.facts import has_service_user, read_files
     from probed.setup.install.plan import uninstall_plan
 

@@ -13,6 +13,8 @@ from probed.config import Scope, find_config
 from probed.config.paths import SYSTEM_CONFIG, SYSTEM_STATE_DIR, user_config_home, user_state_dir
 
 SERVICE = "probed.service"
+PROXY_SERVICE = "probed-proxy.service"
+PROXY_SOCKET = "probed-proxy.socket"
 SERVICE_USER = "probed"
 
 _SUDO_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -51,6 +53,22 @@ class Layout:
     def drop_in(self) -> Path:
         # It sorts before `systemctl edit`'s override.conf, so the operator has the last word.
         return self.unit.with_name(f"{SERVICE}.d") / "10-install.conf"
+
+    @property
+    def proxy_socket(self) -> Path:
+        return self.unit.with_name(PROXY_SOCKET)
+
+    @property
+    def proxy_unit(self) -> Path:
+        return self.unit.with_name(PROXY_SERVICE)
+
+    @property
+    def proxy_drop_in(self) -> Path:
+        return self.unit.with_name(f"{PROXY_SERVICE}.d") / self.drop_in.name
+
+    @property
+    def proxy_files(self) -> tuple[Path, ...]:
+        return self.proxy_socket, self.proxy_unit, self.proxy_drop_in
 
     @property
     def sysusers(self) -> Path:

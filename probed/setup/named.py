@@ -13,6 +13,10 @@ def units(target: Target) -> list[str]:
     return [target.unit] if isinstance(target.unit, str) else sorted(set(target.unit.values()))
 
 
+def proxied(settings: Settings) -> list[Target]:
+    return [target for target in settings.targets.values() if target.proxy]
+
+
 def container_sockets(settings: Settings) -> set[str | None]:
     """Of the targets that ask for an engine. None is the usual one."""
     targets = settings.targets.values()

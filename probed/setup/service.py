@@ -85,8 +85,8 @@ async def ask_status(settings: Settings) -> Json | None:
     return None
 
 
-def last_lines(scope: Scope) -> list[str]:
-    return asyncio.run(journal.tail(SERVICE, scope, JOURNAL_LINES, ANSWER_WAIT_S))
+def last_lines(scope: Scope, unit: str) -> list[str]:
+    return asyncio.run(journal.tail(unit, scope, JOURNAL_LINES, ANSWER_WAIT_S))
 
 
 def _variables(environment: str, files: list[str]) -> dict[str, str] | None:

@@ -56,7 +56,7 @@ class Remove:
             shutil.rmtree(self.path)
         else:
             self.path.unlink(missing_ok=True)
-        if self.path.parent.name in {"probed", "probed.service.d"}:
+        if self.path.parent.name in {"probed", "probed.service.d", "probed-proxy.service.d"}:
             with suppress(OSError):  # it still holds the operator's own files
                 self.path.parent.rmdir()
 

@@ -19,7 +19,7 @@ _HOSTS = {
     ),
     "is a reverse proxy": (
         "nginx openresty haproxy caddy traefik envoy apache2 httpd lighttpd varnishd "
-        "systemd-socket-proxyd"
+        "systemd-socket-proxyd probed-proxy"
     ),
     _SESSIONS: (
         "user@* getty@* serial-getty@* login display-manager gdm* sddm lightdm *-terminal-server "

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probed.config import Address, Scope
+from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET
+from probed.setup.proxy import SocketUnit
 from probed.systemd import cgroups, ports
 from probed.systemd.ports import Listener
 from probed.systemd.programs import MODEL_SERVERS, names
@@ -24,6 +26,7 @@ _UNITS = re.compile(r"(?i)llama|llm|sglang|\btgi\b|text-generation|lm-?studio|ko
 _LAUNCHERS = re.compile(r"(?i)ollama|llama-swap|llama-server|lm-?studio|llmster")
 # These take their port from the command line only, and their workers listen on many more.
 _WITH_WORKERS = re.compile(r"(?i)vllm|sglang|aphrodite")
+_PROXY = re.compile(r"(?:^|[\s/])probed proxy(?:\s|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +59,7 @@ class Port:
     # Those that hold it. Only root sees that of other users, who get the whole service's instead.
     processes: tuple[Process, ...] = ()
     container: InContainer | None = None
+    proxy_socket: bool = False  # probed-proxy.socket holds it
 
     @property
     def number(self) -> int:
@@ -68,7 +72,11 @@ class Port:
 
 def open_ports() -> list[Port]:
     """Blocks. Contacts none of them."""
-    return [Port(listener, _behind(listener)) for listener in ports.listeners()]
+    units = [SocketUnit.read("system"), SocketUnit.read("user")]
+    return [
+        Port(listener, _behind(listener), proxy_socket=any(u.holds(listener) for u in units))
+        for listener in ports.listeners()
+    ]
 
 
 def _behind(listener: Listener) -> tuple[Process, ...]:
@@ -109,13 +117,16 @@ class Choice:
 
 
 def choose(ports: Iterable[Port], only: Collection[int] = ()) -> Choice:
-    """`only` names the ports to look at, whatever they look like."""
-    ports = _one_per_server(ports)
+    """`only` names the ports to look at, whatever they look like, unless they are the proxy's."""
+    ports = [port for port in _one_per_server(ports) if not only or port.number in only]
+    ports += map(_unseen, sorted(set(only) - {port.number for port in ports}))
+    why = "it is probed's proxy; the server behind it has a port of its own"
+    left_out = [LeftOut(port.url, why) for port in ports if _is_proxy(port)]
+    ports = [port for port in ports if not _is_proxy(port)]
     if only:
-        ports += map(_unseen, sorted(set(only) - {port.number for port in ports}))
-        return Choice(tuple(Candidate(port, likely=True) for port in ports if port.number in only))
+        return Choice(tuple(Candidate(port, likely=True) for port in ports), tuple(left_out))
 
-    candidates, left_out, unlike = [], [], []
+    candidates, unlike = [], []
     owned = Counter(_owner(port) for port in ports if not _launcher(port))
     for port in ports:
         likely = _looks_like_a_server(port)
@@ -146,6 +157,12 @@ def _one_per_server(ports: Iterable[Port]) -> list[Port]:
     ):
         best.setdefault((port.number, port.listener.cgroup), port)
     return list(best.values())
+
+
+def _is_proxy(port: Port) -> bool:
+    if port.proxy_socket or port.listener.unit in {PROXY_SERVICE, PROXY_SOCKET}:
+        return True
+    return bool(port.processes) and all(_PROXY.search(each.line) for each in port.processes)
 
 
 def _looks_like_a_server(port: Port) -> bool:

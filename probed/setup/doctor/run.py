@@ -16,6 +16,7 @@ from probed.setup import named
 from probed.setup.discover.servers import is_dormant
 from probed.setup.doctor import checks
 from probed.setup.doctor.checks import Diagnosis, Grade
+from probed.setup.doctor.proxy import ProxyLinks
 from probed.setup.doctor.units import Recovery, as_root
 from probed.setup.layout import with_sudo
 from probed.setup.service import Service, address, ask_status
@@ -37,6 +38,7 @@ class Doctor:
         self._settings, self._service = settings, service
         self._managers: dict[Scope, Manager] = {s: Manager(s) for s in ("system", "user")}
         self._recovery = Recovery(settings, service, self._managers)
+        self._proxy = ProxyLinks(settings, service.layout if service else None)
         self._slots = asyncio.Semaphore(TARGETS_AT_ONCE)
         self._status: Json | None = None
         self._stored: dict[str, Json] = {}
@@ -46,7 +48,7 @@ class Doctor:
         self._status = await ask_status(self._settings)
         if self._status is None:
             self._stored = read_documents(self._settings.state_dir, learned.KIND)
-        yield "probed", list(self._daemon())
+        yield "probed", [*self._daemon(), *self._proxy.leftovers()]
         try:
             async with Transport() as transport:
                 targets = self._settings.targets.values()
@@ -102,7 +104,8 @@ class Doctor:
             listener = await asyncio.to_thread(ports.owner, target.url)
             seen = (self._status or {}).get("targets", {}).get(target.name, {})
             model = seen.get("model") if target.model == "auto" else target.model
-            if listener and await is_dormant(listener):
+            dormant = listener is not None and await is_dormant(listener)
+            if dormant:
                 links = [Diagnosis("server", Grade.OK, "not asked, as a connection would start it")]
             else:
                 server, readings = await check_once(target, transport, seen, self._stored)
@@ -111,6 +114,7 @@ class Doctor:
                 links = [self._as_service(link, seen) for link in answers]
                 if server == "llamacpp" and not any(link.grade for link in links):
                     links += await _ignored_name(target, transport)
+            links += await self._proxy.links(target, transport, ask=not dormant)
             return links + [link async for link in self._recovery.links(target, model, listener)]
 
     def _as_service(self, link: Diagnosis, seen: Json) -> Diagnosis:

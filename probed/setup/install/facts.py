@@ -13,6 +13,7 @@ from pathlib import Path
 from probed.config import Settings
 from probed.setup import SetupError, named
 from probed.setup.install import sandbox
+from probed.setup.install.addresses import ProxyAddresses, proxy_addresses
 from probed.setup.install.chosen import Chosen, Receipt, choose_config
 from probed.setup.install.containers import EngineSocket, engine_sockets, wrapper_notes
 from probed.setup.install.sandbox import Program
@@ -22,7 +23,10 @@ from probed.systemd import ports
 from probed.systemd.manager import Manager
 from probed.systemd.names import PLACEHOLDER
 
-_SHIPPED = ("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules")
+SHIPPED = (
+    *("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules"),
+    *("probed-proxy.socket", "probed-proxy.service", "probed-proxy-user.service"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,7 @@ class Facts:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets in this shell
     groups: frozenset[str] = frozenset()
     sockets: tuple[EngineSocket, ...] = ()  # of the container engines that the config asks for
+    proxy: ProxyAddresses = field(default_factory=ProxyAddresses)
     nvidia: bool = False
     lingers: bool = True
 
@@ -74,7 +79,7 @@ def gather(layout: Layout, given: Path | None) -> Facts:
         layout=layout,
         config=config,
         program=program,
-        shipped={name: shipped(name) for name in _SHIPPED},
+        shipped={name: shipped(name) for name in SHIPPED},
         units=units,
         account=account,
         receipt=receipt,
@@ -85,6 +90,7 @@ def gather(layout: Layout, given: Path | None) -> Facts:
         variables={name: os.environ[name] for name in variables if os.environ.get(name)},
         groups=frozenset(filter(_is_group, ("systemd-journal", "docker", "video"))),
         sockets=engine_sockets(settings, account.name),
+        proxy=proxy_addresses(settings, layout.scope),
         nvidia=shutil.which("nvidia-smi") is not None,
         lingers=Path("/var/lib/systemd/linger", account.name).exists(),
     )
@@ -96,6 +102,7 @@ def read_files(layout: Layout) -> dict[Path, bytes]:
     for path in (
         *(layout.config, layout.env, layout.receipt),
         *(layout.unit, layout.drop_in, layout.sysusers, layout.rule),
+        *layout.proxy_files,
     ):
         with suppress(OSError):
             files[path] = path.read_bytes()

@@ -1,16 +1,15 @@
 """What a config needs beyond the hardened unit, as settings for a drop-in. No I/O."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from probed.setup import SetupError, named
-from probed.setup.install.facts import Facts
+from probed.setup.install.addresses import FIRST_UNPRIVILEGED_PORT
+from probed.setup.install.facts import Account, Facts
 from probed.setup.install.sandbox import TEMPORARY, is_hidden
 from probed.setup.unitfile import whole, word
-
-FIRST_UNPRIVILEGED_PORT = 1024
 
 _MOUNTS = ("BindPaths=", "BindReadOnlyPaths=")
 
@@ -28,6 +27,28 @@ def needs(facts: Facts) -> list[Need]:
         return list(_python_path(facts))
     each = (_code, _python_path, _person, _secrets, _files, _state, _commands, _evidence, _port)
     return [need for find in (*each, _containers) for need in find(facts)]
+
+
+def proxy_needs(facts: Facts) -> list[Need]:
+    """The same code and user as the daemon, its token, and none of its rights or secrets."""
+    if facts.layout.scope == "user":
+        return list(_python_path(facts))
+    settings, account = facts.config.settings, facts.account
+    certificates = {Path(each.ca_file) for each in named.proxied(settings) if each.ca_file}
+    found = [*_code(facts), *_python_path(facts), *_readable(facts, sorted(certificates))]
+    if account.uid is not None:
+        why = f"Only {whole(account.name)} can read the daemon's token."
+        found.append(Need(why, (*_run_as(account), "RemoveIPC=no")))
+    if is_hidden(settings.state_dir):
+        mount = f"BindReadOnlyPaths={word(f'-{settings.state_dir}')}"
+        found.append(Need("The daemon's token and address are here.", (mount,)))
+    secrets = set(named.secret_files(settings))
+    if settings.fleet and settings.fleet.key_file:
+        secrets.add(Path(settings.fleet.key_file))
+    if hidden := sorted(secrets - certificates):
+        lines = tuple(f"InaccessiblePaths={word(f'-{path}')}" for path in hidden)
+        found.append(Need("These secrets are the daemon's alone.", lines))
+    return found
 
 
 def drop_in(needs: list[Need]) -> str:
@@ -73,13 +94,17 @@ def _person(facts: Facts) -> Iterator[Need]:
         yield Need(
             f"Only {whole(account.name)} can reach their own units, so the service runs as them.",
             (
-                *(f"User={whole(account.name)}", f"Group={whole(account.group)}"),
+                *_run_as(account),
                 # The whole folder, since each user's is mounted anew when their manager starts.
                 "BindReadOnlyPaths=/run/user",
                 "RemoveIPC=no",  # or stopping probed would take their servers' shared memory
             ),
             (f"Wants={manager}", f"After={manager}"),
         )
+
+
+def _run_as(account: Account) -> tuple[str, str]:
+    return f"User={whole(account.name)}", f"Group={whole(account.group)}"
 
 
 def _secrets(facts: Facts) -> Iterator[Need]:
@@ -101,7 +126,11 @@ def _secrets(facts: Facts) -> Iterator[Need]:
 
 
 def _files(facts: Facts) -> Iterator[Need]:
-    for path in named.plain_files(facts.config.settings):
+    return _readable(facts, named.plain_files(facts.config.settings))
+
+
+def _readable(facts: Facts, paths: Iterable[Path]) -> Iterator[Need]:
+    for path in paths:
         if is_hidden(path):
             why = f"{whole(path)} lies where the unit cannot look, so it is mounted read-only."
             yield Need(why, (f"BindReadOnlyPaths={word(f'-{path}')}",))

@@ -1,5 +1,6 @@
 """From facts to the steps that install or uninstall the service. No I/O."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -7,8 +8,8 @@ from pathlib import Path
 from probed.setup import named, polkit, unitfile
 from probed.setup.install.chosen import digest
 from probed.setup.install.facts import Facts
-from probed.setup.install.needs import drop_in, needs
-from probed.setup.layout import SERVICE, SERVICE_USER, Layout
+from probed.setup.install.needs import drop_in, needs, proxy_needs
+from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET, SERVICE, SERVICE_USER, Layout
 from probed.setup.steps import Plan, Remove, RunCommand, Step, Write
 
 # A file without this is somebody's own work: install backs it up, and uninstall leaves it.
@@ -31,14 +32,16 @@ def install_plan(facts: Facts) -> Plan:
         rule = polkit.rule(facts.shipped["50-probed.rules"], units, facts.account.name)
         why = f"{facts.account.name} may restart {', '.join(sorted(units))}"
         steps += _managed(facts, layout.rule, rule if units else "", why)
-    steps += _receipt(facts)
+    proxy = _proxy_files(facts) if facts.proxy.wanted else _proxy_removal(layout, facts.files)
+    steps += [*proxy.steps, *_receipt(facts)]
     steps += [
         RunCommand(layout.systemctl("daemon-reload")),
         RunCommand(layout.systemctl("enable", SERVICE)),
     ]
-    steps.append(RunCommand(layout.systemctl("restart", SERVICE)))
+    # The proxy first: applications depend on it, even if the daemon then fails to start.
+    steps += [*_proxy_start(facts), RunCommand(layout.systemctl("restart", SERVICE))]
     notes = (*facts.config.notes, *facts.units.notes, *(need.why for need in wanted))
-    return Plan(tuple(steps), (*notes, *_still_to_do(facts)))
+    return Plan(tuple(steps), (*notes, *proxy.notes, *_still_to_do(facts)))
 
 
 def uninstall_plan(
@@ -46,16 +49,21 @@ def uninstall_plan(
 ) -> Plan:
     found = [p for p in (layout.unit, layout.drop_in, layout.rule, layout.sysusers) if p in files]
     ours = [path for path in found if _is_ours(files[path])]
+    found += [p for p in layout.proxy_files if p in files and not _is_ours(files[p])]
     notes = [f"Kept {path}, which install did not write." for path in found if path not in ours]
     steps: list[Step] = list(map(Remove, ours))
     if layout.unit in ours:
         steps.insert(0, RunCommand(layout.systemctl("disable", "--now", SERVICE)))
+    proxy = _proxy_removal(layout, files)
+    steps[:0] = proxy.steps
+    notes += proxy.notes
+    if layout.unit in ours or proxy.steps:
         steps.append(RunCommand(layout.systemctl("daemon-reload")))
 
     data = [path for path in (layout.config, layout.env) if path in files]
     data += [layout.state_dir] if has_state else []
     # A service that somebody installed by hand still runs on them.
-    if purge and (layout.unit in ours or layout.unit not in found):
+    if purge and not {layout.unit, layout.proxy_unit} & (set(found) - set(ours)):
         steps += map(Remove, [*data, *([layout.receipt] if layout.receipt in files else [])])
         steps += [RunCommand(("userdel", SERVICE_USER))] if has_user else []
     elif kept := [*map(str, data), *([f"the user {SERVICE_USER}"] if has_user else [])]:
@@ -69,6 +77,63 @@ def _unit(facts: Facts) -> str:
     argv = facts.program.argv("run", "-c", str(layout.config))
     unit = unitfile.with_setting(unit, "ExecStart", unitfile.command_line(argv))
     return unitfile.with_setting(unit, "EnvironmentFile", f"-{unitfile.whole(layout.env)}")
+
+
+def _proxy_files(facts: Facts) -> Plan:
+    layout, wanted = facts.layout, facts.proxy.wanted
+    lines = "\nListenStream=".join(map(str, wanted))
+    socket = unitfile.with_setting(facts.shipped[PROXY_SOCKET], "ListenStream", lines)
+    unit = facts.shipped[PROXY_SERVICE if layout.scope == "system" else "probed-proxy-user.service"]
+    argv = facts.program.argv("proxy", "-c", str(layout.config))
+    unit = unitfile.with_setting(unit, "ExecStart", unitfile.command_line(argv))
+    steps = (
+        *_managed(facts, layout.proxy_socket, socket, f"listen on {', '.join(map(str, wanted))}"),
+        *_managed(facts, layout.proxy_unit, unit, "the proxy"),
+        *_managed(
+            facts, layout.proxy_drop_in, drop_in(proxy_needs(facts)), "what it needs besides"
+        ),
+    )
+    notes = [
+        f"Applications reach {target.name} through the proxy at {target.proxy}."
+        for target in named.proxied(facts.config.settings)
+    ]
+    notes += (
+        f"No interface has {address.host} now. The proxy answers there once one does."
+        for address in facts.proxy.down
+    )
+    if dropped := [old for old in _listed(layout, facts.files) if old not in map(str, wanted)]:
+        notes.append(_point_back(dropped))
+    return Plan(steps, tuple(notes))
+
+
+def _proxy_start(facts: Facts) -> Iterator[Step]:
+    """Connections wait at the socket for the new process, unless the socket restarts too."""
+    if facts.proxy.wanted:
+        both = (PROXY_SOCKET, PROXY_SERVICE)
+        rebind = set(facts.proxy.wanted) != facts.proxy.held
+        yield RunCommand(facts.layout.systemctl("enable", *both))
+        yield RunCommand(facts.layout.systemctl("restart", *(both if rebind else [PROXY_SERVICE])))
+
+
+def _proxy_removal(layout: Layout, files: Mapping[Path, bytes]) -> Plan:
+    ours = [path for path in layout.proxy_files if _is_ours(files.get(path, b""))]
+    steps: list[Step] = list(map(Remove, ours))
+    if units := [path.name for path in ours if path != layout.proxy_drop_in]:
+        steps.insert(0, RunCommand(layout.systemctl("disable", "--now", *units)))
+    listed = _listed(layout, files) if layout.proxy_socket in ours else []
+    return Plan(tuple(steps), (_point_back(listed),) if listed else ())
+
+
+def _listed(layout: Layout, files: Mapping[Path, bytes]) -> list[str]:
+    text = files.get(layout.proxy_socket, b"").decode(errors="replace")
+    return re.findall(r"(?m)^ListenStream=(.+)$", text)
+
+
+def _point_back(addresses: list[str]) -> str:
+    return (
+        f"The proxy no longer answers at {', '.join(addresses)}. Point the applications that "
+        "used it back at the server, or move the server there."
+    )
 
 
 def _managed(facts: Facts, path: Path, text: str, why: str) -> Iterator[Step]:

@@ -3,9 +3,9 @@
 import asyncio
 import time
 
-from probed.setup import SetupError, polkit, service
+from probed.setup import SetupError, polkit, proxy, service
 from probed.setup.install.facts import Facts
-from probed.setup.layout import Layout
+from probed.setup.layout import PROXY_SERVICE, Layout
 from probed.setup.steps import capture
 from probed.systemd.errors import no_bus
 from probed.systemd.names import PLACEHOLDER
@@ -28,6 +28,9 @@ def verify(facts: Facts) -> None:
         raise SetupError("probed.service does not run")
     if asyncio.run(service.ask_status(settings)) is None:
         raise SetupError(f"probed.service does not answer at {service.address(settings)}")
+    for address in facts.proxy.wanted:
+        if address not in facts.proxy.down and not proxy.accepts(address):
+            raise SetupError(f"{PROXY_SERVICE} takes no connections at {address}")
     if facts.layout.scope == "system":
         deadline = time.monotonic() + POLKIT_WAIT_S
         for unit in sorted(facts.units.system):

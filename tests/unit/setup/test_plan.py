@@ -7,16 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from probed.config import Receiver, Settings, Target
+from probed.config import Address, Receiver, Settings, Target
 from probed.setup import SetupError, unitfile
+from probed.setup.install.addresses import ProxyAddresses
 from probed.setup.install.chosen import Chosen, Receipt
-from probed.setup.install.facts import Account, Facts, Restartable, read_files
+from probed.setup.install.facts import SHIPPED, Account, Facts, Restartable, read_files
 from probed.setup.install.plan import install_plan, uninstall_plan
 from probed.setup.install.sandbox import Program
 from probed.setup.layout import Layout, shipped
 from probed.setup.steps import Remove, RunCommand, Write, apply
-
-SHIPPED = ("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules")
 
 
 @pytest.fixture
@@ -221,3 +220,98 @@ def test_purge_cannot_reach_another_services_state(monkeypatch, tmp_path):
     monkeypatch.setenv("STATE_DIRECTORY", "/var/lib/other")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     assert Layout.of("user").state_dir == tmp_path / "probed"
+
+
+LOCAL, OTHER = Address("127.0.0.1", 8080), Address("::1", 80)
+
+
+def with_proxy(layout, wanted=(LOCAL,), held=(), target=(), **given):
+    proxy = ProxyAddresses(wanted, frozenset(held))
+    return install(layout, {"proxy": wanted[0], **dict(target)}, proxy=proxy, **given)
+
+
+def restarted(plan):
+    commands = [step.argv for step in plan.steps if isinstance(step, RunCommand)]
+    return [unit for argv in commands if "restart" in argv for unit in argv if "." in unit]
+
+
+def settings_in(path):
+    lines = path.read_text().splitlines() if path.exists() else []
+    return [line for line in lines if line and line[0] not in "#["]
+
+
+def test_without_the_key_no_step_is_about_the_proxy(layout):
+    for plan in (install(layout), uninstall(layout)):
+        assert "probed-proxy" not in repr(plan)
+
+
+def test_the_socket_is_restarted_only_for_other_addresses(layout):
+    both = ["probed-proxy.socket", "probed-proxy.service", "probed.service"]
+    assert restarted(with_proxy(layout, (LOCAL, OTHER))) == both
+    listens = [line for line in settings_in(layout.proxy_socket) if "Listen" in line]
+    assert listens == ["ListenStream=127.0.0.1:8080", "ListenStream=[::1]:80"]
+
+    again = with_proxy(layout, (LOCAL, OTHER), held=(OTHER, LOCAL))
+    assert restarted(again) == both[1:]
+    assert all(isinstance(step, RunCommand) for step in again.steps)
+    # As after an install that was interrupted once it had written the file.
+    assert restarted(with_proxy(layout, (LOCAL, OTHER), held=(LOCAL,))) == both
+
+    fewer = with_proxy(layout, held=(OTHER, LOCAL))
+    assert restarted(fewer) == both and "no longer answers at [::1]:80. " in fewer.notes[-1]
+
+
+@pytest.mark.parametrize("scope", ["system", "user"])
+@pytest.mark.parametrize("undo", [install, uninstall])
+def test_the_proxy_is_stopped_and_removed_with_a_word_on_applications(layout, undo, scope):
+    layout = replace(layout, scope=scope)
+    with_proxy(layout, program=replace(program(), python_path=(Path("/opt/more"),)))
+    assert all(path.exists() for path in layout.proxy_files)
+    assert ("User=probed" in settings_in(layout.proxy_unit)) == (scope == "system")
+    plan = undo(layout)
+    stop = layout.systemctl("disable", "--now", "probed-proxy.socket", "probed-proxy.service")
+    assert plan.steps.index(RunCommand(stop)) < plan.steps.index(Remove(layout.proxy_socket))
+    assert not list(layout.etc.rglob("probed-proxy*"))
+    assert any("127.0.0.1:8080" in note and "back at the server" in note for note in plan.notes)
+
+
+def test_somebodys_own_proxy_units_are_left_with_the_config_that_they_read(layout):
+    for path in (layout.proxy_socket, layout.proxy_unit):
+        apply(Write(path, b"mine", ""))
+    for plan in (install(layout), uninstall(layout, purge=True)):
+        assert "probed-proxy" not in repr(plan.steps)
+    assert layout.config.exists()
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "lines"),
+    [
+        (
+            {"unit": "a.service", "restart_command": ("docker", "/root/x")},
+            {"groups": {"systemd-journal", "docker"}, "nvidia": True},
+            [],
+        ),
+        (
+            {},
+            {"program": program("/home/a/venv")},
+            ["BindReadOnlyPaths=/home/a/venv", "ProtectHome=tmpfs"],
+        ),
+        ({"ca_file": "/root/ca.pem"}, {}, ["BindReadOnlyPaths=-/root/ca.pem", "ProtectHome=tmpfs"]),
+        ({"api_key_file": "/etc/k"}, {"closed": {Path("/etc/k")}}, ["InaccessiblePaths=-/etc/k"]),
+        ({}, {"top": {"state_dir": Path("/srv/s")}}, []),
+        (
+            {},
+            {"top": {"state_dir": Path("/root/s")}},
+            ["BindReadOnlyPaths=-/root/s", "ProtectHome=tmpfs"],
+        ),
+        (
+            {},
+            {"account": Account("alice", "staff", 1000)},
+            ["User=alice", "Group=staff", "RemoveIPC=no"],
+        ),
+    ],
+)
+def test_the_proxy_gets_the_daemons_paths_and_none_of_its_rights(layout, target, given, lines):
+    layout = replace(layout, state_dir=Path("/var/lib/probed"))  # not hidden, as /tmp is
+    with_proxy(layout, target=target, **given)
+    assert settings_in(layout.proxy_drop_in) == lines
