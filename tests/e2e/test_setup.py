@@ -1,13 +1,18 @@
 """`init`, `install` and `uninstall` as a new user meets them, on real systemd and servers."""
 
 import json
+import subprocess
+import threading
+from collections import Counter
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection, HTTPException
 
 import pytest
 import yaml
 
 from tests.support.box import QUICK, Probed
 from tests.support.own_network import lone_box, sudo
-from tests.support.rig import http
+from tests.support.rig import MODEL, http
 from tests.support.waiting import wait_for
 
 CONFIG = "/etc/probed/config.yaml"
@@ -21,6 +26,23 @@ BYSTANDER = """
     while True:
         server.accept()[0].close()
         print("contacted", flush=True)
+"""
+# Prints which of the daemon's rights and secrets it has. The argument is the daemon's pid.
+RIGHTS = """
+    import glob, socket, sys
+    def can(name, attempt):
+        try:
+            attempt()
+            print("can", name)
+        except (OSError, IndexError):
+            pass
+    can("bus", lambda: socket.socket(socket.AF_UNIX).connect("/run/dbus/system_bus_socket"))
+    can("unix", lambda: socket.socket(socket.AF_UNIX))
+    can("environment", lambda: open(f"/proc/{sys.argv[1]}/environ").read())
+    can("journal", lambda: open(glob.glob("/run/log/journal/*/system.journal")[0]))
+    can("key", lambda: open("/etc/open.key").read())
+    can("write", lambda: open("/var/lib/probed/new", "w"))
+    can("token", lambda: open("/var/lib/probed/token").read())
 """
 
 
@@ -219,7 +241,7 @@ def test_a_python_under_a_closed_home_runs_and_the_rest_of_it_stays_hidden(box):
         cp /opt/probed/lib/*/site-packages/probed.pth {venv}/lib/*/site-packages/; touch ~/diary
     """
     box.run("sh", "-ec", script, user=alice)
-    configure(box, targets={"chat": {"url": "http://127.0.0.1:1"}})
+    configure(box, targets={"chat": {"url": "http://127.0.0.1:1", "proxy": 8080}})
     install = (f"{venv}/bin/python", "-m", "probed", "install")
 
     box.run("chmod", "700", venv)
@@ -227,12 +249,13 @@ def test_a_python_under_a_closed_home_runs_and_the_rest_of_it_stays_hidden(box):
     assert refused.returncode == 3 and venv in refused.stderr and "a+rX" in refused.stderr
     box.run("chmod", "755", venv)
     assert "mounted read-only" in sudo(box, alice, *install).stdout
-    pid = installed(box).show("MainPID")
-    assert box.run("readlink", f"/proc/{pid}/exe").stdout.startswith(base)
-    assert sorted(box.run("ls", "-A", f"/proc/{pid}/root/home/alice").stdout.split()) == [
-        ".local",
-        ".pyenv",
-    ]
+    for unit in ("probed", "probed-proxy"):
+        pid = box.show(unit, "MainPID")
+        assert box.run("readlink", f"/proc/{pid}/exe").stdout.startswith(base)
+        seen = box.run("ls", "-A", f"/proc/{pid}/root/home/alice").stdout.split()
+        assert sorted(seen) == [".local", ".pyenv"]
+    assert "back at the server" in box.run("probed", "uninstall").stdout
+    assert box.systemctl("list-units", "--all", "--no-legend", "probed*") == ""
 
 
 def test_a_service_that_cannot_start_is_shown_with_its_journal(box):
@@ -262,7 +285,8 @@ def test_a_users_own_unit_is_healed(box, scope):
     llama = box.llama(user=alice)
     assert "Next: probed install --user" in box.run("probed", "init", user=alice).stdout
     config = "/home/alice/.config/probed/config.yaml"
-    box.write(config, f"{box.path(config).read_text()}defaults: {json.dumps(QUICK)}", user=alice)
+    defaults = json.dumps(QUICK | {"proxy": 8080})
+    box.write(config, f"{box.path(config).read_text()}defaults: {defaults}", user=alice)
     if scope == "user":
         assert "enable-linger" in box.run("probed", "install", "--user", user=alice).stdout
     else:
@@ -273,7 +297,7 @@ def test_a_users_own_unit_is_healed(box, scope):
     llama.corrupt("nan")
     probed.wait_state("llama", "healthy", restarts=1)
     assert llama.starts == 2
-    box.run("probed", "doctor", user=alice)
+    assert "8080 reaches" in box.run("probed", "doctor", user=alice).stdout
     if scope == "user":
         box.run("probed", "uninstall", "--user", "--purge", user=alice)
         assert box.run("find", "/home/alice", "-name", "*probed*").stdout == ""
@@ -304,3 +328,107 @@ def test_a_restart_command_gets_the_docker_group_and_nvidia_smi_its_devices(box)
 def test_install_without_root_says_how(box):
     refused = box.run("probed", "install", user=box.add_user(), check=False)
     assert refused.returncode == 3 and "sudo probed install" in refused.stderr
+
+
+@contextmanager
+def asking(port):
+    """Keeps asking, on a new connection each time. Yields a count of each status and error."""
+    met, done = Counter(), threading.Event()
+
+    def ask():
+        while not done.wait(0.02):
+            try:
+                with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+                    connection.request("GET", "/api/version")
+                    met[connection.getresponse().status] += 1
+            except (OSError, HTTPException) as error:
+                met[type(error)] += 1
+
+    def served():
+        before = met[200]
+        wait_for(lambda: met[200] > before + 1, what=f"answers on port {port}")
+
+    client = threading.Thread(target=ask)
+    client.start()
+    try:
+        served()
+        yield met
+        served()
+    finally:
+        done.set()
+        client.join()
+
+
+def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
+    ollama, probed, usual = box.ollama(port=11434), installed(box), "http://127.0.0.1:11434"
+    box.write("/etc/open.key", "a key")
+    chat = {"url": "http://127.0.0.1:11435", "unit": "ollama", "api_key_file": "/etc/open.key"}
+    # A privileged port on an address that no interface has yet.
+    late = {"url": chat["url"], "proxy": "192.0.2.1:80"}
+
+    def install(proxy, check=True, **more):
+        targets = {"chat": chat | {"proxy": proxy}, **more}
+        # Off loopback, the daemon takes reports only with its token.
+        configure(box, defaults={}, targets=targets, listen="0.0.0.0:9741")
+        return box.run("probed", "install", check=check)
+
+    def move_ollama(port):
+        moved = f"[Service]\nEnvironment=OLLAMA_HOST=127.0.0.1:{port}\n"
+        box.add_unit("ollama.service.d/port.conf", moved, start=False)
+        ollama.systemctl("restart")
+        ollama.url = f"http://127.0.0.1:{port}"
+        ollama.wait_ready()
+
+    refused = install(11434, check=False)
+    assert refused.returncode == 3 and "OLLAMA_HOST=127.0.0.1:11435" in refused.stderr
+    assert not box.run("find", "/etc", "-name", "probed?*").stdout
+    move_ollama(11435)
+    install(11434)
+    assert "reaches http://127.0.0.1:11435" in box.run("probed", "doctor").stdout
+    found = box.run("probed", "init", "--dry-run").stderr
+    assert found.count("Found") == 1 and f"Left out {usual}: it is probed's proxy" in found
+    assert ollama.loaded() == []
+
+    request = {"model": MODEL, "prompt": "Say hi", "stream": False, "options": {"num_predict": 8}}
+    assert http(f"{usual}/api/generate", request)[1]["response"]
+    wait_for(lambda: probed.status("chat")["traffic"]["ok"] == 1, what="the proxy's report")
+
+    box.write("/opt/rights.py", RIGHTS)
+    box.run("usermod", "--append", "--groups", "systemd-journal", "probed")
+    rights = f"/usr/bin/python3 /opt/rights.py {probed.show('MainPID')}"
+    assert box.run(*rights.split(), user="probed").stdout.count("can") == RIGHTS.count('can("')
+    box.add_unit("probed-proxy.service.d/t.conf", f"[Service]\nExecStartPre={rights}", start=False)
+    with asking(11434) as met:
+        box.systemctl("restart", "probed-proxy")
+        said = [each["MESSAGE"] for each in box.journal("SYSLOG_IDENTIFIER=python3")]
+        assert [line for line in said if line.startswith("can ")] == ["can token"]
+        box.run("rm", "/etc/systemd/system/probed-proxy.service.d/t.conf")
+        pid = box.show("probed-proxy", "MainPID")
+        probed.systemctl("kill", "--signal=KILL")
+        probed.systemctl("restart")
+        probed.systemctl("reload")
+        wait_for(lambda: "pid=0" not in box.show("probed-proxy", "ExecReload"))
+        assert box.show("probed-proxy", "MainPID") == pid
+        install(11434)
+        assert box.show("probed-proxy", "MainPID") != pid
+    assert set(met) == {200}
+
+    with asking(11434) as met:
+        good = box.path(CONFIG).read_text()
+        box.write(CONFIG, "targets: [")
+        box.systemctl("kill", "--signal=KILL", "probed-proxy")
+        wait_for(lambda: int(box.show("probed-proxy", "NRestarts")) >= 2)
+        box.write(CONFIG, good)
+    assert ConnectionRefusedError not in met and met.total() - met[200] <= 1, met
+
+    configure(box, targets={"chat": chat | {"proxy": "localhost:8080"}}, listen="0.0.0.0:9741")
+    told = box.run("probed", "doctor", check=False).stdout
+    assert "nothing listens on localhost:8080" in told and "11434, which is no target's" in told
+    assert "No interface has 192.0.2.1" in install("localhost:8080", late=late).stdout
+    subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
+    urls = (usual, "http://localhost:8080", "http://192.0.2.1")
+    assert [http(f"{url}/api/version")[0] for url in urls] == [0, 200, 200]
+
+    assert "back at the server" in install(None).stdout
+    assert not box.run("find", "/etc", "-name", "probed-proxy*").stdout
+    assert http("http://localhost:8080")[0] == 0

@@ -13,18 +13,20 @@ def idle_config():
     return {"targets": {"nobody": {"url": f"http://127.0.0.1:{free_port()}"}}}
 
 
-def test_the_unit_is_hardened(box):
-    unit = "/opt/checkout/units/probed.service"
-    report = box.run("systemd-analyze", "security", "--offline=true", unit).stdout
-    assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", report)[1]) <= 1.7
+def test_the_units_are_hardened(box):
+    for name, most in (("probed.service", 1.7), ("probed-proxy.service", 1.2)):
+        unit = f"/opt/checkout/units/{name}"
+        report = box.run("systemd-analyze", "security", "--offline=true", unit).stdout
+        assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", report)[1]) <= most
 
 
-@pytest.mark.parametrize("name", ["probed.service", "llama.service"])
-def test_systemd_understands_every_line(box, name):
+def test_systemd_understands_every_line(box):
+    names = ["probed.service", "llama.service", "probed-proxy.socket", "probed-proxy.service"]
     for program in ("probed", "llama-server"):
         box.write(f"/usr/local/bin/{program}", "#!/bin/sh\n", mode=0o755)
-    box.write(f"/etc/systemd/system/{name}", (UNITS / name).read_text())
-    assert box.run("systemd-analyze", "verify", "--man=no", name).stderr == ""
+    for name in names:
+        box.write(f"/etc/systemd/system/{name}", (UNITS / name).read_text())
+    assert box.run("systemd-analyze", "verify", "--man=no", *names).stderr == ""
 
 
 @pytest.mark.parametrize("user", [None, "alice"], ids=["system", "user"])

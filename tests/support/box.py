@@ -193,9 +193,11 @@ class Box:
         )
         return server
 
-    def ollama(self, *, name="ollama", models=(MODEL,), env=None, service="", user=None, load=True):
+    def ollama(
+        self, *, name="ollama", models=(MODEL,), env=None, service="", user=None, load=True, port=0
+    ):
         """Start a real Ollama as NAME.service and, if `load`, load the first model for good."""
-        server = OllamaUnit(self, name, user)
+        server = OllamaUnit(self, name, user, port)
         source, copy = _in_box(rig.ollama_store(tuple(models))), f"/share/{name}/models"
         variables = {
             "HOME": f"/share/{name}",
@@ -280,10 +282,10 @@ def _named_units(config):
 
 
 class _Unit:
-    def __init__(self, box, name, user):
+    def __init__(self, box, name, user, port=0):
         self.box, self.name, self.user = box, name, user
         self.unit = f"{name}.service"
-        self.port = free_port()
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
 
     def systemctl(self, *args, check=True):
