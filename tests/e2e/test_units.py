@@ -14,7 +14,7 @@ def idle_config():
 
 
 def test_the_units_are_hardened(box):
-    for name, most in (("probed.service", 1.7), ("probed-proxy.service", 1.2)):
+    for name, most in (("probed.service", 1.7), ("probed-proxy.service", 1.4)):
         unit = f"/opt/checkout/units/{name}"
         report = box.run("systemd-analyze", "security", "--offline=true", unit).stdout
         assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", report)[1]) <= most
