@@ -56,6 +56,7 @@ class Content:
     tokens: int | None = None  # generated so far, in all choices
     error: Any = None  # as the server sent it
     last: bool = False  # it ends a stream
+    continues: bool = False  # it carries on from the prompt, and answers no message
     recap: bool = False  # it repeats what earlier chunks carried
 
 
@@ -86,7 +87,8 @@ def _openai(get: _Getter, choices: Sequence[Any]) -> Content:
         index = index if type(index) is int else position
         if 0 <= index < CHOICES_MAX:
             read.append(_choice(get_each, index))
-    return Content(read, _string(get("model")), _tokens(get))
+    continues = get("object") == "text_completion"
+    return Content(read, _string(get("model")), _tokens(get), continues=continues)
 
 
 def _ollama(get: _Getter) -> Content | None:

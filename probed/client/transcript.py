@@ -6,13 +6,18 @@ from itertools import chain
 from probed.client.shapes import Choice, Content
 from probed.detect import Finding, LoopWatcher, Thresholds, Token, judge_text
 from probed.detect.logprobs import flat_logprobs, nan_logprobs
-from probed.detect.stream import STEP_CHARS
+from probed.detect.runs import sole_character, special_run
+from probed.detect.stream import LAYOUT, STEP_CHARS
 from probed.detect.types import DEFAULTS
 
 TEXT_MAX_CHARS = 64_000  # of a longer reply the end is judged, which is where loops are
 PIECES_MAX = 256  # then they are joined
 LOGPROBS_MAX = 256  # the latest are judged
+LOGPROBS_MIN = 8  # to judge an unfinished reply by
+SO_FAR_CHARS = 4000  # of its end are searched for special tokens
 FEW_TOKENS = 4  # a reply that was allowed no more than this may well say nothing
+
+_MAY_RUN = LAYOUT.replace(".", "")
 
 
 class Text:
@@ -83,9 +88,10 @@ class Transcript:
     ) -> None:
         self.answers: dict[int, Answer] = {}
         self.outputs = 0  # chunks that held generated output
-        self.chars = 0
+        self.chars = 0  # a token with no text but a logprob counts as one
         self.tokens: int | None = None
         self.model = ""
+        self.continues = False
         self.loop: Finding | None = None  # only a stream is watched for one
         self._profile = profile
         self._thresholds = thresholds
@@ -93,6 +99,7 @@ class Transcript:
 
     def add(self, content: Content) -> None:
         self.model = self.model or content.model
+        self.continues |= content.continues
         if content.tokens is not None:
             self.tokens = content.tokens
         output, repeated = False, self.repeats(content)
@@ -106,7 +113,7 @@ class Transcript:
                 answer.non_text |= choice.non_text
             elif answer.add(choice):
                 output = True
-                self.chars += len(choice.text) + len(choice.reasoning)
+                self.chars += len(choice.text) + len(choice.reasoning) or len(choice.logprobs)
                 self.loop = self.loop or answer.text.loop or answer.reasoning.loop
         self.outputs += output
 
@@ -137,14 +144,27 @@ class Transcript:
         harmless = ("", "empty") if self.may_be_empty(answer) else ("",)
         return tuple(each for each in judgement.findings if each.cause not in harmless)
 
+    def findings_so_far(self, answer: Answer) -> tuple[Finding, ...]:
+        """What no later text could excuse. A repeat may yet end, so that is left to the watcher."""
+        text, limits = answer.words(), self._thresholds
+        run = sole_character(text, truncated=False)
+        # A rule may open a reply.
+        flood = run and run.measured >= limits.char_run and text.strip().strip(_MAY_RUN)
+        findings = (
+            self.broken_logprobs(answer) if len(answer.logprobs) >= LOGPROBS_MIN else None,
+            special_run(text[-SO_FAR_CHARS:], limits),
+            run if flood else None,
+        )
+        return tuple(filter(None, findings))
+
     def may_be_empty(self, answer: Answer) -> bool:
         """Whether no text was due."""
-        if answer.non_text or answer.finish_reason in ("tool_calls", "content_filter"):
-            return True
+        excused = answer.non_text or answer.finish_reason in ("tool_calls", "content_filter")
+        return excused or self.had_few_tokens(answer)
+
+    def had_few_tokens(self, answer: Answer) -> bool:
         if answer.finish_reason != "length":
             return False
         if self.tokens is None:
-            few = self._streamed and answer.chunks <= FEW_TOKENS
-        else:
-            few = self.tokens <= FEW_TOKENS * len(self.answers)
-        return few
+            return self._streamed and answer.chunks <= FEW_TOKENS
+        return self.tokens <= FEW_TOKENS * len(self.answers)

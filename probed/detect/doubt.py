@@ -1,12 +1,93 @@
-"""Whether a reply to any prompt may be garbage. A doubt costs only a probe, so it errs that way."""
+"""Whether a reply to any prompt may be garbage.
 
-from probed.detect.repeats import tail_repeats
-from probed.detect.types import Finding
+A doubt costs only a probe, so these rules are far more sensitive than `judge_text`. They read only
+the first characters and the end of a text.
+"""
+
+import re
+
+from probed.detect.markup import mask_structure, without_special_tokens
+from probed.detect.repeats import redundancy
+
+END_CHARS = 1000  # read, to tell prose from code
+PROSE_CHARS = 240  # of the prose, judged
+UNFINISHED_MIN_CHARS = 32
+RUN_CHARS = 128  # wider than a rule
+NUMBER_MIN_DIGITS = 4  # flat logits give shorter numbers by chance
+ECHO_CHARS = 6
+ECHO_SHARE = 0.6
+SALAD_POINTS = 4
+POINTS_PER_FLAW_MAX = 2  # one habit of style must not be enough
+LONG_WORDS_LETTERS = 10  # on average; Finnish has about 8
+LONG_WORDS_MIN = 4
+CLAUSE_WORDS = 8
+
+_TAG = r"<\|?\w{1,30}\|?>"
+_NUMBER = r"[-$]?\d++(?:[-.,:/]\d++)*+[%.]?"
+_DATA = r"(?s)\d\W{0,3}\s\W{0,3}\d|\A[\[{].*[\]}]\Z"
+_ROLE = r"(?m)^(?:\w{1,12} )?assistant[.:]?$"
+# Code, addresses and formulas have their own spelling.
+_LITERAL = r"(?s)```.*?(?:```|\Z)|`[^`\n]{1,200}+`|https?://\S+|\$\$?[^$]{1,200}+\$\$?"
+_GLUED = r"[a-z]{40}"
+_FLAWS = (
+    r"\b[a-z]{17}|[a-z][A-Z]{1,2}[a-z]{12}",  # overlong words, other than German nouns
+    r"[a-z]{7}[A-Z]|[a-z]\d+[a-z]{4}|[a-z]{3}[$@%][a-z]{3}",  # glued words
+    r"""\|['|=]|\]//|[a-z]["”][a-z]|[)\]}]["”]?[a-z]{2}|[a-z]\xa0[a-z,]""",  # scraps
+    r"[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f]|\r(?=\r)|(?<=\r)\r|\ufffd++(?=.)",  # unprintable
+)
 
 
-def doubt(text: str) -> Finding | None:
-    """The first sign of garbage in a text, which may be unfinished."""
-    for repeat in tail_repeats(text):
-        if repeat.copies >= 8 and repeat.chars * 2 > len(text):
-            return Finding("mostly_repeat", "", repeat.copies, 8, "")
-    return None
+def doubt(text: str, *, finished: bool = True, continues: bool = False) -> str | None:
+    """The name of the first rule that fires. An empty text is left to `judge_text`.
+
+    A text that `continues` its prompt, as a plain completion does, may start in mid-sentence.
+    """
+    if text and text.endswith(text[-1] * RUN_CHARS):
+        return "run"
+    if not text.strip() or not (finished or len(text) >= UNFINISHED_MIN_CHARS):
+        return None
+    end = text[-END_CHARS:]
+    if len(text) <= END_CHARS and _has_no_words(text):
+        return "no_words"
+    if text.count("```", 0, -END_CHARS) % 2:
+        end = "```\n" + end
+    end = without_special_tokens(end)
+    prose = re.sub(_LITERAL, " ", end)[-PROSE_CHARS:]
+    if "assistant" in prose and re.search(_ROLE, prose):
+        return "role"
+    if re.search(_GLUED, prose):
+        return "glued"
+    # Masking costs more than the rule does, and most replies pass without it.
+    if _echoes(prose) and _echoes(re.sub(r"\ufffc\d+", "", mask_structure(end))[-PROSE_CHARS:]):
+        return "echo"
+    points = _flaws(prose) + (0 if continues else _opening(text))
+    return "salad" if points >= SALAD_POINTS else None
+
+
+def _has_no_words(text: str) -> bool:
+    """With flat logits, a server samples the first tokens of the vocabulary: tags and signs."""
+    text = re.sub(_TAG, "", text).strip()
+    if not text.isascii() or re.search("[A-Za-z]", text) or re.search(_DATA, text):
+        return False
+    return not (re.fullmatch(_NUMBER, text) and sum(map(str.isdigit, text)) >= NUMBER_MIN_DIGITS)
+
+
+def _echoes(prose: str) -> bool:
+    return redundancy(" ".join(prose.split()), ECHO_CHARS) > ECHO_SHARE
+
+
+def _opening(text: str) -> int:
+    if re.match(" [a-z]", text):
+        return 3
+    return 2 if re.match("[a-z]", text) else 0
+
+
+def _flaws(prose: str) -> int:
+    counts = [len(re.findall(pattern, prose)) for pattern in _FLAWS]
+    words = re.findall("[A-Za-z]+", prose)
+    letters = sum(map(len, words))
+    if letters * 2 > len(prose):  # other scripts quote long names, and do without punctuation
+        long_words = len(words) >= LONG_WORDS_MIN and letters >= LONG_WORDS_LETTERS * len(words)
+        counts.append(POINTS_PER_FLAW_MAX * long_words)
+        counts.append(len(words) >= CLAUSE_WORDS and not re.search(r"\S[.!?:](?!\w)", prose))
+    return sum(min(count, POINTS_PER_FLAW_MAX) for count in counts)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from probed.client.shapes import read_content
-from probed.client.transcript import Transcript
+from probed.client.transcript import Answer, Transcript
 from probed.config.settings import Target
 from probed.detect import Finding
 from probed.detect.doubt import doubt
 from probed.model import MISTAKES, Cause
 from probed.servers.errors import inner_fault
-from probed.servers.fields import label
+from probed.servers.fields import label, mapping
 from probed.servers.frames import Frame, FrameParser
 
 DOCUMENT_MAX_BYTES = 4 << 20
@@ -20,9 +20,18 @@ FRAME_MAX_BYTES = 1 << 20
 # A frame's size is checked at fixed places in the body, so that no split changes the outcome.
 STRIDE_BYTES = 16 << 10
 FIRST_LOOK_CHARS = 16  # a stream's text is looked at each time it has doubled
-LOOK_MAX_CHARS = 2048  # or has grown by this much
+LOOK_MAX_CHARS = 256  # or has grown by this much for each choice
 
 _NOT_THE_SERVERS_FAULT = MISTAKES | {Cause.OVERLOADED}
+# Responses and Anthropic's messages name their errors, where others give a status.
+_ERROR_NAMES = {
+    "rate_limit": Cause.OVERLOADED,
+    "overloaded": Cause.OVERLOADED,
+    "permission": Cause.AUTH,
+    "invalid": Cause.BAD_REQUEST,
+    "too_large": Cause.BAD_REQUEST,
+    "policy": Cause.BAD_REQUEST,
+}
 _decode = json.JSONDecoder(strict=False).decode
 
 
@@ -108,7 +117,7 @@ class ReplyWatch:
             self.outputs = transcript.outputs
             self.judged = bool(transcript.answers)
         if content and content.error is not None:
-            self._fail(body if body.get("error") else {"error": content.error})
+            self._fail(body if body.get("error") else content.error)
         elif frame.error:
             self._fail(body)
         elif content and content.last:
@@ -116,29 +125,41 @@ class ReplyWatch:
         elif transcript.loop and not self.cause:
             self._convict([transcript.loop])
         elif self._streamed and transcript.chars >= self._next_look:
-            self._next_look = transcript.chars + min(transcript.chars, LOOK_MAX_CHARS)
+            step = min(transcript.chars, LOOK_MAX_CHARS * len(transcript.answers))
+            self._next_look = transcript.chars + step
             self._look()
 
     def _look(self) -> None:
         """At a reply that is not finished."""
         for answer in self._transcript.answers.values():
-            self.doubtful = self.doubtful or bool(doubt(answer.words()))
+            self._convict(self._transcript.findings_so_far(answer))
+            self._weigh(answer, finished=False)
 
     def _conclude(self) -> None:
-        self._over = True
+        """The whole text decides the cause, as it does in probed.client."""
+        self._over, self.cause, self.findings = True, None, ()
         transcript = self._transcript
         for answer in transcript.answers.values():
             self._convict(transcript.findings(answer))
             self.doubtful |= answer.finish_reason in ("abort", "error")
+            if not transcript.had_few_tokens(answer):
+                self._weigh(answer, finished=True)
         self._convict(filter(None, [transcript.loop]))
-        self._look()
 
-    def _fail(self, body: Any) -> None:
-        self._look()
-        fault = inner_fault(body)
+    def _weigh(self, answer: Answer, *, finished: bool) -> None:
+        continues = self._transcript.continues
+        if not self.doubtful and doubt(answer.words(), finished=finished, continues=continues):
+            self.doubtful = True
+
+    def _fail(self, error: Any) -> None:
+        """The text is judged first, since a stream of garbage often ends in an error too."""
         self._over = self.judged = True
-        self.cause = self.cause or fault.cause
-        self.doubtful |= fault.cause not in _NOT_THE_SERVERS_FAULT
+        for answer in self._transcript.answers.values():
+            self._convict(f for f in self._transcript.findings(answer) if f.cause != Cause.EMPTY)
+            self._weigh(answer, finished=False)
+        cause = _error_cause(error)
+        self.cause = self.cause or cause
+        self.doubtful |= cause not in _NOT_THE_SERVERS_FAULT
 
     def _convict(self, findings: Iterable[Finding]) -> None:
         if not self.cause and (found := tuple(replace(each, detail="") for each in findings)):
@@ -150,3 +171,12 @@ class ReplyWatch:
         if not self._over:
             self._over = True
             self.judged, self.cause, self.findings, self.doubtful = False, None, (), False
+
+
+def _error_cause(error: Any) -> Cause:
+    cause = inner_fault({"error": error} if isinstance(error, str) else error).cause
+    if cause is not Cause.SERVER_ERROR:
+        return cause
+    inner = mapping(mapping(error).get("error") or error)
+    names = f"{label(inner.get('code'))} {label(inner.get('type'))}"
+    return next((cause for word, cause in _ERROR_NAMES.items() if word in names), cause)
