@@ -10,6 +10,7 @@ from probed.detect.markup import mask_structure, without_special_tokens
 from probed.detect.repeats import redundancy
 
 END_CHARS = 1000  # read, to tell prose from code
+OPENING_CHARS = 16
 PROSE_CHARS = 240  # of the prose, judged
 UNFINISHED_MIN_CHARS = 32
 RUN_CHARS = 128  # wider than a rule
@@ -46,12 +47,9 @@ def doubt(text: str, *, finished: bool = True, continues: bool = False) -> str |
         return "run"
     if not text.strip() or not (finished or len(text) >= UNFINISHED_MIN_CHARS):
         return None
-    end = text[-END_CHARS:]
     if len(text) <= END_CHARS and _has_no_words(text):
         return "no_words"
-    if text.count("```", 0, -END_CHARS) % 2:
-        end = "```\n" + end
-    end = without_special_tokens(end)
+    end = without_special_tokens(_end(text))
     prose = re.sub(_LITERAL, " ", end)[-PROSE_CHARS:]
     if "assistant" in prose and re.search(_ROLE, prose):
         return "role"
@@ -62,6 +60,13 @@ def doubt(text: str, *, finished: bool = True, continues: bool = False) -> str |
         return "echo"
     points = _flaws(prose) + (0 if continues else _opening(text))
     return "salad" if points >= SALAD_POINTS else None
+
+
+def _end(text: str) -> str:
+    """With the openings of the fence and the line that it starts in, which say if it is code."""
+    start, end = text[:-END_CHARS], text[-END_CHARS:]
+    fence = "```\n" * (start.count("```") % 2)
+    return fence + start.rpartition("\n")[2][:OPENING_CHARS].replace("`", "") + end
 
 
 def _has_no_words(text: str) -> bool:

@@ -1,11 +1,14 @@
 """Accuracy of each rule beside the published ones: python -m tests.bench.accuracy [--misses]"""
 
 import argparse
+import json
+from pathlib import Path
 
 from probed.detect import detect_repeat_token, longest_repeat_run, repetition_ratio
 from tests.corpus import rows as corpus
 
 SETS = ("real", "written", "heldout-real", "heldout-written")
+CHATS = ("chats", "heldout-chats")
 PUBLISHED = {
     "`repetition_ratio` > 0.5": lambda text: repetition_ratio(text) > 0.5,
     "`longest_repeat_run` >= 4": lambda text: longest_repeat_run(text) >= 4,
@@ -66,6 +69,29 @@ def print_with_baseline(rows):
         print_row(f"`{label}`", share([corpus.noticed(row, baselines) for row in asked]))
 
 
+def print_doubt():
+    print("\nReplies that the proxy doubts, and in brackets those with a sure cause.\n")
+    print_row("Fault", *CHATS)
+    print_row(*["---"] * (len(CHATS) + 1))
+    sets = [corpus.load(name) for name in CHATS]
+    for fault in ("nan", "zero", "loop", "salad", "invert", "none"):
+        cells = (doubted([row for row in rows if row["fault"] == fault]) for rows in sets)
+        print_row(f"`{fault}`", *cells)
+
+
+def print_false_doubts(path):
+    rows = corpus.labelled(map(json.loads, path.read_bytes().splitlines()), "ok")
+    print(f"\nHealthy replies in {path.name} that the proxy doubts.\n")
+    print("Whole:", doubted(rows))
+    print("Streamed:", doubted([row | {"stream": True} for row in rows]))
+
+
+def doubted(rows):
+    watches = list(map(corpus.watched, rows))
+    sure = sum(watch.cause is not None for watch in watches)
+    return f"{sum(watch.doubtful for watch in watches)} of {len(watches)} ({sure})"
+
+
 def print_misses(sets):
     print()
     for name, rows in sets.items():
@@ -77,10 +103,16 @@ def print_misses(sets):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--misses", action="store_true", help="list the misjudged replies")
+    parser.add_argument(
+        "--healthy", type=Path, metavar="FILE", help='JSON Lines with `text` and `"label": "ok"`'
+    )
     arguments = parser.parse_args()
     sets = {name: corpus.load(name) for name in SETS}
     print_rules(sets)
     print_with_baseline(sets["real"])
+    print_doubt()
+    if arguments.healthy:
+        print_false_doubts(arguments.healthy)
     if arguments.misses:
         print_misses(sets)
 

@@ -4,7 +4,9 @@ import json
 import math
 from pathlib import Path
 
+from probed.config import Target
 from probed.detect import Token, judge_probe, logprob_distance
+from probed.proxy.reading import ReplyWatch
 
 DRIFT_THRESHOLD = 0.5
 
@@ -26,6 +28,24 @@ def judge(row, **options):
         finish_reason=row.get("finish_reason"),
         **options,
     )
+
+
+def watched(row):
+    """As the proxy reads the row, sent in OpenAI's shape. A stream has 4 characters a chunk."""
+    text, streamed = row["text"], row.get("stream", False)
+    end = {"finish_reason": row.get("finish_reason", "stop")}
+    if streamed:
+        choices = [{"delta": {"content": text[at : at + 4]}} for at in range(0, len(text), 4)]
+        frames = [{"choices": [choice]} for choice in (*choices, {"delta": {}, **end})]
+        frames += [{"error": row["error"]}] if row.get("error") else []
+        lines = [*map(json.dumps, frames), *(["[DONE]"] if end["finish_reason"] else [])]
+        body = "".join(f"data: {line}\n\n" for line in lines)
+    else:
+        body = json.dumps({"choices": [{"message": {"content": text}, **end}]})
+    watch = ReplyWatch(Target(name="corpus", url=""), streamed=streamed)
+    watch.feed(body.encode())
+    watch.finish()
+    return watch
 
 
 def tokens(row):

@@ -1,0 +1,88 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from probed.detect.doubt import doubt
+from tests.corpus import rows as corpus
+from tests.unit.detect.samples import LEGITIMATE, PROSE
+
+CHATS = corpus.load("chats") + corpus.load("heldout-chats")
+SALAD = " policy master only turnspicestravelmanmouth behaviour delays at face value"
+
+
+@pytest.mark.parametrize(
+    ("text", "rule"),
+    [
+        ("%#214&,21-", "no_words"),
+        ("6<jupyter_text>75<issue_comment>#", "no_words"),
+        ("7", "no_words"),
+        (PROSE + "!" * 128, "run"),
+        ("Hello\nassistant\nassistant.", "role"),
+        ("otusuallyppousuallyppoppooftenppotypicallyppoppo", "glued"),
+        ("I can help you, I can help, I can help you, " * 5 + "I will.", "echo"),
+        (SALAD, "salad"),
+        ("Intfoutheasternaughed autonom affilifaiss\r\r\n Azteemeteriestolist TType", "salad"),
+    ],
+)
+def test_each_kind_of_garbage_has_its_rule(text, rule):
+    assert doubt(text) == rule
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "yes",
+        "1969",
+        "17 * 23 = 391",
+        "[1,2,3]",
+        "👍",
+        "I am your assistant.",
+        "sure, here you go",
+        "Die Geschwindigkeitsbegrenzung und die Haftpflichtversicherung gelten überall.",
+        "Järjestelmä käynnistyy automaattisesti uudelleen, kun päivitykset on asennettu.",
+        "北京是中国的首都，也是一座历史悠久的城市。",
+        "setupFilesAfterEnv와 isolateModules를 사용하여 모듈을 모킹할 수 있습니다",
+        "Call `getelementsbytagnameandnamespaceuriandprefix()` first.",
+        "```\n" + "x = 1\n" * 400 + "acgt" * 20,
+    ],
+)
+def test_odd_but_healthy_text_is_not_doubted(text):
+    assert doubt(text) is None
+
+
+@pytest.mark.parametrize("name", ["table", "fenced code", "json", "indented json", "box", "rule"])
+def test_code_and_data_may_repeat(name):
+    assert doubt(LEGITIMATE[name]) is None
+
+
+def test_a_completion_may_start_in_mid_sentence():
+    text = " and then the fox ran over the hill to see what lay beyond"
+    assert (doubt(text), doubt(text, continues=True)) == ("salad", None)
+
+
+def test_a_short_start_is_given_time():
+    assert doubt("1.", finished=False) is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "least", "most"),
+    [
+        ("nan", 1, 1),
+        ("zero", 1, 1),
+        ("loop", 1, 1),
+        ("salad", 0.7, 1),
+        ("invert", 0.7, 1),
+        ("none", 0, 0.02),
+    ],
+)
+@pytest.mark.parametrize("server", ["llama-server", "ollama"])
+def test_the_share_of_real_replies_that_is_doubted(server, fault, least, most):
+    rows = [row for row in CHATS if (row["server"], row["fault"]) == (server, fault)]
+    assert least <= sum(corpus.watched(row).doubtful for row in rows) / len(rows) <= most
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(["```", "`", "$", "<a>", "\n", "\ud800"]) | st.text(max_size=9)))
+def test_any_text_gets_a_known_answer(pieces):
+    assert doubt("".join(pieces)) in {None, "run", "no_words", "role", "glued", "echo", "salad"}
