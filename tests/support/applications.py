@@ -1,0 +1,125 @@
+"""Users of a real model server, and what each of them meets.
+
+A reply is good if it is the healthy model's own at temperature 0, so that no watcher's detector is
+the referee. The openai and ollama packages are as they come, but retry nothing.
+"""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import ollama
+import openai
+
+from tests.support.box import OllamaUnit
+from tests.support.rig import MODEL, http
+
+QUESTION, ANSWER = "What is the capital of France?", "Paris"
+PLAIN_TIMEOUT_S = 30
+PACKAGE_TIMEOUT_S = 600  # openai's default; ollama has none
+
+
+def _asking(question):
+    return {"model": MODEL, "messages": [{"role": "user", "content": question}]}
+
+
+def plain_chat(url, max_tokens):
+    """Like `package_chat`, with no package and no stream."""
+
+    def chat(question):
+        request = _asking(question) | {"temperature": 0, "max_tokens": max_tokens}
+        status, body = http(f"{url}/v1/chat/completions", request, timeout=PLAIN_TIMEOUT_S)
+        if not (status == 200 and isinstance(body, dict) and body.get("choices")):
+            raise OSError(f"{status} {body}")
+        yield body["choices"][0]["message"]["content"] or ""
+
+    return chat
+
+
+def package_chat(server, url, max_tokens, *, stream):
+    """A function from a question to its reply's pieces, by the usual package for this server."""
+    make = _ollama_chat if isinstance(server, OllamaUnit) else _openai_chat
+    return make(url, max_tokens, stream)
+
+
+def _openai_chat(url, max_tokens, stream):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=direct)
+
+    def chat(question):
+        reply = client.chat.completions.create(
+            **_asking(question), temperature=0, max_tokens=max_tokens, stream=stream
+        )
+        if stream:
+            yield from (choice.delta.content or "" for chunk in reply for choice in chunk.choices)
+        else:
+            yield reply.choices[0].message.content or ""
+
+    return chat
+
+
+def _ollama_chat(url, max_tokens, stream):
+    client = ollama.Client(url, trust_env=False, timeout=PACKAGE_TIMEOUT_S)
+    options = {"temperature": 0, "num_predict": max_tokens}
+
+    def chat(question):
+        reply = client.chat(**_asking(question), options=options, stream=stream)
+        yield from (part.message.content or "" for part in (reply if stream else [reply]))
+
+    return chat
+
+
+def healthy_replies(chat):
+    """From a fresh server: with none, all and some of the prompt cached, which rounds otherwise."""
+    cold, cached, _, partly = ("".join(chat(each)) for each in (QUESTION, QUESTION, "Hi", QUESTION))
+    texts = {cold, cached, partly}
+    assert all(ANSWER in text for text in texts), "the healthy model does not know the answer"
+    return texts
+
+
+class Reply(NamedTuple):
+    kind: str  # good, garbage or error; garbage that ends in an error is garbage
+    sent: float
+    ended: float
+    starts: int  # of the server, when the reply ended
+    text: str
+    error: str
+
+
+def ask(server, chat, healthy):
+    sent, text, error = time.monotonic(), "", ""
+    try:
+        for piece in chat(QUESTION):
+            text += piece
+    except Exception as failure:  # whatever a package raises, its application meets
+        error = repr(failure)
+    sound = any(each.startswith(text) for each in healthy) if error else text in healthy
+    kind = "garbage" if not sound else "error" if error else "good"
+    return Reply(kind, sent, time.monotonic(), server.starts, text, error)
+
+
+@contextmanager
+def user(server, chat, healthy, *, waits=True):
+    """Asks once a second, and if it `waits`, never before the last reply has ended.
+
+    Yields a function that gives the replies so far. At the end it waits for the rest.
+    """
+    requests, done = [], threading.Event()
+
+    def send():
+        due = time.monotonic()
+        while not done.wait(due - time.monotonic()):
+            requests.append(pool.submit(ask, server, chat, healthy))
+            due += 1
+            if waits:
+                due = max(due, requests[-1].result().ended)
+
+    with ThreadPoolExecutor(2 * PLAIN_TIMEOUT_S) as pool:
+        sender = pool.submit(send)
+        try:
+            yield lambda: [request.result() for request in requests[:] if request.done()]
+        finally:
+            done.set()
+            sender.result()
