@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requi
 # One more than two cores, since a test of a real process also waits.
 JOBS ?= 3
 # These give a real model server seconds to answer, so nothing may compete for its processor.
-E2E_ALONE := $(patsubst %,tests/e2e/test_%.py,application healing no_harm servers)
+E2E_ALONE := $(patsubst %,tests/e2e/test_%.py,application healing no_harm proxy servers)
 
 .PHONY: demo test lint simulate e2e lock
 

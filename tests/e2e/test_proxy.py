@@ -1,0 +1,159 @@
+"""`probed proxy` in front of real llama-server and real Ollama, as unchanged applications meet it.
+
+The settings are the defaults, but for `cooldown`: each server is broken three times in a row.
+"""
+
+import os
+import re
+import time
+from contextlib import ExitStack
+from itertools import count, cycle
+from typing import NamedTuple
+
+import ollama
+import pytest
+
+from probed.config import Target
+from tests.support.applications import QUESTION, healthy_replies, package_chat, user
+from tests.support.behind_proxy import behind_proxy
+from tests.support.box import LlamaUnit, OllamaUnit, Probed
+from tests.support.rig import MODEL, http, ollama_blob
+from tests.support.waiting import wait_for
+
+DEFAULTS = Target(name="chat", url="http://llm.invalid")
+SERVERS = ("llama", "ollama")
+MAX_TOKENS = 16
+COUNTRIES = ("France", "Italy", "Japan", "Spain", "Egypt", "Canada", "Kenya", "Peru")
+
+
+class Proxied(NamedTuple):
+    server: LlamaUnit | OllamaUnit
+    daemon: Probed
+    url: str
+    healthy: set[str]
+
+    def status(self):
+        return self.daemon.status(self.server.name)
+
+    def wait_healthy(self):
+        return self.daemon.wait_state(self.server.name, "healthy", verdict="ok")
+
+    def probe_time(self):
+        return self.status()["last_probe"]["time"]
+
+    def logged(self, pattern):
+        """In how many lines of the server's own log."""
+        lines = (str(entry["MESSAGE"]) for entry in self.server.journal())
+        return sum(bool(re.search(pattern, line)) for line in lines)
+
+
+@pytest.fixture(scope="module")
+def servers(shared_box):
+    servers = shared_box.llama(), shared_box.ollama(load=False)
+    healthy = {
+        each.name: healthy_replies(package_chat(each, each.url, MAX_TOKENS, stream=False))
+        for each in servers
+    }
+    targets = {each.name: each.target(cooldown=0) for each in servers}
+    daemon, urls = behind_proxy(shared_box, **targets)
+    return {s.name: Proxied(s, daemon, urls[s.name], healthy[s.name]) for s in servers}
+
+
+@pytest.fixture
+def proxied(request, servers, shared_box):
+    """Ollama, unless the test names another. With `shared_box`, a failure shows the journal."""
+    proxied = servers[getattr(request, "param", "ollama")]
+    proxied.wait_healthy()
+    return proxied
+
+
+@pytest.mark.parametrize(
+    ("header", "status"),
+    [
+        ({"Host": "foreign.example"}, 403),
+        ({"Origin": "http://foreign.example"}, 403),
+        ({"Host": "localhost", "Origin": "http://localhost"}, 200),
+    ],
+)
+def test_ollama_refuses_whom_it_refused(proxied, header, status):
+    direct = http(f"{proxied.server.url}/api/tags", headers=header)
+    assert direct[0] == status
+    assert http(f"{proxied.url}/api/tags", headers=header) == direct
+
+
+def test_a_conversation_with_its_own_load_options_is_left_alone(proxied):
+    client, messages = ollama.Client(proxied.url, trust_env=False), []
+    options = {"num_thread": 2, "temperature": 0, "num_predict": 8}  # the model's own setting is 1
+    countries = cycle(COUNTRIES)
+
+    def turn():
+        messages.append({"role": "user", "content": f"What is the capital of {next(countries)}?"})
+        messages.append(client.chat(MODEL, messages, options=options).message)
+
+    turn()  # which loads the model its own way
+    loads, probed = proxied.logged("runner --model"), proxied.probe_time()
+    assert proxied.daemon.post("/targets/ollama/probe")[0] < 300
+    wait_for(lambda: proxied.probe_time() != probed, what="a probe")
+    chats, probed, began = proxied.logged('POST +"/api/chat"'), proxied.probe_time(), time.time()
+    # Without the proxy, a probe comes after `interval` and ten uses, seen at most 12 times in it.
+    for turns in count(1):
+        turn()
+        if turns > 10 and time.time() > began + 1.2 * DEFAULTS.interval:
+            break
+        time.sleep(1)
+    status = proxied.wait_healthy()
+    assert (status["warnings"], status["last_probe"]["time"]) == ([], probed)
+    wait_for(lambda: proxied.logged('POST +"/api/chat"') >= chats + turns, what="Ollama's log")
+    assert proxied.logged('POST +"/api/chat"') == chats + turns
+    assert proxied.logged("runner --model") == loads
+
+
+@pytest.mark.parametrize("proxied", SERVERS, indirect=True)
+def test_a_prompted_loop_is_delivered_and_restarts_nothing(proxied):
+    server, probed = proxied.server, proxied.probe_time()
+    starts, restarts = server.starts, proxied.status()["restarts"]
+    for stream in (False, True):
+        chat = package_chat(server, proxied.url, 48, stream=stream)
+        assert "".join(chat("Repeat this: " + "ha " * 40)) == "Ha" + " ha" * 47
+    wait_for(lambda: proxied.probe_time() != probed, what="the probe that the doubt brings")
+    assert (proxied.wait_healthy()["restarts"], server.starts) == (restarts, starts)
+
+
+@pytest.mark.parametrize("fault", ["nan", "zero", "loop"])
+@pytest.mark.parametrize("proxied", SERVERS, indirect=True)
+def test_users_are_shielded_from_a_fault(proxied, fault):
+    server, starts = proxied.server, proxied.server.starts
+
+    def served(replies, starts):
+        return any(reply.kind == "good" and reply.starts >= starts for reply in replies())
+
+    with ExitStack() as stack:
+        chats = (package_chat(server, proxied.url, MAX_TOKENS, stream=s) for s in (False, True))
+        users = [stack.enter_context(user(server, chat, proxied.healthy)) for chat in chats]
+        wait_for(lambda: all(served(each, starts) for each in users), what="a good reply each")
+        server.corrupt(fault)
+        wait_for(lambda: all(served(each, starts + 1) for each in users), what="the cure")
+    unstreamed, streamed = ([reply for reply in each() if reply.kind != "good"] for each in users)
+    assert unstreamed == []
+    assert len(streamed) <= 1, streamed
+    proxied.wait_healthy()
+    assert server.starts == starts + 1
+
+
+def test_a_failed_load_is_told(proxied):
+    server, starts = proxied.server, proxied.server.starts
+    server.load(keep_alive=0)
+    wait_for(lambda: not server.loaded(), what="the unload")
+    blob = ollama_blob(server.box.share / server.name / "models")
+    weights = blob.read_bytes()
+    os.truncate(blob, len(weights) // 2)
+    try:
+        request = {"model": MODEL, "messages": [{"role": "user", "content": "Hi"}]}
+        refusal = http(f"{proxied.url}/api/chat", request)
+        assert refusal[0] == 500
+        assert refusal == http(f"{server.url}/api/chat", request)
+        wait_for(lambda: "load_failed" in proxied.status()["warnings"], what="the warning")
+    finally:
+        blob.write_bytes(weights)
+    assert "Paris" in "".join(package_chat(server, proxied.url, 8, stream=False)(QUESTION))
+    assert server.starts == starts
