@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from probed.client.errors import describe, error_cause
-from probed.client.shapes import Choice, Content, read_content
+from probed.client.shapes import ChoiceContent, Content, read_content
 from probed.client.transcript import Transcript
 from probed.detect import judge_text
 from probed.model import Cause, Json
@@ -84,7 +84,7 @@ class ReplyBuilder:
         """Whether to read on."""
         transcript = self._transcript
         plain = piece is None or isinstance(piece, str)
-        content = Content([Choice(text=piece or "")]) if plain else read_content(piece)
+        content = Content([ChoiceContent(text=piece or "")]) if plain else read_content(piece)
         if content is None:
             if transcript.answers:
                 return True  # APIs add new kinds of event

@@ -36,7 +36,7 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
 @dataclass(slots=True)
-class Choice:
+class ChoiceContent:
     """One of a reply's answers, or the piece of it that a chunk carries."""
 
     index: int = 0
@@ -51,7 +51,7 @@ class Choice:
 class Content:
     """One reply or chunk. It has no choices if it only keeps the books, or loads a model."""
 
-    choices: Sequence[Choice] = ()
+    choices: Sequence[ChoiceContent] = ()
     model: str = ""
     tokens: int | None = None  # generated so far, in all choices
     error: Any = None  # as the server sent it
@@ -103,10 +103,10 @@ def _ollama(get: _Getter) -> Content | None:
     return Content([_choice(get, 0)], model, _count(get("eval_count")), last=get("done") is True)
 
 
-def _choice(get: _Getter, index: int) -> Choice:
+def _choice(get: _Getter, index: int) -> ChoiceContent:
     message = get("delta") or get("message")
     inner = _getter(message) if message else get
-    choice = Choice(index)
+    choice = ChoiceContent(index)
     text = inner("content") or inner("refusal") or inner("text") or inner("response")
     if isinstance(text, str):
         choice.text = text
@@ -130,7 +130,7 @@ def _choice(get: _Getter, index: int) -> Choice:
 
 
 def _anthropic(get: _Getter, kind: str) -> Content | None:
-    choice = Choice()
+    choice = ChoiceContent()
     match kind:
         case "content_block_delta":
             _add_blocks(choice, [get("delta")])
@@ -161,12 +161,14 @@ def _response(get: _Getter) -> Content:
     if status in _NOT_GENERATED:
         return Content(model=model)
     reason = _getter(get("incomplete_details"))("reason") or status
-    choice = Choice(finish_reason=_finish_reason("length" if reason == "incomplete" else reason))
+    choice = ChoiceContent(
+        finish_reason=_finish_reason("length" if reason == "incomplete" else reason)
+    )
     for item in map(_getter, _sequence(get("output"))):
         if item("type") == "message":
             _add_blocks(choice, item("content"))
         elif item("type") == "reasoning":
-            thought = Choice()
+            thought = ChoiceContent()
             _add_blocks(thought, item("content") or item("summary"))
             choice.reasoning += thought.reasoning + thought.text
             choice.non_text |= not choice.reasoning and bool(item("encrypted_content"))
@@ -181,16 +183,18 @@ def _response_event(get: _Getter, kind: str) -> Content:
         content.last = content.recap = True
         return content
     if kind == "response.created":
-        return Content([Choice()], _string(_getter(get("response"))("model")))
+        return Content([ChoiceContent()], _string(_getter(get("response"))("model")))
     if not kind.endswith((".delta", ".partial_image")):
         return Content()
     delta = _string(get("delta"))
     if kind in ("response.output_text.delta", "response.refusal.delta"):
-        return Content([Choice(text=delta, logprobs=_logprobs(get("logprobs")))])
-    return Content([Choice(reasoning=delta) if "reasoning" in kind else Choice(non_text=True)])
+        return Content([ChoiceContent(text=delta, logprobs=_logprobs(get("logprobs")))])
+    return Content(
+        [ChoiceContent(reasoning=delta) if "reasoning" in kind else ChoiceContent(non_text=True)]
+    )
 
 
-def _add_blocks(choice: Choice, blocks: Any) -> None:
+def _add_blocks(choice: ChoiceContent, blocks: Any) -> None:
     """Content in parts. What is neither text nor reasoning is some other output."""
     if isinstance(blocks, str):
         choice.text += blocks

@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import chain
 
-from probed.client.shapes import Choice, Content
+from probed.client.shapes import ChoiceContent, Content
 from probed.detect import Finding, LoopWatcher, Thresholds, Token, judge_text
 from probed.detect.logprobs import flat_logprobs, nan_logprobs
 from probed.detect.runs import sole_character, special_run
@@ -48,7 +48,7 @@ class Text:
         return text
 
 
-class Answer:
+class ChoiceTranscript:
     """One choice, so far."""
 
     def __init__(self, profile: str, thresholds: Thresholds, *, streamed: bool) -> None:
@@ -59,7 +59,7 @@ class Answer:
         self.finish_reason: str | None = None
         self.logprobs: deque[float] = deque(maxlen=LOGPROBS_MAX)
 
-    def add(self, choice: Choice) -> bool:
+    def add(self, choice: ChoiceContent) -> bool:
         """Whether it held output."""
         self.chunks += 1
         if choice.text:
@@ -86,7 +86,7 @@ class Transcript:
     def __init__(
         self, profile: str = "prose", thresholds: Thresholds = DEFAULTS, *, streamed: bool
     ) -> None:
-        self.answers: dict[int, Answer] = {}
+        self.answers: dict[int, ChoiceTranscript] = {}
         self.outputs = 0  # chunks that held generated output
         self.chars = 0  # a token with no text but a logprob counts as one
         self.tokens: int | None = None
@@ -105,7 +105,7 @@ class Transcript:
         output, repeated = False, self.repeats(content)
         for choice in content.choices:
             if (answer := self.answers.get(choice.index)) is None:
-                answer = Answer(self._profile, self._thresholds, streamed=self._streamed)
+                answer = ChoiceTranscript(self._profile, self._thresholds, streamed=self._streamed)
                 self.answers[choice.index] = answer
             if choice.finish_reason:
                 answer.finish_reason = choice.finish_reason
@@ -120,7 +120,7 @@ class Transcript:
     def repeats(self, content: Content) -> bool:
         return content.recap and self.outputs > 0
 
-    def worst(self) -> Answer | None:
+    def worst(self) -> ChoiceTranscript | None:
         """The first answer that is garbage, or else the first."""
         answers = [self.answers[index] for index in sorted(self.answers)]
         if len(answers) <= 1:
@@ -128,11 +128,11 @@ class Transcript:
         looped = (each for each in answers if each.text.loop or each.reasoning.loop)
         return next(chain(looped, filter(self.findings, answers), answers))
 
-    def broken_logprobs(self, answer: Answer) -> Finding | None:
+    def broken_logprobs(self, answer: ChoiceTranscript) -> Finding | None:
         tokens, limits = answer.tokens(), self._thresholds
         return nan_logprobs(tokens, limits) or flat_logprobs(tokens, limits)
 
-    def findings(self, answer: Answer) -> tuple[Finding, ...]:
+    def findings(self, answer: ChoiceTranscript) -> tuple[Finding, ...]:
         """Why a finished answer is garbage, if it is."""
         judgement = judge_text(
             answer.words(),
@@ -144,7 +144,7 @@ class Transcript:
         harmless = ("", "empty") if self.may_be_empty(answer) else ("",)
         return tuple(each for each in judgement.findings if each.cause not in harmless)
 
-    def findings_so_far(self, answer: Answer) -> tuple[Finding, ...]:
+    def findings_so_far(self, answer: ChoiceTranscript) -> tuple[Finding, ...]:
         """What no later text could excuse. A repeat may yet end, so that is left to the watcher."""
         text, limits = answer.words(), self._thresholds
         run = sole_character(text, truncated=False)
@@ -157,12 +157,12 @@ class Transcript:
         )
         return tuple(filter(None, findings))
 
-    def may_be_empty(self, answer: Answer) -> bool:
+    def may_be_empty(self, answer: ChoiceTranscript) -> bool:
         """Whether no text was due."""
         excused = answer.non_text or answer.finish_reason in ("tool_calls", "content_filter")
         return excused or self.had_few_tokens(answer)
 
-    def had_few_tokens(self, answer: Answer) -> bool:
+    def had_few_tokens(self, answer: ChoiceTranscript) -> bool:
         if answer.finish_reason != "length":
             return False
         if self.tokens is None:

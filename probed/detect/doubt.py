@@ -71,10 +71,11 @@ def _end(text: str) -> str:
 
 def _has_no_words(text: str) -> bool:
     """With flat logits, a server samples the first tokens of the vocabulary: tags and signs."""
-    text = re.sub(_TAG, "", text).strip()
-    if not text.isascii() or re.search("[A-Za-z]", text) or re.search(_DATA, text):
+    text, tags = re.subn(_TAG, "", text.strip())
+    if not text.isascii() or re.search("[A-Za-z]", text):
         return False
-    return not (re.fullmatch(_NUMBER, text) and sum(map(str.isdigit, text)) >= NUMBER_MIN_DIGITS)
+    number = re.fullmatch(_NUMBER, text) and sum(map(str.isdigit, text)) >= NUMBER_MIN_DIGITS
+    return bool(tags) or not (number or re.search(_DATA, text))
 
 
 def _echoes(prose: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from probed.client.shapes import read_content
-from probed.client.transcript import Answer, Transcript
+from probed.client.transcript import ChoiceTranscript, Transcript
 from probed.config.settings import Target
 from probed.detect import Finding
 from probed.detect.doubt import doubt
@@ -146,7 +146,7 @@ class ReplyWatch:
                 self._weigh(answer, finished=True)
         self._convict(filter(None, [transcript.loop]))
 
-    def _weigh(self, answer: Answer, *, finished: bool) -> None:
+    def _weigh(self, answer: ChoiceTranscript, *, finished: bool) -> None:
         continues = self._transcript.continues
         if not self.doubtful and doubt(answer.words(), finished=finished, continues=continues):
             self.doubtful = True

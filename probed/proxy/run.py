@@ -65,9 +65,11 @@ class Proxy:
         for listener in self._listeners.values():
             for server in listener.servers:
                 await server.start_serving()
-                # Not through asyncio, whose `backlog` is also how many it accepts without a pause.
                 with server.sockets[0].dup() as same:
+                    # asyncio's `backlog` is also how many it accepts without a pause.
                     same.listen(sockets.BACKLOG)
+                    # Connections inherit it. asyncio sets it only on sockets of its own making.
+                    same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def drain(self) -> None:
         if self._passed:

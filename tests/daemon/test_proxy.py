@@ -236,7 +236,8 @@ async def test_a_dry_run_holds_and_cuts_nothing(behind):
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
 async def test_an_endless_stream_of_garbage_is_ended_and_holds_no_restart(behind, unit, kind):
     async with kind() as server, behind(server) as (daemon, user):
-        server.text, server.drip_s = by_prompt(["G"] * 100_000, GARBAGE), 0.02
+        server.text, server.drip_s = by_prompt(["G"] * 5000, GARBAGE), 0.02
+        unit.on_restart = lambda: setattr(server, "text", HELLO)  # the stream drips on
         answer = await user.ask(stream=True)
         assert answer.error.startswith("probed: the server fail") and answer.took_s < 10
         await until(lambda: unit.restarts, timeout=3)
@@ -262,7 +263,7 @@ async def test_a_sound_stream_holds_the_restart_and_later_ones_wait(behind, unit
 
 async def test_an_unstreamed_turn_holds_it_for_30_s_and_is_then_sent_again(behind, unit):
     async with FakeMinimal() as server, behind(server) as (daemon, user):
-        server.text, server.drip_s = by_prompt(["G"] * 100_000, GARBAGE), 0.02
+        server.text, server.drip_s = by_prompt(["G"] * 5000, GARBAGE), 0.02
         asking = asyncio.create_task(user.ask())
         await asyncio.sleep(55)
         assert (daemon.status().hold, unit.restarts) == (Hold.TURN, 0)
@@ -368,6 +369,8 @@ async def test_a_healthy_ollama_conversation_keeps_its_model_and_its_cache(behin
 
 async def test_the_proxy_ends_the_warning_that_probes_reload(behind):
     async with FakeOllama(idle_s=300, slow_loads=True) as server, behind(server) as (daemon, user):
+        server.drip_s = 0.01  # a request that takes no time leaves no mark of use
+        daemon.core.probe("chat")
         await asyncio.sleep(35)
         server.use(num_thread=2)
         daemon.core.probe("chat")

@@ -113,8 +113,12 @@ def test_a_prompted_loop_is_delivered_and_restarts_nothing(proxied):
     server, probed = proxied.server, proxied.probe_time()
     starts, restarts = server.starts, proxied.status()["restarts"]
     for stream in (False, True):
-        chat = package_chat(server, proxied.url, 48, stream=stream)
-        assert "".join(chat("Repeat this: " + "ha " * 40)) == "Ha" + " ha" * 47
+        through, direct = (
+            "".join(package_chat(server, url, 48, stream=stream)("Repeat this: " + "ha " * 40))
+            for url in (proxied.url, server.url)
+        )
+        assert through == direct
+        assert through.startswith("Ha" + " ha" * 25)
     wait_for(lambda: proxied.probe_time() != probed, what="the probe that the doubt brings")
     assert (proxied.wait_healthy()["restarts"], server.starts) == (restarts, starts)
 

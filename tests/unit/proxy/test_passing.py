@@ -111,10 +111,10 @@ async def test_any_split_into_chunks_arrives_byte_for_byte(seed, monkeypatch):
         if seed % 2:  # as with a daemon that finds the server sound
             shield(connect.proxy, monkeypatch)
         reader, writer = await connect()
-        sending = asyncio.ensure_future(in_pieces(writer, b"".join(r for r, _ in exchanges), rng))
-        for _, response in exchanges:
-            assert await reader.readexactly(len(response)) == response
-        await sending
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(in_pieces(writer, b"".join(r for r, _ in exchanges), rng))
+            for _, response in exchanges:
+                assert await reader.readexactly(len(response)) == response
         await asyncio.sleep(0.1)
         assert [each for each in received if each] == [request for request, _ in exchanges]
         assert connect.proxy._clients._allowance.left == keeping.TOTAL_MAX_BYTES
