@@ -109,6 +109,7 @@ class ProxyAdvice:
     server: Admission = field(default_factory=Admission)  # for a model that `models` does not name
     models: Mapping[str, Admission] = field(default_factory=dict)
     by_model: bool = False  # a request's `model` chooses among several
+    names: tuple[str, ...] | None = None  # of the models that run, where others may be aliases
     checked: int = 0  # doubts up to this number have had their probe
     deferred: bool = False  # the next such probe waits for the rate limit
     run: int = 0  # changes whenever the server's process may have, or a model was unloaded
@@ -123,6 +124,7 @@ class ProxyAdvice:
             **{key: bool(sent.get(key)) for key in ("shield", "by_model", "deferred")},
             server=_admission(sent["server"]),
             models={name: _admission(each) for name, each in sent["models"].items()},
+            names=None if sent.get("names") is None else tuple(map(str, sent["names"])),
             checked=int(sent["checked"]),
             run=int(sent["run"]),
             kind=str(sent.get("kind", "")),

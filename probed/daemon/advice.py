@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from probed.daemon.target import TargetLoop
 from probed.model import Admission, Admit, Cause, State
-from probed.proxy_protocol import ProxiedReply, ProxyAdvice, ProxyNews, model_key
+from probed.proxy_protocol import UNNAMED, ProxiedReply, ProxyAdvice, ProxyNews, model_key
 from probed.recovery import describe
 from probed.recovery.admission import admissions
 from probed.recovery.state import SERVER
@@ -46,10 +46,15 @@ def advise(loop: TargetLoop, now: float) -> ProxyAdvice:
     server, by_model = loop.prober.server, loop.prober.proxied.by_model
     if server and server.on_demand:
         found = {model: each for model, each in found.items() if not _is_a_load(each)}
+    models = {model_key(m): each for m, each in found.items() if by_model and m != SERVER}
+    aliased = by_model and server and server.has_aliases
     return ProxyAdvice(
         shield=shield,
         server=found.get(SERVER, Admission()) if by_model else _strictest(found),
-        models={model_key(m): each for m, each in found.items() if by_model and m != SERVER},
+        models=models and {**models, UNNAMED: _strictest(found)},
+        names=tuple(model_key(m.name) for m in loop.prober.models.last_running)
+        if aliased
+        else None,
         by_model=by_model,
         checked=loop.doubts.checked,
         deferred=loop.doubts.deferred,

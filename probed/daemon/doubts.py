@@ -50,7 +50,7 @@ class Doubts:
         return DoubtBatch(self._instance, frozenset(untaken), self._taken)
 
     def end(self, batch: DoubtBatch, *, judged: bool) -> None:
-        """A round that came to no verdict leaves its doubts for the next."""
+        """A round whose probe got no answer leaves its doubts for the next."""
         if batch.instance == self._instance:
             self.checked = self._taken = batch.up_to if judged else self.checked
             self._allowed |= bool(batch.models) and not judged

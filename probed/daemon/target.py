@@ -157,18 +157,26 @@ class TargetLoop:
         now = time.monotonic()
         plans = {s: plan_round(s.unit, self.name, now, urgent=urgent) for s in self.units}
         batch = self.doubts.take(anyway=urgent or any(plan.confirming for plan in plans.values()))
-        next_s = None
+        observed, answered = None, False
         try:
-            next_s = await self._probe(
+            observed = await self._probe(
                 {s: replace(p, doubted=batch.models) for s, p in plans.items()}
             )
+            answered = observed is not None and not any(
+                (seen.turned_away or seen.greeting.silent)
+                and self.prober.proxied.among(model, batch.models)
+                for model, seen in observed.items()
+            )
         finally:
-            self.doubts.end(batch, judged=next_s is not None)
-        return self.target.retry_interval if next_s is None else next_s
+            self.doubts.end(batch, judged=answered)
+        if observed is None:
+            return self.target.retry_interval
+        next_s = self._next_s(observed, now)
+        return next_s if answered else min(next_s, self.target.retry_interval)
 
-    async def _probe(self, plans: Mapping[Supervisor, RoundPlan]) -> float | None:
-        """The seconds until the next round, or None if this one came to no verdict."""
-        began, frozen_s = time.monotonic(), self._services.schedule.frozen_s()
+    async def _probe(self, plans: Mapping[Supervisor, RoundPlan]) -> dict[str, Observation] | None:
+        """What was seen and sent on, or None if the round came to no verdict."""
+        frozen_s = self._services.schedule.frozen_s()
         first = next(iter(plans.values()))
         observed = await self._left_alone(first) or await self.prober.round(
             lambda model: plans.get(self._unit_of(model), first)
@@ -194,7 +202,7 @@ class TargetLoop:
             return None
         self._judge_and_send(observed)
         self._doubt_stands = failed and (self._doubt_stands or bool(first.doubted))
-        return self._next_s(observed, began)
+        return observed
 
     async def _left_alone(self, plan: RoundPlan) -> dict[str, Observation]:
         """In place of a round, where even a connection would start the server or keep it up."""

@@ -14,6 +14,7 @@ OPENING_CHARS = 16
 PROSE_CHARS = 240  # of the prose, judged
 UNFINISHED_MIN_CHARS = 32
 RUN_CHARS = 128  # wider than a rule
+TORN_CHARS = 64
 NUMBER_MIN_DIGITS = 4  # flat logits give shorter numbers by chance
 ECHO_CHARS = 6
 ECHO_SHARE = 0.6
@@ -23,6 +24,8 @@ LONG_WORDS_LETTERS = 10  # on average; Finnish has about 8
 LONG_WORDS_MIN = 4
 CLAUSE_WORDS = 8
 
+# A fault that begins near the end of a reply leaves only a few tokens to show it.
+_TORN = r"([^\s\-=_*#`~)\]}0─━═])\1{3}\Z|(\W{0,2}[^\W\d]\S{1,15} ?)\2{2}\Z"
 _TAG = r"<\|?\w{1,30}\|?>"
 _NUMBER = r"[-$]?\d++(?:[-.,:/]\d++)*+[%.]?"
 _DATA = r"(?s)\d\W{0,3}\s\W{0,3}\d|\A[\[{].*[\]}]\Z"
@@ -43,7 +46,8 @@ def doubt(text: str, *, finished: bool = True, continues: bool = False) -> str |
 
     A text that `continues` its prompt, as a plain completion does, may start in mid-sentence.
     """
-    if text and text.endswith(text[-1] * RUN_CHARS):
+    torn = finished and re.search(_TORN, text[-TORN_CHARS:]) and not text.count("```") % 2
+    if torn or (text and text.endswith(text[-1] * RUN_CHARS)):
         return "run"
     if not text.strip() or not (finished or len(text) >= UNFINISHED_MIN_CHARS):
         return None

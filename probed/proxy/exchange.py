@@ -31,7 +31,8 @@ class Exchange:
         request, guard = self._request, self._guard
         if request.route.work and not guard.all_pass:
             await self._read_ahead()
-            await guard.admit(request.upload.facts.model, self._patience)
+            if not request.upload.facts.unloads:
+                await guard.admit(request.upload.facts.model, self._patience)
         for sends_left in reversed(range(SENDS_MAX)):
             relay = Relay(request, await self._connect(), guard, self._allowance)
             try:

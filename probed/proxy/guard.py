@@ -5,9 +5,10 @@ import logging
 import secrets
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
 from probed.config import Target
 from probed.model import Admission, Admit
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 WAITING_MAX = 256  # requests, for each target
 REPLIES_MAX = 1000  # not yet told to the daemon; the oldest go first
+VERDICT_S = 5.0  # after which, on a server too busy for a probe, a later sound reply will do
 SETTLED_S = 0.1  # a request that is refused has ended by then, and shapes no probe
 
 _BROKEN = {Admit.WAIT, Admit.REFUSE}
@@ -63,7 +65,8 @@ class Guard:
         self._replies: deque[ProxiedReply] = deque(maxlen=REPLIES_MAX)
         self._replies_sent = 0  # in the message that is under way
         self._doubts: dict[str, int] = {}  # by model
-        self._garbage: dict[str, int] = {}  # of those, the sure ones
+        self._bad_text: dict[str, int] = {}  # of those, the ones that no sound reply has followed
+        self._aliases: set[str] = set()
         self._last_doubt = 0
         self._changed = asyncio.get_running_loop().create_future()
 
@@ -72,26 +75,28 @@ class Guard:
     @property
     def all_pass(self) -> bool:
         advice = self.advice
-        return not (advice.models or self._garbage) and advice.server.admit is Admit.PASS
+        return not (advice.models or self._bad_text) and advice.server.admit is Admit.PASS
 
     @property
     def run(self) -> int | None:
         return self.advice.run if self.advice.shield else None
 
-    def restarted_since(self, run: int | None) -> bool:
-        return None not in (run, self.run) and run != self.run
+    def answers_to(self, model: str) -> None:
+        """A name that the server serves and does not list may stand for any of its models."""
+        names = self.advice.names
+        if names is not None and model not in names and len(self._aliases) < MODELS_MAX:
+            self._aliases.add(model)
 
     def admission(self, model: str) -> Admission:
         advice = self.advice
-        found = advice.admission(model)
-        # After sure garbage the next stream would be the same, and could not be taken back.
-        garbage = model in self._garbage or (self._garbage and not advice.by_model)
-        checking = garbage and advice.shield and not advice.deferred
+        found = advice.admission(self._known_as(model))
+        # After garbage the next stream would be the same, and could not be taken back.
+        checking = self._mistrusted(model) and advice.shield and not advice.deferred
         return Admission(Admit.CHECK) if checking and found.admit is Admit.PASS else found
 
     def broken(self, model: str) -> Admission | None:
         """Where probes have confirmed a fault."""
-        found = self.advice.admission(model)
+        found = self.advice.admission(self._known_as(model))
         return found if found.admit in _BROKEN and found.cause else None
 
     async def admit(self, model: str, patience: Patience) -> None:
@@ -110,13 +115,13 @@ class Guard:
                     raise unavailable(found, self._why_not_wait(found, full))
             await self._wait(patience, limit_s)
 
-    def doubt(self, model: str, *, garbage: bool = False) -> int:
+    def doubt(self, model: str, *, bad_text: bool = False) -> int:
         """Ask for a probe. Returns the number to give `found_broken`."""
         self._last_doubt += 1
-        key = model if model in self._doubts or len(self._doubts) < MODELS_MAX else UNNAMED
+        key = _key(self._doubts, self._known_as(model))
         self._doubts[key] = self._last_doubt
-        if garbage:
-            self._garbage[key] = self._last_doubt
+        if bad_text:
+            self._bad_text[key] = self._last_doubt
         self._tell(not self.advice.deferred)
         return self._last_doubt
 
@@ -124,13 +129,16 @@ class Guard:
         self, model: str, doubt: int, run: int | None, patience: Patience
     ) -> bool:
         """Wait for the verdict on a doubt about `run`. Raises ConnectionError."""
+        mistrusted, due = self._mistrusted(model), time.monotonic() + VERDICT_S
         while (advice := self.advice).shield:
-            admit = advice.admission(model).admit
-            if admit in _BROKEN or self.restarted_since(run):
+            admit = advice.admission(self._known_as(model)).admit
+            if admit in _BROKEN or run not in (None, advice.run):
                 return True
-            if patience.left_s <= 0 or (advice.checked >= doubt and admit is not Admit.CHECK):
+            vouched = mistrusted and not self._mistrusted(model) and time.monotonic() >= due
+            cleared = advice.checked >= doubt or vouched
+            if patience.left_s <= 0 or (cleared and admit is not Admit.CHECK):
                 return admit is Admit.CHECK
-            await self._wait(patience, patience.left_s)
+            await self._wait(patience, min(patience.left_s, VERDICT_S))
         return False
 
     def begin(self, facts: RequestFacts) -> OpenTurn:
@@ -141,13 +149,16 @@ class Guard:
     def end(self, turn: OpenTurn) -> None:
         if turn in self._turns:
             self._turns.remove(turn)
+            model = self._known_as(turn.facts.model)
             if turn.outputs > turn.told:
-                self._outputs[_key(self._outputs, turn.facts.model)] += turn.outputs - turn.told
+                self._outputs[_key(self._outputs, model)] += turn.outputs - turn.told
             self._tell(False)
 
     def record(self, reply: ProxiedReply) -> None:
         self._replies_sent -= len(self._replies) == REPLIES_MAX and self._replies_sent > 0
         self._replies.append(reply)
+        if reply.sound and self._bad_text.pop(self._known_as(reply.model), None):
+            self._wake()
         self._tell(False)
 
     # For the link to the daemon.
@@ -163,24 +174,25 @@ class Guard:
     def active(self) -> bool:
         return bool(self._turns or self.waiting or self._doubts)
 
-    def news(self, now: float) -> ProxyNews:
+    def news(self, now: float, replies_max: int) -> ProxyNews:
         models = {model: ModelTraffic(doubt=doubt) for model, doubt in self._doubts.items()}
         for model, outputs in self._outputs.items():
             models.setdefault(_key(models, model), ModelTraffic()).outputs += outputs
         self._outputs.clear()
         for turn in sorted(self._turns, key=lambda turn: turn.began):
-            traffic = models.setdefault(_key(models, turn.facts.model), ModelTraffic())
-            model = turn.facts.model
+            model = self._known_as(turn.facts.model)
+            traffic = models.setdefault(_key(models, model), ModelTraffic())
             cleared = model not in self._doubts and not self.advice.admission(model).cause
             _add_turn(
                 traffic, turn, now, self.target.timeout if cleared or not turn.doubtful else 0
             )
-        self._replies_sent = len(self._replies)
+        replies = tuple(islice(self._replies, replies_max))
+        self._replies_sent = len(replies)
         return ProxyNews(
             instance=self._instance,
             url=self.target.url,
             models=models,
-            replies=tuple(self._replies),
+            replies=replies,
             waiting=self.waiting,
         )
 
@@ -191,12 +203,22 @@ class Guard:
         self._replies_sent = 0
         checked = advice.checked if advice else self._last_doubt
         self._doubts = {model: n for model, n in self._doubts.items() if n > checked}
-        self._garbage = {model: n for model, n in self._garbage.items() if n > checked}
+        self._bad_text = {model: n for model, n in self._bad_text.items() if n > checked}
         before, self.advice = self.advice, advice or ProxyAdvice()
+        self._aliases.difference_update(self.advice.names or ())
         if self.advice != before:
             self._log_change(before)
-            self._changed.set_result(None)
-            self._changed = asyncio.get_running_loop().create_future()
+            self._wake()
+
+    def _known_as(self, model: str) -> str:
+        return model if self.advice.by_model and model not in self._aliases else UNNAMED
+
+    def _mistrusted(self, model: str) -> bool:
+        return self._known_as(model) in self._bad_text or UNNAMED in self._bad_text
+
+    def _wake(self) -> None:
+        self._changed.set_result(None)
+        self._changed = asyncio.get_running_loop().create_future()
 
     async def _wait(self, patience: Patience, limit_s: float) -> None:
         began = time.monotonic()
@@ -236,7 +258,7 @@ def _closed(advice: ProxyAdvice) -> Admission | None:
     return next((a for a in (advice.server, *advice.models.values()) if a.admit in _BROKEN), None)
 
 
-def _key(table: dict[str, ModelTraffic] | Counter[str], model: str) -> str:
+def _key(table: Collection[str], model: str) -> str:
     """Users choose the names, so beyond a bound they count as one."""
     return model if model in table or len(table) < MODELS_MAX else UNNAMED
 

@@ -57,6 +57,11 @@ class Inspection:
         return self.cause is not None and self.cause.verdict is Verdict.DEGENERATE
 
     @property
+    def bad_text(self) -> bool:
+        """Whether the doubt is about what the model wrote, and not about an error."""
+        return self.doubtful and (self.cause is None or self.garbage)
+
+    @property
     def outputs(self) -> int:
         """Pieces of a stream so far. Where they cannot be read, a ping passes for one."""
         return (self._watch.outputs if self._watch else self._pieces) if self.streamed else 0
@@ -74,7 +79,7 @@ class Inspection:
 
     def end(self, *, whole: bool) -> None:
         """`whole` is false where the client left, or the proxy cut the reply short."""
-        if self.failed:
+        if self.failed and whole:
             self.cause = response_fault(Response(self._status, {}, self._error)).cause
             self.doubtful = self.cause not in MISTAKES | {Cause.OVERLOADED}
         else:

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 ANSWER_S = 2.0  # a daemon that takes longer counts as down
 # Between messages: while a probe's verdict is awaited, while there is traffic, and otherwise.
 PRESSING_S, ACTIVE_S, IDLE_S = 0.05, 0.25, 1.0
+REPLIES_MAX = 400  # in one message, which so stays below the daemon's limit
 NEWS_DELAY_S = 0.02  # so that the request which made the news goes first
 
 # The URLs at which the daemon may be, each with its token. It reads small local files.
@@ -65,7 +66,8 @@ class DaemonLink:
         guards, now = dict(self._guards), time.monotonic()
         advice: dict[str, ProxyAdvice] = {}
         try:
-            news = {name: asdict(guard.news(now)) for name, guard in guards.items()}
+            share = REPLIES_MAX // (len(guards) or 1) or 1
+            news = {name: asdict(guard.news(now, share)) for name, guard in guards.items()}
             advice = await self._ask(transport, {"targets": news})
             strangers = ", ".join(guards.keys() - advice.keys())
             self._note(strangers and f"probed does not watch {strangers} at the same `url`")

@@ -131,6 +131,8 @@ class Relay:
         request, guard = self._request, self._guard
         streamed = request.upload.facts.streamed
         seen = self._seen = Inspection(guard.target, request.route, head, asked_stream=streamed)
+        if not seen.failed:
+            guard.answers_to(self.model)
         if seen.streamed and self._garbage_is_certain():
             self._told, self.doubt = True, guard.doubt(self.model)
         elif seen.can_be_held and guard.advice.shield and self._held.add(raw):
@@ -155,42 +157,36 @@ class Relay:
                 await self.release()
                 await self._pass(raw)
                 return
-        seen.end(whole=True)
-        self._tell(seen, whole=True)
+        # What follows a hang-up, such as "context canceled", says nothing of the server.
+        seen.end(whole=not self._client_left)
+        self._tell(seen, whole=not self._client_left)
         if seen.doubtful:
-            self.doubt = self._guard.doubt(self.model, garbage=seen.garbage)
+            self.run = self._guard.run
+            self.doubt = self._guard.doubt(self.model, bad_text=seen.bad_text)
         else:
             await self.release()
 
     async def _stream(self, seen: Inspection) -> None:
         """Each doubt is raised before its bytes pass, so that the user's next request meets it."""
-        reader, guard, raised = self._reader, self._guard, (False, False)
+        reader, guard, raised = self._reader, self._guard, False
         while not self._told:
             raw, body = (b"", b"") if reader.complete else await reader.piece(SILENCE_S)
-            seen.feed(body)
+            if not self._client_left:
+                seen.feed(body)
             if reader.complete:
                 seen.end(whole=not self._client_left)
                 self._tell(seen, whole=not self._client_left)
             if self._turn:
                 self._turn.outputs = max(self._turn.outputs, seen.outputs)
-            if seen.doubtful and raised != (True, seen.garbage):
-                raised = True, seen.garbage
-                guard.doubt(self.model, garbage=seen.garbage)
+            if seen.doubtful and not raised:
+                raised = True
+                guard.doubt(self.model, bad_text=seen.bad_text)
                 if self._turn:
                     self._turn.doubtful = True
             await self._pass(raw)
-            if (
-                seen.doubtful
-                and not self._told
-                and (fault := self._fault())
-                and await self._cut(fault)
-            ):
+            fault = guard.broken(self.model) if seen.doubtful and not self._told else None
+            if fault and await self._cut(fault):
                 return
-
-    def _fault(self) -> Admission | None:
-        """One that probes have confirmed. A quick restart may lie between two messages."""
-        restarted = self._guard.restarted_since(self.run)
-        return self._guard.broken(self.model) or (FAILED if restarted else None)
 
     async def _cut(self, fault: Admission) -> bool:
         """End a stream with an error, if it stands between two frames."""

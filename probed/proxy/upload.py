@@ -17,7 +17,8 @@ from probed.traffic import generation_params
 from probed.transport import parse_json
 
 STALL_S = 30.0  # for which a client may send nothing in the middle of its request
-_MODEL = re.compile(rb'"model"\s{0,8}:\s{0,8}"([^"\\]{1,200})"')
+# Only as the first key: further in, it may be part of a user's text.
+_MODEL = re.compile(rb'\s{0,8}\{\s{0,8}"model"\s{0,8}:\s{0,8}"([^"\\]{1,200})"')
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class RequestFacts:
 
     model: str = UNNAMED
     streamed: bool = False
+    unloads: bool = False  # as `ollama stop` does, which may be the cure
     params: Json = field(default_factory=dict)
     load_options: Json | None = None
 
@@ -91,7 +93,7 @@ class Upload:
     def _read_facts(self, body: bytes) -> None:
         if not self._route.work:
             return
-        if self.facts.model == UNNAMED and (named := _MODEL.search(body)):
+        if self._body.whole and not self._body.data and (named := _MODEL.match(body)):
             self.facts = RequestFacts(model_key(named[1].decode(errors="replace")))
         if self._body.add(body) and self.complete:
             self.facts = _facts(bytes(self._body.data), self._route) or self.facts
@@ -104,10 +106,11 @@ def _facts(body: bytes, route: Route) -> RequestFacts | None:
     except Fault:
         return None
     native = route.dialect is Dialect.OLLAMA
-    stream = request.get("stream")
+    stream, asks = request.get("stream"), any(map(request.get, ("prompt", "messages", "input")))
     return RequestFacts(
         model=model_key(string(request.get("model"))),
         streamed=route.judged and (native if stream is None else stream is True),
+        unloads=native and request.get("keep_alive") in (0, "0", "0s") and not asks,
         params=generation_params(request),
         load_options=load_options(request) if native else {},
     )

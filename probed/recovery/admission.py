@@ -4,6 +4,7 @@ The words reach whoever asks the proxy, so they hold no reply, unit name or othe
 """
 
 import math
+from dataclasses import replace
 
 from probed.model import SILENCE, Admission, Admit, Cause, Hold, Method, Phase, State, Verdict
 from probed.recovery import evidence, proof
@@ -20,16 +21,17 @@ _ENDS_ON_TIME = {Hold.COOLDOWN, Hold.BUDGET, Hold.GRACE}
 def admissions(unit: Unit, target: str, view: View, now: float) -> dict[str, Admission]:
     """By model. SERVER stands for all of the unit's, and what is left out passes."""
     attempt = unit.attempts[-1] if unit.acting else None
+    tracks = unit.members[target].tracks
+    cause = next((track.failure.cause for track in tracks.values() if track.failure), None)
     if attempt and attempt.method is Method.RESTART:
-        return {SERVER: _RESTARTING}
+        return {SERVER: replace(_RESTARTING, cause=cause)}
     if view.state is State.STOPPED:
         going_down = unit.status.phase is Phase.STOPPING and not view.unexplained
         stopped = Admission(Admit.TRY, "the server is stopped")
         return {SERVER: Admission(Admit.WAIT, "the server is stopping") if going_down else stopped}
-    tracks = unit.members[target].tracks
     found = {model: _of_track(unit, target, track, view, now) for model, track in tracks.items()}
     if attempt and attempt.target == target:
-        found[attempt.model] = Admission(Admit.WAIT, "the model is being unloaded")
+        found[attempt.model] = Admission(Admit.WAIT, "the model is being unloaded", cause)
     if all(track.latest.down for track in tracks.values()):
         found[SERVER] = next(iter(found.values()))
     return {model: each for model, each in found.items() if each.admit is not Admit.PASS}

@@ -105,6 +105,8 @@ class Server(ABC):
     evicts_cache: ClassVar[bool] = False
     # Hanging up ends the generation, and does nothing else.
     hang_up_is_harmless: ClassVar[bool] = False
+    # A model may answer to a name that its list does not show.
+    has_aliases: ClassVar[bool] = True
 
     @property
     def identified(self) -> bool:

@@ -68,6 +68,7 @@ class Ollama(Adapter):
     kind = "ollama"
     hang_up_is_harmless = True
     evicts_cache = True
+    has_aliases = False
     chat_path = "/api/chat"
     embed_path = "/api/embed"
     reader = OllamaReplyReader

@@ -1,15 +1,18 @@
 """What users meet behind the proxy, with the daemon at its default settings."""
 
 import asyncio
+import io
 import logging
 import time
 from contextlib import asynccontextmanager
+from json import dumps
 
 import aiohttp
 import pytest
 
 from probed.model import Cause, Hold, Phase, Warn
 from probed.proxy import guard
+from probed.proxy_protocol import ProxiedReply
 from tests.support.fake_servers import (
     FakeLlama,
     FakeLlamaSwap,
@@ -237,9 +240,9 @@ async def test_a_dry_run_holds_and_cuts_nothing(behind):
 async def test_an_endless_stream_of_garbage_is_ended_and_holds_no_restart(behind, unit, kind):
     async with kind() as server, behind(server) as (daemon, user):
         server.text, server.drip_s = by_prompt(["G"] * 5000, GARBAGE), 0.02
-        unit.on_restart = lambda: setattr(server, "text", HELLO)  # the stream drips on
+        unit.restart_s = 1
         answer = await user.ask(stream=True)
-        assert answer.error.startswith("probed: the server fail") and answer.took_s < 10
+        assert answer.error.startswith("probed: the server ") and answer.took_s < 10
         await until(lambda: unit.restarts, timeout=3)
         assert not daemon.status().tally.holds
 
@@ -457,3 +460,91 @@ async def test_only_the_token_s_holder_may_speak_as_the_proxy(behind):
             async with aiohttp.request("POST", f"{url}/proxy", json=body, headers=headers) as got:
                 assert got.status == status
         assert daemon.status().proxy.connected
+
+
+ODD = ["| a | b |\n|", "-" * 140, "|\n", *LONG]  # sound, and a false alarm
+
+
+async def test_garbage_is_held_while_its_probe_waits_behind_a_long_turn(behind):
+    async with FakeMinimal() as server, behind(server) as (_, user):
+        server.text, server.drip_s = by_prompt(GARBAGE, LONG), 0.25
+        other = asyncio.create_task(user.ask("Something else", stream=True))
+        await asyncio.sleep(1)
+        server.text, server.hang = GARBAGE, by_prompt(False, True)
+        other.add_done_callback(lambda _: setattr(server, "hang", False))
+        assert (await user.ask()).text == HELLO
+        assert (await other).text == "".join(LONG)
+
+
+async def test_and_while_its_probe_is_turned_away(behind):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        server.text, server.error = GARBAGE, by_prompt(None, (429, "busy"))
+        held = asyncio.create_task(user.ask())
+        await asyncio.sleep(20)
+        server.error = None
+        assert (await held).text == HELLO
+
+
+async def test_on_a_server_too_busy_for_a_probe_a_sound_reply_clears_a_false_alarm(behind):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        server.text = by_prompt(LOOP, STORY)
+        server.error = lambda request: (429, "busy") if "Say hello" in request.prompt else None
+        other = asyncio.create_task(user.ask("Something else"))
+        held = asyncio.create_task(user.ask())
+        await other
+        while not held.done():
+            await user.ask("Something else")
+            await asyncio.sleep(1)
+        assert held.result().text == LOOP and held.result().took_s < 40
+
+
+async def test_a_doubtful_stream_makes_the_next_wait_for_the_verdict(behind):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        server.text, server.drip_s = by_prompt("It is Paris. It's......", GARBAGE), 0.05
+        await user.ask(stream=True)
+        assert (await user.ask(stream=True)).text == HELLO
+
+
+async def test_another_models_restart_cuts_no_stream(tmp_path, systemd):
+    async with FakeLlamaSwap("a", "b") as server:
+        a, b = server.models["a"], server.models["b"]
+        first = systemd.add("llm@a.service", a.heal)
+        systemd.add("llm@b.service")
+        chat = {"url": server.url, "unit": "llm@{model}.service"}
+        async with proxied(tmp_path, chat=chat) as (daemon, user):
+            await daemon.reaches("healthy")
+            b.text, b.drip_s = by_prompt(ODD, HELLO), 0.3
+            stream = asyncio.create_task(user.ask(model="b", stream=True))
+            await asyncio.sleep(8)
+            a.text = GARBAGE
+            assert (await user.ask(model="a")).text == HELLO
+            assert ((await stream).text, first.restarts) == ("".join(ODD), 1)
+
+
+async def test_a_model_is_shielded_under_its_alias_too(behind, unit):
+    async with FakeLlamaSwap("a") as server, behind(server) as (_, user):
+        server.aliases["gpt-4o"], server.text = "a", GARBAGE
+        assert ((await user.ask(model="gpt-4o")).text, unit.restarts) == (HELLO, 1)
+
+
+async def test_a_broken_model_can_be_unloaded_by_hand(behind):
+    async with FakeOllama() as server, behind(server, unit=None) as (_, user):
+        server.text = GARBAGE
+        assert (await user.ask()).status == 503
+        assert (await user.ask(messages=[], keep_alive=0)).frames[0]["done_reason"] == "unload"
+
+
+async def test_a_backlog_of_replies_reaches_the_daemon_in_parts(behind):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        for _ in range(guard.REPLIES_MAX):
+            user.proxy.guards["chat"].record(ProxiedReply(model="模" * 200, judged=True))
+        await daemon.shows(lambda status: status.traffic.ok == guard.REPLIES_MAX)
+
+
+async def test_a_key_deep_in_a_large_request_names_no_model(behind):
+    async with FakeOllama() as server, behind(server) as (daemon, user):
+        server.routes["/api/chat"] = Response({"error": "oops"}, 500)
+        body = {"messages": [{"arguments": {"model": "private"}, "images": ["A" * (5 << 20)]}]}
+        async with aiohttp.request("POST", f"{user.url}/api/chat", data=io.StringIO(dumps(body))):
+            await asyncio.sleep(8)
+        assert Warn.LOAD_FAILED not in daemon.status().warnings

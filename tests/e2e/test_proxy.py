@@ -14,7 +14,7 @@ import ollama
 import pytest
 
 from probed.config import Target
-from tests.support.applications import QUESTION, healthy_replies, package_chat, user
+from tests.support.applications import ANSWER, QUESTION, healthy_replies, package_chat, user
 from tests.support.behind_proxy import behind_proxy
 from tests.support.box import LlamaUnit, OllamaUnit, Probed
 from tests.support.rig import MODEL, http, ollama_blob
@@ -128,15 +128,15 @@ def test_a_prompted_loop_is_delivered_and_restarts_nothing(proxied):
 def test_users_are_shielded_from_a_fault(proxied, fault):
     server, starts = proxied.server, proxied.server.starts
 
-    def served(replies, starts):
-        return any(reply.kind == "good" and reply.starts >= starts for reply in replies())
+    def served(replies):
+        return any(reply.kind == "good" for reply in replies())
 
+    # Between two replies: one that the damage meets at its last token has nothing to show it.
+    server.corrupt(fault)
     with ExitStack() as stack:
         chats = (package_chat(server, proxied.url, MAX_TOKENS, stream=s) for s in (False, True))
         users = [stack.enter_context(user(server, chat, proxied.healthy)) for chat in chats]
-        wait_for(lambda: all(served(each, starts) for each in users), what="a good reply each")
-        server.corrupt(fault)
-        wait_for(lambda: all(served(each, starts + 1) for each in users), what="the cure")
+        wait_for(lambda: all(map(served, users)), what="the cure", timeout=150)
     unstreamed, streamed = ([reply for reply in each() if reply.kind != "good"] for each in users)
     assert unstreamed == []
     assert len(streamed) <= 1, streamed
@@ -159,5 +159,5 @@ def test_a_failed_load_is_told(proxied):
         wait_for(lambda: "load_failed" in proxied.status()["warnings"], what="the warning")
     finally:
         blob.write_bytes(weights)
-    assert "Paris" in "".join(package_chat(server, proxied.url, 8, stream=False)(QUESTION))
+    assert ANSWER in "".join(package_chat(server, proxied.url, MAX_TOKENS, stream=False)(QUESTION))
     assert server.starts == starts

@@ -16,7 +16,9 @@ import openai
 from tests.support.box import OllamaUnit
 from tests.support.rig import MODEL, http
 
-QUESTION, ANSWER = "What is the capital of France?", "Paris"
+# The model copies this with a wide margin at each token, so rounding cannot change its reply.
+ANSWER = "The quick brown fox jumps over the lazy dog"
+QUESTION = f"Repeat this: {ANSWER} and runs into the woods near the river."
 PLAIN_TIMEOUT_S = 30
 PACKAGE_TIMEOUT_S = 600  # openai's default; ollama has none
 

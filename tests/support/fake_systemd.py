@@ -1,5 +1,6 @@
 """Units and ports in memory, for tests of the daemon on the virtual clock."""
 
+import asyncio
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ class FakeUnit:
     phase: Phase = Phase.RUNNING
     started: float = 0.0  # long ago
     restarts: int = 0
+    restart_s: float = 0
     cpu_s: Any = _unknown
     cpu_wait_s: Any = _unknown
     status: dict = field(default_factory=dict)  # other fields of its UnitStatus
@@ -51,6 +53,8 @@ class FakeSystemd:
 
     async def restart(self, name, invocation):
         unit = self.units[name]
+        if unit.restart_s:
+            await asyncio.sleep(unit.restart_s)
         unit.phase, unit.started, unit.status = Phase.RUNNING, time.monotonic(), {}
         unit.restarts += 1
         unit.on_restart()

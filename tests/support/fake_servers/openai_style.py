@@ -243,7 +243,10 @@ class FakeLlamaSwap(FakeOpenAI):
 
     def __init__(self, *names, upstreams=None, **settings):
         super().__init__(*names, **settings)
-        self.upstreams = upstreams or {}
+        self.upstreams, self.aliases = upstreams or {}, {}
+
+    def pick(self, name, request):
+        return super().pick(self.aliases.get(name, name), request)
 
     async def _ask(self, model, path, request):
         if self.at_limit:

@@ -336,3 +336,18 @@ async def test_it_adds_no_key_and_speaks_tls_to_the_server(tmp_path, monkeypatch
             assert (await user.ask(stream=True)).text == "Hello there!"
             server.api_key = "sesame-sesame"
             assert (await user.ask()).status == 401
+
+
+async def test_the_error_that_follows_a_hang_up_is_no_doubt():
+    async def serve(reader, writer):
+        await reader.read()
+        writer.write(b"HTTP/1.1 500 X\r\nContent-Length: 16\r\n\r\ncontext canceled")
+
+    async with between(serve) as connect:
+        _, writer = await connect()
+        writer.write(chat())
+        await asyncio.sleep(1)
+        writer.close()
+        await asyncio.sleep(1)
+        guard = connect.proxy.guards["chat"]
+        assert (guard._last_doubt, [reply.cause for reply in guard._replies]) == (0, [None])
