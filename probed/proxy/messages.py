@@ -27,6 +27,7 @@ class MessageReader:
         self.at_eof = False
         self.between_chunks = False  # a chunk of another's making could follow
         self._peer, self._parser = peer, parser
+        self._chunk_by_chunk = False  # the latest read was just one whole chunk
         self._raw = b""  # given to the parser, and not yet to the caller
 
     @classmethod
@@ -67,9 +68,12 @@ class MessageReader:
 
     async def piece(self, timeout_s: float) -> tuple[bytes, bytes]:
         """The next of the body, as it came and without its framing. Raises as `head` does."""
-        event = self._next()
+        event = h11.NEED_DATA if self._chunk_by_chunk else self._next()
         if event is h11.NEED_DATA and not self._raw:
-            self._receive(await self._peer.read(timeout_s))
+            data = await self._peer.read(timeout_s)
+            if self._chunk_by_chunk and (whole := _one_chunk(data)):
+                return data, whole  # a token's usual way, which h11 would make a third dearer
+            self._receive(data)
             event = self._next()
         body, last = bytearray(), None
         while type(event) is h11.Data:
@@ -80,8 +84,11 @@ class MessageReader:
             self.between_chunks = bool(
                 last and last.chunk_end and raw.endswith(last.data + b"\r\n")
             )
+            self._chunk_by_chunk = bool(
+                last and last.chunk_start and last.chunk_end and _one_chunk(raw) == last.data
+            )
             return raw, bytes(body)
-        self.complete = True
+        self.complete, self._chunk_by_chunk = True, False
         raw = self._take(len(self._parser.trailing_data[0]))
         self._peer.unread(self.rest())  # the next request
         return raw, bytes(body)
@@ -105,6 +112,12 @@ class MessageReader:
             return self._parser.next_event()
         except h11.RemoteProtocolError as error:
             raise Malformed(error.error_status_hint) from None
+
+
+def _one_chunk(data: bytes) -> bytes:
+    """Its content if `data` is just one whole chunk, after which h11 would stand where it does."""
+    size, _, rest = data.partition(b"\r\n")
+    return rest[:-2] if size.lower() == b"%x" % (len(rest) - 2) and rest[-2:] == b"\r\n" else b""
 
 
 def header(head: Head, name: bytes) -> bytes:

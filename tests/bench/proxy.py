@@ -69,6 +69,8 @@ listen chat
     bind 127.0.0.1:{port}
     server chat 127.0.0.1:{server}
 """
+# The proxy leaves by `os._exit`, which would give cProfile no time to write.
+PROFILER = "import cProfile, os, sys; os._exit = sys.exit; cProfile.main()"
 PROSE = prose()
 FRAMES = token_frames(PROSE)
 
@@ -254,10 +256,12 @@ async def deaf_readers(bench):
     for connection, stream in zip(connections, streams, strict=True):
         connection.transport.pause_reading()
         connection.send(bench.server.request_for(stream, "Tell a long story."))
-    writing, written = asyncio.create_task(unpaced(streams)), None
-    while written != (written := sum(stream.written for stream in streams)):
+    writing, spent_s = asyncio.create_task(unpaced(streams)), -1
+    # The proxy goes on judging what the kernel's buffers hold, long after the last write.
+    while -spent_s + (spent_s := cpu_s(bench.proxy.pid)) > 0.1:
         await asyncio.sleep(0.5)
     writing.cancel()
+    written = sum(stream.written for stream in streams)
     print(f"  {'':8}the server was held up after {written / len(streams) / len(frames):.0%} of it")
     return connections
 
@@ -325,7 +329,7 @@ def serving(name, port, core, *argv):
 @asynccontextmanager
 async def running(profile):
     haproxy = shutil.which("haproxy") or "/usr/sbin/haproxy"
-    profiler = ["-m", "cProfile", "-o", profile.resolve()] if profile else []
+    profiler = ["-c", PROFILER, "-o", profile.resolve()] if profile else []
     async with StandIn() as server:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

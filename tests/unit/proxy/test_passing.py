@@ -94,6 +94,30 @@ def some_exchange(rng):
     return request, early + b"HTTP/1.1 %s\r\n%s" % (status, kind) + framed(rng.choice(bodies), rng)
 
 
+@pytest.mark.parametrize("seed", range(8))
+async def test_content_that_looks_like_a_chunk_is_not_taken_for_one(seed):
+    rng = random.Random(seed)
+    contents = [b"1", b"8", b"3\r\nabc\r\n", b"0\r\n\r\n", b"1\r\n1\r\n"]
+    writes = [STREAM]
+    for content in rng.choices(contents, k=40):
+        parts = [b"%x\r\n" % len(content), content, b"\r\n"]
+        writes += parts if rng.random() < 0.4 else [b"".join(parts)]
+    writes.append(b"0\r\n\r\n")
+
+    async def serve(reader, writer):
+        await reader.readexactly(len(chat()))
+        for data in writes:
+            writer.write(data)
+            await asyncio.sleep(0.001)
+        await reader.read()
+
+    async with between(serve) as connect:
+        reader, writer = await connect()
+        for _ in range(2):  # the second needs the first's end to have been found
+            writer.write(chat())
+            assert await reader.readexactly(len(b"".join(writes))) == b"".join(writes)
+
+
 @pytest.mark.parametrize("seed", range(24))
 async def test_any_split_into_chunks_arrives_byte_for_byte(seed, monkeypatch):
     rng = random.Random(seed)
