@@ -24,6 +24,7 @@ from probed.transport import Response
 log = logging.getLogger(__name__)
 
 ERROR_MAX_BYTES = 16 << 10
+VOUCH_MIN_CHARS = 24  # damaged weights can give "The user.", which no rule can fault
 _bugs_told: set[str] = set()  # by line of code
 
 
@@ -96,6 +97,7 @@ class Inspection:
             judged=self._route.judged and (understood or self.cause is not None),
             cause=self.cause,
             sound=understood and not self.doubtful and self.cause is None,
+            slight=facts.one_off and bool(self._watch and self._watch.chars < VOUCH_MIN_CHARS),
             out_of_memory=b"memory" in self._error.lower(),
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},

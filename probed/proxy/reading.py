@@ -59,6 +59,10 @@ class ReplyWatch:
         return self._parser is not None and self._parser.between_frames
 
     @property
+    def chars(self) -> int:
+        return self._transcript.chars
+
+    @property
     def model(self) -> str:
         return label(self._transcript.model)
 

@@ -370,6 +370,24 @@ async def test_a_healthy_ollama_conversation_keeps_its_model_and_its_cache(behin
         assert not daemon.status().warnings
 
 
+@pytest.mark.parametrize(
+    ("messages", "puts_off"),
+    [
+        ([{"content": PROMPT}], False),
+        ([{"content": "Hi"}, {"content": "Hello"}, {"content": PROMPT}], True),
+        ([{"content": PROMPT, "images": ["A" * 2000]}], True),
+    ],
+)
+async def test_a_few_words_put_off_a_probe_only_for_the_sake_of_a_cache(behind, messages, puts_off):
+    async with FakeOllama(idle_s=300) as server, behind(server) as (_, user):
+        server.text = lambda request: HELLO if "Say hello" in request.prompt else "The user."
+        server.drip_s, before = 0.01, len(greetings(server))
+        for _ in range(45):
+            await user.ask(messages=messages)
+            await asyncio.sleep(1)
+        assert (len(greetings(server)) == before) is puts_off
+
+
 async def test_the_proxy_ends_the_warning_that_probes_reload(behind):
     async with FakeOllama(idle_s=300, slow_loads=True) as server, behind(server) as (daemon, user):
         server.drip_s = 0.01  # a request that takes no time leaves no mark of use
