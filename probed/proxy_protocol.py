@@ -59,7 +59,6 @@ class ProxiedReply:
     judged: bool = False  # it counts as a report
     cause: Cause | None = None
     sound: bool = False  # judged, and beyond doubt
-    slight: bool = False  # too short to vouch for the model, with no cached prompt at stake
     out_of_memory: bool = False  # by the words of the server's error
     findings: tuple[Finding, ...] = ()  # without their details
     params: Json = field(default_factory=dict)
@@ -69,7 +68,7 @@ class ProxiedReply:
     def from_json(cls, sent: Json) -> Self:
         return cls(
             model=model_key(sent["model"]),
-            **{key: bool(sent.get(key)) for key in ("judged", "sound", "slight", "out_of_memory")},
+            **{key: bool(sent.get(key)) for key in ("judged", "sound", "out_of_memory")},
             cause=_cause(sent.get("cause")),
             findings=tuple(
                 Finding(str(f["rule"]), str(f["cause"]), float(f["measured"]), f["threshold"], "")

@@ -122,7 +122,7 @@ class ProxiedTraffic:
     def _note(self, reply: ProxiedReply, now: float) -> None:
         key = reply.model
         if reply.load_options is not None or reply.sound:
-            _put(self._ended, key, reply.sound and not reply.slight)
+            _put(self._ended, key, reply.sound)
             self._errors.pop(key, None)
         elif key in self._ended:
             self._ended[key] = False

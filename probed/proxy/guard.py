@@ -13,6 +13,7 @@ from itertools import islice
 from probed.config import Target
 from probed.model import Admission, Admit
 from probed.proxy.errors import unavailable
+from probed.proxy.openings import Openings
 from probed.proxy.upload import RequestFacts
 from probed.proxy_protocol import (
     MODELS_MAX,
@@ -58,6 +59,7 @@ class Guard:
         self.target = target
         self.advice = ProxyAdvice()  # while the daemon is away, everything passes
         self.waiting = 0
+        self.openings = Openings()
         self._tell = tell
         self._instance = secrets.token_hex(8)
         self._turns: set[OpenTurn] = set()
@@ -157,7 +159,7 @@ class Guard:
     def record(self, reply: ProxiedReply) -> None:
         self._replies_sent -= len(self._replies) == REPLIES_MAX and self._replies_sent > 0
         self._replies.append(reply)
-        if reply.sound and self._bad_text.pop(self._known_as(reply.model), None):
+        if reply.sound and self._bad_text.pop(self._known_as(reply.model), 0):
             self._wake()
         self._tell(False)
 

@@ -14,6 +14,7 @@ from probed.config import Target
 from probed.model import MISTAKES, Cause, Verdict
 from probed.proxy.keeping import MESSAGE_MAX_BYTES
 from probed.proxy.messages import header
+from probed.proxy.openings import Openings
 from probed.proxy.reading import ReplyWatch
 from probed.proxy.routes import Route
 from probed.proxy.upload import RequestFacts
@@ -24,7 +25,6 @@ from probed.transport import Response
 log = logging.getLogger(__name__)
 
 ERROR_MAX_BYTES = 16 << 10
-VOUCH_MIN_CHARS = 24  # damaged weights can give "The user.", which no rule can fault
 _bugs_told: set[str] = set()  # by line of code
 
 
@@ -86,6 +86,11 @@ class Inspection:
         else:
             self._safely(ReplyWatch.finish if whole else ReplyWatch.abandon)
 
+    def compare(self, facts: RequestFacts, openings: Openings) -> None:
+        """A whole reply, with the one that the same request got before."""
+        if facts.greedy_hash is not None and self._watch and self._watch.judged:
+            self.doubtful = self.doubtful or openings.changed(facts.greedy_hash, self._watch.text)
+
     def broke_off(self) -> None:
         self.end(whole=False)
         self.cause, self.doubtful = self.cause or Cause.RESET, True
@@ -97,7 +102,6 @@ class Inspection:
             judged=self._route.judged and (understood or self.cause is not None),
             cause=self.cause,
             sound=understood and not self.doubtful and self.cause is None,
-            slight=facts.one_off and bool(self._watch and self._watch.chars < VOUCH_MIN_CHARS),
             out_of_memory=b"memory" in self._error.lower(),
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},

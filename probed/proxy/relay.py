@@ -246,6 +246,8 @@ class Relay:
     def _tell(self, seen: Inspection, *, whole: bool) -> None:
         self._told = True
         self.model = self.model or seen.model
+        if whole:
+            seen.compare(self._request.upload.facts, self._guard.openings)
         self._guard.record(seen.summary(self._request.upload.facts, whole=whole))
         if self._turn:
             self._turn.outputs = max(self._turn.outputs, seen.outputs, whole and not seen.failed)

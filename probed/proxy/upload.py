@@ -10,14 +10,13 @@ from probed.proxy.messages import Malformed, MessageReader
 from probed.proxy.peer import BUFFER_BYTES, Peer
 from probed.proxy.routes import Dialect, Route
 from probed.proxy_protocol import UNNAMED, model_key
-from probed.servers.fields import mapping, sequence, string
+from probed.servers.fields import mapping, string
 from probed.servers.ollama import load_options
 from probed.text import duration
 from probed.traffic import generation_params
 from probed.transport import parse_json
 
 STALL_S = 30.0  # for which a client may send nothing in the middle of its request
-ONE_OFF_MAX_BYTES = 1024  # a longer prompt is worth its place in the server's cache
 # Only as the first key: further in, it may be part of a user's text.
 _MODEL = re.compile(rb'\s{0,8}\{\s{0,8}"model"\s{0,8}:\s{0,8}"([^"\\]{1,200})"')
 
@@ -29,7 +28,7 @@ class RequestFacts:
     model: str = UNNAMED
     streamed: bool = False
     unloads: bool = False  # as `ollama stop` does, which may be the cure
-    one_off: bool = False  # short, and no conversation: the cached prompt is worth nothing
+    greedy_hash: int | None = None  # of a request at temperature 0, whose reply should repeat
     params: Json = field(default_factory=dict)
     load_options: Json | None = None
 
@@ -109,12 +108,12 @@ def _facts(body: bytes, route: Route) -> RequestFacts | None:
         return None
     native = route.dialect is Dialect.OLLAMA
     stream, asks = request.get("stream"), any(map(request.get, ("prompt", "messages", "input")))
-    converses = len(sequence(request.get("messages"))) > 1 or bool(request.get("context"))
+    params = generation_params(request)
     return RequestFacts(
         model=model_key(string(request.get("model"))),
         streamed=route.judged and (native if stream is None else stream is True),
         unloads=native and request.get("keep_alive") in (0, "0", "0s") and not asks,
-        one_off=len(body) <= ONE_OFF_MAX_BYTES and not converses,
-        params=generation_params(request),
+        greedy_hash=hash(body) if params.get("temperature") == 0 else None,
+        params=params,
         load_options=load_options(request) if native else {},
     )

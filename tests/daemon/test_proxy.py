@@ -370,22 +370,29 @@ async def test_a_healthy_ollama_conversation_keeps_its_model_and_its_cache(behin
         assert not daemon.status().warnings
 
 
-@pytest.mark.parametrize(
-    ("messages", "puts_off"),
-    [
-        ([{"content": PROMPT}], False),
-        ([{"content": "Hi"}, {"content": "Hello"}, {"content": PROMPT}], True),
-        ([{"content": PROMPT, "images": ["A" * 2000]}], True),
-    ],
-)
-async def test_a_few_words_put_off_a_probe_only_for_the_sake_of_a_cache(behind, messages, puts_off):
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("temperature", "restarts"), [(0, 1), (0.7, 0)])
+async def test_a_repeated_request_shows_fluent_nonsense(
+    behind, unit, stream, temperature, restarts
+):
     async with FakeOllama(idle_s=300) as server, behind(server) as (_, user):
-        server.text = lambda request: HELLO if "Say hello" in request.prompt else "The user."
-        server.drip_s, before = 0.01, len(greetings(server))
-        for _ in range(45):
-            await user.ask(messages=messages)
-            await asyncio.sleep(1)
-        assert (len(greetings(server)) == before) is puts_off
+        server.text = by_prompt(STORY, HELLO)
+        await user.ask(options={"temperature": temperature}, stream=stream)
+        server.text = by_prompt("The cat is running away from the bushes.", GARBAGE)
+        await user.ask(options={"temperature": temperature}, stream=stream)
+        await asyncio.sleep(10)
+        assert unit.restarts == restarts
+
+
+async def test_a_reply_that_has_changed_for_good_costs_one_probe(behind):
+    async with FakeOllama(idle_s=300) as server, behind(server) as (_, user):
+        server.text = by_prompt(STORY, HELLO)
+        await user.ask(options={"temperature": 0})
+        server.text, before = by_prompt("The harbour is calm.", HELLO), len(greetings(server))
+        for _ in range(3):
+            assert (await user.ask(options={"temperature": 0})).text == "The harbour is calm."
+            await asyncio.sleep(6)
+        assert len(greetings(server)) == before + 1
 
 
 async def test_the_proxy_ends_the_warning_that_probes_reload(behind):
