@@ -108,9 +108,15 @@ async def _check_all(
 ) -> dict[str, tuple[str | None, dict[str, Reading]]]:
     async with Transport() as transport:
         found = await asyncio.gather(
-            *(check_once(t, transport, statuses.get(t.name), stored) for t in targets)
+            *(check_once(t, transport, statuses.get(t.name), stored, _lines) for t in targets)
         )
     return {target.name: models for target, models in zip(targets, found, strict=True)}
+
+
+def _lines(url: str, pattern: str) -> list[str]:
+    from probed.systemd.ports import command_lines  # few servers need it
+
+    return command_lines(url, pattern)
 
 
 def _code(reading: Reading) -> int:

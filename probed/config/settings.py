@@ -104,7 +104,7 @@ class Target:
     idle_unload: Annotated[float | None, Form.DURATION] = None
     restart_on: Annotated[frozenset[Warn | Trigger], Form.WARNINGS] = frozenset()
 
-    probe: Literal["auto", "chat", "embeddings"] = "auto"
+    probe: Literal["auto", "chat", "embeddings", "rerank"] = "auto"
     prompt: Annotated[str, Form.TEXT] = "Say hello in one word"
     max_tokens: Count = 32
     extra_body: Annotated[Json, Form.JSON] = field(default_factory=dict)

@@ -4,12 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from probed.daemon.control import Control
-from probed.probe.models import TELLS_OF_TIMER
 from probed.probe.progress import HostSignals
 from probed.recovery.state import SERVER
 from probed.systemd import ports
@@ -73,9 +72,10 @@ class LocalSignals(HostSignals):
         # Users may reach the server past a proxy, so an empty port there shows nothing.
         return None if self.behind_proxy and not flows else flows
 
-    async def command_lines(self) -> list[str]:
+    async def command_lines(self, pattern: str) -> list[str]:
         lines = await self._control_of(SERVER).command_lines()
-        return lines or await self._scanner.scan(_lines, self._url, COMMAND_LINES_WAIT_S) or []
+        read = _lines_that_match(pattern)
+        return lines or await self._scanner.scan(read, self._url, COMMAND_LINES_WAIT_S) or []
 
 
 def _timed(read: Callable[[str], T], url: str) -> tuple[T, float]:
@@ -88,5 +88,6 @@ def _flows(url: str) -> dict[int, tuple[int, int]] | None:
     return None if flows is None else {key: (f.sent, f.received) for key, f in flows.items()}
 
 
-def _lines(url: str) -> list[str]:
-    return ports.command_lines(url, TELLS_OF_TIMER)
+@cache  # the same function each time, so that targets share its scans
+def _lines_that_match(pattern: str) -> Callable[[str], list[str]]:
+    return lambda url: ports.command_lines(url, pattern)

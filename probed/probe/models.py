@@ -275,6 +275,7 @@ def _kept(model: Model) -> Json:
     return {
         "name": model.name,
         "embedding": model.embedding,
+        **({"reranks": True} if model.reranks else {}),
         "context_length": model.context_length,
         "expires": model.expires,
         "use_mark": model.use_mark and "unknown",

@@ -1,10 +1,12 @@
 """A single round outside the daemon: no baseline, no unit, and nothing remembered."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Callable, Mapping
 
 from probed.config import Target
 from probed.model import Json
 from probed.probe.learned import stored_asking
+from probed.probe.models import TELLS_OF_TIMER
 from probed.probe.progress import HostSignals
 from probed.probe.round import Prober
 from probed.probe.verdict import judge
@@ -13,18 +15,34 @@ from probed.recovery.state import Reading, Signs
 from probed.transport import Transport
 
 
+ReadLines = Callable[[str, str], list[str]]  # from a URL and a pattern
+
+
+class _CommandLines(HostSignals):
+    """Only a server's flags may show that asking it does harm."""
+
+    def __init__(self, url: str, read: ReadLines) -> None:
+        self._url, self._read = url, read
+
+    async def command_lines(self, pattern: str) -> list[str]:
+        if pattern == TELLS_OF_TIMER:
+            return []  # one probe keeps no model awake
+        return await asyncio.to_thread(self._read, self._url, pattern)
+
+
 async def check_once(
     target: Target,
     transport: Transport,
     status: Json | None = None,
     stored: Mapping[str, Json] | None = None,
+    read_lines: ReadLines = lambda *_: [],
 ) -> tuple[str | None, dict[str, Reading]]:
     """The kind of server, and a reading for each model that it holds, or else one for "".
 
     The daemon may know that a request does harm. `status` is the target's while it runs, and
     `stored` what it learned before it stopped.
     """
-    prober = Prober(target, transport, HostSignals())
+    prober = Prober(target, transport, _CommandLines(target.url, read_lines))
     plan = RoundPlan(urgent=True, keep_place=False)
     shown = {name: model.get("asking") for name, model in (status or {}).get("models", {}).items()}
     for model, asking in (stored_asking(target, stored or {}) | shown).items():

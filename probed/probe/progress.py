@@ -50,7 +50,8 @@ class HostSignals:
     async def flows(self) -> Flows | None:
         return None
 
-    async def command_lines(self) -> list[str]:
+    async def command_lines(self, pattern: str) -> list[str]:
+        """At least those that match `pattern`."""
         return []
 
 

@@ -38,8 +38,8 @@ class ModelRequest:
         self._swapped_out = False
         self._tasks = Tasks()
 
-    def send(self, server: Server, ask: Ask, *, embedding: bool, keep_place: bool) -> None:
-        self._task = self._tasks.start(self._run(server, ask, embedding, keep_place))
+    def send(self, server: Server, ask: Ask, *, kind: str, keep_place: bool) -> None:
+        self._task = self._tasks.start(self._run(server, ask, kind, keep_place))
 
     def leave_on_swap(self, server: Server, held: Collection[str]) -> None:
         """Left in the queue, it would load its model again, and that would pass for a reload."""
@@ -91,24 +91,25 @@ class ModelRequest:
         self.hang_up()
 
     async def _run(
-        self, server: Server, ask: Ask, embedding: bool, keep_place: bool
+        self, server: Server, ask: Ask, kind: str, keep_place: bool
     ) -> Reply | Exception:
         try:
-            return await self._exchange(server, ask, embedding, keep_place)
+            return await self._exchange(server, ask, kind, keep_place)
         except Exception as error:  # probed's own, for the round to tell
             return error
         finally:
             self._ended_at = time.monotonic()
             self._news.set()
 
-    async def _exchange(self, server: Server, ask: Ask, embedding: bool, keep_place: bool) -> Reply:
+    async def _exchange(self, server: Server, ask: Ask, kind: str, keep_place: bool) -> Reply:
         progress, model, target = self._progress, self._model, self._target
         # Hanging up would abort a load, so that gets as long as any other.
         timeout_s = max(target.timeout, target.grace) if ask.may_load else target.timeout
         proof = await progress.begin_proof(model.name)
         async with progress.watching(self._state, [model], timeout_s) as sampler:
-            if embedding:
-                reply = await server.embed(model, ask, timeout_s)
+            if kind != "chat":
+                send = server.rerank if kind == "rerank" else server.embed
+                reply = await send(model, ask, timeout_s)
             else:
                 ask = replace(ask, overtime=lambda: self._overtime(sampler)) if keep_place else ask
                 reply = await server.chat(model, ask, timeout_s, sampler.token)

@@ -13,7 +13,7 @@ from probed.probe import etiquette
 from probed.probe.activity import Activity, WorkSample, cpu_moved
 from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
-from probed.probe.models import LoadedModels, Uses, idle_timer
+from probed.probe.models import TELLS_OF_TIMER, LoadedModels, Uses, idle_timer
 from probed.probe.progress import HostSignals, ProgressMonitor
 from probed.probe.proxied import ProxiedTraffic
 from probed.probe.request import ModelRequest, SwappedOut
@@ -29,6 +29,7 @@ SETTLE_S = 0.25  # a server books the end of a request a moment after its last b
 USE_MIN_CORES = 0.02
 UNLOAD_WAIT_S = 60.0
 FAILURES_KEPT = 8
+_KINDS = ("chat", "embeddings", "rerank")  # a refusal leads only to a later one
 _ANOTHER_SERVER = {Cause.REFUSED, Cause.NOT_FOUND, Cause.NOT_A_MODEL_SERVER}
 
 
@@ -210,6 +211,8 @@ class Prober:
                 if self.server is None or not self._recognised:
                     self.server = await connect(self.target, self._transport, timeout_s)
                     self.progress.server = self.server
+                    if program := self.server.program:
+                        self.server.note_command_lines(await self._host.command_lines(program))
                 survey = await self.server.survey(timeout_s)
             except Fault as fault:
                 failure = Observation.unanswered(fault).greeting
@@ -220,7 +223,7 @@ class Prober:
         if not self._recognised:
             self._recognised = True
             plain_llama = self.server.kind == "llamacpp" and not self.server.on_demand
-            lines = await self._host.command_lines() if plain_llama else []
+            lines = await self._host.command_lines(TELLS_OF_TIMER) if plain_llama else []
             self.models.timer_s = idle_timer(lines)
         self.version = survey.version
         return self.server, survey
@@ -261,10 +264,9 @@ class Prober:
     async def _ask(
         self, server: Server, model: Model, plan: RoundPlan, *, load: bool = False
     ) -> Observation:
-        at, began, auto = time.time(), time.monotonic(), self.target.probe == "auto"
-        embedding = self.target.probe == "embeddings" or (auto and model.embedding)
+        at, began, kind = time.time(), time.monotonic(), self._kind(model)
         subject = {"server": server.kind, "version": self.version, "digest": model.digest}
-        subject["probe"] = "embeddings" if embedding else "chat"
+        subject["probe"] = kind
         greeted = False
 
         async def send(ask: Ask) -> Reply:
@@ -282,7 +284,7 @@ class Prober:
                     self.progress, self.models.state(model.name), model, self.target
                 )
                 keep_place = first and plan.keep_place and not load
-                request.send(server, ask, embedding=embedding, keep_place=keep_place)
+                request.send(server, ask, kind=kind, keep_place=keep_place)
                 if self._swaps and not load:
                     awake = [each.name for each in self.models.awake]
                     request.leave_on_swap(server, {model.name, *awake})
@@ -292,10 +294,10 @@ class Prober:
             return reply
 
         with self.models.learning(model.name, subject, plan.run) as sequence:
-            if embedding:
-                seen = await sequence.embed(send, model)
-            else:
+            if kind == "chat":
                 seen = await sequence.chat(send, model, self._idle, time.monotonic())
+            else:
+                seen = await (sequence.rerank if kind == "rerank" else sequence.embed)(send, model)
         seen.at = at
         seen.again |= model.name in self._queued
         self.progress.forget_requests()
@@ -307,12 +309,18 @@ class Prober:
                 server, model, began, refused=seen.greeting.cause is Cause.BAD_REQUEST
             )
             latest = self.models.listed.get(model.name, model)
-            if auto and latest.embedding and not embedding:
+            if _KINDS.index(self._kind(latest)) > _KINDS.index(kind):
                 return await self._ask(server, latest, plan)  # its refusal told what it is
         await self._add_activity(seen, model.name, [model])
-        if seen.greeting.silent and not (embedding or seen.again or seen.activity.signs in AT_WORK):
+        excused = seen.again or seen.activity.signs in AT_WORK
+        if seen.greeting.silent and kind == "chat" and not excused:
             sequence.hung(proven=seen.activity.signs is not Signs.NONE)
         return seen
+
+    def _kind(self, model: Model) -> str:
+        if self.target.probe != "auto":
+            return self.target.probe
+        return "rerank" if model.reranks else "embeddings" if model.embedding else "chat"
 
     async def _add_activity(self, seen: Observation, name: str, models: list[Model]) -> Observation:
         state = self.models.state(name)

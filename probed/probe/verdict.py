@@ -290,6 +290,17 @@ def assess_embedding(reply: Reply) -> Assessment:
     return Assessment(reply, None, f"returned an embedding of {size} values")
 
 
+def assess_ranking(reply: Reply) -> Assessment:
+    """Of two passages, the second answers the query, so an order left as it was fails."""
+    if reply.fault:
+        return Assessment(reply, reply.fault.cause, reply.fault.detail)
+    irrelevant, relevant = reply.vector
+    scores = f"scored a relevant passage {relevant:.3g} and an irrelevant one {irrelevant:.3g}"
+    if not all(map(math.isfinite, reply.vector)):
+        return Assessment(reply, Cause.NAN, scores)
+    return Assessment(reply, None if relevant > irrelevant else Cause.WRONG_ANSWER, scores)
+
+
 def greets(reply: Reply) -> bool:
     """Whether a sound reply is recognisably a greeting, or reasoning about one."""
     answer = visible_text(reply.text)

@@ -1,13 +1,13 @@
 """The one interface behind which every kind of model server stands."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import ClassVar
 
 from probed.detect import Token
-from probed.model import Fault, Json
+from probed.model import Cause, Fault, Json
 
 MODELS_MAX = 32  # loaded at once on one server
 
@@ -26,6 +26,8 @@ class Model:
     residence: Residence = Residence.READY
     digest: str = ""  # changes when the weights behind the name do
     embedding: bool = False  # it cannot chat
+    reranks: bool = False  # it can only rank passages; this outranks `embedding`
+    paused: bool = False  # it is ASLEEP, and no request can wake or load it
     context_length: int | None = None
     vram_share: float | None = None
     upstream: str | None = None  # where a proxy runs it
@@ -59,9 +61,11 @@ class Ask:
     repetition_penalty: float = 1.0
     block_ngrams: bool = False
     schema: Json | None = None
+    passages: tuple[str, ...] = ()  # to rank against the prompt
+    deep: bool = False  # it may take longer than `timeout`, while the server works
     extra_body: Json = field(default_factory=dict)
     load_options: Json = field(default_factory=dict)  # as real clients send them
-    may_load: bool = False  # only to confirm a cure
+    may_load: bool = False  # only to confirm a cure, or under `keep_loaded`
     # Called when the time is up. Gives the seconds to go on for, or 0.
     overtime: Callable[[], float] | None = field(default=None, compare=False)
     # Called with the reply so far. True ends the request, with no fault and no finish reason.
@@ -79,7 +83,7 @@ class Reply:
     reasoning: str = ""
     finish_reason: str | None = None
     tokens: tuple[Token, ...] = ()  # empty where the server gives no logprobs
-    vector: tuple[float, ...] = ()  # of an embedding; a null is NaN
+    vector: tuple[float, ...] = ()  # an embedding, or the passages' scores; a null is NaN
     first_token_s: float | None = None
     tokens_per_s: float | None = None  # the server's own figure, else measured
     prompt_tokens: int | None = None
@@ -107,6 +111,8 @@ class Server(ABC):
     hang_up_is_harmless: ClassVar[bool] = False
     # A model may answer to a name that its list does not show.
     has_aliases: ClassVar[bool] = True
+    # A pattern for the command lines that `note_command_lines` reads.
+    program: ClassVar[str] = ""
 
     @property
     def identified(self) -> bool:
@@ -135,6 +141,14 @@ class Server(ABC):
     @abstractmethod
     async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
         """Embed `ask.prompt`, within the same bounds."""
+
+    async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+        """Score `ask.passages` against `ask.prompt`, in their order, within the same bounds."""
+        fault = Fault(Cause.BAD_REQUEST, f"{self.kind} cannot rerank; check `probe`")
+        return Reply(request={}, total_s=0, fault=fault)
+
+    def note_command_lines(self, lines: Sequence[str]) -> None:  # noqa: B027
+        """Of the server's processes, before the first survey. Empty where they cannot be seen."""
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         """None where there are no counters or they do not answer. May reset an idle timer."""

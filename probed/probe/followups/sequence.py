@@ -28,6 +28,7 @@ from probed.probe.verdict import (
     Observation,
     assess,
     assess_embedding,
+    assess_ranking,
     before_leak,
     exemplary,
     surely_garbage,
@@ -41,6 +42,9 @@ INCONCLUSIVE_MAX = 2  # empty replies in a row whose retry got no answer
 EARLY_CHARS, EARLY_S = 12, 0.1  # less is no sure sign, and a quick reply is worth reading whole
 LEARNING_MIN_S = 1.0
 HIDDEN_AGAIN_S = 300  # after a model that never passed gave no answer to more tokens
+
+RERANK_QUERY = "What is the capital of France?"
+PASSAGES = ("Bananas are yellow and grow in bunches.", "Paris is the capital of France.")
 
 RELOADS = (
     "a probe makes the server reload this model, so probed no longer asks it; give `extra_body` "
@@ -104,6 +108,18 @@ class ProbeSequence:
             self._compare(found, model)
             if not self.record.current and (new := self._learn(found.greeting.reply, model)):
                 self._keep(new)
+        return found
+
+    async def rerank(self, send: Send, model: Model) -> Observation:
+        extra_body = self._target.extra_body
+        ask = Ask(prompt=RERANK_QUERY, passages=PASSAGES, max_tokens=0, extra_body=extra_body)
+        found = Observation(assess_ranking(await send(ask)))
+        found.fairness = "a request for a ranking has no options"
+        if found.passed:
+            self.record = self.record.passed()
+        elif found.greeting.cause is Cause.WRONG_ANSWER and not self.record.ever_passed:
+            found.misfit = f"it {found.greeting.detail}, and has never ranked them rightly"
+            found.advice.append("check that the model is a reranker, converted with its head")
         return found
 
     async def chat(self, send: Send, model: Model, idle: Idle, now: float) -> Observation:

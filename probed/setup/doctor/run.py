@@ -108,7 +108,9 @@ class Doctor:
             if dormant:
                 links = [Diagnosis("server", Grade.OK, "not asked, as a connection would start it")]
             else:
-                server, readings = await check_once(target, transport, seen, self._stored)
+                server, readings = await check_once(
+                    target, transport, seen, self._stored, ports.command_lines
+                )
                 model = next(iter(readings)) or model
                 answers = checks.answers(target, server, readings)
                 links = [self._as_service(link, seen) for link in answers]

@@ -38,7 +38,7 @@ def ask(server):
         Model(name="a"),
         target,
     )
-    request.send(server, Ask(prompt="Hi", max_tokens=8), embedding=False, keep_place=True)
+    request.send(server, Ask(prompt="Hi", max_tokens=8), kind="chat", keep_place=True)
     request.leave_on_swap(server, {"a", "b"})
     return request.reply()
 
