@@ -30,6 +30,7 @@ targets:
     # container_socket: /run/docker.sock     # access to it equals root
     # restart_command: [sv, restart, llm]    # in place of unit and container; no shell
     # status_command: [test, -e, /run/llm.on] # failing means stopped on purpose
+    # escalate_unit: gpu-reset.service       # started once, when restarts do not help
 
     ## When to restart
     # interval: 30s
@@ -48,7 +49,7 @@ targets:
     # restart_on: []                         # warnings that also restart, such as [drift]
 
     ## The probe
-    # probe: auto                            # or chat, embeddings
+    # probe: auto                            # or chat, embeddings, rerank
     # prompt: Say hello in one word
     # max_tokens: 32
     # extra_body: {}                         # merged into the request
@@ -56,8 +57,18 @@ targets:
     # thresholds: {}                         # the detectors' limits
     # drift_threshold: 0.5                   # distance from the baseline's logprobs
     # slow_factor: 3                         # times below the baseline's speed
-    # recall_tokens: 0                       # length of the long-prompt probe; 0 is off
     # json_probe: false
+
+    ## Deep probes; 0 is off
+    # deep_interval: 1h
+    # recall_tokens: 0                       # the length of a long prompt
+    # long_reply_tokens: 0
+    # parallel_probes: 0                     # questions at once
+
+    ## What you expect
+    # keep_loaded: false                     # load `model` whenever it is gone
+    # require_gpu: false
+    # min_tokens_per_s: 0
 
     ## The proxy
     # proxy: 127.0.0.1:8000                  # applications talk to this; see docs/proxy.md

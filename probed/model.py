@@ -136,6 +136,8 @@ class Warn(StrEnum):
     PROBE_RELOADS = auto()
     LOAD_FAILED = auto()
     PROXY_DOWN = auto()
+    MEMORY = auto()
+    DEEP = auto()
 
 
 class Trigger(StrEnum):
@@ -260,6 +262,7 @@ class PortFacts:
 class Method(StrEnum):
     RESTART = auto()
     UNLOAD = auto()
+    ESCALATE = auto()
 
 
 class Outcome(StrEnum):
@@ -308,7 +311,8 @@ class Incident:
     outcome_detail: str = ""
     recover_s: float | None = None
     # Keys, each where it could be had: `probes` (a list, oldest first, of ProbeResult's fields and
-    # `verdict`), `baseline`, `signals`, `unit` (objects), `journal` (lines), `gpu` (text).
+    # `verdict`), `baseline`, `signals`, `unit` (objects), `journal`, `kernel` (lines), `gpu`,
+    # `advice` (text).
     evidence: Json = field(default_factory=dict)
 
 
@@ -333,6 +337,7 @@ class Report:
     model: str | None = None
     params: Json = field(default_factory=dict)
     profile: str | None = None
+    prompt_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -399,6 +404,7 @@ class TargetStatus:
     traffic: Traffic = Traffic()
     tally: Tally = Tally()
     proxy: ProxyStatus | None = None
+    gpu_fault: str = ""  # the kernel's last word of one, while restarts have not helped
 
     @property
     def ok(self) -> bool:

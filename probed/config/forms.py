@@ -37,6 +37,7 @@ def read_form(form: Form, value: Any, folder: Path) -> Any:
         Form.PATH: lambda value: _path(line(value), folder),
         Form.PROXY: _proxy,
         Form.SERVER_URL: lambda value: normalize_url(line(value)),
+        Form.SERVICE: _service,
         Form.SHARE: _share,
         Form.SOCKET: lambda value: _socket(line(value), folder),
         Form.TEXT: _text,
@@ -200,6 +201,15 @@ def _unit(value: Any) -> str | dict[str, str]:
     if isinstance(value, dict) and value:
         return {line(pattern): _unit_name(unit) for pattern, unit in value.items()}
     return "auto" if line(value).lower() == "auto" else _unit_name(value)
+
+
+def _service(value: Any) -> str:
+    text = line(value)
+    if text == "auto" or "{model}" in text or _OTHER_UNITS.search(text):
+        raise ValueError(
+            f"{shown(text)} is not one service; write a name such as gpu-reset.service"
+        )
+    return _unit_name(text)
 
 
 def _unit_name(value: Any) -> str:

@@ -20,6 +20,7 @@ FLAKY_MARGIN = 2  # flaky_threshold's default lies this far above failure_thresh
 _LOCAL = r"localhost|127\.[\d.]+|0\.0\.0\.0|::1?"
 _SECTIONS = ("defaults", "targets", "notify", "fleet")
 # A target that gives the key inherits none of its rivals.
+_RESTARTS = ("unit", "container", "restart_command")
 _RIVALS = {
     "unit": ("restart_command", "status_command"),
     "container": ("restart_command", "status_command"),
@@ -155,6 +156,10 @@ def _target(check: Checker, given: Given, spot: Spot) -> Given:
             check.report(here, "systemd gives a unit's status; remove this or unit")
         elif values.get("container"):
             check.report(here, "the engine gives a container's status; remove this or container")
+    if values.get("keep_loaded") and values.get("model", "auto") == "auto":
+        check.report(spots["keep_loaded"], "needs to know which model; set `model` too")
+    if values.get("escalate_unit") and not any(map(given.has, _RESTARTS)):
+        check.report(spots["escalate_unit"], "follows restarts; set `unit` or `container` too")
     in_a_row = values.get("failure_threshold", keys["failure_threshold"].default)
     values.setdefault("flaky_threshold", in_a_row + FLAKY_MARGIN)
     window = values.get("spike_window", keys["spike_window"].default)

@@ -32,6 +32,7 @@ class Form(Enum):
     PATH = auto()
     PROXY = auto()
     SERVER_URL = auto()
+    SERVICE = auto()
     SHARE = auto()
     SOCKET = auto()
     TEXT = auto()
@@ -86,6 +87,7 @@ class Target:
     container_socket: Annotated[str | None, Form.SOCKET] = None  # a path, without unix://
     restart_command: Command = ()
     status_command: Command = ()
+    escalate_unit: Annotated[str | None, Form.SERVICE] = None
 
     interval: Period = 30
     retry_interval: Period = 5
@@ -116,6 +118,14 @@ class Target:
     # the long-prompt probe's length; 0: off
     recall_tokens: Annotated[int, Bounds(least=0, most=1_000_000)] = 0
     json_probe: bool = False
+    deep_interval: Wait = 3600
+    # this and the next: 0 is off
+    parallel_probes: Annotated[int, Bounds(least=0, most=64)] = 0
+    long_reply_tokens: Annotated[int, Bounds(least=0, most=8192)] = 0
+
+    keep_loaded: bool = False
+    require_gpu: bool = False
+    min_tokens_per_s: Annotated[float, Bounds(least=0)] = 0
 
     proxy: Annotated[Address | None, Form.PROXY] = None
     proxy_wait: Wait = 120

@@ -27,6 +27,8 @@ class Kind(StrEnum):
     PROBE_RELOADS = auto()
     LOAD_FAILED = auto()
     PROXY_DOWN = auto()
+    MEMORY = auto()
+    DEEP = auto()
 
     # These end others.
     RECOVERED = auto()
