@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from probed.detect import Finding
 from probed.model import Admission, Admit, Cause, Json
+from probed.shape import RequestShape
 
 MODELS_MAX = 64  # named in one message, for each target
 NAME_MAX_CHARS = 200
@@ -63,6 +64,7 @@ class ProxiedReply:
     findings: tuple[Finding, ...] = ()  # without their details
     params: Json = field(default_factory=dict)
     load_options: Json | None = None  # None: unknown, or the request was refused
+    shape: RequestShape | None = None  # where the reply was garbage
 
     @classmethod
     def from_json(cls, sent: Json) -> Self:
@@ -75,6 +77,7 @@ class ProxiedReply:
                 for f in sent.get("findings", ())
             ),
             params=dict(sent.get("params", {})),
+            shape=_shape(sent.get("shape")),
             load_options=_options(sent.get("load_options")),
         )
 
@@ -138,6 +141,11 @@ def _admission(sent: Json) -> Admission:
         _cause(sent.get("cause")),
         int(sent.get("due_s", 0)),
     )
+
+
+def _shape(sent: Json | None) -> RequestShape | None:
+    keys = ("prompt_tokens", "reply_tokens", "parallel")
+    return RequestShape(**{key: int(sent.get(key, 0)) for key in keys}) if sent else None
 
 
 def _cause(name: Any) -> Cause | None:

@@ -8,6 +8,7 @@ from probed.config import Target
 from probed.detect import Finding, judge_text
 from probed.model import Cause, Json, Report, Traffic, Verdict
 from probed.servers import classify_error
+from probed.shape import CHARS_PER_TOKEN, RequestShape, prompt_tokens
 from probed.store import Store
 from probed.text import clip
 
@@ -69,6 +70,14 @@ def generation_params(params: Json) -> dict[str, float]:
     options = params.get("options")  # where Ollama keeps them
     merged = {**params, **options} if isinstance(options, dict) else params
     return {name: merged[name] for name in GENERATION_PARAMS if _is_number(merged.get(name))}
+
+
+def shape_of(report: Report, turns: int) -> RequestShape:
+    return RequestShape(
+        prompt_tokens=report.prompt_tokens or prompt_tokens(report.params),
+        reply_tokens=len(report.text or "") // CHARS_PER_TOKEN,
+        parallel=turns,
+    )
 
 
 def _is_number(value: object) -> bool:

@@ -7,6 +7,7 @@ from probed.client.link import Request
 from probed.client.replies import ParsedReply, Result, known_cause
 from probed.client.sampling import numbers
 from probed.model import Cause, Json, State
+from probed.shape import prompt_tokens
 
 # Not `starting` or `stopped`: with a long interval, those can outlast the server's return.
 _KNOWN_BAD = (State.UNHEALTHY, State.RESTARTING, State.GAVE_UP)
@@ -32,6 +33,7 @@ class TargetRequests:
             "model": model if isinstance(model, str) else None,
             "params": numbers(kwargs),
             "profile": self.profile,
+            "prompt_tokens": prompt_tokens(kwargs),
         }
         return Request("POST", f"/targets/{quote(self.name, safe='')}/replies", body)
 

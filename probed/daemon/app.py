@@ -19,10 +19,10 @@ from probed.daemon.units import Supervisors
 from probed.fleet import FleetGate
 from probed.model import Cause, Incident, Report, Sample, Snapshot, TargetStatus
 from probed.notify import Notifier
-from probed.proxy_protocol import ProxyAdvice, ProxyNews
+from probed.proxy_protocol import ProxyAdvice, ProxyNews, model_key
 from probed.store import Store
 from probed.text import duration
-from probed.traffic import Judged, judge_report
+from probed.traffic import Judged, judge_report, shape_of
 from probed.transport import Transport
 from probed.web.backend import UnknownTarget
 
@@ -151,6 +151,9 @@ class Daemon:
         loop = self._loop(name)
         judged = judge_report(report, loop.target)
         self._count(loop, [judged])
+        if judged.degenerate:
+            shape = shape_of(report, loop.leases.count(time.monotonic()))
+            loop.prober.follow(model_key(report.model or ""), shape)
         if judged.cause:
             loop.rounds.hurry()
         return judged.cause

@@ -12,8 +12,10 @@ from urllib.parse import quote
 from probed.config.settings import Target
 from probed.model import Asking, Json
 from probed.probe.baseline import Baseline
+from probed.probe.followups.deep import Passes
 from probed.probe.followups.options import HIDDEN_TOKENS, RequestOptions
 from probed.probe.followups.questions import Calibration
+from probed.probe.followups.trials import Depth, Trial
 from probed.recovery.state import Run
 from probed.servers.base import MODELS_MAX
 
@@ -41,7 +43,7 @@ class Learned:
     baseline: Baseline | None = None
     renewing: bool = False  # the baseline's reply is out of date, though not its speed
     calibration: Calibration = field(default_factory=dict)
-    recalls: int = 0  # long prompts passed in a row while healthy
+    deep_passes: Passes = field(default_factory=dict)
     fragile: bool = False  # probed's options may kill or hang it, so `style` outlives a run
     leaks: bool = False  # from its first probe, it has run on past the end of its turn
     reloads: bool = False  # a probe makes the server load it anew
@@ -80,7 +82,7 @@ class Learned:
             style=self.style if self.fragile else RequestOptions(min_tokens=hidden_tokens),
             style_passed=False,
             renewing=self.baseline is not None,
-            recalls=0,
+            deep_passes={},
         )
 
     def styled(self, style: RequestOptions) -> Self:
@@ -101,8 +103,10 @@ class Learned:
         return asdict(self) | {"baseline": self.baseline and self.baseline.to_json()}
 
     @classmethod
-    def from_json(cls, stored: Json) -> Self:
+    def from_json(cls, stored: Json, recall_tokens: int = 0) -> Self:
         fields = dict(stored)
+        if (recalls := fields.pop("recalls", 0)) and recall_tokens:  # as 0.1.0 kept them
+            fields["deep_passes"] = {Trial(Depth.RECALL, recall_tokens).key: recalls}
         style, baseline = fields.pop("style"), fields.pop("baseline")
         return cls(
             style=RequestOptions(**style),
@@ -115,11 +119,11 @@ class LearnedStore:
     """One target's records in the store."""
 
     def __init__(self, target: Target, memory: DocumentStore) -> None:
-        self._memory = memory
+        self._memory, self._target = memory, target
         self._prefix, self._request = _prefix(target), _request(target)
 
     def load(self, model: str) -> Learned:
-        return _parsed(self._memory.get(KIND, self._prefix + model), self._request, model)
+        return _parsed(self._memory.get(KIND, self._prefix + model), self._target, model)
 
     def save(self, model: str, record: Learned, in_use: Container[str]) -> None:
         stored = {"request": self._request, "at": time.time(), "record": record.to_json()}
@@ -139,9 +143,9 @@ class LearnedStore:
 
 def stored_asking(target: Target, documents: Mapping[str, Json]) -> dict[str, Asking]:
     """What each of a target's models can be asked, by the documents of this module's KIND."""
-    prefix, request = _prefix(target), _request(target)
+    prefix = _prefix(target)
     ours = {key.removeprefix(prefix): d for key, d in documents.items() if key.startswith(prefix)}
-    return {model: _parsed(stored, request, model).asking for model, stored in ours.items()}
+    return {model: _parsed(stored, target, model).asking for model, stored in ours.items()}
 
 
 def _prefix(target: Target) -> str:
@@ -155,11 +159,11 @@ def _request(target: Target) -> str:
     return hashlib.sha256(spelled.encode()).hexdigest()[:16]
 
 
-def _parsed(stored: Json | None, request: str, model: str) -> Learned:
-    if not stored or stored.get("request") != request:
+def _parsed(stored: Json | None, target: Target, model: str) -> Learned:
+    if not stored or stored.get("request") != _request(target):
         return Learned()
     try:
-        return Learned.from_json(stored["record"])
+        return Learned.from_json(stored["record"], target.recall_tokens)
     except (KeyError, TypeError, ValueError) as error:
         log.warning("the baseline of %s is unreadable (%r); learning anew", model, error)
         return Learned()

@@ -12,6 +12,7 @@ from probed.probe import etiquette
 from probed.probe.activity import Activity, WorkSample
 from probed.probe.baseline import Baseline
 from probed.probe.etiquette import Use
+from probed.probe.followups.deep import DeepProbes
 from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.sequence import ProbeSequence
 from probed.probe.learned import RECORDS_MAX, DocumentStore, Learned, LearnedStore
@@ -221,6 +222,10 @@ class LoadedModels:
         record = Learned(style=style, fragile=asking == Asking.PLAIN, reloads=asking == Asking.NONE)
         self.state(name).sequence = ProbeSequence(self._target, record, self._rng)
 
+    def deep(self, name: str) -> DeepProbes | None:
+        state = self._states.get(name)
+        return state.sequence.deep if state and state.sequence else None
+
     def ask_again(self, name: str) -> None:
         """Its clients' load options are known now, so a probe will reload it no more."""
         if self.safe_asking(name) is Asking.NONE:
@@ -244,7 +249,7 @@ class LoadedModels:
         return self._uses.get(name) or Use()
 
     def _with_timer(self, model: Model) -> Model:
-        idle_unload = self._target.idle_unload
+        idle_unload = 0 if self._target.keep_loaded else self._target.idle_unload
         timer_s = self.timer_s if idle_unload is None else idle_unload
         if timer_s:
             return replace(model, expires=True, idle_s=timer_s)

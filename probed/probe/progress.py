@@ -64,7 +64,7 @@ class Sampler:
         self._take = take
         self._period_s = min(timeout_s / SAMPLES_PER_WAIT, PERIOD_MAX_S)
         self.first_token_at: float | None = None
-        self._token_at = float("-inf")
+        self.token_at = float("-inf")
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -78,8 +78,8 @@ class Sampler:
 
     def token(self) -> None:
         """What moved up to now may have been this very request."""
-        self._token_at = time.monotonic()
-        self.first_token_at = self.first_token_at or self._token_at
+        self.token_at = time.monotonic()
+        self.first_token_at = self.first_token_at or self.token_at
         self.before = []
         self.during.clear()
 
@@ -95,9 +95,9 @@ class Sampler:
     async def _keep_sampling(self) -> None:
         while True:
             began = time.monotonic()
-            if began - self._token_at >= self._period_s:
+            if began - self.token_at >= self._period_s:
                 sample = await self._take(0.9 * self._period_s)
-                if self._token_at < began:
+                if self.token_at < began:
                     self.during.append(sample)
             await asyncio.sleep(began + self._period_s - time.monotonic())
 

@@ -18,7 +18,9 @@ from probed.text import duration
 from probed.transport import LocalError
 
 _OTHERS_ARE_SERVED = {Signs.COUNTERS, Signs.INDIRECT, Signs.CONNECTED}
+_WORKS = {Signs.COUNTERS, Signs.INDIRECT, Signs.BATCH}
 LISTED_POLL_S, UNLISTED_POLL_S = 5.0, 0.5
+DEEP_MAX_S = 300.0  # for one request of a deep probe, unless `timeout` is longer
 
 
 class SwappedOut(Exception):
@@ -111,7 +113,9 @@ class ModelRequest:
                 send = server.rerank if kind == "rerank" else server.embed
                 reply = await send(model, ask, timeout_s)
             else:
-                ask = replace(ask, overtime=lambda: self._overtime(sampler)) if keep_place else ask
+                if keep_place or ask.deep:
+                    overtime = self._deep_overtime if ask.deep else self._overtime
+                    ask = replace(ask, overtime=lambda: overtime(sampler))
                 reply = await server.chat(model, ask, timeout_s, sampler.token)
         ending = Assessment(reply, reply.fault.cause if reply.fault else None)
         if ending.silent or ending.cut_off:
@@ -119,6 +123,13 @@ class ModelRequest:
         else:
             await progress.end_proof(model.name, proof)
         return reply
+
+    def _deep_overtime(self, sampler: Sampler) -> float:
+        target, now = self._target, time.monotonic()
+        signs = self._progress.judge_silence(self._state, sampler).signs
+        works = now - sampler.token_at < target.timeout / 2 or signs in _WORKS
+        sampler.begin_anew()
+        return min(target.timeout, max(self._began + DEEP_MAX_S - now, 0)) if works else 0
 
     def _overtime(self, sampler: Sampler) -> float:
         target, now = self._target, time.monotonic()

@@ -6,13 +6,16 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 
 from probed.config import Target
 from probed.model import MISTAKES, SILENCE, Asking, Cause, Fault, Json, ProbeResult
 from probed.probe import etiquette
 from probed.probe.activity import Activity, WorkSample, cpu_moved
-from probed.probe.followups.sequence import RELOADS
+from probed.probe.followups.options import RequestOptions
+from probed.probe.followups.sequence import PASSAGES, RELOADS
 from probed.probe.learned import DocumentStore
+from probed.probe.loading import ModelLoader
 from probed.probe.models import TELLS_OF_TIMER, LoadedModels, Uses, idle_timer
 from probed.probe.progress import HostSignals, ProgressMonitor
 from probed.probe.proxied import ProxiedTraffic
@@ -22,6 +25,7 @@ from probed.recovery.planning import RoundPlan
 from probed.recovery.state import AT_WORK, SERVER, Reading, Signs, Skip
 from probed.servers import connect
 from probed.servers.base import Ask, Model, Reply, Residence, Server, Survey
+from probed.shape import RequestShape
 from probed.text import quote
 from probed.transport import Transport
 
@@ -55,6 +59,7 @@ class Prober:
         self._transport, self._host = transport, host
         self._recognised = False
         self._queued: dict[str, ModelRequest] = {}  # probes that keep their place, by model
+        self._loader = ModelLoader()
         self._run_id = ""
         self._loaded_for = ""  # the attempt for which a model was last loaded
         self._rested: WorkSample | None = None  # the CPU time when probed last left it alone
@@ -73,7 +78,7 @@ class Prober:
             observed = await self._round(plan_for)
         # A model that a probe is reloading is off the list meanwhile, and only the reply tells.
         watched = [name for name, r in self._queued.items() if self._swaps and not r.stale]
-        self.hang_up(but=[*watched, *(model.name for model in self.models.awake)])
+        self._leave_queue(but=[*watched, *(model.name for model in self.models.awake)])
         for seen in observed.values():
             seen.at = seen.at or at
             if seen.greeting.cause in _ANOTHER_SERVER:
@@ -82,8 +87,21 @@ class Prober:
                 self.models.forget()
         return observed
 
-    def hang_up(self, *, but: Collection[str] = ()) -> None:
-        """Take probes out of the server's queue."""
+    def hang_up(self) -> None:
+        self._loader.hang_up()
+        self._leave_queue()
+
+    def follow(self, model_key: str, shape: RequestShape) -> None:
+        """A real request got a bad reply, which deep probes of the same shape may explain."""
+        models = [m for m in self.models.awake if self.proxied.among(m.name, [model_key])]
+        if len(models) == 1 and (deep := self.models.deep(models[0].name)):
+            deep.follow(shape, models[0].context_length, time.monotonic())
+
+    def _follows(self, name: str) -> bool:
+        deep = self.models.deep(name)
+        return deep is not None and deep.eager(time.monotonic())
+
+    def _leave_queue(self, *, but: Collection[str] = ()) -> None:
         for name in self._queued.keys() - set(but):
             self._queued.pop(name).hang_up()
 
@@ -93,6 +111,8 @@ class Prober:
             return 0
         if self._queued:
             return self.target.timeout / 2  # before its reply is stale
+        if any(map(self._follows, observed)):
+            return min(self.target.retry_interval, etiquette.look_s(self.target))
         counts_uses = (
             self.server and self.server.evicts_cache and self.models.lately_used(time.monotonic())
         )
@@ -160,6 +180,8 @@ class Prober:
 
         self.models.state(SERVER).answered()
         loaded = await self._notice_use(server, survey)
+        if self.target.keep_loaded and (unloaded := await self._keep_loaded(server, plan_for)):
+            return unloaded
         if failed := self._to_reload(server, survey, plan_for):
             self.models.adopt(failed)
             plan = plan_for(failed.name)
@@ -228,6 +250,36 @@ class Prober:
         self.version = survey.version
         return self.server, survey
 
+    async def _keep_loaded(
+        self, server: Server, plan_for: Callable[[str], RoundPlan]
+    ) -> dict[str, Observation]:
+        """Load the named model if it is gone. Empty where there was nothing to load."""
+        model = next(iter(self.models.listed.values()), None)
+        if model is None:
+            return {}
+        target, plan, began = self.target, plan_for(model.name), time.monotonic()
+        if not self._loader.under_way:
+            if model.residence is not Residence.ASLEEP or model.paused or plan.paused:
+                return {}
+            ask = RequestOptions().plain().ask(target, target.prompt)
+            options = self.proxied.load_options(model.name, began) or {}
+            ask = replace(ask, max_tokens=1, passages=PASSAGES, load_options=options, may_load=True)
+            self._loader.begin(server, model, self._kind(model), ask, target)
+        fault = await self._loader.outcome(target.timeout)
+        if not self._loader.under_way:
+            with suppress(Fault):  # the probe reports it
+                self.models.refresh((await server.survey(target.timeout)).models)
+            model = self.models.listed[model.name]
+        ready = model.residence is Residence.READY and not self._loader.under_way
+        if fault and not ready:
+            if fault.cause is not Cause.LOADING:
+                fault = Fault(fault.cause, f"the model could not be loaded: {fault.detail}")
+            seen = Observation.unanswered(fault, time.monotonic() - began)
+            seen.fairness = "the plainest request could not load the model"
+            return {model.name: await self._add_activity(seen, model.name, [model])}
+        self.models.adopt(model)
+        return {model.name: await self._ask(server, model, plan, load=not ready)}
+
     def _to_reload(
         self, server: Server, survey: Survey, plan_for: Callable[[str], RoundPlan]
     ) -> Model | None:
@@ -253,6 +305,8 @@ class Prober:
         ):
             return Observation.skipped(Skip.RELOADS, RELOADS)
         pressing = plan.urgent or name in plan.confirming or self.proxied.among(name, plan.doubted)
+        if model.residence is Residence.READY and not pressing and self._follows(name):
+            pressing = await self._idle(plan)
         if model.residence is Residence.ASLEEP or not pressing:
             wait = self.models.reason_to_wait(model, time.monotonic(), server.evicts_cache)
             if wait:
@@ -295,7 +349,7 @@ class Prober:
 
         with self.models.learning(model.name, subject, plan.run) as sequence:
             if kind == "chat":
-                seen = await sequence.chat(send, model, self._idle, time.monotonic())
+                seen = await sequence.chat(send, model, partial(self._idle, plan), time.monotonic())
             else:
                 seen = await (sequence.rerank if kind == "rerank" else sequence.embed)(send, model)
         seen.at = at
@@ -346,6 +400,9 @@ class Prober:
             return False
         return cpu_moved([before, self._rested], USE_MIN_CORES)
 
-    async def _idle(self) -> bool:
+    async def _idle(self, plan: RoundPlan) -> bool:
+        """Whether further requests would hold nobody up. The proxy's doubts await this round."""
+        if plan.in_use or plan.doubted or self.proxied.turns(time.monotonic()):
+            return False
         seen = await self.progress.turn(self.models.awake, engine_answers=True)
         return seen.signs in {Signs.NONE, Signs.STILL}

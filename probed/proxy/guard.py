@@ -43,6 +43,7 @@ class OpenTurn:
     told: int = 0  # of those outputs
     output_at: float = 0.0  # as of the last message
     doubtful: bool = False
+    parallel: int = 1  # the most turns that were open at once, while it was
 
 
 @dataclass(slots=True)
@@ -145,6 +146,8 @@ class Guard:
 
     def begin(self, facts: RequestFacts) -> OpenTurn:
         self._turns.add(turn := OpenTurn(facts, time.monotonic()))
+        for each in self._turns:
+            each.parallel = max(each.parallel, len(self._turns))
         self._tell(False)
         return turn
 

@@ -20,6 +20,7 @@ from probed.proxy.routes import Route
 from probed.proxy.upload import RequestFacts
 from probed.proxy_protocol import ProxiedReply, model_key
 from probed.servers.errors import response_fault
+from probed.shape import CHARS_PER_TOKEN, RequestShape
 from probed.transport import Response
 
 log = logging.getLogger(__name__)
@@ -95,8 +96,15 @@ class Inspection:
         self.end(whole=False)
         self.cause, self.doubtful = self.cause or Cause.RESET, True
 
-    def summary(self, facts: RequestFacts, *, whole: bool) -> ProxiedReply:
+    def summary(self, facts: RequestFacts, parallel: int, *, whole: bool) -> ProxiedReply:
         understood = whole and self._watch is not None and self._watch.judged
+        shape = RequestShape(
+            prompt_tokens=facts.size // CHARS_PER_TOKEN,
+            reply_tokens=max(
+                self.outputs, self._watch.chars // CHARS_PER_TOKEN if self._watch else 0
+            ),
+            parallel=parallel,
+        )
         return ProxiedReply(
             model=facts.model or self.model,
             judged=self._route.judged and (understood or self.cause is not None),
@@ -106,6 +114,7 @@ class Inspection:
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},
             load_options=None if self.failed else facts.load_options,
+            shape=shape if self.garbage else None,
         )
 
     def _feed(self, watch: ReplyWatch, body: bytes) -> None:

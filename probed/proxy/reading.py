@@ -59,6 +59,10 @@ class ReplyWatch:
         return self._parser is not None and self._parser.between_frames
 
     @property
+    def chars(self) -> int:
+        return self._transcript.chars
+
+    @property
     def text(self) -> str:
         """Of the first choice."""
         return next((answer.words() for answer in self._transcript.answers.values()), "")

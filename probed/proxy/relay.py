@@ -248,7 +248,8 @@ class Relay:
         self.model = self.model or seen.model
         if whole:
             seen.compare(self._request.upload.facts, self._guard.openings)
-        self._guard.record(seen.summary(self._request.upload.facts, whole=whole))
+        parallel = self._turn.parallel if self._turn else 1
+        self._guard.record(seen.summary(self._request.upload.facts, parallel, whole=whole))
         if self._turn:
             self._turn.outputs = max(self._turn.outputs, seen.outputs, whole and not seen.failed)
             self._guard.end(self._turn)

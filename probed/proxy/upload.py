@@ -28,6 +28,7 @@ class RequestFacts:
     model: str = UNNAMED
     streamed: bool = False
     unloads: bool = False  # as `ollama stop` does, which may be the cure
+    size: int = 0  # of its body
     greedy_hash: int | None = None  # of a request at temperature 0, whose reply should repeat
     params: Json = field(default_factory=dict)
     load_options: Json | None = None
@@ -113,6 +114,7 @@ def _facts(body: bytes, route: Route) -> RequestFacts | None:
         model=model_key(string(request.get("model"))),
         streamed=route.judged and (native if stream is None else stream is True),
         unloads=native and request.get("keep_alive") in (0, "0", "0s") and not asks,
+        size=len(body),
         greedy_hash=hash(body) if params.get("temperature") == 0 else None,
         params=params,
         load_options=load_options(request) if native else {},

@@ -22,6 +22,8 @@ class RoundPlan:
     urgent: bool = False  # none of them does
     doubted: Collection[str] = ()  # nor do these, which the proxy names in its own spelling
     curing: Attempt | None = None  # its model may be loaded, to confirm the cure
+    paused: bool = False  # no model is loaded for `keep_loaded`
+    in_use: bool = False  # an application has a turn open
     keep_place: bool = True  # a probe stays in the server's queue until the next round
 
 
@@ -46,7 +48,10 @@ def plan_round(unit: Unit, target: str, now: float, *, urgent: bool) -> RoundPla
         confirming = set()
     if held and held.hold is Hold.PAUSED:
         curing = None
-    return RoundPlan(run=unit.run(target), confirming=confirming, urgent=urgent, curing=curing)
+    paused = now < (unit.members[target].paused_until or now)
+    return RoundPlan(
+        run=unit.run(target), confirming=confirming, urgent=urgent, curing=curing, paused=paused
+    )
 
 
 def next_probe_s(unit: Unit, target: str, view: View, now: float, took_s: float = 0) -> float:

@@ -92,7 +92,10 @@ def report(body: Json) -> Report:
     params = body.get("params")
     if params is not None and not isinstance(params, dict):
         raise Rejected(400, '"params" must be an object')
-    return Report(**strings, params=params or {})
+    tokens = body.get("prompt_tokens")
+    if tokens is not None and (type(tokens) is not int or tokens < 0):
+        raise Rejected(400, '"prompt_tokens" must be a whole number')
+    return Report(**strings, params=params or {}, prompt_tokens=tokens)
 
 
 def proxy_news(body: Json) -> dict[str, ProxyNews]:

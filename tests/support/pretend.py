@@ -20,6 +20,7 @@ from probed.servers.base import Model, Reply
 GREETING = "Hello, welcome to our chat about the world of technology."
 LOOP = "hello " * 32
 SHRUG = "That is a good question, and I am glad that you asked."
+ESSAY = " ".join(f"In {1700 + 7 * n} they built {n * n} more." for n in range(3))
 TOP = (("Hello", -1.47), ('"', -1.79), ("I", -2.11), ("The", -3.63), ("Sure", -3.7))
 QUESTIONS = {each.prompt: (kind, each.answer) for kind in KINDS for each in KINDS[kind]}
 
@@ -71,6 +72,8 @@ class Pretend:
             return f"It is {answer}." if kind in self.knows else SHRUG
         if fact := re.search(r"The dragon is (\w+)", prompt):
             return f"It is {fact[1]}." if "recall" in self.knows else SHRUG
+        if "essay" in prompt:
+            return ESSAY
         others = {
             JSON_PROMPT: '{"greeting": "hello"}',
             TIMED_PROMPT: "The sea is wide and deep, and its waves never come to rest.",
@@ -139,7 +142,9 @@ class Watch:
         subject = {"server": "llamacpp", "version": self.version, "digest": model.digest}
         subject["probe"] = "embeddings" if model.embedding else "chat"
         with self.models.learning(model.name, subject, self.run) as sequence:
-            if model.embedding:
+            if model.reranks:
+                seen = await sequence.rerank(self.send, model)
+            elif model.embedding:
                 seen = await sequence.embed(self.send, model)
             else:
                 seen = await sequence.chat(self.send, model, self._idle, self.now)

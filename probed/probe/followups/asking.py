@@ -53,21 +53,27 @@ class Asker:
     target: Target
     style: RequestOptions  # the options that the model is known to accept
     hello: Reply  # the probe's own reply
+    deep: bool = False
     heard: list[Assessment] = field(default_factory=list)
 
     async def hear(
-        self, prompt: str, tokens: int = ANSWER_TOKENS, schema: Json | None = None
+        self,
+        prompt: str,
+        tokens: int = ANSWER_TOKENS,
+        schema: Json | None = None,
+        temperature: float = 0.0,
     ) -> Assessment:
         thinks = self.hello.reasoning or visible_text(self.hello.text) != self.hello.text.strip()
         ask = replace(
             # Penalties would punish the very words that an answer must repeat.
-            replace(self.style, temperature=0.0).ask(self.target, prompt),
+            replace(self.style, temperature=temperature).ask(self.target, prompt),
             max_tokens=max(tokens, self.style.min_tokens, THINKING_TOKENS if thinks else 0),
             logprobs=False,
             schema=schema,
+            deep=self.deep,
         )
-        self.heard.append(assess(await self.send(ask), prompt, self.target))
-        return self.heard[-1]
+        self.heard.append(assessed := assess(await self.send(ask), prompt, self.target))
+        return assessed
 
     @property
     def doubtful(self) -> bool:

@@ -24,6 +24,10 @@ _UNANSWERED = SILENCE | {Cause.OVERLOADED, Cause.LOADING, Cause.REFUSED, Cause.R
 class NoEvidence(Exception):
     """A follow-up request got no answer that says anything about the model."""
 
+    def __init__(self, why: str, *, silent: bool = False) -> None:
+        super().__init__(why)
+        self.silent = silent  # its time ran out
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RequestOptions:

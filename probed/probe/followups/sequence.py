@@ -12,7 +12,8 @@ from probed.config.settings import Target
 from probed.model import Cause, Fault, Json, Warn
 from probed.probe.baseline import SAMPLES, Baseline, Fingerprint, learn
 from probed.probe.followups.asking import Asker
-from probed.probe.followups.extras import JsonCheck, RecallCheck
+from probed.probe.followups.deep import DeepProbes
+from probed.probe.followups.extras import JsonCheck
 from probed.probe.followups.options import (
     NoEvidence,
     RequestOptions,
@@ -21,7 +22,7 @@ from probed.probe.followups.options import (
     loop_advice,
 )
 from probed.probe.followups.questions import EXAMINE_EVERY_S, Quiz
-from probed.probe.followups.speed import Idle, SpeedCheck, cpu_fallback
+from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
 from probed.probe.learned import Learned
 from probed.probe.verdict import (
     Assessment,
@@ -56,6 +57,10 @@ _KEPT_PLAIN = (
     "probed now asks without logprobs or a thinking switch, since the server broke on a request "
     "with them; `probed rebaseline` tries them again"
 )
+_GPU_UNSEEN = (
+    "`require_gpu` cannot be checked, as this server does not say where its model runs; "
+    "set `min_tokens_per_s`"
+)
 _IF_INTENDED = "if the change is intended, run `probed rebaseline`"
 
 
@@ -71,7 +76,8 @@ class ProbeSequence:
         self._verify_at = -math.inf
         self._quiz = Quiz(rng)
         self._speed = SpeedCheck()
-        self._recall = RecallCheck(rng)
+        self._timed = TimedReply()
+        self.deep = DeepProbes(target, rng)
         self._json = JsonCheck()
         self._hung = False  # at the last probe
         self._hung_in = ""  # the run in which that began, unless it may have been busy
@@ -82,18 +88,19 @@ class ProbeSequence:
         """Evidence belongs to one run of the server."""
         if run.id in ("", self.record.start):
             return
+        if self.record.start:
+            self._timed.hurry()
         self.record = self.record.after(run)
+        self.deep.new_run(ours=run.ours)
         self._samples.clear()
         self._opinions_at.clear()
         self._verify_at = -math.inf
         if run.ours:
             # What failed stays failed until it is seen to pass, since that confirms the cure.
             self._quiz.hurry()
-            self._recall.hurry()
             self._speed.hurry()
         else:
-            self._quiz, self._recall = Quiz(self._rng), RecallCheck(self._rng)
-            self._speed = SpeedCheck()
+            self._quiz, self._speed = Quiz(self._rng), SpeedCheck()
 
     def hung(self, *, proven: bool) -> None:
         """The latest probe got no answer, and no sign of work explains that."""
@@ -106,7 +113,8 @@ class ProbeSequence:
         found.fairness = "a request for an embedding has no options"
         if not self._reloaded(found) and found.passed:
             self._compare(found, model)
-            if not self.record.current and (new := self._learn(found.greeting.reply, model)):
+            learns = not (self.record.current or self._falls_short(found))
+            if learns and (new := self._learn(found.greeting.reply, model)):
                 self._keep(new)
         return found
 
@@ -134,9 +142,11 @@ class ProbeSequence:
         target = self._target
         asker = Asker(send, target, self.record.style, found.greeting.reply)
         self._compare(found, model)
+        baseline = await self._timed.run(asker, self.record.baseline, idle, now)
+        self.record = replace(self.record, baseline=baseline)
         if Warn.DRIFT in found.warnings:
             await self._question(found, asker, now)
-        elif exemplary(asker.hello, target.prompt):
+        elif exemplary(asker.hello, target.prompt) and not self._falls_short(found):
             learner, before = (
                 replace(asker, send=partial(self._send_briefly, send, asker.hello), heard=[]),
                 self.record,
@@ -149,13 +159,15 @@ class ProbeSequence:
                 return again
             spent_s = sum(each.reply.total_s for each in learner.heard)
             found.again = spent_s > 0 and spent_s + asker.hello.total_s > 0.9 * target.interval
+        slow = self._timed.warning
         if found.passed and (baseline := self.record.baseline):
-            slow = await self._speed.observe(asker, baseline, idle, now)
-            found.warnings |= {Warn.SLOW: slow} if slow else {}
-        if found.passed and target.recall_tokens:
-            context, passes = model.context_length, self.record.recalls
-            passes = await self._recall.run(found, asker, context, passes, now)
-            self.record = replace(self.record, recalls=passes)
+            self.record = replace(self.record, baseline=self._speed.risen(baseline, asker.hello))
+            slow = await self._speed.observe(asker, baseline, idle, now) or slow
+        found.warnings |= {Warn.SLOW: slow} if slow else {}
+        if found.passed:
+            context, passes = model.context_length, self.record.deep_passes
+            passes = await self.deep.run(found, asker, context, passes, idle, now)
+            self.record = replace(self.record, deep_passes=passes)
         if found.passed and target.json_probe:
             await self._json.run(found, asker, now)
         return found
@@ -296,14 +308,21 @@ class ProbeSequence:
         found.advice.append(style.advice)
 
     def _compare(self, found: Observation, model: Model) -> None:
-        record = self.record
-        if record.baseline and (warning := cpu_fallback(record.baseline, model.vram_share)):
+        record, target = self.record, self._target
+        if warning := cpu_fallback(record.baseline, model.vram_share, required=target.require_gpu):
             found.warnings[Warn.CPU_FALLBACK] = warning
+        if target.require_gpu and model.vram_share is None and not target.min_tokens_per_s:
+            found.advice.append(_GPU_UNSEEN)
         if baseline := record.current:
             seen = Fingerprint.of(found.greeting.reply)
             found.drift, warning = baseline.drift(seen, self._target.drift_threshold)
             if warning:
                 found.warnings[Warn.DRIFT] = warning
+
+    def _falls_short(self, found: Observation) -> bool:
+        """Of what the operator expects, so that nothing is to be learned from it."""
+        on_cpu = self._target.require_gpu and Warn.CPU_FALLBACK in found.warnings
+        return on_cpu or self._timed.below_minimum
 
     async def _question(self, found: Observation, asker: Asker, now: float) -> None:
         try:

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from probed.model import Cause, Warn
-from probed.probe.followups.extras import JSON_EVERY_S, RECALL_EVERY_S
+from probed.probe.followups.extras import JSON_EVERY_S
 from probed.recovery.state import Run
 from probed.servers.base import Model, Reply
 from tests.support.pretend import Watch, fails, on_follow_ups, says
@@ -45,56 +45,23 @@ async def test_an_embedding_that_moves_is_drift(vector, drifts):
     assert (result.cause, Warn.DRIFT in result.warnings) == (None, drifts)
 
 
-def long_prompts(watch):
-    return [ask.prompt for ask in watch.asks if len(ask.prompt) > 10_000]
+@pytest.mark.parametrize(
+    ("scores", "first", "later"),
+    [
+        ((-11.2, 8.5), None, None),
+        ((0.3, math.nan), Cause.NAN, Cause.NAN),
+        ((0.0, 0.0), Cause.BAD_REQUEST, Cause.WRONG_ANSWER),
+        ((0.9, 0.1), Cause.BAD_REQUEST, Cause.WRONG_ANSWER),
+    ],
+)
+async def test_a_wrong_ranking_counts_from_a_model_that_has_ranked_rightly(scores, first, later):
+    async def ranks(vector):
+        watch.send.quirk = lambda ask: Reply(request={}, total_s=0.1, vector=vector)
+        return (await watch.probe()).cause
 
-
-async def test_garbage_on_long_prompts_only_is_seen_by_the_recall_probe():
-    watch = await Watch(recall_tokens=8000).settle()
-    watch.send.quirk = lambda ask: says("!" * 32) if len(ask.prompt) > 10_000 else None
-    assert (await watch.probe()).cause is None
-    for after in (RECALL_EVERY_S, 1):
-        assert (await watch.probe(after)).cause is Cause.WRONG_ANSWER
-        first, second = long_prompts(watch)
-        assert first[:12] != second[:12]
-
-    watch.run = Run("second", ours=True)
-    watch.send.quirk = on_follow_ups(fails(Cause.TIMEOUT))
-    assert (await watch.probe()).cause is Cause.OVERLOADED
-    watch.send.quirk = lambda ask: None
-    assert (await watch.probe()).cause is None
-
-
-@pytest.mark.parametrize("passes", [0, 2])
-async def test_recall_counts_only_once_the_model_has_passed_it_reliably(passes):
-    watch = Watch(recall_tokens=8000)
-    await watch.probes(passes)
-    watch.send.knows.remove("recall")
-    for after in (1, 1, RECALL_EVERY_S):
-        result = await watch.probe(after)
-        assert result.cause is None
-        assert "does not recall" in result.advice
-
-
-async def test_recall_must_be_passed_anew_after_a_foreign_start():
-    watch = await Watch(recall_tokens=8000).settle()
-    watch.run, watch.send.knows = Run("second"), set()
-    assert (await watch.probe()).cause is None
-
-
-async def test_an_unanswered_long_prompt_is_no_failure_and_is_not_repeated():
-    watch = await Watch(recall_tokens=8000).settle()
-    watch.send.quirk = on_follow_ups(fails(Cause.TIMEOUT))
-    assert (await watch.probe(RECALL_EVERY_S)).cause is None
-    await watch.probe()
-    assert not long_prompts(watch)
-
-
-async def test_a_prompt_longer_than_the_context_is_not_sent():
-    watch = Watch(recall_tokens=8000)
-    watch.model = Model(name="smol", context_length=4096)
-    assert "lower recall_tokens" in (await watch.probe()).advice
-    assert not long_prompts(watch)
+    watch = Watch()
+    watch.model = Model(name="reranker", reranks=True)
+    assert [await ranks(each) for each in (scores, (0.1, 0.9), scores)] == [first, None, later]
 
 
 @pytest.mark.parametrize(

@@ -75,3 +75,69 @@ async def test_a_falling_vram_share_is_cpu_fallback_also_after_a_foreign_start()
     watch.model, watch.run = replace(watch.model, vram_share=0.0), Run("second")
     for result in await watch.probes(5):
         assert result.warnings == {Warn.CPU_FALLBACK: "0% of the model is in VRAM, down from 80%"}
+
+
+async def greets_in_one_token(speed=30.0, **settings):
+    watch = Watch(**settings)
+    watch.send.speed = speed
+    watch.send.quirk = lambda ask: says("Hi", tokens_per_s=None) if ask.prompt == HELLO else None
+    return await watch.settle()
+
+
+async def test_a_timed_reply_shows_the_fall_that_a_single_token_hides():
+    watch = await greets_in_one_token()
+    assert await slow_at(watch, 5, 5) == [False, False]
+    assert Warn.SLOW in (await watch.probe(3600)).warnings
+    assert await slow_at(watch, 5, *[30] * 9) == [True] * 9 + [False]
+
+
+async def test_a_speed_learned_under_load_rises_to_the_true_one():
+    watch = Watch()
+    watch.send.speed = 6
+    await watch.settle()
+    await slow_at(watch, 90, 6, 30, 31)
+    assert watch.baseline.tokens_per_s == 6
+    assert await slow_at(watch, 32, 6, 6) == [False, False, True]
+    assert watch.baseline.tokens_per_s == 30
+
+
+async def test_so_does_that_of_the_timed_reply():
+    watch = await greets_in_one_token(speed=6)
+    watch.send.speed = 30
+    await watch.probe(3600)
+    watch.send.speed = 6
+    assert "the baseline is 30.0" in (await watch.probe(3600)).warnings[Warn.SLOW]
+
+
+@pytest.mark.parametrize("greeting", [GREETING, "Hello"])
+async def test_a_minimum_speed_warns_from_the_first_probe_and_nothing_is_learned(greeting):
+    watch = Watch(min_tokens_per_s=20)
+    watch.send.greeting = greeting
+    assert await slow_at(watch, *[8] * 5) == [True] * 5
+    assert "`min_tokens_per_s` is 20" in (await watch.probe()).warnings[Warn.SLOW]
+    assert watch.baseline is None
+    watch.run = Run("second")
+    assert await slow_at(watch, *[30] * 4) == [False] * 4
+    assert watch.baseline.tokens_per_s == 30
+
+
+async def test_a_server_in_use_may_be_below_the_minimum():
+    watch = Watch(min_tokens_per_s=20)
+    watch.idle = False
+    assert not any(await slow_at(watch, 8, 8))
+
+
+@pytest.mark.parametrize("share", [0.0, 0.6])
+async def test_require_gpu_warns_from_the_first_probe_and_nothing_is_learned(share):
+    watch = Watch(require_gpu=True)
+    watch.model = replace(watch.model, vram_share=share)
+    assert all(list(each.warnings) == [Warn.CPU_FALLBACK] for each in await watch.probes(5))
+    assert watch.baseline is None
+    watch.model = replace(watch.model, vram_share=1.0)
+    assert not any(each.warnings for each in await watch.probes(3))
+    assert watch.baseline.vram_share == 1
+
+
+async def test_require_gpu_says_where_it_cannot_be_checked():
+    result = await Watch(require_gpu=True).probe()
+    assert (result.warnings, "set `min_tokens_per_s`" in result.advice) == ({}, True)

@@ -1,0 +1,45 @@
+"""`keep_loaded`: a request that loads a model, and outlives the round that began it."""
+
+import asyncio
+import time
+
+from probed.config import Target
+from probed.model import Cause, Fault
+from probed.recovery.evidence import GRACE_STRETCH
+from probed.servers.base import Ask, Model, Reply, Server
+from probed.tasks import Tasks
+from probed.text import duration
+
+
+class ModelLoader:
+    """Hanging up aborts a load, and waiting for it would keep every verdict back."""
+
+    def __init__(self) -> None:
+        self._tasks = Tasks()
+        self._request: asyncio.Task[Reply] | None = None
+        self._began = 0.0
+
+    @property
+    def under_way(self) -> bool:
+        """Or ended, and not yet heard of."""
+        return self._request is not None
+
+    def begin(self, server: Server, model: Model, kind: str, ask: Ask, target: Target) -> None:
+        limit_s = target.timeout + GRACE_STRETCH * target.grace
+        send = {"chat": server.chat, "embeddings": server.embed, "rerank": server.rerank}[kind]
+        self._request = self._tasks.start(send(model, ask, limit_s))
+        self._began = time.monotonic()
+
+    async def outcome(self, wait_s: float) -> Fault | None:
+        """Why the request has failed, or `loading` while it lasts."""
+        assert self._request
+        await asyncio.wait([request := self._request], timeout=wait_s)
+        if not request.done():
+            waited = duration(time.monotonic() - self._began)
+            return Fault(Cause.LOADING, f"probed has been loading the model for {waited}")
+        self._request = None
+        return request.result().fault
+
+    def hang_up(self) -> None:
+        self._tasks.cancel()
+        self._request = None
