@@ -79,6 +79,7 @@ def _facts(incident: Json) -> Iterator[tuple[str, str]]:
         "Reason": incident["reason"],
         "Action": incident["method"],
         "Outcome": _joined(": ", incident["outcome"], incident["outcome_detail"]),
+        "Advice": (incident["evidence"] or {}).get("advice"),
         "Back in": recover_s is not None and duration(recover_s),
     }
     return ((label, value) for label, value in facts.items() if value)
@@ -98,6 +99,7 @@ def _sections(incident: Json) -> Iterator[tuple[str, list[str]]]:
         "Progress signals": _pairs(evidence.get("signals")),
         "Unit": _pairs(evidence.get("unit")),
         "Journal": evidence.get("journal"),
+        "Kernel": evidence.get("kernel"),
         "GPU": (evidence.get("gpu") or "").splitlines(),
     }
     yield from ((title, lines) for title, lines in sections.items() if lines)

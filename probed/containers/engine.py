@@ -101,6 +101,11 @@ class Engine:
         query = {"stream": "false", "one-shot": "true"}
         return replies.counters(await self._ask(_route(name, "stats"), query, STATS_WAIT_S))
 
+    async def memory(self, name: str) -> tuple[str, dict[str, int], int]:
+        """Its id, the keys of memory.stat that the engine passes on, and its limit or 0."""
+        query = {"stream": "false", "one-shot": "true"}
+        return replies.memory(await self._ask(_route(name, "stats"), query, STATS_WAIT_S))
+
     async def command_lines(self, name: str) -> list[str]:
         """Of every process in the container, else the one it starts with. They may hold secrets."""
         first = replies.command(await self._ask(_route(name, "json")))

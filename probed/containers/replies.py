@@ -124,6 +124,18 @@ def counters(stats: Any) -> dict[str, float]:
     return {name: value for name, value in found.items() if value > 0}
 
 
+def memory(stats: Any) -> tuple[str, dict[str, int], int]:
+    """Podman gives only a total, which holds the file cache."""
+    stat = field(stats, "memory_stats.stats")
+    keys = stat if isinstance(stat, dict) else {}
+    container_id = text(stats, "id") or text(stats, "Id")
+    return (
+        container_id,
+        {key: number(keys, key) for key in keys},
+        number(stats, "memory_stats.limit"),
+    )
+
+
 def log_lines(body: bytes) -> list[str]:
     """The log comes in frames, unless the container has a terminal."""
     if body[:1] in b"\0\1\2" and body[1:4] == b"\0\0\0":

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from probed.config import Target
 from probed.containers.engine import Engine
 from probed.model import Json, Outcome, Phase, PortFacts, UnitStatus
-from probed.systemd import command, holder, journal
+from probed.systemd import command, holder, journal, memory
 from probed.systemd.errors import RecoveryError
 from probed.systemd.manager import Manager
+from probed.systemd.memory import MemoryUse
 from probed.text import digest, duration, quote, scrub
 
 RESTART_COMMAND_S = 300.0
@@ -51,6 +52,9 @@ class Control(ABC):
     async def cpu_wait_s(self) -> float | None:
         return None
 
+    async def memory(self) -> MemoryUse | None:
+        return None
+
     async def port_facts(self, url: str) -> PortFacts:
         return await holder.port_facts(url, None, None)
 
@@ -89,6 +93,7 @@ class NoUnit(Control):
 class ContainerControl(Control):
     _engine: Engine
     _container: str
+    _cgroup: tuple[str, str] = field(default=("", ""), compare=False)  # with the container's id
 
     @property
     def key(self) -> str:
@@ -110,6 +115,15 @@ class ContainerControl(Control):
 
     async def cpu_s(self) -> float | None:
         return await self._engine.cpu_s(self._container)
+
+    async def memory(self) -> MemoryUse | None:
+        container_id, stat, limit = await self._engine.memory(self._container)
+        if use := memory.of_stat(stat):
+            return use._replace(limit=limit or use.limit)
+        if container_id and container_id != self._cgroup[0]:
+            cgroup = await asyncio.to_thread(memory.cgroup_of_container, container_id)
+            self._cgroup = container_id, cgroup
+        return memory.of_cgroup(self._cgroup[1]) if self._cgroup[1] else None
 
     async def work_done(self) -> Mapping[str, float]:
         return await self._engine.work_done(self._container)
@@ -135,6 +149,7 @@ class SystemdControl(Control):
     _invocation: str | None = field(default=None, compare=False)
     _looks_left: int = field(default=0, compare=False)
     _has_process: bool = field(default=True, compare=False)
+    _cgroup: str = field(default="", compare=False)
 
     @property
     def key(self) -> str:
@@ -148,6 +163,7 @@ class SystemdControl(Control):
         status = await self._manager.status(self.unit, fresh=fresh)
         if status.invocation != self._invocation:
             self._invocation, self._wrapped, self._looks_left = status.invocation, None, WRAP_LOOKS
+            self._cgroup = ""
         if status.phase is Phase.RUNNING and not self._wrapped and (fresh or self._looks_left > 0):
             self._looks_left -= 1
             self._wrapped = await self._find_container(targets)
@@ -178,6 +194,12 @@ class SystemdControl(Control):
 
     async def cpu_wait_s(self) -> float | None:
         return None if self._wrapped else await self._manager.cpu_wait_s(self.unit)
+
+    async def memory(self) -> MemoryUse | None:
+        if self._wrapped:
+            return await self._wrapped.memory()
+        self._cgroup = self._cgroup or await self._manager.cgroup(self.unit)
+        return memory.of_cgroup(self._cgroup) if self._cgroup else None
 
     async def port_facts(self, url: str) -> PortFacts:
         return await holder.port_facts(url, self._manager, self.unit)

@@ -8,10 +8,11 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from probed.config import Target
 from probed.daemon.control import Control
 from probed.daemon.leases import Leases
 from probed.daemon.report.incidents import Incidents, collect_from_host
@@ -79,6 +80,7 @@ class Box:
     slots: FleetSlots
     units: Callable[[], Iterable[Unit]]
     report: Callable[[Transition], None]  # called later, by the event loop
+    escalate: Callable[[Target], Awaitable[None]]
 
 
 class Supervisor:
@@ -110,6 +112,12 @@ class Supervisor:
     @property
     def observed(self) -> bool:
         return self._last_status is not None
+
+    @property
+    def gpu_fault(self) -> str:
+        """The kernel's last word of one, until a good reply comes."""
+        incident = self._incidents.latest if self.unit.futile else None
+        return str(incident.evidence.get("kernel", [""])[-1]) if incident else ""
 
     def inherit(self, key: str) -> None:
         """Take on the attempts that the ledger holds under `key`."""
@@ -233,6 +241,8 @@ class Supervisor:
         try:
             if attempt.method is Method.UNLOAD:
                 await prober.unload(attempt.model)
+            elif action.escalator:
+                await self._box.escalate(self._targets[action.escalator].prober.target)
             else:
                 await self.control.restart(attempt.invocation)
         except RecoveryError as error:

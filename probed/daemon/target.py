@@ -13,10 +13,11 @@ from probed.daemon.doubts import Doubts
 from probed.daemon.host import LocalSignals, Scanner
 from probed.daemon.identity import ServerIdentity
 from probed.daemon.leases import Leases
+from probed.daemon.memory import MemoryWatch
 from probed.daemon.schedule import Rounds, Schedule
 from probed.daemon.supervisor import Supervisor, TargetAccess
 from probed.daemon.units import Supervisors, UnitChoice
-from probed.model import Trigger, Warn
+from probed.model import Cause, Trigger, Warn
 from probed.probe.models import Uses
 from probed.probe.round import Prober
 from probed.probe.verdict import Observation, judge
@@ -24,6 +25,7 @@ from probed.proxy_protocol import ModelTraffic
 from probed.recovery import Policy, describe
 from probed.recovery.admission import hasty_probe_s
 from probed.recovery.events import Event, Paused, Resumed, RoundEnded, RoundSpoiled
+from probed.recovery.leaks import Leak
 from probed.recovery.planning import RoundPlan, next_probe_s, plan_round, route
 from probed.recovery.state import DOWN_ON_PURPOSE, SERVER, Run, Skip
 from probed.store import Store
@@ -32,6 +34,8 @@ from probed.traffic import TrafficLog
 from probed.transport import LocalError, Transport
 
 log = logging.getLogger(__name__)
+
+_NOT_LOADED = {Cause.LOADING, Cause.REFUSED}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,7 @@ class TargetLoop:
         self.units: dict[Supervisor, UnitChoice] = {}  # of its models; never empty
         self.problem = ""  # why the last round gave no verdict, where the fault was probed's
         self._services, self.dry_run = services, dry_run
+        self.memory: dict[Supervisor, MemoryWatch] = {}
         self._doubt_stands = False  # no round has passed since the proxy raised one
         self._port_run: Run | None = None  # in which the port's holder was last looked up
         self._meet_server()
@@ -79,6 +84,9 @@ class TargetLoop:
         pending = supervisor.unit.pending
         names += [pending.model] if pending and pending.target == self.name else []
         return [name for name in names if name and self._unit_of(name) is supervisor]
+
+    def leak(self, supervisor: Supervisor) -> Leak | None:
+        return self.memory[supervisor].leak_in(supervisor.unit.run(self.name))
 
     def hasty_s(self, now: float) -> float:
         """From the start of one round to the next, while the proxy wants a verdict."""
@@ -159,8 +167,9 @@ class TargetLoop:
         batch = self.doubts.take(anyway=urgent or any(plan.confirming for plan in plans.values()))
         observed, answered = None, False
         try:
+            in_use = self.leases.count(now) > 0
             observed = await self._probe(
-                {s: replace(p, doubted=batch.models) for s, p in plans.items()}
+                {s: replace(p, doubted=batch.models, in_use=in_use) for s, p in plans.items()}
             )
             answered = observed is not None and not any(
                 (seen.turned_away or seen.greeting.silent)
@@ -178,6 +187,7 @@ class TargetLoop:
         """What was seen and sent on, or None if the round came to no verdict."""
         frozen_s = self._services.schedule.frozen_s()
         first = next(iter(plans.values()))
+        recycle = await self._to_recycle(first)
         observed = await self._left_alone(first) or await self.prober.round(
             lambda model: plans.get(self._unit_of(model), first)
         )
@@ -200,9 +210,34 @@ class TargetLoop:
         if any(s in plans and plans[s].run.epoch != s.unit.epoch for s in self.units):
             self.rounds.now()  # a process changed under the probe, which so says nothing
             return None
-        self._judge_and_send(observed)
+        self._judge_and_send(observed, recycle)
         self._doubt_stands = failed and (self._doubt_stands or bool(first.doubted))
+        await self._sample_memory(observed)
         return observed
+
+    async def _to_recycle(self, plan: RoundPlan) -> dict[Supervisor, str]:
+        """The units that leak, and why, where `restart_on` allows and the moment is right."""
+        if Warn.MEMORY not in self.target.restart_on:
+            return {}
+        unused = not (plan.in_use or self.prober.proxied.turns(time.monotonic()))
+        return {
+            supervisor: str(leak)
+            for supervisor, watch in list(self.memory.items())
+            if (leak := watch.leak)
+            and (
+                leak.pressing
+                or (unused and await watch.quiet(supervisor.control, self.target.interval))
+            )
+        }
+
+    async def _sample_memory(self, observed: Mapping[str, Observation]) -> None:
+        if any(seen.greeting.cause in _NOT_LOADED for seen in observed.values()):
+            return
+        awake = [model.name for model in self.prober.models.awake]
+        for supervisor, watch in list(self.memory.items()):
+            models = frozenset(name for name in awake if self._unit_of(name) is supervisor)
+            run = supervisor.unit.run(self.name)
+            await watch.sample(supervisor.control, run, models, self.target.interval)
 
     async def _left_alone(self, plan: RoundPlan) -> dict[str, Observation]:
         """In place of a round, where even a connection would start the server or keep it up."""
@@ -230,7 +265,9 @@ class TargetLoop:
         self._identity.note_port(port, answering=answering, unit_works=works)
         self._host.behind_proxy = self._identity.port.forwards or bool(self.target.container)
 
-    def _judge_and_send(self, observed: Mapping[str, Observation]) -> None:
+    def _judge_and_send(
+        self, observed: Mapping[str, Observation], recycle: Mapping[Supervisor, str]
+    ) -> None:
         runs = {supervisor: supervisor.unit.run(self.name) for supervisor in self.units}
         readings = {
             model: judge(model, seen, runs[self._unit_of(model)], self.target)
@@ -241,7 +278,8 @@ class TargetLoop:
         for supervisor, run in runs.items():
             ours = route(readings, supervisor, self._unit_of)
             answered, port = self._identity.answered, self._identity.port
-            supervisor.send(RoundEnded(self.name, run.epoch, ours, on_demand, answered, port))
+            leak = recycle.get(supervisor, "") if self.leak(supervisor) else ""
+            supervisor.send(RoundEnded(self.name, run.epoch, ours, on_demand, answered, port, leak))
 
     def _next_s(self, observed: Mapping[str, Observation], began: float) -> float:
         now = time.monotonic()
@@ -288,6 +326,7 @@ class TargetLoop:
         """Be a member of its models' units, and of no others."""
         supervisors, old = self._services.supervisors, self.units
         self.units = {supervisors.of(self.target, choice): choice for choice in self._choices()}
+        self.memory = {each: self.memory.get(each) or MemoryWatch() for each in self.units}
         for supervisor in old.keys() - self.units.keys():
             supervisors.leave(supervisor, self.name)
         for supervisor in self.units.keys() - (() if anew else old.keys()):
@@ -331,5 +370,6 @@ def policy_of(target: Target, *, dry_run: bool) -> Policy:
         busy_limit_s=target.busy_limit,
         restart_starved=Warn.STARVED in target.restart_on,
         restart_exited=Trigger.EXIT in target.restart_on,
+        escalate_unit=target.escalate_unit,
         dry_run=dry_run,
     )

@@ -37,7 +37,9 @@ class Supervisors:
         self, store: Store, slots: FleetSlots, report: Callable[[Transition], None]
     ) -> None:
         self._store = store
-        self._box = Box(store, slots, lambda: (s.unit for s in self._by_key.values()), report)
+        self._box = Box(
+            store, slots, lambda: (s.unit for s in self._by_key.values()), report, self._escalate
+        )
         self._by_key: dict[str, Supervisor] = {}
         self._managers: dict[Scope, Manager] = {}
         self._engines: dict[str | None, Engine] = {}
@@ -125,6 +127,10 @@ class Supervisors:
             manager.close()
         holder.close()
         await asyncio.gather(*(engine.close() for engine in set(self._engines.values())))
+
+    async def _escalate(self, target: Target) -> None:
+        if target.escalate_unit:
+            await self._manager(target.scope).start(target.escalate_unit)
 
     def _named(self, choice: UnitChoice, name: str) -> Control:
         if choice.container:

@@ -12,6 +12,10 @@ from probed.text import clip, duration, printable, quote, redact
 from probed.traffic import EXCERPT_CHARS, Judged, generation_params
 
 DETAIL_CHARS = 400
+GPU_ADVICE = (
+    "The kernel has logged a fault of the GPU, so a restart is unlikely to be enough. "
+    "Reload the driver or reboot; `escalate_unit` lets probed do that."
+)
 
 _HEADLINES = {
     Kind.UNHEALTHY: "is unhealthy",
@@ -29,6 +33,8 @@ _HEADLINES = {
     Kind.PROBE_RELOADS: "has a model that is not probed, since a probe reloads it",
     Kind.LOAD_FAILED: "cannot load a model that users ask for",
     Kind.PROXY_DOWN: "has a proxy that probed does not hear from",
+    Kind.MEMORY: "is on course to run out of memory",
+    Kind.DEEP: "greets soundly, but fails a deep probe",
 }
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
@@ -48,6 +54,9 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.PROBE_RELOADS: "Give `extra_body` the load options that your clients send.",
     Kind.LOAD_FAILED: "The server's log should say why. Check free memory and the model's file.",
     Kind.PROXY_DOWN: "Its users are unguarded, or not served at all. Run: probed doctor",
+    Kind.MEMORY: "Restart it when it suits you, or let probed with `restart_on: [memory]`.",
+    Kind.DEEP: "It has not been seen to pass, so a restart may not cure it. Suspect the server's "
+    "flags: context size, KV cache type, flash attention, parallel slots.",
     Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",
     Hold.DENIED: "Restart it yourself, then find out what probed lacks with: probed doctor",
     Hold.NO_UNIT: "Restart it yourself. With a unit or a restart_command, probed would.",
@@ -90,6 +99,7 @@ def opened(kind: Kind, status: TargetStatus) -> Words:
         evidence, advice = {"status": status.reason or status.state}, _ADVICE[kind]
     elif kind in EPISODE:
         evidence = {"status": status.reason, "hold": status.hold, **_probe(status)}
+        evidence["kernel"] = status.gpu_fault
         advice = _health_advice(kind, status)
     else:
         evidence = {"warning": status.warnings[Warn(kind)], "status": status.reason}
@@ -101,7 +111,11 @@ def opened(kind: Kind, status: TargetStatus) -> Words:
 
 
 def restarted(status: TargetStatus, incident: Incident) -> Words:
-    verb = "unloaded" if incident.method is Method.UNLOAD else "restarted"
+    verb = {Method.UNLOAD: "unloaded", Method.ESCALATE: "escalated"}.get(
+        incident.method, "restarted"
+    )
+    kernel = incident.evidence.get("kernel", [""])[-1]
+    advice = f"The evidence is kept as incident {incident.id}. See: probed incidents"
     failed = incident.outcome in {Outcome.FAILED, Outcome.DENIED, Outcome.STOPPED}
     return Words(
         f"could not be {verb}" if failed else f"was {verb}",
@@ -110,7 +124,8 @@ def restarted(status: TargetStatus, incident: Incident) -> Words:
             "outcome": incident.outcome_detail,
             **_probe(status),
             **_identity(status),
-            "advice": f"The evidence is kept as incident {incident.id}. See: probed incidents",
+            "kernel": kernel,
+            "advice": f"{GPU_ADVICE} {advice}" if kernel else advice,
         },
     )
 
@@ -207,4 +222,4 @@ def _own_advice(status: TargetStatus) -> str:
 def _health_advice(kind: Kind, status: TargetStatus) -> str:
     verdict = status.last_probe.verdict if status.last_probe else None
     general = next((_ADVICE[key] for key in (kind, status.hold, verdict) if key in _ADVICE), "")
-    return f"{general} {_own_advice(status)}".strip()
+    return " ".join(filter(None, [status.gpu_fault and GPU_ADVICE, general, _own_advice(status)]))

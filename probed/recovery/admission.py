@@ -23,7 +23,7 @@ def admissions(unit: Unit, target: str, view: View, now: float) -> dict[str, Adm
     attempt = unit.attempts[-1] if unit.acting else None
     tracks = unit.members[target].tracks
     cause = next((track.failure.cause for track in tracks.values() if track.failure), None)
-    if attempt and attempt.method is Method.RESTART:
+    if attempt and attempt.method is not Method.UNLOAD:
         return {SERVER: replace(_RESTARTING, cause=cause)}
     if view.state is State.STOPPED:
         going_down = unit.status.phase is Phase.STOPPING and not view.unexplained
@@ -38,7 +38,7 @@ def admissions(unit: Unit, target: str, view: View, now: float) -> dict[str, Adm
 
 
 def _of_track(unit: Unit, target: str, track: Track, view: View, now: float) -> Admission:
-    restarted = unit.pending and unit.pending.method is Method.RESTART
+    restarted = unit.pending and unit.pending.method is not Method.UNLOAD
     if restarted and track.condition in {Condition.NEW, Condition.LOADING}:
         return _RESTARTING
     if _is_starting(track, now):

@@ -48,6 +48,7 @@ class RoundEnded:
     on_demand: bool = False  # a model that is gone may be loaded again
     answered: bool = True  # the URL has, ever, as a model server
     port: PortFacts = field(default_factory=PortFacts)
+    recycle: str = ""  # why the unit is to be restarted now, sound as its replies are
 
 
 Probed = RoundEnded  # its name in 0.1.0, for callers of `step`
@@ -123,6 +124,7 @@ class Recover:
     reason: str
     budget: str  # how much of it this attempt has used, in plain words
     proofs: Mapping[str, str] = field(default_factory=dict)  # how each is known
+    escalator: str | None = None  # the target whose `escalate_unit` is to be started
 
 
 @dataclass(frozen=True, slots=True)

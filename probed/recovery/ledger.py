@@ -54,6 +54,8 @@ def follow_unit(unit: Unit) -> Step:
     if attempt is None or status.phase in {Phase.UNKNOWN, Phase.STOPPING}:
         return unit, []
     if status.phase is Phase.STOPPED and not unit.acting:
+        if attempt.method is Method.ESCALATE:
+            return end(unit, Outcome.FAILED, "it left the server stopped")
         return end(unit, Outcome.STOPPED, "the unit was stopped")
     if attempt.method is Method.UNLOAD:
         return unit, []
@@ -110,5 +112,5 @@ def _cure(unit: Unit) -> Step:
 
 
 def _replaced(attempt: Attempt) -> bool:
-    """A command or an unload has no invocation to compare, and is taken at its word."""
-    return attempt.method is Method.UNLOAD or not attempt.invocation or bool(attempt.successor)
+    """Only a unit's restart has an invocation to compare. The rest are taken at their word."""
+    return attempt.method is not Method.RESTART or not attempt.invocation or bool(attempt.successor)

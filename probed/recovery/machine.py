@@ -10,7 +10,7 @@ A restart takes three steps, so that the last look at the world comes just befor
 from collections.abc import Mapping
 from dataclasses import replace
 
-from probed.model import Attempt, Cause, Hold, Method, Outcome, Phase, UnitStatus
+from probed.model import Attempt, Cause, Hold, Method, Outcome, Phase, UnitStatus, Warn
 from probed.recovery import evidence, ledger, proof, restraint
 from probed.recovery.events import (
     Acted,
@@ -44,6 +44,7 @@ from probed.recovery.state import (
 from probed.text import duration
 
 UNLOADED_MAX = 64  # for each target
+_SOUND = {Condition.OK, Condition.BUSY, Condition.ASLEEP}
 INDISTINCT_TURNS_S = 30.0  # later turns would hold a restart for ever, and each gets garbage
 
 
@@ -181,6 +182,7 @@ def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
         passed_in=unit.status.invocation if passed else member.passed_in,
         down_at=down_at,
         spoiled=0,
+        recycle=probed.recycle,
     )
     unit = _with(unit, probed.target, member)
     if unit.status.phase is Phase.STOPPED:
@@ -264,7 +266,8 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
     member = unit.members[checked.target]
     since = min(checked.due_at, now) if unit.turn_since is None else unit.turn_since
     until = since + restraint.limits(unit).turn_wait_s
-    if checked.indistinct and evidence.all_garbage(member.tracks[model], member.policy):
+    track = member.tracks.get(model) or Track()
+    if checked.indistinct and evidence.all_garbage(track, member.policy):
         until = min(until, since + INDISTINCT_TURNS_S)
     if checked.turn and now < until:
         waiting = Held(Hold.TURN, checked.turn, until)
@@ -276,21 +279,25 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
         )
         return replace(unit, turn_since=since), [check]
 
+    escalator = restraint.escalator(unit)
     attempt = Attempt(
         id=checked.attempt_id,
         unit=unit.key,
         target=checked.target,
         model=model,
-        method=Method.UNLOAD if _gentle(unit, member, model, failure) else Method.RESTART,
+        method=_method(unit, member, model, failure),
         began=now,
         invocation=unit.status.invocation,
     )
     waited = unit.turn_since is not None or checked.turn
     turn = f"the turns under way had {duration(now - since)}" if waited else None
-    proofs = proof.known(unit, checked.target, member.tracks[model], turn)
+    recycling = failure.warning is Warn.MEMORY
+    track = replace(track, failure=failure) if recycling else track
+    proofs = proof.known(unit, checked.target, track, turn)
     unit = replace(ledger.begin(unit, attempt), acting=True, waiting=None, turn_since=None)
-    reason = evidence.summary(member.tracks[model], member.policy)
-    return unit, [Recover(attempt, failure.cause, reason, restraint.budget_used(unit, now), proofs)]
+    reason = f"memory: {failure.detail}" if recycling else evidence.summary(track, member.policy)
+    budget = restraint.budget_used(unit, now)
+    return unit, [Recover(attempt, failure.cause, reason, budget, proofs, escalator)]
 
 
 def _acted(unit: Unit, acted: Acted, now: float) -> Step:
@@ -304,6 +311,8 @@ def _acted(unit: Unit, acted: Acted, now: float) -> Step:
     elif attempt.method is Method.RESTART and not attempt.invocation:
         # Even a command that failed may have restarted the server.
         unit = _forget(unit, now, now)
+    elif attempt.method is Method.ESCALATE and acted.outcome is Outcome.PENDING:
+        unit = _forget(unit, now, now)  # its cure may take a moment to show
     if acted.outcome is Outcome.PENDING:
         return ledger.follow_unit(unit)
     return ledger.end(unit, acted.outcome, acted.detail)
@@ -322,13 +331,27 @@ def _culprit(unit: Unit, target: str, now: float) -> tuple[str, Reading] | None:
             and not proof.missing(unit, target, track, now)
         ):
             return None if restraint.restrain(unit, target, now) else (model, failure)
+    if member.recycle and _may_recycle(unit, target, now):
+        fairness = "the kernel counts its memory, and no file cache is in that"
+        return SERVER, Reading(warning=Warn.MEMORY, detail=member.recycle, fairness=fairness)
     return None
 
 
-def _gentle(unit: Unit, member: Member, model: str, failure: Reading) -> bool:
+def _may_recycle(unit: Unit, target: str, now: float) -> bool:
+    """Only a server that is up and sound: any other has its own way to a restart."""
+    tracks = (track for member in unit.members.values() for track in member.tracks.values())
+    sound = all(t.condition in _SOUND and not t.failing for t in tracks)
+    held = unit.futile or proof.wrong_unit(unit, target) or restraint.restrain(unit, target, now)
+    return sound and not held
+
+
+def _method(unit: Unit, member: Member, model: str, failure: Reading) -> Method:
     """Unload first, where that spares models that work."""
+    if restraint.escalator(unit):
+        return Method.ESCALATE
     others_fail = any(track.failing for name, track in member.tracks.items() if name != model)
-    return failure.can_unload and not unit.futile and not others_fail
+    gentle = failure.can_unload and not unit.futile and not others_fail
+    return Method.UNLOAD if gentle else Method.RESTART
 
 
 def _current(unit: Unit, target: str, epoch: int) -> bool:
@@ -365,7 +388,12 @@ def _forget(unit: Unit, started: float | None, now: float) -> Unit:
             Track() if started is None else _first_track(status, passed_in, unit.policy(name), now)
         )
         members[name] = replace(
-            member, tracks={SERVER: track}, unloaded={}, passed_in=passed_in, down_at=now
+            member,
+            tracks={SERVER: track},
+            unloaded={},
+            passed_in=passed_in,
+            down_at=now,
+            recycle="",
         )
     return replace(unit, members=members, epoch=unit.epoch + 1, waiting=None, turn_since=None)
 

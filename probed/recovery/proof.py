@@ -4,7 +4,7 @@ A signal that cannot be read proves nothing. Where a proof is missing, the resta
 person is told what is missing.
 """
 
-from probed.model import SILENCE, Hold, Phase, PortFacts, Verdict
+from probed.model import SILENCE, Hold, Phase, PortFacts, Verdict, Warn
 from probed.recovery.state import Held, Signs, Track, Unit
 from probed.text import duration
 
@@ -92,6 +92,8 @@ def _nobody_served(unit: Unit, target: str, track: Track, turn: str | None) -> s
         }.get(
             failure.signs, f"unknown, but no probe was served for {duration(policy.busy_limit_s)}"
         )
+    if turn and failure and failure.warning is Warn.MEMORY:
+        return f"its memory is running out, and {turn}"
     if turn:
         degenerate = failure and failure.cause and failure.cause.verdict is Verdict.DEGENERATE
         return f"its replies are {'garbage' if degenerate else 'failing'}, and {turn}"

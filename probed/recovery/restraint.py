@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from probed.model import Attempt, Hold, Phase
+from probed.model import Attempt, Hold, Method, Phase
 from probed.recovery.state import Condition, Held, Signs, Track, Unit
 from probed.text import duration
 
@@ -34,7 +34,9 @@ def spent(unit: Unit, now: float) -> list[Attempt]:
     if not unit.attempts:
         return []
     window_s = limits(unit).window_s
-    return [attempt for attempt in unit.attempts if now - attempt.began < window_s]
+    return [
+        a for a in unit.attempts if now - a.began < window_s and a.method is not Method.ESCALATE
+    ]
 
 
 def budget_used(unit: Unit, now: float) -> str:
@@ -44,7 +46,18 @@ def budget_used(unit: Unit, now: float) -> str:
     )
 
 
+def escalator(unit: Unit) -> str | None:
+    """The target whose `escalate_unit` is the next step, once restarts have not helped."""
+    if not _out_of_restarts(unit) or unit.escalated:
+        return None
+    return next((name for name, m in unit.members.items() if m.policy.escalate_unit), None)
+
+
 def gave_up(unit: Unit) -> bool:
+    return _out_of_restarts(unit) and not escalator(unit)
+
+
+def _out_of_restarts(unit: Unit) -> bool:
     return unit.futile > 0 and not unit.pending and unit.futile >= limits(unit).max_restarts
 
 
@@ -57,13 +70,8 @@ def restrain(unit: Unit, target: str, now: float) -> Held | None:
         return Held(Hold.DENIED, unit.status.detail)
     if unit.status.phase is Phase.STOPPED:
         return Held(Hold.PAUSED, unit.status.detail)
-    for held in (
-        _pause(unit),
-        unit.denied,
-        _last_resort(unit),
-        _budget(unit, now),
-        _cooldown(unit),
-    ):
+    paced = () if escalator(unit) else (_last_resort(unit), _budget(unit, now), _cooldown(unit))
+    for held in (_pause(unit), unit.denied, *paced):
         if held and (held.until is None or now < held.until):
             return held
     return None

@@ -10,6 +10,7 @@ from probed.model import (
     Attempt,
     Cause,
     Hold,
+    Method,
     Outcome,
     Phase,
     PortFacts,
@@ -39,6 +40,7 @@ class Policy:
     restart_starved: bool = False
     restart_exited: bool = False
     dry_run: bool = False
+    escalate_unit: str | None = None
 
 
 class Skip(Enum):
@@ -144,6 +146,7 @@ class Member:
     down_at: float | None = None  # when its server was last known to end a run
     spoiled: int = 0  # rounds in a row that gave no verdict, through probed's own fault
     problem: str = ""  # what spoiled the last
+    recycle: str = ""  # as in its latest round
 
     @property
     def blind(self) -> bool:
@@ -197,6 +200,12 @@ class Unit:
     def futile(self) -> int:
         """Attempts in a row that no `ok` has followed."""
         return sum(1 for _ in takewhile(lambda a: not a.settled, reversed(self.attempts)))
+
+    @property
+    def escalated(self) -> bool:
+        """Whether one of those attempts was the escalation."""
+        futile = self.attempts[len(self.attempts) - self.futile :]
+        return any(attempt.method is Method.ESCALATE for attempt in futile)
 
     @property
     def crash_looping(self) -> bool:

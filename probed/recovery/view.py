@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from probed.model import Hold, Method, Outcome, Phase, State
+from probed.model import Attempt, Hold, Method, Outcome, Phase, State
 from probed.recovery import evidence, proof, restraint
 from probed.recovery.state import Condition, Held, Policy, Track, Unit
 from probed.text import duration, quote
@@ -63,6 +63,14 @@ def describe(unit: Unit, target: str, now: float) -> View:
     return replace(view, vouched=True) if vouched else view
 
 
+def named(attempt: Attempt, unit: str | None) -> str:
+    return {
+        Method.RESTART: f"the restart of {unit}",
+        Method.UNLOAD: f"the unload of {quote(attempt.model)}",
+        Method.ESCALATE: f"the escalation for {unit}",
+    }[attempt.method]
+
+
 def severity(view: View) -> int:
     """The worst is the lowest."""
     return _WORST_FIRST.index(view.state)
@@ -117,6 +125,10 @@ def _of_stopped(unit: Unit, target: str, now: float) -> View:
         reason = f"the server answers although {unit.name} is stopped; name the unit that runs it"
         return View(State.MISCONFIGURED, reason)
     paused = any(now < (member.paused_until or now) for member in unit.members.values())
+    if unit.futile and unit.attempts[-1].method is Method.ESCALATE:
+        return View(
+            State.STOPPED, f"{unit.name} is stopped since the escalation", unexplained=not paused
+        )
     reason = unit.status.detail or f"{unit.name} is stopped, and probed leaves it so"
     return View(State.STOPPED, reason, unexplained=unit.status.unasked and not paused)
 
@@ -128,7 +140,7 @@ def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None
     attempt = unit.attempts[-1]
     mine = attempt.target == target
     unload = attempt.method is Method.UNLOAD
-    what = f"the unload of {quote(attempt.model)}" if unload else f"the restart of {unit.name}"
+    what = named(attempt, unit.name)
     if unit.acting and (mine or not unload):
         return View(State.RESTARTING, f"{what} is under way")
     if view.state is State.MISCONFIGURED:
@@ -147,7 +159,9 @@ def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None
         t.condition is Condition.NEW for t in unit.members[target].tracks.values()
     )
     if restraint.gave_up(unit) and (view.state in troubled or unprobed):
-        count = "1 restart" if unit.futile == 1 else f"{unit.futile} restarts in a row"
+        restarts = unit.futile - unit.escalated
+        count = "1 restart" if restarts == 1 else f"{restarts} restarts in a row"
+        count += " and the escalation" * unit.escalated
         view = View(State.GAVE_UP, f"{count} did not help; {view.reason}")
         return _held(view, _hold(unit, target, now))
     return None

@@ -13,6 +13,12 @@ def units(target: Target) -> list[str]:
     return [target.unit] if isinstance(target.unit, str) else sorted(set(target.unit.values()))
 
 
+def escalations(settings: Settings) -> set[str]:
+    """Those that are system units."""
+    targets = settings.targets.values()
+    return {t.escalate_unit for t in targets if t.escalate_unit and t.scope == "system"}
+
+
 def proxied(settings: Settings) -> list[Target]:
     return [target for target in settings.targets.values() if target.proxy]
 

@@ -25,11 +25,24 @@ _IS_LISTED_OR_MATCHES = (
     f"({_IS_LISTED} ||\n"
     '       templates.some(function (t) { return new RegExp(t).test(action.lookup("unit")); }))'
 )
+_START_RULE = f"""// And start these, each a target's `escalate_unit`.
+polkit.addRule(function (action, subject) {{
+  if (action.id == "{ACTION}" &&
+      subject.user == %s &&
+      %s.indexOf(action.lookup("unit")) >= 0 &&
+      action.lookup("verb") == "start") {{
+    return polkit.Result.YES;
+  }}
+}});
+"""
 _NOT_AUTHORIZED = {1, 2}  # pkcheck's codes for "no", and for "only with a password"
 
 
-def rule(shipped: str, units: Collection[str], user: str) -> str:
-    """The shipped rule, for these real names and `{model}` templates. No I/O."""
+def rule(shipped: str, units: Collection[str], user: str, started: Collection[str] = ()) -> str:
+    """The shipped rule, for these real names and `{model}` templates. No I/O.
+
+    `started` are the units that it may start, and not restart.
+    """
     names = sorted(unit for unit in units if PLACEHOLDER not in unit)
     listed = json.dumps(names)
     text = _replaced(shipped, '== "probed"', f"== {json.dumps(user)}")
@@ -37,10 +50,11 @@ def rule(shipped: str, units: Collection[str], user: str) -> str:
     if templates := sorted(set(units) - set(names)):
         listed += f";\n  var templates = {json.dumps(list(map(_pattern, templates)))}"
         text = _replaced(text, _IS_LISTED, _IS_LISTED_OR_MATCHES)
-    return _replaced(text, '["llama.service"]', listed)
+    text = _replaced(text, '["llama.service"]', listed)
+    return text + _START_RULE % (json.dumps(user), json.dumps(sorted(started))) if started else text
 
 
-def allows(user: str, unit: str) -> bool | None:
+def allows(user: str, unit: str, verbs: Collection[str] = VERBS) -> bool | None:
     """Ask polkit, which restarts nothing. Only root may ask. None: polkit does not answer.
 
     polkit judges a process, so one is started as that user.
@@ -59,7 +73,7 @@ def allows(user: str, unit: str) -> bool | None:
         started = Path(f"/proc/{subject.pid}/stat").read_text().rpartition(")")[2].split()[19]
         process = f"{subject.pid},{started},{account.pw_uid}"
         ask = ("pkcheck", "--action-id", ACTION, "--process", process, "--detail", "unit", unit)
-        codes = {capture((*ask, "--detail", "verb", verb))[0] for verb in VERBS}
+        codes = {capture((*ask, "--detail", "verb", verb))[0] for verb in verbs}
     return False if codes & _NOT_AUTHORIZED else True if codes == {0} else None
 
 

@@ -27,6 +27,11 @@ BURST_RETRY_S = 0.01  # a healthy journald's queue may hold as few as 10 entries
 TAIL_LINE_MAX_CHARS = 1000
 READ_TIMEOUT_S = 1.0
 HISTORY_ENTRIES = 50
+GPU_SINCE, GPU_LINES, GPU_WAIT_S = "-1h", 20, 5.0
+GPU_FAULT = (
+    "NVRM: Xid|fallen off the bus|RmInitAdapter failed"
+    "|amdgpu.*(GPU reset|ring .*timeout|GPU Recovery Failed|VRAM is lost)|GPU HANG"
+)
 
 _PRIORITIES = ((logging.CRITICAL, 2), (logging.ERROR, 3), (logging.WARNING, 4), (logging.INFO, 6))
 
@@ -169,6 +174,13 @@ async def tail(unit: str, scope: Scope, lines: int, timeout_s: float) -> list[st
     match = f"--user-unit={unit}" if scope == "user" else f"--unit={unit}"
     found = await _journalctl([match, f"--lines={lines}", "--output=short-iso"], timeout_s) or []
     return [clip(printable(scrub(line)), TAIL_LINE_MAX_CHARS) for line in found[-lines:]]
+
+
+async def gpu_faults() -> list[str]:
+    """The kernel's recent lines about a failing GPU, oldest first; [] where unreadable."""
+    options = ["--dmesg", f"--since={GPU_SINCE}", f"--grep={GPU_FAULT}", "--output=short-iso"]
+    found = await _journalctl(options, GPU_WAIT_S) or []
+    return [clip(printable(scrub(line)), TAIL_LINE_MAX_CHARS) for line in found[-GPU_LINES:]]
 
 
 async def history(unit: str, scope: Scope) -> list[Json] | None:

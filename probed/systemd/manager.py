@@ -1,4 +1,4 @@
-"""systemd as the rest of probed sees it. Only `restart` raises, or waits on a stalled bus."""
+"""systemd as the rest of probed sees it. Only restarts and starts raise, or wait out a stall."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from probed.config.settings import Scope
 from probed.model import Json, Phase, UnitStatus
-from probed.systemd import cgroups, errors
+from probed.systemd import cgroups, errors, escalate
 from probed.systemd.bus import MANAGER, ROOT, SERVICE, SOCKET, UNIT, bus_address
 from probed.systemd.errors import BusError
 from probed.systemd.phase import INFINITY
@@ -72,18 +72,24 @@ class Manager:
         """
         await restart(self._units, unit, invocation)
 
+    async def start(self, unit: str) -> None:
+        """Return once its start job is done. Raises RecoveryError."""
+        await escalate.start(self._units, unit)
+
     async def cpu_s(self, unit: str) -> float | None:
         counters: dict[str, float] = await self._ask_or(lambda: self._counters(unit, "cpu_s"), {})
         return counters.get("cpu_s")
 
     async def cpu_wait_s(self, unit: str) -> float | None:
         """A rising count of the seconds for which the unit wanted a CPU and had none."""
+        cgroup = await self.cgroup(unit)
+        return cgroups.cpu_wait_s(cgroup) if cgroup else None
 
+    async def cgroup(self, unit: str) -> str:
         async def read() -> str:
             return str(await self._bus.get(await self._units.path(unit), SERVICE, "ControlGroup"))
 
-        cgroup = await self._ask_or(read, "")
-        return cgroups.cpu_wait_s(cgroup) if cgroup else None
+        return await self._ask_or(read, "")
 
     async def work_done(self, unit: str) -> Mapping[str, float]:
         """`cpu_s`, `memory_bytes` and `read_bytes`, each where systemd counts it."""

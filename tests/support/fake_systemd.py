@@ -24,6 +24,7 @@ class FakeUnit:
     restart_s: float = 0
     cpu_s: Any = _unknown
     cpu_wait_s: Any = _unknown
+    memory: Any = _unknown
     status: dict = field(default_factory=dict)  # other fields of its UnitStatus
 
 
@@ -31,9 +32,16 @@ class FakeSystemd:
     def __init__(self, monkeypatch):
         self.units = {}
         self.port = PortFacts()
+        self.kernel = []  # its lines about the GPU
         self.flows = dict  # gives others' connections: bytes sent and received, by number
         for method in ("status", "restart", "cpu_s", "cpu_wait_s", "work_done", "command_lines"):
             monkeypatch.setattr(Manager, method, getattr(self, method))
+        for method in ("start", "cgroup"):
+            monkeypatch.setattr(Manager, method, getattr(self, method))
+        monkeypatch.setattr(
+            "probed.systemd.memory.of_cgroup", lambda name: self.units[name].memory()
+        )
+        monkeypatch.setattr("probed.systemd.journal.gpu_faults", self._gpu_faults)
         monkeypatch.setattr(Manager, "describe", self._nothing)
         monkeypatch.setattr("probed.systemd.journal.tail", self._nothing)
         monkeypatch.setattr("probed.systemd.holder.port_facts", self._port_facts)
@@ -58,6 +66,15 @@ class FakeSystemd:
         unit.phase, unit.started, unit.status = Phase.RUNNING, time.monotonic(), {}
         unit.restarts += 1
         unit.on_restart()
+
+    async def start(self, name):
+        await self.restart(name, "")
+
+    async def cgroup(self, name):
+        return name
+
+    async def _gpu_faults(self):
+        return self.kernel
 
     async def cpu_s(self, name):
         return self.units[name].cpu_s()

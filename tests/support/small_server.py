@@ -1,14 +1,18 @@
 """The least that passes for a model server, as a unit's program: `small_server.py [PORT]`.
 
-Without a port it takes the socket that systemd hands it.
+Without a port it takes the socket that systemd hands it. Its faults come from the environment:
+each request keeps LEAK_BYTES or writes CACHE_BYTES, and gets garbage while BROKEN_WHILE exists.
 """
 
 import json
+import os
 import socket
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 TEXT = "Hello! How can I help you today?"
+LEAKED = []
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -20,8 +24,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        LEAKED.append(b"x" * int(os.environ.get("LEAK_BYTES", 0)))
+        if size := int(os.environ.get("CACHE_BYTES", 0)):
+            with Path("/cache").open("ab") as cache:
+                cache.write(b"x" * size)
+                os.fsync(cache)
+        text = "G" * 64 if Path(os.environ.get("BROKEN_WHILE", "")).is_file() else TEXT
         part = "delta" if body.get("stream") else "message"
-        choice = {"index": 0, part: {"role": "assistant", "content": TEXT}, "finish_reason": "stop"}
+        choice = {"index": 0, part: {"role": "assistant", "content": text}, "finish_reason": "stop"}
         reply = json.dumps({"model": "small", "choices": [choice]})
         if body.get("stream"):
             self.answer(200, f"data: {reply}\n\ndata: [DONE]\n\n", "text/event-stream")

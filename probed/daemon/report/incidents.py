@@ -12,10 +12,11 @@ from typing import Any
 
 from probed.daemon.control import Control
 from probed.model import Attempt, Incident, Json, Outcome
+from probed.notify.wording import GPU_ADVICE
 from probed.probe.round import Prober
 from probed.recovery.events import Recover
 from probed.store import Store
-from probed.systemd import command
+from probed.systemd import command, journal
 from probed.text import REDACTED, scrub
 
 log = logging.getLogger(__name__)
@@ -94,8 +95,16 @@ async def collect_from_host(control: Control, into: Json) -> None:
         except OSError as error:
             log.debug("no %s for the incident: %s", key, error)
 
+    async def kernel() -> list[str]:
+        if lines := await journal.gpu_faults():
+            into["advice"] = GPU_ADVICE
+        return lines
+
     await asyncio.gather(
-        add("unit", control.describe()), add("journal", control.journal()), add("gpu", _gpu())
+        add("unit", control.describe()),
+        add("journal", control.journal()),
+        add("kernel", kernel()),
+        add("gpu", _gpu()),
     )
 
 

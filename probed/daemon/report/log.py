@@ -6,7 +6,9 @@ from typing import Any
 
 from probed.daemon.control import Control
 from probed.model import Attempt, Method, Outcome, Phase, State, TargetStatus, UnitStatus
+from probed.notify.wording import GPU_ADVICE
 from probed.recovery.events import Recover
+from probed.recovery.view import named
 from probed.text import duration, quote
 
 log = logging.getLogger(__name__)
@@ -45,11 +47,15 @@ def tell(before: TargetStatus | None, now: TargetStatus) -> None:
 
 def attempt_began(status: TargetStatus, control: Control, action: Recover) -> None:
     attempt = action.attempt
-    unload = attempt.method is Method.UNLOAD
+    doing = {
+        Method.RESTART: f"restarting {control.name}",
+        Method.UNLOAD: f"unloading {quote(attempt.model)}",
+        Method.ESCALATE: f"starting the `escalate_unit` for {control.name}",
+    }
     log.warning(
         "%s: %s (%s; incident %s): %s",
         status.name,
-        f"unloading {quote(attempt.model)}" if unload else f"restarting {control.name}",
+        doing[attempt.method],
         action.budget,
         attempt.id,
         action.reason,
@@ -59,8 +65,7 @@ def attempt_began(status: TargetStatus, control: Control, action: Recover) -> No
 
 def attempt_ended(attempt: Attempt, control: Control, detail: str, took_s: float) -> None:
     level, words = _ENDINGS[attempt.outcome]
-    unload = attempt.method is Method.UNLOAD
-    what = f"the unload of {quote(attempt.model)}" if unload else f"the restart of {control.name}"
+    what = named(attempt, control.name)
     verdict = "ok" if attempt.outcome is Outcome.CURED else None
     log.log(
         level,
@@ -105,6 +110,7 @@ def _more(status: TargetStatus) -> str:
     left_s = status.hold_until and status.hold_until - time.time()
     until = f" (for up to {duration(left_s)})" if left_s else ""
     advice = status.last_probe.advice if status.last_probe else ""
+    advice = f"{GPU_ADVICE} {advice}".strip() if status.gpu_fault else advice
     return f"{until}; advice: {advice}" if advice else until
 
 

@@ -50,6 +50,8 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
     if spike := loop.traffic.spike:
         warnings[Warn.SPIKE] = spike
     warnings |= _proxy_warnings(loop, now)
+    if leak := next(filter(None, map(loop.leak, views)), None):
+        warnings[Warn.MEMORY] = str(leak)
     shown, shown_at = prober.models.worst or (None, 0)
     running = prober.models.last_running
     model = shown.model if shown and shown.model in states else None
@@ -80,6 +82,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         traffic=loop.traffic.summary(),
         tally=tally,
         proxy=_proxy_status(loop, now),
+        gpu_fault=worst.gpu_fault,
     )
 
 

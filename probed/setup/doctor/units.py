@@ -72,7 +72,24 @@ class Recovery:
                 loads_s += [start_s] if start_s >= START_MIN_S else []
                 for link in links:
                     yield link
+        if target.escalate_unit:
+            yield await self._escalation(target.escalate_unit, target.scope)
         yield checks.grace(target, loads_s)
+
+    async def _escalation(self, unit: str, scope: Scope) -> Diagnosis:
+        status, user = await self._managers[scope].status(unit, fresh=True), self._user
+        if status.phase in {Phase.MISSING, Phase.UNKNOWN}:
+            return Diagnosis("escalation", Grade.FAIL, status.detail, "check `escalate_unit`")
+        if scope == "system" and os.geteuid() != 0:
+            detail = f"only root can ask polkit whether {user} may start {unit}"
+            return Diagnosis("escalation", Grade.WARN, detail, as_root())
+        allowed: bool | None = scope == "user"
+        if not allowed and _exists(user):
+            allowed = await asyncio.to_thread(polkit.allows, user, status.name, ["start"])
+        if allowed:
+            return Diagnosis("escalation", Grade.OK, f"{user} may start {unit}; it was not run")
+        detail = f"no polkit rule lets {user} start {unit}"
+        return Diagnosis("escalation", Grade.FAIL, detail, f"run `{with_sudo('install')}`")
 
     async def _unit(
         self, target: Target, unit: str, listener: Listener | None, in_use: bool

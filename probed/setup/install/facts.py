@@ -42,6 +42,7 @@ class Restartable:
     user_ids: frozenset[int] = frozenset()  # whose user units are named
     owners: Mapping[str, str] = field(default_factory=dict)  # by URL, for `unit: auto`
     notes: tuple[str, ...] = ()
+    escalations: frozenset[str] = frozenset()  # real names of system units
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -149,7 +150,12 @@ def restartable(settings: Settings, remembered: Mapping[str, str]) -> Restartabl
     )
     notes += asyncio.run(wrapper_notes(settings))
     names = frozenset(name or unit for unit, name in real.items())
-    return Restartable(names, frozenset(user_ids), owners, tuple(notes))
+    started = asyncio.run(_real_names(named.escalations(settings)))
+    notes += (
+        f"{unit} does not exist; check `escalate_unit`." for unit in started if not started[unit]
+    )
+    escalations = frozenset(name or unit for unit, name in started.items())
+    return Restartable(names, frozenset(user_ids), owners, tuple(notes), escalations)
 
 
 async def _real_names(units: Iterable[str]) -> dict[str, str | None]:

@@ -213,8 +213,9 @@ def _containers(facts: Facts) -> Iterator[Need]:
 
 def _evidence(facts: Facts) -> Iterator[Need]:
     targets = facts.config.settings.targets.values()
-    if any(target.unit for target in targets) and "systemd-journal" in facts.groups:
-        why = "The service may read the journal, to keep a unit's last lines with each incident."
+    restarts = any(t.unit or t.container or t.restart_command for t in targets)
+    if restarts and "systemd-journal" in facts.groups:
+        why = "The service may read the journal, to keep its last lines with each incident."
         yield Need(why, ("SupplementaryGroups=systemd-journal",))
     if facts.nvidia:
         yield Need(

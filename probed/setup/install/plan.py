@@ -28,10 +28,11 @@ def install_plan(facts: Facts) -> Plan:
     steps += _managed(facts, layout.unit, _unit(facts), "the service")
     steps += _managed(facts, layout.drop_in, drop_in(wanted), "what this set-up needs besides")
     if layout.scope == "system":
-        units = facts.units.system
-        rule = polkit.rule(facts.shipped["50-probed.rules"], units, facts.account.name)
-        why = f"{facts.account.name} may restart {', '.join(sorted(units))}"
-        steps += _managed(facts, layout.rule, rule if units else "", why)
+        units, started = facts.units.system, facts.units.escalations
+        rule = polkit.rule(facts.shipped["50-probed.rules"], units, facts.account.name, started)
+        rights = {"restart": units, "start": started}
+        may = " and ".join(f"{verb} {', '.join(sorted(on))}" for verb, on in rights.items() if on)
+        steps += _managed(facts, layout.rule, may and rule, f"{facts.account.name} may {may}")
     proxy = _proxy_files(facts) if facts.proxy.wanted else _proxy_removal(layout, facts.files)
     steps += [*proxy.steps, *_receipt(facts)]
     steps += [
@@ -222,5 +223,7 @@ def _still_to_do(facts: Facts) -> Iterator[str]:
     if layout.scope == "user" and facts.units.system and facts.account.uid:
         units = ", ".join(sorted(facts.units.system))
         yield f"A user service may not restart {units}. For that, use `sudo probed install`."
+    if layout.scope == "user" and facts.units.escalations and facts.account.uid:
+        yield "A user service may not start an `escalate_unit` of the system."
     if layout.scope == "user" and not facts.lingers:
         yield f"It stops when you log out, unless you run `loginctl enable-linger {user}`."

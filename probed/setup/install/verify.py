@@ -33,12 +33,14 @@ def verify(facts: Facts) -> None:
             raise SetupError(f"{PROXY_SERVICE} takes no connections at {address}")
     if facts.layout.scope == "system":
         deadline = time.monotonic() + POLKIT_WAIT_S
-        for unit in sorted(facts.units.system):
+        rights = [(unit, polkit.VERBS) for unit in sorted(facts.units.system)]
+        for unit, verbs in [*rights, *((unit, ("start",)) for unit in facts.units.escalations)]:
+            example = unit.replace(PLACEHOLDER, polkit.SOME_MODEL)
             # The user that it really runs as, should another drop-in have changed that.
-            while not polkit.allows(found.user, unit.replace(PLACEHOLDER, polkit.SOME_MODEL)):
+            while not polkit.allows(found.user, example, verbs):
                 if time.monotonic() > deadline:
                     raise SetupError(
-                        f"probed runs, but polkit does not let {found.user} restart {unit}. Look "
-                        f"for a rule that overrides {facts.layout.rule}, or {polkit.NO_POLKIT}"
+                        f"probed runs, but polkit does not let {found.user} {verbs[-1]} {unit}. "
+                        f"Look for a rule that overrides {facts.layout.rule}, or {polkit.NO_POLKIT}"
                     )
                 time.sleep(POLL_S)

@@ -54,17 +54,19 @@ const PROOFS = {
 };
 
 function details(incident) {
-  const { probes = [], journal = [], proofs = {}, gpu } = incident.evidence ?? {};
+  const { probes = [], journal = [], kernel = [], proofs = {}, gpu, advice } = incident.evidence ?? {};
   const block = (text) => text && html("pre", { tabindex: 0 }, visible(text));
   return [
     ["Unit", visible(incident.unit)],
     ["Server", visible([incident.server, incident.server_version, incident.model].filter(Boolean).join(" "))],
     ["Outcome", visible(incident.outcome_detail ?? "")],
+    ["Advice", visible(advice ?? "")],
     ...probes.map((probe) => [probe.time ? clock(probe.time) : "Probe", visible(probe.detail || probe.verdict)]),
     ["Last reply", probes.at(-1)?.text && reply(probes.at(-1).text)],
     ["Findings", probes.length && findings(probes.at(-1))],
     ...Object.entries(PROOFS).map(([key, label]) => [label, visible(proofs[key] ?? "")]),
     ["Journal", block(journal.join("\n"))],
+    ["Kernel", block(kernel.join("\n"))],
     ["GPU", block(gpu)],
     ["Evidence", incident.evidence === null && "needs the token"],
     ["In full", html("code", {}, `probed incidents ${incident.id} --markdown`)],

@@ -1,0 +1,73 @@
+"""Each series is a server's own memory in MB, by sample, under a limit."""
+
+import math
+from random import Random
+
+import pytest
+
+from probed.daemon.memory import SAMPLES_MAX, MemoryWatch
+from probed.recovery.state import Run
+from probed.systemd import memory
+from probed.systemd.memory import MemoryUse
+
+MB = 10**6
+
+
+async def first_warning(monkeypatch, size_at, limit, samples=3000):
+    """The share of the limit that was in use then, or None."""
+
+    class Unit:
+        async def memory(self):
+            return MemoryUse(size * MB, limit * MB)
+
+        async def cpu_s(self):
+            return None
+
+    watch = MemoryWatch()
+    monkeypatch.setattr(memory, "room", lambda use: use.limit - use.own)
+    for n in range(samples):
+        size = size_at(n)
+        assert size < limit, "it ran out with no warning"
+        with monkeypatch.context() as patch:
+            patch.setattr("time.monotonic", lambda n=n: 30.0 * n)
+            await watch.sample(Unit(), Run("one"), frozenset(), 30)
+        assert len(watch._times) <= SAMPLES_MAX
+        if watch.leak:
+            return size / limit
+    return None
+
+
+def noisy(series, spread=60):
+    rng = Random(1)
+    return lambda n: series(n) + rng.choice([0, 0, rng.uniform(0, spread)])
+
+
+LEAKS = {
+    "3 MB a probe": lambda n: 1000 + 3 * n,
+    "a fast one": lambda n: 1000 + 200 * n,
+    "under requests' peaks": noisy(lambda n: 1000 + 3 * n, 500),
+    "in steps": lambda n: 1000 + 128 * (n // 30),
+    "after a long calm": lambda n: 1000 + 10 * max(n - 1500, 0),
+    "after a load": lambda n: 200 + 2000 * (n > 3) + 3 * n,
+    "ever faster": lambda n: 1000 + n * n / 200,
+    "with day and night": lambda n: 1000 + 5 * n + 300 * math.sin(n / 100),
+}
+NO_LEAKS = {
+    "steady": noisy(lambda n: 8900),
+    "a load": lambda n: 200 + 8000 * (n > 20),
+    "a load over three samples": lambda n: 200 + 2700 * min(max(n - 20, 0), 3),
+    "a cache that fills a third of the room": lambda n: 1000 + min(20 * n, 2700),
+    "a cache that warms ever more slowly": lambda n: 8500 - 7500 * math.exp(-n / 40),
+    "a sawtooth": lambda n: 4000 + 200 * (n % 10),
+    "a creep that is far from the limit": lambda n: 1000 + n / 10,
+}
+
+
+@pytest.mark.parametrize("name", LEAKS)
+async def test_a_leak_is_told_with_room_to_spare(monkeypatch, name):
+    assert 0.5 < await first_warning(monkeypatch, LEAKS[name], 9000) < 0.8
+
+
+@pytest.mark.parametrize("name", NO_LEAKS)
+async def test_what_is_no_leak(monkeypatch, name):
+    assert await first_warning(monkeypatch, NO_LEAKS[name], 9000, samples=600) is None
