@@ -13,7 +13,24 @@ from probed.detect import Thresholds
 from probed.model import Json, Trigger, Warn
 
 ServerKind = Literal[
-    "auto", "llamacpp", "ollama", "vllm", "sglang", "tgi", "llama-swap", "lmstudio", "openai"
+    "auto",
+    "llamacpp",
+    "ollama",
+    "vllm",
+    "sglang",
+    "tgi",
+    "llama-swap",
+    "lmstudio",
+    "openai",
+    "llama-cpp-python",
+    "lemonade",
+    "localai",
+    "koboldcpp",
+    "lmdeploy",
+    "tabbyapi",
+    "transformers",
+    "tei",
+    "infinity",
 ]
 Scope = Literal["system", "user"]
 

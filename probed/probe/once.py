@@ -14,7 +14,6 @@ from probed.recovery.planning import RoundPlan
 from probed.recovery.state import Reading, Signs
 from probed.transport import Transport
 
-
 ReadLines = Callable[[str, str], list[str]]  # from a URL and a pattern
 
 

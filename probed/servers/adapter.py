@@ -25,7 +25,7 @@ NAMES_SHOWN = 5
 
 class Adapter(Server):
     chat_path: ClassVar[str]
-    embed_path: ClassVar[str]
+    embed_path: str
     reader: ClassVar[type[ReplyReader]]
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -108,17 +108,35 @@ class Adapter(Server):
         return reply
 
     async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+        def read(answer: Any) -> tuple[float, ...]:
+            return numbers(self.vector(mapping(answer)), "embedding")
+
+        reply = await self.compute(model, ask, timeout_s, self.embed_path, self.embed_body, read)
+        if (fault := reply.fault) and (
+            fault.cause is Cause.NOT_FOUND or _says(fault, CANNOT_EMBED)
+        ):
+            self._cannot_chat.discard((model.name, model.digest))
+        return reply
+
+    async def compute(
+        self,
+        model: Model,
+        ask: Ask,
+        timeout_s: float,
+        path: str,
+        word: Callable[[Model, Ask], Json],
+        read: Callable[[Any], tuple[float, ...]],
+    ) -> Reply:
+        """One request whose answer is a list of numbers."""
         deadline = Deadline(timeout_s)
         body: Json = {}
         try:
             model = await self.still_loaded(model, ask, deadline)
-            body = merged(self.embed_body(model, ask), ask.extra_body)
+            body = merged(word(model, ask), ask.extra_body)
             self.asked = True
-            answer = await self.endpoint.json(self.embed_path + self.query(ask), deadline, body)
-            vector = _numbers(self.vector(mapping(answer)))
+            answer = await self.endpoint.json(path + self.query(ask), deadline, body)
+            vector = read(answer)
         except Fault as fault:
-            if fault.cause is Cause.NOT_FOUND or _says(fault, CANNOT_EMBED):
-                self._cannot_chat.discard((model.name, model.digest))
             return Reply(request=body, total_s=deadline.spent_s, fault=fault)
         self.endpoint.proven = True
         spent_s = deadline.spent_s
@@ -225,9 +243,9 @@ def _says(fault: Fault, pattern: str) -> bool:
     return bool(re.search(pattern, fault.detail.lower()))
 
 
-def _numbers(vector: Any) -> tuple[float, ...]:
+def numbers(vector: Any, what: str) -> tuple[float, ...]:
     if isinstance(vector, list) and len(vector) <= VECTOR_MAX:
-        numbers = tuple(number for number in map(real, vector) if number is not None)
-        if len(numbers) == len(vector):
-            return numbers
-    raise Fault(Cause.BAD_BODY, "the reply holds no embedding")
+        found = tuple(number for number in map(real, vector) if number is not None)
+        if len(found) == len(vector):
+            return found
+    raise Fault(Cause.BAD_BODY, f"the reply holds no {what}")

@@ -1,6 +1,7 @@
 """llama.cpp's llama-server, with one model or as a router."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
@@ -11,7 +12,7 @@ from probed.model import Cause, Fault, Json
 from probed.servers.adapter import narrowed, unknown_model
 from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Reply, Residence, Survey
 from probed.servers.children import ChildFailures
-from probed.servers.endpoint import Deadline, Endpoint, peek
+from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, sequence, string
 from probed.servers.metrics import Gauges
 from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
@@ -31,10 +32,13 @@ _GAUGES = Gauges(
 _RESIDENCES = {
     "loaded": Residence.READY,
     "loading": Residence.LOADING,
-    "downloading": Residence.LOADING,
+    "downloading": Residence.ASLEEP,
+    "downloaded": Residence.ASLEEP,
     "sleeping": Residence.ASLEEP,
 }
 _EMBEDDING_FLAGS = frozenset({"--embedding", "--embeddings"})
+_DOWNLOADS = frozenset({"downloading", "downloaded"})
+RERANKING_FLAGS = r"\s--(rerank(ing)?|pooling[=\s]+rank)(\s|$)"
 
 
 class LlamaCpp(OpenAI):
@@ -51,6 +55,7 @@ class LlamaCpp(OpenAI):
         self._slot_counters: dict[str, SlotCounters] = {}  # by query, which names the model
         self._failures = ChildFailures()
         self._full: set[str] = set()  # models whose last reply said that the KV cache is full
+        self._reranks: tuple[str, bool] | None = None  # the model's digest, and whether it does
 
     @property
     def on_demand(self) -> bool:
@@ -81,10 +86,12 @@ class LlamaCpp(OpenAI):
             listing = await self.description("/v1/models", deadline, is_model_listing)
             name = next(iter(model_entries(listing) or {}), UNNAMED)
         self._has_metrics = props.get("endpoint_metrics") is not False
+        digest = label(props.get("model_path"))
         model = Model(
             name=name,
             residence=Residence.ASLEEP if props.get("is_sleeping") is True else Residence.READY,
-            digest=label(props.get("model_path")),
+            digest=digest,
+            reranks=self._reranks == (digest, True),
             context_length=count(mapping(props.get("default_generation_settings")).get("n_ctx")),
         )
         return Survey(models=(model,), version=label(props.get("build_info")))
@@ -125,7 +132,27 @@ class LlamaCpp(OpenAI):
             if len(self._full) >= MODELS_MAX:
                 self._full.pop()
             self._full.add(model.name)
-        return reply
+        return await self._unless_reranker(model, reply)
+
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+        return await self._unless_reranker(model, await super().embed(model, ask, timeout_s))
+
+    async def _unless_reranker(self, model: Model, reply: Reply) -> Reply:
+        """A reranker answers other requests with nonsense, and no GET shows that it is one."""
+        answered = not reply.fault or reply.fault.cause is Cause.BAD_REQUEST or bool(reply.text)
+        known = self._router or (self._reranks and self._reranks[0] == model.digest)
+        if answered and not known:
+            # With no query it computes nothing: a reranker asks for one, and any other gives 501.
+            body = {"model": model.name}
+            response = await self.endpoint.attempt(self.rerank_path, Deadline(2 * ASIDE_S), body)
+            if response and (response.status < 429 or response.status in ABSENT):
+                self._reranks = model.digest, response.status == 400 and b"query" in response.body
+        if not model.reranks and self._reranks != (model.digest, True):
+            return reply
+        fault = Fault(Cause.BAD_REQUEST, "the model is a reranker; check `probe`")
+        return (
+            Reply(request=reply.request, total_s=reply.total_s, fault=fault) if answered else reply
+        )
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         progress = await self._counters(model, timeout_s)
@@ -200,8 +227,12 @@ def _describes(body: Any) -> bool:
     return "default_generation_settings" in props or props.get("role") == "router"
 
 
+def _status(entry: Json) -> str:
+    return string(mapping(entry.get("status")).get("value"))
+
+
 def _residence(entry: Json) -> Residence | None:
-    return _RESIDENCES.get(string(mapping(entry.get("status")).get("value")))
+    return _RESIDENCES.get(_status(entry))
 
 
 def _child(name: str, entry: Json) -> Model:
@@ -215,6 +246,8 @@ def _child(name: str, entry: Json) -> Model:
         digest=values.get("--model", ""),
         # A chat model may have the flag too, and without pooling it cannot embed.
         embedding=bool(_EMBEDDING_FLAGS & set(args)) and values.get("--pooling", "none") != "none",
+        reranks=bool(re.search(RERANKING_FLAGS, " ".join(args))),
+        paused=_status(entry) in _DOWNLOADS,
         context_length=count(mapping(entry.get("meta")).get("n_ctx")),
         expires=bool(idle_s),
         idle_s=idle_s or None,

@@ -1,6 +1,7 @@
 """llama-swap. A request through it swaps its model in and resets `ttl`, so probed goes round it."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,8 +13,10 @@ from probed.model import SILENCE, Cause, Fault, Json
 from probed.servers.adapter import gone, listed, narrowed, unknown_model
 from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Reply, Residence, Server, Survey
 from probed.servers.endpoint import ASIDE_S, Deadline, Endpoint
-from probed.servers.fields import amount, label, mappings
+from probed.servers.fields import amount, label, mapping, mappings, string
 from probed.servers.limiter import LimiterChecks
+from probed.servers.llamacpp import RERANKING_FLAGS
+from probed.servers.llamacpp_python import INTERRUPTS
 from probed.servers.openai import OpenAI
 
 Recognise = Callable[[Endpoint, Deadline], Awaitable[Server]]
@@ -43,6 +46,7 @@ class LlamaSwap(OpenAI):
         self._upstreams: dict[str, _Upstream] = {}
         self._limiter = LimiterChecks(endpoint)
         self._wanted_ran = False
+        self._aliased = ""  # the model of which `model` is an alias
         self._needs_key = False  # an upstream has refused a request for lack of it
 
     @property
@@ -78,15 +82,17 @@ class LlamaSwap(OpenAI):
         return {name: e for name, e in named if name and label(e.get("state")) in _RESIDENCES}
 
     async def _named(self, wanted: str, held: list[Model], deadline: Deadline) -> Model:
-        for model in held:
-            if model.name == wanted:
-                self._wanted_ran = True  # which is the only sign of an `unlisted` model
-                return model
-        if not self._wanted_ran:
-            entries = await self.optional_listing(deadline)
-            if entries is not None and wanted not in entries:
+        running = {model.name: model for model in held}
+        if wanted in running:
+            self._wanted_ran = True  # which is the only sign of an `unlisted` model
+            return running[wanted]
+        if not self._wanted_ran and (entries := await self.optional_listing(deadline)) is not None:
+            if wanted not in entries:
                 raise unknown_model(wanted, entries)
-        return Model(name=wanted, residence=Residence.ASLEEP)
+            meta = mapping(mapping(entries[wanted].get("meta")).get("llamaswap"))
+            self._aliased = label(meta.get("modelID"))
+        name = self._aliased or wanted
+        return running.get(name) or Model(name=name, residence=Residence.ASLEEP)
 
     async def _reach(self, name: str, entry: Json, deadline: Deadline) -> _Upstream | None:
         """None where the model can be asked only through llama-swap."""
@@ -104,8 +110,11 @@ class LlamaSwap(OpenAI):
             server = known.server if known else await self._recognise(endpoint, deadline)
             if isinstance(server, LlamaSwap) or not (known or endpoint.proven):
                 return None
+            server.note_command_lines([string(entry.get("cmd"))])
             models = (await server.survey(deadline.left_s)).models
         except Fault as fault:
+            if fault.detail == INTERRUPTS:
+                raise  # a request through llama-swap would do the same harm
             if fault.cause not in SILENCE:
                 return None
             self.endpoint.backoff.failed(url)
@@ -138,6 +147,14 @@ class LlamaSwap(OpenAI):
             if reply := await self._vetted(model, direct, self.embed_path):
                 return reply
         return await super().embed(model, ask, deadline.left_s)
+
+    async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+        deadline = Deadline(timeout_s)
+        if not ask.may_load and (up := self._upstreams.get(model.name)):
+            direct = await up.server.rerank(up.model, ask, timeout_s)
+            if reply := await self._vetted(model, direct, self.rerank_path):
+                return reply
+        return await super().rerank(model, ask, deadline.left_s)
 
     async def _vetted(self, model: Model, reply: Reply, path: str) -> Reply | None:
         """A direct request's reply, or None if the request must go through llama-swap after all."""
@@ -217,6 +234,10 @@ def _loopback(host: str) -> bool:
 
 def _model(name: str, entry: Json) -> Model:
     ttl_s = amount(entry.get("ttl"))
-    residence = _RESIDENCES[entry["state"]]
-    # Older versions do not show `ttl`, so there may be one.
-    return Model(name=name, residence=residence, expires=ttl_s != 0, idle_s=ttl_s or None)
+    return Model(
+        name=name,
+        residence=_RESIDENCES[entry["state"]],
+        reranks=bool(re.search(RERANKING_FLAGS, string(entry.get("cmd")))),
+        expires=ttl_s != 0,  # older versions do not show `ttl`, so there may be one
+        idle_s=ttl_s or None,
+    )

@@ -9,6 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from probed.model import Cause, Fault, Json
+from probed.servers.abilities import able, no_probe_fits
 from probed.servers.adapter import Adapter, listed, narrowed, unknown_model
 from probed.servers.base import Ask, Model, Reply, Residence, Survey
 from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
@@ -75,7 +76,7 @@ class Ollama(Adapter):
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self._embeds: dict[tuple[str, str], bool] = {}  # by name and digest
+        self._abilities: dict[tuple[str, str], list[Any]] = {}  # by name and digest
         self._last_named: Model | None = None
         self._held: set[str] = set()  # at the last look
         self._own_use = OwnUse()
@@ -98,7 +99,11 @@ class Ollama(Adapter):
         self._own_use.update(held)
         wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
         survey = narrowed(held, wanted, await self.version("/api/version", deadline))
-        return replace(survey, models=await self._with_abilities(survey.models, deadline))
+        models = await self._with_abilities(survey.models, deadline)
+        if wanted and not models:
+            raise no_probe_fits([wanted.name])
+        others = survey.others + len(survey.models) - len(models)
+        return replace(survey, models=models, others=others)
 
     async def _ps(self, deadline: Deadline) -> Response:
         try:
@@ -134,18 +139,19 @@ class Ollama(Adapter):
         self, models: tuple[Model, ...], deadline: Deadline
     ) -> tuple[Model, ...]:
         keys = [(model.name, model.digest) for model in models]
-        self._embeds = {key: self._embeds[key] for key in keys if key in self._embeds}
+        self._abilities = {key: self._abilities[key] for key in keys if key in self._abilities}
         aside = deadline.part(2 * ASIDE_S)
-        for name, digest in set(keys) - self._embeds.keys():
+        for name, digest in set(keys) - self._abilities.keys():
             shown = await self.endpoint.attempt("/api/show", aside, {"model": name})
             if shown is None or shown.status not in {200, *ABSENT}:
                 continue
-            able = sequence(mapping(peek(shown)).get("capabilities"))
-            self._embeds[name, digest] = "embedding" in able and "completion" not in able
-        return tuple(
-            replace(model, embedding=True) if self._embeds.get(key) else model
-            for model, key in zip(models, keys, strict=True)
-        )
+            said = mapping(peek(shown)).get("capabilities")
+            # Older versions do not say. Ollama refuses chat to a model that cannot.
+            chats = not isinstance(said, list) or "completion" in said
+            embeds = "embedding" in sequence(said)
+            self._abilities[name, digest] = ["chat"] if chats else ["embedding"] if embeds else []
+        found = (able(m, self._abilities.get((m.name, m.digest), ["chat"])) for m in models)
+        return tuple(filter(None, found))
 
     async def chat(
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None

@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 
 from probed.model import Cause, Fault, Json
-from probed.servers.adapter import Adapter, some
-from probed.servers.base import Ask, Model, Survey
+from probed.servers.adapter import Adapter, numbers, some
+from probed.servers.base import Ask, Model, Reply, Survey
 from probed.servers.endpoint import ABSENT, Deadline, peek
-from probed.servers.fields import amount, count, label, mapping, mappings
+from probed.servers.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.reader import ReplyReader
 
 TOP_LOGPROBS = 5
@@ -40,6 +40,7 @@ class OpenAI(Adapter):
     kind = "openai"
     chat_path = "/v1/chat/completions"
     embed_path = "/v1/embeddings"
+    rerank_path = "/v1/rerank"
     reader = OpenAIReplyReader
     # Neither is standard, and a strict server refuses a field that it does not know.
     repetition_field: ClassVar[str | None] = None
@@ -96,6 +97,26 @@ class OpenAI(Adapter):
 
     def vector(self, body: Json) -> Any:
         return next((entry.get("embedding") for entry in mappings(body.get("data"))), None)
+
+    async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+        def read(answer: Any) -> tuple[float, ...]:
+            return _scores(answer, len(ask.passages))
+
+        return await self.compute(model, ask, timeout_s, self.rerank_path, self.rerank_body, read)
+
+    def rerank_body(self, model: Model, ask: Ask) -> Json:
+        return {"model": model.name, "query": ask.prompt, "documents": list(ask.passages)}
+
+
+def _scores(answer: Any, passages: int) -> tuple[float, ...]:
+    """In the passages' order. Servers sort by score, and SGLang and TEI give a bare list."""
+    results = sequence(mapping(answer).get("results", answer))
+    scores = {
+        count(result.get("index")): result.get("relevance_score", result.get("score", ""))
+        for result in mappings(results)
+    }
+    in_order = [scores.get(index, "") for index in range(passages)]
+    return numbers(in_order if len(results) == passages else None, "score for each passage")
 
 
 def model_entries(body: Any) -> dict[str, Json] | None:

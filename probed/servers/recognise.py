@@ -11,23 +11,44 @@ from probed.servers.endpoint import ABSENT, ASIDE_S, LLAMA_CPP_HEADER, Deadline,
 from probed.servers.errors import web_page_fault
 from probed.servers.fields import label, mapping
 from probed.servers.frames import is_html
+from probed.servers.infinity import Infinity
+from probed.servers.koboldcpp import KoboldCpp
+from probed.servers.lemonade import Lemonade, is_health
 from probed.servers.llamacpp import LlamaCpp, is_props
+from probed.servers.llamacpp_python import LlamaCppPython
 from probed.servers.llamaswap import LlamaSwap
 from probed.servers.lmstudio import LmStudio, is_v0_listing, is_v1_listing
+from probed.servers.localai import LocalAi, is_system
 from probed.servers.ollama import Ollama
 from probed.servers.openai import OpenAI, is_model_listing, model_entries
 from probed.servers.sglang import Sglang
+from probed.servers.tabbyapi import TabbyApi, is_service_info
+from probed.servers.tei import Tei, is_tei_info
 from probed.servers.tgi import Tgi, is_info
-from probed.servers.vllm import Vllm
+from probed.servers.transformers import TransformersServe, has_statuses
+from probed.servers.vllm import LmDeploy, Vllm
 from probed.transport import Response, Transport
 
 _ADAPTERS: dict[str, Callable[[Endpoint], Server]] = {
     **{
-        adapter.kind: adapter for adapter in (LlamaCpp, Ollama, Vllm, Sglang, Tgi, LmStudio, OpenAI)
+        adapter.kind: adapter
+        for adapter in (
+            *(LlamaCpp, Ollama, Vllm, Sglang, Tgi, LmStudio, OpenAI, LlamaCppPython, Lemonade),
+            *(LocalAi, KoboldCpp, LmDeploy, TabbyApi, TransformersServe, Tei, Infinity),
+        )
     },
     LlamaSwap.kind: lambda endpoint: LlamaSwap(endpoint, recognise),
 }
-_OWNERS = frozenset({LlamaCpp.kind, LlamaSwap.kind, Vllm.kind, Sglang.kind})
+_OWNERS = {
+    **{
+        adapter.kind: adapter.kind
+        for adapter in (LlamaCpp, LlamaSwap, Vllm, Sglang, Lemonade, KoboldCpp, LmDeploy, Infinity)
+    },
+    "tabbyAPI": TabbyApi.kind,
+}
+_FASTAPI_404 = b'{"detail":"Not Found"}'
+# Of FastAPI's page about the API.
+_TITLES = {b"llama.cpp Python API": LlamaCppPython.kind, b"Infinity - Embedding": Infinity.kind}
 # Weaker signs, for when a server's own routes fail. Taken for a plain one, it would load models.
 _USUAL_OWNERS = {"library": Ollama.kind, "organization_owner": LmStudio.kind}
 
@@ -36,12 +57,16 @@ def _has(*keys: str) -> Callable[[Any], bool]:
     return lambda body: all(key in mapping(body) for key in keys)
 
 
-# Servers copy each other's routes, so the bodies decide.
+# Servers copy each other's routes, so the bodies decide, and imitators come before Ollama.
 _SIGNS: tuple[tuple[str, Callable[[Any], bool], str], ...] = (
+    ("/v1/health", is_health, Lemonade.kind),
+    ("/system", is_system, LocalAi.kind),
     ("/api/version", _has("version"), Ollama.kind),
     ("/api/v1/models", is_v1_listing, LmStudio.kind),
     ("/api/v0/models", is_v0_listing, LmStudio.kind),
     ("/info", is_info, Tgi.kind),
+    ("/info", is_tei_info, Tei.kind),
+    ("/.well-known/serviceinfo", is_service_info, TabbyApi.kind),
     ("/props", is_props, LlamaCpp.kind),
 )
 
@@ -68,13 +93,22 @@ async def _kind(endpoint: Endpoint, deadline: Deadline) -> str:
         return LlamaSwap.kind
     if running and running.headers.get("Server") == LLAMA_CPP_HEADER:
         return LlamaCpp.kind
+    # llama-cpp-python comes before /v1/models, which would cut a user's stream.
+    fastapi = bool(running and running.body == _FASTAPI_404)
+    if fastapi and (kind := _titled(await endpoint.get("/docs", deadline))):
+        return kind
     models = await _models(endpoint, deadline, not_swap=bool(running and running.status in ABSENT))
     if kind := _owner(models):
         return kind
-    answers = await asyncio.gather(*(endpoint.attempt(path, deadline) for path, _, _ in _SIGNS))
-    for answer, (_, matches, kind) in zip(answers, _SIGNS, strict=True):
-        if matches(peek(answer)) and (
-            kind != Ollama.kind or await _lists_running_models(endpoint, deadline)
+    if fastapi and await _is_transformers(endpoint, deadline, models):
+        return TransformersServe.kind
+    paths = dict.fromkeys(path for path, _, _ in _SIGNS)
+    answers = await asyncio.gather(*(endpoint.attempt(path, deadline) for path in paths))
+    bodies = dict(zip(paths, map(peek, answers), strict=True))
+    for path, matches, kind in _SIGNS:
+        if matches(bodies[path]) and (
+            kind != Ollama.kind
+            or (_may_be_ollama(models) and await _lists_running_models(endpoint, deadline))
         ):
             return kind
     if all(map(_is_definite, (running, models, *answers))):
@@ -83,7 +117,9 @@ async def _kind(endpoint: Endpoint, deadline: Deadline) -> str:
     models = await endpoint.get("/v1/models", deadline)
     _require_definite(endpoint, models)
     if not all(map(_is_definite, answers)):
-        if _has("models")(peek(await endpoint.attempt("/api/ps", deadline))):
+        if _may_be_ollama(models) and _has("models")(
+            peek(await endpoint.attempt("/api/ps", deadline))
+        ):
             return Ollama.kind
         for owner in _owners(models) & _USUAL_OWNERS.keys():
             return _USUAL_OWNERS[owner]
@@ -108,7 +144,26 @@ def _owners(models: Response | None) -> set[str]:
 
 def _owner(models: Response | None) -> str | None:
     owners = _owners(models)
-    return owners.pop() if len(owners) == 1 and owners <= _OWNERS else None
+    return _OWNERS.get(owners.pop()) if len(owners) == 1 else None
+
+
+def _titled(page: Response) -> str | None:
+    return next((kind for title, kind in _TITLES.items() if title in page.body), None)
+
+
+async def _is_transformers(endpoint: Endpoint, deadline: Deadline, models: Response | None) -> bool:
+    entries = model_entries(peek(models))
+    if entries != {}:
+        return has_statuses(entries or {})
+    # Nothing is downloaded yet. This route takes only a POST.
+    response = await endpoint.attempt("/load_model", deadline)
+    return bool(response and response.status == 405)
+
+
+def _may_be_ollama(models: Response | None) -> bool:
+    """Ollama gives every name a tag. A server that copies its routes keeps its own names here."""
+    names = model_entries(peek(models))
+    return not names or any(":" in name for name in names) or "library" in _owners(models)
 
 
 def _is_definite(response: Response | None) -> bool:

@@ -1,7 +1,7 @@
 """SGLang. Its /health generates a token, so probed never asks for it."""
 
 from probed.model import Cause, Fault
-from probed.servers.base import Model, Progress, Survey
+from probed.servers.base import Model, Progress, Residence, Survey
 from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges
@@ -28,8 +28,7 @@ class Sglang(OpenAI):
         self._described: tuple[str, bool] | None = None  # a model, and whether it only embeds
 
     async def look(self, deadline: Deadline) -> Survey:
-        if not self._started:
-            await self._require_ready(deadline)
+        paused = await self._is_paused(deadline)
         listing = await self.description("/v1/models", deadline, is_model_listing)
         self._started = True
         served, entry = next(iter((model_entries(listing) or {}).items()), (UNNAMED, {}))
@@ -40,18 +39,29 @@ class Sglang(OpenAI):
             self._described = (served, embeds) if response else None
         model = Model(
             name=self.wanted or served,  # it answers to any name
+            residence=Residence.ASLEEP if paused else Residence.READY,
+            paused=paused,
             digest=label(entry.get("root")),
             embedding=bool(self._described and self._described[1]),
             context_length=count(entry.get("max_model_len")),
         )
         return Survey(models=(model,))
 
-    async def _require_ready(self, deadline: Deadline) -> None:
+    async def _is_paused(self, deadline: Deadline) -> bool:
+        """Raises Fault while it starts."""
         response = await self.endpoint.attempt("/ready", deadline)
         # A 503 with a page or a message may be a gateway's, for this route alone.
-        if response and response.status == 503 and not response.body.strip():
-            self.endpoint.backoff.clear("/ready")
+        if not response or response.status != 503 or response.body.strip():
+            return False
+        self.endpoint.backoff.clear("/ready")
+        # /ready also fails for a server that is starting or broken, but then so does /ping.
+        ping = await self.endpoint.attempt("/ping", deadline)
+        if ping and ping.status == 503:
+            self.endpoint.backoff.clear("/ping")
+        paused = bool(ping and ping.status == 200)
+        if not (paused or self._started):
             raise Fault(Cause.LOADING, "SGLang is not ready yet")
+        return paused
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         return await _GAUGES.scrape(self.endpoint, Deadline(timeout_s))

@@ -49,7 +49,7 @@ def _slot(entry: Json) -> _SlotReading:
     token = entry.get("next_token")
     token = next(iter(mappings(token)), mapping(token))  # an object in older builds
     decoded = amount(token.get("n_decoded")) or 0
-    running = entry.get("is_processing") is True
+    running = entry.get("is_processing") is True or entry.get("state") == 1  # ik_llama.cpp
     return _SlotReading(
         task=amount(entry.get("id_task")) or 0,
         prompt=amount(entry.get("n_prompt_tokens_processed")) or 0,

@@ -1,4 +1,4 @@
-"""vLLM."""
+"""vLLM, and LMDeploy, which lists its models and sleeps in the same way."""
 
 from probed.model import Cause, Fault, Json
 from probed.servers.adapter import listed, unknown_model
@@ -44,6 +44,7 @@ class Vllm(OpenAI):
         model = Model(
             name=name,
             residence=Residence.ASLEEP if self._asleep else Residence.READY,
+            paused=self._asleep,
             digest=label(entry.get("root")),
             context_length=count(entry.get("max_model_len")),
         )
@@ -63,11 +64,15 @@ class Vllm(OpenAI):
         """None if no route tells. A request would hang a sleeping engine, or crash it."""
         answer = mapping(peek(await self.endpoint.aside("/is_sleeping", deadline)))
         if "is_sleeping" in answer:
-            return answer["is_sleeping"] is True
+            return answer["is_sleeping"] is True or await self._is_paused(deadline)
         metrics = await self.endpoint.aside("/metrics", deadline, _SLEEP_SERIES)
         states = samples(metrics.body, _SLEEP_SERIES) if metrics else ()
         awake = [value for _, labels, value in states if labels.get("sleep_state") == "awake"]
         return not all(awake) if awake else None
+
+    async def _is_paused(self, deadline: Deadline) -> bool:
+        answer = mapping(peek(await self.endpoint.aside("/is_paused", deadline)))
+        return answer.get("is_paused") is True
 
     def refuses_chat(self, fault: Fault) -> bool:
         # A pooling model's server has no chat route at all.
@@ -76,3 +81,10 @@ class Vllm(OpenAI):
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         return await _GAUGES.scrape(self.endpoint, Deadline(timeout_s))
+
+
+class LmDeploy(Vllm):
+    kind = "lmdeploy"
+
+    async def progress(self, model: Model, timeout_s: float) -> Progress | None:
+        return None

@@ -4,7 +4,8 @@ import re
 
 MODEL_SERVERS = re.compile(
     r"(?i)llama[-_]?(server|swap|file|cpp)|.*\.llamafile|ollama|vllm|sglang|text-generation"
-    r"|lm-?studio|llmster|koboldcpp|local-?ai|aphrodite|tabbyapi"
+    r"|lm-?studio|llmster|koboldcpp|local-?ai|aphrodite|tabbyapi|lemond|lemonade|lmdeploy"
+    r"|transformers$|text-embeddings|infinity_emb"
 )
 _EXIT_IDLE_TIME = re.compile(r"systemd-socket-proxyd\s(?:.*\s)?--exit-idle-time[= ](\S+)")
 

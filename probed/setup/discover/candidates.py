@@ -12,20 +12,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probed.config import Address, Scope
+from probed.setup.discover import gateways
 from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET
 from probed.setup.proxy import SocketUnit
 from probed.systemd import cgroups, ports
 from probed.systemd.ports import Listener
 from probed.systemd.programs import MODEL_SERVERS, names
 
-USUAL_PORTS = frozenset({1234, 3000, 5000, 5001, 8000, 8080, 11434, 30000})
+USUAL_PORTS = frozenset({1234, 3000, 5000, 5001, 7997, 8000, 8080, 11434, 13305, 23333, 30000})
 
 _PORT_OPTION = re.compile(r"\s--?(?:port|listen|p)[= ](?:\S*:)?(\d{1,5})(?=\s|$)")
 _UNITS = re.compile(r"(?i)llama|llm|sglang|\btgi\b|text-generation|lm-?studio|kobold|local-?ai")
 # Each starts a server for every model, on a port that comes and goes with the model.
-_LAUNCHERS = re.compile(r"(?i)ollama|llama-swap|llama-server|lm-?studio|llmster")
+_LAUNCHERS = re.compile(r"(?i)ollama|llama-swap|llama-server|lm-?studio|llmster|lemond|lemonade")
 # These take their port from the command line only, and their workers listen on many more.
-_WITH_WORKERS = re.compile(r"(?i)vllm|sglang|aphrodite")
+_WITH_WORKERS = re.compile(r"(?i)vllm|sglang|aphrodite|lmdeploy")
 _PROXY = re.compile(r"(?:^|[\s/])probed proxy(?:\s|$)")
 
 
@@ -117,12 +118,13 @@ class Choice:
 
 
 def choose(ports: Iterable[Port], only: Collection[int] = ()) -> Choice:
-    """`only` names the ports to look at, whatever they look like, unless they are the proxy's."""
+    """`only` names the ports to look at, whatever they look like, but never a proxy or a gateway."""
     ports = [port for port in _one_per_server(ports) if not only or port.number in only]
     ports += map(_unseen, sorted(set(only) - {port.number for port in ports}))
     why = "it is probed's proxy; the server behind it has a port of its own"
     left_out = [LeftOut(port.url, why) for port in ports if _is_proxy(port)]
-    ports = [port for port in ports if not _is_proxy(port)]
+    left_out += [LeftOut(port.url, gateways.WHY) for port in ports if _is_gateway(port)]
+    ports = [port for port in ports if not _is_proxy(port) and not _is_gateway(port)]
     if only:
         return Choice(tuple(Candidate(port, likely=True) for port in ports), tuple(left_out))
 
@@ -163,6 +165,13 @@ def _is_proxy(port: Port) -> bool:
     if port.proxy_socket or port.listener.unit in {PROXY_SERVICE, PROXY_SOCKET}:
         return True
     return bool(port.processes) and all(_PROXY.search(each.line) for each in port.processes)
+
+
+def _is_gateway(port: Port) -> bool:
+    if port.container and gateways.GATEWAYS.search(port.container.image):
+        # An image such as Open WebUI's may bring a model server along.
+        return not _runs(port, MODEL_SERVERS)
+    return _runs(port, gateways.GATEWAYS) and not _runs(port, MODEL_SERVERS)
 
 
 def _looks_like_a_server(port: Port) -> bool:

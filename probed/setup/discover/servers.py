@@ -11,6 +11,7 @@ from probed.model import Cause, Fault, Phase
 from probed.servers import connect
 from probed.servers.base import Model
 from probed.servers.openai import UNNAMED
+from probed.setup.discover import gateways
 from probed.setup.discover.candidates import Candidate, LeftOut, Port, choose, open_ports
 from probed.setup.discover.containers import with_containers
 from probed.systemd.manager import Manager
@@ -67,6 +68,14 @@ async def examine(ports: Iterable[Port], only: Collection[int] = ()) -> Discover
 
 
 async def _look(candidate: Candidate, transport: Transport) -> Found | LeftOut:
+    seen = await _ask(candidate, transport)
+    unknown = isinstance(seen, Found) and seen.kind in {None, "openai"} and not seen.dormant
+    if unknown and await gateways.answers_as_litellm(candidate.port.url, transport, ANSWER_WAIT_S):
+        return LeftOut(candidate.port.url, gateways.WHY)
+    return seen
+
+
+async def _ask(candidate: Candidate, transport: Transport) -> Found | LeftOut:
     port = candidate.port
     found = Found(port=port)
     if await is_dormant(port.listener):
@@ -77,6 +86,7 @@ async def _look(candidate: Candidate, transport: Transport) -> Found | LeftOut:
         server = await connect(Target(name="", url=port.url), transport, ANSWER_WAIT_S)
         # Whatever is not recognised passes for `openai`, until it fails to list its models.
         found = replace(found, kind=None if server.kind == "openai" else server.kind)
+        server.note_command_lines([process.line for process in port.processes])
         survey = await server.survey(ANSWER_WAIT_S)
     except Fault as fault:
         if found.kind or (candidate.likely and fault.cause in _INDEFINITE):
