@@ -1,5 +1,6 @@
 """Lemonade. Its copy of Ollama's routes hides each model's kind and idle timer."""
 
+from dataclasses import replace
 from typing import Any
 
 from probed.model import Json
@@ -62,5 +63,8 @@ def _loaded(name: str, entry: Json) -> Model | None:
 
 
 def _installed(name: str, entry: Json) -> Model | None:
+    if entry.get("recipe") == "cloud":
+        return None
     model = Model(name=name, residence=Residence.ASLEEP, expires=True)
-    return None if entry.get("recipe") == "cloud" else able(model, sequence(entry.get("labels")))
+    # Without a label, its kind shows only once somebody else has loaded it.
+    return able(model, sequence(entry.get("labels"))) or replace(model, paused=True)

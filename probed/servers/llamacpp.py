@@ -147,12 +147,10 @@ class LlamaCpp(OpenAI):
             response = await self.endpoint.attempt(self.rerank_path, Deadline(2 * ASIDE_S), body)
             if response and (response.status < 429 or response.status in ABSENT):
                 self._reranks = model.digest, response.status == 400 and b"query" in response.body
-        if not model.reranks and self._reranks != (model.digest, True):
+        if not answered or not (model.reranks or self._reranks == (model.digest, True)):
             return reply
         fault = Fault(Cause.BAD_REQUEST, "the model is a reranker; check `probe`")
-        return (
-            Reply(request=reply.request, total_s=reply.total_s, fault=fault) if answered else reply
-        )
+        return Reply(request=reply.request, total_s=reply.total_s, fault=fault)
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         progress = await self._counters(model, timeout_s)

@@ -25,7 +25,9 @@ class TransformersServe(OpenAI):
 
     def note_command_lines(self, lines: Sequence[str]) -> None:
         for line in lines:
-            if re.search(self.program, line):
+            if re.search(rf"{self.program}\s+[^-\s]", line):
+                self._idle_s = 0  # it keeps the model that it is started with
+            elif re.search(self.program, line):
                 given = re.findall(r"--model[-_]timeout[=\s]+(-?\d{1,9})\b", line)
                 self._idle_s = max(int(given[-1]), 0) if given else DEFAULT_IDLE_S
 

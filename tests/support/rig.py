@@ -77,6 +77,17 @@ def rig():
     return Rig(cache_dir(), *(Path(paths[name]) for name in names))
 
 
+def reranker():
+    """The path of a reranking model, built on first use. Serve a copy."""
+    path = rig().root / "ms-marco-minilm-l6.gguf"
+    with building(path.parent):
+        if not path.exists():
+            command = [rig().python, SCRIPTS / "build-reranker", path]
+            built = subprocess.run(command, capture_output=True, text=True)
+            require(built.returncode == 0, f"cannot build the reranker: {built.stderr[-500:]}")
+    return path
+
+
 def corrupt(gguf, mode, seed=0):
     """Damage a model file in place, under the server that has it mapped. Takes a few seconds."""
     command = [rig().python, SCRIPTS / "corrupt-weights", gguf, mode, "--seed", str(seed)]

@@ -118,7 +118,7 @@ class Choice:
 
 
 def choose(ports: Iterable[Port], only: Collection[int] = ()) -> Choice:
-    """`only` names the ports to look at, whatever they look like, but never a proxy or a gateway."""
+    """`only` names the ports to look at, whatever they look like, but no proxy or gateway."""
     ports = [port for port in _one_per_server(ports) if not only or port.number in only]
     ports += map(_unseen, sorted(set(only) - {port.number for port in ports}))
     why = "it is probed's proxy; the server behind it has a port of its own"

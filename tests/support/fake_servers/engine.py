@@ -20,6 +20,7 @@ class Behaviour:
     logprob: Any = -0.5  # of each token, with four others below it; None is NaN
     finish_reason: str = "stop"
     vector: Any = (0.6, 0.8)
+    scores: Any = (-8.1, -0.2)  # of a reranker's passages
     tokens_per_s: float = 50.0  # as reported, where the server reports it
     error: Any = None  # (status, message), in place of a reply
     stream_error: Any = None  # (status, message), after the tokens
@@ -60,6 +61,9 @@ class FakeModel(Behaviour, Changing):
     state: str = "loaded"  # or loading, sleeping, unloaded
     idle_s: Any = None  # it sleeps or unloads after this long without a request
     embedding: bool = False
+    reranks: bool = False
+    kind: str = ""  # in the server's own words, if it neither chats, embeds nor reranks
+    cloud: bool = False
     digest: str = "665b38b0"
     context_length: int = 4096
     load_options: dict = field(default_factory=dict)  # Ollama's, besides the context size
@@ -82,7 +86,7 @@ class FakeServer(HttpServer, Changing):
     open_paths = ("/health",)  # need no key
     chat_path = "/v1/chat/completions"
 
-    def __init__(self, *names, idle_s=None, embedding=False, **settings):
+    def __init__(self, *names, idle_s=None, embedding=False, reranks=False, **settings):
         self.models = {}
         super().__init__()
         self.effects = []  # ("load" | "reload" | "wake" | "timer" | "keep_alive" | "unload", model)
@@ -92,7 +96,7 @@ class FakeServer(HttpServer, Changing):
         self.frozen = False  # no route answers, as after SIGSTOP
         self.prefix = ""  # of every path
         for name in names or [self.default_model]:
-            self.install(name, state="loaded", idle_s=idle_s, embedding=embedding)
+            self.install(name, state="loaded", idle_s=idle_s, embedding=embedding, reranks=reranks)
         for name, value in settings.items():
             assert name in BEHAVIOUR or hasattr(self, name), f"no setting called {name}"
             setattr(self, name, value)

@@ -56,7 +56,9 @@ class FakeOllama(FakeServer):
         if model is None:
             return self.failure(404, f"model '{body['model']}' not found")
         if path == "/api/show":
-            return {"capabilities": ["embedding" if model.embedding else "completion"]}
+            return {
+                "capabilities": [model.kind or ("embedding" if model.embedding else "completion")]
+            }
         if path == "/api/chat" and not body.get("messages"):
             unloading = body.get("keep_alive") == 0
             (self.unload if unloading else self.touch)(model)

@@ -9,11 +9,17 @@ from tests.support.fake_servers.http import Response
 class FakeOpenAI(FakeServer):
     owner = "someone"
     cannot_chat = (400, "The model does not support Chat Completions API")
+    cannot_rerank = (404, "Not Found")
+    rerank_path = "/v1/rerank"
 
     async def route(self, path, request):
         if self.loading:
             return self.failure(503, "Loading model")
-        if request.method == "POST" and path in {"/v1/chat/completions", "/v1/embeddings"}:
+        if request.method == "POST" and path in {
+            "/v1/chat/completions",
+            "/v1/embeddings",
+            self.rerank_path,
+        }:
             model = self.pick(request.json.get("model"), request)
             return model if isinstance(model, Response) else await self._ask(model, path, request)
         if path == "/v1/models":
@@ -33,13 +39,27 @@ class FakeOpenAI(FakeServer):
     def closing_fields(self, model):
         return {}
 
+    def ranking(self, scores):
+        """`scores` are pairs of an index and a score, best first."""
+        return {"results": [{"index": index, "relevance_score": score} for index, score in scores]}
+
+    async def _rerank(self, model, request):
+        if not model.reranks:
+            return self.failure(*self.cannot_rerank)
+        if "query" not in request.json:
+            return self.failure(400, '"query" must be provided')
+        best_first = sorted(enumerate(model.scores), key=lambda pair: -(pair[1] or 0))
+        return await self.admit(model, request) or self.ranking(best_first)
+
     async def _ask(self, model, path, request):
-        if model.embedding and path != "/v1/embeddings":
+        if path == self.rerank_path:
+            return await self._rerank(model, request)
+        if (model.embedding or model.reranks) and path != "/v1/embeddings":
             return self.failure(*self.cannot_chat)
         if refusal := await self.admit(model, request):
             return refusal
         if path == "/v1/embeddings":
-            return {"data": [{"embedding": model.vector}]}
+            return {"data": [{"embedding": (0, 0) if model.reranks else model.vector}]}
         if request.json.get("stream") is False:
             text = "".join([token async for _, token, _ in self.tokens(model, request)])
             message = {"role": "assistant", "content": text}
@@ -88,6 +108,7 @@ class FakeLlama(_AnyName):
     idle_state = "sleeping"
     open_paths = ("/health", "/v1/models", "/models")
     cannot_chat = (500, "the current context does not support logits computation")
+    cannot_rerank = (501, "This server does not support reranking.")
     metrics = True
     slots = True
     task = 1
@@ -131,6 +152,7 @@ class FakeLlamaRouter(FakeLlama):
         args = ["llama-server", "--model", f"/models/{model.digest}.gguf"]
         args += ["--sleep-idle-seconds", f"{model.idle_s:.0f}"] if model.idle_s else []
         args += ["--embeddings", "--pooling", "mean"] if model.embedding else []
+        args += ["--reranking"] if model.reranks else []
         status = {"value": model.state, "args": args}
         if model.state == "unloaded" and model.exit_code:
             status |= {"failed": True, "exit_code": model.exit_code}
@@ -160,6 +182,7 @@ class FakeVllm(FakeOpenAI):
     open_paths = ("/health", "/version", "/metrics", "/running", "/is_sleeping")
     cannot_chat = (404, "Not Found")
     dev_mode = False
+    paused = False
     cache_usage = 0.0
     neighbour = False
 
@@ -169,6 +192,8 @@ class FakeVllm(FakeOpenAI):
             return {"version": self.version}
         if path == "/is_sleeping" and self.dev_mode:
             return {"is_sleeping": model.state == "sleeping"}
+        if path == "/is_paused" and self.dev_mode:
+            return {"is_paused": self.paused}
         if path != "/metrics":
             return super().own_route(path, request)
         self.cache_usage += 0.001 * (model.busy == "prefill")
@@ -190,9 +215,20 @@ class FakeVllm(FakeOpenAI):
 
 class FakeSglang(_AnyName):
     owner = "sglang"
+    paused = False
+    unhealthy = False  # by its own last check
+
+    def ranking(self, scores):
+        return [{"index": index, "score": score} for index, score in scores]
+
+    async def admit(self, model, request):
+        await self.wait_while(lambda: self.paused)
+        return await super().admit(model, request)
 
     async def route(self, path, request):
-        if self.loading and path in {"/ready", "/health"}:
+        if self.paused and path == "/ready":
+            return Response("", 503)
+        if (self.loading or self.unhealthy) and path in {"/ready", "/health", "/ping"}:
             return Response("", 503)
         if self.loading and path == "/v1/models":
             return {"data": [self.entry(self.model)]}
@@ -208,7 +244,7 @@ class FakeSglang(_AnyName):
                 realtime_tokens_total=self.read_steps(self.model),
                 num_running_reqs=bool(self.model.busy),
             )
-        return "" if path in {"/ready", "/health"} else None
+        return "" if path in {"/ready", "/health", "/ping"} else None
 
 
 class FakeTgi(_AnyName):
@@ -240,6 +276,7 @@ class FakeLlamaSwap(FakeOpenAI):
 
     owner = "llama-swap"
     at_limit = False  # of concurrent requests
+    lists_aliases = False
 
     def __init__(self, *names, upstreams=None, **settings):
         super().__init__(*names, **settings)
@@ -248,10 +285,18 @@ class FakeLlamaSwap(FakeOpenAI):
     def pick(self, name, request):
         return super().pick(self.aliases.get(name, name), request)
 
+    async def route(self, path, request):
+        answer = await super().route(path, request)
+        if path == "/v1/models" and self.lists_aliases:
+            for alias, name in self.aliases.items():
+                meta = {"llamaswap": {"type": "alias", "modelID": name}}
+                answer["data"].append({"id": alias, "owned_by": self.owner, "meta": meta})
+        return answer
+
     async def _ask(self, model, path, request):
         if self.at_limit:
             return self.failure(429, "Too many requests")
-        if not {"messages", "input"} & request.json.keys():
+        if not {"messages", "input", "query"} & request.json.keys():
             self.touch(model)
             return self.failure(400, "'messages' is required")
         return await super()._ask(model, path, request)
@@ -264,6 +309,7 @@ class FakeLlamaSwap(FakeOpenAI):
                     "model": name,
                     "state": states[model.state],
                     "proxy": self.upstreams.get(name, "http://upstream.invalid:5800"),
+                    "cmd": "llama-server --reranking" if model.reranks else "llama-server",
                     "ttl": model.idle_s or 0,
                 }
                 for name, model in self.models.items()

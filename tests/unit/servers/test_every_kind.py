@@ -77,7 +77,7 @@ async def test_a_later_survey_is_one_request(reach, kind):
         await server.survey(30)
         fake.requests.clear()
         await server.survey(30)
-    assert len(fake.requests) == (2 if kind is FakeVllm else 1)  # vLLM is asked if it sleeps
+    assert len(fake.requests) == (2 if kind in {FakeVllm, FakeSglang} else 1)  # asked if paused
 
 
 @pytest.mark.parametrize("kind", KINDS)

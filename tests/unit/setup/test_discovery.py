@@ -165,3 +165,53 @@ def test_any_units_give_distinct_targets_that_load(tmp_path):
     assert [target.unit for target in targets.values()] == [
         None if unit == "-odd" else f"{unit}.service" for unit in [*units, "own"]
     ]
+
+
+@pytest.mark.parametrize(
+    ("fake", "kind"),
+    [
+        (fakes.FakeLemonade, "lemonade"),
+        (fakes.FakeLocalAi, "localai"),
+        (fakes.FakeKoboldCpp, "koboldcpp"),
+        (fakes.FakeImitator, "openai"),
+        (fakes.FakeLmDeploy, "lmdeploy"),
+        (fakes.FakeTabbyApi, "tabbyapi"),
+        (fakes.FakeTransformers, "transformers"),
+        (fakes.FakeTei, "tei"),
+        (fakes.FakeInfinity, "infinity"),
+    ],
+)
+async def test_a_look_alike_is_named_for_what_it_is(fake, kind):
+    async with fake(idle_s=60) as server:
+        [found] = (await examine([at(server)])).found
+    assert (found.kind, [model.name for model in found.models]) == (kind, ["smol"])
+    assert {request.method for request in server.requests} == {"GET"}
+
+
+@pytest.mark.parametrize(
+    ("fake", "kind"), [(fakes.FakeLemonade, "lemonade"), (fakes.FakeTransformers, "transformers")]
+)
+async def test_so_is_one_with_no_model_yet(fake, kind):
+    async with fake() as server:
+        server.models.clear()
+        [found] = (await examine([at(server)])).found
+    assert (found.kind, found.fault, found.models) == (kind, None, ())
+
+
+@pytest.mark.parametrize("flag", ["", "--interrupt_requests false"])
+async def test_llama_cpp_python_is_asked_only_with_its_interrupts_off(flag):
+    async with fakes.FakeLlamaCppPython() as server:
+        [found] = (await examine([at(server, f"python -m llama_cpp.server {flag}")])).found
+    assert server.locked == (["/v1/models"] if flag else [])
+    assert ("--interrupt_requests false" in starter.config_text([found])) == (not flag)
+    assert "model: NAME" not in starter.config_text([found])
+
+
+@pytest.mark.parametrize("key", [None, "secret"])
+@pytest.mark.parametrize("line", ["python3 /venv/bin/litellm --config c.yaml", "python3 app.py"])
+async def test_a_gateway_is_left_out(line, key):
+    async with fakes.FakeLiteLlm(api_key=key) as server:
+        discovery = await examine([at(server, line, unit="llm.service")])
+    [left] = discovery.left_out
+    assert (discovery.found, left.where) == ((), server.url)
+    assert "it is a gateway" in left.why

@@ -1,0 +1,25 @@
+"""A real reranker on a real llama-server, under systemd."""
+
+from tests.support import rig
+from tests.support.box import QUICK, LlamaUnit
+
+
+def test_a_reranker_is_left_alone_until_its_weights_are_damaged(box):
+    model, program = (
+        f"/opt/rig/{path.relative_to(rig.cache_dir())}"
+        for path in (rig.reranker(), rig.rig().llama_server)
+    )
+    llama, copy = LlamaUnit(box, "llama", None), "/share/llama/smol.gguf"
+    command = [program, "-m", copy, "--port", llama.port, *rig.LLAMA_ARGS, "--reranking"]
+    llama.install(f"install -D -m 644 {model} {copy}", command, "")
+    probed = box.probed({"defaults": QUICK, "targets": {"rank": llama.target()}})
+    probed.wait_probes("rank", 6)
+    status = probed.wait_state("rank", "healthy", restarts=0)
+    assert "scored a relevant passage" in status["reason"]
+    assert llama.starts == 1
+
+    llama.corrupt("head")
+    assert rig.http(f"{llama.url}/health")[0] == 200
+    probed.wait_state("rank", "healthy", restarts=1)
+    [incident] = probed.get("/incidents")[1]["incidents"]
+    assert (incident["cause"], incident["outcome"], llama.starts) == ("wrong_answer", "cured", 2)
