@@ -18,7 +18,7 @@ targets:
     unit: llama.service
 
     ## The server
-    # server: auto                           # or llamacpp, ollama, vllm, sglang, tgi, llama-swap, lmstudio, openai
+    # server: auto                           # or a kind from docs/servers.md, such as llamacpp, ollama, vllm, openai
     # model: auto                            # whatever is loaded now
     # api_key_env: LLAMA_KEY                 # the variable's name, not the key
     # api_key_file: llama-key                # or a file, or a systemd credential
