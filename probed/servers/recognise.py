@@ -97,6 +97,8 @@ async def _kind(endpoint: Endpoint, deadline: Deadline) -> str:
     fastapi = bool(running and running.body == _FASTAPI_404)
     if fastapi and (kind := _titled(await endpoint.get("/docs", deadline))):
         return kind
+    if running is None and (kind := _titled(await endpoint.attempt("/docs", deadline))):
+        return kind
     models = await _models(endpoint, deadline, not_swap=bool(running and running.status in ABSENT))
     if kind := _owner(models):
         return kind
@@ -147,8 +149,8 @@ def _owner(models: Response | None) -> str | None:
     return _OWNERS.get(owners.pop()) if len(owners) == 1 else None
 
 
-def _titled(page: Response) -> str | None:
-    return next((kind for title, kind in _TITLES.items() if title in page.body), None)
+def _titled(page: Response | None) -> str | None:
+    return next((kind for title, kind in _TITLES.items() if page and title in page.body), None)
 
 
 async def _is_transformers(endpoint: Endpoint, deadline: Deadline, models: Response | None) -> bool:

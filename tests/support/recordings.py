@@ -30,7 +30,9 @@ async def look(url, lines=()):
 
 def _probe(server, model):
     if model.reranks:
-        return server.rerank(model, Ask(prompt=RERANK_QUERY, passages=PASSAGES, max_tokens=0), WAIT_S)
+        return server.rerank(
+            model, Ask(prompt=RERANK_QUERY, passages=PASSAGES, max_tokens=0), WAIT_S
+        )
     ask = Ask(prompt="Say hello in one word", max_tokens=8)
     return (server.embed if model.embedding else server.chat)(model, ask, WAIT_S)
 

@@ -218,6 +218,10 @@ class FakeSglang(_AnyName):
     paused = False
     unhealthy = False  # by its own last check
 
+    def heal(self):
+        super().heal()
+        self.unhealthy = False
+
     def ranking(self, scores):
         return [{"index": index, "score": score} for index, score in scores]
 

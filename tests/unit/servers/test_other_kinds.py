@@ -49,3 +49,11 @@ async def test_lemonade_unloads_one_model(reach):
         server = await reach(fake)
         await server.unload((await server.survey(30)).models[0], 30)
     assert fake.loaded == ["b"]
+
+
+@pytest.mark.virtual_time
+async def test_llama_cpp_python_is_known_although_its_first_answer_is_late(reach):
+    async with fakes.FakeLlamaCppPython() as fake:
+        fake.routes["/running"] = fakes.HANG
+        assert (await reach(fake)).kind == "llama-cpp-python"
+    assert fake.locked == []
