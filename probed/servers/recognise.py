@@ -95,9 +95,8 @@ async def _kind(endpoint: Endpoint, deadline: Deadline) -> str:
         return LlamaCpp.kind
     # llama-cpp-python comes before /v1/models, which would cut a user's stream.
     fastapi = bool(running and running.body == _FASTAPI_404)
-    if fastapi and (kind := _titled(await endpoint.get("/docs", deadline))):
-        return kind
-    if running is None and (kind := _titled(await endpoint.attempt("/docs", deadline))):
+    fetch = endpoint.get if fastapi else endpoint.attempt
+    if (fastapi or not running) and (kind := _titled(await fetch("/docs", deadline))):
         return kind
     models = await _models(endpoint, deadline, not_swap=bool(running and running.status in ABSENT))
     if kind := _owner(models):
