@@ -17,13 +17,11 @@ def hear(loop: TargetLoop, news: ProxyNews, now: float) -> None:
     proxied.hear(news, now)
     loop.waiting = news.waiting
     for reply in news.replies:
-        if reply.shape:
-            loop.prober.follow(reply.model, reply.shape)
+        if reply.shape and loop.prober.follow(reply.model, reply.shape):
+            loop.rounds.within(loop.target.retry_interval)
     doubts = {model: each.doubt for model, each in news.models.items() if each.doubt}
     if loop.doubts.hear(news.instance, doubts, now):
         loop.rounds.now()
-    elif any(reply.shape for reply in news.replies):
-        loop.rounds.within(min(loop.hasty_s(now), loop.target.retry_interval))
     elif news.waiting:
         loop.rounds.within(loop.hasty_s(now))
     if news.replies or proxied.turns(now) < before:

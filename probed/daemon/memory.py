@@ -42,8 +42,14 @@ class MemoryWatch:
             self.leak = leak and Leak(leak.grown, leak.span_s, room)
         self._rested = await _cpu(control) if self.leak else None
 
-    async def quiet(self, control: Control, interval_s: float) -> bool:
-        """Before a round: whether the server has computed nothing since the last."""
+    async def recycle(self, control: Control, interval_s: float, *, in_use: bool) -> str:
+        """Before a round: why the unit is to be restarted, if the moment is right."""
+        leak = self.leak
+        now = leak and (leak.pressing or (not in_use and await self._quiet(control, interval_s)))
+        return str(leak) if now else ""
+
+    async def _quiet(self, control: Control, interval_s: float) -> bool:
+        """Whether the server has computed nothing since the last round."""
         if self._rested is None or self._rested.cpu_s is None:
             return False
         now = await _cpu(control)

@@ -216,18 +216,13 @@ class TargetLoop:
         return observed
 
     async def _to_recycle(self, plan: RoundPlan) -> dict[Supervisor, str]:
-        """The units that leak, and why, where `restart_on` allows and the moment is right."""
+        """Why each unit is to be restarted for its memory, or ""."""
         if Warn.MEMORY not in self.target.restart_on:
             return {}
-        unused = not (plan.in_use or self.prober.proxied.turns(time.monotonic()))
+        in_use = plan.in_use or self.prober.proxied.turns(time.monotonic()) > 0
         return {
-            supervisor: str(leak)
-            for supervisor, watch in list(self.memory.items())
-            if (leak := watch.leak)
-            and (
-                leak.pressing
-                or (unused and await watch.quiet(supervisor.control, self.target.interval))
-            )
+            each: await watch.recycle(each.control, self.target.interval, in_use=in_use)
+            for each, watch in list(self.memory.items())
         }
 
     async def _sample_memory(self, observed: Mapping[str, Observation]) -> None:

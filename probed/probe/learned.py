@@ -100,13 +100,17 @@ class Learned:
         return replace(self, baseline=baseline, renewing=False)
 
     def to_json(self) -> Json:
-        return asdict(self) | {"baseline": self.baseline and self.baseline.to_json()}
+        recalls = [n for key, n in self.deep_passes.items() if key.startswith(Depth.RECALL)]
+        return asdict(self) | {
+            "baseline": self.baseline and self.baseline.to_json(),
+            "recalls": max(recalls, default=0),
+        }
 
     @classmethod
     def from_json(cls, stored: Json, recall_tokens: int = 0) -> Self:
         fields = dict(stored)
-        if (recalls := fields.pop("recalls", 0)) and recall_tokens:  # as 0.1.0 kept them
-            fields["deep_passes"] = {Trial(Depth.RECALL, recall_tokens).key: recalls}
+        if recalls := fields.pop("recalls", 0):  # all that 0.1.0 kept of deep probes
+            fields.setdefault("deep_passes", {Trial(Depth.RECALL, recall_tokens).key: recalls})
         style, baseline = fields.pop("style"), fields.pop("baseline")
         return cls(
             style=RequestOptions(**style),

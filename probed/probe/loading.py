@@ -2,11 +2,14 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 from probed.config import Target
-from probed.model import Cause, Fault
+from probed.model import Cause, Fault, Json
+from probed.probe.followups.options import RequestOptions
+from probed.probe.followups.sequence import PASSAGES
 from probed.recovery.evidence import GRACE_STRETCH
-from probed.servers.base import Ask, Model, Reply, Server
+from probed.servers.base import Model, Reply, Server
 from probed.tasks import Tasks
 from probed.text import duration
 
@@ -24,7 +27,9 @@ class ModelLoader:
         """Or ended, and not yet heard of."""
         return self._request is not None
 
-    def begin(self, server: Server, model: Model, kind: str, ask: Ask, target: Target) -> None:
+    def begin(self, server: Server, model: Model, kind: str, options: Json, target: Target) -> None:
+        plain = RequestOptions().plain().ask(target, target.prompt)
+        ask = replace(plain, max_tokens=1, passages=PASSAGES, load_options=options, may_load=True)
         limit_s = target.timeout + GRACE_STRETCH * target.grace
         send = {"chat": server.chat, "embeddings": server.embed, "rerank": server.rerank}[kind]
         self._request = self._tasks.start(send(model, ask, limit_s))
@@ -38,7 +43,8 @@ class ModelLoader:
             waited = duration(time.monotonic() - self._began)
             return Fault(Cause.LOADING, f"probed has been loading the model for {waited}")
         self._request = None
-        return request.result().fault
+        fault = request.result().fault
+        return fault and Fault(fault.cause, f"the model could not be loaded: {fault.detail}")
 
     def hang_up(self) -> None:
         self._tasks.cancel()

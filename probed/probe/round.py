@@ -12,8 +12,7 @@ from probed.config import Target
 from probed.model import MISTAKES, SILENCE, Asking, Cause, Fault, Json, ProbeResult
 from probed.probe import etiquette
 from probed.probe.activity import Activity, WorkSample, cpu_moved
-from probed.probe.followups.options import RequestOptions
-from probed.probe.followups.sequence import PASSAGES, RELOADS
+from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
 from probed.probe.loading import ModelLoader
 from probed.probe.models import TELLS_OF_TIMER, LoadedModels, Uses, idle_timer
@@ -91,11 +90,11 @@ class Prober:
         self._loader.hang_up()
         self._leave_queue()
 
-    def follow(self, model_key: str, shape: RequestShape) -> None:
-        """A real request got a bad reply, which deep probes of the same shape may explain."""
+    def follow(self, model_key: str, shape: RequestShape) -> bool:
+        """A real request got a bad reply. Returns whether deep probes of its shape are now due."""
         models = [m for m in self.models.awake if self.proxied.among(m.name, [model_key])]
-        if len(models) == 1 and (deep := self.models.deep(models[0].name)):
-            deep.follow(shape, models[0].context_length, time.monotonic())
+        deep = self.models.deep(models[0].name) if len(models) == 1 else None
+        return deep is not None and deep.follow(shape, models[0].context_length, time.monotonic())
 
     def _follows(self, name: str) -> bool:
         deep = self.models.deep(name)
@@ -233,8 +232,10 @@ class Prober:
                 if self.server is None or not self._recognised:
                     self.server = await connect(self.target, self._transport, timeout_s)
                     self.progress.server = self.server
-                    if program := self.server.program:
-                        self.server.note_command_lines(await self._host.command_lines(program))
+                # Each round, since without a unit nothing shows that it has started anew.
+                program = self.server.program
+                if program and (lines := await self._host.command_lines(program)):
+                    self.server.note_command_lines(lines)
                 survey = await self.server.survey(timeout_s)
             except Fault as fault:
                 failure = Observation.unanswered(fault).greeting
@@ -261,10 +262,8 @@ class Prober:
         if not self._loader.under_way:
             if model.residence is not Residence.ASLEEP or model.paused or plan.paused:
                 return {}
-            ask = RequestOptions().plain().ask(target, target.prompt)
             options = self.proxied.load_options(model.name, began) or {}
-            ask = replace(ask, max_tokens=1, passages=PASSAGES, load_options=options, may_load=True)
-            self._loader.begin(server, model, self._kind(model), ask, target)
+            self._loader.begin(server, model, self._kind(model), options, target)
         fault = await self._loader.outcome(target.timeout)
         if not self._loader.under_way:
             with suppress(Fault):  # the probe reports it
@@ -272,8 +271,6 @@ class Prober:
             model = self.models.listed[model.name]
         ready = model.residence is Residence.READY and not self._loader.under_way
         if fault and not ready:
-            if fault.cause is not Cause.LOADING:
-                fault = Fault(fault.cause, f"the model could not be loaded: {fault.detail}")
             seen = Observation.unanswered(fault, time.monotonic() - began)
             seen.fairness = "the plainest request could not load the model"
             return {model.name: await self._add_activity(seen, model.name, [model])}
@@ -306,7 +303,9 @@ class Prober:
             return Observation.skipped(Skip.RELOADS, RELOADS)
         pressing = plan.urgent or name in plan.confirming or self.proxied.among(name, plan.doubted)
         if model.residence is Residence.READY and not pressing and self._follows(name):
-            pressing = await self._idle(plan)
+            pressing, asked_at = await self._idle(plan), self.models.state(name).asked_at
+            if not pressing and asked_at and time.monotonic() < asked_at + self.target.interval:
+                return Observation.skipped(Skip.IN_USE, "in use; a deep probe waits for a gap")
         if model.residence is Residence.ASLEEP or not pressing:
             wait = self.models.reason_to_wait(model, time.monotonic(), server.evicts_cache)
             if wait:

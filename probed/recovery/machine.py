@@ -10,8 +10,8 @@ A restart takes three steps, so that the last look at the world comes just befor
 from collections.abc import Mapping
 from dataclasses import replace
 
-from probed.model import Attempt, Cause, Hold, Method, Outcome, Phase, UnitStatus, Warn
-from probed.recovery import evidence, ledger, proof, restraint
+from probed.model import Attempt, Cause, Hold, Method, Outcome, Phase, Warn
+from probed.recovery import evidence, ledger, proof, restraint, runs
 from probed.recovery.events import (
     Acted,
     Check,
@@ -28,6 +28,7 @@ from probed.recovery.events import (
     UnitSeen,
 )
 from probed.recovery.ledger import Step
+from probed.recovery.runs import with_member
 from probed.recovery.state import (
     DOWN_ON_PURPOSE,
     SERVER,
@@ -51,22 +52,22 @@ INDISTINCT_TURNS_S = 30.0  # later turns would hold a restart for ever, and each
 def step(unit: Unit, event: Event, now: float) -> Step:
     match event:
         case Joined():
-            return _joined(unit, event, now), []
+            return runs.join(unit, event, now), []
         case Left(target):
             members = {name: member for name, member in unit.members.items() if name != target}
-            return _with_longest_grace(replace(unit, members=members)), []
+            return runs.with_longest_grace(replace(unit, members=members)), []
         case Paused(target, until):
-            return _with(unit, target, replace(unit.members[target], paused_until=until)), []
+            return with_member(unit, target, replace(unit.members[target], paused_until=until)), []
         case Resumed(target):
-            unit = _with(unit, target, replace(unit.members[target], paused_until=None))
+            unit = with_member(unit, target, replace(unit.members[target], paused_until=None))
             return ledger.settle(replace(unit, denied=None))
         case UnitSeen(status):
-            return ledger.follow_unit(_unit_seen(unit, status, now))
+            return ledger.follow_unit(runs.unit_seen(unit, status, now))
         case RoundEnded():
             return _probed(unit, event, now)
         case RoundSpoiled(target, problem):
             member = unit.members[target]
-            return _with(
+            return with_member(
                 unit, target, replace(member, spoiled=member.spoiled + 1, problem=problem)
             ), []
         case Inherited(attempts):
@@ -75,89 +76,6 @@ def step(unit: Unit, event: Event, now: float) -> Step:
             return _checked(unit, event, now)
         case Acted():
             return _acted(unit, event, now)
-
-
-def _joined(unit: Unit, joined: Joined, now: float) -> Unit:
-    target, policy = joined.target, joined.policy
-    if target in unit.members:
-        member = replace(unit.members[target], policy=policy)
-    else:
-        longest = replace(policy, grace_s=max(policy.grace_s, unit.grace_s))
-        track = _first_track(unit.status, joined.passed_in, longest, now)
-        member = Member(policy=policy, tracks={SERVER: track}, passed_in=joined.passed_in)
-    unit = _with(unit, target, member)
-    return unit if policy.grace_s == unit.grace_s else _with_longest_grace(unit)
-
-
-def _with_longest_grace(unit: Unit) -> Unit:
-    """A restart ends every member's load, so each gets the longest, also a grace under way."""
-    grace_s = max((member.policy.grace_s for member in unit.members.values()), default=0)
-
-    def longer(track: Track) -> Track:
-        if track.grace is None:
-            return track
-        until = max(track.grace.until, track.grace.began + grace_s)
-        return replace(track, grace=replace(track.grace, until=until))
-
-    members = unit.members
-    if grace_s > unit.grace_s:
-        members = {
-            name: replace(member, tracks={model: longer(t) for model, t in member.tracks.items()})
-            for name, member in members.items()
-        }
-    return replace(unit, members=members, grace_s=grace_s)
-
-
-def _unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
-    old = unit.status
-    if status.phase is Phase.UNKNOWN:
-        return replace(unit, status=replace(old, phase=status.phase, detail=status.detail))
-    status = _as_it_came_about(unit, status)
-    # systemd forgets the invocation of a stopped unit.
-    unit = replace(unit, status=replace(status, invocation=status.invocation or old.invocation))
-    if status.phase in {Phase.STOPPED, Phase.RUNNING}:
-        stopped = status.phase is Phase.STOPPED and not status.unasked
-        unit = replace(
-            unit,
-            stopped_invocation=(unit.status.invocation or unit.stopped_invocation)
-            if stopped
-            else "",
-        )
-
-    if status.phase in DOWN_ON_PURPOSE:
-        if status.phase is old.phase:
-            return unit
-        if status.phase is Phase.STOPPING:
-            return replace(unit, epoch=unit.epoch + 1, stopping_since=now)
-        return _forget(replace(unit, crashes=0, was_stopped=True), None, now)
-
-    revived = unit.was_stopped and status.phase is Phase.RUNNING
-    unit = replace(unit, was_stopped=unit.was_stopped and not revived)
-    if unit.status.invocation == old.invocation and not revived:
-        return unit
-    crashed = max(status.auto_restarts - old.auto_restarts, 0) if old.invocation else 0
-    unit = replace(unit, crashes=unit.crashes + crashed if status.auto_restarts else 0)
-    if unit.crash_looping:
-        return unit  # the loop is the fault, so its evidence outlives each process
-    return _forget(unit, now if status.started is None else status.started, now)
-
-
-def _as_it_came_about(unit: Unit, status: UnitStatus) -> UnitStatus:
-    """A stop can end in a failure, and a failure can look like a stop."""
-    if status.phase is Phase.CRASHED and status.invocation == (unit.stopped_invocation or None):
-        return replace(status, phase=Phase.STOPPED)
-    if status.phase is not Phase.STOPPED or not status.unasked or status.on_demand:
-        return status
-    # A whole run may lie between two looks, and a stop that was seen explains only its own.
-    ran_again = unit.status.started and status.started and status.started > unit.status.started
-    same_run = status.invocation in {"", unit.stopped_invocation} and not ran_again
-    if unit.stopped_invocation and same_run:
-        return replace(status, unasked=False)
-    last = unit.attempts[-1] if unit.futile else None
-    # Only a service manager would have shown an operator's stop meanwhile.
-    left_down = status.name and last and last.outcome in {Outcome.PENDING, Outcome.FAILED}
-    wanted = status.exited and any(m.policy.restart_exited for m in unit.members.values())
-    return replace(status, phase=Phase.CRASHED) if left_down or wanted else status
 
 
 def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
@@ -184,7 +102,7 @@ def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
         spoiled=0,
         recycle=probed.recycle,
     )
-    unit = _with(unit, probed.target, member)
+    unit = with_member(unit, probed.target, member)
     if unit.status.phase is Phase.STOPPED:
         return unit, []
     if unit.crashes and any(
@@ -310,9 +228,9 @@ def _acted(unit: Unit, acted: Acted, now: float) -> Step:
         unit = replace(unit, denied=Held(Hold.DENIED, acted.detail, now + wait_s))
     elif attempt.method is Method.RESTART and not attempt.invocation:
         # Even a command that failed may have restarted the server.
-        unit = _forget(unit, now, now)
+        unit = runs.forget(unit, now, now)
     elif attempt.method is Method.ESCALATE and acted.outcome is Outcome.PENDING:
-        unit = _forget(unit, now, now)  # its cure may take a moment to show
+        unit = runs.forget(unit, now, now)  # its cure may take a moment to show
     if acted.outcome is Outcome.PENDING:
         return ledger.follow_unit(unit)
     return ledger.end(unit, acted.outcome, acted.detail)
@@ -364,39 +282,3 @@ def _any_sustained(unit: Unit) -> bool:
         for member in unit.members.values()
         for track in member.tracks.values()
     )
-
-
-def _first_track(status: UnitStatus, passed_in: str | None, policy: Policy, now: float) -> Track:
-    """A grace that a good reply has ended stays ended."""
-    began = now if status.started is None else status.started
-    if passed_in != status.invocation:
-        grace = evidence.grace_from(began, policy)
-    elif status.invocation:
-        return Track()
-    else:  # nothing tells whether it was started anew while probed was down
-        grace = evidence.grace_from(began, policy, load=True)
-    return Track(grace=grace if now < grace.until else None)
-
-
-def _forget(unit: Unit, started: float | None, now: float) -> Unit:
-    """Drop the evidence about a process that is gone. `started` is when the next began, if any."""
-    status, members = replace(unit.status, started=started), {}
-    for name, member in unit.members.items():
-        same_run = started is not None and member.passed_in == (status.invocation or None)
-        passed_in = member.passed_in if same_run else None
-        track = (
-            Track() if started is None else _first_track(status, passed_in, unit.policy(name), now)
-        )
-        members[name] = replace(
-            member,
-            tracks={SERVER: track},
-            unloaded={},
-            passed_in=passed_in,
-            down_at=now,
-            recycle="",
-        )
-    return replace(unit, members=members, epoch=unit.epoch + 1, waiting=None, turn_since=None)
-
-
-def _with(unit: Unit, target: str, member: Member) -> Unit:
-    return replace(unit, members={**unit.members, target: member})

@@ -148,7 +148,7 @@ class Server(ABC):
         return Reply(request={}, total_s=0, fault=fault)
 
     def note_command_lines(self, lines: Sequence[str]) -> None:  # noqa: B027
-        """Of the server's processes, before the first survey. Empty where they cannot be seen."""
+        """Of the server's processes, before each survey, where they can be seen."""
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         """None where there are no counters or they do not answer. May reset an idle timer."""

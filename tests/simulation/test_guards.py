@@ -15,7 +15,7 @@ from probed.probe import activity, etiquette, request
 from probed.probe.followups import sequence
 from probed.probe.progress import ProgressMonitor
 from probed.probe.verdict import Assessment
-from probed.recovery import evidence, machine, proof, restraint, state
+from probed.recovery import evidence, proof, restraint, runs, state
 from probed.servers import llamacpp
 from probed.store.ledger import Ledger
 from tests.simulation.referee import Violation
@@ -129,7 +129,7 @@ WORLDS = {
 }
 
 
-def blind_to_stops(unit, status, now, real=machine._unit_seen):
+def blind_to_stops(unit, status, now, real=runs.unit_seen):
     stopped = status.phase is Phase.STOPPED
     return real(unit, replace(status, phase=Phase.CRASHED) if stopped else status, now)
 
@@ -150,7 +150,7 @@ def excusing_garbage(track, reading, real=evidence._failed):
     return track if evidence.in_grace(track, time.monotonic()) else real(track, reading)
 
 
-def ignoring_exits(unit, status, real=machine._as_it_came_about):
+def ignoring_exits(unit, status, real=runs._as_it_came_about):
     return real(unit, replace(status, exited=False))
 
 
@@ -196,7 +196,7 @@ GUARDS = {
     "budget": (restraint, "_budget", nothing, "relapses", "budget"),
     "giving up": (restraint, "_last_resort", nothing, "incurable, short window", "gave up"),
     "ledger": (Ledger, "merge", lambda *_: {}, "crashes of probed", "cooldown"),
-    "operator's stop": (machine, "_unit_seen", blind_to_stops, "stops", "stopped"),
+    "operator's stop": (runs, "unit_seen", blind_to_stops, "stops", "stopped"),
     "pause": (restraint, "_pause", nothing, "pauses", "paused"),
     "turn": (restraint, "limits", waiting_for_turns(0), "endless replies", "turn"),
     "bound on turns": (restraint, "limits", waiting_for_turns(DAY), "endless replies", "cure"),
@@ -211,17 +211,17 @@ GUARDS = {
     "batch": (llamacpp, "_GAUGES", PER_TOKEN, "batches", "healthy"),
     "wait for a processor": (activity, "_starved_of_cpu", nothing, "starved", "healthy"),
     "guessed grace": (evidence, "observe", never_guessing, "restarts by hand", "loading"),
-    "longest grace": (machine, "_with_longest_grace", lambda unit: unit, "two graces", "loading"),
+    "longest grace": (runs, "with_longest_grace", lambda unit: unit, "two graces", "loading"),
     "plain request": (sequence.ProbeSequence, "_keep_plain", nothing, "dies on logprobs", "trace"),
     "template": (sequence, "before_leak", nothing, "leaks", "healthy"),
-    "freeze": (machine, "_unit_seen", blind_to_stops, "freezes", "stopped"),
+    "freeze": (runs, "unit_seen", blind_to_stops, "freezes", "stopped"),
     "stored stop": (supervisor, "Unit", forgetting_stops, "failed stops", "stopped"),
     "idle socket": (TargetLoop, "_left_alone", send_nothing, "socket", "trace"),
     "renamed pause": (pauses, "follow_renames", nothing, "renames", "paused"),
     "truth in grace": (evidence, "_failed", excusing_garbage, "long grace", "untold"),
     "evidence past a 429": (evidence, "_busy", erasing_failures, "500s and 429s", "untold"),
-    "witness of a stop": (machine, "_as_it_came_about", as_if_asked, "exits", "untold"),
-    "restart on exit": (machine, "_as_it_came_about", ignoring_exits, "exits, restart_on", "cure"),
+    "witness of a stop": (runs, "_as_it_came_about", as_if_asked, "exits", "untold"),
+    "restart on exit": (runs, "_as_it_came_about", ignoring_exits, "exits, restart_on", "cure"),
     "place in the queue": (request, "_OTHERS_ARE_SERVED", (), "overlaps", "untold"),
     "later turns": (ProgressMonitor, "earlier_turn", always, "overlaps", "cure"),
     "ten uses": (etiquette, "reason_to_wait", waiting_for_a_lull, "Ollama in use", "untold"),

@@ -52,15 +52,16 @@ class DeepProbes:
             if not standing.harmful and (standing.miss or not ours):
                 standing.due = -math.inf
 
-    def follow(self, shape: RequestShape, context: int | None, now: float) -> None:
-        """A real request of this shape got a bad reply."""
+    def follow(self, shape: RequestShape, context: int | None, now: float) -> bool:
+        """A real request of this shape got a bad reply. Returns whether that made a trial due."""
         if not self._every_s or now < self._shaped_at + SHAPED_GAP_S:
-            return
+            return False
         for trial in shaped_trials(shape, context):
             known = [t.size for t, s in self._trials.items() if t.depth is trial.depth and s.miss]
             if trial.size < min([*known, self._harmful.get(trial.depth, math.inf)]):
                 self._trials.setdefault(trial, _Standing(now)).due = -math.inf
                 self._shaped_at = now
+        return self._shaped_at == now
 
     def eager(self, now: float) -> bool:
         """Whether a bad reply has just asked for a trial that is still to be sent."""
