@@ -154,6 +154,7 @@ _NO_RESTART_CURES = {
     Warn.PROBE_RELOADS,
     Warn.LOAD_FAILED,
     Warn.PROXY_DOWN,
+    Warn.DEEP,
 }
 
 

@@ -42,7 +42,7 @@ async def check_once(
     `stored` what it learned before it stopped.
     """
     prober = Prober(target, transport, _CommandLines(target.url, read_lines))
-    plan = RoundPlan(urgent=True, keep_place=False)
+    plan = RoundPlan(urgent=True, keep_place=False, paused=True)  # it loads nothing
     shown = {name: model.get("asking") for name, model in (status or {}).get("models", {}).items()}
     for model, asking in (stored_asking(target, stored or {}) | shown).items():
         prober.models.limit_asking(model, asking)

@@ -99,7 +99,8 @@ class Observation:
     can_unload: bool = False
 
     # From follow-up requests, each in plain words.
-    missed: str = ""  # questions that it used to pass
+    missed: str = ""  # questions or a deep probe that it used to pass
+    only_deep: bool = False  # and short requests are served soundly
     schema_problem: str = ""
     misfit: str = ""  # it has never passed, and probed's settings may be why
     unsettled: str = ""  # the request that would have settled a doubt got no answer
@@ -129,7 +130,10 @@ class Observation:
 def judge(model: str, seen: Observation, run: Run, target: Target) -> Reading:
     """`run` is the server's, as it stands after the round. Nothing later changes the cause."""
     reading = Reading(
-        just_loaded=seen.just_loaded, can_unload=seen.can_unload, fairness=seen.fairness
+        just_loaded=seen.just_loaded,
+        can_unload=seen.can_unload,
+        fairness=seen.fairness,
+        only_deep=seen.only_deep,
     )
     if seen.skip:
         return replace(reading, skip=seen.skip, detail=seen.greeting.detail)

@@ -51,6 +51,8 @@ def _of_track(unit: Unit, target: str, track: Track, view: View, now: float) -> 
         return Admission(Admit.CHECK, "a probe has failed", cause) if unsure else Admission()
     if proof.missing(unit, target, track, now) or _serves_again(track):
         return Admission()
+    if track.failure and track.failure.only_deep and view.held and view.held.hold not in _ENDS_SOON:
+        return Admission()  # refusing everybody would be the greater outage
     return _broken(cause, view.held, now)
 
 

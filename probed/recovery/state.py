@@ -81,6 +81,7 @@ class Reading:
     fairness: str = ""  # what shows that probed's way of asking is not to blame
     just_loaded: bool = False
     can_unload: bool = False  # unloading it would spare other models a restart
+    only_deep: bool = False  # it failed a deep probe, and serves short requests soundly
     result: ProbeResult | None = None  # the same verdict with its evidence, for people
 
     @property

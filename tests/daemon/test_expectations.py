@@ -5,10 +5,13 @@ import time
 
 import pytest
 
+from probed.config import Target
 from probed.model import Hold, Method, Outcome, Phase, Report, State, Warn
 from probed.notify import wording
 from probed.notify.alert import Kind
+from probed.probe.once import check_once
 from probed.systemd.memory import MemoryUse
+from probed.transport import Transport
 from tests.support.fake_servers import FakeLlama, FakeOllama, FakeVllm
 from tests.support.proxy import proxied
 from tests.support.waiting import until
@@ -47,6 +50,17 @@ async def test_so_does_the_proxy_after_it_has_delivered_the_reply(tmp_path, unit
         await asyncio.sleep(15)
         assert Warn.DEEP in daemon.status().warnings
         assert sum("secret" in each.prompt for each in server.chats) == 1
+
+
+async def test_a_deep_fault_that_no_restart_can_come_for_turns_no_user_away(tmp_path, unit):
+    async with FakeLlama() as server:
+        chat = {"url": server.url, "unit": unit.name, "long_reply_tokens": 600}
+        async with proxied(tmp_path, chat=chat) as (daemon, user):
+            await asyncio.sleep(300)
+            server.text = lambda request: GARBAGE if "essay" in request.prompt else HELLO
+            await asyncio.sleep(3500)
+            assert (daemon.status().hold, unit.restarts) == (Hold.GRACE, 1)
+            assert (await user.ask()).text == HELLO
 
 
 async def test_a_long_reply_that_decays_is_confirmed_restarted_and_cured(watch, unit):
@@ -89,6 +103,14 @@ async def test_keep_loaded_loads_the_model_whenever_it_is_gone(keep, unit, kind)
             await asyncio.sleep(35)
             assert (server.loaded, daemon.status().state) == ([server.model.name], State.HEALTHY)
         assert (unit.restarts, daemon.status().warnings) == (0, {})
+
+
+async def test_a_single_check_loads_nothing():
+    async with FakeOllama() as server, Transport() as transport:
+        server.model.state = "unloaded"
+        target = Target(name="chat", url=server.url, model=server.model.name, keep_loaded=True)
+        await check_once(target, transport)
+        assert server.loaded == []
 
 
 async def test_a_pause_holds_the_load(keep):

@@ -78,7 +78,9 @@ class DeepProbes:
         now: float,
     ) -> Passes:
         """Send those that are due, and add what stands to `found`. Returns the new `passes`."""
-        passes, asker = dict(passes), replace(asker, deep=True)
+        # A sound essay may hold four of one character, which `strict` would not allow.
+        asker = replace(asker, deep=True, target=replace(asker.target, strict=False))
+        passes = dict(passes)
         self._trials = {t: s for t, s in self._trials.items() if not _is_over(s, now)}
         for trial, standing in list(self._trials.items()):
             if context and not _fits(trial, context):
@@ -188,6 +190,7 @@ def _tell(found: Observation, trial: Trial, miss: Miss | None, proof: int) -> No
         return
     if _counts(miss, proof):
         found.missed = f"it used to pass with {trial}; now: {miss.detail}"
+        found.only_deep, found.fairness = True, "a request of the same shape used to pass"
     elif miss.flaw is Flaw.WRONG:
         found.advice.append(f"it does not pass with {trial}: {miss.detail}")
     else:

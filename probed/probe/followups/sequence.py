@@ -89,7 +89,7 @@ class ProbeSequence:
         if run.id in ("", self.record.start):
             return
         if self.record.start:
-            self._timed.hurry()
+            self._timed.new_run()
         self.record = self.record.after(run)
         self.deep.new_run(ours=run.ours)
         self._samples.clear()

@@ -110,8 +110,9 @@ class TimedReply:
         self.below_minimum = False
         self._timed_at: float | None = None
 
-    def hurry(self) -> None:
-        self._timed_at = -math.inf
+    def new_run(self) -> None:
+        """The warning was another process's, and under `restart_on` it would count against this."""
+        self.warning, self._timed_at = "", -math.inf
 
     async def run(
         self, asker: Asker, baseline: Baseline | None, idle: Idle, now: float

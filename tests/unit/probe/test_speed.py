@@ -91,6 +91,16 @@ async def test_a_timed_reply_shows_the_fall_that_a_single_token_hides():
     assert await slow_at(watch, 5, *[30] * 9) == [True] * 9 + [False]
 
 
+async def test_one_runs_timed_reply_does_not_count_against_the_next():
+    watch = await greets_in_one_token()
+    watch.send.speed = 5
+    assert Warn.SLOW in (await watch.probe(3600)).warnings
+    watch.run, watch.idle = Run("second", ours=True), False
+    assert await slow_at(watch, 5) == [False]
+    watch.idle = True
+    assert await slow_at(watch, 5) == [True]
+
+
 async def test_a_speed_learned_under_load_rises_to_the_true_one():
     watch = Watch()
     watch.send.speed = 6
