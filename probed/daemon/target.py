@@ -270,10 +270,11 @@ class TargetLoop:
         }
         self.prober.keep(readings, time.monotonic())
         on_demand = bool(self.prober.server and self.prober.server.on_demand)
+        paused = any(model.paused for model in self.prober.models.listed.values())
         for supervisor, run in runs.items():
             ours = route(readings, supervisor, self._unit_of)
             answered, port = self._identity.answered, self._identity.port
-            leak = recycle.get(supervisor, "") if self.leak(supervisor) else ""
+            leak = recycle.get(supervisor, "") if self.leak(supervisor) and not paused else ""
             supervisor.send(RoundEnded(self.name, run.epoch, ours, on_demand, answered, port, leak))
 
     def _next_s(self, observed: Mapping[str, Observation], began: float) -> float:

@@ -196,7 +196,7 @@ class LoadedModels:
     def learning(self, name: str, subject: Mapping[str, str], run: Run) -> Iterator[ProbeSequence]:
         """The model's sequence of requests. What it learns within the block is stored."""
         state = self.state(name)
-        before = self._record(name)
+        before, earlier = self._record(name), state.sequence
         record = before.about(subject)
         if state.sequence is None or not before.subject.items() <= record.subject.items():
             state.sequence = ProbeSequence(self._target, record, self._rng)
@@ -206,8 +206,14 @@ class LoadedModels:
         try:
             yield sequence
         finally:
+            # Some servers tell a model's kind only by refusing another, anew in each run.
+            other_kind = (
+                not record.ever_passed and before.about({**subject, "probe": ""}).ever_passed
+            )
             # A rebaseline while the request was out has dropped this sequence.
-            if self._learned and sequence.record != before and state.sequence is sequence:
+            if state.sequence is sequence and other_kind and not sequence.record.ever_passed:
+                state.sequence = earlier
+            elif state.sequence is sequence and self._learned and sequence.record != before:
                 self._learned.save(name, sequence.record, in_use=self._states)
 
     def baseline(self, name: str) -> Baseline | None:

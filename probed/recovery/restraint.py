@@ -48,7 +48,7 @@ def budget_used(unit: Unit, now: float) -> str:
 
 def escalator(unit: Unit) -> str | None:
     """The target whose `escalate_unit` is the next step, once restarts have not helped."""
-    if not _out_of_restarts(unit) or unit.escalated:
+    if not _out_of_restarts(unit) or unit.tried(Method.ESCALATE) or not unit.tried(Method.RESTART):
         return None
     return next((name for name, m in unit.members.items() if m.policy.escalate_unit), None)
 

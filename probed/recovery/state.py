@@ -202,11 +202,9 @@ class Unit:
         """Attempts in a row that no `ok` has followed."""
         return sum(1 for _ in takewhile(lambda a: not a.settled, reversed(self.attempts)))
 
-    @property
-    def escalated(self) -> bool:
-        """Whether one of those attempts was the escalation."""
-        futile = self.attempts[len(self.attempts) - self.futile :]
-        return any(attempt.method is Method.ESCALATE for attempt in futile)
+    def tried(self, method: Method) -> bool:
+        """Whether one of those attempts was of this kind."""
+        return any(a.method is method for a in self.attempts[len(self.attempts) - self.futile :])
 
     @property
     def crash_looping(self) -> bool:

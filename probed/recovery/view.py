@@ -159,9 +159,10 @@ def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None
         t.condition is Condition.NEW for t in unit.members[target].tracks.values()
     )
     if restraint.gave_up(unit) and (view.state in troubled or unprobed):
-        restarts = unit.futile - unit.escalated
+        escalated = unit.tried(Method.ESCALATE)
+        restarts = unit.futile - escalated
         count = "1 restart" if restarts == 1 else f"{restarts} restarts in a row"
-        count += " and the escalation" * unit.escalated
+        count += " and the escalation" * escalated
         view = View(State.GAVE_UP, f"{count} did not help; {view.reason}")
         return _held(view, _hold(unit, target, now))
     return None

@@ -130,6 +130,7 @@ async def test_a_model_that_was_put_to_sleep_is_not_woken(keep):
         async with keep(server) as daemon:
             await asyncio.sleep(100)
             assert (server.chats, daemon.status().state) == ([], State.ASLEEP)
+            assert Warn.LOAD_FAILED in daemon.status().warnings
 
 
 class CannotLoad(FakeOllama):
@@ -197,6 +198,18 @@ async def test_a_leak_is_recycled_at_a_quiet_moment_or_in_time(watch, unit, busy
         assert (daemon.status().state, daemon.status().warnings) == (State.HEALTHY, {})
 
 
+async def test_an_engine_that_is_put_to_sleep_is_not_recycled(watch, unit):
+    leak(unit)
+    began = time.monotonic()
+    unit.cpu_s = lambda: min(time.monotonic() - began, 1980)
+    async with FakeVllm() as server, watch(server, restart_on=["memory"]) as daemon:
+        await asyncio.sleep(1985)
+        assert Warn.MEMORY in daemon.status().warnings
+        server.model.state = "sleeping"
+        await asyncio.sleep(120)
+        assert unit.restarts == 0
+
+
 async def test_a_pause_holds_the_recycling(watch, unit):
     leak(unit)
     async with FakeLlama() as server, watch(server, restart_on=["memory"]) as daemon:
@@ -232,6 +245,19 @@ async def test_there_is_one_escalation_and_it_outlives_probed(escalating, system
                 assert "and the escalation did not help" in daemon.status().reason
                 assert (daemon.status().state, reset.restarts) == (State.GAVE_UP, 1)
         assert unit.restarts == 5
+
+
+async def test_an_unload_alone_brings_no_escalation(watch, systemd):
+    reset = systemd.add("gpu-reset.service")
+    async with (
+        FakeOllama("a", "b") as server,
+        watch(server, escalate_unit="gpu-reset", max_restarts=1, grace=0) as daemon,
+    ):
+        server.models["a"].text = GARBAGE
+        await asyncio.sleep(100)
+        server.use("a")
+        await asyncio.sleep(600)
+        assert (daemon.status().state, reset.restarts) == (State.GAVE_UP, 0)
 
 
 async def test_a_pause_holds_the_escalation(escalating, systemd, unit):

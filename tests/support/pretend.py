@@ -140,7 +140,9 @@ class Watch:
         self.send.asks = []
         model = self.model
         subject = {"server": "llamacpp", "version": self.version, "digest": model.digest}
-        subject["probe"] = "embeddings" if model.embedding else "chat"
+        subject["probe"] = (
+            "rerank" if model.reranks else "embeddings" if model.embedding else "chat"
+        )
         with self.models.learning(model.name, subject, self.run) as sequence:
             if model.reranks:
                 seen = await sequence.rerank(self.send, model)

@@ -50,6 +50,10 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
     if spike := loop.traffic.spike:
         warnings[Warn.SPIKE] = spike
     warnings |= _proxy_warnings(loop, now)
+    if loop.target.keep_loaded and any(m.paused for m in prober.models.listed.values()):
+        warnings[Warn.LOAD_FAILED] = (
+            "`keep_loaded` is set, but no request can load or wake the model"
+        )
     if leak := next(filter(None, map(loop.leak, views)), None):
         warnings[Warn.MEMORY] = str(leak)
     shown, shown_at = prober.models.worst or (None, 0)

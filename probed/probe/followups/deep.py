@@ -17,7 +17,6 @@ from probed.shape import RequestShape
 Passes = Mapping[str, int]  # in a row while healthy, by a trial's key
 
 PASSES = 3  # before a wrong answer or a loop counts; other garbage counts after one
-MISSES = 2  # in a row, within one probe
 MARGIN_TOKENS = 512  # of context, for the template and the rest of the exchange
 
 # For probes shaped after a bad reply, which any user can bring about.
@@ -35,7 +34,7 @@ class _Standing:
     shaped_at: float | None = None  # None: the config asks for it
     due: float = -math.inf
     miss: Miss | None = None  # the latest finding
-    harmful: bool = False  # the server crashed or fell silent on it
+    harmful: bool = False  # the server failed, crashed or fell silent on it
 
 
 class DeepProbes:
@@ -105,21 +104,23 @@ class DeepProbes:
         self, trial: Trial, standing: _Standing, asker: Asker, passes: dict[str, int], now: float
     ) -> None:
         proof = _proof(passes, trial)
+        miss = first = await run_trial(trial, asker, self._rng)
+        told = first and (first.flaw is not Flaw.WRONG or _counts(first, proof))
+        if first and told and first.flaw is not Flaw.CRASH:
+            try:
+                miss = await run_trial(trial, asker, self._rng)  # one miss may be chance
+            except NoEvidence as reason:
+                miss = first.then(reason)
         standing.harmful = False
-        for _ in range(MISSES):
-            miss = await run_trial(trial, asker, self._rng)
-            told = miss and (miss.flaw is not Flaw.WRONG or _counts(miss, proof))
-            if miss is None or miss.flaw is Flaw.CRASH or not told:
-                break
         standing.miss, standing.due = miss, now + self._every_s
         if miss is None:
             passes[trial.key] = min(passes.get(trial.key, 0) + 1, PASSES)
             if standing.shaped_at is None and passes[trial.key] < PASSES:
                 standing.due = now
-        elif miss.flaw is Flaw.CRASH:
-            self._did_harm(trial, standing)
         elif not _counts(miss, proof):
             passes.pop(trial.key, None)
+            if miss.flaw in {Flaw.ERROR, Flaw.CRASH}:
+                self._did_harm(trial, standing)
 
     def _unanswered(
         self,
@@ -130,13 +131,15 @@ class DeepProbes:
         confirming: bool,
         now: float,
     ) -> None:
-        if confirming:
+        if confirming and reason.silent and standing.harmful:
+            standing.miss, standing.due = Miss(Flaw.CRASH, str(reason)), now + self._every_s
+        elif confirming:
             found.unsettled = f"it failed on {trial}, and the next try got no answer: {reason}"
         else:
             found.advice.append(f"the deep probe with {trial} got no answer: {reason}")
             standing.due = now + self._every_s
-            if reason.silent:
-                self._did_harm(trial, standing)
+        if reason.silent:
+            self._did_harm(trial, standing)
 
     def _did_harm(self, trial: Trial, standing: _Standing) -> None:
         standing.harmful = True
@@ -171,7 +174,7 @@ def _counts(miss: Miss | None, proof: int) -> bool:
     """A crash shows by itself, and confirming it would cause another."""
     if miss is None or miss.flaw is Flaw.CRASH:
         return False
-    return proof >= (1 if miss.flaw is Flaw.GARBAGE else PASSES)
+    return proof >= (PASSES if miss.flaw in {Flaw.WRONG, Flaw.LOOP} else 1)
 
 
 def _is_over(standing: _Standing, now: float) -> bool:
@@ -194,7 +197,7 @@ def _tell(found: Observation, trial: Trial, miss: Miss | None, proof: int) -> No
     elif miss.flaw is Flaw.WRONG:
         found.advice.append(f"it does not pass with {trial}: {miss.detail}")
     else:
-        words = "the server broke off" if miss.flaw is Flaw.CRASH else "it fails"
+        words = "the server broke off or hung" if miss.flaw is Flaw.CRASH else "it fails"
         found.warnings.setdefault(
             Warn.DEEP, f"the greeting is sound, but {words} with {trial}: {miss.detail}"
         )

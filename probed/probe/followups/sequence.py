@@ -112,6 +112,7 @@ class ProbeSequence:
         found = Observation(assess_embedding(await send(ask)))
         found.fairness = "a request for an embedding has no options"
         if not self._reloaded(found) and found.passed:
+            self.record = self.record.passed()
             self._compare(found, model)
             learns = not (self.record.current or self._falls_short(found))
             if learns and (new := self._learn(found.greeting.reply, model)):

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
+from probed.model import Warn
 from probed.probe.baseline import SAMPLES, Baseline
 from probed.probe.followups.asking import Asker
 from probed.servers.base import Reply
@@ -129,6 +130,8 @@ class TimedReply:
             self._timed_at = -math.inf if least else now
         every_s = target.deep_interval or math.inf
         every_s = min(every_s, TIME_AGAIN_S) if self.warning or greeted else every_s
+        if self.warning and Warn.SLOW in target.restart_on:
+            self.warning, self._timed_at = "", -math.inf  # each failure needs its own timing
         if now - self._timed_at < every_s or not await idle():
             return baseline
         self._timed_at, asker = now, replace(asker, deep=True)
@@ -136,6 +139,9 @@ class TimedReply:
         if 0 < speeds[0] < limit or speeds[0] > RISE * (normal or math.inf):
             speeds.append(await time_longer_reply(asker) or 0)
         if not all(speeds):
+            return baseline
+        if max(speeds) < limit and not await idle():
+            self._timed_at = -math.inf  # a user has come meanwhile
             return baseline
         best, self.below_minimum = max(speeds), max(speeds) < least
         standard = f"the baseline is {normal:.1f}"

@@ -46,14 +46,21 @@ class Trial:
 class Flaw(Enum):
     WRONG = auto()  # a weak model gives these too
     LOOP = auto()  # and these
-    GARBAGE = auto()  # or a server's error
-    CRASH = auto()
+    GARBAGE = auto()
+    ERROR = auto()
+    CRASH = auto()  # or a hang
 
 
 @dataclass(frozen=True, slots=True)
 class Miss:
     flaw: Flaw
     detail: str
+
+    def then(self, unanswered: NoEvidence) -> "Miss":
+        """An error after which nothing answers was a crash. Otherwise raises `unanswered`."""
+        if self.flaw is not Flaw.ERROR:
+            raise unanswered
+        return Miss(Flaw.CRASH, self.detail)
 
 
 async def run_trial(trial: Trial, asker: Asker, rng: Random) -> Miss | None:
@@ -91,8 +98,11 @@ async def _long_reply(asker: Asker, tokens: int, rng: Random) -> Miss | None:
 async def _parallel(asker: Asker, count: int, rng: Random) -> Miss | None:
     """No two questions share an answer. Only one that does better alone shows a fault."""
     questions = rng.sample(KINDS["sentence"], count)
-    async with asyncio.TaskGroup() as group:
-        rows = [group.create_task(asker.hear(question.prompt)) for question in questions]
+    try:
+        async with asyncio.TaskGroup() as group:
+            rows = [group.create_task(asker.hear(question.prompt)) for question in questions]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None  # as one request would
     unanswered = None
     for question, row in zip(questions, rows, strict=True):
         try:
@@ -104,9 +114,16 @@ async def _parallel(asker: Asker, count: int, rng: Random) -> Miss | None:
             continue
         if miss.flaw is Flaw.CRASH:
             return miss
-        alone = _of_answer(Answer(question, await asker.hear(question.prompt)))
+        try:
+            alone = _of_answer(Answer(question, await asker.hear(question.prompt)))
+        except NoEvidence as reason:
+            return miss.then(reason)
         if alone is None or (alone.flaw is Flaw.WRONG and miss.flaw is not Flaw.WRONG):
             return Miss(miss.flaw, f"{miss.detail}; the same question did better alone")
+        if alone.flaw in {Flaw.ERROR, Flaw.CRASH}:
+            return Miss(Flaw.CRASH, miss.detail)
+        if alone.flaw is not Flaw.WRONG:
+            unanswered = NoEvidence(f"a question gets garbage alone too: {alone.detail}")
     if unanswered:
         raise unanswered
     return None
@@ -131,4 +148,6 @@ def _of_reply(assessed: Assessment) -> Miss | None:
         raise NoEvidence(assessed.detail, silent=assessed.silent)
     if assessed.cause is Cause.RESET or assessed.cut_off:
         return Miss(Flaw.CRASH, assessed.detail)
+    if not assessed.degenerate:
+        return Miss(Flaw.ERROR, assessed.detail)
     return Miss(Flaw.LOOP if assessed.cause is Cause.LOOP else Flaw.GARBAGE, assessed.detail)

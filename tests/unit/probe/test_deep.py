@@ -5,6 +5,7 @@ import pytest
 
 from probed.model import Cause, Warn
 from probed.probe.followups.deep import SHAPED_GAP_S, SHAPED_WAIT_S, shaped_trials
+from probed.probe.request import SwappedOut
 from probed.recovery.state import Run
 from probed.servers.base import Model
 from probed.shape import RequestShape
@@ -116,6 +117,45 @@ async def test_what_crashes_or_hangs_the_server_is_not_sent_at_every_start(setti
     for watch.run in (Run("second"), Run("third", ours=True)):
         await watch.probe()
         assert not deep(watch)
+
+
+@pytest.mark.parametrize("shape", [{"prompt_tokens": 3000}, {"reply_tokens": 400}, {"parallel": 3}])
+@pytest.mark.parametrize("afterwards", [Cause.SERVER_ERROR, Cause.REFUSED, Cause.LOADING])
+async def test_an_error_that_may_have_killed_the_engine_is_not_risked_again(shape, afterwards):
+    watch = await Watch().settle()
+    causes = [Cause.SERVER_ERROR]
+    watch.send.quirk = lambda ask: (
+        fails(causes.pop() if causes else afterwards) if ask.deep else None
+    )
+    follow(watch, **shape)
+    assert Warn.DEEP in (await watch.probe()).warnings
+    watch.run = Run("second", ours=True)
+    for after in (1, HOUR, 1):
+        follow(watch, **shape)
+        await watch.probe(after)
+        assert not deep(watch)
+
+
+async def test_a_confirmation_that_keeps_hanging_becomes_a_warning():
+    watch = await Watch(recall_tokens=8000).settle()
+    fault = Faulty(watch)
+    fault.bad = SLASHES
+    await watch.probe(HOUR)
+    fault.bad = fails(Cause.TIMEOUT)
+    results = await watch.probes(3)
+    assert [each.cause for each in results] == [Cause.OVERLOADED, None, None]
+    assert (list(results[-1].warnings), deep(watch)) == ([Warn.DEEP], [])
+
+
+async def test_parallel_requests_raise_what_one_would():
+    def swapped_out(ask):
+        if ask.deep:
+            raise SwappedOut
+
+    watch = Watch(parallel_probes=3)
+    watch.send.quirk = swapped_out
+    with pytest.raises(SwappedOut):
+        await watch.probe()
 
 
 @pytest.mark.parametrize("passes", [0, 2])

@@ -63,6 +63,14 @@ async def test_a_wrong_ranking_counts_from_a_model_that_has_ranked_rightly(score
     watch.model = Model(name="reranker", reranks=True)
     assert [await ranks(each) for each in (scores, (0.1, 0.9), scores)] == [first, None, later]
 
+    # In a new run, llama-server tells what the model is only by refusing a chat.
+    watch.restart_probed()
+    reranker, watch.model = watch.model, Model(name="reranker")
+    watch.send.quirk = lambda ask: fails(Cause.BAD_REQUEST)
+    await watch.probe()
+    watch.model = reranker
+    assert await ranks(scores) == later
+
 
 @pytest.mark.parametrize(
     ("reply", "cause"),

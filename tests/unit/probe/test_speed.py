@@ -91,6 +91,19 @@ async def test_a_timed_reply_shows_the_fall_that_a_single_token_hides():
     assert await slow_at(watch, 5, *[30] * 9) == [True] * 9 + [False]
 
 
+async def test_a_user_who_comes_during_the_timed_reply_is_no_slowness():
+    watch = await greets_in_one_token()
+    greet, watch.send.speed = watch.send.quirk, 5
+    watch.send.quirk = lambda ask: greet(ask) or setattr(watch, "idle", False)
+    assert (await watch.probe(3600)).warnings == {}
+
+
+async def test_under_restart_on_each_slow_probe_has_its_own_timing():
+    watch = await greets_in_one_token(restart_on=frozenset({Warn.SLOW}))
+    watch.now += 3600
+    assert await slow_at(watch, 5, 5, 30) == [True, True, False]
+
+
 async def test_one_runs_timed_reply_does_not_count_against_the_next():
     watch = await greets_in_one_token()
     watch.send.speed = 5
