@@ -24,6 +24,7 @@ from probed.transport import tls_context
 log = logging.getLogger(__name__)
 
 LULL_S, DRAIN_S = 30.0, 60.0  # for a moment with no request, and then for those that are open
+ACCEPT_TURNS = 4  # of the event loop, from accept() until a connection is among the clients
 FIRST_ADVICE_S = 0.25  # for which requests wait in the kernel, so that the first is guarded too
 
 
@@ -48,8 +49,7 @@ class Proxy:
             address: tls_context(target.ca_file) if target.url.startswith("https:") else None
             for address, target in wanted.items()
         }
-        for address in self._listeners.keys() - wanted.keys():
-            self._stop_listening(address)
+        await self._stop_listening(self._listeners.keys() - wanted.keys())
         for name in self.guards.keys() - {target.name for target in wanted.values()}:
             self.guards.pop(name).advise(None)
         for address, target in wanted.items():
@@ -78,8 +78,7 @@ class Proxy:
         await self.close(DRAIN_S)
 
     async def close(self, wait_s: float) -> None:
-        for address in list(self._listeners):
-            self._stop_listening(address)
+        await self._stop_listening(list(self._listeners))
         await self._clients.close(wait_s)
 
     async def _listen(self, address: Address, upstream: Upstream) -> None:
@@ -92,9 +91,17 @@ class Proxy:
         ]
         self._listeners[address] = _Listener(upstream, servers)
 
-    def _stop_listening(self, address: Address) -> None:
-        for server in self._listeners.pop(address).servers:
-            server.close()
+    async def _stop_listening(self, addresses: Iterable[Address]) -> None:
+        """asyncio drops a connection that it has accepted, if its server closes too soon after."""
+        servers = [each for address in addresses for each in self._listeners.pop(address).servers]
+        try:
+            for server in servers:
+                asyncio.get_running_loop().remove_reader(server.sockets[0])
+            for _ in range(ACCEPT_TURNS):
+                await asyncio.sleep(0)
+        finally:
+            for server in servers:
+                server.close()
 
 
 @asynccontextmanager

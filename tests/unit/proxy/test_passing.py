@@ -4,6 +4,8 @@ import asyncio
 import gzip
 import json
 import random
+import select
+import socket
 import ssl
 from contextlib import asynccontextmanager, suppress
 from itertools import pairwise
@@ -11,7 +13,9 @@ from itertools import pairwise
 import pytest
 import trustme
 
+from probed.config import Address, Target
 from probed.proxy import clients, keeping
+from probed.proxy.run import running
 from probed.proxy_protocol import ProxyAdvice
 from tests.support.fake_servers import FakeLlama
 from tests.support.ports import free_port
@@ -375,3 +379,20 @@ async def test_the_error_that_follows_a_hang_up_is_no_doubt():
         await asyncio.sleep(1)
         guard = connect.proxy.guards["chat"]
         assert (guard._last_doubt, [reply.cause for reply in guard._replies]) == (0, [None])
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_a_connection_that_comes_as_the_proxy_stops_is_served_or_left_waiting(turns):
+    with socket.create_server(("127.0.0.1", 0)) as passed, socket.socket() as client:
+        async with FakeLlama() as server:
+            target = Target(name="chat", url=server.url, proxy=Address(*passed.getsockname()))
+            async with running([target], list, [passed]) as proxy:
+                client.settimeout(5)
+                client.connect(passed.getsockname())
+                client.sendall(b"GET /health HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n")
+                client.shutdown(socket.SHUT_WR)
+                for _ in range(turns):  # of the event loop, over which asyncio takes it in
+                    await asyncio.sleep(0)
+                await proxy.close(5)
+        left_waiting = select.select([passed], [], [], 0)[0]
+        assert left_waiting or client.recv(12) == b"HTTP/1.1 200"
