@@ -9,7 +9,7 @@ import pytest
 from probed.detect import penalty_advice
 from probed.model import Verdict, Warn
 from probed.probe.baseline import Fingerprint
-from probed.probe.followups.extras import RECALL_PASSES
+from probed.probe.followups.deep import PASSES
 from probed.probe.followups.questions import EXAMINE_EVERY_S, reliable
 from probed.probe.learned import LearnedStore
 from probed.probe.verdict import HELLO
@@ -121,9 +121,9 @@ async def test_a_healthy_server_passes_the_schema_and_the_long_prompt(llama_serv
     async with watching(llama_server.url, json_probe=True, recall_tokens=200) as watch:
         assert (await watch.probe()).cause is None
         assert watch.asks[-1].schema
-        for result in await watch.probes(RECALL_PASSES - 1):
+        for result in await watch.probes(PASSES - 1):
             assert (result.cause, result.advice) == (None, "")
-        assert record(watch).recalls == RECALL_PASSES
+        assert record(watch).deep_passes == {"recall_tokens:200": PASSES}
 
 
 @pytest.mark.parametrize(("mode", "cause"), [("zero", "empty"), ("nan", "nan"), ("salad", None)])
