@@ -119,6 +119,7 @@ async def test_the_advised_penalties_change_a_real_loop_and_slightly_less_does_n
 
 async def test_a_healthy_server_passes_the_schema_and_the_long_prompt(llama_server):
     async with watching(llama_server.url, json_probe=True, recall_tokens=200) as watch:
+        watch.idle = True  # a deep probe waits for that
         assert (await watch.probe()).cause is None
         assert watch.asks[-1].schema
         for result in await watch.probes(PASSES - 1):
