@@ -98,13 +98,11 @@ class Engine:
 
     async def work_done(self, name: str) -> Mapping[str, float]:
         """`cpu_s`, `memory_bytes` and `read_bytes`, each where the engine counts it."""
-        query = {"stream": "false", "one-shot": "true"}
-        return replies.counters(await self._ask(_route(name, "stats"), query, STATS_WAIT_S))
+        return replies.counters(await self._stats(name))
 
     async def memory(self, name: str) -> tuple[str, dict[str, int], int]:
         """Its id, the keys of memory.stat that the engine passes on, and its limit or 0."""
-        query = {"stream": "false", "one-shot": "true"}
-        return replies.memory(await self._ask(_route(name, "stats"), query, STATS_WAIT_S))
+        return replies.memory(await self._stats(name))
 
     async def command_lines(self, name: str) -> list[str]:
         """Of every process in the container, else the one it starts with. They may hold secrets."""
@@ -150,6 +148,10 @@ class Engine:
         except EngineError as error:
             log.debug("cannot tell whether %s wraps a container: %s", unit, error)
             return None
+
+    async def _stats(self, name: str) -> object:
+        query = {"stream": "false", "one-shot": "true"}
+        return await self._ask(_route(name, "stats"), query, STATS_WAIT_S)
 
     async def _restartable(self, name: str, invocation: str) -> Container:
         """Raise unless it is still the run that was found at fault, and nobody else is at it."""

@@ -123,11 +123,12 @@ class LearnedStore:
     """One target's records in the store."""
 
     def __init__(self, target: Target, memory: DocumentStore) -> None:
-        self._memory, self._target = memory, target
+        self._memory, self._recall_tokens = memory, target.recall_tokens
         self._prefix, self._request = _prefix(target), _request(target)
 
     def load(self, model: str) -> Learned:
-        return _parsed(self._memory.get(KIND, self._prefix + model), self._target, model)
+        stored = self._memory.get(KIND, self._prefix + model)
+        return _parsed(stored, self._request, model, self._recall_tokens)
 
     def save(self, model: str, record: Learned, in_use: Container[str]) -> None:
         stored = {"request": self._request, "at": time.time(), "record": record.to_json()}
@@ -147,9 +148,9 @@ class LearnedStore:
 
 def stored_asking(target: Target, documents: Mapping[str, Json]) -> dict[str, Asking]:
     """What each of a target's models can be asked, by the documents of this module's KIND."""
-    prefix = _prefix(target)
+    prefix, request = _prefix(target), _request(target)
     ours = {key.removeprefix(prefix): d for key, d in documents.items() if key.startswith(prefix)}
-    return {model: _parsed(stored, target, model).asking for model, stored in ours.items()}
+    return {model: _parsed(stored, request, model).asking for model, stored in ours.items()}
 
 
 def _prefix(target: Target) -> str:
@@ -163,11 +164,11 @@ def _request(target: Target) -> str:
     return hashlib.sha256(spelled.encode()).hexdigest()[:16]
 
 
-def _parsed(stored: Json | None, target: Target, model: str) -> Learned:
-    if not stored or stored.get("request") != _request(target):
+def _parsed(stored: Json | None, request: str, model: str, recall_tokens: int = 0) -> Learned:
+    if not stored or stored.get("request") != request:
         return Learned()
     try:
-        return Learned.from_json(stored["record"], target.recall_tokens)
+        return Learned.from_json(stored["record"], recall_tokens)
     except (KeyError, TypeError, ValueError) as error:
         log.warning("the baseline of %s is unreadable (%r); learning anew", model, error)
         return Learned()

@@ -98,13 +98,6 @@ class Inspection:
 
     def summary(self, facts: RequestFacts, parallel: int, *, whole: bool) -> ProxiedReply:
         understood = whole and self._watch is not None and self._watch.judged
-        shape = RequestShape(
-            prompt_tokens=facts.size // CHARS_PER_TOKEN,
-            reply_tokens=max(
-                self.outputs, self._watch.chars // CHARS_PER_TOKEN if self._watch else 0
-            ),
-            parallel=parallel,
-        )
         return ProxiedReply(
             model=facts.model or self.model,
             judged=self._route.judged and (understood or self.cause is not None),
@@ -114,7 +107,15 @@ class Inspection:
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},
             load_options=None if self.failed else facts.load_options,
-            shape=shape if self.garbage else None,
+            shape=self._shape(facts, parallel) if self.garbage else None,
+        )
+
+    def _shape(self, facts: RequestFacts, parallel: int) -> RequestShape:
+        chars = self._watch.chars if self._watch else 0
+        return RequestShape(
+            prompt_tokens=facts.size // CHARS_PER_TOKEN,
+            reply_tokens=max(self.outputs, chars // CHARS_PER_TOKEN),
+            parallel=parallel,
         )
 
     def _feed(self, watch: ReplyWatch, body: bytes) -> None:

@@ -77,8 +77,6 @@ class DeepProbes:
         now: float,
     ) -> Passes:
         """Send those that are due, and add what stands to `found`. Returns the new `passes`."""
-        # A sound essay may hold four of one character, which `strict` would not allow.
-        asker = replace(asker, deep=True, target=replace(asker.target, strict=False))
         passes = dict(passes)
         self._trials = {t: s for t, s in self._trials.items() if not _is_over(s, now)}
         for trial, standing in list(self._trials.items()):
@@ -103,6 +101,8 @@ class DeepProbes:
     async def _ask(
         self, trial: Trial, standing: _Standing, asker: Asker, passes: dict[str, int], now: float
     ) -> None:
+        # A sound essay may hold four of one character, which `strict` would not allow.
+        asker = replace(asker, deep=True, target=replace(asker.target, strict=False))
         proof = _proof(passes, trial)
         miss = first = await run_trial(trial, asker, self._rng)
         told = first and (first.flaw is not Flaw.WRONG or _counts(first, proof))

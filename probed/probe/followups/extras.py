@@ -7,7 +7,7 @@ from contextlib import suppress
 from probed.detect import visible_text
 from probed.model import SILENCE, Cause
 from probed.probe.followups.asking import Asker
-from probed.probe.followups.options import NoEvidence
+from probed.probe.followups.options import STILL_THINKING, NoEvidence
 from probed.probe.verdict import Observation
 from probed.text import quote
 
@@ -48,7 +48,7 @@ async def _json_problem(asker: Asker) -> str:
         return f"a plain request passes, but one with a JSON schema fails: {reply.fault.detail}"
     text = visible_text(reply.text)
     if not text and reply.finish_reason == "length":
-        raise NoEvidence("the model was still thinking at the token limit")
+        raise NoEvidence(STILL_THINKING)
     with suppress(ValueError, RecursionError):
         if json.loads(text) in ({"greeting": "hello"}, {"greeting": "hi"}):
             return ""

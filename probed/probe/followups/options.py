@@ -18,6 +18,8 @@ HIDDEN_TOKENS = 512  # for one that thinks out of sight
 HIDDEN_TOKENS_MAX = 2048  # for one that has never passed with fewer
 REVIVED_S = 0.2  # a load this long just after an error means that the engine had died
 
+STILL_THINKING = "the model was still thinking at the token limit"
+
 _UNANSWERED = SILENCE | {Cause.OVERLOADED, Cause.LOADING, Cause.REFUSED, Cause.RESET}
 
 

@@ -7,7 +7,7 @@ from random import Random
 
 from probed.model import Cause
 from probed.probe.followups.asking import Answer, Asker, Question
-from probed.probe.followups.options import TEMPERATURES, NoEvidence
+from probed.probe.followups.options import STILL_THINKING, TEMPERATURES, NoEvidence
 from probed.probe.followups.questions import COLORS, KINDS, THINGS
 from probed.probe.verdict import Assessment
 from probed.text import quote
@@ -135,7 +135,7 @@ def _of_answer(answer: Answer) -> Miss | None:
     if answer.right:
         return None
     if answer.unfinished:
-        raise NoEvidence("the model was still thinking at the token limit")
+        raise NoEvidence(STILL_THINKING)
     return Miss(
         Flaw.WRONG, f"it answered {quote(answer.text)}, not {quote(answer.question.answer)}"
     )
