@@ -65,6 +65,10 @@ class Etcd:
         body = {"compare": [{"key": _encode(key), **unchanged}], "success": [{"request_put": put}]}
         return bool((await self._call("kv/txn", body)).get("succeeded"))
 
+    async def check_writable(self, key: str) -> None:
+        """Writes nothing: no key has this revision, but etcd checks the permission first."""
+        await self.put_if_unchanged(key, "", "0", KeyValue("", "0", revision="-1"))
+
     async def grant(self, ttl_s: int) -> str:
         if lease := (await self._call("lease/grant", {"TTL": ttl_s})).get("ID"):
             return str(lease)

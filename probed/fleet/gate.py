@@ -69,6 +69,19 @@ class FleetGate:
                 if claim.lease:
                     await self._etcd.revoke(claim.lease)
 
+    async def problem(self) -> str:
+        """Why no slot could be asked for, or "". Takes none, and needs CALL_TIMEOUT_S at most."""
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                await self._etcd.entries(self._prefix)
+                await self._etcd.check_writable(f"{self._prefix}0")
+        except (EtcdError, TimeoutError) as error:
+            why = str(error) or f"no answer in {duration(CALL_TIMEOUT_S)}"
+            holds = self._settings.when_unreachable == "hold"
+            effect = "restarts are held" if holds else "restarts go ahead without a slot"
+            return f"etcd cannot be used, so {effect}: {why}"
+        return ""
+
     async def close(self) -> None:
         """Slots are left to expire: their servers are still down, and we may be back soon."""
         claims, self._claims = self._claims, {}

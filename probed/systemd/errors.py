@@ -9,6 +9,10 @@ _SYSTEMD = "org.freedesktop.systemd1."
 INVALID_NAME = _BUS + "InvalidArgs"
 CONFLICTING_JOB = _SYSTEMD + "TransactionIsDestructive"
 NO_REPLY = _BUS + "NoReply"
+NOT_BY_HAND = _SYSTEMD + "OnlyByDependency"
+POLKIT_SAYS_NO = _BUS + "InteractiveAuthorizationRequired"
+# UnitMasked is about polkit.service: systemd asks that before it looks at the unit.
+NOT_PERMITTED = frozenset({POLKIT_SAYS_NO, _BUS + "AccessDenied", _SYSTEMD + "UnitMasked"})
 NO_MANAGER = frozenset({_BUS + "ServiceUnknown", _BUS + "NameHasNoOwner"})
 
 
@@ -65,17 +69,18 @@ def not_loaded(unit: str, load_state: str, scope: Scope) -> str:
     return f"{unit} has an invalid unit file; `{systemctl(scope)} status {unit}` says why"
 
 
-def not_restarted(unit: str, error: BusRefused) -> str:
-    """Why systemd refused to restart a unit that is known to exist."""
-    if error.name == _BUS + "InteractiveAuthorizationRequired":
+def refused(verb: str, unit: str, error: BusRefused) -> str:
+    """Why systemd would not restart, or start, a unit that is known to exist."""
+    if error.name == POLKIT_SAYS_NO:
+        return f"polkit does not let probed {verb} {unit}; run `sudo probed install` again"
+    if error.name in NOT_PERMITTED:
         return (
-            f"polkit does not let probed restart {unit}; run `sudo probed install` again, "
-            "or add the unit to /etc/polkit-1/rules.d/50-probed.rules"
-        )
-    # UnitMasked is about polkit.service here, since the unit itself has just been read.
-    if error.name in {_BUS + "AccessDenied", _SYSTEMD + "UnitMasked"}:
-        return (
-            f"systemd does not let probed restart {unit} ({error}); check that polkit is "
+            f"systemd does not let probed {verb} {unit} ({error}); check that polkit is "
             "installed and running, then run `sudo probed install` again"
         )
-    return f"systemd refused to restart {unit}: {error}"
+    if error.name == NOT_BY_HAND:
+        return (
+            f"systemd lets nobody {verb} {unit}; drop its RefuseManualStart and "
+            "RefuseManualStop, or name another unit"
+        )
+    return f"systemd refused to {verb} {unit}: {error}"

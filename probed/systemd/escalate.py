@@ -5,7 +5,6 @@ import time
 
 from probed.model import Outcome, Phase
 from probed.systemd import errors
-from probed.systemd.bus import MANAGER, ROOT
 from probed.systemd.errors import BusError, RecoveryError
 from probed.systemd.units import UnitReader
 from probed.text import duration
@@ -23,7 +22,7 @@ async def start(units: UnitReader, unit: str) -> None:
         if before.status.phase is Phase.RUNNING and not before.job:
             detail = f"{unit} is active already, so a start does nothing; drop its RemainAfterExit"
             raise RecoveryError(Outcome.FAILED, detail)
-        [job] = await units.bus.call(ROOT, MANAGER, "StartUnit", unit, "fail")
+        job = await units.rights.call("StartUnit", unit, "fail")
         deadline = time.monotonic() + WAIT_S
         while (after := await units.read(unit)).job == job:
             if time.monotonic() > deadline:

@@ -3,15 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from probed.config.settings import Scope
 from probed.model import Json, Phase, UnitStatus
 from probed.systemd import cgroups, errors, escalate
 from probed.systemd.bus import MANAGER, ROOT, SERVICE, SOCKET, UNIT, bus_address
-from probed.systemd.errors import BusError
+from probed.systemd.errors import BusError, BusRefused
+from probed.systemd.names import PLACEHOLDER, SOME_MODEL
 from probed.systemd.phase import INFINITY
 from probed.systemd.restart import restart
+from probed.systemd.rights import RESTART_VERBS
 from probed.systemd.units import UnitReader
 from probed.text import clip, printable, scrub
 
@@ -20,6 +23,7 @@ T = TypeVar("T")
 
 STALL_S = 1.5  # after this long without any answer, questions stop waiting until one comes
 STALL_RETRY_S = 0.1  # but for one question at a time, which waits this long
+REFUSAL_WAIT_S = 10.0
 COMMAND_LINES_MAX = 256
 SOCKET_UNITS_MAX = 256
 TEXT_MAX_CHARS = 1000
@@ -75,6 +79,19 @@ class Manager:
     async def start(self, unit: str) -> None:
         """Return once its start job is done. Raises RecoveryError."""
         await escalate.start(self._units, unit)
+
+    async def refusal(self, unit: str, *, start: bool = False) -> str:
+        """Why this process may not restart, or start, a unit or a `{model}` template, with the fix.
+
+        "" if it may, or if that cannot be known within REFUSAL_WAIT_S. Touches nothing.
+        """
+        verbs = ("start",) if start else RESTART_VERBS
+        example = unit.replace(PLACEHOLDER, SOME_MODEL)
+        with suppress(BusError, TimeoutError):
+            async with asyncio.timeout(REFUSAL_WAIT_S):
+                if error := await self._units.rights.refusal(example, verbs):
+                    return errors.refused(verbs[-1], unit, error)
+        return ""
 
     async def cpu_s(self, unit: str) -> float | None:
         counters: dict[str, float] = await self._ask_or(lambda: self._counters(unit, "cpu_s"), {})
@@ -145,8 +162,9 @@ class Manager:
         counters = {}
         for name in names:
             source, scale = _COUNTERS[name]
-            if (value := await self._bus.get(path, SERVICE, source)) != INFINITY:
-                counters[name] = value / scale
+            with suppress(BusRefused):  # an older systemd lacks some, such as IOReadBytes
+                if (value := await self._bus.get(path, SERVICE, source)) != INFINITY:
+                    counters[name] = value / scale
         return counters
 
     async def _describe(self, unit: str) -> Json:

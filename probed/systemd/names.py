@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 PLACEHOLDER = "{model}"
+SOME_MODEL = "probedexample"  # stands in for any instance of a template
 NAME_MAX = 255  # systemd's own limit
 
 _PLAIN = frozenset(string.ascii_letters + string.digits + ":_.")

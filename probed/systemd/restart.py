@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from probed.model import Outcome, Phase
 from probed.systemd import errors
-from probed.systemd.bus import MANAGER, ROOT, SERVICE
+from probed.systemd.bus import SERVICE
 from probed.systemd.errors import BusError, BusRefused, RecoveryError, Unanswered
 from probed.systemd.units import UnitReader, UnitReading
 from probed.text import duration
@@ -91,7 +91,7 @@ async def _job_wait_s(units: UnitReader, unit: str) -> float:
 
 async def _reset_failed(units: UnitReader, unit: str) -> None:
     with suppress(BusRefused):  # the restart may be allowed even so, and else explains the refusal
-        await units.bus.call(ROOT, MANAGER, "ResetFailedUnit", unit)
+        await units.rights.call("ResetFailedUnit", unit)
 
 
 async def _run_job(
@@ -130,12 +130,12 @@ async def _queue_job(units: UnitReader, unit: str, before: UnitReading) -> str:
     # one that was down. Mode `fail` refuses to displace a queued stop.
     method = "RestartUnit" if before.down else "TryRestartUnit"
     try:
-        return str((await units.bus.call(ROOT, MANAGER, method, unit, "fail"))[0])
+        return await units.rights.call(method, unit, "fail")
     except Unanswered:
         return ""
     except BusRefused as error:
         if error.name == errors.CONFLICTING_JOB:
             raise _stopped(unit) from error
-        raise RecoveryError(Outcome.DENIED, errors.not_restarted(unit, error)) from error
+        raise RecoveryError(Outcome.DENIED, errors.refused("restart", unit, error)) from error
     except BusError as error:
         raise RecoveryError(Outcome.DENIED, str(error)) from error

@@ -12,6 +12,7 @@ from probed.systemd.bus import JOB, MANAGER, PROPERTIES, ROOT, SERVICE, UNIT, Bu
 from probed.systemd.ending import Ending, LastRun
 from probed.systemd.errors import BusRefused
 from probed.systemd.phase import frozen, phase_of, started_at
+from probed.systemd.rights import Rights
 from probed.systemd.signals import UnitSignals
 from probed.text import quote
 
@@ -58,6 +59,7 @@ class UnitReader:
     def __init__(self, scope: Scope, address: str) -> None:
         self.scope = scope
         self.bus = Bus(scope, address, self._on_signal)
+        self.rights = Rights(self.bus, system=scope == "system")
         self._watches: dict[str, UnitSignals] = {}  # by object path
         self._kept: dict[str, _Kept] = {}  # by name, which may be an alias
         self._reloads = 0

@@ -264,3 +264,33 @@ async def test_a_new_probed_takes_back_the_slot_of_a_restart_that_is_not_confirm
             await until(etcd.holders)
             server.heal()
             await until(lambda: not etcd.holders())
+
+
+async def test_a_usable_etcd_has_no_problem_and_asking_takes_no_slot(etcd, gate):
+    member = gate(etcd, "a")
+    assert await member.problem() == ""
+    assert (etcd.holders(), etcd.leases()) == ([], [])
+    await granted(gate(etcd, "b"))
+    assert await member.problem() == ""
+    assert etcd.holders() == [f"{UNIT} on b"]
+    etcd.stop()
+    assert "etcd cannot be used" in await member.problem()
+
+
+async def test_a_missing_login_a_wrong_password_and_a_read_only_role_are_problems(
+    etcd, gate, monkeypatch
+):
+    etcd.require_login("READ")
+    assert "user name is empty" in await gate(etcd, "a").problem()
+    for password, why in (("wrong-password", "authentication failed"), (PASSWORD, "denied")):
+        monkeypatch.setenv("ETCD_PASSWORD", password)
+        problem = await gate(etcd, "a", username=USER, password_env="ETCD_PASSWORD").problem()
+        assert why in problem and password not in problem
+
+
+async def test_an_unknown_authority_is_a_problem(tmp_path, gate):
+    with EtcdServer(tmp_path / "etcd", tls=True) as etcd:
+        assert "certificate" in await gate(etcd, "a").problem()
+        cert, key = etcd.certificates.client
+        files = {"ca_file": etcd.certificates.ca, "cert_file": cert, "key_file": key}
+        assert await gate(etcd, "a", **files).problem() == ""

@@ -59,6 +59,18 @@ def daemon_venv():
     return venv
 
 
+@functools.cache
+def old_polkit():
+    """The files of the real polkit 0.105."""
+    folder = rig.cache_dir() / "old-polkit"
+    with rig.building(folder):
+        if not (folder / ".done").exists():
+            command = [rig.SCRIPTS / "old-polkit", folder]
+            done = subprocess.run(command, capture_output=True, text=True)
+            require(done.returncode == 0, f"cannot get polkit 0.105: {done.stderr[-500:]}")
+    return folder / "root"
+
+
 def _in_box(path):
     """Where a file in the rig's cache appears inside."""
     return Path("/opt/rig", path.relative_to(rig.cache_dir()))
@@ -177,6 +189,18 @@ class Box:
         output = self.run("journalctl", "--output=short-precise", check=False).stdout
         kept = [line for line in output.splitlines() if not re.search(r" box model-server\[", line)]
         return "\n".join(kept[-lines:])
+
+    def use_old_polkit(self):
+        """Replace polkit with 0.105. In a `lone_box`, call `old_polkit()` before that begins."""
+        script = """
+            cp -r --remove-destination $0/usr $0/etc /
+            cp $0/lib/systemd/system/polkit.service /usr/lib/systemd/system/
+            rm -r /etc/polkit-1/rules.d
+        """
+        self.run("sh", "-ec", script, _in_box(old_polkit()))
+        self.systemctl("daemon-reload")
+        self.systemctl("reload", "dbus.service")
+        self.systemctl("restart", "polkit.service")
 
     # Model servers
 

@@ -105,13 +105,13 @@ class EtcdServer:
     def revoke(self, lease):
         self._call("lease/revoke", ID=lease)
 
-    def require_login(self):
-        """USER may read and write under /probed/, and nowhere else."""
+    def require_login(self, access="READWRITE"):
+        """USER has that access under /probed/, and nowhere else."""
         for name in ("root", USER):
             self._call("auth/user/add", name=name, password=PASSWORD)
             self._call("auth/role/add", name=name)
             self._call("auth/user/grant", user=name, role=name)
-        self._call("auth/role/grant", name=USER, perm={"permType": "READWRITE", **_PREFIX})
+        self._call("auth/role/grant", name=USER, perm={"permType": access, **_PREFIX})
         self._call("auth/enable")
         self._locked = True
 
