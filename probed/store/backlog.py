@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from probed.history.days import Day
+from probed.history.outages import Outage
 from probed.model import Sample
 from probed.store.documents import Edits
 from probed.store.ledger import Changes
@@ -11,6 +13,8 @@ TARGET_SAMPLES_MAX = 3000  # 25 hours at the default interval
 HELD_SAMPLES_MAX = 50_000
 HELD_INCIDENTS_MAX = 100
 HELD_DELETIONS_MAX = 10_000
+HELD_OUTAGES_MAX = 10_000
+HELD_DAYS_MAX = 10_000
 
 
 @dataclass(slots=True)
@@ -20,11 +24,18 @@ class Backlog:
     incidents: dict[str, IncidentRow] = field(default_factory=dict)
     samples: dict[str, list[Sample]] = field(default_factory=dict)
     sample_count: int = 0
+    outages: dict[tuple[str, float], Outage] = field(default_factory=dict)
+    outage_news: bool = False  # of more than that one still lasts
+    days: dict[tuple[str, int], Day] = field(default_factory=dict)  # to add to what is stored
 
     @property
     def urgent(self) -> bool:
         """Whether there is more than history."""
-        return bool(self.ledger or self.documents or self.incidents)
+        return bool(self.ledger or self.documents or self.incidents or self.outage_news)
+
+    @property
+    def empty(self) -> bool:
+        return not (self.urgent or self.samples or self.outages or self.days)
 
     def add_sample(self, target: str, sample: Sample) -> None:
         samples = self.samples.setdefault(target, [])
@@ -40,6 +51,17 @@ class Backlog:
         if len(self.incidents) > HELD_INCIDENTS_MAX:
             del self.incidents[next(iter(self.incidents))]
 
+    def add_outage(self, outage: Outage) -> None:
+        self.outages[outage.target, outage.began] = outage
+        if len(self.outages) > HELD_OUTAGES_MAX:
+            del self.outages[next(iter(self.outages))]
+
+    def add_day(self, target: str, day: Day) -> None:
+        key = target, day.number
+        self.days[key] = self.days[key] + day if key in self.days else day
+        if len(self.days) > HELD_DAYS_MAX:
+            del self.days[next(iter(self.days))]
+
     def extend(self, later: "Backlog") -> None:
         self.ledger |= later.ledger
         self.documents |= later.documents
@@ -50,6 +72,11 @@ class Backlog:
                 del changes[name]  # type: ignore[arg-type]
         for row in later.incidents.values():
             self.add_incident(row)
+        self.outage_news |= later.outage_news
+        for outage in later.outages.values():
+            self.add_outage(outage)
+        for (target, _), day in later.days.items():
+            self.add_day(target, day)
         for target, samples in later.samples.items():
             for sample in samples:
                 self.add_sample(target, sample)

@@ -12,23 +12,25 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+from probed.history.outages import from_incidents
 from probed.model import Cause, Incident, Sample, State
 from probed.store.backlog import TARGET_SAMPLES_MAX, Backlog
 from probed.store.documents import Name
 from probed.store.folder import StoreError, private
 from probed.store.ledger import Entry
-from probed.store.records import UNDECODABLE, IncidentRow, to_incident
+from probed.store.past import TABLES, PastTables
+from probed.store.records import UNDECODABLE, IncidentRow, from_blob, to_blob, to_incident
 
 FILE_NAME = "probed.db"
-FORMAT = 1
+FORMAT = 2
 INCIDENTS_MAX = 1000
 SAMPLES_MAX = 300_000  # shared among the targets that are being probed
 BUSY_WAIT_S = 2
 FULL_CHECK_MAX_BYTES = 32 * 1024 * 1024  # above this, start-up checks only the ledger
 
 _MAGIC = b"SQLite format 3\0"
-# Names are blobs, because SQLite's text cannot hold a lone surrogate.
-_SCHEMA = f"""
+# A new file begins as format 1 too, so that every write goes the way of a migration.
+_FORMAT_1 = """
 BEGIN;
 CREATE TABLE ledger (id BLOB PRIMARY KEY, entry TEXT NOT NULL);
 CREATE TABLE documents (kind BLOB, key BLOB, body TEXT NOT NULL, PRIMARY KEY (kind, key));
@@ -38,7 +40,7 @@ CREATE TABLE samples (
     target BLOB, number INTEGER, at REAL, state TEXT, cause TEXT,
     first_token_s REAL, tokens_per_s REAL, PRIMARY KEY (target, number)
 ) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = 1;
 COMMIT;
 """
 
@@ -75,14 +77,14 @@ def check_format(path: Path) -> None:
             shutil.copy(log, scratch)
             with closing(Database(Path(shutil.copy(path, scratch)))) as copy:
                 found = copy.format()
-                if found == FORMAT:
+                if 1 <= found <= FORMAT:
                     copy.check()
     if found > FORMAT:
         raise StoreError(
             f"{path} has format {found}, from a newer probed, and this one reads format {FORMAT}; "
             "upgrade probed, or use another state_dir"
         )
-    if found != FORMAT:
+    if found < 1:
         raise Corrupt("not probed's database")
 
 
@@ -103,7 +105,7 @@ class Database:
             leftover.unlink(missing_ok=True)
         open(path, "xb", opener=private).close()
         with closing(cls(path)) as database:
-            database._sql.executescript(_SCHEMA)
+            database._sql.executescript(_FORMAT_1)
         return cls(path)
 
     @classmethod
@@ -119,6 +121,10 @@ class Database:
     def format(self) -> int:
         return int(self._sql.execute("PRAGMA user_version").fetchone()[0])
 
+    def past(self) -> PastTables | None:
+        """None in a file of format 1 that has not been written to since, as on a full disk."""
+        return PastTables(self._sql) if self.format() > 1 else None
+
     def check(self, *, ledger_only: bool = False) -> None:
         ledger_only = ledger_only or self._path.stat().st_size > FULL_CHECK_MAX_BYTES
         check = "integrity_check(ledger)" if ledger_only else "integrity_check"
@@ -132,7 +138,7 @@ class Database:
     def documents(self) -> Iterator[tuple[Name, str]]:
         for kind, key, text in self._sql.execute("SELECT * FROM documents ORDER BY rowid"):
             json.loads(text)  # so that damage shows now, and not in a caller
-            yield (_name(kind), _name(key)), text
+            yield (from_blob(kind), from_blob(key)), text
 
     def incidents(
         self, target: str | None, prefix: str, limit: int, *, evidence: bool = True
@@ -141,9 +147,9 @@ class Database:
             "SELECT body FROM incidents WHERE (:target IS NULL OR target = :target) "
             "AND id >= :prefix AND id < :beyond ORDER BY at DESC, rowid DESC LIMIT :limit",
             {
-                "target": None if target is None else _blob(target),
-                "prefix": _blob(prefix),
-                "beyond": _blob(prefix) + b"\xff",
+                "target": None if target is None else to_blob(target),
+                "prefix": to_blob(prefix),
+                "beyond": to_blob(prefix) + b"\xff",
                 "limit": max(0, min(limit, INCIDENTS_MAX)),
             },
         )
@@ -153,7 +159,7 @@ class Database:
         for at, state, cause, first_token_s, tokens_per_s in self._sql.execute(
             "SELECT at, state, cause, first_token_s, tokens_per_s FROM samples "
             "WHERE target = ? AND at >= ? ORDER BY number",
-            (_blob(target), since),
+            (to_blob(target), since),
         ):
             yield Sample(
                 at=at,
@@ -168,19 +174,22 @@ class Database:
         self._sql.execute("PRAGMA synchronous = EXTRA")
         self._sql.execute("BEGIN IMMEDIATE")
         with self._sql:
+            past = self.past() or self._migrate()
             # A real write even for an empty backlog, so that success shows the disk to work.
             self._sql.execute(f"PRAGMA user_version = {FORMAT}")
             if expire_before is not None:
                 self._sql.execute("DELETE FROM samples WHERE at < ?", (expire_before,))
                 self._sql.execute("DELETE FROM incidents WHERE at < ?", (expire_before,))
+                past.expire(expire_before)
+            past.write(backlog.outages.values(), backlog.days)
             for id, entry in backlog.ledger.items():
-                self._sql.execute("DELETE FROM ledger WHERE id = ?", (_blob(id),))
+                self._sql.execute("DELETE FROM ledger WHERE id = ?", (to_blob(id),))
                 if entry:
                     self._sql.execute(
-                        "INSERT INTO ledger VALUES (?, ?)", (_blob(id), entry.to_text())
+                        "INSERT INTO ledger VALUES (?, ?)", (to_blob(id), entry.to_text())
                     )
             for (kind, key), text in backlog.documents.items():
-                name = _blob(kind), _blob(key)
+                name = to_blob(kind), to_blob(key)
                 self._sql.execute("DELETE FROM documents WHERE kind = ? AND key = ?", name)
                 if text:
                     self._sql.execute("INSERT INTO documents VALUES (?, ?, ?)", (*name, text))
@@ -188,13 +197,22 @@ class Database:
                 self._write_incident(row)
             for target, samples in backlog.samples.items():
                 keep = min(TARGET_SAMPLES_MAX, SAMPLES_MAX // len(backlog.samples))
-                self._write_samples(_blob(target), samples[-keep:], keep)
+                self._write_samples(to_blob(target), samples[-keep:], keep)
+
+    def _migrate(self) -> PastTables:
+        """From format 1, whose only word of outages is in its incidents."""
+        for table in TABLES:
+            self._sql.execute(table)
+        rows = self._sql.execute("SELECT body FROM incidents ORDER BY at")
+        past = PastTables(self._sql)
+        past.write(list(from_incidents(to_incident(text) for (text,) in rows)), {})
+        return past
 
     def _write_incident(self, row: IncidentRow) -> None:
         self._sql.execute(
             "INSERT INTO incidents VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE "
             "SET target = excluded.target, at = excluded.at, body = excluded.body",
-            (_blob(row.id), _blob(row.target), row.at, row.text),
+            (to_blob(row.id), to_blob(row.target), row.at, row.text),
         )
         self._sql.execute(
             "DELETE FROM incidents WHERE rowid <= (SELECT max(rowid) FROM incidents) - ?",
@@ -215,11 +233,3 @@ class Database:
                 for number, s in enumerate(samples, last + 1)
             ),
         )
-
-
-def _blob(name: str) -> bytes:
-    return name.encode("utf-8", "surrogatepass")
-
-
-def _name(blob: bytes) -> str:
-    return str(blob, "utf-8", "surrogatepass")

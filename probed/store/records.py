@@ -30,6 +30,15 @@ def to_text(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), default=_plain)
 
 
+def to_blob(name: str) -> bytes:
+    """Names are blobs, because SQLite's text cannot hold a lone surrogate."""
+    return name.encode("utf-8", "surrogatepass")
+
+
+def from_blob(blob: bytes) -> str:
+    return str(blob, "utf-8", "surrogatepass")
+
+
 def _plain(value: Any) -> Any:
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}

@@ -27,6 +27,9 @@ def salvage(path: Path) -> tuple[Backlog, bool]:
         with suppress(*TROUBLE):
             for incident in database.incidents(None, "", HELD_INCIDENTS_MAX):
                 found.incidents = {incident.id: incident_row(incident)} | found.incidents
+        with suppress(*TROUBLE):
+            for outage in past.outages(None, 0) if (past := database.past()) else ():
+                found.add_outage(outage)
     return found, whole
 
 

@@ -2,15 +2,21 @@
 
 import json
 import logging
+import math
+from collections.abc import Collection
 from pathlib import Path
 
+from probed.history.days import Day
+from probed.history.outages import Outage
+from probed.history.summary import Summary
 from probed.model import Attempt, Incident, Json, Sample
 from probed.store import moments
-from probed.store.backlog import TARGET_SAMPLES_MAX
+from probed.store.backlog import TARGET_SAMPLES_MAX, Backlog
 from probed.store.database import Database
 from probed.store.disk import Disk, SharedState
 from probed.store.documents import DOCUMENT_MAX_BYTES
 from probed.store.ledger import Clock
+from probed.store.past import read_summary
 from probed.store.records import (
     MATCHES_MAX,
     UNDECODABLE,
@@ -147,6 +153,36 @@ class Store:
             lambda: self._disk.read(lambda database: database.samples(target, since)) + held()
         )
         return (held() if found is None else found)[-TARGET_SAMPLES_MAX:]
+
+    def save_outage(self, outage: Outage, *, news: bool = True) -> None:
+        """Insert or update. What is no `news` waits for the next write of history."""
+        with self._memory.lock:
+            self._memory.backlog.add_outage(outage)
+            self._memory.backlog.outage_news |= news
+
+    def add_day(self, target: str, part: Day) -> None:
+        with self._memory.lock:
+            self._memory.backlog.add_day(target, part)
+
+    async def open_outages(self) -> list[Outage]:
+        """Those that an earlier probed did not see end."""
+
+        def query(database: Database) -> list[Outage]:
+            return list(past.outages(None, math.inf)) if (past := database.past()) else []
+
+        return await self._writer.call(lambda: self._disk.read(query)) or []
+
+    async def summary(self, names: Collection[str], since: float, until: float) -> Summary | None:
+        """None where the disk cannot be read, since no outages would pass for good news."""
+
+        def query(database: Database) -> list[Summary]:
+            with self._memory.lock:
+                backlog = self._memory.backlog
+                held = Backlog(outages=dict(backlog.outages), days=dict(backlog.days))
+            return [read_summary(database.past(), held, names, since, until)]
+
+        found = await self._writer.call(lambda: self._disk.read(query))
+        return found[0] if found else None
 
     def save_incident(self, incident: Incident) -> None:
         """Insert or update."""

@@ -56,8 +56,7 @@ class Writer:
 
     def flush(self) -> None:
         """A job. Of many that were queued together, the first does the work."""
-        backlog = self._memory.backlog
-        if backlog.urgent or backlog.samples or self._disk.failure:
+        if not self._memory.backlog.empty or self._disk.failure:
             self._disk.write()
             self._written_at = time.monotonic()
 
