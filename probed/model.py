@@ -56,6 +56,36 @@ class Cause(StrEnum):
             return Verdict.DEGENERATE
         return Verdict.UNREACHABLE if self in _UNREACHABLE else Verdict.HTTPERROR
 
+    @property
+    def in_words(self) -> str:
+        return _IN_WORDS[self]
+
+
+_IN_WORDS = {
+    Cause.EMPTY: "an empty reply",
+    Cause.CHAR_RUN: "one character over and over",
+    Cause.LOOP: "a reply that loops",
+    Cause.SPECIAL_TOKENS: "special tokens in place of text",
+    Cause.SALAD: "gibberish",
+    Cause.NAN: "broken arithmetic in the model",
+    Cause.WRONG_ANSWER: "wrong answers",
+    Cause.SERVER_ERROR: "an error from the server",
+    Cause.BAD_BODY: "an unreadable answer",
+    Cause.AUTH: "a refused key",
+    Cause.NOT_FOUND: "an unknown model or route",
+    Cause.BAD_REQUEST: "a rejected request",
+    Cause.GRAMMAR: "a failed grammar",
+    Cause.NOT_A_MODEL_SERVER: "an answer from something else",
+    Cause.OVERLOADED: "a request turned away",
+    Cause.LOADING: "a model that is still loading",
+    Cause.REFUSED: "no connection",
+    Cause.RESET: "a broken connection",
+    Cause.CRASH_LOOP: "crash after crash",
+    Cause.TIMEOUT: "no reply",
+    Cause.STALLED: "a reply that stalls",
+    Cause.DNS: "an unknown host name",
+    Cause.TLS: "a TLS failure",
+}
 
 # The server took the request and said nothing more. Only signs of progress tell busy from hung.
 SILENCE = frozenset({Cause.TIMEOUT, Cause.STALLED})
@@ -138,6 +168,7 @@ class Warn(StrEnum):
     PROXY_DOWN = auto()
     MEMORY = auto()
     DEEP = auto()
+    CANNOT_RESTART = auto()
 
 
 class Trigger(StrEnum):
@@ -291,6 +322,13 @@ class Attempt:
     successor: str = ""  # the one that the attempt started
     outcome: Outcome = Outcome.PENDING
     settled: bool = False  # an `ok` or `probed resume` has since ended its run of attempts
+    drill: bool = False
+    refunded: bool = False  # by `probed resume --refill`
+
+    @property
+    def counts(self) -> bool:
+        """Towards the budget and the cooldown."""
+        return not (self.drill or self.refunded)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -309,7 +347,8 @@ class Incident:
     reason: str
     outcome: Outcome = Outcome.PENDING
     outcome_detail: str = ""
-    recover_s: float | None = None
+    recover_s: float | None = None  # from the attempt to the good reply
+    drill: bool = False
     # Keys, each where it could be had: `probes` (a list, oldest first, of ProbeResult's fields and
     # `verdict`), `baseline`, `signals`, `unit` (objects), `journal`, `kernel` (lines), `gpu`,
     # `advice` (text).
@@ -405,6 +444,8 @@ class TargetStatus:
     tally: Tally = Tally()
     proxy: ProxyStatus | None = None
     gpu_fault: str = ""  # the kernel's last word of one, while restarts have not helped
+    muted: bool = False  # its pause holds back alerts too
+    drill: bool = False  # it is `restarting` for one
 
     @property
     def ok(self) -> bool:
@@ -415,6 +456,27 @@ class TargetStatus:
         return self.state.takes_traffic or self.vouched
 
 
+@dataclass(frozen=True, slots=True)
+class DrillStep:
+    name: str
+    ok: bool
+    took_s: float
+    detail: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DrillStatus:
+    unit: str = ""  # what it restarts, in words
+    running: bool = False
+    steps: tuple[DrillStep, ...] = ()  # those that are over
+    waiting: str = ""  # why the next is not
+    incident: str | None = None  # once the restart has begun
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.steps) and not self.running and all(step.ok for step in self.steps)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Snapshot:
     """Everything that the routes, the metrics and the page show."""
@@ -423,6 +485,7 @@ class Snapshot:
     targets: Mapping[str, TargetStatus]
     dry_run: bool = False
     problems: tuple[str, ...] = ()  # probed's own, such as a full disk or a refused reload
+    outdated: bool = False  # probed was installed anew since this one started
 
     @property
     def ok(self) -> bool:

@@ -91,6 +91,7 @@ class ProxyNews:
     models: Mapping[str, ModelTraffic] = field(default_factory=dict)
     replies: tuple[ProxiedReply, ...] = ()  # since the last message
     waiting: int = 0  # requests and replies that are being held
+    bad_replies: int = 0  # garbage and errors that clients got, since the last message
 
     @classmethod
     def from_json(cls, sent: Json) -> Self:
@@ -101,6 +102,7 @@ class ProxyNews:
             models={model_key(name): ModelTraffic.from_json(each) for name, each in models},
             replies=tuple(map(ProxiedReply.from_json, sent.get("replies", ()))),
             waiting=int(sent.get("waiting", 0)),
+            bad_replies=int(sent.get("bad_replies", 0)),
         )
 
 

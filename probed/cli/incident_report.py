@@ -15,7 +15,7 @@ from probed.cli.when import clock
 from probed.model import Json
 from probed.text import duration, printable, scrub
 
-_HEADS = ("ID", "TIME", "TARGET", "CAUSE", "ACTION", "OUTCOME", "BACK IN")
+_HEADS = ("ID", "TIME", "TARGET", "CAUSE", "ACTION", "OUTCOME", "RESTART TOOK")
 _STYLES = {"cured": "green", "pending": "yellow", "asleep": "cyan", "stopped": "cyan"}
 
 
@@ -25,7 +25,7 @@ def table(incidents: list[Json]) -> list[Text]:
             plain(incident["id"], "bold"),
             plain(clock(incident["time"])),
             plain(incident["target"]),
-            plain(incident["cause"] or "-"),
+            plain("drill" if incident.get("drill") else incident["cause"] or "-"),
             plain(incident["method"]),
             plain(incident["outcome"], _STYLES.get(incident["outcome"], "red")),
             plain("-" if incident["recover_s"] is None else duration(incident["recover_s"])),
@@ -80,7 +80,7 @@ def _facts(incident: Json) -> Iterator[tuple[str, str]]:
         "Action": incident["method"],
         "Outcome": _joined(": ", incident["outcome"], incident["outcome_detail"]),
         "Advice": (incident["evidence"] or {}).get("advice"),
-        "Back in": recover_s is not None and duration(recover_s),
+        "Took": recover_s is not None and f"{duration(recover_s)}, from the action to a good reply",
     }
     return ((label, value) for label, value in facts.items() if value)
 

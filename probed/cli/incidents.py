@@ -7,12 +7,12 @@ from urllib.parse import urlencode
 import click
 
 from probed.cli.errors import Problem
-from probed.cli.locate import Whereabouts
-from probed.cli.remote import NO_ANSWER, Remote, Unreachable, complete_target, daemon_options
-from probed.config import unreadable_secrets
+from probed.cli.offline import store_in_place_of
+from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
 from probed.model import Json
 from probed.text import quote
 from probed.web import views
+from probed.web.access import Caller
 
 
 @click.command()
@@ -40,7 +40,7 @@ def incidents(
     config: Path | None,
     url: str | None,
 ) -> None:
-    """List restarts, or show the evidence for one.
+    """List probed's restarts, or show the evidence for one. `probed report` has the outages.
 
     The first characters of an ID are enough. While probed is not running, this reads its store.
     """
@@ -52,16 +52,15 @@ def incidents(
     limit, evidence = 1 if markdown else limit, markdown or as_json
     try:
         answer = _ask(remote, id, target, limit, evidence=evidence)
-    except Unreachable:
-        state_dir = _store_folder(remote.where, url)
-        if state_dir is None:
-            raise
-        click.echo(f"probed is not answering; reading {state_dir}", err=True)
-        answer = _read(remote.where, state_dir, id, target, limit, evidence=evidence)
+    except Unreachable as silence:
+        with store_in_place_of(silence, remote.where, url) as state_dir:
+            answer = _read(state_dir, id, target, limit, evidence=evidence)
 
     records = [answer] if id else answer["incidents"]
     if answer["text_hidden"]:
         click.echo(f"Reasons and evidence are hidden: {remote.token_advice()}.", err=True)
+    elif answer.get("journal_hidden") and (id or evidence):
+        click.echo(f"The journal and command line are hidden: {remote.token_advice()}.", err=True)
     if as_json:
         click.echo(json.dumps(answer, indent=2))
     elif not records:
@@ -81,41 +80,17 @@ def _ask(remote: Remote, id: str | None, target: str | None, limit: int, *, evid
     return remote.ask("GET", "incidents", query=f"?{urlencode(query, errors='replace')}")
 
 
-def _store_folder(where: Whereabouts, url: str | None) -> Path | None:
-    from probed.store.database import FILE_NAME
-
-    for state_dir in where.state_dirs_of(where.urls[0]) if url else where.state_dirs:
-        try:
-            (state_dir / FILE_NAME).stat()
-        except PermissionError:
-            pass  # reading it will say to use sudo
-        except OSError:
-            continue
-        return state_dir
-    return None
-
-
 def _read(
-    where: Whereabouts,
-    state_dir: Path,
-    id: str | None,
-    target: str | None,
-    limit: int,
-    *,
-    evidence: bool,
+    state_dir: Path, id: str | None, target: str | None, limit: int, *, evidence: bool
 ) -> Json:
-    """What the daemon would have answered."""
-    from probed.store import StoreError, read_incident, read_incidents
+    """What the daemon would have answered. Whoever can read the store can read the token."""
+    from probed.store import read_incident, read_incidents
 
-    if where.settings:
-        unreadable_secrets(where.settings)  # reads the others, so that they are redacted
-    try:
-        if not id:
-            found = read_incidents(state_dir, target, limit, evidence=evidence)
-            records = [views.incident(each, True, evidence=evidence) for each in found]
-            return {"schema": views.SCHEMA, "text_hidden": False, "incidents": records}
-        if record := read_incident(state_dir, id):
-            return {**views.incident(record, True), "text_hidden": False}
-    except StoreError as error:
-        raise Problem(str(error), NO_ANSWER) from None
+    caller = Caller(trusted=True, has_token=True)
+    if not id:
+        found = read_incidents(state_dir, target, limit, evidence=evidence)
+        records = [views.incident(each, caller, evidence=evidence) for each in found]
+        return {"schema": views.SCHEMA, **views.hidden(caller), "incidents": records}
+    if record := read_incident(state_dir, id):
+        return views.incident(record, caller) | views.hidden(caller)
     raise Problem(f"no single incident has an id that starts with {quote(id)}")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from probed import __version__
 from probed.cli.terminal import columns, plain
 from probed.cli.when import until
 from probed.model import Hold, Json, State
@@ -24,6 +25,8 @@ def lines(status: Json, token_advice: str) -> Iterator[Text]:
     for problem in status["problems"]:
         for line in f"Problem: {problem}".split("\n"):
             yield plain(line, "bold red")
+    if notice := _version_notice(status):
+        yield plain(notice, "yellow")
     targets = status["targets"]
     head, *rows = columns(_HEADS, [_row(name, target) for name, target in targets.items()])
     yield head
@@ -39,6 +42,13 @@ def lines(status: Json, token_advice: str) -> Iterator[Text]:
 
 def silence(message: str) -> list[Text]:
     return [plain(message, "bold red")]
+
+
+def _version_notice(status: Json) -> str:
+    running, fix = status["version"], "`systemctl restart probed` starts the installed one"
+    if running != __version__:
+        return f"The running probed is {running}, and this command is {__version__}; {fix}."
+    return f"The running probed is older than its files; {fix}." if status.get("outdated") else ""
 
 
 def _row(name: str, target: Json) -> list[Text]:
@@ -78,6 +88,11 @@ def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
         yield f"restart held{end}: {held}", "yellow"
     if target["paused_until"] and not (hold == Hold.PAUSED and target["hold_until"]):
         yield f"paused {until(target['paused_until'], now)}", "yellow"
+    if target.get("muted"):
+        yield "alerts are muted until the pause ends", "yellow"
+    if (proxy := target.get("proxy")) and (proxy["waiting"] or not proxy["connected"]):
+        held = f"holds {proxy['waiting']} requests" if proxy["connected"] else "is not connected"
+        yield f"the proxy on {proxy['address']} {held}", "yellow"
     if target["turns"]:
         yield f"open turns: {target['turns']}", ""
     if len(target["models"]) > 1:
@@ -88,5 +103,5 @@ def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
         yield f"models: {', '.join(verdicts)}", ""
     for warning, detail in target["warning_details"].items():
         yield f"warning {warning}{f': {detail}' if detail else ''}", "yellow"
-    if probe.get("advice"):
-        yield f"advice: {probe['advice']}", ""
+    if advice := target.get("advice") or probe.get("advice"):
+        yield f"advice: {advice}", ""

@@ -155,6 +155,7 @@ _NO_RESTART_CURES = {
     Warn.LOAD_FAILED,
     Warn.PROXY_DOWN,
     Warn.DEEP,
+    Warn.CANNOT_RESTART,
 }
 
 

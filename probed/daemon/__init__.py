@@ -1,6 +1,7 @@
 """The running service: it feeds probes to the state machine, and carries out what that decides.
 
-run         start, signals, reload, stop
+run         start, signals, stop
+reload      reading the config anew
 app         the parts, wired from the settings
 schedule    when each target's rounds run
 target      one target's loop: probe, judge, send events
@@ -10,5 +11,7 @@ control     how a unit is asked and restarted
 host        what this machine shows of a server
 slots       the fleet's restart slots
 leases      the turns that applications declare
-report/     status, log lines, alerts and incidents
+drill       a restart for practice
+readiness   whether polkit and etcd would allow a restart
+report/     status, log lines, alerts, incidents and outages
 """

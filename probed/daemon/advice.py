@@ -16,6 +16,7 @@ def hear(loop: TargetLoop, news: ProxyNews, now: float) -> None:
     before = proxied.turns(now)
     proxied.hear(news, now)
     loop.waiting = news.waiting
+    loop.note_replies(bad=news.bad_replies)
     for reply in news.replies:
         if reply.shape and loop.prober.follow(reply.model, reply.shape):
             loop.rounds.within(loop.target.retry_interval)

@@ -4,12 +4,18 @@ import asyncio
 import socket
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from weakref import WeakValueDictionary
 
+import probed
 from probed.config import Settings
 from probed.daemon import advice, pauses
+from probed.daemon.drill import Drill
 from probed.daemon.host import Scanner
+from probed.daemon.readiness import Readiness
+from probed.daemon.reload import Reloader
 from probed.daemon.report import log as lines
 from probed.daemon.report.reporter import Reporter
 from probed.daemon.schedule import Schedule
@@ -17,47 +23,67 @@ from probed.daemon.slots import FleetSlots
 from probed.daemon.target import Services, TargetLoop
 from probed.daemon.units import Supervisors
 from probed.fleet import FleetGate
-from probed.model import Cause, Incident, Report, Sample, Snapshot, TargetStatus
+from probed.history.summary import Summary
+from probed.model import (
+    MISTAKES,
+    Cause,
+    DrillStatus,
+    Incident,
+    Report,
+    Sample,
+    Snapshot,
+    TargetStatus,
+)
 from probed.notify import Notifier
 from probed.proxy_protocol import ProxyAdvice, ProxyNews, model_key
 from probed.store import Store
+from probed.tasks import Tasks
 from probed.text import duration
 from probed.traffic import Judged, judge_report, shape_of
 from probed.transport import Transport
-from probed.web.backend import UnknownTarget
+from probed.web.backend import Declined, UnknownTarget
 
 SPREAD_MAX_S = 10.0
 # Probes that begin together wake the processor once, which is a good part of the cost.
 SLOT_S = 0.05
 BATCH = 100  # targets handled between two turns of the event loop
 FIRST_LOOK_S = 3.0
+READINESS_WAIT_S = 10.0  # of a reload, for the word of polkit and etcd
 PROXY_FIRST_S = 1.5  # for a proxy to tell its clients' load options, before the first probe
 
 
 class Daemon:
     """Fits `probed.web.backend.Backend`."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(
+        self, settings: Settings, store: Store, read_config: Callable[[], Settings] | None = None
+    ) -> None:
         self.settings = settings
         self.schedule = Schedule(on_wake=self._probe_all)
-        self.config_problem = ""
+        self._reloader = Reloader(settings, read_config, self.configure)
+        self._installed = _installed()
+        self._drills: dict[str, Drill] = {}  # each target's latest
+        self._tasks = Tasks()
         self._store = store
         self._loops: dict[str, TargetLoop] = {}
         self._notifier = Notifier(settings.notify, store, alive=self.alive)
         self._reporter = Reporter(self._loops, self._notifier, store)
         member = f"{socket.gethostname()}:{settings.listen.port}"
-        slots = FleetSlots(FleetGate(settings.fleet, member) if settings.fleet else None)
-        self._supervisors = Supervisors(store, slots, self._reporter.transition)
+        fleet = FleetGate(settings.fleet, member) if settings.fleet else None
+        self._readiness = Readiness(self._loops, fleet, self._notifier, self._reporter.refresh)
+        self._supervisors = Supervisors(store, FleetSlots(fleet), self._reporter.transition)
         self._services = Services(
             store, Transport(), self.schedule, self._supervisors, Scanner(), WeakValueDictionary()
         )
 
     async def configure(self, settings: Settings) -> None:
         """Targets that stay keep their state. Probes begin once the schedule is started."""
+        await self._reporter.history.configure(settings.targets)
         self.settings = settings
         self._notifier.configure(settings.notify, settings.targets)
         for name in self._loops.keys() - settings.targets.keys():
             self._loops.pop(name).close()
+            self._drills.pop(name, None)
         pauses.follow_renames(self._store, settings.targets)
         added = []
         for name, target in settings.targets.items():
@@ -84,8 +110,17 @@ class Daemon:
     def start(self) -> None:
         self.schedule.start()
         self._notifier.start()
+        self._readiness.start()
+
+    async def reload(self) -> None:
+        # A caller that leaves must not leave the config half applied.
+        await asyncio.shield(self._reloader.reload())
+        await self._readiness.look_anew(READINESS_WAIT_S)
 
     async def close(self) -> None:
+        self._tasks.cancel()
+        await self._tasks.wait()
+        await self._readiness.close()
         for loop in self._loops.values():
             loop.stop()
         await asyncio.gather(*(loop.rounds.stopped() for loop in self._loops.values()))
@@ -107,8 +142,9 @@ class Daemon:
 
     async def snapshot(self) -> Snapshot:
         targets: dict[str, TargetStatus] = {}
-        problems = {self._store.problem, self.config_problem, self._reporter.problem}
+        problems = {self._store.problem, self._reloader.problem, self._reporter.problem}
         problems |= {*self._notifier.problems, *self._supervisors.problems()}
+        problems.add(self._readiness.fleet_problem)
         for index, loop in enumerate(list(self._loops.values()), 1):
             if self._loops.get(loop.name) is loop:  # a reload may come between two batches
                 targets[loop.name] = self._reporter.status(loop)
@@ -120,6 +156,7 @@ class Daemon:
             targets=targets,
             dry_run=self.settings.dry_run,
             problems=tuple(sorted(filter(None, problems))),
+            outdated=_installed() != self._installed,
         )
 
     def target(self, name: str) -> TargetStatus:
@@ -133,6 +170,29 @@ class Daemon:
 
     async def incident(self, id: str) -> Incident | None:
         return await self._store.incident(id)
+
+    async def past(self, target: str | None, since: float, until: float) -> Summary | None:
+        names = [self._loop(target).name] if target else dict.fromkeys(self._loops)
+        return await self._store.summary(names, since, until)
+
+    def begin_drill(self, name: str, *, dry_run: bool) -> DrillStatus:
+        if (earlier := self._drills.get(name)) and earlier.running:
+            raise Declined(f"a drill of {name} is under way")
+        drill = Drill(self._loop(name), self._notifier)
+        if drill.refusal:
+            raise Declined(f"no drill: {drill.refusal}")
+        if not dry_run:
+            self._drills[name] = drill
+            lines.operator(self.target(name), "a drill begins")
+            self._tasks.start(drill.run())
+        return drill.watch()
+
+    def drill(self, name: str, *, call_off: bool) -> DrillStatus:
+        if (drill := self._drills.get(self._loop(name).name)) is None:
+            raise Declined(f"there has been no drill of {name} since probed started")
+        if call_off and drill.running:
+            drill.call_off()
+        return drill.watch()
 
     def begin_turn(self, name: str, ttl_s: float) -> str:
         return self._loop(name).leases.begin(ttl_s, time.monotonic())
@@ -151,6 +211,8 @@ class Daemon:
         loop = self._loop(name)
         judged = judge_report(report, loop.target)
         self._count(loop, [judged])
+        if not loop.prober.proxied.live(time.monotonic()):  # which counts them itself
+            loop.note_replies(bad=judged.cause not in {None, *MISTAKES})
         if judged.degenerate:
             shape = shape_of(report, loop.leases.count(time.monotonic()))
             loop.prober.follow(model_key(report.model or ""), shape)
@@ -166,15 +228,17 @@ class Daemon:
         self._count(loop, [advice.as_report(loop, each) for each in news.replies if each.judged])
         return advice.advise(loop, now)
 
-    async def pause(self, name: str, for_s: float) -> None:
-        self._loop(name).pause(time.monotonic() + for_s)
-        what = f"paused for {duration(for_s)}; probes go on, restarts wait"
-        lines.operator(self.target(name), what)
+    async def pause(self, name: str, for_s: float, *, mute: bool = False) -> None:
+        self._loop(name).pause(time.monotonic() + for_s, mute=mute)
+        held = "restarts and alerts" if mute else "restarts"
+        lines.operator(
+            self.target(name), f"paused for {duration(for_s)}; probes go on, {held} wait"
+        )
         await self._store.flush()
 
-    async def resume(self, name: str) -> None:
-        self._loop(name).resume()
-        lines.operator(self.target(name), "resumed")
+    async def resume(self, name: str, *, refill: bool = False) -> None:
+        self._loop(name).resume(refill=refill)
+        lines.operator(self.target(name), "resumed" + ", with a full restart budget" * refill)
         await self._store.flush()
 
     def probe(self, name: str) -> None:
@@ -204,3 +268,11 @@ class Daemon:
         """After a suspend, which a GPU often does not survive."""
         for loop in self._loops.values():
             loop.rounds.now(urgent=True)
+
+
+def _installed() -> int | None:
+    """Changes when probed is installed anew, whatever its version then says."""
+    try:
+        return Path(probed.__file__).stat().st_mtime_ns
+    except OSError:
+        return None

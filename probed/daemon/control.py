@@ -46,6 +46,10 @@ class Control(ABC):
     async def restart(self, invocation: str) -> None:
         """Raises RecoveryError."""
 
+    async def refusal(self, escalate_unit: str | None) -> str:
+        """Why a restart or the escalation would be refused; "" unless that is known."""
+        return ""
+
     async def cpu_s(self) -> float | None:
         return None
 
@@ -188,6 +192,12 @@ class SystemdControl(Control):
 
     async def restart(self, invocation: str) -> None:
         await self._manager.restart(self.unit, invocation)
+
+    async def refusal(self, escalate_unit: str | None) -> str:
+        refusal = await self._manager.refusal(self.unit)
+        if refusal or not escalate_unit:
+            return refusal
+        return await self._manager.refusal(escalate_unit, start=True)
 
     async def cpu_s(self) -> float | None:
         return await (self._wrapped.cpu_s() if self._wrapped else self._manager.cpu_s(self.unit))

@@ -23,6 +23,11 @@ class MemoryWatch:
         self._gap_s = 0.0
         self._rested: WorkSample | None = None  # at the end of the last round
 
+    @property
+    def size(self) -> float:
+        """The latest, in bytes; 0 where it is unknown."""
+        return self._sizes[-1] if self._sizes else 0
+
     def leak_in(self, run: Run) -> Leak | None:
         return self.leak if run.id == self._subject[0] else None
 

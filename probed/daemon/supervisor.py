@@ -114,6 +114,11 @@ class Supervisor:
         return self._last_status is not None
 
     @property
+    def incident(self) -> Incident | None:
+        """The latest."""
+        return self._incidents.latest
+
+    @property
     def gpu_fault(self) -> str:
         """The kernel's last word of one, until a good reply comes."""
         incident = self._incidents.latest if self.unit.futile else None
@@ -309,9 +314,10 @@ class Supervisor:
                     async with prober.in_round:
                         pass
         trusted = {Signs.COUNTERS, Signs.INDIRECT} if trust_indirect else {Signs.COUNTERS}
+        now = time.monotonic()
         seen = await asyncio.gather(*(prober.turn(models) for prober, models in probers.items()))
         for prober, activity in zip(probers, seen, strict=True):
-            earlier = prober.progress.earlier_turn(answer.due_at, activity)
+            earlier = prober.progress.earlier_turn(min(answer.due_at, now), activity)
             if (
                 activity.signs in trusted
                 and earlier is not False

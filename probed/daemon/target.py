@@ -61,6 +61,8 @@ class TargetLoop:
         self.rounds = Rounds(self.name, services.schedule, self._guarded_round)
         self.units: dict[Supervisor, UnitChoice] = {}  # of its models; never empty
         self.problem = ""  # why the last round gave no verdict, where the fault was probed's
+        self.refusal = ""  # why a restart would be refused
+        self._bad_replies: int | None = None  # None: no proxy or application has told of any reply
         self._services, self.dry_run = services, dry_run
         self.memory: dict[Supervisor, MemoryWatch] = {}
         self._doubt_stands = False  # no round has passed since the proxy raised one
@@ -72,6 +74,10 @@ class TargetLoop:
     def blind(self) -> bool:
         """Whether its rounds keep failing through probed's own fault."""
         return any(supervisor.unit.members[self.name].blind for supervisor in self.units)
+
+    @property
+    def pause_mutes(self) -> bool:
+        return pauses.mutes(self._services.store, self.name)
 
     @property
     def unit_per_model(self) -> bool:
@@ -124,14 +130,22 @@ class TargetLoop:
         for supervisor in self.units:
             self._services.supervisors.leave(supervisor, self.name)
 
-    def pause(self, until: float) -> None:
-        pauses.pause(self._services.store, self.target, until)
+    def pause(self, until: float, *, mute: bool) -> None:
+        pauses.pause(self._services.store, self.target, until, mute=mute)
         self._send(Paused(self.name, until))
 
-    def resume(self) -> None:
+    def resume(self, *, refill: bool) -> None:
         pauses.resume(self._services.store, self.name)
-        self._send(Resumed(self.name))
+        self._send(Resumed(self.name, refill))
         self.rounds.now()
+
+    def note_replies(self, *, bad: int) -> None:
+        self._bad_replies = (self._bad_replies or 0) + bad
+
+    def take_bad_replies(self) -> int | None:
+        """Those that users met since this was last asked."""
+        bad, self._bad_replies = self._bad_replies, self._bad_replies and 0
+        return bad
 
     async def look_at_units(self, *, fresh: bool = False) -> None:
         """Find the units of the models that run now, and tell each supervisor how its unit is."""

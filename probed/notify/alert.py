@@ -29,6 +29,9 @@ class Kind(StrEnum):
     PROXY_DOWN = auto()
     MEMORY = auto()
     DEEP = auto()
+    CANNOT_RESTART = auto()
+
+    FLEET = auto()  # about probed itself
 
     # These end others.
     RECOVERED = auto()
@@ -78,6 +81,7 @@ class Alert:
     title: str
     details: Mapping[str, str]  # in reading order; each is one harmless line
     resolves: Mapping[Kind, float] = field(default_factory=dict)  # each with the time it began
+    drill: bool = False
 
     @property
     def message(self) -> str:
@@ -105,4 +109,5 @@ class Alert:
             title=saved["title"],
             details=dict(saved["details"]),
             resolves={Kind(kind): at for kind, at in saved["resolves"].items()},
+            drill=saved.get("drill", False),
         )

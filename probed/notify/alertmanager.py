@@ -43,6 +43,7 @@ def _entry(alert: Alert, kind: Kind, began: float, ends: float, **labels: str) -
             "instance": alert.host,
             "target": alert.target,
             "severity": kind.severity,
+            **({"drill": "true"} if alert.drill else {}),
             **labels,
         },
         "annotations": {"summary": alert.title, "description": alert.message},

@@ -133,6 +133,7 @@ def webhook_body(alert: Alert) -> Json:
         **gotify_body(alert),
         "details": dict(alert.details),
         "resolves": sorted(alert.resolves),
+        "drill": alert.drill,
     }
 
 

@@ -27,6 +27,8 @@ REPORT_ALERT_EVERY_S = 60.0
 CRASH_ALERT_EVERY_S = 600.0
 REVIEW_EVERY_S = 15.0
 CLOSE_WAIT_S = 1.0
+ITSELF = "probed"  # the target of an alert about no server
+_OWN = "/own"  # where those are stored; no target can have this name
 
 _EPOCH = time.time() - time.monotonic()
 
@@ -64,6 +66,7 @@ class Notifier:
         self._clock = clock
         self._targets: Mapping[str, Target] = {}
         self._records = {name: self._load(name) for name in store.keys(STORED_AS)}
+        self._records.setdefault(_OWN, _TargetAlerts())
         self._outboxes: dict[str, Outbox] = {}
         self._deliveries: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
@@ -82,7 +85,7 @@ class Notifier:
     def configure(self, receivers: Sequence[Receiver], targets: Mapping[str, Target]) -> None:
         self._targets = targets
         self._set_receivers(receivers)
-        for name in self._records.keys() - targets.keys():
+        for name in self._records.keys() - targets.keys() - {_OWN}:
             if kinds := self._records[name].told.open:
                 self._resolve(name, Kind.CLEARED, kinds, wording.cleared(kinds, None))
             del self._records[name]
@@ -91,17 +94,37 @@ class Notifier:
     async def close(self) -> None:
         """Whatever is not delivered in a moment is sent after the next start."""
         if self._started:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_WAIT_S):
-                    for box in list(self._outboxes.values()):
-                        await box.settled()
+            await self.deliveries(CLOSE_WAIT_S)
         self._started = False
         self._tasks.cancel()
         await self._tasks.wait()
 
+    async def deliveries(self, wait_s: float) -> dict[str, str]:
+        """For each receiver of alerts, why some still wait; "" where none does."""
+        boxes = [b for b in self._outboxes.values() if b.channel.receiver.type != "heartbeat"]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                for box in boxes:
+                    await box.settled()
+        return {b.name: b.problem or (f"{b.name}: no answer yet" * b.waiting) for b in boxes}
+
+    def fleet(self, problem: str) -> None:
+        """Why etcd cannot be used, or ""."""
+        record = self._records[_OWN]
+        if bool(problem) == (Kind.FLEET in record.open):
+            return
+        if problem:
+            record.open[Kind.FLEET] = self._post(_alert(ITSELF, Kind.FLEET, wording.fleet(problem)))
+        else:
+            words = wording.Words("no longer has the alert fleet", {})
+            self._resolve(_OWN, Kind.CLEARED, frozenset({Kind.FLEET}), words)
+        self._save(_OWN)
+
     def observe(self, status: TargetStatus) -> None:
         if (record := self._record(status.name)) is None:
             return
+        if not (status.drill or status.ok):
+            self._end_drill(status.name)
         name, before = status.name, record.told
         cooldown = self._targets[name].spike_cooldown
         record.told, news = rules.step(before, status, cooldown, self._clock())
@@ -113,7 +136,14 @@ class Notifier:
             words = wording.cleared(news.cleared, status, news.missing)
             self._resolve(name, Kind.CLEARED, news.cleared, words)
         for kind in news.opened:
-            record.open[kind] = self._post(_alert(name, kind, wording.opened(kind, status)))
+            record.open[kind] = self._post(
+                _alert(
+                    name,
+                    kind,
+                    wording.opened(kind, status),
+                    drill=status.drill and kind in rules.EPISODE,
+                )
+            )
         if (record.told.open, record.told.failed) != (before.open, before.failed):
             self._save(name)
         self._tell_crashes(record, status)
@@ -122,7 +152,9 @@ class Notifier:
         """Each attempt is told. The alert stays open until the episode ends."""
         if (record := self._record(status.name)) is None:
             return
-        alert = _alert(status.name, Kind.RESTARTED, wording.restarted(status, incident))
+        alert = _alert(
+            status.name, Kind.RESTARTED, wording.restarted(status, incident), drill=incident.drill
+        )
         alert = replace(alert, id=incident.id)
         if (earlier := record.open.get(Kind.RESTARTED)) and earlier.id == alert.id:
             return
@@ -132,7 +164,7 @@ class Notifier:
 
     def crashed(self, status: TargetStatus) -> None:
         """The server crashed, and its service manager started it again."""
-        if record := self._record(status.name):
+        if (record := self._record(status.name)) and not status.muted:
             record.crashes += 1
             self._save(status.name)
             self._tell_crashes(record, status)
@@ -149,10 +181,24 @@ class Notifier:
 
     def degenerate_report(self, status: TargetStatus, judged: Judged) -> None:
         record, now = self._record(status.name), self._clock()
-        if record and judged.degenerate and now - record.report_alert_at >= REPORT_ALERT_EVERY_S:
+        if (
+            record
+            and judged.degenerate
+            and not status.muted
+            and now - record.report_alert_at >= REPORT_ALERT_EVERY_S
+        ):
             record.report_alert_at = now
             words = wording.degenerate_report(status, judged)
             self._post(_alert(status.name, Kind.DEGENERATE_REPORT, words))
+
+    def _end_drill(self, name: str) -> None:
+        """A real failure must not hide behind alerts that say it is a drill."""
+        record = self._records[name]
+        if kinds := frozenset(kind for kind, alert in record.open.items() if alert.drill):
+            words = wording.Words("is no longer in a drill", {"status": "the drill has failed"})
+            self._resolve(name, Kind.CLEARED, kinds, words)
+            record.told = replace(record.told, open=record.told.open - kinds)
+            self._save(name)
 
     def _record(self, name: str) -> _TargetAlerts | None:
         """None for a target that a reload removed while its last probe was under way."""
@@ -161,8 +207,9 @@ class Notifier:
         return self._records.get(name) if name in self._targets else None
 
     def _resolve(self, name: str, kind: Kind, ended: frozenset[Kind], words: wording.Words) -> None:
-        began = {each: self._records[name].open.pop(each).at for each in sorted(ended)}
-        self._post(replace(_alert(name, kind, words), resolves=began))
+        alerts = [self._records[name].open.pop(each) for each in sorted(ended)]
+        alert = _alert(alerts[0].target, kind, words, drill=all(each.drill for each in alerts))
+        self._post(replace(alert, resolves={each.kind: each.at for each in alerts}))
 
     def _post(self, alert: Alert) -> Alert:
         for box in self._outboxes.values():
@@ -237,7 +284,7 @@ async def check_receiver(receiver: Receiver, *, send: bool) -> str | None:
     channel = Channel(receiver)
     words = wording.Words("can send alerts here", {"status": "this is only a test"})
     try:
-        await (channel.send(_alert("probed", Kind.TEST, words)) if send else channel.check())
+        await (channel.send(_alert(ITSELF, Kind.TEST, words)) if send else channel.check())
     except Undelivered as error:
         return str(error)
     finally:
@@ -245,7 +292,7 @@ async def check_receiver(receiver: Receiver, *, send: bool) -> str | None:
     return None
 
 
-def _alert(target: str, kind: Kind, words: wording.Words) -> Alert:
+def _alert(target: str, kind: Kind, words: wording.Words, *, drill: bool = False) -> Alert:
     host = socket.gethostname()
     return Alert(
         id=uuid.uuid4().hex,
@@ -253,6 +300,7 @@ def _alert(target: str, kind: Kind, words: wording.Words) -> Alert:
         at=time.time(),
         host=host,
         target=target,
-        title=wording.harmless(f"{target} on {host} {words.headline}"),
+        title=wording.harmless(f"{'DRILL: ' * drill}{target} on {host} {words.headline}"),
+        drill=drill,
         details={name: wording.harmless(str(text)) for name, text in words.details.items() if text},
     )

@@ -60,6 +60,10 @@ class Outbox:
         self._wake = asyncio.Event()
         self._idle = asyncio.Event()
 
+    @property
+    def waiting(self) -> bool:
+        return bool(self._queue)
+
     def configure(self, receiver: Receiver, name: str) -> None:
         self.name = name
         if receiver != self.channel.receiver:

@@ -41,7 +41,8 @@ class News:
 
 
 def step(told: Told, status: TargetStatus, spike_cooldown: float, now: float) -> tuple[Told, News]:
-    opened = [kind for kind in _seen(told, status) if kind not in told.open]
+    seen = [] if status.muted else alerts_for(status, gave_up=Kind.GAVE_UP in told.open)
+    opened = [kind for kind in seen if kind not in told.open]
     # abs: the time of the last spike may come from before a step of the clock.
     cooling = told.spike_at is not None and abs(now - told.spike_at) < spike_cooldown
     if cooling and Kind.SPIKE in opened:
@@ -113,7 +114,8 @@ def _cured(
     return _answered_well(status) and all_pass and bool(fresh & failed if failed else fresh)
 
 
-def _seen(told: Told, status: TargetStatus) -> list[Kind]:
+def alerts_for(status: TargetStatus, *, gave_up: bool = False) -> list[Kind]:
+    """The gravest first. `gave_up`: people have been told so, which says all."""
     kinds = []
     if status.unexplained:
         kinds.append(Kind.STOPPED)
@@ -121,7 +123,7 @@ def _seen(told: Told, status: TargetStatus) -> list[Kind]:
         kinds.append(Kind.GAVE_UP)
     elif status.state is State.MISCONFIGURED:
         kinds.append(Kind.MISCONFIGURED)
-    elif status.state in {State.UNHEALTHY, State.RESTARTING} and Kind.GAVE_UP not in told.open:
+    elif status.state in {State.UNHEALTHY, State.RESTARTING} and not gave_up:
         kinds.append(Kind.UNHEALTHY)
         if status.hold in _SURPRISING_HOLDS:
             kinds.append(Kind.HELD)
@@ -140,8 +142,14 @@ def _gone(kind: Kind, status: TargetStatus, missing: frozenset[str]) -> bool:
         return status.ok and (status.state in _UNPROBED or bool(missing and _passes(status)))
     if Warn(kind) in status.warnings:
         return False
-    return kind is Kind.SPIKE or _answered_well(status) or status.state in _UNPROBED
+    return (
+        kind in {Kind.SPIKE, Kind.CANNOT_RESTART}
+        or _answered_well(status)
+        or status.state in _UNPROBED
+    )
 
 
 def _patience(kind: Kind, spike_cooldown: float) -> float:
+    if kind is Kind.CANNOT_RESTART:
+        return 0  # it does not come and go
     return min(CLEAR_AFTER_S, spike_cooldown) if kind is Kind.SPIKE else CLEAR_AFTER_S

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from probed.detect import Finding
-from probed.model import Cause, Hold, Incident, Method, Outcome, TargetStatus, Verdict, Warn
+from probed.model import Cause, Hold, Incident, Method, Outcome, State, TargetStatus, Verdict, Warn
 from probed.notify.alert import Kind
-from probed.notify.rules import EPISODE
+from probed.notify.rules import EPISODE, alerts_for
 from probed.text import clip, duration, printable, quote, redact
 from probed.traffic import EXCERPT_CHARS, Judged, generation_params
 
@@ -16,6 +16,8 @@ GPU_ADVICE = (
     "The kernel has logged a fault of the GPU, so a restart is unlikely to be enough. "
     "Reload the driver or reboot; `escalate_unit` lets probed do that."
 )
+
+DRILL_ADVICE = "This is a drill, and nothing is wrong."
 
 _HEADLINES = {
     Kind.UNHEALTHY: "is unhealthy",
@@ -35,11 +37,13 @@ _HEADLINES = {
     Kind.PROXY_DOWN: "has a proxy that probed does not hear from",
     Kind.MEMORY: "is on course to run out of memory",
     Kind.DEEP: "greets soundly, but fails a deep probe",
+    Kind.CANNOT_RESTART: "could not be restarted if it failed",
 }
+_NOT_FROM_PROBES = {Kind.SPIKE, Kind.CANNOT_RESTART}
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.GAVE_UP: "Restarts did not help. Check the model file, the GPU and the server's log, "
-    "then run: probed resume NAME",
+    "then run: probed resume NAME --refill",
     Kind.MISCONFIGURED: "No restart can cure this. Check the URL, model and key: probed doctor",
     Kind.STOPPED: "The server's log should say why. Start it again. If it exits by itself, "
     "`restart_on: [exit]` lets probed do that.",
@@ -57,6 +61,8 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.MEMORY: "Restart it when it suits you, or let probed with `restart_on: [memory]`.",
     Kind.DEEP: "It has not been seen to pass, so a restart may not cure it. Suspect the server's "
     "flags: context size, KV cache type, flash attention, parallel slots.",
+    Kind.CANNOT_RESTART: "Until this is mended, probed only watches it. Check with: probed doctor",
+    Kind.FLEET: "Check `fleet` and etcd with: probed doctor",
     Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",
     Hold.DENIED: "Restart it yourself, then find out what probed lacks with: probed doctor",
     Hold.NO_UNIT: "Restart it yourself. With a unit or a restart_command, probed would.",
@@ -66,7 +72,8 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     "the server's metrics switched on, probed could tell.",
     Hold.GRACE: "The restart waits until `grace` is over. Restart it yourself if that is too late, "
     "and shorten `grace` if the server loads faster.",
-    Hold.BUDGET: "It keeps failing after restarts. Look for the pattern with: probed incidents",
+    Hold.BUDGET: "It keeps failing after restarts. Look for the pattern with `probed report`. To "
+    "let probed restart it now, run: probed resume NAME --refill",
     Verdict.DEGENERATE: "If this comes back, check the model file's checksum and the GPU's memory.",
     Verdict.HTTPERROR: "The server's log should say why it fails requests.",
     Verdict.UNREACHABLE: "Look for a crash or lack of memory in the server's and kernel's logs.",
@@ -96,18 +103,27 @@ def harmless(text: str) -> str:
 def opened(kind: Kind, status: TargetStatus) -> Words:
     evidence: dict[str, str | None]
     if kind is Kind.STOPPED:  # the last probe is from before the stop
-        evidence, advice = {"status": status.reason or status.state}, _ADVICE[kind]
+        evidence = {"status": status.reason or status.state}
     elif kind in EPISODE:
         evidence = {"status": status.reason, "hold": status.hold, **_probe(status)}
         evidence["kernel"] = status.gpu_fault
-        advice = _health_advice(kind, status)
     else:
         evidence = {"warning": status.warnings[Warn(kind)], "status": status.reason}
-        advice = _ADVICE[kind]
-        if kind is not Kind.SPIKE:  # which no probe is evidence for
-            evidence |= _probe(status)
-            advice = _own_advice(status) or advice
-    return Words(_HEADLINES[kind], {**evidence, **_identity(status), "advice": advice})
+        evidence |= {} if kind in _NOT_FROM_PROBES else _probe(status)
+    details = {**evidence, **_identity(status), "advice": _advice(kind, status)}
+    return Words(_HEADLINES[kind], details)
+
+
+def next_step(status: TargetStatus) -> str:
+    """The advice of the target's gravest alert; "" where it would have none."""
+    kinds = alerts_for(status)
+    if status.state is State.RESTARTING:  # which needs nobody yet
+        kinds = [kind for kind in kinds if kind not in EPISODE]
+    return _advice(kinds[0], status) if kinds else _own_advice(status)
+
+
+def fleet(problem: str) -> Words:
+    return Words("cannot use etcd", {"status": problem, "advice": _ADVICE[Kind.FLEET]})
 
 
 def restarted(status: TargetStatus, incident: Incident) -> Words:
@@ -115,7 +131,7 @@ def restarted(status: TargetStatus, incident: Incident) -> Words:
         incident.method, "restarted"
     )
     kernel = incident.evidence.get("kernel", [""])[-1]
-    advice = f"The evidence is kept as incident {incident.id}. See: probed incidents"
+    advice = f"The evidence is kept. See: probed incidents {incident.id}"
     failed = incident.outcome in {Outcome.FAILED, Outcome.DENIED, Outcome.STOPPED}
     return Words(
         f"could not be {verb}" if failed else f"was {verb}",
@@ -208,7 +224,9 @@ def _probe(status: TargetStatus) -> dict[str, str | None]:
 
 
 def _findings(findings: Iterable[Finding]) -> str:
-    return "; ".join(f"{f.rule} {f.measured:.3g} (threshold {f.threshold:.3g})" for f in findings)
+    """One for one fault: the most telling."""
+    told = (f"{f.rule} {f.measured:.3g} (threshold {f.threshold:.3g})" for f in findings if f.cause)
+    return next(told, "")
 
 
 def _parameters(params: Mapping[str, float]) -> str:
@@ -219,7 +237,14 @@ def _own_advice(status: TargetStatus) -> str:
     return status.last_probe.advice if status.last_probe else ""
 
 
-def _health_advice(kind: Kind, status: TargetStatus) -> str:
+def _advice(kind: Kind, status: TargetStatus) -> str:
+    if kind in _NOT_FROM_PROBES or kind is Kind.STOPPED:
+        return _ADVICE[kind]
+    if kind not in EPISODE:
+        return _own_advice(status) or _ADVICE[kind].replace("NAME", status.name)
+    if status.drill:
+        return DRILL_ADVICE
     verdict = status.last_probe.verdict if status.last_probe else None
     general = next((_ADVICE[key] for key in (kind, status.hold, verdict) if key in _ADVICE), "")
+    general = general.replace("NAME", status.name)
     return " ".join(filter(None, [status.gpu_fault and GPU_ADVICE, general, _own_advice(status)]))

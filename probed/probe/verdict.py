@@ -222,7 +222,7 @@ def assess(reply: Reply, prompt: str, target: Target) -> Assessment:
             reply, _fault_cause(reply.fault, reply.request), reply.fault.detail + partial
         )
     if finding := telling or next(iter(faults), None):
-        detail = f"{finding}: {quote(said)}" if said else str(finding)
+        detail = f"{finding.detail}: {quote(said)}" if said else finding.detail
         if reply.fault:
             detail += f"; then {reply.fault.detail}"
         return Assessment(reply, Cause(finding.cause), detail, judgement.findings)

@@ -5,7 +5,7 @@ import socket
 import ssl
 
 from probed.config.spelling import url_address
-from probed.model import Admit, Cause
+from probed.model import MISTAKES, Admit, Cause
 from probed.proxy.errors import FAILED, Refusal, unavailable
 from probed.proxy.guard import Guard, Patience
 from probed.proxy.keeping import Allowance
@@ -28,6 +28,16 @@ class Exchange:
 
     async def run(self) -> bool:
         """Whether the server would keep the connection. Raises Refusal or ConnectionError."""
+        try:
+            relay = await self._answer()
+        except Refusal as refusal:
+            self._guard.bad_replies += self._request.route.work and refusal.status >= 500
+            raise
+        self._guard.bad_replies += relay.cause not in {None, *MISTAKES}
+        return relay.keeps_alive
+
+    async def _answer(self) -> Relay:
+        """The relay whose reply the client got."""
         request, guard = self._request, self._guard
         if request.route.work and not guard.all_pass:
             await self._read_ahead()
@@ -38,12 +48,12 @@ class Exchange:
             try:
                 await relay.send()
                 if not relay.doubt:
-                    return relay.keeps_alive
+                    return relay
                 if not await guard.found_broken(
                     relay.model, relay.doubt, relay.run, self._patience
                 ):
                     await relay.release()
-                    return relay.keeps_alive
+                    return relay
             finally:
                 relay.drop()
             if not (sends_left and request.upload.repeatable):

@@ -60,6 +60,9 @@ class Guard:
         self.target = target
         self.advice = ProxyAdvice()  # while the daemon is away, everything passes
         self.waiting = 0
+        self.bad_replies = self._bad_replies_sent = (
+            0  # that clients got, and the daemon has not heard
+        )
         self.openings = Openings()
         self._tell = tell
         self._instance = secrets.token_hex(8)
@@ -192,20 +195,22 @@ class Guard:
                 traffic, turn, now, self.target.timeout if cleared or not turn.doubtful else 0
             )
         replies = tuple(islice(self._replies, replies_max))
-        self._replies_sent = len(replies)
+        self._replies_sent, self._bad_replies_sent = len(replies), self.bad_replies
         return ProxyNews(
             instance=self._instance,
             url=self.target.url,
             models=models,
             replies=replies,
             waiting=self.waiting,
+            bad_replies=self.bad_replies,
         )
 
     def advise(self, advice: ProxyAdvice | None) -> None:
         """The answer to the last news, or None where there was none."""
         for _ in range(self._replies_sent if advice else 0):
             self._replies.popleft()
-        self._replies_sent = 0
+        self.bad_replies -= self._bad_replies_sent if advice else 0
+        self._replies_sent = self._bad_replies_sent = 0
         checked = advice.checked if advice else self._last_doubt
         self._doubts = {model: n for model, n in self._doubts.items() if n > checked}
         self._bad_text = {model: n for model, n in self._bad_text.items() if n > checked}

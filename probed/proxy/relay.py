@@ -77,6 +77,11 @@ class Relay:
                 self._guard.end(self._turn)
         await asyncio.wait([self._sending])  # it may be reading from the client
 
+    @property
+    def cause(self) -> Cause | None:
+        """What was wrong with the reply."""
+        return self._seen.cause if self._seen else None
+
     async def release(self) -> None:
         """Let the client have what is held."""
         if not (self._held.data or self._request.answered):

@@ -9,8 +9,10 @@ since targets can share one, and evidence belongs to one run of its server.
     proof      what must be known before a restart
     ledger     the life of one attempt
     restraint  cooldown, budget, restart slots and the other reasons to hold a restart
+    drills     when a sound server may be restarted for practice
     machine    the transitions
     view       a target's state in plain words
+    downtime   what its state means for the record of outages
     planning   when to probe next, and which unit a model's reading goes to
 """
 

@@ -31,6 +31,13 @@ class Paused:
 @dataclass(frozen=True, slots=True)
 class Resumed:
     target: str
+    refill: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DrillWanted:
+    target: str
+    wanted: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +102,7 @@ Event = (
     | Left
     | Paused
     | Resumed
+    | DrillWanted
     | UnitSeen
     | RoundEnded
     | RoundSpoiled

@@ -96,7 +96,7 @@ def summary(track: Track, policy: Policy) -> str:
     failure = track.failure
     if failure is None:
         return f"{sum(track.recent)} of the last {len(track.recent)} probes failed"
-    what = f"{failure.cause.verdict} ({failure.cause})" if failure.cause else failure.warning
+    what = failure.cause.in_words if failure.cause else failure.warning
     if not sustained(track, policy):
         count = f"{track.streak} of {policy.failure_threshold} in a row"
     elif track.streak < policy.failure_threshold:

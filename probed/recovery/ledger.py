@@ -35,14 +35,15 @@ def end(unit: Unit, outcome: Outcome, detail: str) -> Step:
     attempt = unit.attempts[-1]
     # Where no model had failed, a server that answers again is all the cure there can be.
     settled |= outcome is Outcome.ASLEEP and attempt.model == SERVER
+    settled |= attempt.drill  # it never counts as futile
     return amend(unit, replace(attempt, outcome=outcome, settled=settled), detail)
 
 
-def settle(unit: Unit) -> Step:
-    """End the run of futile attempts. They still count against the budget."""
+def settle(unit: Unit, *, refund: bool = False) -> Step:
+    """End the run of futile attempts. They still count against the budget, unless refunded."""
     attempts = tuple(
-        attempt if attempt is unit.pending else replace(attempt, settled=True)
-        for attempt in unit.attempts
+        replace(a, settled=a.settled or a is not unit.pending, refunded=a.refunded or refund)
+        for a in unit.attempts
     )
     changed = [new for new, old in zip(attempts, unit.attempts, strict=True) if new != old]
     return replace(unit, attempts=attempts), [Record(attempt) for attempt in changed]

@@ -9,13 +9,15 @@ A restart takes three steps, so that the last look at the world comes just befor
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import inf
 
 from probed.model import Attempt, Cause, Hold, Method, Outcome, Phase, Warn
-from probed.recovery import evidence, ledger, proof, restraint, runs
+from probed.recovery import drills, evidence, ledger, proof, restraint, runs
 from probed.recovery.events import (
     Acted,
     Check,
     Checked,
+    DrillWanted,
     Event,
     Inherited,
     Joined,
@@ -45,7 +47,6 @@ from probed.recovery.state import (
 from probed.text import duration
 
 UNLOADED_MAX = 64  # for each target
-_SOUND = {Condition.OK, Condition.BUSY, Condition.ASLEEP}
 INDISTINCT_TURNS_S = 30.0  # later turns would hold a restart for ever, and each gets garbage
 
 
@@ -56,11 +57,8 @@ def step(unit: Unit, event: Event, now: float) -> Step:
         case Left(target):
             members = {name: member for name, member in unit.members.items() if name != target}
             return runs.with_longest_grace(replace(unit, members=members)), []
-        case Paused(target, until):
-            return with_member(unit, target, replace(unit.members[target], paused_until=until)), []
-        case Resumed(target):
-            unit = with_member(unit, target, replace(unit.members[target], paused_until=None))
-            return ledger.settle(replace(unit, denied=None))
+        case Paused() | Resumed() | DrillWanted():
+            return _operated(unit, event)
         case UnitSeen(status):
             return ledger.follow_unit(runs.unit_seen(unit, status, now))
         case RoundEnded():
@@ -76,6 +74,20 @@ def step(unit: Unit, event: Event, now: float) -> Step:
             return _checked(unit, event, now)
         case Acted():
             return _acted(unit, event, now)
+
+
+def _operated(unit: Unit, event: Paused | Resumed | DrillWanted) -> Step:
+    member = unit.members[event.target]
+    match event:
+        case Paused(target, until):
+            return with_member(unit, target, replace(member, paused_until=until)), []
+        case DrillWanted(target, wanted):
+            return with_member(unit, target, replace(member, drill=wanted)), []
+        case Resumed(target, refill):
+            unit = with_member(unit, target, replace(member, paused_until=None))
+            amnesia_since = None if refill else unit.amnesia_since
+            unit = replace(unit, denied=None, amnesia_since=amnesia_since)
+            return ledger.settle(unit, refund=refill)
 
 
 def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
@@ -114,6 +126,7 @@ def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
     if culprit := _culprit(unit, probed.target, now):
         wait_s = restraint.limits(unit).turn_wait_s
         due_at = now if unit.turn_since is None else unit.turn_since
+        due_at = inf if culprit[1] is drills.READING else due_at  # every turn holds a drill
         spinning = culprit[1].signs is Signs.INDIRECT
         actions.append(
             Check(probed.target, unit.epoch, now < due_at + wait_s, not spinning, due_at)
@@ -181,6 +194,11 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
     if checked.queue:
         return replace(unit, waiting=Held(Hold.FLEET, checked.queue), denied=None), []
     model, failure = culprit
+    drill = failure is drills.READING
+    if drill and checked.turn:
+        return replace(unit, waiting=Held(Hold.TURN, checked.turn)), []
+    if drill and checked.due_at != inf:
+        return unit, []  # that look was for a fault, and passed over later turns
     member = unit.members[checked.target]
     since = min(checked.due_at, now) if unit.turn_since is None else unit.turn_since
     until = since + restraint.limits(unit).turn_wait_s
@@ -206,21 +224,25 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
         method=_method(unit, member, model, failure),
         began=now,
         invocation=unit.status.invocation,
+        drill=drill,
     )
     waited = unit.turn_since is not None or checked.turn
     turn = f"the turns under way had {duration(now - since)}" if waited else None
-    recycling = failure.warning is Warn.MEMORY
-    track = replace(track, failure=failure) if recycling else track
+    sound = drill or failure.warning is Warn.MEMORY
+    track = replace(track, failure=failure) if sound else track
     proofs = proof.known(unit, checked.target, track, turn)
-    unit = replace(ledger.begin(unit, attempt), acting=True, waiting=None, turn_since=None)
-    reason = f"memory: {failure.detail}" if recycling else evidence.summary(track, member.policy)
-    budget = restraint.budget_used(unit, now)
+    unit = with_member(ledger.begin(unit, attempt), checked.target, replace(member, drill=False))
+    unit = replace(unit, acting=True, waiting=None, turn_since=None)
+    reason = failure.detail if sound else evidence.summary(track, member.policy)
+    budget = "a drill" if drill else restraint.budget_used(unit, now)
     return unit, [Recover(attempt, failure.cause, reason, budget, proofs, escalator)]
 
 
 def _acted(unit: Unit, acted: Acted, now: float) -> Step:
     attempt = unit.attempts[-1]
     unit = replace(unit, acting=False, denied=None, epoch=unit.epoch + 1)
+    if acted.outcome is Outcome.DENIED and attempt.drill:
+        return ledger.end(unit, acted.outcome, acted.detail)
     if acted.outcome is Outcome.DENIED:
         # Ask again later: the operator may have mended the rule by then.
         intervals = [member.policy.interval_s for member in unit.members.values()]
@@ -251,16 +273,17 @@ def _culprit(unit: Unit, target: str, now: float) -> tuple[str, Reading] | None:
             return None if restraint.restrain(unit, target, now) else (model, failure)
     if member.recycle and _may_recycle(unit, target, now):
         fairness = "the kernel counts its memory, and no file cache is in that"
-        return SERVER, Reading(warning=Warn.MEMORY, detail=member.recycle, fairness=fairness)
+        detail = f"memory: {member.recycle}"
+        return SERVER, Reading(warning=Warn.MEMORY, detail=detail, fairness=fairness)
+    if member.drill and not drills.refusal(unit, target, now):
+        return drills.model(member), drills.READING
     return None
 
 
 def _may_recycle(unit: Unit, target: str, now: float) -> bool:
     """Only a server that is up and sound: any other has its own way to a restart."""
-    tracks = (track for member in unit.members.values() for track in member.tracks.values())
-    sound = all(t.condition in _SOUND and not t.failing for t in tracks)
     held = unit.futile or proof.wrong_unit(unit, target) or restraint.restrain(unit, target, now)
-    return sound and not held
+    return unit.sound and not held
 
 
 def _method(unit: Unit, member: Member, model: str, failure: Reading) -> Method:

@@ -34,9 +34,8 @@ def spent(unit: Unit, now: float) -> list[Attempt]:
     if not unit.attempts:
         return []
     window_s = limits(unit).window_s
-    return [
-        a for a in unit.attempts if now - a.began < window_s and a.method is not Method.ESCALATE
-    ]
+    recent = (a for a in unit.attempts if now - a.began < window_s)
+    return [a for a in recent if a.counts and a.method is not Method.ESCALATE]
 
 
 def budget_used(unit: Unit, now: float) -> str:
@@ -62,6 +61,14 @@ def _out_of_restarts(unit: Unit) -> bool:
 
 
 def restrain(unit: Unit, target: str, now: float) -> Held | None:
+    if held := forbidden(unit, target, now):
+        return held
+    paced = () if escalator(unit) else (_last_resort(unit), _budget(unit, now), _cooldown(unit))
+    return next((held for held in (unit.denied, *paced) if _stands(held, now)), None)
+
+
+def forbidden(unit: Unit, target: str, now: float) -> Held | None:
+    """The holds that owe nothing to earlier attempts."""
     if unit.name is None or unit.status.phase is Phase.MISSING:
         return Held(Hold.NO_UNIT, unit.status.detail)
     if unit.members[target].policy.dry_run:
@@ -70,11 +77,12 @@ def restrain(unit: Unit, target: str, now: float) -> Held | None:
         return Held(Hold.DENIED, unit.status.detail)
     if unit.status.phase is Phase.STOPPED:
         return Held(Hold.PAUSED, unit.status.detail)
-    paced = () if escalator(unit) else (_last_resort(unit), _budget(unit, now), _cooldown(unit))
-    for held in (_pause(unit), unit.denied, *paced):
-        if held and (held.until is None or now < held.until):
-            return held
-    return None
+    paused = _pause(unit)
+    return paused if _stands(paused, now) else None
+
+
+def _stands(held: Held | None, now: float) -> bool:
+    return held is not None and (held.until is None or now < held.until)
 
 
 def queue(unit: Unit, box: Iterable[Unit], now: float) -> str | None:
@@ -147,7 +155,8 @@ def _budget(unit: Unit, now: float) -> Held | None:
 
 def _cooldown(unit: Unit) -> Held | None:
     allowed = limits(unit)
-    if not unit.attempts:
+    last = next((attempt for attempt in reversed(unit.attempts) if attempt.counts), None)
+    if last is None:
         if unit.amnesia_since is None:
             return None
         reason = "the restart ledger could not be read, so probed assumes a recent restart"
@@ -155,4 +164,4 @@ def _cooldown(unit: Unit) -> Held | None:
     doubled_s = allowed.cooldown_s * 2 ** min(max(unit.futile - 1, 0), DOUBLINGS_MAX)
     cooldown_s = min(doubled_s, max(allowed.window_s, allowed.cooldown_s))
     reason = f"cooling down for {duration(cooldown_s)} after the last restart"
-    return Held(Hold.COOLDOWN, reason, unit.attempts[-1].began + cooldown_s)
+    return Held(Hold.COOLDOWN, reason, last.began + cooldown_s)

@@ -107,6 +107,7 @@ def forget(unit: Unit, started: float | None, now: float) -> Unit:
             passed_in=passed_in,
             down_at=now,
             recycle="",
+            drill=False,
         )
     return replace(unit, members=members, epoch=unit.epoch + 1, waiting=None, turn_since=None)
 

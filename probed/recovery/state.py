@@ -129,6 +129,11 @@ class Track:
     busy_since: float | None = None
 
     @property
+    def sound(self) -> bool:
+        up = self.condition in {Condition.OK, Condition.BUSY, Condition.ASLEEP}
+        return up and not self.failing
+
+    @property
     def failing(self) -> bool:
         return self.streak > 0 and self.condition not in {Condition.ASLEEP, Condition.MISTAKE}
 
@@ -148,6 +153,7 @@ class Member:
     spoiled: int = 0  # rounds in a row that gave no verdict, through probed's own fault
     problem: str = ""  # what spoiled the last
     recycle: str = ""  # as in its latest round
+    drill: bool = False  # an operator wants one, and it has not begun
 
     @property
     def blind(self) -> bool:
@@ -201,6 +207,10 @@ class Unit:
     def futile(self) -> int:
         """Attempts in a row that no `ok` has followed."""
         return sum(1 for _ in takewhile(lambda a: not a.settled, reversed(self.attempts)))
+
+    @property
+    def sound(self) -> bool:
+        return all(t.sound for member in self.members.values() for t in member.tracks.values())
 
     def tried(self, method: Method) -> bool:
         """Whether one of those attempts was of this kind."""

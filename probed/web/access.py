@@ -33,26 +33,32 @@ class Permission(Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class Caller:
+    trusted: bool  # may see model text
+    has_token: bool  # and so other programs' logs and command lines
+
+
+@dataclass(frozen=True, slots=True)
 class Access:
     token: str
     host: str  # as `listen` spells it
     loopback: bool
 
-    def admit(self, need: Permission, headers: Mapping[str, str]) -> bool:
-        """Raise Rejected, or say whether the caller may see model text."""
+    def admit(self, need: Permission, headers: Mapping[str, str]) -> Caller:
+        """Raises Rejected."""
         # Browsers add these to every write, and a page can neither forge nor remove them.
         if need is not Permission.READ and ("Origin" in headers or "Sec-Fetch-Site" in headers):
             raise Rejected(403, "a web page may not write to probed")
         authorization = headers.get("Authorization")
         if authorization and self._is_token(authorization):
-            return True
+            return Caller(trusted=True, has_token=True)
         host = headers.get("Host")
         if self.loopback and host and not self._cannot_be_rebound(host):
             raise Rejected(403, f"Host {quote(host)} is not local; use localhost or 127.0.0.1")
         if need is Permission.OPERATE or (need is Permission.WRITE and not self.loopback):
             problem = "the token is wrong" if authorization else "this needs the token"
             raise Rejected(401, f"{problem}: {_SEND_IT}")
-        return self.loopback
+        return Caller(trusted=self.loopback, has_token=False)
 
     def _is_token(self, authorization: str) -> bool:
         scheme, _, given = authorization.partition(" ")

@@ -2,7 +2,8 @@
 
 from typing import Protocol
 
-from probed.model import Cause, Incident, Report, Sample, Snapshot, TargetStatus
+from probed.history.summary import Summary
+from probed.model import Cause, DrillStatus, Incident, Report, Sample, Snapshot, TargetStatus
 from probed.proxy_protocol import ProxyAdvice, ProxyNews
 
 
@@ -12,6 +13,10 @@ class UnknownTarget(LookupError):
 
 class Refused(Exception):
     """A bound has been reached. The message says which."""
+
+
+class Declined(Exception):
+    """An operator's action cannot be carried out. The message says why, in one line or several."""
 
 
 class Backend(Protocol):
@@ -31,6 +36,18 @@ class Backend(Protocol):
     async def incident(self, id: str) -> Incident | None:
         """By its id, or the start of it."""
 
+    async def past(self, target: str | None, since: float, until: float) -> Summary | None:
+        """None where the store cannot be read."""
+
+    async def reload(self) -> None:
+        """Raises Declined."""
+
+    def begin_drill(self, name: str, *, dry_run: bool) -> DrillStatus:
+        """Raises Declined. With `dry_run`, that is all it does."""
+
+    def drill(self, name: str, *, call_off: bool) -> DrillStatus:
+        """The latest. One that nobody asks after is called off."""
+
     def begin_turn(self, name: str, ttl_s: float) -> str: ...
 
     def renew_turn(self, name: str, id: str, ttl_s: float) -> bool:
@@ -44,9 +61,9 @@ class Backend(Protocol):
     def proxy_news(self, name: str, news: ProxyNews) -> ProxyAdvice | None:
         """None, and no exception, where the config has no such target at that URL."""
 
-    async def pause(self, name: str, for_s: float) -> None: ...
+    async def pause(self, name: str, for_s: float, *, mute: bool) -> None: ...
 
-    async def resume(self, name: str) -> None: ...
+    async def resume(self, name: str, *, refill: bool) -> None: ...
 
     def probe(self, name: str) -> None: ...
 

@@ -106,10 +106,30 @@ def proxy_news(body: Json) -> dict[str, ProxyNews]:
 
 
 def only_duration(body: Json, key: str, *, default_s: float, max_s: float) -> float:
-    """The one key of a body. A misspelt key must not quietly mean the default."""
-    if unknown := next((other for other in body if other != key), None):
-        raise Rejected(400, f'unknown key {quote(unknown)}; the only key is "{key}"')
+    only_keys(body, key)
     return seconds(key, body.get(key), default_s=default_s, max_s=max_s)
+
+
+def only_keys(body: Json, *keys: str) -> Json:
+    """A misspelt key must not quietly mean the default."""
+    if unknown := next((other for other in body if other not in keys), None):
+        known = "the only key is" if len(keys) == 1 else "the keys are"
+        raise Rejected(400, f"unknown key {quote(unknown)}; {known} {', '.join(map(quote, keys))}")
+    return body
+
+
+def flag(body: Json, key: str) -> bool:
+    if not isinstance(value := body.get(key, False), bool):
+        raise Rejected(400, f'"{key}" must be true or false')
+    return value
+
+
+def limit(value: str | None, *, default: int, most: int) -> int:
+    if value is None:
+        return default
+    if not (len(value) < 10 and value.isdecimal() and 1 <= int(value) <= most):
+        raise Rejected(400, f'"limit" must be a whole number from 1 to {most}')
+    return int(value)
 
 
 def seconds(key: str, value: object, *, default_s: float, max_s: float) -> float:

@@ -1,4 +1,4 @@
-"""The routes. Each takes the request, and whether its caller may see model text."""
+"""The routes. Each takes the request, and what its caller may see."""
 
 import asyncio
 import time
@@ -11,15 +11,15 @@ from aiohttp import web
 
 from probed.model import Json, Snapshot
 from probed.text import quote
-from probed.web import bodies, views
-from probed.web.access import Permission
+from probed.web import bodies, report, views
+from probed.web.access import Caller, Permission
 from probed.web.answers import JSON, Rendering, encode, json_answer, send
 from probed.web.backend import Backend
 from probed.web.errors import Rejected
 from probed.web.report_limit import ReportLimit
 from probed.web.timeline import LOOK_BACK_S, timeline
 
-Route = Callable[[web.Request, bool], Awaitable[web.StreamResponse]]
+Route = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
 
 TURN_DEFAULT_S, TURN_MAX_S = 60.0, 3600.0
 PAUSE_DEFAULT_S, PAUSE_MAX_S = 3600.0, 365 * 86400.0
@@ -62,6 +62,7 @@ class Routes:
             ("GET", "/history/{name}", Permission.READ, self.history),
             ("GET", "/incidents", Permission.READ, self.incidents),
             ("GET", "/incidents/{id}", Permission.READ, self.incident),
+            ("GET", "/report", Permission.READ, self.past),
             ("POST", "/targets/{name}/turns", Permission.WRITE, self.begin_turn),
             ("PUT", "/targets/{name}/turns/{id}", Permission.WRITE, self.renew_turn),
             ("DELETE", "/targets/{name}/turns/{id}", Permission.WRITE, self.end_turn),
@@ -70,34 +71,38 @@ class Routes:
             ("POST", "/targets/{name}/resume", Permission.OPERATE, self.resume),
             ("POST", "/targets/{name}/probe", Permission.OPERATE, self.probe),
             ("POST", "/targets/{name}/rebaseline", Permission.OPERATE, self.rebaseline),
+            ("POST", "/targets/{name}/drill", Permission.OPERATE, self.begin_drill),
+            ("GET", "/targets/{name}/drill", Permission.OPERATE, self.drill),
+            ("DELETE", "/targets/{name}/drill", Permission.OPERATE, self.drill),
+            ("POST", "/reload", Permission.OPERATE, self.reload),
             ("POST", "/proxy", Permission.OPERATE, self.proxy),
         ]
 
-    async def page(self, request: web.Request, trusted: bool) -> web.Response:
+    async def page(self, request: web.Request, caller: Caller) -> web.Response:
         name = request.match_info.get("file", "index.html")
         if name not in _PAGE_FILES:
             raise web.HTTPNotFound
         return web.Response(body=_page_file(name), content_type=_PAGE_FILES[name], charset="utf-8")
 
-    async def status(self, request: web.Request, trusted: bool) -> web.StreamResponse:
-        return await send(request, await self._status[trusted].blocks(), JSON)
+    async def status(self, request: web.Request, caller: Caller) -> web.StreamResponse:
+        return await send(request, await self._status[caller.trusted].blocks(), JSON)
 
-    async def target_status(self, request: web.Request, trusted: bool) -> web.Response:
-        return json_answer(views.target(self._backend.target(_name(request)), trusted))
+    async def target_status(self, request: web.Request, caller: Caller) -> web.Response:
+        return json_answer(views.target(self._backend.target(_name(request)), caller.trusted))
 
-    async def health(self, request: web.Request, trusted: bool) -> web.Response:
+    async def health(self, request: web.Request, caller: Caller) -> web.Response:
         alive = self._backend.alive()
         return json_answer({"ok": alive}, 200 if alive else 503)
 
-    async def target_health(self, request: web.Request, trusted: bool) -> web.Response:
+    async def target_health(self, request: web.Request, caller: Caller) -> web.Response:
         status = self._backend.target(_name(request))
         ok = status.takes_traffic
         return json_answer({"ok": ok, "state": status.state}, 200 if ok else 503)
 
-    async def metrics(self, request: web.Request, trusted: bool) -> web.StreamResponse:
+    async def metrics(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         return await send(request, await self._metrics.blocks(), _METRICS)
 
-    async def history(self, request: web.Request, trusted: bool) -> web.Response:
+    async def history(self, request: web.Request, caller: Caller) -> web.Response:
         span = request.query.get("span")
         span_s = max(1, bodies.seconds("span", span, default_s=SPAN_DEFAULT_S, max_s=SPAN_MAX_S))
         async with self._reading_store:
@@ -105,84 +110,120 @@ class Routes:
             samples = await self._backend.history(_name(request), start - LOOK_BACK_S)
             return json_answer(await asyncio.to_thread(timeline, samples, start, start + span_s))
 
-    async def incidents(self, request: web.Request, trusted: bool) -> web.StreamResponse:
-        limit = request.query.get("limit", str(INCIDENTS_DEFAULT))
-        if not (len(limit) < 10 and limit.isdecimal() and 1 <= int(limit) <= views.INCIDENTS_MAX):
-            raise Rejected(400, f'"limit" must be a whole number from 1 to {views.INCIDENTS_MAX}')
+    async def incidents(self, request: web.Request, caller: Caller) -> web.StreamResponse:
+        limit = bodies.limit(
+            request.query.get("limit"), default=INCIDENTS_DEFAULT, most=views.INCIDENTS_MAX
+        )
         evidence = request.query.get("evidence") not in ("0", "false")
         async with self._reading_store:
-            records = await self._backend.incidents(request.query.get("target"), int(limit))
+            records = await self._backend.incidents(request.query.get("target"), limit)
 
         async def pieces() -> AsyncIterator[bytes]:
-            head = encode({"schema": views.SCHEMA, "text_hidden": not trusted})
+            head = encode({"schema": views.SCHEMA, **views.hidden(caller)})
             yield head.removesuffix(b"}") + b',"incidents":['
             for index, record in enumerate(records):
                 # Read anew as it is sent, so that a slow reader holds one incident's evidence.
-                whole = await self._backend.incident(record.id) if evidence and trusted else None
-                view = views.incident(whole or record, trusted, evidence=evidence)
+                wanted = evidence and caller.trusted
+                whole = await self._backend.incident(record.id) if wanted else None
+                view = views.incident(whole or record, caller, evidence=evidence)
                 yield b"," * bool(index) + encode(view)
             yield b"]}\n"
 
         return web.Response(body=pieces(), content_type=JSON)
 
-    async def incident(self, request: web.Request, trusted: bool) -> web.Response:
+    async def incident(self, request: web.Request, caller: Caller) -> web.Response:
         id = request.match_info["id"]
         record = await self._backend.incident(id) if id.isprintable() else None
         if record is None:
             raise Rejected(404, f"no single incident has an id that starts with {quote(id)}")
-        return json_answer({**views.incident(record, trusted), "text_hidden": not trusted})
+        return json_answer(views.incident(record, caller) | views.hidden(caller))
 
-    async def begin_turn(self, request: web.Request, trusted: bool) -> web.Response:
+    async def past(self, request: web.Request, caller: Caller) -> web.Response:
+        query, now = request.query, time.time()
+        since_s = bodies.seconds(
+            "since", query.get("since"), default_s=report.SINCE_DEFAULT_S, max_s=report.SINCE_MAX_S
+        )
+        limit = bodies.limit(
+            query.get("limit"), default=report.OUTAGES_DEFAULT, most=report.OUTAGES_MAX
+        )
+        async with self._reading_store:
+            summary = await self._backend.past(query.get("target"), now - since_s, now)
+            if summary is None:
+                raise Rejected(503, "probed cannot read its store; `probed status` says why")
+            return json_answer(report.report(summary, limit, caller.trusted))
+
+    async def begin_turn(self, request: web.Request, caller: Caller) -> web.Response:
         ttl_s = _ttl_s(await bodies.read_json(request))
         return json_answer({"id": self._backend.begin_turn(_name(request), ttl_s), "ttl_s": ttl_s})
 
-    async def renew_turn(self, request: web.Request, trusted: bool) -> web.Response:
+    async def renew_turn(self, request: web.Request, caller: Caller) -> web.Response:
         id, ttl_s = request.match_info["id"], _ttl_s(await bodies.read_json(request))
         if not self._backend.renew_turn(_name(request), id, ttl_s):
             raise _no_such_turn(id)
         return json_answer({"id": id, "ttl_s": ttl_s})
 
-    async def end_turn(self, request: web.Request, trusted: bool) -> web.Response:
+    async def end_turn(self, request: web.Request, caller: Caller) -> web.Response:
         id = request.match_info["id"]
         if not self._backend.end_turn(_name(request), id):
             raise _no_such_turn(id)
         return json_answer({"id": id})
 
-    async def report(self, request: web.Request, trusted: bool) -> web.Response:
+    async def report(self, request: web.Request, caller: Caller) -> web.Response:
         # Read first, or all the reports that are still arriving would be let in together.
         name, body = _name(request), await bodies.read(request)
         with self._report_limit.charged_to(name):
             cause = self._backend.report(name, bodies.report(bodies.parse_json(body)))
         return json_answer({"outcome": "unavailable" if cause else "ok", "cause": cause})
 
-    async def proxy(self, request: web.Request, trusted: bool) -> web.Response:
+    async def proxy(self, request: web.Request, caller: Caller) -> web.Response:
         news = bodies.proxy_news(await bodies.read_json(request))
         advice = {name: self._backend.proxy_news(name, each) for name, each in news.items()}
         return json_answer({"targets": {name: asdict(a) for name, a in advice.items() if a}})
 
-    async def pause(self, request: web.Request, trusted: bool) -> web.Response:
-        body = await bodies.read_json(request)
-        for_s = bodies.only_duration(body, "for", default_s=PAUSE_DEFAULT_S, max_s=PAUSE_MAX_S)
-        await self._backend.pause(_name(request), for_s)
+    async def pause(self, request: web.Request, caller: Caller) -> web.Response:
+        body = bodies.only_keys(await bodies.read_json(request), "for", "mute")
+        for_s = bodies.seconds("for", body.get("for"), default_s=PAUSE_DEFAULT_S, max_s=PAUSE_MAX_S)
+        await self._backend.pause(_name(request), for_s, mute=bodies.flag(body, "mute"))
         return await self._changed(request)
 
-    async def resume(self, request: web.Request, trusted: bool) -> web.Response:
-        await self._backend.resume(_name(request))
+    async def resume(self, request: web.Request, caller: Caller) -> web.Response:
+        refill = bodies.flag(await bodies.read_json(request), "refill")
+        await self._backend.resume(_name(request), refill=refill)
         return await self._changed(request)
 
-    async def probe(self, request: web.Request, trusted: bool) -> web.Response:
+    async def probe(self, request: web.Request, caller: Caller) -> web.Response:
         self._backend.probe(_name(request))
         return await self._changed(request)
 
-    async def rebaseline(self, request: web.Request, trusted: bool) -> web.Response:
+    async def rebaseline(self, request: web.Request, caller: Caller) -> web.Response:
         await self._backend.rebaseline(_name(request))
         return await self._changed(request)
 
+    async def begin_drill(self, request: web.Request, caller: Caller) -> web.Response:
+        dry_run = bodies.flag(
+            bodies.only_keys(await bodies.read_json(request), "dry_run"), "dry_run"
+        )
+        return json_answer(views.drill(self._backend.begin_drill(_name(request), dry_run=dry_run)))
+
+    async def drill(self, request: web.Request, caller: Caller) -> web.Response:
+        call_off = request.method == "DELETE"
+        return json_answer(views.drill(self._backend.drill(_name(request), call_off=call_off)))
+
+    async def reload(self, request: web.Request, caller: Caller) -> web.Response:
+        try:
+            await self._backend.reload()
+        finally:
+            self._expire_status()
+        return json_answer(views.reloaded(await self._backend.snapshot()))
+
     async def _changed(self, request: web.Request) -> web.Response:
-        """The operator sees the effect of an action, in its answer and in the next `/status`."""
+        self._expire_status()
+        return json_answer(views.target(self._backend.target(_name(request)), True))
+
+    def _expire_status(self) -> None:
+        """The operator sees the effect of an action in the next `/status`."""
         for rendering in self._status.values():
             rendering.expire()
-        return await self.target_status(request, trusted=True)
 
 
 def _name(request: web.Request) -> str:

@@ -9,10 +9,10 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from probed.config.settings import Address
-from probed.text import quote
+from probed.text import quote, redact
 from probed.web.access import Access, Permission
 from probed.web.answers import json_answer
-from probed.web.backend import Backend, Refused, UnknownTarget
+from probed.web.backend import Backend, Declined, Refused, UnknownTarget
 from probed.web.connections import Connections, Counted
 from probed.web.errors import Rejected
 from probed.web.routes import Route, Routes
@@ -130,6 +130,8 @@ def _refusal(request: web.Request, error: Exception) -> web.Response:
         case UnknownTarget():
             name = request.match_info.get("name") or request.query.get("target", "")
             status, message = 404, f"unknown target {quote(name)}"
+        case Declined():
+            status, message = 409, redact(str(error))
         case Refused():
             status, message = 429, str(error)
         case web.HTTPMethodNotAllowed():

@@ -10,13 +10,27 @@ from dataclasses import asdict
 from typing import Any
 
 from probed import __version__
-from probed.model import Asking, Incident, Json, ProbeResult, Snapshot, TargetStatus, Traffic
+from probed.model import (
+    Asking,
+    DrillStatus,
+    Incident,
+    Json,
+    ProbeResult,
+    Snapshot,
+    TargetStatus,
+    Traffic,
+    Warn,
+)
+from probed.notify.wording import next_step
 from probed.text import clip, redact, rfc3339, scrub
+from probed.web.access import Caller
 
 SCHEMA = 1
 TEXT_MAX_CHARS = 2000
 INCIDENTS_MAX = 200  # in one answer
 HIDDEN_PROBLEM = "probed has a problem; the details need the token"
+# A transient unit is described by its command line.
+_COMMAND_LINES = {"ExecStart", "Command", "Description"}
 
 
 def overview(snapshot: Snapshot, trusted: bool) -> Json:
@@ -26,6 +40,7 @@ def overview(snapshot: Snapshot, trusted: bool) -> Json:
         "ok": snapshot.ok,
         "time": rfc3339(snapshot.at),
         "version": __version__,
+        "outdated": snapshot.outdated,
         "dry_run": snapshot.dry_run,
         "problems": [_text(problem, trusted) or HIDDEN_PROBLEM for problem in snapshot.problems],
         "text_hidden": not trusted,
@@ -41,11 +56,14 @@ def target(status: TargetStatus, trusted: bool) -> Json:
         "verdict": probe.verdict if probe else None,
         "cause": probe.cause if probe else None,
         "reason": _text(status.reason, trusted),
+        "advice": _text(next_step(status), trusted),
         "hold": status.hold,
         "hold_until": _time(status.hold_until),
         "warnings": list(status.warnings),
         "warning_details": {name: _text(why, trusted) for name, why in status.warnings.items()},
         "paused_until": _time(status.paused_until),
+        "muted": status.muted,
+        "drill": status.drill,
         "turns": status.turns,
         "unit": status.unit,
         "model": status.model,
@@ -111,7 +129,26 @@ def _traffic(traffic: Traffic) -> Json:
     }
 
 
-def incident(record: Incident, trusted: bool, *, evidence: bool = True) -> Json:
+def reloaded(snapshot: Snapshot) -> Json:
+    refusals = (
+        f"{name}: {why}"
+        for name, status in snapshot.targets.items()
+        if (why := status.warnings.get(Warn.CANNOT_RESTART))
+    )
+    problems = [_text(problem, True) for problem in (*snapshot.problems, *refusals)]
+    return {"schema": SCHEMA, "targets": len(snapshot.targets), "problems": problems}
+
+
+def drill(status: DrillStatus) -> Json:
+    return {"schema": SCHEMA, "passed": status.passed, **_evidence(asdict(status))}
+
+
+def hidden(caller: Caller) -> Json:
+    return {"text_hidden": not caller.trusted, "journal_hidden": not caller.has_token}
+
+
+def incident(record: Incident, caller: Caller, *, evidence: bool = True) -> Json:
+    trusted = caller.trusted
     view = {
         "id": record.id,
         "time": rfc3339(record.at),
@@ -127,10 +164,24 @@ def incident(record: Incident, trusted: bool, *, evidence: bool = True) -> Json:
         "outcome": record.outcome,
         "outcome_detail": scrub(record.outcome_detail) if trusted else None,
         "recover_s": number(record.recover_s),
+        "drill": record.drill,
     }
     if evidence:
-        view["evidence"] = _evidence(record.evidence) if trusted else None
+        shown = record.evidence if caller.has_token else _without_others_words(record.evidence)
+        view["evidence"] = _evidence(shown) if trusted else None
     return view
+
+
+def _without_others_words(evidence: Json) -> Json:
+    """A journal holds users' prompts, and no scrubbing can know every key on a command line."""
+
+    def unit(facts: Any) -> Any:
+        if not isinstance(facts, Mapping):
+            return facts
+        return {key: None if key in _COMMAND_LINES else unit(each) for key, each in facts.items()}
+
+    hide = {"journal": lambda _: None, "unit": unit}
+    return {key: hide[key](each) if key in hide else each for key, each in evidence.items()}
 
 
 def _evidence(value: Any) -> Any:

@@ -39,6 +39,7 @@ class Host:
             f"{manager}.describe": self.describe,
             f"{manager}.command_lines": self.no_lines,
             f"{manager}.triggers": self.no_lines,
+            f"{manager}.refusal": self.nothing,
             f"{manager}.cgroup": self.nothing,
             "probed.systemd.journal.gpu_faults": self.no_lines,
             "probed.daemon.control.ContainerControl.memory": self.nothing,

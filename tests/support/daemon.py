@@ -97,5 +97,6 @@ class Running:
 
 @asynccontextmanager
 async def probed(folder, top=None, **targets):
-    async with running(load(write_config(folder, targets, **(top or {})))) as (core, url):
+    path = write_config(folder, targets, **(top or {}))
+    async with running(load(path), lambda: load(path)) as (core, url):
         yield Running(core, url, next(iter(targets)))

@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from probed.model import Phase, PortFacts, UnitStatus
+from probed.model import Outcome, Phase, PortFacts, UnitStatus
+from probed.systemd.errors import RecoveryError
 from probed.systemd.manager import Manager
 from probed.systemd.ports import Flow
 
@@ -32,11 +33,12 @@ class FakeSystemd:
     def __init__(self, monkeypatch):
         self.units = {}
         self.port = PortFacts()
+        self.uncovered = set()  # by the polkit rule
         self.kernel = []  # its lines about the GPU
         self.flows = dict  # gives others' connections: bytes sent and received, by number
         for method in ("status", "restart", "cpu_s", "cpu_wait_s", "work_done", "command_lines"):
             monkeypatch.setattr(Manager, method, getattr(self, method))
-        for method in ("start", "cgroup"):
+        for method in ("start", "cgroup", "refusal"):
             monkeypatch.setattr(Manager, method, getattr(self, method))
         monkeypatch.setattr(
             "probed.systemd.memory.of_cgroup", lambda name: self.units[name].memory()
@@ -61,6 +63,8 @@ class FakeSystemd:
 
     async def restart(self, name, invocation):
         unit = self.units[name]
+        if refusal := await self.refusal(name):
+            raise RecoveryError(Outcome.DENIED, refusal)
         if unit.restart_s:
             await asyncio.sleep(unit.restart_s)
         unit.phase, unit.started, unit.status = Phase.RUNNING, time.monotonic(), {}
@@ -69,6 +73,9 @@ class FakeSystemd:
 
     async def start(self, name):
         await self.restart(name, "")
+
+    async def refusal(self, name, *, start=False):
+        return f"polkit does not let probed touch {name}" if name in self.uncovered else ""
 
     async def cgroup(self, name):
         return name

@@ -51,6 +51,7 @@ class Incidents:
                 method=attempt.method,
                 cause=action.cause,
                 reason=action.reason,
+                drill=attempt.drill,
                 evidence={"proofs": dict(action.proofs)},
             )
         )

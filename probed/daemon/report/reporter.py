@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from probed.daemon.report import log as lines
+from probed.daemon.report.history import History
 from probed.daemon.report.status import counted, plus, status_of
 from probed.daemon.supervisor import Transition
 from probed.daemon.target import TargetLoop
@@ -37,6 +38,7 @@ class Reporter:
     def __init__(self, loops: Mapping[str, TargetLoop], notifier: Notifier, store: Store) -> None:
         self._loops, self._notifier, self._store = loops, notifier, store
         self._reported: WeakKeyDictionary[TargetLoop, _Reported] = WeakKeyDictionary()
+        self.history = History(store)
         self.problem = ""
 
     def status(self, loop: TargetLoop) -> TargetStatus:
@@ -53,6 +55,7 @@ class Reporter:
             self._tell_targets,
             self._alert_on_restart,
             self._tell_of_crashes,
+            self._keep_history,
         ):
             try:
                 part(step)
@@ -92,16 +95,25 @@ class Reporter:
                 took_s = step.at - action.attempt.began
                 lines.attempt_ended(action.attempt, step.control, action.detail, took_s)
 
+    def _affected(self, step: Transition) -> list[TargetLoop]:
+        """The targets for which something may have changed, once all their units have been seen."""
+        event = step.event
+        names = [] if isinstance(event, Left) else list(step.after.members)
+        if isinstance(event, RoundEnded | Joined) and step.after.attempts is step.before.attempts:
+            names = [event.target]
+        loops = filter(None, map(self._loops.get, names))
+        spoiled = isinstance(event, RoundSpoiled)
+        return [loop for loop in loops if spoiled or all(unit.observed for unit in loop.units)]
+
+    def _keep_history(self, step: Transition) -> None:
+        for loop in self._affected(step):
+            if status := self.last_told(loop):
+                self.history.follow(loop, status, step)
+
     def _tell_targets(self, step: Transition) -> None:
         event = step.event
-        if isinstance(event, Left):
-            return
-        names = list(step.after.members)
-        if isinstance(event, RoundEnded | Joined) and step.after.attempts is step.before.attempts:
-            names = [event.target]  # nothing has changed for the others
-        for loop in filter(None, map(self._loops.get, names)):
-            if isinstance(event, RoundSpoiled) or all(unit.observed for unit in loop.units):
-                self.refresh(loop)
+        for loop in self._affected(step):
+            self.refresh(loop)
         if isinstance(event, RoundEnded) and any(r.result for r in event.readings.values()):
             self._add_sample(event.target)
 

@@ -56,6 +56,9 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         )
     if leak := next(filter(None, map(loop.leak, views)), None):
         warnings[Warn.MEMORY] = str(leak)
+    if loop.refusal:
+        warnings[Warn.CANNOT_RESTART] = loop.refusal
+    paused_until, pending = on_the_wall(worst.unit.members[name].paused_until), worst.unit.pending
     shown, shown_at = prober.models.worst or (None, 0)
     running = prober.models.last_running
     model = shown.model if shown and shown.model in states else None
@@ -70,7 +73,9 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         hold=view.held.hold if view.held else None,
         hold_until=on_the_wall(view.held.until) if view.held else None,
         warnings=warnings,
-        paused_until=on_the_wall(worst.unit.members[name].paused_until),
+        paused_until=paused_until,
+        muted=paused_until is not None and loop.pause_mutes,
+        drill=bool(pending and pending.drill and view.state is State.RESTARTING),
         turns=loop.leases.count(now) + prober.proxied.turns(now),
         unit=unit,
         model=model,

@@ -23,6 +23,8 @@ from probed.model import (
     Traffic,
     Warn,
 )
+from probed.store.backlog import Backlog
+from probed.store.past import read_summary
 from probed.web.backend import Refused, UnknownTarget
 from probed.web.server import WebServer
 
@@ -125,6 +127,7 @@ class FakeBackend:
         self.problems = ()
         self.samples = []
         self.records = []
+        self.held = Backlog()  # outages and days
         self.turns = {}
         self.calls = []
         self.snapshots = 0
@@ -154,6 +157,10 @@ class FakeBackend:
     async def incident(self, id):
         return next((record for record in self.records if record.id.startswith(id)), None)
 
+    async def past(self, target, since, until):
+        names = [self.target(target).name] if target else self.targets
+        return read_summary(None, self.held, names, since, until)
+
     def begin_turn(self, name, ttl_s):
         self._note("begin_turn", name, ttl_s)
         if len(self.turns) >= TURNS_MAX:
@@ -175,12 +182,12 @@ class FakeBackend:
         cause = judge_text(report.text).cause if report.text is not None else "server_error"
         return cause and Cause(cause)
 
-    async def pause(self, name, for_s):
+    async def pause(self, name, for_s, *, mute):
         self._note("pause", name, for_s)
-        self.change(name, paused_until=time.time() + for_s)
+        self.change(name, paused_until=time.time() + for_s, muted=mute)
 
-    async def resume(self, name):
-        self._note("resume", name)
+    async def resume(self, name, *, refill):
+        self._note("refill" if refill else "resume", name)
         self.change(name, paused_until=None)
 
     def probe(self, name):

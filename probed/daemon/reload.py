@@ -1,0 +1,56 @@
+"""Reading the config anew. One that is broken changes nothing."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from probed.config import ConfigError, Settings
+from probed.web.backend import Declined
+
+log = logging.getLogger(__name__)
+
+_FIXED_AT_START = ("listen", "state_dir", "retention", "fleet")
+
+
+class Reloader:
+    def __init__(
+        self,
+        settings: Settings,
+        read: Callable[[], Settings] | None,
+        apply: Callable[[Settings], Awaitable[None]],
+    ) -> None:
+        self.problem = ""
+        self._fixed = {key: getattr(settings, key) for key in _FIXED_AT_START}
+        self._read, self._apply = read, apply
+        self._lock = asyncio.Lock()
+
+    async def reload(self) -> None:
+        """Raises Declined, after logging why."""
+        if self._read is None:
+            log.warning("there is no config to reload")
+            raise Declined("probed was started without a config; restart it with one")
+        async with self._lock:
+            try:
+                settings = await asyncio.to_thread(self._read)
+                await self._apply(replace(settings, **self._fixed))
+            except ConfigError as error:
+                self.problem = "the last reload was refused, so the old config is in force"
+                log.error("reload refused; the old config stays in force")
+                for line in str(error).splitlines():
+                    log.error("%s", line)
+                raise Declined(f"{error}\nThe old config stays in force.") from None
+            except Exception:
+                self.problem = "a bug in probed spoiled the last reload"
+                log.exception(self.problem)
+                raise Declined(self.problem) from None
+        log.info("config reloaded; watching %s", watched(settings))
+        changed = [key for key, value in self._fixed.items() if getattr(settings, key) != value]
+        self.problem = f"restart probed to apply {', '.join(changed)}" if changed else ""
+        if changed:
+            log.warning(self.problem)
+
+
+def watched(settings: Settings) -> str:
+    count = len(settings.targets)
+    return f"{count} target{'' if count == 1 else 's'}{' in dry run' if settings.dry_run else ''}"
