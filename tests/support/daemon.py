@@ -65,6 +65,8 @@ def write_config(folder, targets, **top):
 
 
 class Running:
+    patience_s = 30
+
     def __init__(self, core, url, name):
         self.core, self.url, self._name = core, url, name
 
@@ -74,7 +76,7 @@ class Running:
     async def shows(self, check, name=None):
         """Wait until `check(status)` holds, and return that status."""
         try:
-            return await until(lambda: check(status := self.status(name)) and status)
+            return await until(lambda: check(status := self.status(name)) and status, timeout=self.patience_s)
         except AssertionError:
             raise AssertionError(f"never came; last status: {self.status(name)}") from None
 
