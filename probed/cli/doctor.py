@@ -26,7 +26,7 @@ _WORDS = (("ok  ", "green"), ("warn", "yellow"), ("FAIL", "red"))  # by grade
 )
 @click.option("--send-test", is_flag=True, help="Send a test alert to each receiver.")
 def doctor(config: Path | None, send_test: bool) -> None:
-    """Check the service and each server, key, model, unit, permission and receiver.
+    """Check the service and each server, key, model, unit, permission, etcd and receiver.
 
     Prints the fix for each fault. Restarts nothing and loads no model. For a system service, run
     it with sudo.

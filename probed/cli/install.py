@@ -1,7 +1,7 @@
 """`probed install` and `probed uninstall`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,7 +26,7 @@ _dry_run = click.option("-n", "--dry-run", is_flag=True, help="Print the plan, a
 
 @click.command()
 @config_file_option(
-    "The config to install. Default: what `probed init` wrote, else what it would write."
+    "The config to install. Default: the service's own, else what `probed init` wrote or would."
 )
 @_user
 @_dry_run
@@ -35,7 +35,7 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
 
     If a target has `proxy`, it also sets up `probed proxy` behind a socket unit.
 
-    Run it again after changing the config or upgrading. It never overwrites an edited config.
+    Run it again after adding a unit or upgrading. It keeps the service's config, unless told.
     Exits 2 if a step fails or the service does not come up, and 3 if it could not begin.
     """
     from probed.setup import service
@@ -51,7 +51,8 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
         facts = gather(layout, config)
         plan = install_plan(facts)
     try:
-        _follow(plan, dry_run)
+        # The last step starts the daemon, which would report a rule that polkit has yet to read.
+        _follow(plan, dry_run, lambda: verify.await_permission(facts, facts.account.name))
         if dry_run:
             return
         verify.verify(facts)
@@ -108,7 +109,7 @@ def _layout(verb: str, user: bool, dry_run: bool) -> "Layout":
     return layout
 
 
-def _follow(plan: "Plan", dry_run: bool) -> None:
+def _follow(plan: "Plan", dry_run: bool, before_last: Callable[[], object] | None = None) -> None:
     from probed.setup.steps import Write, apply
 
     if dry_run and plan.steps:
@@ -117,6 +118,8 @@ def _follow(plan: "Plan", dry_run: bool) -> None:
         for step in plan.steps:
             click.echo(printable(str(step)))
             if not dry_run:
+                if before_last and step is plan.steps[-1]:
+                    before_last()
                 apply(step)
             elif isinstance(step, Write) and step.shown:
                 for line in step.content.decode().splitlines():

@@ -15,7 +15,12 @@ from probed.config.paths import SYSTEM_CONFIG, SYSTEM_STATE_DIR, user_config_hom
 SERVICE = "probed.service"
 PROXY_SERVICE = "probed-proxy.service"
 PROXY_SOCKET = "probed-proxy.socket"
+HELPER_SOCKET = "probed-restart.socket"
+HELPER_SERVICE = "probed-restart@.service"
+HELPER_SCRIPT = "probed-restart.sh"
 SERVICE_USER = "probed"
+# A file without this is somebody's own work: install backs it up, and uninstall leaves it.
+MARK = "Written by `probed install`, which overwrites it."
 
 _SUDO_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -78,12 +83,37 @@ class Layout:
     def rule(self) -> Path:
         return self.etc / "polkit-1/rules.d/50-probed.rules"
 
+    @property
+    def helper_socket(self) -> Path:
+        return self.unit.with_name(HELPER_SOCKET)
+
+    @property
+    def helper_unit(self) -> Path:
+        return self.unit.with_name(HELPER_SERVICE)
+
+    @property
+    def helper_script(self) -> Path:
+        # Root runs it, so not in /etc/probed, which an admin may have given to somebody.
+        return self.etc / "systemd" / HELPER_SCRIPT
+
+    @property
+    def helper_files(self) -> tuple[Path, ...]:
+        return self.helper_script, self.helper_unit, self.helper_socket
+
+    @property
+    def launchers(self) -> tuple[Path, ...]:
+        """Where `probed` may go, best first. On RHEL, sudo does not look in /usr/local."""
+        folders = ("usr/local/bin", "usr/bin") if self.scope == "system" else ()
+        return tuple(self.etc.parent / folder / "probed" for folder in folders)
+
     def systemctl(self, *arguments: str) -> tuple[str, ...]:
         return ("systemctl", *(["--user"] if self.scope == "user" else []), *arguments)
 
-    def command(self, verb: str) -> str:
-        """How to type `install` or `uninstall` for this scope."""
-        return f"probed {verb} --user" if self.scope == "user" else with_sudo(verb)
+    def command(self, verb: str, *, this_one: bool = False) -> str:
+        """How to type `install` or `uninstall` for this scope. `this_one`: by its full path."""
+        if self.scope == "user":
+            return f"{_this_program() if this_one else 'probed'} {verb} --user"
+        return f"sudo {_this_program()} {verb}" if this_one else with_sudo(verb)
 
 
 def shipped(name: str) -> str:
@@ -93,13 +123,29 @@ def shipped(name: str) -> str:
     return (folder / name).read_text()
 
 
+def is_ours(content: bytes) -> bool:
+    return MARK.encode() in content.removeprefix(b"#!/bin/sh\n").partition(b"\n")[0]
+
+
+def sudo_path() -> str:
+    """Only under sudo can its real PATH be seen. Where that is the caller's, it proves nothing."""
+    usual = _SUDO_PATH.split(os.pathsep)
+    if os.geteuid() == 0 and os.environ.get("SUDO_USER"):
+        usual = [folder for folder in usual if folder in os.get_exec_path()]
+    return os.pathsep.join(usual)
+
+
 def with_sudo(verb: str) -> str:
     """sudo has its own PATH, which lacks what pipx and uv install."""
-    if shutil.which("probed", path=_SUDO_PATH):
+    if shutil.which("probed", path=sudo_path()):
         return f"sudo probed {verb}"
+    return f"sudo {_this_program()} {verb}"
+
+
+def _this_program() -> str:
     script = Path(sys.argv[0]).absolute()
     words = [str(script)] if script.name == "probed" else [sys.executable, "-m", "probed"]
-    return f"sudo {shlex.join(words)} {verb}"
+    return shlex.join(words)
 
 
 def operator() -> pwd.struct_passwd | None:

@@ -1,23 +1,24 @@
 """The rule that lets the service restart its units, and the question whether it may."""
 
+import asyncio
 import json
 import os
 import pwd
 import re
+import shlex
 import subprocess
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from probed.setup.steps import capture
+from probed.systemd import errors, helper
+from probed.systemd.errors import BusError, BusRefused
 from probed.systemd.names import PLACEHOLDER
+from probed.systemd.rights import QUESTIONS, RESTART_VERBS
 
 ACTION = "org.freedesktop.systemd1.manage-units"
-VERBS = ("try-restart", "restart")  # of a running unit, and of a failed one
-SOME_MODEL = "probedexample"  # stands in for any instance of a template
-NO_POLKIT = (
-    "install polkit 0.106 or later (`apt install polkitd`, `dnf install polkit`), "
-    "then install again"
-)
+NO_POLKIT = "install polkit (`apt install polkitd`, `dnf install polkit`), then install again"
 
 _INSTANCE = r"[A-Za-z0-9:_.\\-]+"  # all that an escaped model name can hold
 _IS_LISTED = 'units.indexOf(action.lookup("unit")) >= 0'
@@ -54,14 +55,27 @@ def rule(shipped: str, units: Collection[str], user: str, started: Collection[st
     return text + _START_RULE % (json.dumps(user), json.dumps(sorted(started))) if started else text
 
 
-def allows(user: str, unit: str, verbs: Collection[str] = VERBS) -> bool | None:
-    """Ask polkit, which restarts nothing. Only root may ask. None: polkit does not answer.
+def helper_script(shipped: str, units: Collection[str], started: Collection[str]) -> str:
+    """What stands in for `rule` on polkit 0.105, with the same rights. No I/O."""
+    for example, names in (("llama.service", units), ("rescue.service", started)):
+        globs = ("?*".join(map(shlex.quote, name.split(PLACEHOLDER))) for name in sorted(names))
+        listed = " | ".join(globs) or "''"  # which no unit is called
+        shipped = _replaced(shipped, f"in {example}) ;;", f"in {listed}) ;;")
+    return shipped
+
+
+def allows(user: str, unit: str, verbs: Collection[str] = RESTART_VERBS) -> bool | None:
+    """Ask the helper and polkit, as only root can. Restarts nothing. None: no answer.
 
     polkit judges a process, so one is started as that user.
     """
     account = pwd.getpwnam(user)
     if account.pw_uid == 0:
         return True  # systemd does not ask polkit about root
+    with suppress(OSError, BusError):
+        theirs = helper.SOCKET.stat().st_uid == account.pw_uid
+        if theirs and all(asyncio.run(_helper_allows(unit, verb)) for verb in verbs):
+            return True
     groups = os.getgrouplist(user, account.pw_gid)
     with subprocess.Popen(
         ["cat"],
@@ -75,6 +89,15 @@ def allows(user: str, unit: str, verbs: Collection[str] = VERBS) -> bool | None:
         ask = ("pkcheck", "--action-id", ACTION, "--process", process, "--detail", "unit", unit)
         codes = {capture((*ask, "--detail", "verb", verb))[0] for verb in verbs}
     return False if codes & _NOT_AUTHORIZED else True if codes == {0} else None
+
+
+async def _helper_allows(unit: str, verb: str) -> bool:
+    method, mode = QUESTIONS[verb]
+    try:
+        await helper.call(method, unit, mode)
+    except BusRefused as error:
+        return error.name not in errors.NOT_PERMITTED
+    return False  # nothing listens: systemd never accepts the question
 
 
 def _pattern(template: str) -> str:

@@ -10,8 +10,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from probed.config import Fleet
+from probed.config import Address, Fleet, Settings
 from probed.fleet import FleetGate
+from probed.setup.doctor.checks import Grade
+from probed.setup.doctor.run import Doctor
 from tests.support.daemon import Restarter, probed, write_config
 from tests.support.etcd import PASSWORD, USER, EtcdServer
 from tests.support.fake_servers import FakeLlama
@@ -294,3 +296,18 @@ async def test_an_unknown_authority_is_a_problem(tmp_path, gate):
         cert, key = etcd.certificates.client
         files = {"ca_file": etcd.certificates.ca, "cert_file": cert, "key_file": key}
         assert await gate(etcd, "a", **files).problem() == ""
+
+
+async def test_doctor_checks_etcd(etcd):
+    async def link():
+        fleet = Fleet(endpoints=(etcd.url,), group="chat")
+        settings = Settings(targets={}, fleet=fleet, listen=Address(port=free_port()))
+        sections = {
+            title: links async for title, links in Doctor(settings, None).examine(send=False)
+        }
+        return sections["fleet"][0]
+
+    assert (await link()).grade is Grade.OK and etcd.holders() == []
+    etcd.require_login()
+    refused = await link()
+    assert refused.grade is Grade.FAIL and "user name is empty" in refused.detail and refused.fix

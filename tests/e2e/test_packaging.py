@@ -6,11 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.box import CHECKOUT, SYSTEM_PYTHON, Box
-from tests.support.own_network import lone_box
-from tests.support.rig import http
-
-PACKAGED = ("pyproject.toml", "README.md", ".gitignore", "probed", "units")
+from tests.support.box import CHECKOUT, PACKAGED, SYSTEM_PYTHON, Box
 
 
 def run(*command, **options):
@@ -69,17 +65,3 @@ def test_the_demo_uses_a_transient_unit_where_there_is_a_user_systemd(from_wheel
         told = box.run("/opt/venv/bin/python", "-m", "probed", "demo", user=alice).stdout
         assert "the systemd user unit probed-demo-" in told and "Healed" in told
         assert "probed-demo" not in box.systemctl("list-units", "--all", user=alice)
-
-
-def test_a_wheel_under_a_home_installs_its_service_and_serves_its_page(from_wheel):
-    venv = "/root/.local/share/pipx/venvs/probed"
-    with lone_box(f"{from_wheel}:{venv}") as box:
-        llama = box.llama()
-        box.run(f"{venv}/bin/python", "-m", "probed", "install")
-        assert "/opt/checkout" not in box.systemctl("cat", "probed")
-        assert (
-            f"{llama.unit} owns port"
-            in box.run(f"{venv}/bin/python", "-m", "probed", "doctor").stdout
-        )
-        status, page = http("http://127.0.0.1:9741/")
-        assert status == 200 and "<html" in page

@@ -35,6 +35,7 @@ from tests.support.waiting import require, wait_for
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 UNITS = CHECKOUT / "units"
+PACKAGED = ("pyproject.toml", "README.md", ".gitignore", "probed", "units")
 SYSTEM_PYTHON = "/usr/bin/python3"  # a hardened unit cannot see an interpreter under /root or /home
 # Target settings under which a fault is noticed in a second or two.
 QUICK = {"interval": "1s", "retry_interval": "300ms", "timeout": "20s", "cooldown": "5s"}
@@ -57,6 +58,25 @@ def daemon_venv():
                 require(done.returncode == 0, f"cannot build {venv}: {done.stderr[-500:]}")
             (venv / ".done").touch()
     return venv
+
+
+@functools.cache
+def wheelhouse():
+    """A cached folder of all that `pipx install .` needs, for a box with no network."""
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
+    wanted = [*project["project"]["dependencies"], *project["build-system"]["requires"]]
+    wanted += ["pip", "setuptools", "wheel"]  # for pipx itself
+    venv = daemon_venv()
+    digest = hashlib.sha256(f"{venv.name} {wanted}".encode()).hexdigest()[:12]
+    folder = rig.cache_dir() / "wheelhouses" / digest
+    with rig.building(folder.parent):
+        if not (folder / ".done").exists():
+            pip = [venv / "bin/pip", "wheel", "--constraint", CHECKOUT / "requirements.lock"]
+            command = [*pip, "--wheel-dir", folder, *wanted]
+            done = subprocess.run(command, capture_output=True, text=True, umask=0o022)
+            require(done.returncode == 0, f"cannot build {folder}: {done.stderr[-500:]}")
+            (folder / ".done").touch()
+    return folder
 
 
 @functools.cache

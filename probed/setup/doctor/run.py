@@ -2,11 +2,15 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
-from probed.config import Scope, Settings, Target
+import probed
+from probed.config import Fleet, Scope, Settings, Target
+from probed.fleet import FleetGate
 from probed.model import Cause, Fault, Json, State
 from probed.notify import check_receiver
 from probed.probe import learned
@@ -14,7 +18,7 @@ from probed.probe.once import check_once
 from probed.servers import connect
 from probed.setup import named
 from probed.setup.discover.servers import is_dormant
-from probed.setup.doctor import checks
+from probed.setup.doctor import age, checks
 from probed.setup.doctor.checks import Diagnosis, Grade
 from probed.setup.doctor.proxy import ProxyLinks
 from probed.setup.doctor.units import Recovery, as_root
@@ -48,7 +52,7 @@ class Doctor:
         self._status = await ask_status(self._settings)
         if self._status is None:
             self._stored = read_documents(self._settings.state_dir, learned.KIND)
-        yield "probed", [*self._daemon(), *self._proxy.leftovers()]
+        yield "probed", [*self._daemon(), *self._version(), *self._proxy.leftovers()]
         try:
             async with Transport() as transport:
                 targets = self._settings.targets.values()
@@ -58,6 +62,8 @@ class Doctor:
         finally:
             for manager in self._managers.values():
                 manager.close()
+        if self._settings.fleet:
+            yield "fleet", [await self._etcd(self._settings.fleet)]
         if self._settings.notify:
             yield "alerts", [link async for link in self._receivers(send)]
 
@@ -98,6 +104,39 @@ class Doctor:
             yield Diagnosis("service", Grade.OK, f"running, at {address(self._settings)}")
         for problem in status["problems"] if status else ():
             yield Diagnosis("service", Grade.FAIL, problem)
+
+    def _version(self) -> Iterator[Diagnosis]:
+        service, status = self._service, self._status
+        if status is None:
+            return
+        detail = age.other_version(status.get("version"), probed.__version__)
+        same_code = service is not None and service.program == sys.executable
+        if service and same_code and service.started_s and not detail:
+            changed = age.changed_since(Path(probed.__file__).parent, service.started_s)
+            detail = "the daemon is older than probed's installed files" if changed else ""
+        if detail and service:
+            fix = f"run `{service.layout.command('install', this_one=not same_code)}`"
+            yield Diagnosis("version", Grade.WARN, detail, f"{fix} to restart it as this one")
+        elif detail:
+            yield Diagnosis("version", Grade.WARN, detail, "restart the daemon")
+
+    async def _etcd(self, fleet: Fleet) -> Diagnosis:
+        gate = FleetGate(fleet, "doctor")
+        try:
+            problem = await gate.problem()
+        finally:
+            await gate.close()
+        if not problem:
+            detail = f"takes requests for the group {fleet.group}; no slot was taken"
+            return Diagnosis("etcd", Grade.OK, detail)
+        files = filter(None, (fleet.password_file, fleet.key_file))
+        if self._service and (
+            (fleet.password_env and self._service.variables is None)
+            or (os.geteuid() and not all(os.access(file, os.R_OK) for file in files))
+        ):
+            return Diagnosis("etcd", Grade.WARN, "only the service can read its secret", as_root())
+        fix = "check `endpoints`, the certificates and the login, which needs readwrite on /probed/"
+        return Diagnosis("etcd", Grade.FAIL, problem, fix)
 
     async def _target(self, target: Target, transport: Transport) -> list[Diagnosis]:
         async with self._slots:

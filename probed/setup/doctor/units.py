@@ -14,14 +14,14 @@ from probed.setup import named, polkit
 from probed.setup.doctor import checks, containers
 from probed.setup.doctor.checks import Diagnosis, Grade
 from probed.setup.layout import SERVICE_USER, with_sudo
-from probed.setup.polkit import NO_POLKIT, SOME_MODEL
+from probed.setup.polkit import NO_POLKIT
 from probed.setup.service import Service, show
-from probed.setup.steps import capture
 from probed.store import StoreError, read_incidents
 from probed.systemd.holder import ties
 from probed.systemd.manager import Manager
-from probed.systemd.names import PLACEHOLDER, resolve_unit
+from probed.systemd.names import PLACEHOLDER, SOME_MODEL, resolve_unit
 from probed.systemd.ports import Listener
+from probed.systemd.rights import RESTART_VERBS
 from probed.text import quote
 
 START_MIN_S = 1.0  # a unit that starts faster does not wait for its model, so it times nothing
@@ -77,19 +77,13 @@ class Recovery:
         yield checks.grace(target, loads_s)
 
     async def _escalation(self, unit: str, scope: Scope) -> Diagnosis:
-        status, user = await self._managers[scope].status(unit, fresh=True), self._user
+        status = await self._managers[scope].status(unit, fresh=True)
         if status.phase in {Phase.MISSING, Phase.UNKNOWN}:
             return Diagnosis("escalation", Grade.FAIL, status.detail, "check `escalate_unit`")
-        if scope == "system" and os.geteuid() != 0:
-            detail = f"only root can ask polkit whether {user} may start {unit}"
-            return Diagnosis("escalation", Grade.WARN, detail, as_root())
-        allowed: bool | None = scope == "user"
-        if not allowed and _exists(user):
-            allowed = await asyncio.to_thread(polkit.allows, user, status.name, ["start"])
-        if allowed:
-            return Diagnosis("escalation", Grade.OK, f"{user} may start {unit}; it was not run")
-        detail = f"no polkit rule lets {user} start {unit}"
-        return Diagnosis("escalation", Grade.FAIL, detail, f"run `{with_sudo('install')}`")
+        link = Diagnosis("escalation", Grade.OK, f"{self._user} may start {unit}")
+        if scope == "system":
+            link = await self._permission("escalation", status.name, start=True)
+        return link if link.grade else replace(link, detail=f"{link.detail}; it was not run")
 
     async def _unit(
         self, target: Target, unit: str, listener: Listener | None, in_use: bool
@@ -103,33 +97,31 @@ class Recovery:
             tied = await ties(self._managers[target.scope], real)
             links.append(checks.port_owner(target, real, listener, tied))
         if target.scope == "system" and status.phase not in {Phase.MISSING, Phase.UNKNOWN}:
-            untroubled = status.phase is Phase.RUNNING and not status.auto_restarts
-            links.append(await asyncio.to_thread(self._permission, real, untroubled))
+            links.append(await self._permission("permission", real))
         if in_use and not target.container:
             shut_out = self._user == SERVICE_USER and not target.container_socket
             links += await containers.wrapper(target, unit, self._managers[target.scope], shut_out)
         links = [replace(each, detail=each.detail.replace(SOME_MODEL, "*")) for each in links]
         return links, (int(found.get(_READY, 0)) - int(found.get(_BEGAN, 0))) / 1e6
 
-    def _permission(self, unit: str, untroubled: bool) -> Diagnosis:
+    async def _permission(self, name: str, unit: str, *, start: bool = False) -> Diagnosis:
         user, again = self._user, f"run `{with_sudo('install')}`"
+        verbs = ("start",) if start else RESTART_VERBS
+        what = f"{verbs[-1]} {unit}"
         if not _exists(user):
-            return Diagnosis("permission", Grade.FAIL, f"there is no user {user}", again)
+            return Diagnosis(name, Grade.FAIL, f"there is no user {user}", again)
         if os.geteuid() == 0 or user == "root":
-            allowed = polkit.allows(user, unit)
-        elif user == self._me and untroubled:
-            # polkit takes no questions from others, so try the verb that has nothing to do here.
-            allowed = not capture(("systemctl", "--no-ask-password", "reset-failed", "--", unit))[0]
+            allowed = await asyncio.to_thread(polkit.allows, user, unit, verbs)
+        elif user == self._me:
+            allowed = not await self._managers["system"].refusal(unit, start=start)
         else:
-            detail = f"only root can ask polkit whether {user} may restart {unit}"
-            return Diagnosis("permission", Grade.WARN, detail, as_root())
+            detail = f"only root can ask polkit whether {user} may {what}"
+            return Diagnosis(name, Grade.WARN, detail, as_root())
         if allowed:
-            return Diagnosis("permission", Grade.OK, f"{user} may restart {unit}")
+            return Diagnosis(name, Grade.OK, f"{user} may {what}")
         if allowed is None:
-            return Diagnosis("permission", Grade.FAIL, "polkit does not answer", NO_POLKIT)
-        return Diagnosis(
-            "permission", Grade.FAIL, f"no polkit rule lets {user} restart {unit}", again
-        )
+            return Diagnosis(name, Grade.FAIL, "polkit does not answer", NO_POLKIT)
+        return Diagnosis(name, Grade.FAIL, f"no polkit rule lets {user} {what}", again)
 
     def _foreign_user_unit(self) -> Diagnosis:
         if self._user == SERVICE_USER:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from probed.config import Address, Scope, Settings
 from probed.setup import SetupError, named, proxy
+from probed.setup.layout import with_sudo
 from probed.setup.proxy import SocketUnit
 from probed.systemd import ports
 from probed.systemd.ports import Listener
@@ -53,7 +54,7 @@ def obstacles(
         if (port := addresses[0].port) < lowest_port:
             yield (
                 f"a user service cannot listen on port {port}, the `proxy` of {name}; "
-                f"choose one from {lowest_port} up, or use `sudo probed install`"
+                f"choose one from {lowest_port} up, or use `{with_sudo('install')}`"
             )
     for one, other in combinations(by_target, 2):
         if any(proxy.clash(a, b) for a in by_target[one] for b in by_target[other]):

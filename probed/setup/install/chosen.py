@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -50,9 +50,12 @@ def digest(content: bytes) -> str:
 
 def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> Chosen:
     """Raises SetupError or ConfigError."""
-    source = given or (operators_config() if layout.scope == "system" else None)
-    source = source.absolute() if source else None
     in_place = _read(layout.config) if os.path.lexists(layout.config) else None
+    found = operators_config() if layout.scope == "system" else None
+    if in_place is not None and given is None and not os.environ.get("PROBED_CONFIG"):
+        return Chosen(load_as_service(layout.config, layout), notes=_unread(found, layout, receipt))
+    source = given or found
+    source = source.absolute() if source else None
     if source is None and in_place is None:
         discovery = discover()
         if not discovery.found:
@@ -74,6 +77,17 @@ def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> Chose
         )
     note = f"Kept {layout.config}, which differs from {source}. The service reads only the first."
     return Chosen(load_as_service(layout.config, layout), notes=(note,))
+
+
+def _unread(other: Path | None, layout: Layout, receipt: Receipt) -> tuple[str, ...]:
+    """A note, if the operator has edited a config that the service does not read."""
+    with suppress(SetupError):
+        if other and digest(_read(other)) not in {receipt.digest, digest(_read(layout.config))}:
+            return (
+                f"Kept {layout.config}, which differs from {other}. The service reads only the "
+                "first, so make your changes there.",
+            )
+    return ()
 
 
 def load_as_service(path: Path, layout: Layout) -> Settings:

@@ -16,16 +16,26 @@ from probed.setup.install import sandbox
 from probed.setup.install.addresses import ProxyAddresses, proxy_addresses
 from probed.setup.install.chosen import Chosen, Receipt, choose_config
 from probed.setup.install.containers import EngineSocket, engine_sockets, wrapper_notes
+from probed.setup.install.host import Host
+from probed.setup.install.launcher import Launcher, find_launcher
 from probed.setup.install.sandbox import Program
-from probed.setup.layout import SERVICE_USER, Layout, operator, shipped
-from probed.setup.polkit import SOME_MODEL
+from probed.setup.layout import (
+    HELPER_SCRIPT,
+    HELPER_SERVICE,
+    HELPER_SOCKET,
+    SERVICE_USER,
+    Layout,
+    operator,
+    shipped,
+)
 from probed.systemd import ports
 from probed.systemd.manager import Manager
-from probed.systemd.names import PLACEHOLDER
+from probed.systemd.names import PLACEHOLDER, SOME_MODEL
 
 SHIPPED = (
     *("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules"),
     *("probed-proxy.socket", "probed-proxy.service", "probed-proxy-user.service"),
+    *(HELPER_SOCKET, HELPER_SERVICE, HELPER_SCRIPT),
 )
 
 
@@ -62,6 +72,8 @@ class Facts:
     groups: frozenset[str] = frozenset()
     sockets: tuple[EngineSocket, ...] = ()  # of the container engines that the config asks for
     proxy: ProxyAddresses = field(default_factory=ProxyAddresses)
+    host: Host = field(default_factory=Host)
+    launcher: Launcher | None = None
     nvidia: bool = False
     lingers: bool = True
 
@@ -92,6 +104,8 @@ def gather(layout: Layout, given: Path | None) -> Facts:
         groups=frozenset(filter(_is_group, ("systemd-journal", "docker", "video"))),
         sockets=engine_sockets(settings, account.name),
         proxy=proxy_addresses(settings, layout.scope),
+        host=Host.this(layout, program.python),
+        launcher=find_launcher(layout, program),
         nvidia=shutil.which("nvidia-smi") is not None,
         lingers=Path("/var/lib/systemd/linger", account.name).exists(),
     )
@@ -103,7 +117,7 @@ def read_files(layout: Layout) -> dict[Path, bytes]:
     for path in (
         *(layout.config, layout.env, layout.receipt),
         *(layout.unit, layout.drop_in, layout.sysusers, layout.rule),
-        *layout.proxy_files,
+        *(*layout.proxy_files, *layout.helper_files, *layout.launchers),
     ):
         with suppress(OSError):
             files[path] = path.read_bytes()

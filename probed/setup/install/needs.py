@@ -12,6 +12,8 @@ from probed.setup.install.sandbox import TEMPORARY, is_hidden
 from probed.setup.unitfile import whole, word
 
 _MOUNTS = ("BindPaths=", "BindReadOnlyPaths=")
+# The versions of systemd that brought $STATE_DIRECTORY, LoadCredential= and the last sandbox key.
+STATE_VARIABLE_SINCE, CREDENTIALS_SINCE, WHOLE_SANDBOX_SINCE = 240, 247, 248
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +28,7 @@ def needs(facts: Facts) -> list[Need]:
     if facts.layout.scope == "user":
         return list(_python_path(facts))
     each = (_code, _python_path, _person, _secrets, _files, _state, _commands, _evidence, _port)
-    return [need for find in (*each, _containers) for need in find(facts)]
+    return [need for find in (*each, _containers, _old_systemd) for need in find(facts)]
 
 
 def proxy_needs(facts: Facts) -> list[Need]:
@@ -63,12 +65,16 @@ def drop_in(needs: list[Need]) -> str:
 
 def _code(facts: Facts) -> Iterator[Need]:
     paths = facts.program.paths
+    if barred := facts.host.barred:
+        raise SetupError(
+            f"SELinux does not let a system service run {barred[0]}, which is labelled as a home's "
+            f"or a temporary file. Nothing was changed. {_for_everyone(facts)}"
+        )
     if closed := [str(path) for path in (*paths, facts.program.package) if path in facts.closed]:
         raise SetupError(
             f"the user {facts.account.name} may not read {', '.join(closed)}, so the service could "
-            "not start. Open it and the folders above it with `chmod -R a+rX`, or install probed "
-            "for everyone: `sudo sh -c 'umask 022; /usr/bin/python3 -m venv /opt/probed && "
-            "/opt/probed/bin/pip install SOURCE'`, then `sudo /opt/probed/bin/probed install`"
+            "not start. Open it and the folders above it with `chmod -R a+rX`. Or else: "
+            f"{_for_everyone(facts)}"
         )
     if hidden := list(filter(is_hidden, paths)):
         yield Need(
@@ -79,6 +85,26 @@ def _code(facts: Facts) -> Iterator[Need]:
     for path in paths:
         if ".cache" in path.parts or any(map(path.is_relative_to, TEMPORARY)):
             yield Need(f"{whole(path)} may get cleaned away, and the service needs it to start.")
+
+
+def _for_everyone(facts: Facts) -> str:
+    python = facts.program.system_python
+    return (
+        f"Install probed for everyone: `sudo sh -c 'umask 022; {python} -m venv /opt/probed && "
+        "/opt/probed/bin/pip install SOURCE'`, where SOURCE is the checkout or the wheel, then "
+        "`sudo /opt/probed/bin/probed install`"
+    )
+
+
+def _old_systemd(facts: Facts) -> Iterator[Need]:
+    if facts.host.systemd_before(STATE_VARIABLE_SINCE):
+        variable = word(f"STATE_DIRECTORY={facts.layout.state_dir}")
+        yield Need("This systemd may not name the state folder.", (f"Environment={variable}",))
+    if facts.host.systemd_before(WHOLE_SANDBOX_SINCE):
+        yield Need(
+            f"systemd {facts.host.systemd} lacks a few of the sandbox's settings. It logs each "
+            "as unknown, and applies the rest."
+        )
 
 
 def _python_path(facts: Facts) -> Iterator[Need]:
@@ -111,6 +137,15 @@ def _secrets(facts: Facts) -> Iterator[Need]:
     """probed looks for a credential of the file's name when it cannot read the file."""
     files = named.secret_files(facts.config.settings)
     passed = [p for p in files if is_hidden(p) or p in facts.closed or p in facts.missing]
+    if facts.host.systemd_before(CREDENTIALS_SINCE):
+        if closed := [str(path) for path in passed if path in facts.closed]:
+            raise SetupError(
+                f"the service may not read {', '.join(closed)}, and systemd {facts.host.systemd} "
+                f"cannot pass a secret file on. Put the secret in {facts.layout.env} and name its "
+                "variable in the config, as with `api_key_env`"
+            )
+        yield from _readable(facts, passed)
+        return
     for path in passed:
         if [other.name for other in passed].count(path.name) > 1:
             raise SetupError(f"two secret files are called {path.name}; rename one of them")

@@ -6,14 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from probed.setup import named, polkit, unitfile
+from probed.setup.install import launcher
 from probed.setup.install.chosen import digest
 from probed.setup.install.facts import Facts
 from probed.setup.install.needs import drop_in, needs, proxy_needs
-from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET, SERVICE, SERVICE_USER, Layout
+from probed.setup.layout import (
+    HELPER_SCRIPT,
+    HELPER_SERVICE,
+    HELPER_SOCKET,
+    MARK,
+    PROXY_SERVICE,
+    PROXY_SOCKET,
+    SERVICE,
+    SERVICE_USER,
+    Layout,
+    is_ours,
+    with_sudo,
+)
 from probed.setup.steps import Plan, Remove, RunCommand, Step, Write
-
-# A file without this is somebody's own work: install backs it up, and uninstall leaves it.
-MARK = "Written by `probed install`, which overwrites it."
 
 
 def install_plan(facts: Facts) -> Plan:
@@ -27,18 +37,15 @@ def install_plan(facts: Facts) -> Plan:
     steps += [*_config(facts), *_env(facts), *_state_dir(facts)]
     steps += _managed(facts, layout.unit, _unit(facts), "the service")
     steps += _managed(facts, layout.drop_in, drop_in(wanted), "what this set-up needs besides")
-    if layout.scope == "system":
-        units, started = facts.units.system, facts.units.escalations
-        rule = polkit.rule(facts.shipped["50-probed.rules"], units, facts.account.name, started)
-        rights = {"restart": units, "start": started}
-        may = " and ".join(f"{verb} {', '.join(sorted(on))}" for verb, on in rights.items() if on)
-        steps += _managed(facts, layout.rule, may and rule, f"{facts.account.name} may {may}")
+    steps += [*_permission(facts), *_launcher(facts)]
     proxy = _proxy_files(facts) if facts.proxy.wanted else _proxy_removal(layout, facts.files)
     steps += [*proxy.steps, *_receipt(facts)]
     steps += [
         RunCommand(layout.systemctl("daemon-reload")),
         RunCommand(layout.systemctl("enable", SERVICE)),
     ]
+    if _needs_helper(facts):
+        steps += (RunCommand(layout.systemctl(v, HELPER_SOCKET)) for v in ("enable", "restart"))
     # The proxy first: applications depend on it, even if the daemon then fails to start.
     steps += [*_proxy_start(facts), RunCommand(layout.systemctl("restart", SERVICE))]
     notes = (*facts.config.notes, *facts.units.notes, *(need.why for need in wanted))
@@ -49,16 +56,18 @@ def uninstall_plan(
     layout: Layout, files: Mapping[Path, bytes], *, has_state: bool, has_user: bool, purge: bool
 ) -> Plan:
     found = [p for p in (layout.unit, layout.drop_in, layout.rule, layout.sysusers) if p in files]
-    ours = [path for path in found if _is_ours(files[path])]
-    found += [p for p in layout.proxy_files if p in files and not _is_ours(files[p])]
+    ours = [path for path in found if is_ours(files[path])]
+    found += [p for p in layout.proxy_files if p in files and not is_ours(files[p])]
     notes = [f"Kept {path}, which install did not write." for path in found if path not in ours]
     steps: list[Step] = list(map(Remove, ours))
     if layout.unit in ours:
         steps.insert(0, RunCommand(layout.systemctl("disable", "--now", SERVICE)))
     proxy = _proxy_removal(layout, files)
-    steps[:0] = proxy.steps
+    helper = list(_helper_removal(layout, files))
+    steps[:0] = [*proxy.steps, *helper]
+    steps += (Remove(path) for path in layout.launchers if is_ours(files.get(path, b"")))
     notes += proxy.notes
-    if layout.unit in ours or proxy.steps:
+    if layout.unit in ours or proxy.steps or helper:
         steps.append(RunCommand(layout.systemctl("daemon-reload")))
 
     data = [path for path in (layout.config, layout.env) if path in files]
@@ -78,6 +87,49 @@ def _unit(facts: Facts) -> str:
     argv = facts.program.argv("run", "-c", str(layout.config))
     unit = unitfile.with_setting(unit, "ExecStart", unitfile.command_line(argv))
     return unitfile.with_setting(unit, "EnvironmentFile", f"-{unitfile.whole(layout.env)}")
+
+
+def _needs_helper(facts: Facts) -> bool:
+    wanted = bool(facts.units.system or facts.units.escalations)
+    return facts.layout.scope == "system" and facts.host.old_polkit and wanted
+
+
+def _permission(facts: Facts) -> Iterator[Step]:
+    """The polkit rule, or else the helper."""
+    layout, shipped, user = facts.layout, facts.shipped, facts.account.name
+    if layout.scope == "user":
+        return
+    units, started = facts.units.system, facts.units.escalations
+    rights = {"restart": units, "start": started}
+    may = " and ".join(f"{verb} {', '.join(sorted(on))}" for verb, on in rights.items() if on)
+    if not _needs_helper(facts):
+        rule = polkit.rule(shipped["50-probed.rules"], units, user, started)
+        yield from _managed(facts, layout.rule, may and rule, f"{user} may {may}")
+        yield from _helper_removal(layout, facts.files)
+        return
+    script = polkit.helper_script(shipped[HELPER_SCRIPT], units, started)
+    command = unitfile.command_line(["/bin/sh", str(layout.helper_script)])
+    unit = unitfile.with_setting(shipped[HELPER_SERVICE], "ExecStart", command)
+    socket = unitfile.with_setting(shipped[HELPER_SOCKET], "SocketUser", unitfile.whole(user))
+    yield from _managed(facts, layout.rule, "", "")
+    yield from _managed(facts, layout.helper_script, script, f"{user} may {may}")
+    yield from _managed(facts, layout.helper_unit, unit, "runs that, as this polkit has no rules")
+    yield from _managed(facts, layout.helper_socket, socket, f"only {user} may ask for that")
+
+
+def _helper_removal(layout: Layout, files: Mapping[Path, bytes]) -> Iterator[Step]:
+    ours = [path for path in layout.helper_files if is_ours(files.get(path, b""))]
+    if layout.helper_socket in ours:
+        yield RunCommand(layout.systemctl("disable", "--now", HELPER_SOCKET))
+    yield from map(Remove, ours)
+
+
+def _launcher(facts: Facts) -> Iterator[Step]:
+    if wanted := facts.launcher:
+        text = launcher.script(wanted, facts.program)
+        for path in facts.layout.launchers:
+            if path == wanted.path or is_ours(facts.files.get(path, b"")):
+                yield from _managed(facts, path, text, "so that `sudo probed` works")
 
 
 def _proxy_files(facts: Facts) -> Plan:
@@ -117,7 +169,7 @@ def _proxy_start(facts: Facts) -> Iterator[Step]:
 
 
 def _proxy_removal(layout: Layout, files: Mapping[Path, bytes]) -> Plan:
-    ours = [path for path in layout.proxy_files if _is_ours(files.get(path, b""))]
+    ours = [path for path in layout.proxy_files if is_ours(files.get(path, b""))]
     steps: list[Step] = list(map(Remove, ours))
     if units := [path.name for path in ours if path != layout.proxy_drop_in]:
         steps.insert(0, RunCommand(layout.systemctl("disable", "--now", *units)))
@@ -141,18 +193,15 @@ def _managed(facts: Facts, path: Path, text: str, why: str) -> Iterator[Step]:
     """An empty `text` means that the file should not exist."""
     now = facts.files.get(path)
     if not text:
-        yield from [Remove(path)] if now is not None and _is_ours(now) else []
+        yield from [Remove(path)] if now is not None and is_ours(now) else []
         return
     comment = "//" if path == facts.layout.rule else "#"
-    content = f"{comment} {MARK}\n{text}".encode()
-    if now is not None and not _is_ours(now):
+    shebang = "#!/bin/sh\n" if text.startswith("#!") else ""
+    content = f"{shebang}{comment} {MARK}\n{text.removeprefix(shebang)}".encode()
+    if now is not None and not is_ours(now):
         yield Write(Path(f"{path}.bak"), now, "a copy of what was there", 0o600, shown=False)
     if content != now:
-        yield Write(path, content, why)
-
-
-def _is_ours(content: bytes) -> bool:
-    return MARK.encode() in content.partition(b"\n")[0]
+        yield Write(path, content, why, 0o755 if shebang else 0o644)
 
 
 def _config(facts: Facts) -> Iterator[Step]:
@@ -216,13 +265,17 @@ def _still_to_do(facts: Facts) -> Iterator[str]:
     for path in (*named.secret_files(settings), *named.plain_files(settings)):
         if path in facts.missing:
             yield f"{path} does not exist. Create it, then {restart}."
+    if layout.scope == "system" and facts.config.content is not None:
+        source = facts.config.source
+        unread = f" {source} is no longer read." if source else ""
+        yield f"From now on, edit {layout.config}, then run `sudo systemctl reload probed`.{unread}"
     if settings.dry_run:
         yield "The config says `dry_run: true`, so nothing will be restarted."
     if layout.scope == "system" and facts.account.uid and facts.units.system:
-        yield f"The polkit rule lets every program of {user} restart the system units it names."
+        yield f"Every program of {user} may restart the system units that the config names."
     if layout.scope == "user" and facts.units.system and facts.account.uid:
         units = ", ".join(sorted(facts.units.system))
-        yield f"A user service may not restart {units}. For that, use `sudo probed install`."
+        yield f"A user service may not restart {units}. For that, use `{with_sudo('install')}`."
     if layout.scope == "user" and facts.units.escalations and facts.account.uid:
         yield "A user service may not start an `escalate_unit` of the system."
     if layout.scope == "user" and not facts.lingers:

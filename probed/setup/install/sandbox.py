@@ -51,6 +51,7 @@ class Program:
     package: Path
     paths: tuple[Path, ...] = ()  # every folder that it runs code from
     python_path: tuple[Path, ...] = ()  # those that only this shell's environment points to
+    system_python: Path = Path("/usr/bin/python3")  # for a venv that any user can run
 
     @classmethod
     def this(cls) -> "Program":
@@ -62,11 +63,16 @@ class Program:
             path for entry in extra if entry and str(path := Path(entry).absolute()) in sys.path
         ]
         folders = [Path(sys.prefix), Path(sys.base_prefix), package, *python_path]
-        folders += [link.parent for link in _links(python)]
+        folders += [link.parent for link in links(python)]
         # Also what .pth files add. The first entry is only where the shell happens to be.
         folders += [Path(entry) for entry in sys.path[1:] if Path(entry).is_absolute()]
         folders += [folder.resolve() for folder in folders]
-        return cls(python, package, _outermost(filter(Path.is_dir, folders)), tuple(python_path))
+        # RHEL's python3 is too old, so name the version.
+        system = Path(f"/usr/bin/python3.{sys.version_info.minor}")
+        if not system.exists():
+            system = max(Path("/usr/bin").glob("python3.[1-9][0-9]"), default=system)
+        paths = _outermost(filter(Path.is_dir, folders))
+        return cls(python, package, paths, tuple(python_path), system)
 
     def argv(self, *arguments: str) -> list[str]:
         # -P, or a folder called probed in the service's working folder would be imported instead.
@@ -78,7 +84,7 @@ def _outermost(paths: Iterable[Path]) -> tuple[Path, ...]:
     return tuple(sorted(path for path in unique if unique.isdisjoint(path.parents)))
 
 
-def _links(path: Path) -> Iterator[Path]:
+def links(path: Path) -> Iterator[Path]:
     for _ in range(LINKS_MAX):
         yield path
         if not path.is_symlink():

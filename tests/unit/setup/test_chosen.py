@@ -31,7 +31,7 @@ def test_the_operators_config_is_copied_and_gets_the_services_state_folder(layou
     assert chosen.settings.state_dir == layout.state_dir
 
 
-def test_an_unedited_copy_follows_its_source(layout, source):
+def test_an_unedited_copy_follows_the_source_that_the_variable_names(layout, source):
     layout.config.write_bytes(OLD)
     assert choose_config(layout, None, Receipt(digest(OLD), str(source))).content == NEW
 
@@ -47,6 +47,18 @@ def test_any_other_is_kept(layout, source, why):
     chosen = choose_config(layout, None, receipt)
     assert chosen.content is None and list(chosen.settings.targets) == ["old"]
     assert str(source) in chosen.notes[0]
+
+
+@pytest.mark.parametrize("home", [OLD, NEW, b"not: [yaml"])
+def test_a_home_copy_never_replaces_the_services_config(layout, tmp_path, monkeypatch, home):
+    source = tmp_path / "home.yaml"
+    source.write_bytes(home)
+    monkeypatch.delenv("PROBED_CONFIG", raising=False)
+    monkeypatch.setattr("probed.setup.install.chosen.operators_config", lambda: source)
+    layout.config.write_bytes(OLD)
+    chosen = choose_config(layout, None, Receipt(digest(OLD), str(source)))
+    assert chosen.content is None and list(chosen.settings.targets) == ["old"]
+    assert bool(chosen.notes) == (home != OLD)
 
 
 def test_a_config_that_is_asked_for_is_not_silently_ignored(layout, source):

@@ -12,6 +12,7 @@ from probed.setup import SetupError, unitfile
 from probed.setup.install.addresses import ProxyAddresses
 from probed.setup.install.chosen import Chosen, Receipt
 from probed.setup.install.facts import SHIPPED, Account, Facts, Restartable, read_files
+from probed.setup.install.host import Host
 from probed.setup.install.plan import install_plan, uninstall_plan
 from probed.setup.install.sandbox import Program
 from probed.setup.layout import Layout, shipped
@@ -315,3 +316,28 @@ def test_the_proxy_gets_the_daemons_paths_and_none_of_its_rights(layout, target,
     layout = replace(layout, state_dir=Path("/var/lib/probed"))  # not hidden, as /tmp is
     with_proxy(layout, target=target, **given)
     assert settings_in(layout.proxy_drop_in) == lines
+
+
+def test_selinux_is_a_refusal_with_the_recipe_but_not_for_a_user_service(layout):
+    barred = Host(barred=(Path("/home/alice/venv/bin/python"),))
+    with pytest.raises(SetupError, match=r"SELinux.*/home/alice/venv.*-m venv /opt/probed"):
+        install_plan(facts(layout, host=barred))
+    assert install_plan(facts(replace(layout, scope="user"), host=barred)).steps
+
+
+def test_systemd_239_gets_no_credentials_and_is_told_its_state_folder(layout):
+    key = Path("/home/alice/llama.key")
+    given = {"target": {"api_key_file": str(key)}, "host": Host(systemd=239)}
+    with pytest.raises(SetupError, match="systemd 239 cannot pass a secret file"):
+        install(layout, **given, closed=frozenset({key}))
+    install(layout, **given)
+    lines = layout.drop_in.read_text().splitlines()
+    assert f"BindReadOnlyPaths=-{key}" in lines and not any("Credential" in line for line in lines)
+    assert f"Environment=STATE_DIRECTORY={layout.state_dir}" in lines
+
+
+def test_the_helper_and_the_rule_replace_each_other_as_polkit_changes(layout):
+    for old in (False, True, False):
+        install(layout, host=Host(old_polkit=old))
+        assert [path.exists() for path in layout.helper_files] == [old] * 3
+        assert layout.rule.exists() != old

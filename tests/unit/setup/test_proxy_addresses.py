@@ -11,6 +11,7 @@ from probed.setup.discover.candidates import Port, Process, choose
 from probed.setup.doctor.checks import Grade
 from probed.setup.doctor.proxy import socket_link
 from probed.setup.install.addresses import obstacles
+from probed.setup.layout import with_sudo
 from probed.setup.proxy import SocketUnit
 from probed.systemd.hosts import why_not_restartable
 from probed.systemd.ports import Listener
@@ -51,7 +52,7 @@ def test_an_address_that_is_taken_is_refused_with_the_fix(wanted, taken, refused
 
 def test_other_addresses_that_cannot_be_bound():
     [low] = problems({"chat": [Address("127.0.0.1", 80)]}, lowest=1024)
-    assert "sudo probed install" in low
+    assert with_sudo("install") in low
     [twice] = problems({"a": [USUAL], "b": [Address("::1", 11434), USUAL]})
     assert "a and b" in twice
 
