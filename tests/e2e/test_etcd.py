@@ -298,10 +298,12 @@ async def test_an_unknown_authority_is_a_problem(tmp_path, gate):
         assert await gate(etcd, "a", **files).problem() == ""
 
 
-async def test_doctor_checks_etcd(etcd):
+async def test_doctor_checks_etcd(etcd, tmp_path):
     async def link():
         fleet = Fleet(endpoints=(etcd.url,), group="chat")
-        settings = Settings(targets={}, fleet=fleet, listen=Address(port=free_port()))
+        settings = Settings(
+            targets={}, state_dir=tmp_path, fleet=fleet, listen=Address(port=free_port())
+        )
         sections = {
             title: links async for title, links in Doctor(settings, None).examine(send=False)
         }

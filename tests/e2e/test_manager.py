@@ -485,7 +485,7 @@ async def test_polkit_allows_only_the_listed_units(box):
 
     before = other.show("InvocationID")
     outcome, detail = restart_as(box, "probed", other.name)
-    assert (outcome, "50-probed.rules" in detail) == ("denied", True)
+    assert (outcome, "sudo probed install" in detail) == ("denied", True)
     assert other.show("InvocationID") == before
     for verb in ("stop", "kill", "mask"):
         assert box.run("systemctl", verb, listed.name, user="probed", check=False).returncode

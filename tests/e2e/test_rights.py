@@ -1,9 +1,12 @@
 """What the installed service may do, and how it finds that out, on polkit 122 and on 0.105."""
 
+import asyncio
 import json
+from contextlib import closing
 
 import pytest
 
+from probed.systemd import manager
 from tests.support import small_units
 from tests.support.box import QUICK, Probed, old_polkit
 from tests.support.own_network import lone_box
@@ -116,12 +119,24 @@ def test_only_the_configured_units_are_restarted_and_a_stop_stands(box):
     assert box.show("a", "ActiveState") == "inactive"
 
 
+def test_a_counter_that_systemd_lacks_costs_no_other(box, monkeypatch):
+    async def work_done():
+        with closing(manager.Manager("system", box.bus_address)) as systemd:
+            return await systemd.work_done("chat.service")
+
+    monkeypatch.setitem(manager._COUNTERS, "read_bytes", ("NotInThisVersion", 1))
+    done = asyncio.run(work_done())
+    assert done["cpu_s"] > 0 and "read_bytes" not in done
+
+
 def test_the_service_heals_its_server(box):
     probed = Probed(box)
     probed.url = "http://127.0.0.1:9741"
     probed.wait_state("chat", "healthy")
     box.run("touch", "/run/broken")
     probed.wait_state("chat", "healthy", restarts=1)
+    logged = [entry["MESSAGE"] for entry in box.journal("SYSLOG_IDENTIFIER=probed-restart")]
+    assert ("TryRestartUnit chat.service" in logged) == box.old
 
 
 def test_the_helper_exists_only_for_old_polkit_and_takes_only_its_list(box):
