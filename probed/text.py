@@ -9,17 +9,51 @@ SECRET_MIN_CHARS = 4  # replacing anything shorter would shred ordinary words
 SECRETS_MAX = 4096
 
 _secrets: dict[str, None] = {}
-_CREDENTIALS = re.compile(
-    r"""(?ix)
-    ( (?: api[-_]?key | access[-_]?token | auth[-_]?token | hf[-_]?token | secret | password )
-      ["']? \s{0,3} [=:] \s{0,3} ["']?
-    | --(?: api-key | admin-api-key | hf-token | token | password ) [=\s]
-    | [?&] (?: token | key ) =
-    | \b bearer \s
-    ) [^\s"'&,]+
-    | (://) [^/\s@]+ (?=@)
+
+# No pattern here gives back what it has read, or looks far ahead, so scrubbing takes linear time.
+_UNNAMED = re.compile(
+    r"""(?x)
+    ( (?i: \b bearer ) [ \t]++ ) [^\s"'&,\\]++
+    | (://) [^/\s@]++ (?=@)
+    | \b (?: hf | gsk | gh[opsu] | github_pat ) _ (?= [a-z]{0,19} [A-Z\d] | [a-z]{20} ) \w{8,}+
+    | (?<![\w/-]) (?: sk | nvapi | glpat | xox[abp] ) - [\w-]{8,}+
     """
 )
+_NAMED = re.compile(
+    r"""(?ix)
+    (?<![\w-]) (?P<name> [\w-]++ )
+    (?: (?<=key) | (?<=api.keys) | (?<=token) | (?<=secret) | (?<=password) | (?<=passwd)
+      | (?<=passphrase) | (?<=_pass) | (?<=_pwd) | (?<=credentials) | (?<=authorization)
+      | (?<=-hft) )
+    (?P<link> = | (?: \\*+["'] )? [ \t]*+ [=:] [ \t]*+
+            | \\*+["'] , [ \t]*+ | [ \t]++ )
+    """
+)
+_SURELY = re.compile(
+    r"(?i)(?:(?:api|secret|access|private|master).?keys?|(?:access|auth|api|hf|hub).?token"
+    r"|secret|passw(?:or)?d|passphrase|authorization|-hft)$"
+)
+_NO_SECRET = re.compile(
+    r"(?i:(?:^|[_-])(?:[be]os|eo[tmg]|pad|unk|sep|cls|mask|stop|first|last|next|per)[_-]token$)"
+    r"|^[a-z]+key$|^--no-"
+)
+_NOTHING = re.compile(r"""(?i)(?:none|null|true|false|""|''|\[\])(?![^\s,;)}\]])""")
+# A figure, a token of a model's vocabulary, or a file.
+_PLAIN = re.compile(
+    r"""(?:-?\d{1,7}(?:\.\d{1,20})?(?:m?s)?|[~.]?/[\w./-]{1,200}\.\w{1,4})(?![^\s,;)}\]])|["']?<"""
+)
+_RANDOM = re.compile(r"""["']?(?=[\w+/-]{0,64}\d)[\w+/-]{16}""")
+_SCHEME = re.compile(r"(?i)(?:basic|bearer|token|apikey)[ \t]++")
+_QUOTED = r"""(?:b?"(?:\\.|[^"\n])*+"?|b?'(?:\\.|[^'\n])*+'?|\\++"[^"\n]*+"?)"""
+_BARE = r"""(?:\\[ ]|["'](?=\w)|[,;)}\]]++(?=[^\s"'])|[^\s"',;)}\]])++"""
+_WORD = rf"(?:{_QUOTED}(?:,{_QUOTED})*+|\[redacted\](?:{_BARE})?|{_BARE})"
+_LIST = rf"[\[(](?:{_QUOTED}|[^\])\n])*+[\])]?(?:{_BARE})?"
+_VALUE = re.compile(rf"{_QUOTED}|{_LIST}|{_BARE}")
+_IN_QUERY = re.compile(r"""[^\s"'&]++""")
+_TO_QUOTE = {mark: re.compile(rf"[^{mark}\n]++") for mark in "\"'"}
+_ARGUMENT = re.compile(rf"(?!--){_WORD}")
+_ARGUMENTS = re.compile(rf"(?!--){_WORD}(?:,?[ \t]++(?![\"']?-|[|&<>]){_WORD})*+")
+_ITEMS = re.compile(rf"{_QUOTED}(?:,[ \t]*+(?!\\*+[\"']-){_QUOTED})*+")
 
 
 def keep_secret(value: str) -> str:
@@ -41,7 +75,42 @@ def redact(text: str) -> str:
 
 def scrub(text: str) -> str:
     """`redact`, and also remove what looks like a credential: for other programs' output."""
-    return _CREDENTIALS.sub(lambda found: (found[1] or found[2]) + REDACTED, redact(text))
+    text, kept, at = redact(text), [], 0
+    for named in _NAMED.finditer(text):
+        if named.start() >= at and (value := _secret_after(named, text)):
+            mark = value[0][0] if value[0][0] in "\"'" else ""
+            kept += [text[at : value.start()], mark, REDACTED, mark]
+            at = value.end()
+    text = "".join([*kept, text[at:]])
+    return _UNNAMED.sub(lambda found: (found[1] or found[2] or "") + REDACTED, text)
+
+
+def _secret_after(named: re.Match[str], text: str) -> re.Match[str] | None:
+    """The value of a variable, flag, header or field, unless it is an ordinary word or figure."""
+    name, link, at = named["name"], named["link"], named.end()
+    before = text[named.start() - 1 : named.start()]
+    flag, variable = name.startswith("-"), link == "=" and name[-3:].isupper()
+    if link == "=" and before in {"?", "&"}:
+        return _IN_QUERY.match(text, at)
+    if (link.isspace() and not flag) or ("," in link and "-" not in name):
+        return None
+    if _NOTHING.match(text, at):
+        return None
+    if not _SURELY.search(name):
+        if _NO_SECRET.search(name) or (not variable and _PLAIN.match(text, at)):
+            return None
+        in_prose = name.lower() in {"key", "token", "credentials"} and link[-1].isspace()
+        if in_prose and link[0] in " \t:" and not _RANDOM.match(text, at):
+            return None
+    several = flag and name.endswith(("api-key", "api_key", "keys"))  # as vLLM takes them
+    if "," in link:  # a command line that was printed as a list
+        return (_ITEMS if several else _VALUE).match(text, at)
+    if before in _TO_QUOTE and link == "=" and (flag or variable) and text[at : at + 1] not in "\"'":
+        return _TO_QUOTE[before].match(text, at)
+    if flag:
+        return (_ARGUMENTS if several else _ARGUMENT).match(text, at)
+    scheme = _SCHEME.match(text, at)
+    return _VALUE.match(text, scheme.end() if scheme else at)
 
 
 def digest(value: object) -> str:
