@@ -105,7 +105,12 @@ def _secret_after(named: re.Match[str], text: str) -> re.Match[str] | None:
     several = flag and name.endswith(("api-key", "api_key", "keys"))  # as vLLM takes them
     if "," in link:  # a command line that was printed as a list
         return (_ITEMS if several else _VALUE).match(text, at)
-    if before in _TO_QUOTE and link == "=" and (flag or variable) and text[at : at + 1] not in "\"'":
+    if (
+        before in _TO_QUOTE
+        and link == "="
+        and (flag or variable)
+        and text[at : at + 1] not in "\"'"
+    ):
         return _TO_QUOTE[before].match(text, at)
     if flag:
         return (_ARGUMENTS if several else _ARGUMENT).match(text, at)

@@ -135,6 +135,23 @@ tests:
           - exp_labels: {severity: warning, instance: a, target: chat}
             exp_annotations: {summary: "chat on a has had no verdict for an hour"}
 
+  - name: a healthy idle model is not probed, and a suspect one should be
+    interval: 1m
+    input_series:
+      - {series: 'probed_last_probe_age_seconds{instance="a", target="idle"}', values: 0+60x180}
+      - {series: 'probed_state{instance="a", target="idle", state="healthy"}', values: 1x180}
+      - {series: 'probed_state{instance="a", target="idle", state="suspect"}', values: 0x180}
+      - {series: 'probed_last_probe_age_seconds{instance="a", target="chat"}', values: 0+60x180}
+      - {series: 'probed_state{instance="a", target="chat", state="healthy"}', values: 0x180}
+      - {series: 'probed_state{instance="a", target="chat", state="suspect"}', values: 1x180}
+    alert_rule_test:
+      - {eval_time: 60m, alertname: ModelNotProbed, exp_alerts: []}
+      - eval_time: 180m
+        alertname: ModelNotProbed
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, target: chat}
+            exp_annotations: {summary: "chat on a has had no verdict for an hour"}
+
   - name: only an unexplained stop wakes anybody
     interval: 1m
     input_series:

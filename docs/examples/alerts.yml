@@ -75,10 +75,11 @@ groups:
           summary: "{{ $labels.target }} on {{ $labels.instance }} has the warning {{ $labels.warning }}"
 
       - alert: ModelNotProbed
-        # Keep this above the longest `interval`. The states left out are not probed by design.
+        # Keep this above the longest `interval`. The states left out are not probed by design:
+        # an idle model stays `healthy` while probed leaves it to its idle unload.
         expr: >
           probed_last_probe_age_seconds > 3600
-          unless ignoring (state) probed_state{state=~"asleep|busy|stopped"} == 1
+          unless ignoring (state) probed_state{state=~"healthy|asleep|busy|stopped"} == 1
         for: 5m
         labels: {severity: warning}
         annotations:

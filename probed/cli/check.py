@@ -3,15 +3,21 @@
 import asyncio
 import json
 import os
+import re
 import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import click
 
+from probed.cli import healthcheck as health
 from probed.cli.errors import USAGE_ERROR, Problem
-from probed.cli.options import config_option, load_config
+from probed.cli.options import as_root, config_option, load_config
+from probed.cli.service_secrets import service_variables
 from probed.config import Target, find_config, normalize_url, parse_duration
+from probed.config.service import installed
 from probed.model import Json
 from probed.probe import learned
 from probed.probe.once import check_once, was_busy
@@ -24,13 +30,38 @@ DAEMON_WAIT_S = 2.0
 _COLOURS = {OK: "green", WARNING: "yellow", FAILED: "red"}
 
 
-@click.command()
+class _Check(click.Command):
+    """With --healthcheck, a mistake too exits 1."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _errors(healthcheck="--healthcheck" in args):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> object:
+        with _errors(healthcheck=ctx.params["healthcheck"]):
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _errors(*, healthcheck: bool) -> Iterator[None]:
+    try:
+        yield
+    except click.ClickException as error:
+        if healthcheck:
+            raise Problem(error.format_message(), health.UNHEALTHY) from None
+        raise
+
+
+@click.command(cls=_Check)
 @click.argument("url", required=False)
 @config_option
 @click.option("--timeout", type=parse_duration, metavar="D", help="How long to wait, such as 10s.")
 @click.option("--model", metavar="NAME", help="The model to ask. Default: any loaded.")
 @click.option("--api-key-env", metavar="VAR", help="The variable that holds the API key.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option(
+    "--healthcheck", is_flag=True, help="Exit 0 if healthy, busy or asleep, else 1. For Docker."
+)
 def check(
     url: str | None,
     config: Path | None,
@@ -38,6 +69,7 @@ def check(
     model: str | None,
     api_key_env: str | None,
     as_json: bool,
+    healthcheck: bool,
 ) -> None:
     """Probe a URL, or every target in the config, once. Restarts nothing and loads no model.
 
@@ -57,6 +89,7 @@ def check(
     targets = [replace(t, **{key: v for key, v in given.items() if v}) for t in targets]  # type: ignore[arg-type]
     try:
         found = asyncio.run(_check_all(targets, *known))
+        healthy = healthcheck and asyncio.run(_all_healthy(targets, found))
     except LocalError as error:
         raise Problem(f"cannot make a probe from this machine: {error}", USAGE_ERROR) from None
 
@@ -67,20 +100,40 @@ def check(
         for name, (_, readings) in found.items():
             for model, reading in readings.items():
                 click.echo(_as_line(name, model, reading))
+    if healthcheck:
+        sys.exit(health.HEALTHY if healthy else health.UNHEALTHY)
     codes = (_code(reading) for _, readings in found.values() for reading in readings.values())
     sys.exit(max(codes, default=OK))
 
 
 def _configured(config: Path | None) -> list[Target]:
-    if path := find_config(config):
-        return list(load_config(path).targets.values())
+    if find_config(config):
+        return list(_targets(config).values())
     raise Problem("give a URL, such as `probed check localhost:8080`, or a config with -c FILE")
+
+
+def _targets(config: Path | None) -> Mapping[str, Target]:
+    """A key that this shell lacks is taken from the service."""
+    settings = load_config(config)
+    lacking = {t.api_key_env for t in settings.targets.values() if t.api_key_env} - {*os.environ}
+    if lacking and (path := find_config(config)):
+        variables = service_variables(path, settings)
+        if variables is None:
+            click.echo(f"Warning: cannot read the service's API keys; {as_root()}", err=True)
+        os.environ.update({k: v for k, v in (variables or {}).items() if v and k in lacking})
+    return settings.targets
 
 
 def _target_at(url: str, config: Path | None) -> Target:
     """With a config, a target's name or URL brings its key and other settings."""
     named = config or os.environ.get("PROBED_CONFIG")
-    targets = load_config(config).targets if named else {}
+    try:
+        targets = _targets(config) if named or any(installed()) else {}
+    except Problem as error:
+        if named or not re.search(r":[/\d]|^\d+$", url):
+            raise
+        click.echo(f"Warning: probing without the config: {error}", err=True)  # a URL needs none
+        targets = {}
     if url in targets:
         return targets[url]
     try:
@@ -95,7 +148,7 @@ def _known_to_daemon(config: Path | None) -> tuple[Json, Json]:
     from probed.cli.remote import Remote
     from probed.store.offline import read_documents
 
-    remote = Remote(find_config(config), None, DAEMON_WAIT_S)
+    remote = Remote(find_config(config), None, DAEMON_WAIT_S, quiet=True)
     try:
         return remote.ask("GET", "status")["targets"], {}
     except Problem:
@@ -111,6 +164,14 @@ async def _check_all(
             *(check_once(t, transport, statuses.get(t.name), stored, _lines) for t in targets)
         )
     return {target.name: models for target, models in zip(targets, found, strict=True)}
+
+
+async def _all_healthy(
+    targets: list[Target], found: dict[str, tuple[str | None, dict[str, Reading]]]
+) -> bool:
+    async with Transport() as transport:
+        each = (health.is_healthy(t, found[t.name][1], transport) for t in targets)
+        return all(await asyncio.gather(*each))
 
 
 def _lines(url: str, pattern: str) -> list[str]:

@@ -3,13 +3,15 @@
 import ipaddress
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from probed.cli.errors import Problem
+from probed.cli.options import is_closed, read_config, refusal
 from probed.config import Address, ConfigError, Settings, default_state_dir, find_config
 from probed.config.paths import ADDRESS_FILE, SYSTEM_CONFIG, SYSTEM_STATE_DIR
+from probed.config.service import service_of
 from probed.config.spelling import base_url
 
 
@@ -18,6 +20,16 @@ class Whereabouts:
     urls: tuple[str, ...]  # to try in order
     state_dirs: tuple[Path, ...]  # likeliest first
     settings: Settings | None
+    config: Path | None = None  # that was read, or tried
+
+    @property
+    def remark(self) -> str:
+        """Why the config was of no use, if so."""
+        if self.settings or self.config is None:
+            return ""
+        if is_closed(self.config):
+            return ", which only sudo can read"
+        return ", which is not valid; see `probed validate`"
 
     def state_dirs_of(self, url: str) -> Iterator[Path]:
         """The folders of a daemon at `url`. No other folder's token may be sent there."""
@@ -31,14 +43,21 @@ def locate(config: Path | None, url: str | None) -> Whereabouts:
     """`config` and `url` are what the operator asked for; then no other daemon will do."""
     path = find_config(config)
     settings = _load(path, asked_for=config is not None) if path else None
-    return locate_by(settings, config, url)
+    where = replace(locate_by(settings, config, url), config=path)
+    if path and settings and url is None and service_of(path):
+        # No other daemon will do for the service, but its config may have been run by hand.
+        urls = filter(None, (_address(settings.state_dir), _url(settings.listen)))
+        state_dirs = dict.fromkeys([*where.state_dirs, default_state_dir()])
+        return replace(where, urls=tuple(dict.fromkeys(urls)), state_dirs=tuple(state_dirs))
+    return where
 
 
 def locate_by(settings: Settings | None, config: Path | None, url: str | None) -> Whereabouts:
     """As `locate`, with the config already loaded."""
     path = find_config(config)
     usual = [default_state_dir(), SYSTEM_STATE_DIR]
-    if path == SYSTEM_CONFIG:
+    service = service_of(path) if path else None
+    if service.scope == "system" if service else path == SYSTEM_CONFIG:
         usual.reverse()
 
     if settings and settings.state_dir != default_state_dir():
@@ -63,13 +82,11 @@ def locate_by(settings: Settings | None, config: Path | None, url: str | None) -
 
 
 def _load(path: Path, *, asked_for: bool) -> Settings | None:
-    from probed.config.loader import load
-
     try:
-        return load(path)
+        return read_config(path)
     except ConfigError as error:
         if asked_for:
-            raise Problem(str(error)) from None
+            raise refusal(path, error) from None
         return None  # the daemon runs on after a bad edit, and must still be found
 
 

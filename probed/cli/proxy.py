@@ -12,7 +12,7 @@ import click
 
 from probed.cli.errors import Problem
 from probed.cli.locate import locate_by
-from probed.cli.options import NO_CONFIG, config_option
+from probed.cli.options import NO_CONFIG, config_option, refusal, say_config
 from probed.config import ConfigError, Settings, find_config
 from probed.config.paths import TOKEN_FILE
 from probed.model import Fault
@@ -39,6 +39,7 @@ def proxy(config: Path | None, verbose: bool) -> None:
     setup_logging(verbose, native=False)
     if (path := find_config(config)) is None:
         raise Problem(NO_CONFIG)
+    say_config(config, path)
     try:
         settings = load_apart(path)
         if not any(target.proxy for target in settings.targets.values()):
@@ -48,7 +49,9 @@ def proxy(config: Path | None, verbose: bool) -> None:
         find = partial(_daemons, settings, path)
         targets = settings.targets.values()
         asyncio.Runner().run(serve(targets, find, lambda: load_apart(path).targets.values()))
-    except (ConfigError, BindError, Fault) as error:
+    except ConfigError as error:
+        raise refusal(path, error) from None
+    except (BindError, Fault) as error:
         raise Problem(str(error)) from None
     # A normal exit would wait for any thread that is stuck in a name lookup.
     logging.shutdown()

@@ -9,7 +9,7 @@ import click
 
 from probed.cli.errors import USAGE_ERROR, Problem
 from probed.cli.locate import locate
-from probed.cli.options import Command, config_file_option
+from probed.cli.options import Command, config_file_option, say_config
 from probed.config.paths import TOKEN_FILE
 from probed.model import Json
 from probed.text import printable
@@ -26,8 +26,17 @@ class Unreachable(Problem):
 
 
 class Remote:
-    def __init__(self, config: Path | None, url: str | None, timeout_s: float = TIMEOUT_S) -> None:
+    def __init__(
+        self,
+        config: Path | None,
+        url: str | None,
+        timeout_s: float = TIMEOUT_S,
+        *,
+        quiet: bool = False,
+    ) -> None:
         self.where = locate(config, url)
+        if self.where.config and url is None and not quiet:
+            say_config(config, self.where.config, self.where.remark)
         self.url = ""  # this and `token` are those of the last answer
         self.token: str | None = None
         self._timeout_s = timeout_s
@@ -125,7 +134,9 @@ def daemon_options(command: Command) -> Command:
         help="The daemon's address, if not on this machine. Its token goes in $PROBED_TOKEN.",
     )(command)
     return config_file_option(
-        "The daemon's config, if not in the usual place.", envvar="PROBED_CONFIG", show_envvar=True
+        "The daemon's config. Default: the installed service's.",
+        envvar="PROBED_CONFIG",
+        show_envvar=True,
     )(command)
 
 
@@ -134,7 +145,7 @@ def complete_target(context: click.Context, _: click.Parameter, typed: str) -> l
     names: Json = {}
     try:
         given = context.params
-        remote = Remote(given.get("config"), given.get("url"), COMPLETION_TIMEOUT_S)
+        remote = Remote(given.get("config"), given.get("url"), COMPLETION_TIMEOUT_S, quiet=True)
         names = dict(remote.where.settings.targets) if remote.where.settings else {}
         names = remote.ask("GET", "status")["targets"]
     except Problem:

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from probed.cli.errors import USAGE_ERROR, Problem
-from probed.cli.options import config_option
+from probed.cli.options import config_name, config_option, refusal
 from probed.config import ConfigError, Settings, default_state_dir, find_config
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,14 @@ def run(config: Path | None, verbose: bool) -> None:
 
     setup_logging(verbose)
     path = find_config(config)
+    if path and config is None:
+        log.info("the config is %s", config_name(path))
     try:
         settings = load_apart(path) if path else _discovered()
         asyncio.Runner().run(serve(settings, partial(load_apart, path) if path else None))
-    except (ConfigError, StoreError) as error:
+    except ConfigError as error:
+        raise refusal(path or Path(), error) from None
+    except StoreError as error:
         raise Problem(str(error)) from None
     except ListenError as error:
         # At boot the address may only be late, and the unit does not retry a usage error.

@@ -1,11 +1,20 @@
 """`probed validate`: check a config without touching a server."""
 
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from filecmp import cmp
 from pathlib import Path
 
 import click
 
-from probed.cli.options import config_option, load_config
-from probed.config import find_config, unreadable_secrets
+from probed.cli.errors import Problem
+from probed.cli.options import NO_CONFIG, as_root, config_name, config_option, read_config, refusal
+from probed.cli.service_secrets import service_variables
+from probed.config import ConfigError, Settings, find_config, unreadable_secrets
+from probed.config.paths import user_config
+from probed.config.secrets import named_secrets
+from probed.config.service import environment, installed, service_of
 from probed.text import printable
 
 
@@ -14,12 +23,43 @@ from probed.text import printable
 def validate(config: Path | None) -> None:
     """Check a config, and list every mistake with its fix.
 
-    Exits 0 if the config is valid, else 3. A secret that cannot be read is only a warning, since
-    the service may have secrets that this shell lacks.
+    Exits 0 if the config is valid, else 3. A secret that cannot be read is only a warning. The
+    installed service's config is judged as the service would, with the service's variables.
     """
-    path = find_config(config)
-    settings = load_config(path)
-    for warning in unreadable_secrets(settings):
+    if (path := find_config(config)) is None:
+        raise Problem(NO_CONFIG)
+    for unused in _unused(path):
+        click.echo(f"Warning: {printable(unused)}", err=True)
+    try:
+        settings = read_config(path)
+    except ConfigError as error:
+        raise refusal(path, error) from None
+    for warning in _secret_warnings(path, settings):
         click.echo(f"Warning: {warning}", err=True)
     count = len(settings.targets)
-    click.echo(f"{printable(str(path))} is valid: {count} target{'' if count == 1 else 's'}")
+    click.echo(f"{config_name(path)} is valid: {count} target{'' if count == 1 else 's'}")
+
+
+def _unused(path: Path) -> Iterator[str]:
+    """The copy that `init` left in a home folder, where an edit changes nothing."""
+    from probed.setup.layout import operator
+
+    service = service_of(path) or next(installed(), None)
+    user = operator()
+    copies = {user_config()}
+    if user and user.pw_uid != os.geteuid():  # under sudo
+        copies.add(Path(user.pw_dir, ".config/probed/config.yaml"))
+    for copy in sorted(copies):
+        with suppress(OSError):
+            meant = service and copy.is_file() and (service_of(path) or copy.samefile(path))
+            if service and meant and not service_of(copy) and not cmp(copy, service.config, False):
+                yield f"{copy} is not used, and differs from {service.config}, which is"
+
+
+def _secret_warnings(path: Path, settings: Settings) -> list[str]:
+    variables, unknown = service_variables(path, settings), []
+    if variables is None:
+        unknown = [f"the service's variables were not checked; {as_root()}"]
+        variables = {name: "-" for _, name, _ in named_secrets(settings) if name}
+    with environment(variables):
+        return unreadable_secrets(settings) + unknown

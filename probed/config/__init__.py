@@ -4,8 +4,9 @@ Reading a file is the heavy part: `from probed.config.loader import load`.
 """
 
 from probed.config.errors import ConfigError, Mistake
-from probed.config.paths import default_state_dir, find_config
+from probed.config.paths import default_state_dir
 from probed.config.secrets import SecretError, read_secret, unreadable_secrets
+from probed.config.service import find_config
 from probed.config.settings import Address, Fleet, Receiver, Scope, ServerKind, Settings, Target
 from probed.config.spelling import normalize_url, parse_duration
 

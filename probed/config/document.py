@@ -62,7 +62,7 @@ class Unreadable(Exception):
 
 def read_document(path: Path) -> tuple[Any, list[Mistake]]:
     """The tree, and the mistakes that did not stop the reading."""
-    text = _read_text(path)
+    text = _as_text(read_bytes(path))
     builder = _Builder(yaml.parse(text, Loader=_LOADER))
     try:
         return builder.document(), builder.mistakes
@@ -70,7 +70,12 @@ def read_document(path: Path) -> tuple[Any, list[Mistake]]:
         raise _explain(error, text) from None  # PyYAML's own message quotes the line
 
 
-def _read_text(path: Path) -> str:
+def parse_events(data: bytes) -> Iterator[Any]:
+    """Of a file that `read_document` accepts."""
+    yield from yaml.parse(_as_text(data), Loader=_LOADER)
+
+
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(FILE_MAX_BYTES + 1)
@@ -80,6 +85,10 @@ def _read_text(path: Path) -> str:
         raise Unreadable(0, f"cannot read it: {error.strerror}") from None
     if len(data) > FILE_MAX_BYTES:
         raise Unreadable(0, f"larger than {FILE_MAX_BYTES >> 20} MiB; is this the right file?")
+    return data
+
+
+def _as_text(data: bytes) -> str:
     # Undecodable bytes are harmless in a comment, so only a value refuses them.
     text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
     text = text.lstrip("\ufeff").rstrip("\x1a")  # a second byte order mark; DOS's end of file

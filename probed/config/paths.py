@@ -11,21 +11,14 @@ ADDRESS_FILE = "address"
 TOKEN_FILE = "token"
 
 
-def find_config(explicit: Path | None) -> Path | None:
-    """A file that was asked for is returned even if missing, so that loading it says so."""
-    if explicit is not None:
-        return explicit
-    if named := os.environ.get("PROBED_CONFIG"):
-        return Path(named)
-    usual = (user_config_home() / "probed/config.yaml", SYSTEM_CONFIG)
-    # Path.exists raises where a sandbox hides the home folder.
-    return next(filter(os.path.exists, usual), None)
-
-
 def default_state_dir() -> Path:
     if given := os.environ.get("STATE_DIRECTORY"):
         return Path(given.split(":")[0])
     return user_state_dir()
+
+
+def user_config() -> Path:
+    return user_config_home() / "probed/config.yaml"
 
 
 def user_config_home() -> Path:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from probed.config import Scope, Target
 from probed.config.forms import read_form
 from probed.config.settings import Form
 from probed.containers.paths import DOCKER
-from probed.model import Cause, Trigger
+from probed.model import Cause, Json, Trigger
 from probed.servers.base import Residence
 from probed.setup.discover.servers import Discovery, Found
 from probed.text import clip, printable, quote
@@ -19,7 +19,7 @@ NOTHING_FOUND = "found no model server; start one, or name its port with `probed
 
 _HEAD = """\
 # probed's config, from `probed init`. docs/configuration.md lists every key.
-# After an edit: `probed validate`, then `probed install` again.
+# `probed install` makes it the service's. After that, `probed validate` names the file to edit.
 """
 _TAIL = """
 # defaults:
@@ -42,17 +42,18 @@ def targets(found: Iterable[Found]) -> dict[str, Target]:
             container_socket=_socket(each),
             restart_on=frozenset({Trigger.EXIT} if _restarts_on_exit(each) else ()),
         )
-        for name, each in _named(found).items()
+        for name, each in named(found).items()
     }
 
 
 def config_text(found: Iterable[Found]) -> str:
-    entries = ("".join(f"  {line}\n" for line in _entry(*item)) for item in _named(found).items())
+    each = (entry(name, server, {})[0] for name, server in named(found).items())
+    entries = ("".join(f"  {line}\n" for line in lines) for lines in each)
     return f"{_HEAD}\ntargets:\n" + "\n".join(entries) + _TAIL
 
 
-def report(discovery: Discovery) -> Iterator[str]:
-    for name, found in _named(discovery.found).items():
+def report(discovery: Discovery, taken: Collection[str] = ()) -> Iterator[str]:
+    for name, found in named(discovery.found, taken).items():
         unit = _unit(found)
         place = f", {_scope(found)} unit {unit}" if unit else ""
         place += f", container {found.port.container.name}" if found.port.container else ""
@@ -65,25 +66,52 @@ def report(discovery: Discovery) -> Iterator[str]:
         yield f"Not contacted, as nothing suggests a model server: port {numbers} (see --port)"
 
 
-def _entry(name: str, found: Found) -> Iterator[str]:
+def entry(name: str, found: Found, defaults: Mapping[str, object]) -> tuple[list[str], Json]:
+    """Its lines, and the same as values. `defaults` is that of the config which it joins."""
+    values = _values(found, defaults)
     # What a server says goes only into comments, and `printable` keeps each to one line.
-    yield f"# {printable(_summary(found))}"
-    yield f"{_scalar(name)}:"
-    yield f"  url: {_scalar(found.port.url)}"
-    if unit := _unit(found):
-        yield f"  unit: {_scalar(unit)}"
-        if _scope(found) == "user":
-            yield "  scope: user"
-    if container := _container(found):
-        yield f"  container: {_scalar(container)}"
-    if socket := _socket(found):
-        yield f"  container_socket: {_scalar(socket)}"
-    if _restarts_on_exit(found):
-        yield "  restart_on: [exit]  # vLLM exits with 0 when its engine dies"
+    lines = [f"# {printable(_summary(found))}", f"{_scalar(name)}:"]
+    for key, value in values.items():
+        line = f"  {key}: {_spelled(value)}"
+        if key == "restart_on":
+            line += "  # vLLM exits with 0 when its engine dies"
+        elif defaults.get(key) and (value is None or value == "auto"):
+            line += "  # `defaults` has another server's"
+        lines.append(line)
     for remark, setting in _remarks(found):
-        yield f"  # {printable(remark)}"
-        if setting:
-            yield f"  # {setting}"
+        lines += [f"  # {line}" for line in (printable(remark), setting) if line]
+    return lines, values
+
+
+def _values(found: Found, defaults: Mapping[str, object]) -> Json:
+    """With what undoes any default that would probe or restart another server in its name."""
+    unit, container = _unit(found), _container(found)
+    values: Json = {"url": found.port.url}
+    own = {"unit": unit, "container": container, "container_socket": _socket(found), "proxy": None}
+    if not (unit or container):
+        own |= dict.fromkeys(("restart_command", "status_command", "escalate_unit"))
+    for key, value in own.items():
+        if value or defaults.get(key):
+            values[key] = value
+        if key == "unit" and unit and _scope(found) != (defaults.get("scope") or "system"):
+            values["scope"] = _scope(found)
+    if defaults.get("server") not in {None, "auto", found.kind}:
+        values["server"] = "auto"
+    if defaults.get("model") not in {None, "auto", *(model.name for model in found.models)}:
+        values["model"] = "auto"
+        if defaults.get("keep_loaded"):
+            values["keep_loaded"] = False
+    if _restarts_on_exit(found):
+        given = defaults.get("restart_on")
+        inherited = read_form(Form.WARNINGS, given, Path()) if given else ()
+        values["restart_on"] = sorted(map(str, {*inherited, Trigger.EXIT}))
+    return values
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(value)}]"
+    return _scalar(value) if isinstance(value, str) else json.dumps(value)
 
 
 def _summary(found: Found) -> str:
@@ -165,17 +193,17 @@ def _valid(form: Form, name: str | None) -> str | None:
         return None
 
 
-def _named(found: Iterable[Found]) -> dict[str, Found]:
+def named(found: Iterable[Found], taken: Collection[str] = ()) -> dict[str, Found]:
     """After the unit or container, which the operator knows by name, else after the kind."""
-    named: dict[str, Found] = {}
+    names: dict[str, Found] = {}
     for each in found:
         unit = (_unit(each) or _container(each) or "").removesuffix(".service")
         stem = re.sub(r"\\x..|[^\w.@-]", "-", unit)[:80].strip("-.@") or each.kind or "server"
-        name = f"{stem}-{each.port.number}" if stem in named else stem
-        while name in named:
+        name = f"{stem}-{each.port.number}" if stem in names or stem in taken else stem
+        while name in names or name in taken:
             name += "+"
-        named[name] = each
-    return named
+        names[name] = each
+    return names
 
 
 def _scalar(text: str) -> str:

@@ -1,0 +1,74 @@
+"""`probed check --healthcheck`: whether a container's engine should call the server healthy.
+
+One probe can set no deadline for an excuse, so a server is busy only if it is seen to work.
+"""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from probed.config import Target
+from probed.model import SILENCE, Cause, Fault
+from probed.probe.activity import WorkSample, counters_rose, judge_turn
+from probed.recovery.state import Reading, Signs
+from probed.servers import connect
+from probed.servers.base import Residence
+from probed.transport import Transport
+
+HEALTHY, UNHEALTHY = range(2)  # Docker reserves 2
+WATCH_S, LOOK_S = 3.0, 0.5
+
+
+async def is_healthy(target: Target, readings: Mapping[str, Reading], transport: Transport) -> bool:
+    """Takes at most WATCH_S for each model."""
+    for model, reading in readings.items():
+        if reading.cause is None:
+            passed = reading.warning is None  # one that `restart_on` names
+        elif reading.cause not in {*SILENCE, Cause.OVERLOADED}:
+            passed = False
+        elif reading.signs is not Signs.NONE:
+            passed = reading.signs is Signs.COUNTERS
+        elif reading.cause is Cause.OVERLOADED:
+            passed = not await _queue_stands_still(target, model, transport)
+        else:
+            # Ollama has no counters. With several models, connections do not tell which one works.
+            passed = len(readings) == 1 and await _streams_to_others(target.url)
+        if not passed:
+            return False
+    return True
+
+
+async def _queue_stands_still(target: Target, name: str, transport: Transport) -> bool:
+    """A hung engine fills its queue, and then says that it is busy."""
+    looks: list[WorkSample] = []
+    try:
+        async with asyncio.timeout(WATCH_S):
+            server = await connect(target, transport, WATCH_S)
+            models = (await server.survey(WATCH_S)).models
+            # Reading a sleeping model's counters may wake it.
+            model = next(
+                (m for m in models if m.name == name and m.residence is Residence.READY), None
+            )
+            while model and (progress := await server.progress(model, WATCH_S)):
+                looks.append(WorkSample(at=time.monotonic(), progress=progress))
+                if counters_rose(looks[0], looks[-1]):
+                    break
+                await asyncio.sleep(LOOK_S)
+    except (TimeoutError, Fault):
+        return len(looks) > 1
+    return False
+
+
+async def _streams_to_others(url: str) -> bool:
+    from probed.systemd import ports
+
+    looks = []
+    for _ in range(int(WATCH_S / LOOK_S)):
+        if not (flows := await asyncio.to_thread(ports.flows, url)):
+            return False
+        counts = {key: (flow.sent, flow.received) for key, flow in flows.items()}
+        looks.append(WorkSample(at=time.monotonic(), flows=counts))
+        if judge_turn(looks, engine_answers=False).serving:
+            return True
+        await asyncio.sleep(LOOK_S)
+    return False

@@ -1,0 +1,73 @@
+import asyncio
+
+import aiohttp
+import pytest
+
+from probed.cli.healthcheck import is_healthy
+from probed.config import Target
+from probed.probe.once import check_once
+from probed.transport import Transport
+from tests.support.fake_servers import FakeLlama, FakeOllama, FakeVllm
+from tests.support.ports import free_port
+from tests.unit.cli.test_check import probed
+
+FULL = (429, "too many requests")
+
+
+async def healthy(server):
+    target = Target(name="", url=server.url)
+    async with Transport() as transport:
+        return await is_healthy(target, (await check_once(target, transport))[1], transport)
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("kind", [FakeLlama, FakeVllm])
+@pytest.mark.parametrize(
+    ("behaviour", "passes"),
+    [
+        ({}, True),
+        ({"busy": "moving"}, True),
+        ({"busy": "moving", "error": FULL}, True),
+        ({"busy": "still"}, False),
+        ({"busy": "still", "error": FULL}, False),
+        ({"error": FULL}, False),
+        ({"hang": True}, False),
+        ({"frozen": True}, False),
+        ({"stall_after": 1}, False),
+        ({"text": "G" * 64}, False),
+        ({"text": ["GGGG"] * 32, "drip_s": 5}, False),
+        ({"loading": True}, False),
+        ({"api_key": "another"}, False),
+    ],
+    ids=str,
+)
+async def test_busy_passes_only_with_work_to_show(kind, behaviour, passes):
+    async with kind(**behaviour) as server:
+        assert await healthy(server) is passes
+
+
+@pytest.mark.parametrize(("kind", "state"), [(FakeLlama, "sleeping"), (FakeOllama, "unloaded")])
+async def test_a_sleeping_model_passes_and_sleeps_on(kind, state):
+    async with kind() as server:
+        server.model.state = state
+        code, _, _ = await probed("check", "--healthcheck", server.url)
+    assert (code, server.effects) == (0, [])
+
+
+@pytest.mark.parametrize(("drip_s", "code"), [(0.05, 0), (600, 1)])
+async def test_without_counters_a_stream_to_another_client_is_the_witness(drip_s, code):
+    async with FakeOllama(text=["word "] * 2000, drip_s=drip_s) as server:
+        body = {"model": server.model.name, "messages": [{"role": "user", "content": "A story"}]}
+        async with aiohttp.request("POST", server.url + server.chat_path, json=body) as response:
+            server.hang = True
+            reading = asyncio.create_task(response.read())
+            got, _, _ = await probed("check", "--healthcheck", "--timeout", "1s", server.url)
+            reading.cancel()
+    assert got == code
+
+
+@pytest.mark.parametrize("args", [[], ["--timeout", "soon"], ["-c", "/no/such.yaml"]])
+async def test_every_failure_exits_1(args):
+    code, out, err = await probed("check", f"127.0.0.1:{free_port()}", *args, "--healthcheck")
+    assert code == 1
+    assert "Error: " in err if args else "refused" in out
