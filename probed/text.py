@@ -16,7 +16,7 @@ _UNNAMED = re.compile(
     ( (?i: \b bearer ) [ \t]++ ) [^\s"'&,\\]++
     | (://) [^/\s@]++ (?=@)
     | \b (?: hf | gsk | gh[opsu] | github_pat ) _ (?= [a-z]{0,19} [A-Z\d] | [a-z]{20} ) \w{8,}+
-    | (?<![\w/-]) (?: sk | nvapi | glpat | xox[abp] ) - [\w-]{8,}+
+    | (?<![\w/-]) (?: sk | nvapi | glpat | xox[abp] ) - [\w-]{6,}+
     """
 )
 _NAMED = re.compile(
@@ -46,9 +46,10 @@ _RANDOM = re.compile(r"""["']?(?=[\w+/-]{0,64}\d)[\w+/-]{16}""")
 _SCHEME = re.compile(r"(?i)(?:basic|bearer|token|apikey)[ \t]++")
 _QUOTED = r"""(?:b?"(?:\\.|[^"\n])*+"?|b?'(?:\\.|[^'\n])*+'?|\\++"[^"\n]*+"?)"""
 _BARE = r"""(?:\\[ ]|["'](?=\w)|[,;)}\]]++(?=[^\s"'])|[^\s"',;)}\]])++"""
-_WORD = rf"(?:{_QUOTED}(?:,{_QUOTED})*+|\[redacted\](?:{_BARE})?|{_BARE})"
+_JOINED = rf"(?:{_QUOTED})++(?:(?=\w){_BARE})?"  # as a shell joins them
+_WORD = rf"(?:{_JOINED}(?:,{_JOINED})*+|\[redacted\](?:{_BARE})?|{_BARE})"
 _LIST = rf"[\[(](?:{_QUOTED}|[^\])\n])*+[\])]?(?:{_BARE})?"
-_VALUE = re.compile(rf"{_QUOTED}|{_LIST}|{_BARE}")
+_VALUE = re.compile(rf"{_JOINED}|{_LIST}|Digest [^\n]++|{_BARE}")
 _IN_QUERY = re.compile(r"""[^\s"'&]++""")
 _TO_QUOTE = {mark: re.compile(rf"[^{mark}\n]++") for mark in "\"'"}
 _ARGUMENT = re.compile(rf"(?!--){_WORD}")

@@ -44,16 +44,17 @@ def _unused(path: Path) -> Iterator[str]:
     """The copy that `init` left in a home folder, where an edit changes nothing."""
     from probed.setup.layout import operator
 
-    service = service_of(path) or next(installed(), None)
-    user = operator()
+    live = service_of(path)
+    if (service := live or next(installed(), None)) is None:
+        return
     copies = {user_config()}
-    if user and user.pw_uid != os.geteuid():  # under sudo
+    if (user := operator()) and user.pw_uid != os.geteuid():  # under sudo
         copies.add(Path(user.pw_dir, ".config/probed/config.yaml"))
     for copy in sorted(copies):
         with suppress(OSError):
-            meant = service and copy.is_file() and (service_of(path) or copy.samefile(path))
-            if service and meant and not service_of(copy) and not cmp(copy, service.config, False):
-                yield f"{copy} is not used, and differs from {service.config}, which is"
+            leftover = copy.is_file() and not service_of(copy)
+            if leftover and (live or copy.samefile(path)) and not cmp(copy, service.config, False):
+                yield f"{copy} is not used: the service reads {service.config}, which differs"
 
 
 def _secret_warnings(path: Path, settings: Settings) -> list[str]:

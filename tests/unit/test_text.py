@@ -49,6 +49,8 @@ HF = "hf_" + "aBcD" * 8
         ("""X_TOKEN="one two" Y_KEY='a "b' c""", """X_TOKEN="#" Y_KEY='#' c"""),
         ('Environment="X_PASSWORD=one two" A=b', 'Environment="X_PASSWORD=#" A=b'),
         ("X_PASSWORD=o'n)e;x\\ y z", "X_PASSWORD=# z"),
+        ("X_TOKEN='o'\"'\"'n'e x", "X_TOKEN='#' x"),
+        ('Authorization: Digest username="a", response="one"', "Authorization: #"),
         ("X_TOKEN= llama-server", "X_TOKEN= llama-server"),
         ("llama-server -hft one -m x", "llama-server -hft # -m x"),
         ("--hf-token=one --token  two m", "--hf-token=# --token  # m"),

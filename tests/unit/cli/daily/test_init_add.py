@@ -34,7 +34,7 @@ def add(path, content, *more):
 
 
 def is_one_insertion(old, new):
-    same = len(os.path.commonprefix([old, new]))
+    same = len(os.path.commonprefix([old, new]))  # noqa: RUF071 - bytes, not paths
     return new.endswith(old[same:])
 
 
