@@ -56,7 +56,8 @@ class Remote:
                 break  # something is there, and the request must not go to another daemon
             if status == 200:
                 return answer
-            message = self.token_advice() if status == 401 else printable(str(answer["error"]))
+            lines = map(printable, str(answer["error"]).split("\n"))
+            message = self.token_advice() if status == 401 else "\n".join(lines)
             raise Problem(message, USAGE_ERROR if status < 500 else NO_ANSWER)
         raise Unreachable(
             f"probed does not answer at {' or '.join(failures) or 'any known address'}. "
@@ -78,7 +79,7 @@ class Remote:
         self.url = url
         for self.token in self._tokens(url) or [None]:  # noqa: B020
             status, answer = self._exchange(url, method, route, body)
-            if status != 401 and not answer.get("text_hidden"):
+            if status != 401 and not (answer.get("text_hidden") or answer.get("journal_hidden")):
                 break
         return status, answer
 

@@ -1,5 +1,6 @@
 """The secrets that systemd gives the service in variables, which this shell may lack."""
 
+import os
 from pathlib import Path
 
 from probed.config import Settings
@@ -13,7 +14,8 @@ def service_variables(path: Path, settings: Settings) -> dict[str, str | None] |
     Empty for any other config, and None where this user cannot find out.
     """
     names = {name for _, name, _ in named_secrets(settings) if name}
-    if not names or not (installed := service_of(path)):
+    in_service = "MAINPID" in os.environ  # as systemd runs a unit's ExecReload
+    if not names or in_service or not (installed := service_of(path)):
         return {}
     from probed.setup.service import find_service  # it runs systemctl
 

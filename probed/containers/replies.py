@@ -1,5 +1,6 @@
 """An engine's replies as plain values. Any field may be absent or of another type. No I/O."""
 
+import shlex
 import struct
 from dataclasses import dataclass
 from datetime import datetime
@@ -98,7 +99,8 @@ def event(reply: Any) -> ContainerEvent:
 
 
 def command(inspected: Any) -> str:
-    return " ".join(map(str, [text(inspected, "Path"), *items(inspected, "Args")])).strip()
+    """Quoted, so that a secret with a space in it is scrubbed whole."""
+    return shlex.join(filter(None, map(str, [text(inspected, "Path"), *items(inspected, "Args")])))
 
 
 def description(inspected: Any) -> Json:

@@ -33,6 +33,8 @@ class NoAdvice(Exception):
 class DaemonLink:
     def __init__(self, guards: Mapping[str, Guard], find: FindDaemon) -> None:
         self.tried = asyncio.Event()  # once
+        self.on_reload: Callable[[], None] = lambda: None  # after a `probed reload`
+        self._reloaded_at: object = None
         self._guards, self._find = guards, find
         self._daemon: tuple[str, str] | None = None
         self._news, self._doubt = asyncio.Event(), asyncio.Event()
@@ -90,14 +92,17 @@ class DaemonLink:
                 if answer.status != 200:
                     problem = f"probed at {url} answers {answer.status}: {quote(answer.text, 200)}"
                     continue
-                targets = answer.json()["targets"]
-                advice = {name: ProxyAdvice.from_json(each) for name, each in targets.items()}
+                said = answer.json()
+                advice = {name: ProxyAdvice.from_json(a) for name, a in said["targets"].items()}
             except (Fault, LocalError) as error:
                 problem = f"probed does not answer at {url}: {error}"
             except (AttributeError, KeyError, TypeError, ValueError):
                 problem = f"what answers at {url} is not a probed of this version"
             else:
                 self._daemon = url, token
+                before, self._reloaded_at = self._reloaded_at, said.get("reloaded_at")
+                if self._reloaded_at and before not in (None, self._reloaded_at):
+                    self.on_reload()
                 return advice
         raise NoAdvice(problem)
 

@@ -135,6 +135,7 @@ async def serve(
     log.info("probed %s, as a proxy", __version__)
     async with running(targets, find, sockets.passed_sockets()) as proxy:
         gc.freeze()
+        proxy.link.on_reload = hangup.set
         reloads = tasks.start(_reload_on(hangup, proxy, reload))
         await stop.wait()
         reloads.cancel()

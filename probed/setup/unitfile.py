@@ -29,8 +29,8 @@ def command_line(argv: Iterable[str]) -> str:
     return " ".join([program, *(argument.replace("$", "$$") for argument in arguments)])
 
 
-def with_setting(unit: str, key: str, value: str) -> str:
-    text, count = re.subn(rf"(?m)^{key}=.*$", lambda _: f"{key}={value}", unit)
+def with_setting(unit: str, key: str, value: str, *, old: str = ".*") -> str:
+    text, count = re.subn(rf"(?m)^{key}={old}$", lambda _: f"{key}={value}", unit)
     assert count == 1, f"the shipped unit sets {key} {count} times"
     return text
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shlex
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -171,7 +172,9 @@ class Manager:
         properties = await self._bus.get_all(await self._units.path(unit))
         found = {name: properties.get(name) for name in _DESCRIBED}
         found["InvocationID"] = properties["InvocationID"].hex()
-        found["ExecStart"] = "; ".join(" ".join(run[1]) for run in properties.get("ExecStart", ()))
+        found["ExecStart"] = "; ".join(
+            shlex.join(run[1]) for run in properties.get("ExecStart", ())
+        )
         return {
             name: clip(printable(scrub(value)), TEXT_MAX_CHARS) if isinstance(value, str) else value
             for name, value in found.items()

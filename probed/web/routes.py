@@ -46,6 +46,7 @@ class Routes:
         }
         self._reading_store = asyncio.Lock()  # one large read in memory at a time
         self._report_limit = ReportLimit()
+        self._reloaded_at = 0.0  # for the proxy, which reads the config by itself
 
     def table(self) -> list[tuple[str, str, Permission, Route]]:
         return [
@@ -178,7 +179,8 @@ class Routes:
     async def proxy(self, request: web.Request, caller: Caller) -> web.Response:
         news = bodies.proxy_news(await bodies.read_json(request))
         advice = {name: self._backend.proxy_news(name, each) for name, each in news.items()}
-        return json_answer({"targets": {name: asdict(a) for name, a in advice.items() if a}})
+        targets = {name: asdict(each) for name, each in advice.items() if each}
+        return json_answer({"targets": targets, "reloaded_at": self._reloaded_at})
 
     async def pause(self, request: web.Request, caller: Caller) -> web.Response:
         body = bodies.only_keys(await bodies.read_json(request), "for", "mute")
@@ -212,6 +214,7 @@ class Routes:
     async def reload(self, request: web.Request, caller: Caller) -> web.Response:
         try:
             await self._backend.reload()
+            self._reloaded_at = time.time()
         finally:
             self._expire_status()
         return json_answer(views.reloaded(await self._backend.snapshot()))

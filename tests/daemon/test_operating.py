@@ -97,7 +97,7 @@ async def test_drills_spend_no_budget_and_start_no_cooldown(watch, server, unit)
 
 async def test_a_drill_loads_again_the_model_that_it_unloaded(watch, unit):
     async with FakeOllama() as server, watch(server) as daemon:
-        unit.on_restart = server.loaded.clear
+        unit.on_restart = lambda: setattr(server.model, "state", "unloaded")
         await daemon.probes(1)
         assert (await drill(daemon)).passed and server.loaded
 
@@ -158,10 +158,12 @@ async def test_a_drill_is_declined_with_the_reason(tmp_path, watch, server, unit
         server.heal()
     async with probed(tmp_path, chat={"url": server.url}) as daemon:
         await declined(await daemon.probes(1) and daemon, "no `unit`")
-    async with probed(tmp_path, {"dry_run": True}, chat={"url": server.url, "unit": unit.name}) as d:
+    async with probed(
+        tmp_path, {"dry_run": True}, chat={"url": server.url, "unit": unit.name}
+    ) as d:
         await declined(await d.probes(1) and d, "dry_run")
     async with FakeOllama() as ollama:
-        ollama.loaded.clear()
+        ollama.model.state = "unloaded"
         async with watch(ollama) as daemon:
             await declined(await daemon.reaches("asleep") and daemon, "no model is loaded")
     assert unit.restarts == 0
@@ -236,7 +238,11 @@ async def test_a_muted_pause_is_silent_until_it_ends(watch, server, unit, hook):
         await asyncio.sleep(200)
     async with watch(server) as daemon:
         await asyncio.sleep(200)
-        assert (daemon.status().state, daemon.status().muted, alerts(hook)) == ("unhealthy", True, [])
+        assert (daemon.status().state, daemon.status().muted, alerts(hook)) == (
+            "unhealthy",
+            True,
+            [],
+        )
         await asyncio.sleep(300)
     assert [kind for kind, _ in alerts(hook)] == ["unhealthy", "restarted", "recovered"]
 

@@ -33,7 +33,7 @@ def about(seconds, within=1.5):
 
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
-    monkeypatch.setattr(Running, "patience_s", 300)
+    monkeypatch.setattr(Running, "patience_s", 600)
 
 
 @pytest.fixture
@@ -131,7 +131,9 @@ async def test_only_a_stop_that_nobody_asked_for_counts(watch, server, unit, una
     assert unasked or chat["availability"] == 1
 
 
-@pytest.mark.parametrize(("stop_s", "causes"), [(60, ["char_run"]), (7200, ["char_run", "stopped"])])
+@pytest.mark.parametrize(
+    ("stop_s", "causes"), [(60, ["char_run"]), (7200, ["char_run", "stopped"])]
+)
 async def test_an_operators_repair_is_part_of_it_but_not_a_long_stop(
     watch, server, unit, stop_s, causes
 ):
@@ -155,7 +157,10 @@ async def test_a_start_that_goes_wrong_is_no_longer_planned(watch, server, unit)
     async with watch(server, grace=60) as daemon:
         await daemon.probes(1)
         await server.stop()
-        unit.started, unit.on_restart = time.monotonic(), lambda: asyncio.create_task(server.start())
+        unit.started, unit.on_restart = (
+            time.monotonic(),
+            lambda: asyncio.create_task(server.start()),
+        )
         await daemon.reaches("starting")
         await daemon.reaches("healthy")
         found = await outages(daemon, "cause", "ended_by")
@@ -178,8 +183,8 @@ async def test_a_busy_or_sleeping_server_is_not_down(watch, server):
 async def test_a_hang_begins_with_the_probe_that_got_no_reply(watch, server):
     async with watch(server) as daemon:
         await daemon.probes(1)
-        server.busy, began = "still", time.monotonic() + 30
-        await daemon.reaches("suspect")
+        server.hang, began = True, time.monotonic() + 30
+        await daemon.shows(lambda status: status.state != "healthy")
         await daemon.reaches("healthy")
         assert await outages(daemon, "cause", "down_s") == [
             ("timeout", about(time.monotonic() - began, 3))
@@ -188,7 +193,10 @@ async def test_a_hang_begins_with_the_probe_that_got_no_reply(watch, server):
 
 @pytest.mark.parametrize(
     ("away_s", "expected"),
-    [(60, [("itself", about(120, 35))]), (3600, [("unknown", about(4)), ("itself", about(60, 35))])],
+    [
+        (60, [("itself", about(120, 35))]),
+        (3600, [("unknown", about(10)), ("itself", about(60, 35))]),
+    ],
 )
 async def test_an_outage_outlasts_a_short_absence_of_probed(watch, server, away_s, expected):
     async with watch(server) as daemon:

@@ -50,6 +50,11 @@ def behind(tmp_path, unit):
     return behind
 
 
+async def bad_replies(daemon):
+    [outage] = (await daemon.core.past("chat", 0, time.time())).outages
+    return outage.bad_replies
+
+
 def sent_by_users(server):
     return [request for request in server.chats if request.prompt == PROMPT]
 
@@ -70,13 +75,15 @@ async def test_an_unstreamed_user_meets_no_garbage_and_no_error(behind, unit, ki
         assert answer.took_s < 6  # by the usual waits, the three probes alone would take 10 s
         await daemon.shows(lambda status: status.traffic.ok == 1)
         assert sum(daemon.status().traffic.causes.values()) == 1
+        assert await bad_replies(daemon) == 0
 
 
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
 async def test_a_streaming_user_meets_one_bad_reply(behind, unit, kind):
-    async with kind() as server, behind(server) as (_, user):
+    async with kind() as server, behind(server) as (daemon, user):
         server.text = GARBAGE
         assert [(await user.ask(stream=True)).text for _ in range(3)] == [GARBAGE, HELLO, HELLO]
+        assert await bad_replies(daemon) == 1
         assert unit.restarts == 1
 
 

@@ -60,6 +60,11 @@ async def test_a_killed_daemon_a_reload_and_a_stop_harm_no_reply(tmp_path):
             write_config(tmp_path, {"chat": chat | {"proxy": user.port}})
             process.send_signal(signal.SIGHUP)
             await until(lambda: f"{user.port} passes to" in process.log())
+            user = User(free_port(), None)
+            write_config(tmp_path, {"chat": chat | {"proxy": user.port}})
+            reload = [sys.executable, "-m", "probed", "reload", "-c", daemon.config]
+            await asyncio.to_thread(subprocess.run, reload, cwd=CHECKOUT, check=True)
+            await until(lambda: f"{user.port} passes to" in process.log())
             streams = [stream, await streaming(user, server)]
             process.terminate()
             assert [(await each).text for each in streams] == ["".join(WORDS)] * 2

@@ -3,6 +3,7 @@
 The tests are one story, in order, on one box.
 """
 
+import json
 import re
 import shlex
 
@@ -12,6 +13,7 @@ from tests.support import small_units
 from tests.support.box import CHECKOUT, PACKAGED, Box, Probed, wheelhouse
 from tests.support.own_network import own_network
 from tests.support.rig import http
+from tests.support.waiting import wait_for
 
 CONFIG = "/etc/probed/config.yaml"
 HOME_CONFIG = "/home/alice/.config/probed/config.yaml"
@@ -83,7 +85,7 @@ def alice(box):
     box.run("sh", "-c", copy, "/home/alice/probed")
     alice.said = {}
     for line in readme_commands():
-        alice.said[line] = alice.type(line).stdout
+        alice.said[line] = alice.type(line, input="y\n").stdout
         if line.startswith("sudo ") and line.endswith(" install"):
             daemon(box).wait_state("llama", "healthy")
     return alice
@@ -101,6 +103,54 @@ def test_every_command_works_as_typed(box, alice):
     assert status == 200 and "<html" in page
 
 
+def test_the_drill_restarts_the_real_unit(box, alice):
+    told = alice.said["sudo probed drill llama"]
+    steps = re.findall(r"(?m)\bok +(\w+) +[\d.]+m?s ", told)
+    assert steps == ["turns", "restart", "reply", "alerts"] and "The drill passed" in told
+    assert daemon(box).status("llama")["restarts"] == 0
+    assert re.search(r"llama +drill +\S+ +- +probed", alice.said["probed report"])
+
+
+def test_a_new_server_breaks_and_the_report_accounts_for_it(box, alice):
+    add_server(box, "code", 8001)
+    alice.type("sudo probed init --add")
+    reloaded = alice.type("sudo probed reload", check=False)
+    assert reloaded.returncode == 1 and "restart code.service" in reloaded.stderr
+    assert "warning cannot_restart" in alice.type("probed status").stdout
+    alice.type("sudo probed install")
+    daemon(box).wait_state("code", "healthy", warnings=[])
+
+    box.write("/run/code.broken", "")
+    daemon(box).post("/targets/code/probe")
+    daemon(box).wait_state("code", "healthy", restarts=1)
+    report = json.loads(alice.type("probed report --json").stdout)
+    outage = report["outages"][0]
+    assert (outage["target"], outage["cause"], outage["ended_by"]) == ("code", "char_run", "probed")
+    assert (
+        report["targets"]["code"]["availability"] < 1 == report["targets"]["llama"]["availability"]
+    )
+    assert "causes: char_run 1" in alice.type("probed report").stdout
+
+    asked = f"probed incidents {outage['incidents'][0]} --json"
+    open_to_all = json.loads(alice.type(asked).stdout)["evidence"]
+    assert open_to_all["journal"] is None is open_to_all["unit"]["ExecStart"]
+    with_token = json.loads(alice.type(f"sudo {asked}").stdout)["evidence"]
+    assert with_token["journal"] and "8001" in with_token["unit"]["ExecStart"]
+
+
+def test_a_broken_config_fails_both_reloads_and_changes_nothing(box, alice):
+    good = box.path(CONFIG).read_text()
+    box.write(CONFIG, f"{good}dry_rnu: true\n")
+    refused = alice.type("sudo probed reload", check=False)
+    assert refused.returncode == 3 and "dry_rnu" in refused.stderr
+    assert alice.type("sudo systemctl reload probed", check=False).returncode
+    assert "dry_rnu" in alice.type("sudo systemctl status probed").stdout
+    assert "old config is in force" in alice.type("probed status").stdout
+    box.write(CONFIG, good)
+    alice.type("sudo systemctl reload probed")
+    wait_for(lambda: daemon(box).status()["problems"] == [])
+
+
 def test_nobody_else_runs_her_code_unawares(box, alice):
     bob = Operator(box, "bob", 4243)
     refused = bob.type("sudo probed --version", check=False)
@@ -111,7 +161,7 @@ def test_nobody_else_runs_her_code_unawares(box, alice):
 
 def test_an_upgrade_and_a_new_server_need_one_more_install_which_keeps_the_live_config(box, alice):
     [package] = alice.type("find ~/.local -path '*/site-packages/probed'").stdout.split()
-    alice.type(f"touch {package}/text.py")
+    alice.type(f"touch {package}/__init__.py")
     assert "older than probed's installed files" in alice.type("sudo probed doctor", False).stdout
     alice.type(f"""sed -i 's/^__version__ = .*/__version__ = "99.0"/' {package}/__init__.py""")
     told = alice.type("sudo probed doctor", check=False).stdout

@@ -76,7 +76,9 @@ class Running:
     async def shows(self, check, name=None):
         """Wait until `check(status)` holds, and return that status."""
         try:
-            return await until(lambda: check(status := self.status(name)) and status, timeout=self.patience_s)
+            return await until(
+                lambda: check(status := self.status(name)) and status, timeout=self.patience_s
+            )
         except AssertionError:
             raise AssertionError(f"never came; last status: {self.status(name)}") from None
 

@@ -6,7 +6,6 @@ import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import probed
 from probed.config import Fleet, Scope, Settings, Target
@@ -111,9 +110,8 @@ class Doctor:
             return
         detail = age.other_version(status.get("version"), probed.__version__)
         same_code = service is not None and service.program == sys.executable
-        if service and same_code and service.started_s and not detail:
-            changed = age.changed_since(Path(probed.__file__).parent, service.started_s)
-            detail = "the daemon is older than probed's installed files" if changed else ""
+        if status.get("outdated") and not detail:
+            detail = "the daemon is older than probed's installed files"
         if detail and service:
             fix = f"run `{service.layout.command('install', this_one=not same_code)}`"
             yield Diagnosis("version", Grade.WARN, detail, f"{fix} to restart it as this one")

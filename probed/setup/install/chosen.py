@@ -4,13 +4,14 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from probed.config import Settings
 from probed.config.loader import load
+from probed.config.service import environment
 from probed.setup import SetupError, named
 from probed.setup.discover import starter
 from probed.setup.discover.servers import discover
@@ -97,7 +98,7 @@ def load_as_service(path: Path, layout: Layout) -> Settings:
 
 def _load(path: Path, layout: Layout, system_home: Path) -> Settings:
     home = {"HOME": str(system_home)} if layout.scope == "system" else {}
-    with _environment(STATE_DIRECTORY=str(layout.state_dir), **home):
+    with environment({"STATE_DIRECTORY": str(layout.state_dir), **home}):
         return load(path)
 
 
@@ -124,14 +125,3 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
-
-
-@contextmanager
-def _environment(**variables: str) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

@@ -86,6 +86,8 @@ def _unit(facts: Facts) -> str:
     unit = facts.shipped["probed.service" if layout.scope == "system" else "probed-user.service"]
     argv = facts.program.argv("run", "-c", str(layout.config))
     unit = unitfile.with_setting(unit, "ExecStart", unitfile.command_line(argv))
+    validate = unitfile.command_line(facts.program.argv("validate", "-c", str(layout.config)))
+    unit = unitfile.with_setting(unit, "ExecReload", validate, old=".* validate .*")
     return unitfile.with_setting(unit, "EnvironmentFile", f"-{unitfile.whole(layout.env)}")
 
 

@@ -1,12 +1,15 @@
 import math
 import shutil
+import sqlite3
 import stat
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
+from probed.history.outages import Outage
 from probed.model import Cause, Method, Outcome
-from probed.store import backlog, database, documents, read_incident, read_incidents, records
+from probed.store import backlog, database, documents, past, read_incident, read_incidents, records
 from probed.store.ledger import Clock
 from tests.support.waiting import until
 from tests.unit.store.records import UNIT, attempt, clock, incident, sample
@@ -166,3 +169,41 @@ async def test_format_1_opens_whole(reopen, state):
     assert store.get("pause", ODD) == {"until": math.inf}
     assert await store.history("chat", 0) == [sample(NOON), sample(NOON + 1, Cause.NAN)]
     assert await store.incidents() == [incident("one", at=NOON, evidence={"journal": [ODD]})]
+
+
+async def test_the_incidents_of_format_1_become_outages_once(reopen, state):
+    state.mkdir()
+    shutil.copy(Path(__file__).parents[2] / "daemon/state-0.1.0.db", state / "probed.db")
+    for _ in range(2):
+        store = await reopen(retention_s=1e10)
+        ids = [each.id for each in await store.incidents()][::-1]
+        summary = await store.summary(["chat"], 0, 1e10)
+        assert [(o.cause, list(o.incidents), o.healer) for o in summary.outages] == [
+            ("char_run", ids, "unknown")
+        ]
+        assert summary.targets["chat"].availability is None  # its watch was not recorded
+
+
+async def test_a_migration_that_fails_leaves_format_1_whole(reopen, state, monkeypatch):
+    fail_as_full = sqlite3.OperationalError("database or disk is full")
+    fail_as_full.sqlite_errorcode = sqlite3.SQLITE_FULL
+    state.mkdir()
+    fixture = Path(__file__).parent / "fixtures/format-1.db"
+    shutil.copy(fixture, state / "probed.db")
+    with monkeypatch.context() as patched:
+        patched.setattr(past.PastTables, "write", Mock(side_effect=fail_as_full))
+        store = await reopen(clock=clock("another boot", 50, NOON + 1000))
+        assert "disk is full" in store.problem and len(store.attempts(UNIT)) == 2
+        assert (state / "probed.db").read_bytes() == fixture.read_bytes()
+    await store.flush()
+    assert (store.problem, len((await store.summary(["chat"], 0, 1e10)).outages)) == (None, 1)
+
+
+async def test_outages_are_bounded_and_the_range_shrinks_with_them(reopen, monkeypatch):
+    monkeypatch.setattr(past, "OUTAGES_MAX", 3)
+    store = await reopen(retention_s=1e10)
+    for began in range(10, 60, 10):
+        store.save_outage(Outage(target=ODD, began=began, until=began + 1, cause="nan", ended=True))
+    await store.flush()
+    summary = await store.summary([ODD], 0, 100)
+    assert (summary.since, summary.targets[ODD].outages) == (30, 3)

@@ -1,6 +1,10 @@
 import pytest
+from click.testing import CliRunner
 
+from probed.cli import cli
+from probed.model import DrillStatus, DrillStep, Hold
 from tests.unit.cli.daily.shell import probed
+from tests.unit.web.fake_backend import broken, healthy
 
 
 def test_pause_resume_and_rebaseline(url, backend):
@@ -24,3 +28,41 @@ def test_mistakes_are_named(url, backend, arguments, words):
     result = probed("pause", *arguments)
     assert (result.exit_code, backend.calls) == (3, [])
     assert words in result.stderr
+
+
+def test_several_names_or_all(url, backend):
+    backend.targets |= {name: healthy(name) for name in ("code", "batch")}
+    assert probed("pause", "chat", "nope").exit_code == probed("pause").exit_code == 3
+    assert (probed("resume", "chat", "--all").exit_code, backend.calls) == (3, [])
+    assert probed("pause", "chat", "code", "--mute").stdout.count("restarts and alerts paused") == 2
+    assert probed("status").stdout.count("alerts are muted") == 2
+    probed("resume", "--all", "--refill")
+    assert backend.calls[2:] == [("refill", name) for name in backend.targets]
+
+
+def test_resume_says_when_it_restarts_nothing(url, backend):
+    backend.targets["chat"] = broken("chat", hold=Hold.BUDGET)
+    assert "unless you add --refill" in probed("resume", "chat").stdout
+    assert "probed resume chat --refill" in probed("status").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "typed", "ok", "code", "restarts"),
+    [
+        ((), "y\n", True, 0, 1),
+        ((), "n\n", True, 1, 0),
+        ((), "", True, 3, 0),
+        (("--yes",), "", True, 0, 1),
+        (("--yes",), "", False, 1, 1),
+    ],
+)
+def test_a_drill_asks_first(url, backend, flags, typed, ok, code, restarts):
+    def begin(name, *, dry_run):
+        backend.calls += [] if dry_run else [name]
+        return DrillStatus(unit="chat.service", running=True)
+
+    backend.begin_drill = begin
+    backend.drill = lambda *_, **__: DrillStatus(steps=(DrillStep("restart", ok, 7, "\x1b[2J"),))
+    result = CliRunner().invoke(cli, ["drill", "chat", *flags], input=typed)
+    assert (result.exit_code, len(backend.calls)) == (code, restarts)
+    assert ("restart       7s  \\x1b[2J" in result.stdout) == bool(restarts)

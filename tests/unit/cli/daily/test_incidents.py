@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from probed.store import Store
 from tests.support.ports import free_port
 from tests.unit.cli.daily.shell import probed
-from tests.unit.web.fake_backend import incident, serving
+from tests.unit.web.fake_backend import TOKEN, incident, serving
 
 BREAKOUTS = [
     "```\n# Heading\n@everyone <img src=x>",
@@ -77,3 +77,21 @@ def test_with_no_daemon_it_reads_the_store_and_removes_secrets(tmp_path):
     assert probed("incidents", "zz", "-c", config).exit_code == 3
     elsewhere = probed("incidents", "-c", config, "--url", f"127.0.0.1:{free_port()}")
     assert elsewhere.exit_code == 2
+
+
+def test_journals_and_command_lines_need_the_token(backend):
+    line = "llama-server -hft abcdefgh --port 8080"
+    unit = {
+        "ExecStart": line,
+        "Description": line,
+        "Result": "exit",
+        "Container": {"Command": line},
+    }
+    backend.records = [incident(evidence={"journal": ["my prompt", line], "unit": unit})]
+    with serving(backend) as url:
+        for arguments in (["a1"], ["--json"], ["--markdown"]):
+            open_to_all = probed("incidents", *arguments, "--url", url)
+            assert "exit" in open_to_all.stdout and "command line are hidden" in open_to_all.stderr
+            assert "my prompt" not in open_to_all.stdout and "8080" not in open_to_all.stdout
+            whole = probed("incidents", *arguments, "--url", url, PROBED_TOKEN=TOKEN).stdout
+            assert "my prompt" in whole and "8080" in whole and "abcdefgh" not in whole
