@@ -32,7 +32,8 @@ _PAGE_FILES = {
     "page.css": "text/css",
     "icon.svg": "image/svg+xml",
     **dict.fromkeys(("page.js", "target.js", "charts.js", "incidents.js"), "text/javascript"),
-    **dict.fromkeys(("api.js", "dom.js", "words.js"), "text/javascript"),
+    **dict.fromkeys(("report.js", "outages.js", "evidence.js", "plot.js"), "text/javascript"),
+    **dict.fromkeys(("api.js", "dom.js", "lists.js", "words.js"), "text/javascript"),
 }
 
 

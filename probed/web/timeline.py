@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 
-from probed.model import Json, Sample, State
+from probed.model import Json, Sample, State, Verdict
 from probed.text import rfc3339
 from probed.web.views import SCHEMA, number
 
@@ -66,8 +66,9 @@ def _failed(sample: Sample) -> bool:
 
 
 def _badness(sample: Sample) -> tuple[bool, bool, bool]:
-    # The fault that led to a restart says more than the refusals during it.
-    coming_up = sample.state in (State.STARTING, State.RESTARTING)
+    # The fault that led to a restart says more than the refusals during it, and so does garbage.
+    garbage = sample.cause is not None and sample.cause.verdict is Verdict.DEGENERATE
+    coming_up = sample.state in (State.STARTING, State.RESTARTING) and not garbage
     return _failed(sample), sample.cause is not None, not coming_up
 
 

@@ -1,6 +1,8 @@
 // Talking to probed. Paths are relative, so that the page works under a proxy's prefix.
 
 const TIMEOUT_MS = 5000;
+const STORE_TIMEOUT_MS = 15000;
+const RETRY_MS = [1000, 30000]; // doubles from the first to the second
 const KEY = "probed-token";
 
 export const hasToken = () => Boolean(sessionStorage.getItem(KEY));
@@ -10,9 +12,41 @@ export function setToken(token) {
   sessionStorage.setItem(KEY, token.replace(/[^!-~]/g, "") || "?");
 }
 
-export async function get(path) {
+export async function get(path, timeoutMs = TIMEOUT_MS) {
   const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(KEY)}` } : {};
-  const response = await fetch(path, { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
+  const response = await fetch(path, { headers, signal: AbortSignal.timeout(timeoutMs) });
   if (!response.ok) throw Object.assign(new Error(`HTTP ${response.status}`), { status: response.status });
   return response.json();
+}
+
+export function whyNot(error) {
+  if (error.status) return error.message;
+  return { TimeoutError: "it timed out", SyntaxError: "not JSON" }[error.name] ?? "no connection";
+}
+
+// The latest answer to one question. An answer never outlives its path, and a failure is never an empty answer.
+export class Resource {
+  value = null;
+  error = null;
+  #failures = 0;
+  #dueAt = 0;
+
+  constructor(changed) {
+    this.changed = changed;
+  }
+
+  // Called at every draw. It reads when the path or `version` is new, the answer is old, or a retry is due.
+  async want(path, maxAgeMs, version) {
+    if (path !== this.path) Object.assign(this, { path, value: null, error: null });
+    else if (this.asking || (version === this.version && performance.now() < this.#dueAt)) return;
+    const asking = get(path, STORE_TIMEOUT_MS);
+    Object.assign(this, { asking, version });
+    const result = await asking.then((value) => ({ value, error: null }), (error) => ({ error: whyNot(error) }));
+    if (asking !== this.asking) return;
+    Object.assign(this, result, { asking: null });
+    const waitMs = result.error ? Math.min(RETRY_MS[0] * 2 ** this.#failures, RETRY_MS[1]) : maxAgeMs;
+    this.#failures = result.error ? this.#failures + 1 : 0;
+    this.#dueAt = performance.now() + waitMs;
+    this.changed();
+  }
 }

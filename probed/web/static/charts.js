@@ -1,77 +1,118 @@
-// The timeline and the two charts, from /history. All three share one time axis.
+// The timeline of verdicts, and line charts of any figure over time.
 
-import { html, svg } from "./dom.js";
-import { clock, percent, plural, spaced } from "./words.js";
+import { fill, html, place, svg } from "./dom.js";
+import { Plot, across } from "./plot.js";
+import { badReply, causeWords, clock, duration, percent, plural, rate, spaced } from "./words.js";
 
 const HEIGHT = 84;
+const DOTS_MAX = 31;
 const NO_FAULT = new Set(["starting", "busy", "asleep", "stopped", "misconfigured"]);
 
-const startOf = (history, slot) => Date.parse(history.start) + slot * history.slot_s * 1000;
-const across = (history, slot) => `${(100 * slot) / history.slots.length}%`;
-
-function restartsIn(history, incidents) {
-  return incidents
+// Where the slots of a /history lie in time, and which restarts fell in them.
+export function timeScale(history, incidents) {
+  const count = history.slots.length;
+  const startOf = (slot) => Date.parse(history.start) + slot * history.slot_s * 1000;
+  const restarts = incidents
     .filter((incident) => incident.outcome !== "denied")
-    .map((incident) => [(Date.parse(incident.time) - startOf(history, 0)) / 1000 / history.slot_s, incident])
-    .filter(([slot]) => slot >= 0)
-    .map(([slot, incident]) => [across(history, Math.min(slot, history.slots.length)), incident]);
+    .map((incident) => (Date.parse(incident.time) - startOf(0)) / 1000 / history.slot_s)
+    .filter((slot) => slot >= 0)
+    .map((slot) => Math.min(slot, count - 0.01));
+  return {
+    restarts,
+    when: (slot) => clock(startOf(slot)),
+    times: [0, count / 2, count].map((slot) => clock(startOf(slot)).slice(slot ? -"00:00:00".length : 0, -":00".length)),
+  };
 }
 
 // Height and shape tell the verdicts apart without colour. Each part is [y, height].
 function shape(slot) {
   if (!slot) return ["none", [[29, 1]]];
   if (slot.verdict === "ok") return ["good", [[19, 11]]];
-  if (NO_FAULT.has(slot.state)) return ["calm", [[26, 4]]];
+  if (NO_FAULT.has(slot.state) && !badReply(slot)) return ["calm", [[26, 4]]];
   return ["bad", slot.verdict === "degenerate" ? [[9, 21]] : [[9, 9], [21, 9]]];
 }
 
-export function timeline(history, incidents) {
-  const bars = history.slots.map((slot, index) => {
-    const [tone, parts] = shape(slot);
-    const what = slot ? `${slot.verdict}${slot.cause ? ` (${slot.cause})` : ""}, ${spaced(slot.state)}` : "no probe";
-    const [x, width] = [across(history, index), across(history, 0.72)];
-    return svg("g", { class: tone },
-      svg("title", {}, `${clock(startOf(history, index))}: ${what}`),
-      parts.map(([y, height]) => svg("rect", { x, y, width, height, rx: 0.5 })));
-  });
-  const marks = restartsIn(history, incidents).map(([x, incident]) =>
-    svg("svg", { x, class: "restart" },
-      svg("path", { d: "M-4.5 0h9L0 7z" },
-        svg("title", {}, `${clock(incident.time)}: ${incident.method}, ${spaced(incident.outcome)}`))));
-  const available = history.availability === null ? "no probes" : `${percent(history.availability)} available`;
-  const label = `Verdicts over time: ${available}, ${plural(marks.length, "restart")}`;
-  return svg("svg", { class: "timeline", height: 30, role: "img", "aria-label": label }, bars, marks);
+function slotWords(slot) {
+  if (!slot) return "no probe";
+  if (!slot.cause) return "good reply";
+  return causeWords(slot.cause) + (NO_FAULT.has(slot.state) ? `, ${spaced(slot.state)}` : "");
 }
 
-// The line breaks where there was no good reply, rather than passing over the outage.
-function trace(history, key, y) {
+export function timeline({ slots, availability }, { restarts, when, times }) {
+  const count = slots.length;
+  const bar = (slot, index) => {
+    const [tone, parts] = shape(slot);
+    const [x, width] = [across(index + 0.14, count), across(0.72, count)];
+    return svg("g", { class: tone, "data-key": index }, parts.map(([y, height]) => svg("rect", { x, y, width, height, rx: 0.5 })));
+  };
+  const mark = (slot) => svg("svg", { x: across(slot, count), class: "restart" }, svg("path", { d: "M-4.5 0h9L0 7z" }));
+  const available = availability === null ? "no probes" : `${percent(availability)} available`;
+  return {
+    kind: "timeline", height: 30, count, times,
+    label: `Verdicts over time: ${available}, ${plural(restarts.length, "restart")}`,
+    shapes: () => [slots.map(bar), restarts.map(mark)],
+    describe: (at) => `${when(at)}: ${slotWords(slots[at])}${restarts.some((slot) => Math.floor(slot) === at) ? ", restart" : ""}`,
+  };
+}
+
+// The least round number, in `unit`, that is above `value` and has a round half.
+function ceiling(value, unit) {
+  const power = 10 ** Math.floor(Math.log10(value / unit || 1));
+  return [1, 2, 3, 4, 6, 8, 10, 12].map((step) => step * power * unit).find((top) => top > value * 1.05);
+}
+
+export class Chart {
+  // `unit(value)` is what the scale counts in, and `tick` writes its marks.
+  constructor({ title, format, tick = format, unit = () => 1 }) {
+    Object.assign(this, { title, format, tick, unit, plot: new Plot("scaled"), caption: html("figcaption", {}) });
+    this.blank = html("p", { class: "blank" }, "Nothing measured in this span");
+    this.node = html("figure", {});
+  }
+
+  // The line breaks where `broken(slot)`, rather than passing over an outage.
+  show(values, { restarts = [], when, times }, { latest, baseline, broken = (slot) => values[slot] === null } = {}) {
+    const { title, format } = this;
+    const measured = values.filter((value) => value !== null);
+    fill(this.caption, title, html("b", {}, latest != null && format(latest)),
+      baseline != null && html("span", { class: "baseline-key" }, `baseline ${format(baseline)}`));
+    place(this.node, [this.caption, measured.length ? this.plot.node : this.blank]);
+    if (!measured.length) return;
+
+    const count = values.length;
+    const most = Math.max(...measured, baseline ?? 0);
+    const top = ceiling(most, this.unit(most));
+    const y = (value) => (HEIGHT * (1 - value / top)).toFixed(1);
+    const line = (value, attributes) => svg("line", { ...attributes, x1: 0, x2: "100%", y1: y(value), y2: y(value) });
+    const level = (value) => svg("g", { class: "level" }, line(value), svg("text", { x: -6, y: y(value) }, value ? this.tick(value) : "0"));
+    this.plot.show({
+      kind: "chart", height: HEIGHT, count, times,
+      label: `${title}: ${format(Math.min(...measured))} to ${format(Math.max(...measured))}`,
+      describe: (at) => `${when(at)}: ${values[at] === null ? "not measured" : format(values[at])}`,
+      shapes: () => [
+        [0, top / 2, top].map(level),
+        baseline != null && line(baseline, { class: "baseline" }),
+        restarts.map((slot) => across(slot, count)).map((x) => svg("line", { class: "event", x1: x, x2: x, y1: 0, y2: HEIGHT })),
+        svg("svg", { viewBox: `0 0 ${count} ${HEIGHT}`, preserveAspectRatio: "none" },
+          svg("path", { class: "trace", d: trace(values, broken, y) })),
+        count <= DOTS_MAX && values.map((value, at) =>
+          value !== null && svg("circle", { class: "dot", cx: across(at + 0.5, count), cy: y(value), r: 2.5 })),
+      ],
+    });
+  }
+}
+
+function trace(values, broken, y) {
   let joined = false;
-  return history.slots.map((slot, index) => {
-    if (!slot || (slot.verdict !== "ok" && slot[key] === null)) joined = false;
-    if (slot?.[key] == null) return "";
-    const step = `${joined ? "L" : "M"}${index + 0.5} ${y(slot[key])}h0`;
+  return values.map((value, slot) => {
+    if (broken(slot)) joined = false;
+    if (value === null) return "";
+    const step = `${joined ? "L" : "M"}${slot + 0.5} ${y(value)}h0`;
     joined = true;
     return step;
   }).join("");
 }
 
-export function chart({ title, history, incidents, key, latest, baseline, format }) {
-  const values = history.slots.map((slot) => slot?.[key]).filter((value) => value != null);
-  const caption = html("figcaption", {}, title, html("b", {}, latest != null && format(latest)),
-    baseline != null && html("span", { class: "baseline-key" }, `baseline ${format(baseline)}`));
-  if (!values.length) return html("figure", {}, caption, html("p", { class: "blank" }, "Nothing measured in this span"));
-
-  const top = Math.max(...values, baseline ?? 0) * 1.3 || 1;
-  const y = (value) => (HEIGHT * (1 - value / top)).toFixed(1);
-  const level = (name, value) => svg("line", { class: name, x1: 0, x2: "100%", y1: y(value), y2: y(value) });
-  const range = `${format(Math.min(...values))} to ${format(Math.max(...values))}`;
-  return html("figure", {}, caption,
-    svg("svg", { class: "chart", height: HEIGHT, role: "img", "aria-label": `${title}: ${range}` },
-      level("zero", 0),
-      baseline != null && level("baseline", baseline),
-      restartsIn(history, incidents).map(([x]) => svg("line", { class: "event", x1: x, x2: x, y1: 0, y2: HEIGHT })),
-      svg("svg", { viewBox: `0 0 ${history.slots.length} ${HEIGHT}`, preserveAspectRatio: "none" },
-        svg("path", { class: "trace", d: trace(history, key, y) }))),
-    html("p", { class: "axis" },
-      html("span", {}, clock(history.start)), html("span", {}, range), html("span", {}, "now")));
-}
+export const MEASURES = {
+  first_token_s: { title: "First token", format: duration },
+  tokens_per_s: { title: "Speed", format: rate, tick: (value) => `${Number(value.toPrecision(3))}/s` },
+};

@@ -13,25 +13,61 @@ export const html = maker("http://www.w3.org/1999/xhtml");
 export const svg = maker("http://www.w3.org/2000/svg");
 export const byId = (id) => document.getElementById(id);
 
-// Set a node's children, keeping each that has not changed, so that a selection survives an update.
+// Set a node's children by editing those that it has, so that focus and a selection survive an update.
 export function fill(node, ...children) {
-  const wanted = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
-  const kept = node.childNodes;
-  place(node, wanted.map((child, index) => (child.isEqualNode(kept[index] ?? null) ? kept[index] : child)));
+  const spare = [...node.childNodes];
+  place(node, present(children).map((child) => {
+    const wanted = child instanceof Node ? child : new Text(child);
+    const at = spare.findIndex((old) => kind(old) === kind(wanted));
+    return at < 0 ? wanted : edit(spare.splice(at, 1)[0], wanted);
+  }));
 }
 
-// Put exactly these nodes in this order, moving as few as will do, so that focus stays where it is.
+const kind = (node) => `${node.nodeName} ${node.dataset?.key ?? node.classList?.[0] ?? ""}`;
+
+function edit(old, wanted) {
+  if (old.isEqualNode(wanted)) return old;
+  if (old instanceof Text) return editText(old, wanted.data);
+  for (const name of old.getAttributeNames()) if (!wanted.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  fill(old, [...wanted.childNodes]);
+  return old;
+}
+
+// Only the part that differs is replaced: a count may tick in the middle of a selected sentence.
+function editText(node, text) {
+  const shared = Math.min(node.length, text.length);
+  let [head, tail] = [0, 0];
+  while (head < shared && node.data[head] === text[head]) head++;
+  while (head + tail < shared && node.data.at(-1 - tail) === text.at(-1 - tail)) tail++;
+  node.replaceData(head, node.length - head - tail, text.slice(head, text.length - tail));
+  return node;
+}
+
+export const selected = (node) => !getSelection().isCollapsed && getSelection().containsNode(node, true);
+export const inUse = (node) => node.contains(document.activeElement) || selected(node);
+
+// Put exactly these nodes in this order. A node that moves loses its focus and its selection,
+// so the others move around the one with the focus, and the selection is put back.
 export function place(parent, nodes) {
   const wanted = new Set(nodes);
   for (const child of [...parent.childNodes]) if (!wanted.has(child)) child.remove();
-  nodes.forEach((node, index) => {
-    if (parent.childNodes[index] !== node) parent.insertBefore(node, parent.childNodes[index] ?? null);
-  });
+  const { anchorNode, anchorOffset, focusNode, focusOffset } = getSelection();
+  let movedSelection = false;
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next || node.contains(document.activeElement)) next = node.nextSibling;
+    else {
+      movedSelection ||= node.contains(anchorNode) || node.contains(focusNode);
+      parent.insertBefore(node, next);
+    }
+  }
+  if (movedSelection) getSelection().setBaseAndExtent(anchorNode, anchorOffset, focusNode, focusOffset);
 }
 
 // A definition list of the [term, value] pairs that have a value.
 export function facts(pairs) {
   return pairs
     .filter(([, value]) => value)
-    .flatMap(([term, value]) => [html("dt", {}, term), html("dd", {}, value)]);
+    .flatMap(([term, value]) => [html("dt", { "data-key": term }, term), html("dd", { "data-key": term }, value)]);
 }

@@ -1,9 +1,14 @@
 // One incident: a row that opens to the evidence saved before the restart.
 
-import { get } from "./api.js";
+import { Resource } from "./api.js";
 import { facts, fill, html } from "./dom.js";
-import { findings } from "./target.js";
-import { badge, clock, duration, reply, spaced, visible } from "./words.js";
+import { finding, verdictWords } from "./evidence.js";
+import { badge, causeWords, clock, duration, reply, spaced, unread, visible, withCommands } from "./words.js";
+
+const EVIDENCE_AGE_MS = 60000;
+const METHODS = { restart: "restart", unload: "unload", escalate: "escalation" };
+// How the reasons that earlier releases stored begin.
+const CODED = /^(degenerate|httperror|unreachable)\b/;
 
 const OUTCOMES = {
   pending: ["warn", "↻"],
@@ -17,32 +22,35 @@ const OUTCOMES = {
 
 export class IncidentRow {
   constructor() {
+    this.evidence = new Resource(() => this.drawEvidence());
     this.summary = html("summary", {});
-    this.facts = html("dl", {});
-    this.node = html("details", { class: "incident" }, this.summary, html("div", { class: "body" }, this.facts));
-    this.node.addEventListener("toggle", () => this.loadEvidence());
+    this.body = html("div", { class: "body" });
+    this.node = html("details", { class: "incident event-row" }, this.summary, this.body);
+    this.node.addEventListener("toggle", () => this.drawEvidence());
   }
 
-  update(incident) {
-    const changed = JSON.stringify(incident) !== JSON.stringify(this.incident);
-    this.incident = incident;
+  update(incident, { outages, textHidden }) {
+    Object.assign(this, { incident, textHidden });
+    const { cause, drill, reason, recover_s: recoverS } = incident;
+    const method = METHODS[incident.method] ?? incident.method;
+    const outage = outages.find(({ incidents }) => incidents.includes(incident.id));
+    const why = reason && !(cause && CODED.test(reason)) ? reason : cause && causeWords(cause);
     fill(this.summary,
       html("div", { class: "state" }, badge(OUTCOMES[incident.outcome], spaced(incident.outcome))),
-      html("div", { class: "who" }, html("h3", {}, incident.target)),
-      html("div", { class: "why" }, html("p", { class: "reason" }, visible(incident.reason ?? spaced(incident.cause ?? "")))),
-      html("div", { class: "past dim" },
-        `${incident.method}${incident.recover_s === null ? "" : `, back in ${duration(incident.recover_s)}`}`),
+      html("div", { class: "who" }, html("h3", {}, incident.target), drill && html("p", { class: "dim" }, "a drill")),
+      html("div", { class: "why" }, why && html("p", { class: "reason" }, visible(why))),
+      html("div", { class: "past" },
+        outage && html("p", {}, `outage of ${duration(outage.down_s)}${outage.ended ? "" : " so far"}`),
+        html("p", { class: "dim" }, recoverS === null ? method : `good reply ${duration(recoverS)} after the ${method}`)),
       html("time", { class: "figures dim", datetime: incident.time }, clock(incident.time)));
-    if (changed) this.loadEvidence();
+    this.drawEvidence();
   }
 
-  async loadEvidence() {
+  drawEvidence() {
     if (!this.node.open) return;
-    try {
-      fill(this.facts, facts(details(await get(`incidents/${encodeURIComponent(this.incident.id)}`))));
-    } catch (error) {
-      fill(this.facts, facts([["Evidence", `could not be read: ${error.message}`]]));
-    }
+    const { evidence, incident } = this;
+    evidence.want(`incidents/${encodeURIComponent(incident.id)}`, EVIDENCE_AGE_MS, JSON.stringify(incident) + this.textHidden);
+    fill(this.body, unread("The evidence", evidence), evidence.value && html("dl", {}, facts(details(evidence.value))));
   }
 }
 
@@ -54,21 +62,23 @@ const PROOFS = {
 };
 
 function details(incident) {
-  const { probes = [], journal = [], kernel = [], proofs = {}, gpu, advice } = incident.evidence ?? {};
+  const { probes = [], journal, kernel, proofs = {}, gpu, advice } = incident.evidence ?? {};
   const block = (text) => text && html("pre", { tabindex: 0 }, visible(text));
+  const command = `sudo probed incidents ${incident.id}`;
+  const last = probes.at(-1);
   return [
     ["Unit", visible(incident.unit)],
     ["Server", visible([incident.server, incident.server_version, incident.model].filter(Boolean).join(" "))],
     ["Outcome", visible(incident.outcome_detail ?? "")],
-    ["Advice", visible(advice ?? "")],
-    ...probes.map((probe) => [probe.time ? clock(probe.time) : "Probe", visible(probe.detail || probe.verdict)]),
-    ["Last reply", probes.at(-1)?.text && reply(probes.at(-1).text)],
-    ["Findings", probes.length && findings(probes.at(-1))],
+    ["Advice", advice && withCommands(advice)],
+    ["Probes", last && probes.map((probe) => html("p", {}, probe.time && `${clock(probe.time)}: `, verdictWords(probe)))],
+    ["Last reply", last?.text && reply(last.text)],
+    ["Finding", last && finding(last, last.cause)],
     ...Object.entries(PROOFS).map(([key, label]) => [label, visible(proofs[key] ?? "")]),
-    ["Journal", block(journal.join("\n"))],
-    ["Kernel", block(kernel.join("\n"))],
+    ["Journal", journal === null ? withCommands(`It may hold prompts and keys, so run \`${command}\``) : block(journal?.join("\n"))],
+    ["Kernel", block(kernel?.join("\n"))],
     ["GPU", block(gpu)],
     ["Evidence", incident.evidence === null && "needs the token"],
-    ["In full", html("code", {}, `probed incidents ${incident.id} --markdown`)],
+    ["In full", html("code", {}, `${command} --markdown`)],
   ];
 }

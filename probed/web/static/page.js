@@ -1,95 +1,110 @@
 // Polls probed and draws the page. Old facts never pass for new: when probed stops, the page says so.
 
-import { get, hasToken, setToken } from "./api.js";
-import { byId, fill, html, place } from "./dom.js";
+import { Resource, get, hasToken, setToken, whyNot } from "./api.js";
+import { byId, fill, html } from "./dom.js";
 import { IncidentRow } from "./incidents.js";
+import { Choice, RowList } from "./lists.js";
+import { OutageRow } from "./outages.js";
+import { REPORT_AGE_MS, ReportRow, overall, worstFirst } from "./report.js";
 import { TargetRow } from "./target.js";
-import { STATES, badge, clock, duration, plural, spaced, visible } from "./words.js";
+import { STATES, badReply, badge, clock, duration, plural, spaced, unread, withCommands } from "./words.js";
 
 const POLL_MS = 2000;
 const POLL_MS_PER_TARGET = 5; // a thousand targets are a megabyte, so they are asked for less often
 const INCIDENTS_AGE_MS = 30000;
 const INCIDENTS_MAX = 100;
-const TARGETS_STEP = 25;
-const INCIDENTS_STEP = 8;
+const OUTAGES_MAX = 200;
 const OPEN_MAX = 3;
 const ORDER = Object.keys(STATES);
 
-const view = { span: Number(sessionStorage.getItem("probed-span")) || 3600, targets: TARGETS_STEP, incidents: INCIDENTS_STEP };
-const known = { status: null, alive: true, incidents: [], incidentsKey: "", incidentsAt: 0, answeredAt: null };
-let targetRows = new Map();
-let incidentRows = new Map();
+const known = { status: null, alive: true, answeredAt: null, silent: false };
+const incidents = new Resource(draw);
+const report = new Resource(draw);
+const span = new Choice("spans", "3600", draw);
+const range = new Choice("ranges", "7d", draw);
+const lists = {
+  targets: new RowList("targets", 25, draw),
+  report: new RowList("report", 10, draw),
+  outages: new RowList("outages", 8, draw),
+  incidents: new RowList("incidents", 8, draw),
+};
 
 async function refresh() {
   try {
     const alive = get("health").then(() => true, (error) => error.status !== 503);
     const status = await get("status");
-    await refreshIncidents(status);
-    Object.assign(known, { status, alive: await alive, answeredAt: Date.now() });
+    Object.assign(known, { status, answeredAt: Date.now(), alive: await alive, silent: false });
+    fill(byId("pulse"), `Live, ${clock(known.answeredAt)}`);
   } catch (error) {
-    return drawSilence(error);
+    known.silent = true;
+    drawSilence(error);
   }
-  document.body.classList.remove("stale");
-  byId("silence").hidden = true;
-  fill(byId("pulse"), `Live, ${clock(known.answeredAt)}`);
+  document.body.classList.toggle("stale", known.silent);
+  byId("silence").hidden = !known.silent;
   draw();
-}
-
-async function refreshIncidents(status) {
-  const key = status.text_hidden + Object.values(status.targets).map((t) => t.state + t.restarts).join();
-  if (key === known.incidentsKey && performance.now() - known.incidentsAt < INCIDENTS_AGE_MS) return;
-  // A slow store must not hide the targets. The next poll tries again.
-  const answer = await get(`incidents?evidence=0&limit=${INCIDENTS_MAX}`).catch(() => null);
-  if (answer) Object.assign(known, { incidents: answer.incidents, incidentsKey: key, incidentsAt: performance.now() });
 }
 
 function drawSilence(error) {
   const since = known.answeredAt;
-  const cause = error.status ? error.message : error.name === "TimeoutError" ? "it timed out" : "no connection";
   document.title = "✕ probed is not answering";
-  document.body.classList.add("stale");
-  byId("silence").hidden = false;
   fill(byId("silence"), html("b", {}, "✕ probed is not answering"),
-    html("span", {}, `(${cause}). ${since ? `What you see is from ${clock(since)} and may be wrong. ` : ""}Still trying.`));
+    html("span", {}, `(${whyNot(error)}). ${since ? `What you see is from ${clock(since)} and may be wrong. ` : ""}Still trying.`));
   fill(byId("pulse"), since ? `No answer for ${duration(Math.max(1, Math.round((Date.now() - since) / 1000)))}` : "No answer");
   fill(byId("headline"), "State unknown");
 }
 
 function draw() {
-  for (const button of byId("spans").children) button.ariaPressed = String(Number(button.dataset.span) === view.span);
-  if (!known.status || document.body.classList.contains("stale")) return;
-  const targets = Object.entries(known.status.targets);
-  drawSummary(targets);
-  drawNotices(known.status);
+  const { status, silent } = known;
+  if (!status) return;
+  const targets = Object.entries(status.targets);
+  if (!silent) {
+    const changes = status.text_hidden + targets.map(([, t]) => t.state + t.restarts).join();
+    incidents.want(`incidents?evidence=0&limit=${INCIDENTS_MAX}`, INCIDENTS_AGE_MS, changes);
+    drawHeadline(targets);
+  }
+  report.want(`report?since=${range.value}&limit=${OUTAGES_MAX}`, REPORT_AGE_MS, status.text_hidden);
+  drawCounts(targets);
+  drawNotices(status);
   drawTargets(targets);
+  drawReport();
+  drawOutages();
   drawIncidents();
+  fill(byId("version"), `probed ${status.version}`);
 }
 
 function headline(targets) {
-  const some = (entries, one, many) =>
-    entries.length === 1 ? `${entries[0][0]} ${one}` : `${entries.length} of ${plural(targets.length, "target")} ${many}`;
-  const urgent = targets.filter(([, t]) => !t.ok);
-  const doubtful = targets.filter(([, t]) => t.state === "suspect" || t.warnings.length);
-  if (!known.alive) return ["✕", "probed has stopped probing"];
-  if (urgent.length) return ["✕", some(urgent, "needs attention", "need attention")];
-  if (known.status.problems.length) return ["!", "probed itself needs attention"];
-  if (doubtful.length) return ["!", some(doubtful, "bears watching", "bear watching")];
-  return ["✓", targets.length ? "Nothing needs attention" : "No targets"];
+  const some = (test, one, many) => {
+    const names = targets.filter(([, target]) => test(target)).map(([name]) => name);
+    if (names.length > 1) return `${names.length} of ${plural(targets.length, "target")} ${many}`;
+    return names.length && `${names[0]} ${one}`;
+  };
+  return [
+    ["✕", !known.alive && "probed has stopped probing"],
+    ["✕", some((t) => !t.ok && !(t.drill && t.state === "restarting"), "needs attention", "need attention")],
+    ["!", some(badReply, "gave a bad reply", "gave bad replies")],
+    ["!", known.status.problems.length && "probed itself needs attention"],
+    ["!", some((t) => t.state === "suspect" || t.warnings.length, "bears watching", "bear watching")],
+    ["↻", some((t) => t.drill, "is in a drill", "are in a drill")],
+    ["↑", some((t) => t.state === "starting", "is starting", "are starting")],
+    ["✓", targets.length ? "Nothing needs attention" : "No targets"],
+  ].find(([, words]) => words);
 }
 
-function drawSummary(targets) {
+function drawHeadline(targets) {
   const [sign, words] = headline(targets);
   document.title = `${sign} ${words} · probed`;
   fill(byId("headline"), words);
-  fill(byId("counts"), ORDER.map((state) => {
+}
+
+function drawCounts(targets) {
+  fill(byId("counts"), known.silent && html("span", { class: "dim" }, "Last known:"), ORDER.map((state) => {
     const count = targets.filter(([, target]) => target.state === state).length;
     return count && badge(STATES[state], `${count} ${spaced(state)}`);
   }));
-  fill(byId("version"), `probed ${known.status.version}`);
 }
 
 function drawNotices(status) {
-  const notice = (tone, title, text) => html("p", { class: `notice ${tone}` }, html("b", {}, title), " ", visible(text));
+  const notice = (tone, title, text) => html("p", { class: `notice ${tone}` }, html("b", {}, title), " ", withCommands(text));
   fill(byId("notices"),
     !known.alive && notice("bad", "Stalled.", "probed answers, but its probes are not running. The states below may be old."),
     status.problems.map((problem) => notice("bad", "Problem:", problem)),
@@ -100,61 +115,74 @@ function drawNotices(status) {
 }
 
 // Trouble first. The rest keep the config's order, so that no row jumps when it turns busy.
-function rank({ state, warnings, unexplained }) {
-  if (unexplained) return ORDER.indexOf("unhealthy");
+function rank(target) {
+  if (target.unexplained) return ORDER.indexOf("unhealthy");
+  if (badReply(target)) return ORDER.indexOf("suspect");
   const calm = ORDER.indexOf("starting");
-  return Math.min(ORDER.indexOf(state), warnings.length ? calm : calm + 1);
+  return Math.min(ORDER.indexOf(target.state), target.warnings.length ? calm : calm + 1);
+}
+
+// A state's name means that state and nothing else, since "unhealthy" holds "healthy".
+function filter() {
+  const words = byId("filter").value.toLowerCase().replace(/gave\s+up?/, "gave_up").split(/\s+/);
+  return (name, { state = "", model, unit, server, cause, hold, paused_until, warnings = [] } = {}) => {
+    const text = [name, model, unit, server, cause, hold, paused_until && "paused", ...warnings].join(" ").toLowerCase();
+    return words.every((word) => (ORDER.includes(word) ? word === state : state.startsWith(word) || text.includes(word)));
+  };
 }
 
 function drawTargets(targets) {
-  const words = byId("filter").value.toLowerCase().split(/\s+/);
-  const matching = targets
-    .filter(([name, t]) => {
-      const text = [name, t.state, t.model, t.unit, t.server, t.cause, t.hold, ...t.warnings].join(" ").toLowerCase();
-      return words.every((word) => text.includes(word));
-    })
-    .sort(([, a], [, b]) => rank(a) - rank(b));
-  const context = { now: Date.parse(known.status.time), span: view.span, incidents: known.incidents };
-  targetRows = new Map(matching.slice(0, view.targets).map(([name, target], index) => {
-    const open = index < OPEN_MAX && (targets.length <= OPEN_MAX || !target.ok);
-    const row = targetRows.get(name) ?? new TargetRow(name, open);
-    row.update(target, context);
-    return [name, row];
-  }));
-  list("targets", targetRows, targets.length ? "No target matches." : "The config names no targets.");
+  const matches = filter();
+  const matching = targets.filter((entry) => matches(...entry)).sort(([, a], [, b]) => rank(a) - rank(b));
+  const lateS = (Date.now() - known.answeredAt) / 1000;
+  lists.targets.draw(matching, {
+    make: (name, target, index) => new TargetRow(name, index < OPEN_MAX && (targets.length <= OPEN_MAX || !target.ok)),
+    context: {
+      now: Date.parse(known.status.time) + lateS * 1000, lateS, silent: known.silent,
+      span: span.value, incidents: incidents.value?.incidents ?? [],
+    },
+    whenEmpty: targets.length ? "No target matches." : "The config names no targets.",
+  });
   byId("filter").hidden = targets.length <= OPEN_MAX && !byId("filter").value;
-  byId("more-targets").hidden = matching.length <= view.targets;
-  fill(byId("more-targets"), `Show more (${targetRows.size} of ${matching.length} shown)`);
 }
 
-function drawIncidents() {
-  incidentRows = new Map(known.incidents.slice(0, view.incidents).map((incident) => {
-    const row = incidentRows.get(incident.id) ?? new IncidentRow();
-    row.update(incident);
-    return [incident.id, row];
-  }));
-  list("incidents", incidentRows, "None on record.");
-  byId("more-incidents").hidden = known.incidents.length <= view.incidents;
-}
+// Only an answer can say that there is nothing.
+const nothing = (resource, words) => (resource.error ? "Not known." : resource.value ? words : "Reading…");
 
-function list(id, rows, whenEmpty) {
-  if (rows.size) place(byId(id), [...rows.values()].map((row) => row.node));
-  else fill(byId(id), html("p", { class: "empty" }, whenEmpty));
-}
-
-function on(id, type, change) {
-  byId(id).addEventListener(type, (event) => {
-    change(event);
-    draw();
+function drawReport() {
+  const [matches, all] = [filter(), Object.entries(report.value?.targets ?? {})];
+  fill(byId("report-note"), unread("The report", report), report.value && overall(report.value));
+  lists.report.draw(worstFirst(all.filter(([name]) => matches(name, known.status.targets[name]))), {
+    make: (name) => new ReportRow(name),
+    context: range.value,
+    whenEmpty: nothing(report, all.length ? "No target matches the filter above." : "Nothing on record yet."),
   });
 }
 
-on("filter", "input", () => (view.targets = TARGETS_STEP));
-on("more-targets", "click", () => (view.targets += TARGETS_STEP));
-on("more-incidents", "click", () => (view.incidents += INCIDENTS_STEP));
-on("spans", "click", ({ target }) => {
-  view.span = Number(target.dataset.span ?? view.span);
-  sessionStorage.setItem("probed-span", view.span);
+function drawOutages() {
+  const { outages = [], outages_total: total = 0 } = report.value ?? {};
+  fill(byId("outages-note"), total > outages.length &&
+    html("p", { class: "dim" }, `The latest ${outages.length} of ${plural(total, "outage")}.`));
+  lists.outages.draw(outages.map((outage) => [outage.id, outage]), {
+    make: () => new OutageRow(),
+    whenEmpty: nothing(report, `None in the last ${range.value}.`),
+  });
+}
+
+function drawIncidents() {
+  const outages = report.value?.outages ?? [];
+  fill(byId("incidents-note"), unread("Incidents", incidents));
+  lists.incidents.draw((incidents.value?.incidents ?? []).map((incident) => [incident.id, incident]), {
+    make: () => new IncidentRow(),
+    context: { outages, textHidden: known.status.text_hidden },
+    whenEmpty: nothing(incidents, "None on record."),
+  });
+}
+
+byId("filter").addEventListener("input", () => {
+  lists.targets.rewind();
+  lists.report.rewind();
+  draw();
 });
 byId("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
@@ -174,5 +202,4 @@ async function poll() {
 }
 
 fill(byId("where"), location.host);
-draw();
 poll();

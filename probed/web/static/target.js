@@ -1,17 +1,24 @@
 // One target: a row that says how it is, which opens to its evidence and charts.
 
-import { get } from "./api.js";
-import { chart, timeline } from "./charts.js";
-import { facts, fill, html } from "./dom.js";
-import { ago, badge, clock, duration, look, percent, rate, reply, spaced, visible } from "./words.js";
+import { Resource } from "./api.js";
+import { Chart, MEASURES, timeScale, timeline } from "./charts.js";
+import { facts, fill, html, place } from "./dom.js";
+import { finding, verdictWords, withoutQuote } from "./evidence.js";
+import { Plot } from "./plot.js";
+import { ago, badge, causeWords, clock, duration, holdWords, look, percent, reply, spaced, unread, visible, withCommands } from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
+const SLOTS = 90;
 const HELD = "; restart held: ";
 const QUOTED_CHARS = 20; // a reason that quotes this much of the reply has said it already
+const GARBAGE_CHARS = 120; // of a bad reply in the row itself; the open row has the rest
 
 export class TargetRow {
   constructor(name, open) {
     this.name = name;
+    this.history = new Resource(() => this.draw());
+    this.timeline = new Plot();
+    this.charts = Object.entries(MEASURES).map(([key, measure]) => [key, new Chart(measure)]);
     this.parts = Object.fromEntries(
       ["state", "who", "why", "past", "figures", "charts"].map((part) => [part, html("div", { class: part })]));
     this.parts.facts = html("dl", {});
@@ -22,94 +29,101 @@ export class TargetRow {
     this.node.addEventListener("toggle", () => this.draw());
   }
 
-  update(target, { now, span, incidents }) {
-    Object.assign(this, { target, now, incidents: incidents.filter(({ target }) => target === this.name) });
-    this.draw();
-    this.refreshHistory(span);
-  }
-
-  // History is read anew when a slot has passed or the target has changed, not at every update.
-  async refreshHistory(span) {
-    const key = `${span} ${this.target.state} ${this.target.cause}`;
-    const maxAge = Math.min(Math.max((this.history?.slot_s ?? 0) * 500, HISTORY_AGE_MS[0]), HISTORY_AGE_MS[1]);
-    if (key === this.historyKey && performance.now() - this.historyAt < maxAge) return;
-    [this.historyKey, this.historyAt] = [key, performance.now()];
-    const history = await get(`history/${encodeURIComponent(this.name)}?span=${span}`).catch(() => null);
-    if (key !== this.historyKey) return;
-    if (history) this.history = history;
-    else this.historyKey = null;
+  // History is read anew when half a slot has passed or the target has changed, not at every update.
+  // While probed is silent, the history that is shown stays.
+  update(target, context) {
+    Object.assign(this, { target, context });
+    const path = `history/${encodeURIComponent(this.name)}?span=${context.span}`;
+    const maxAge = Math.min(Math.max((context.span / SLOTS) * 500, HISTORY_AGE_MS[0]), HISTORY_AGE_MS[1]);
+    if (!context.silent || path !== this.history.path) this.history.want(path, maxAge, `${target.state} ${target.cause}`);
     this.draw();
   }
 
   draw() {
-    const { target, history, incidents, parts } = this;
+    const { target, parts } = this;
+    const { now, lateS, silent, incidents } = this.context;
     const probe = target.last_probe;
+    const history = this.history.error ? null : this.history.value;
+    const scale = history && timeScale(history, incidents.filter(({ target }) => target === this.name));
     this.node.dataset.tone = look(target)[0];
-    fill(parts.state, badge(look(target), spaced(target.state)));
+    fill(parts.state, silent && html("span", { class: "dim" }, "was "), badge(look(target), spaced(target.state)));
     fill(parts.who, html("h3", {}, this.name), html("p", { class: "dim" }, visible(target.model ?? target.server ?? "")));
-    fill(parts.why, why(target, this.now));
-    fill(parts.past, history && timeline(history, incidents));
+    fill(parts.why, why(target, now));
+    if (history) {
+      this.timeline.show(timeline(history, scale));
+      place(parts.past, [this.timeline.node]);
+    } else fill(parts.past, unread("History", this.history) || html("p", { class: "dim" }, "Reading…"));
     fill(parts.figures,
       html("p", { title: "Share of the time shown in which the latest probe found no fault" },
         history?.availability == null ? "–" : [html("b", {}, percent(history.availability)), html("span", { class: "dim" }, " up")]),
-      html("p", { class: "dim" }, probe ? ago(probe.age_s ?? 0) : "no probe yet"));
+      html("p", { class: "age dim" }, probe ? ago(Math.max((probe.age_s ?? 0) + lateS, silent ? 1 : 0)) : "no probe yet"));
     if (!this.node.open) return;
     fill(parts.facts, facts(details(target)));
-    const measure = (title, key, format) =>
-      chart({ title, history, incidents, key, format, latest: probe?.[key], baseline: target.baseline[key] });
-    fill(parts.charts, history && [
-      measure("First token", "first_token_s", duration), measure("Speed", "tokens_per_s", rate)]);
+    place(parts.charts, history ? this.charts.map(([, chart]) => chart.node) : []);
+    if (history) this.drawCharts(history.slots, scale);
+  }
+
+  drawCharts(slots, scale) {
+    for (const [key, chart] of this.charts) {
+      const broken = (at) => !slots[at] || (slots[at].verdict !== "ok" && slots[at][key] === null);
+      const [latest, baseline] = [this.target.last_probe?.[key], this.target.baseline[key]];
+      chart.show(slots.map((slot) => slot?.[key] ?? null), scale, { latest, baseline, broken });
+    }
   }
 }
 
 function why(target, now) {
-  const probe = target.last_probe;
-  const until = (time) => ` until ${clock(time)} (${duration(Math.max(1, Math.round((Date.parse(time) - now) / 1000)))} more)`;
+  const text = target.last_probe?.text;
+  const garbage = target.cause && text?.trim() && [...text];
   const [reason, held] = reasons(target);
-  const flag = (text) => html("p", { class: "flag" }, text);
+  const until = (time) => {
+    const leftS = Math.round((Date.parse(time) - now) / 1000);
+    return ` until ${clock(time)}${leftS > 0 ? ` (${duration(leftS)} more)` : ""}`;
+  };
+  const flag = (key, words) => html("p", { class: "flag", "data-key": key }, visible(words));
+  const heldByPause = target.hold === "paused" && target.hold_until;
   return [
-    reason && html("p", { class: "reason" }, visible(reason)),
-    probe?.text && !reason?.includes(`"${probe.text.slice(0, QUOTED_CHARS)}`) && html("p", { class: "said" }, reply(probe.text)),
-    target.hold && flag(visible(`Restart held${target.hold_until ? until(target.hold_until) : ""}: ${held}`)),
-    target.paused_until && !(target.hold === "paused" && target.hold_until) && flag(`Paused${until(target.paused_until)}`),
-    target.warnings.map((name) => flag(visible([spaced(name), target.warning_details[name]].filter(Boolean).join(": ")))),
+    reason && html("p", { class: "reason" }, visible(garbage ? withoutQuote(reason, text) : reason)),
+    garbage
+      ? html("p", { class: "garbage" }, reply(garbage.slice(0, GARBAGE_CHARS).join("")), garbage.length > GARBAGE_CHARS && "…")
+      : text && !reason?.includes(`"${text.slice(0, QUOTED_CHARS)}`) && html("p", { class: "said" }, reply(text)),
+    target.drill && flag("drill", "A drill is under way"),
+    target.hold && flag("hold", `Restart held${target.hold_until ? until(target.hold_until) : ""}: ${held}`),
+    target.paused_until && !heldByPause && flag("pause", `Paused${until(target.paused_until)}`),
+    target.muted && flag("muted", "Alerts are muted"),
+    target.warnings.map((name) => flag(name, [spaced(name), target.warning_details[name]].filter(Boolean).join(": "))),
+    nextStep(target),
   ];
 }
 
+function nextStep({ advice, ok }) {
+  const words = advice === null && !ok ? "enter the token above, or run `probed status` on that machine." : advice;
+  return words && html("p", { class: "advice" }, html("b", {}, "Next step: "), withCommands(words));
+}
+
 // The hold ends the reason, and gets a line of its own. Without the token there are only the names.
-function reasons({ reason, verdict, cause, hold }) {
+function reasons({ reason, cause, hold }) {
   const at = hold && reason ? reason.lastIndexOf(HELD) : -1;
   if (at >= 0) return [reason.slice(0, at), reason.slice(at + HELD.length)];
-  return [reason || (cause && `${verdict} (${cause})`), hold && spaced(hold)];
+  return [reason || (cause && causeWords(cause)), hold && holdWords(hold)];
 }
 
 function details(target) {
   const { last_probe: probe, traffic } = target;
-  const verdict = ({ verdict, cause }) => (cause ? `${verdict} (${cause})` : verdict ?? "not yet probed");
   const lines = (texts) => texts.length && texts.map((text) => html("p", {}, visible(text)));
-  const causes = Object.entries(traffic.causes).map(([cause, count]) => `${count} ${cause}`).join(", ");
+  const causes = Object.entries(traffic.causes).map(([cause, count]) => `${count} × ${causeWords(cause)}`).join(", ");
   const models = Object.entries(target.models);
   return [
-    ["Last probe", probe && `${verdict(target)} at ${clock(probe.time)}, in ${duration(probe.total_s ?? 0)}`],
     ["Reply", probe && (probe.text === null ? html("span", { class: "dim" }, "needs the token") : reply(probe.text))],
     ["Reasoning", probe?.reasoning && reply(probe.reasoning)],
-    ["Detail", target.cause && probe.detail && !probe.findings.length && visible(probe.detail)],
-    ["Findings", probe && findings(probe)],
-    ["Advice", probe?.advice && visible(probe.advice)],
-    ["Models", models.length > 1 && lines(models.map(([name, model]) => `${name}: ${verdict(model)}`))],
+    [target.cause ? "Finding" : "Remark", probe && finding(probe, target.cause)],
+    ["Advice", probe?.advice && !target.advice?.includes(probe.advice) && withCommands(probe.advice)],
+    ["Last probe", probe && `at ${clock(probe.time)}, took ${duration(probe.total_s ?? 0)}`],
+    ["Models", models.length > 1 && lines(models.map(([name, model]) => `${name}: ${verdictWords(model)}`))],
     ["Server", visible([target.server, target.server_version].filter(Boolean).join(" "))],
     ["Unit", target.unit && visible(target.unit)],
     ["Restarts", (target.unit || target.restarts > 0) && `${target.restarts} recent`],
     ["Turns", target.turns && `${target.turns} open`],
-    ["Traffic", traffic.ok + traffic.unavailable &&
-      `${traffic.ok} ok, ${traffic.unavailable} unavailable${causes && ` (${causes})`}`],
+    ["Traffic", traffic.ok + traffic.unavailable && `${traffic.ok} good, ${traffic.unavailable} bad${causes && ` (${causes})`}`],
   ];
-}
-
-export function findings(probe) {
-  const figure = (value) => (typeof value === "number" ? Number(value.toPrecision(3)) : "not finite");
-  const items = (probe.findings ?? []).map(({ rule, detail, measured, threshold }) =>
-    html("li", {}, visible(detail ?? ""), " ",
-      html("span", { class: "dim" }, `${rule}: ${figure(measured)}, threshold ${figure(threshold)}`)));
-  return items.length && html("ul", {}, items);
 }

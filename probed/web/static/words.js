@@ -16,7 +16,61 @@ export const STATES = {
   healthy: ["good", "✓"],
 };
 
-export const look = ({ state, unexplained }) => (unexplained ? ["bad", STATES[state][1]] : STATES[state]);
+// Why a probe failed or an outage began. The codes are for programs and for the filter.
+const CAUSES = {
+  empty: "empty reply",
+  char_run: "one character over and over",
+  loop: "words over and over",
+  special_tokens: "control tokens in the reply",
+  salad: "gibberish",
+  nan: "numbers broken (NaN)",
+  wrong_answer: "wrong answers",
+  server_error: "server error",
+  bad_body: "unreadable reply",
+  auth: "key refused",
+  not_found: "model or path not found",
+  bad_request: "request refused",
+  grammar: "structured output fails",
+  not_a_model_server: "not a model server",
+  refused: "connection refused",
+  reset: "connection broken",
+  crash_loop: "crashing again and again",
+  timeout: "no reply in time",
+  stalled: "reply stopped midway",
+  dns: "host name not found",
+  tls: "TLS failed",
+  stopped: "stopped on purpose",
+  exit: "stopped, and nobody asked",
+  drift: "replies drifted",
+  cpu_fallback: "fell back to the CPU",
+  sampling_loop: "loops with its own settings",
+  memory: "memory running out",
+};
+
+const HOLDS = {
+  cooldown: "the last restart was too recent",
+  budget: "the restart budget was spent",
+  turn: "a user's turn was running",
+  paused: "an operator paused it",
+  dry_run: "dry run, or probed would have restarted it",
+  no_unit: "no unit to restart",
+  denied: "the restart was not allowed",
+  fleet: "other restarts came first",
+  proof: "no proof that nobody was being served",
+  grace: "the server had only just started",
+};
+
+// Grace excuses not answering, and never a wrong answer.
+export const badReply = ({ state, verdict, cause }) =>
+  ["starting", "suspect"].includes(state) && (verdict === "degenerate" || ["server_error", "bad_body"].includes(cause));
+
+export function look(target) {
+  const [tone, sign] = STATES[target.state];
+  return [target.unexplained ? "bad" : badReply(target) ? "warn" : tone, sign];
+}
+
+export const causeWords = (cause) => CAUSES[cause] ?? spaced(cause);
+export const holdWords = (hold) => HOLDS[hold] ?? spaced(hold);
 
 export const spaced = (word) => word.replaceAll("_", " ");
 export const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -38,6 +92,11 @@ export function duration(seconds) {
 export const ago = (seconds) => (seconds < 1 ? "just now" : `${duration(Math.round(seconds))} ago`);
 export const rate = (value) => `${Number(value.toPrecision(3)).toLocaleString("en")} tok/s`;
 
+export function bytes(count) {
+  const [size, unit] = count < 2 ** 30 ? [2 ** 20, "MiB"] : [2 ** 30, "GiB"];
+  return `${Number((count / size).toPrecision(3))} ${unit}`;
+}
+
 // Rounded down, so that only a perfect record reads 100%.
 export const percent = (share) => `${Math.floor(share * 10000 + 1e-6) / 100}%`;
 
@@ -53,6 +112,13 @@ export function visible(text) {
   const hidden = /(?![\n\t])[\p{Cc}\p{Cs}\p{Bidi_Control}\u200b\ufeff]/gu;
   return text.replace(hidden, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
+
+// One of probed's sentences, whose commands are between backticks.
+export const withCommands = (text) =>
+  visible(text).split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
+
+export const unread = (what, { error }) =>
+  error && html("p", { class: "unread" }, `${what} could not be read (${error}). Trying again.`);
 
 export function reply(text) {
   if (text.trim()) return html("samp", {}, visible(text));

@@ -35,6 +35,12 @@ def test_what_counts_as_down(state, cause, availability):
     assert timeline(samples, 0, 900)["availability"] == availability
 
 
+def test_garbage_within_grace_is_not_hidden_by_a_later_refusal():
+    garbage = probes([1], State.STARTING, Cause.CHAR_RUN)
+    samples = garbage + probes([2], State.STARTING, Cause.REFUSED)
+    assert timeline(samples, 0, 900)["slots"][0]["cause"] is Cause.CHAR_RUN
+
+
 def test_a_slot_shows_the_fault_and_measures_only_good_replies():
     samples = [
         *probes([1]),

@@ -1,62 +1,14 @@
 """The status page, in real Chromium."""
 
 import re
-import shutil
-import time
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from probed.model import Cause, Sample, State
+from probed.model import State
+from tests.support.page import MARKUP
 from tests.support.ports import free_port
-from tests.support.waiting import require
-from tests.unit.web.fake_backend import TOKEN, FakeBackend, broken, healthy, incident, serving
-
-MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script></samp><h1>big</h1>'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium")
-    require(program, "needs chromium")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def page(browser):
-    errors = []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda line: "Policy" in line.text and errors.append(line.text))
-        yield page
-    assert not errors
-
-
-@pytest.fixture
-def backend():
-    """An hour of good probes, with an outage and a restart ten minutes ago."""
-    backend = FakeBackend(healthy("chat"))
-    backend.records = [incident()]
-    backend.samples = [
-        Sample(
-            at=time.time() - age,
-            state=State.UNHEALTHY if 600 < age <= 780 else State.HEALTHY,
-            cause=Cause.CHAR_RUN if 600 < age <= 780 else None,
-            first_token_s=0.08,
-            tokens_per_s=42,
-        )
-        for age in range(3570, 0, -30)
-    ]
-    return backend
-
-
-@pytest.fixture
-def url(backend):
-    with serving(backend) as url:
-        yield url
+from tests.unit.web.fake_backend import TOKEN, broken, healthy, incident, serving
 
 
 def test_it_shows_a_target_and_its_past_and_fetches_nothing_else(page, url):
@@ -70,7 +22,7 @@ def test_it_shows_a_target_and_its_past_and_fetches_nothing_else(page, url):
     expect(target.locator(".timeline .bad").first).to_be_visible()
     expect(target.locator(".chart .trace")).to_have_count(2)
     page.locator(".incident summary").click()
-    for words in ("cured", "back in 41s", "slot released"):
+    for words in ("cured", "good reply 41s after the restart", "slot released"):
         expect(page.locator(".incident")).to_contain_text(words)
     assert all(address.startswith(url) for address in fetched)
 
