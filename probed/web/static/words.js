@@ -113,9 +113,10 @@ export function visible(text) {
   return text.replace(hidden, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
 
-// One of probed's sentences, whose commands are between backticks.
+// One of probed's sentences. A command is between backticks, or ends it, as in "run: probed doctor".
+const COMMAND = /`([^`]+)`|(?<=(?:run|with|See): )((?:sudo|probed|journalctl|systemctl) .+?)(?=\.?$|\. )/;
 export const withCommands = (text) =>
-  visible(text).split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
+  visible(text).split(COMMAND).map((part, index) => (part && index % 3 ? html("code", {}, part) : part));
 
 export const unread = (what, { error }) =>
   error && html("p", { class: "unread" }, `${what} could not be read (${error}). Trying again.`);

@@ -22,7 +22,7 @@ def test_it_accounts_for_a_target_and_is_not_read_at_every_poll(page, url):
     expect(row.locator(".stat")).to_have_text(
         ["99.93%available", "3outages", "12sto notice", "1m 56sto cure", "17bad replies"]
     )
-    expect(row).to_contain_text("2 × one character over and over, 1 × crash")  # noqa: RUF001
+    expect(row).to_contain_text("2 × one character over and over, 1 × crash")
     expect(row.locator(".trends p")).to_have_text(
         [
             "First token steady at 81ms",
