@@ -20,8 +20,9 @@ const TRENDS = { ...FIGURES, outages: { title: "Outages a day", format: (value) 
 export const worstFirst = (entries) =>
   entries.toSorted(([, a], [, b]) => (a.availability ?? 2) - (b.availability ?? 2) || b.outages - a.outages);
 
-export function overall({ targets, outages_total: total, since, until }) {
-  const downS = Object.values(targets).reduce((sum, target) => sum + target.down_s, 0);
+// Summed from the targets, whose figures leave out stops on purpose and drills.
+export function overall({ targets, since, until }) {
+  const [total, downS] = ["outages", "down_s"].map((key) => Object.values(targets).reduce((sum, target) => sum + target[key], 0));
   return html("p", { class: "dim" },
     `${total ? plural(total, "outage") : "No outage"}${downS ? `, ${duration(downS)} down in all,` : ""}`,
     ` from ${clock(since)} to ${clock(until)}.`, total && " Times to notice and to cure are medians.");
