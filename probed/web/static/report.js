@@ -51,7 +51,7 @@ export class ReportRow {
         stat(record.outages, count, record.outages === 1 ? "outage" : "outages"),
         stat(record.notice_s, duration, "to notice"),
         stat(record.cure_s, duration, "to cure"),
-        stat(record.bad_replies, count, record.bad_replies === null ? "bad replies not known" : "bad replies"),
+        stat(record.bad_replies ?? "unknown", count, "bad replies"),
         causes.length && html("p", { class: "causes" }, causes.join(", "), record.longest_s && `. Longest: ${duration(record.longest_s)}`)),
       html("div", { class: "trends" }, trends(record.trend)));
     this.drawDays();

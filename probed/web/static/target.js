@@ -96,9 +96,15 @@ function why(target, now) {
   ];
 }
 
-function nextStep({ advice, ok }) {
+// A probe's own advice can quote the model, so it stands apart and nothing in it is shown as a command.
+function nextStep({ advice, ok, last_probe: probe }) {
   const words = advice === null && !ok ? "enter the token above, or run `probed status` on that machine." : advice;
-  return words && html("p", { class: "advice" }, html("b", {}, "Next step: "), withCommands(words));
+  if (!words) return null;
+  const own = probe?.advice && words.includes(probe.advice) ? probe.advice : "";
+  const general = words.replace(own, "").trim();
+  return html("div", { class: "advice" },
+    html("p", {}, html("b", {}, "Next step: "), general ? withCommands(general) : visible(own)),
+    general && own && html("p", { class: "dim" }, `Also, ${visible(own)}`));
 }
 
 // The hold ends the reason, and gets a line of its own. Without the token there are only the names.
@@ -116,8 +122,8 @@ function details(target) {
   return [
     ["Reply", probe && (probe.text === null ? html("span", { class: "dim" }, "needs the token") : reply(probe.text))],
     ["Reasoning", probe?.reasoning && reply(probe.reasoning)],
-    [target.cause ? "Finding" : "Remark", probe && finding(probe, target.cause)],
-    ["Advice", probe?.advice && !target.advice?.includes(probe.advice) && withCommands(probe.advice)],
+    [target.cause ? "Finding" : "Remark", probe && finding(probe, target.cause, target.reason)],
+    ["Advice", probe?.advice && !target.advice?.includes(probe.advice) && visible(probe.advice)],
     ["Last probe", probe && `at ${clock(probe.time)}, took ${duration(probe.total_s ?? 0)}`],
     ["Models", models.length > 1 && lines(models.map(([name, model]) => `${name}: ${verdictWords(model)}`))],
     ["Server", visible([target.server, target.server_version].filter(Boolean).join(" "))],

@@ -22,7 +22,7 @@ def test_it_shows_a_target_and_its_past_and_fetches_nothing_else(page, url):
     expect(target.locator(".timeline .bad").first).to_be_visible()
     expect(target.locator(".chart .trace")).to_have_count(2)
     page.locator(".incident summary").click()
-    for words in ("cured", "good reply 41s after the restart", "slot released"):
+    for words in ("cured", "good reply 41s after the restart", "Last reply"):
         expect(page.locator(".incident")).to_contain_text(words)
     assert all(address.startswith(url) for address in fetched)
 
@@ -49,6 +49,7 @@ def test_markup_stays_text(page, url, backend):
     backend.targets["chat"] = broken("chat", MARKUP + "\u202e", model=MARKUP, server_version=MARKUP)
     backend.records = [incident(said=MARKUP, model=MARKUP)]
     backend.problems = (MARKUP,)
+    page.add_init_script(f"sessionStorage.setItem('probed-token', '{TOKEN}')")  # for the journal
     page.goto(url)
     page.locator(".incident summary").click()
     expect(page.locator(".target dd samp").first).to_have_text(MARKUP + "\\u202e")

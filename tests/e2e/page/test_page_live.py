@@ -28,11 +28,14 @@ async def test_it_tells_of_a_cure_and_of_a_spent_budget(tmp_path):
             page = await browser.new_page()
             await page.goto(daemon.url)
             await expect(page.locator(".garbage")).to_have_text(re.compile("^@+$"))
-            await expect(page.locator(".target .reason")).to_have_text(re.compile("^the [^@]+$"))
-            await expect(page.locator(".advice code").last).to_contain_text("chat --refill")
+            await expect(page.locator(".target .reason")).to_contain_text("one character over")
+            await expect(page.locator(".advice code").last).to_have_text(
+                "probed resume chat --refill"
+            )
             await expect(page.locator(".record")).to_contain_text("2 × one character over and over")
             await expect(page.locator(".outage")).to_contain_text(["not over", "cured by probed"])
             await expect(page.locator(".incident").last).to_contain_text("outage of")
             await page.locator(".incident summary").last.click()
             await expect(page.locator(".incident").last).to_contain_text("'@' repeated")
+            assert (await page.inner_text(".target")).count("repeated") == 1
             assert not re.search("null|undefined|NaN", await page.text_content("main"))

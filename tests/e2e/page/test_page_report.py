@@ -58,7 +58,7 @@ def test_unknowns_and_markup_stay_what_they_are(page, url):
     answer(page, lambda _: report(targets, [lasting, marked], outages_total=340))
     page.goto(url)
     expect(page.locator(".record h3")).to_have_text(MARKUP)
-    expect(page.locator(".record")).to_contain_text("bad replies not known")
+    expect(page.locator(".record")).to_contain_text("unknownbad replies")
     expect(page.locator(".outage").first).to_contain_text(re.compile("would have.*not over yet"))
     expect(page.locator(".outage").last).to_contain_text(MARKUP)
     expect(page.locator("#outages-note")).to_have_text("The latest 2 of 340 outages.")

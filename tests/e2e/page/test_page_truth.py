@@ -86,8 +86,7 @@ def test_unread_incidents_are_not_none_on_record(page, url):
     expect(page.locator("#incidents-note")).to_be_empty()
 
 
-def test_evidence_is_retried_and_a_withheld_journal_names_the_command(page, url, backend):
-    backend.records = [incident(evidence={"journal": None})]
+def test_evidence_is_retried_and_a_withheld_journal_names_the_command(page, url):
     page.route("**/incidents/*", lambda route: route.abort())
     page.goto(url)
     page.click(".incident summary")
