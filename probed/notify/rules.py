@@ -150,6 +150,4 @@ def _gone(kind: Kind, status: TargetStatus, missing: frozenset[str]) -> bool:
 
 
 def _patience(kind: Kind, spike_cooldown: float) -> float:
-    if kind is Kind.CANNOT_RESTART:
-        return 0  # it does not come and go
     return min(CLEAR_AFTER_S, spike_cooldown) if kind is Kind.SPIKE else CLEAR_AFTER_S

@@ -247,4 +247,6 @@ def _advice(kind: Kind, status: TargetStatus) -> str:
     verdict = status.last_probe.verdict if status.last_probe else None
     general = next((_ADVICE[key] for key in (kind, status.hold, verdict) if key in _ADVICE), "")
     general = general.replace("NAME", status.name)
-    return " ".join(filter(None, [status.gpu_fault and GPU_ADVICE, general, _own_advice(status)]))
+    own = _own_advice(status)
+    # The general advice comes last, since it may end in a command.
+    return " ".join(filter(None, [status.gpu_fault and GPU_ADVICE, own and f"{own}.", general]))

@@ -6,6 +6,7 @@ from probed.history import outages
 from probed.history.outages import Downtime, Healer
 from probed.model import Phase, State, TargetStatus, Warn
 from probed.recovery.state import Condition, Track, Unit
+from probed.recovery.view import HELD
 
 _UP = frozenset({State.HEALTHY, State.BUSY, State.ASLEEP})
 
@@ -17,9 +18,8 @@ def is_up(status: TargetStatus) -> bool:
 def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
     """None where it is up, or nothing shows either way."""
     name, member = status.name, unit.members[status.name]
-    seen = partial(
-        Downtime, target=name, unit=unit.name, reason=status.reason, confirmed=not status.ok
-    )
+    reason = status.reason.rpartition(HELD)[0] if status.hold else status.reason
+    seen = partial(Downtime, target=name, unit=status.unit, reason=reason, confirmed=not status.ok)
     if status.state is State.STOPPED:
         if status.unexplained:
             return seen(cause=outages.EXIT)
@@ -53,12 +53,12 @@ def restarter(before: Unit, after: Unit) -> Healer | None:
     return Healer.OPERATOR if anew else None
 
 
-def of_restart(unit: Unit, target: str, by: Healer, now: float) -> Downtime:
+def of_restart(unit: Unit, status: TargetStatus, by: Healer, now: float) -> Downtime:
     """It may have come and gone between two probes."""
     crashed = by is Healer.SERVICE_MANAGER
     return Downtime(
-        target=target,
-        unit=unit.name,
+        target=status.name,
+        unit=status.unit,
         cause=outages.CRASH if crashed else outages.STOPPED,
         reason=f"{unit.name} {'crashed, and was started again' if crashed else 'was started anew'}",
         for_s=now - (unit.status.started or now),

@@ -8,6 +8,7 @@ from probed.recovery.state import Condition, Held, Policy, Track, Unit
 from probed.text import duration, quote
 
 STOPPING_MAX_S = 240.0  # systemd's usual time-outs end a stop within 180 s
+HELD = "; restart held: "  # in a reason, between the fault and the hold
 
 _WORST_FIRST = (
     State.GAVE_UP,
@@ -183,4 +184,4 @@ def _hold(unit: Unit, target: str, now: float) -> Held | None:
 def _held(view: View, held: Held | None) -> View:
     if held is None:
         return view
-    return replace(view, held=held, reason=f"{view.reason}; restart held: {held.reason}")
+    return replace(view, held=held, reason=f"{view.reason}{HELD}{held.reason}")

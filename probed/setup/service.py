@@ -20,8 +20,6 @@ ANSWER_WAIT_S = 10.0
 STATUS_MAX_BYTES = 64 << 20
 JOURNAL_LINES = 20
 
-_STARTED = "ExecMainStartTimestampMonotonic"
-
 
 @dataclass(frozen=True, slots=True)
 class Service:
@@ -31,7 +29,6 @@ class Service:
     enabled: bool
     config: Path
     program: str  # its Python
-    started_s: float  # on the monotonic clock
     # What systemd gives it. None where that is not for this user to read.
     variables: dict[str, str] | None = field(repr=False)
 
@@ -45,7 +42,7 @@ def show(scope: Scope, unit: str, *names: str) -> list[tuple[str, str]]:
 
 def find_service(scope: Scope) -> Service | None:
     names = ("LoadState", "ActiveState", "UnitFileState", "User", "ExecStart", "Environment")
-    pairs = show(scope, SERVICE, *names, "EnvironmentFiles", _STARTED)
+    pairs = show(scope, SERVICE, *names, "EnvironmentFiles")
     found, layout = dict(pairs), Layout.of(scope)
     if found.get("LoadState", "not-found") == "not-found":
         return None
@@ -58,7 +55,6 @@ def find_service(scope: Scope) -> Service | None:
         found.get("UnitFileState") == "enabled",
         Path(named) if os.path.exists(named) else layout.config,  # noqa: PTH110 - it never raises
         found.get("ExecStart", "").partition("path=")[2].partition(" ; ")[0],
-        int(found.get(_STARTED, 0)) / 1e6,
         _variables(found.get("Environment", ""), files),
     )
 

@@ -281,6 +281,7 @@ async def test_a_unit_that_polkit_does_not_cover_is_told_at_once(
         systemd.uncovered.clear()
         await asyncio.sleep(35)
         assert not daemon.status("code").warnings
+        await asyncio.sleep(330)
     assert alerts(hook) == [("cannot_restart", False), ("cleared", False)]
 
 

@@ -112,7 +112,7 @@ def test_the_drill_restarts_the_real_unit(box, alice):
 
 
 def test_a_new_server_breaks_and_the_report_accounts_for_it(box, alice):
-    add_server(box, "code", 8001)
+    add_server(box, "code", 8000)
     alice.type("sudo probed init --add")
     reloaded = alice.type("sudo probed reload", check=False)
     assert reloaded.returncode == 1 and "restart code.service" in reloaded.stderr
@@ -135,7 +135,7 @@ def test_a_new_server_breaks_and_the_report_accounts_for_it(box, alice):
     open_to_all = json.loads(alice.type(asked).stdout)["evidence"]
     assert open_to_all["journal"] is None is open_to_all["unit"]["ExecStart"]
     with_token = json.loads(alice.type(f"sudo {asked}").stdout)["evidence"]
-    assert with_token["journal"] and "8001" in with_token["unit"]["ExecStart"]
+    assert with_token["journal"] and "8000" in with_token["unit"]["ExecStart"]
 
 
 def test_a_broken_config_fails_both_reloads_and_changes_nothing(box, alice):
@@ -167,8 +167,8 @@ def test_an_upgrade_and_a_new_server_need_one_more_install_which_keeps_the_live_
     told = alice.type("sudo probed doctor", check=False).stdout
     assert "older than this probed, 99.0" in told and "run `sudo probed install`" in told
 
-    add_server(box, "second", 8000)
-    second = "targets:\n  second: {url: 'http://127.0.0.1:8000', unit: second}\n"
+    add_server(box, "second", 8001)
+    second = "targets:\n  second: {url: 'http://127.0.0.1:8001', unit: second}\n"
     live = box.path(CONFIG).read_text().replace("targets:\n", second)
     box.write(CONFIG, live)
     alice.type(f"echo '# stale' >>{HOME_CONFIG}")

@@ -80,7 +80,7 @@ class History:
     ) -> None:
         before = outage = watch.outage
         by = restarter(step.before, step.after)
-        seen = of_restart(step.after, loop.name, by, watch.at) if by else _downtime(loop, status)
+        seen = of_restart(step.after, status, by, watch.at) if by else _downtime(loop, status)
         if seen:
             seen = replace(seen, for_s=min(seen.for_s, watch.at - watch.up_at))
             ended, outage = outages.still_down(outage, seen, wall)

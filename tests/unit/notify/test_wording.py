@@ -47,7 +47,7 @@ def test_advice_follows_the_hold_else_the_verdict():
     def advice(hold):
         return wording.opened(Kind.UNHEALTHY, status("unhealthy", hold=hold)).details["advice"]
 
-    assert "probed resume NAME" in advice(Hold.PAUSED)
+    assert "probed resume chat" in advice(Hold.PAUSED)
     assert "`grace`" in advice(Hold.GRACE)
     assert "nobody is being served" in advice(Hold.PROOF)
     assert "checksum" in advice(Hold.TURN)

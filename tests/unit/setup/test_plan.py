@@ -65,6 +65,7 @@ def test_the_unit_is_the_shipped_one_with_this_interpreter(layout):
     changed = set(layout.unit.read_text().splitlines()[1:]) - set(shipped(SHIPPED[0]).splitlines())
     assert changed == {
         f'ExecStart="/opt/my $venv 100%%/bin/python" -P -m probed run -c {layout.config}',
+        f'ExecReload="/opt/my $venv 100%%/bin/python" -P -m probed validate -c {layout.config}',
         f"EnvironmentFile=-{layout.env}",
     }
     assert not layout.drop_in.exists()

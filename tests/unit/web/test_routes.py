@@ -133,7 +133,9 @@ async def test_incidents_by_target_limit_and_id(backend, call):
     assert await ids("") == ["aa1", "bb2", "cc3"]
     assert await ids("?target=chat&limit=1") == ["aa1"]
     assert "evidence" not in (await call("GET", "/incidents?evidence=0"))[1]["incidents"][0]
-    assert (await call("GET", "/incidents/bb"))[1]["evidence"]["journal"][0] == "slot released"
+    assert (await call("GET", "/incidents/bb", headers=AUTH))[1]["evidence"]["journal"][
+        0
+    ] == "slot released"
     assert (await call("GET", "/incidents/zz"))[0] == 404
     for limit in ("0", "-1", "many", "201", "9" * 5000):
         assert (await call("GET", f"/incidents?limit={limit}"))[0] == 400
