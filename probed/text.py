@@ -11,6 +11,7 @@ SECRETS_MAX = 4096
 _secrets: dict[str, None] = {}
 
 # No pattern here gives back what it has read, or looks far ahead, so scrubbing takes linear time.
+_COLOUR = re.compile(r"\x1b\[[\d;]{0,64}m")  # loggers put it between a name and its value
 _UNNAMED = re.compile(
     r"""(?x)
     ( (?i: \b bearer ) [ \t]++ ) [^\s"'&,\\]++
@@ -24,8 +25,8 @@ _NAMED = re.compile(
     (?<![\w-]) (?P<name> [\w-]++ )
     (?: (?<=key) | (?<=api.keys) | (?<=token) | (?<=secret) | (?<=password) | (?<=passwd)
       | (?<=passphrase) | (?<=_pass) | (?<=_pwd) | (?<=credentials) | (?<=authorization)
-      | (?<=-hft) )
-    (?P<link> = | (?: \\*+["'] )? [ \t]*+ [=:] [ \t]*+
+      | (?<=-hft) | (?<=key\d) | (?<=key_\d) | (?<=token\d) | (?<=token_\d) )
+    (?P<link> = | (?: \\*+["'] \]? )? [ \t]*+ [=:] [ \t]*+
             | \\*+["'] , [ \t]*+ | [ \t]++ )
     """
 )
@@ -51,7 +52,7 @@ _WORD = rf"(?:{_JOINED}(?:,{_JOINED})*+|\[redacted\](?:{_BARE})?|{_BARE})"
 _LIST = rf"[\[(](?:{_QUOTED}|[^\])\n])*+[\])]?(?:{_BARE})?"
 _VALUE = re.compile(rf"{_JOINED}|{_LIST}|Digest [^\n]++|{_BARE}")
 _IN_QUERY = re.compile(r"""[^\s"'&]++""")
-_TO_QUOTE = {mark: re.compile(rf"[^{mark}\n]++") for mark in "\"'"}
+_TO_QUOTE = {mark: re.compile(rf"""(?:'"'"'|[^{mark}\n])++""") for mark in "\"'"}
 _ARGUMENT = re.compile(rf"(?!--){_WORD}")
 _ARGUMENTS = re.compile(rf"(?!--){_WORD}(?:,?[ \t]++(?![\"']?-|[|&<>]){_WORD})*+")
 _ITEMS = re.compile(rf"{_QUOTED}(?:,[ \t]*+(?!\\*+[\"']-){_QUOTED})*+")
@@ -76,7 +77,7 @@ def redact(text: str) -> str:
 
 def scrub(text: str) -> str:
     """`redact`, and also remove what looks like a credential: for other programs' output."""
-    text, kept, at = redact(text), [], 0
+    text, kept, at = redact(_COLOUR.sub("", text)), [], 0
     for named in _NAMED.finditer(text):
         if named.start() >= at and (value := _secret_after(named, text)):
             mark = value[0][0] if value[0][0] in "\"'" else ""
@@ -90,7 +91,7 @@ def _secret_after(named: re.Match[str], text: str) -> re.Match[str] | None:
     """The value of a variable, flag, header or field, unless it is an ordinary word or figure."""
     name, link, at = named["name"], named["link"], named.end()
     before = text[named.start() - 1 : named.start()]
-    flag, variable = name.startswith("-"), link == "=" and name[-3:].isupper()
+    flag, variable = name.startswith("-"), link == "=" and name[-4:].isupper()
     if link == "=" and before in {"?", "&"}:
         return _IN_QUERY.match(text, at)
     if (link.isspace() and not flag) or ("," in link and "-" not in name):
@@ -110,6 +111,7 @@ def _secret_after(named: re.Match[str], text: str) -> re.Match[str] | None:
         before in _TO_QUOTE
         and link == "="
         and (flag or variable)
+        and not text.endswith("-c ", 0, named.start() - 1)  # the quote holds a whole command
         and text[at : at + 1] not in "\"'"
     ):
         return _TO_QUOTE[before].match(text, at)

@@ -130,7 +130,7 @@ def _target_at(url: str, config: Path | None) -> Target:
     try:
         targets = _targets(config) if named or any(installed()) else {}
     except Problem as error:
-        if named or not re.search(r":[/\d]|^\d+$", url):
+        if named or not re.search(r"[:./]|^\d+$|^localhost$", url):
             raise
         click.echo(f"Warning: probing without the config: {error}", err=True)  # a URL needs none
         targets = {}

@@ -1,6 +1,6 @@
 """`probed check --healthcheck`: whether a container's engine should call the server healthy.
 
-One probe can set no deadline for an excuse, so a server is busy only if it is seen to work.
+One probe can set no deadline for an excuse, so a silent server is busy only if it is seen to work.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ async def is_healthy(target: Target, readings: Mapping[str, Reading], transport:
         elif reading.cause not in {*SILENCE, Cause.OVERLOADED}:
             passed = False
         elif reading.signs is not Signs.NONE:
-            passed = reading.signs is Signs.COUNTERS
+            passed = reading.signs in {Signs.COUNTERS, Signs.IDLE}  # idle: a rate limit
         elif reading.cause is Cause.OVERLOADED:
             passed = not await _queue_stands_still(target, model, transport)
         else:
@@ -55,7 +55,8 @@ async def _queue_stands_still(target: Target, name: str, transport: Transport) -
                     break
                 await asyncio.sleep(LOOK_S)
     except (TimeoutError, Fault):
-        return len(looks) > 1
+        idle = looks and looks[-1].progress and looks[-1].progress.running == 0
+        return len(looks) != 1 and not idle
     return False
 
 

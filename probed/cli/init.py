@@ -107,8 +107,8 @@ def _add(path: Path, ports: tuple[int, ...], option: str, *, dry_run: bool) -> N
         raise refusal(path, error) from None
     discovery, unwatched = discover(ports), []
     for found in discovery.found:
-        if name := adding.watched_as(found, settings):
-            click.echo(printable(f"Already watched as {name}: {found.port.url}"), err=dry_run)
+        if why := adding.why_not_new(found, settings):
+            click.echo(printable(why), err=dry_run)
         else:
             unwatched.append(found)
     for line in starter.report(replace(discovery, found=tuple(unwatched)), settings.targets):

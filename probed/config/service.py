@@ -73,7 +73,10 @@ def config_in(unit: str, etc: Path) -> Path | None:
     variables = re.findall(r"(?m)^[ \t]*Environment[ \t]*=(.*PROBED_CONFIG=.*)", unit)
     starts = re.findall(r"(?m)^[ \t]*ExecStart[ \t]*=(.*)", unit)
     with suppress(ValueError, IndexError):
-        words = shlex.split(" ".join(variables[-1:] + starts[-1:]))
+        words = shlex.split(" ".join(starts[-1:]))
+        if words[1:2] == ["-c"]:  # a shell's, before the whole command
+            words = shlex.split(words[2])
+        words = shlex.split(" ".join(variables[-1:])) + words
         named = _OPTION.findall("\0".join(["", *words]))[-1]
         known = {"%E": str(etc), "%h": os.path.expanduser("~"), "%%": "%", "$$": "$"}  # noqa: PTH111
         path = Path(re.sub(r"%.|\$\$", lambda found: known.get(found[0], found[0]), named))

@@ -81,13 +81,14 @@ class Drill:
             self._waiting = held.reason if held else self._waiting
             if why := self._why_off(now):
                 raise _Failed(f"{why}; nothing was restarted")
-            if self._waiting and now - began > wait_s:
-                raise _Failed(f"{self._waiting}, after {duration(wait_s)}; nothing was restarted")
+            if now - began > wait_s + (0 if self._waiting else self._loop.target.timeout):
+                why = self._waiting or "no probe has been served"
+                raise _Failed(f"{why}, after {duration(now - began)}; nothing was restarted")
             if now - probed_at >= PROBE_EVERY_S:
                 probed_at = now
                 self._loop.rounds.within(0)
             await asyncio.sleep(POLL_S)
-        return f"waited while {self._waiting}" if self._waiting else "nobody was being served"
+        return f"waited while {self._waiting}" if self._waiting else "no user's turn is under way"
 
     def _why_off(self, now: float) -> str:
         member = self._supervisor.unit.members.get(self._loop.name)

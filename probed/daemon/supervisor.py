@@ -314,10 +314,9 @@ class Supervisor:
                     async with prober.in_round:
                         pass
         trusted = {Signs.COUNTERS, Signs.INDIRECT} if trust_indirect else {Signs.COUNTERS}
-        now = time.monotonic()
         seen = await asyncio.gather(*(prober.turn(models) for prober, models in probers.items()))
         for prober, activity in zip(probers, seen, strict=True):
-            earlier = prober.progress.earlier_turn(min(answer.due_at, now), activity)
+            earlier = prober.progress.earlier_turn(answer.due_at, activity)
             if (
                 activity.signs in trusted
                 and earlier is not False

@@ -65,6 +65,7 @@ class Downtime:
     cause: str
     reason: str
     for_s: float = 0.0  # how long it has been so, as far as is known
+    starting_s: float = 0.0  # since its server started, if that has given no good reply
     unit: str | None = None
     model: str = ""
     confirmed: bool = False
@@ -77,7 +78,7 @@ def still_down(outage: Outage | None, seen: Downtime, now: float) -> tuple[Outag
     if outage is None:
         return None, _followed(_begun(seen, now - seen.for_s), seen, now)
     if outage.planned and seen.cause not in PLANNED and seen.confirmed:
-        return _parted(outage, seen, now - seen.for_s, now)
+        return _parted(outage, seen, now - max(seen.for_s, seen.starting_s), now)
     if outage.stopped_at and seen.stopped and now - outage.stopped_at > BREAK_S:
         return _parted(outage, seen, outage.stopped_at, now)
     return None, _followed(outage, seen, now)

@@ -55,7 +55,7 @@ class Summary:
 def summarise(outages: Sequence[Outage], days: Sequence[Day], since: float) -> TargetSummary:
     """Of one target. Both reach into the range, and `days` come oldest first."""
     faults = [outage for outage in outages if not outage.planned]
-    daily = [_of_day(day, faults, since) for day in days]
+    daily = [_of_day(day, outages, since) for day in days]
     cured = [each for each in faults if each.ended and each.healer is not Healer.UNKNOWN]
     watched_s = sum(day.watched_s for day in daily)
     whole = [day for day in daily if day.watched_s >= TREND_MIN_S]
@@ -79,20 +79,24 @@ def summarise(outages: Sequence[Outage], days: Sequence[Day], since: float) -> T
     )
 
 
-def _of_day(day: Day, faults: Sequence[Outage], since: float) -> DaySummary:
-    """Where the range begins within the day, the day's watch is taken to have been even."""
-    start = day.number * DAY_S
-    first = max(day.first, since)
-    share = (day.last - first) / (day.last - day.first) if since > day.first else 1.0
-    today = [outage for outage in faults if outage.until >= start and outage.began < start + DAY_S]
+def _of_day(day: Day, outages: Sequence[Outage], since: float) -> DaySummary:
+    start, first = day.number * DAY_S, max(day.first, since)
+    today = [outage for outage in outages if outage.until >= start and outage.began < start + DAY_S]
     bad_replies = day.bad_replies
-    if share < 1 and bad_replies is not None:  # only those of outages have a time
+    if since > day.first and bad_replies is not None:  # only those of outages have a time
         bad_replies = sum(outage.bad_replies or 0 for outage in today)
+
+    def down_s(*, planned: bool) -> float:
+        spans = (
+            min(o.until, day.last) - max(o.began, first) for o in today if o.planned is planned
+        )
+        return sum(max(span, 0) for span in spans)
+
     return DaySummary(
         start=start,
-        watched_s=day.watched_s * share,
-        down_s=sum(max(min(each.until, day.last) - max(each.began, first), 0) for each in today),
-        outages=sum(outage.began >= start for outage in today),
+        watched_s=max(round(day.watched_since(since) - down_s(planned=True), 1), 0),
+        down_s=down_s(planned=False),
+        outages=sum(outage.began >= start and not outage.planned for outage in today),
         bad_replies=bad_replies,
         first_token_s=day.first_token_s.value,
         tokens_per_s=day.tokens_per_s.value,

@@ -1,6 +1,7 @@
 """Samples a server's signs of work: while a request waits, and before a restart."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -195,6 +196,8 @@ class ProgressMonitor:
         then, now = self._due[1], self._samples[-1].flows
         if activity.engine_idle(self._samples[-1]):
             return False  # what ran has ended, and may have been a probe that was hung up on
+        if due_at == math.inf:
+            return True
         if seen.signs is Signs.COUNTERS and not (then or any(s.flows for s in self._samples)):
             return None  # the engine serves somebody who does not come through this port
         if then and now:

@@ -29,15 +29,12 @@ class Exchange:
     async def run(self) -> bool:
         """Whether the server would keep the connection. Raises Refusal or ConnectionError."""
         try:
-            relay = await self._answer()
+            return await self._answer()
         except Refusal as refusal:
             self._guard.bad_replies += self._request.route.work and refusal.status >= 500
             raise
-        self._guard.bad_replies += relay.cause not in {None, *MISTAKES}
-        return relay.keeps_alive
 
-    async def _answer(self) -> Relay:
-        """The relay whose reply the client got."""
+    async def _answer(self) -> bool:
         request, guard = self._request, self._guard
         if request.route.work and not guard.all_pass:
             await self._read_ahead()
@@ -48,13 +45,14 @@ class Exchange:
             try:
                 await relay.send()
                 if not relay.doubt:
-                    return relay
+                    return relay.keeps_alive
                 if not await guard.found_broken(
                     relay.model, relay.doubt, relay.run, self._patience
                 ):
                     await relay.release()
-                    return relay
+                    return relay.keeps_alive
             finally:
+                guard.bad_replies += request.answered and relay.cause not in {None, *MISTAKES}
                 relay.drop()
             if not (sends_left and request.upload.repeatable):
                 break

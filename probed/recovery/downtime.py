@@ -29,7 +29,11 @@ def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
     for model, track in member.tracks.items():
         if track.failing and (failure := track.failure):
             cause = _of_crash(unit) or failure.cause or str(failure.warning)
-            return seen(cause=cause, model=model, for_s=_failing_s(track, now), hold=status.hold)
+            starting_s = now - track.grace.began if track.grace else 0
+            for_s = _failing_s(track, now)
+            return seen(
+                cause=cause, model=model, for_s=for_s, starting_s=starting_s, hold=status.hold
+            )
     if status.state is State.RESTARTING and unit.acting:
         return seen(cause=Warn.MEMORY if member.recycle else outages.RESTART)
     for track in member.tracks.values():

@@ -18,7 +18,8 @@ def refusal(unit: Unit, target: str, now: float) -> str:
     for name, member in unit.members.items():
         if member.blind or not all(track.sound for track in member.tracks.values()):
             return f"a drill needs a sound server, and {name} is {describe(unit, name, now).state}"
-    if model(unit.members[target]) == SERVER:
+    member = unit.members[target]
+    if model(member) == SERVER or member.tracks[model(member)].condition is Condition.ASLEEP:
         return "no model is loaded, so no reply could confirm the restart; load one first"
     return ""
 

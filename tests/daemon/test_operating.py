@@ -124,6 +124,15 @@ async def test_every_turn_holds_a_drill_and_none_is_cut(watch, server, unit):
         assert (await running).passed
 
 
+async def test_one_request_after_another_holds_a_drill(watch, server, unit, systemd):
+    async with watch(server, turn_wait=30) as daemon:
+        await daemon.probes(1)
+        server.busy = "moving"
+        systemd.flows = lambda: {int(time.monotonic() / 0.9): (time.monotonic() % 0.9 * 1e3, 500)}
+        await daemon.reaches("busy")
+        assert (not (await drill(daemon)).passed, unit.restarts) == (True, 0)
+
+
 @pytest.mark.parametrize("how", ["unwatched", "called off", "paused", "stopped"])
 async def test_a_drill_that_waits_can_end_without_a_restart(watch, server, unit, how):
     async with watch(server) as daemon:
@@ -164,7 +173,7 @@ async def test_a_drill_is_declined_with_the_reason(tmp_path, watch, server, unit
         await declined(await d.probes(1) and d, "dry_run")
     async with FakeOllama() as ollama:
         ollama.model.state = "unloaded"
-        async with watch(ollama) as daemon:
+        async with watch(ollama, model=ollama.model.name) as daemon:
             await declined(await daemon.reaches("asleep") and daemon, "no model is loaded")
     assert unit.restarts == 0
 

@@ -163,8 +163,25 @@ async def test_a_start_that_goes_wrong_is_no_longer_planned(watch, server, unit)
         )
         await daemon.reaches("starting")
         await daemon.reaches("healthy")
-        found = await outages(daemon, "cause", "ended_by")
-    assert found == [("stopped", "operator"), ("refused", "probed")]
+        found = await outages(daemon, "cause", "ended_by", "down_s")
+        chat = (await report(daemon))["targets"]["chat"]
+    assert found == [("stopped", "operator", about(0)), ("refused", "probed", about(75, 10))]
+    assert chat["availability"] < 0.1
+
+
+async def test_a_short_range_is_exact_after_a_stop_and_an_absence_of_probed(watch, server, unit):
+    async with watch(server, interval="5m") as daemon:
+        await daemon.probes(1)
+    await asyncio.sleep(5 * 3600)
+    async with watch(server, interval="5m") as daemon:
+        await server.stop()
+        unit.phase = Phase.STOPPED
+        await asyncio.sleep(3 * 3600 + 1)
+        await server.start()
+        unit.phase = Phase.RUNNING
+        await asyncio.sleep(1800)
+        watched = [(await report(daemon, f"since={s}"))["targets"]["chat"] for s in ("20m", "2h")]
+    assert [each["watched_s"] for each in watched] == [about(1200, 5), about(1500, 305)]
 
 
 async def test_a_busy_or_sleeping_server_is_not_down(watch, server):

@@ -81,7 +81,7 @@ async def test_an_unstreamed_user_meets_no_garbage_and_no_error(behind, unit, ki
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
 async def test_a_streaming_user_meets_one_bad_reply(behind, unit, kind):
     async with kind() as server, behind(server) as (daemon, user):
-        server.text = GARBAGE
+        server.text, unit.restart_s = GARBAGE, 1
         assert [(await user.ask(stream=True)).text for _ in range(3)] == [GARBAGE, HELLO, HELLO]
         assert await bad_replies(daemon) == 1
         assert unit.restarts == 1

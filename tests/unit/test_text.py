@@ -73,7 +73,12 @@ HF = "hf_" + "aBcD" * 8
         ("{'Authorization': 'Bearer one'}", "{'Authorization': '#'}"),
         ("GET /?api_key=one&x=1", "GET /?api_key=#&x=1"),
         ("bad key: 0123456789abcdef0123", "bad key: #"),
-        ("\x1b[32mGOTIFY_TOKEN=one", "\x1b[32mGOTIFY_TOKEN=#"),
+        ("\x1b[32mGOTIFY_TOKEN=one", "GOTIFY_TOKEN=#"),
+        ("\x1b[36mapi_key\x1b[0m=\x1b[35mone\x1b[0m", "api_key=#"),
+        ("os.environ['HF_TOKEN'] = 'one'", "os.environ['HF_TOKEN'] = '#'"),
+        ("HF_TOKEN_2=one API_KEY1=two", "HF_TOKEN_2=# API_KEY1=#"),
+        ("'HF_TOKEN=o'\"'\"'ne' x", "'HF_TOKEN=#' x"),
+        ("sh -c 'HF_TOKEN=one vllm serve'", "sh -c 'HF_TOKEN=# vllm serve'"),
     ],
 )
 def test_the_whole_secret_goes_and_the_rest_stays(line, left):

@@ -39,7 +39,7 @@ class History:
                 gap_s = time.time() - outage.until
                 if 0 <= gap_s <= BREAK_S:
                     at = time.monotonic() - gap_s
-                    self._watches[outage.target] = _Watch(at, at, outage, not outage.planned)
+                    self._watches[outage.target] = _Watch(at, at, outage, rated=True)
                 else:
                     self._store.save_outage(outages.lost_sight(outage))
         for name in self._watches.keys() - set(names):
@@ -64,9 +64,7 @@ class History:
             self._look(watch, loop, status, step, wall, counted=bad is not None)
         if watch.outage is None and good:
             watch.up_at, watch.bad_replies = now, 0
-        watch.rated = status.state is not State.MISCONFIGURED and not (
-            watch.outage and watch.outage.planned
-        )
+        watch.rated = status.state is not State.MISCONFIGURED
 
     def _look(
         self,
@@ -148,6 +146,7 @@ def _part_of_day(
         first=max(wall - passed_s, wall - wall % DAY_S),
         last=wall,
         watched_s=passed_s * rated,
+        resumed=0 if rated else wall,
         bad_replies=bad_replies,
         first_token_s=sum((Mean.of(result.first_token_s) for result in good), Mean()),
         tokens_per_s=sum((Mean.of(result.tokens_per_s) for result in good), Mean()),

@@ -19,17 +19,19 @@ from probed.setup.discover.servers import Found
 from probed.systemd import sockets
 
 
-def watched_as(found: Found, settings: Settings) -> str | None:
-    """The name of the target that already stands for this server."""
+def why_not_new(found: Found, settings: Settings) -> str | None:
     [new] = starter.targets([found]).values()
-    inside = found.port.container
+    url, inside = found.port.url, found.port.container
     for name, old in settings.targets.items():
-        if (
-            any(_leads_to(found, each) for each in (url_address(old.url), old.proxy) if each)
-            or (new.unit and old.scope == new.scope and _has_unit(old, str(new.unit)))
-            or (inside and old.container == inside.name)
-        ):
-            return name
+        if any(_leads_to(found, each) for each in (url_address(old.url), old.proxy) if each):
+            return f"Already watched as {name}: {url}"
+    for name, old in settings.targets.items():
+        same_unit = new.unit and old.scope == new.scope and _has_unit(old, str(new.unit))
+        if same_unit or (inside and old.container == inside.name):
+            return (
+                f"Left out {url}: it runs in the {'unit' if same_unit else 'container'} of {name}. "
+                f"If {name} does not answer for it, add it by hand"
+            )
     return None
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from probed.config import Settings
 from probed.config.loader import load
-from probed.config.service import environment
+from probed.config.service import environment, installed
 from probed.setup import SetupError, named
 from probed.setup.discover import starter
 from probed.setup.discover.servers import discover
@@ -51,6 +51,12 @@ def digest(content: bytes) -> str:
 
 def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> Chosen:
     """Raises SetupError or ConfigError."""
+    read = next((each.config for each in installed() if each.scope == layout.scope), layout.config)
+    if read.resolve() != layout.config.resolve() and layout.unit.with_suffix(".service.d").is_dir():
+        raise SetupError(
+            f"the service reads {read}, and `install` sets it up for {layout.config}; "
+            f"make that a link to {read}, or remove the drop-in that names it"
+        )
     in_place = _read(layout.config) if os.path.lexists(layout.config) else None
     found = operators_config() if layout.scope == "system" else None
     if in_place is not None and given is None and not os.environ.get("PROBED_CONFIG"):

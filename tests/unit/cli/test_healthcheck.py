@@ -30,7 +30,7 @@ async def healthy(server):
         ({"busy": "moving", "error": FULL}, True),
         ({"busy": "still"}, False),
         ({"busy": "still", "error": FULL}, False),
-        ({"error": FULL}, False),
+        ({"error": FULL}, True),
         ({"hang": True}, False),
         ({"frozen": True}, False),
         ({"stall_after": 1}, False),

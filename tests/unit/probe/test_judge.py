@@ -49,7 +49,7 @@ async def test_the_text_is_judged_before_the_framing(reply, cause):
 
 async def test_a_failure_gives_the_rule_its_figures_and_an_excerpt():
     result = await verdict_on(fails(Cause.BAD_BODY, "the stream ended early", "6" * 31))
-    assert "threshold" in result.detail
+    assert result.detail.startswith("'6' repeated 31 times: ")
     assert f'"{"6" * 31}"; then the stream ended early' in result.detail
     assert result.findings[0].measured == 31
 

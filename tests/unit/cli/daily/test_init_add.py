@@ -94,7 +94,8 @@ def test_it_follows_the_files_style(path):
     ],
 )
 def test_a_server_is_known_under_any_name(path, target):
-    assert "Already watched as b" in add(path, f"{PLAIN}  b: {target}\n").stdout
+    said = add(path, f"{PLAIN}  b: {target}\n").stdout
+    assert ("the unit of b." if "unit:" in target else "Already watched as b") in said
     assert list(load(path).targets) == ["chat", "b"]
 
 

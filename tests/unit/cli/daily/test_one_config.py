@@ -61,6 +61,7 @@ def test_the_order(tmp_path, home, live, monkeypatch):
         ("ExecStart=/bin/probed run \\\n  --config=%E/p.yaml -v", "/etc/p.yaml"),
         ("ExecStart = /bin/probed run --config /p.yaml\n#ExecStart=x -c /old", "/p.yaml"),
         ("Environment=A=b PROBED_CONFIG=/p.yaml\nExecStart=/bin/probed run", "/p.yaml"),
+        ("ExecStart=/bin/sh -c '/bin/probed run -c /p.yaml'", "/p.yaml"),
         ("ExecStart=/bin/probed run", None),
         ("ExecStart=/bin/probed run -c 'open", None),
     ],
