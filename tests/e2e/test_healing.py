@@ -135,7 +135,8 @@ def test_polkit_refuses_a_unit_that_is_not_listed(box):
     probed = watch(box, llama, allow=["other.service"])
     llama.corrupt("nan")
     status = probed.wait_state("chat", "unhealthy", hold="denied")
-    assert "50-probed.rules" in status["reason"]
+    assert "polkit does not let probed restart llama.service" in status["reason"]
+    assert "cannot_restart" in status["warnings"]
     assert (llama.starts, status["restarts"]) == (1, 0)
     box.allow_restarts(llama.unit)
     healed_once(probed, llama)
