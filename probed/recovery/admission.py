@@ -48,6 +48,8 @@ def _of_track(unit: Unit, target: str, track: Track, view: View, now: float) -> 
         return Admission()  # what `restart_on` holds against it still leaves its replies sound
     if not evidence.sustained(track, unit.members[target].policy):
         unsure = track.condition is Condition.FAILING and cause not in SILENCE
+        # A silence after a wrong answer does not clear the server.
+        unsure |= track.wrong > 0 and track.condition in {Condition.FAILING, Condition.SILENT}
         return Admission(Admit.CHECK, "a probe has failed", cause) if unsure else Admission()
     if proof.missing(unit, target, track, now) or _serves_again(track):
         return Admission()

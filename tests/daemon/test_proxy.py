@@ -79,6 +79,19 @@ async def test_an_unstreamed_user_meets_no_garbage_and_no_error(behind, unit, ki
 
 
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
+async def test_garbage_stays_held_when_the_server_then_hangs(behind, unit, kind):
+    async with kind() as server, behind(server) as (_, user):
+        unit.cpu_s, asked = lambda: 1.0, len(greetings(server))
+
+        def garbage_then_silence(request):
+            server.hang = len(greetings(server)) > asked
+            return GARBAGE
+
+        server.text = garbage_then_silence
+        assert ((await user.ask()).text, unit.restarts) == (HELLO, 1)
+
+
+@pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
 async def test_a_streaming_user_meets_one_bad_reply(behind, unit, kind):
     async with kind() as server, behind(server) as (daemon, user):
         server.text, unit.restart_s = GARBAGE, 1
