@@ -9,7 +9,7 @@ from probed.model import Cause, Fault, Json
 from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.sequence import PASSAGES
 from probed.recovery.evidence import GRACE_STRETCH
-from probed.servers.base import Model, Reply, Server
+from probed.servers.base import Model, ProbeKind, Reply, Server
 from probed.tasks import Tasks
 from probed.text import duration
 
@@ -27,12 +27,13 @@ class ModelLoader:
         """Or ended, and not yet heard of."""
         return self._request is not None
 
-    def begin(self, server: Server, model: Model, kind: str, options: Json, target: Target) -> None:
+    def begin(
+        self, server: Server, model: Model, kind: ProbeKind, options: Json, target: Target
+    ) -> None:
         plain = RequestOptions().plain().ask(target, target.prompt)
         ask = replace(plain, max_tokens=1, passages=PASSAGES, load_options=options, may_load=True)
         limit_s = target.timeout + GRACE_STRETCH * target.grace
-        send = {"chat": server.chat, "embeddings": server.embed, "rerank": server.rerank}[kind]
-        self._request = self._tasks.start(send(model, ask, limit_s))
+        self._request = self._tasks.start(server.send(kind, model, ask, limit_s))
         self._began = time.monotonic()
 
     async def outcome(self, wait_s: float) -> Fault | None:

@@ -12,7 +12,7 @@ from probed.probe.models import ModelState
 from probed.probe.progress import ProgressMonitor, Sampler
 from probed.probe.verdict import Assessment
 from probed.recovery.state import Signs
-from probed.servers.base import Ask, Model, Reply, Server
+from probed.servers.base import Ask, Model, ProbeKind, Reply, Server
 from probed.tasks import Tasks
 from probed.text import duration
 from probed.transport import LocalError
@@ -40,7 +40,7 @@ class ModelRequest:
         self._swapped_out = False
         self._tasks = Tasks()
 
-    def send(self, server: Server, ask: Ask, *, kind: str, keep_place: bool) -> None:
+    def send(self, server: Server, ask: Ask, *, kind: ProbeKind, keep_place: bool) -> None:
         self._task = self._tasks.start(self._run(server, ask, kind, keep_place))
 
     def leave_on_swap(self, server: Server, held: Collection[str]) -> None:
@@ -93,7 +93,7 @@ class ModelRequest:
         self.hang_up()
 
     async def _run(
-        self, server: Server, ask: Ask, kind: str, keep_place: bool
+        self, server: Server, ask: Ask, kind: ProbeKind, keep_place: bool
     ) -> Reply | Exception:
         try:
             return await self._exchange(server, ask, kind, keep_place)
@@ -103,20 +103,16 @@ class ModelRequest:
             self._ended_at = time.monotonic()
             self._news.set()
 
-    async def _exchange(self, server: Server, ask: Ask, kind: str, keep_place: bool) -> Reply:
+    async def _exchange(self, server: Server, ask: Ask, kind: ProbeKind, keep_place: bool) -> Reply:
         progress, model, target = self._progress, self._model, self._target
         # Hanging up would abort a load, so that gets as long as any other.
         timeout_s = max(target.timeout, target.grace) if ask.may_load else target.timeout
         proof = await progress.begin_proof(model.name)
         async with progress.watching(self._state, [model], timeout_s) as sampler:
-            if kind != "chat":
-                send = server.rerank if kind == "rerank" else server.embed
-                reply = await send(model, ask, timeout_s)
-            else:
-                if keep_place or ask.deep:
-                    overtime = self._deep_overtime if ask.deep else self._overtime
-                    ask = replace(ask, overtime=lambda: overtime(sampler))
-                reply = await server.chat(model, ask, timeout_s, sampler.token)
+            if keep_place or ask.deep:
+                overtime = self._deep_overtime if ask.deep else self._overtime
+                ask = replace(ask, overtime=lambda: overtime(sampler))
+            reply = await server.send(kind, model, ask, timeout_s, sampler.token)
         ending = Assessment(reply, reply.fault.cause if reply.fault else None)
         if ending.silent or ending.cut_off:
             await progress.unanswered(self._state, sampler, [model], ending)

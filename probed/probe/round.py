@@ -23,7 +23,7 @@ from probed.probe.verdict import Observation
 from probed.recovery.planning import RoundPlan
 from probed.recovery.state import AT_WORK, SERVER, Reading, Signs, Skip
 from probed.servers import connect
-from probed.servers.base import Ask, Model, Reply, Residence, Server, Survey
+from probed.servers.base import Ask, Model, ProbeKind, Reply, Residence, Server, Survey
 from probed.shape import RequestShape
 from probed.text import quote
 from probed.transport import Transport
@@ -32,7 +32,7 @@ SETTLE_S = 0.25  # a server books the end of a request a moment after its last b
 USE_MIN_CORES = 0.02
 UNLOAD_WAIT_S = 60.0
 FAILURES_KEPT = 8
-_KINDS = ("chat", "embeddings", "rerank")  # a refusal leads only to a later one
+_KINDS = tuple(ProbeKind)
 _ANOTHER_SERVER = {Cause.REFUSED, Cause.NOT_FOUND, Cause.NOT_A_MODEL_SERVER}
 
 
@@ -319,7 +319,7 @@ class Prober:
     ) -> Observation:
         at, began, kind = time.time(), time.monotonic(), self._kind(model)
         subject = {"server": server.kind, "version": self.version, "digest": model.digest}
-        subject["probe"] = kind
+        subject["probe"] = kind.value
         greeted = False
 
         async def send(ask: Ask) -> Reply:
@@ -347,10 +347,11 @@ class Prober:
             return reply
 
         with self.models.learning(model.name, subject, plan.run) as sequence:
-            if kind == "chat":
+            if kind is ProbeKind.CHAT:
                 seen = await sequence.chat(send, model, partial(self._idle, plan), time.monotonic())
             else:
-                seen = await (sequence.rerank if kind == "rerank" else sequence.embed)(send, model)
+                compute = sequence.rerank if kind is ProbeKind.RERANK else sequence.embed
+                seen = await compute(send, model)
         seen.at = at
         seen.again |= model.name in self._queued
         self.progress.forget_requests()
@@ -366,14 +367,16 @@ class Prober:
                 return await self._ask(server, latest, plan)  # its refusal told what it is
         await self._add_activity(seen, model.name, [model])
         excused = seen.again or seen.activity.signs in AT_WORK
-        if seen.greeting.silent and kind == "chat" and not excused:
+        if seen.greeting.silent and kind is ProbeKind.CHAT and not excused:
             sequence.hung(proven=seen.activity.signs is not Signs.NONE)
         return seen
 
-    def _kind(self, model: Model) -> str:
+    def _kind(self, model: Model) -> ProbeKind:
         if self.target.probe != "auto":
-            return self.target.probe
-        return "rerank" if model.reranks else "embeddings" if model.embedding else "chat"
+            return ProbeKind(self.target.probe)
+        if model.reranks:
+            return ProbeKind.RERANK
+        return ProbeKind.EMBEDDINGS if model.embedding else ProbeKind.CHAT
 
     async def _add_activity(self, seen: Observation, name: str, models: list[Model]) -> Observation:
         state = self.models.state(name)

@@ -103,6 +103,14 @@ class Progress:
     engines: Mapping[str, "Progress"] = field(default_factory=dict)  # if there are several
 
 
+class ProbeKind(StrEnum):
+    """What a model is asked to do. A refusal leads only to a later one."""
+
+    CHAT = auto()
+    EMBEDDINGS = auto()
+    RERANK = auto()
+
+
 class Server(ABC):
     kind: ClassVar[str]
     # A probe replaces the user's cached prompt, so it is made seldom.
@@ -146,6 +154,20 @@ class Server(ABC):
         """Score `ask.passages` against `ask.prompt`, in their order, within the same bounds."""
         fault = Fault(Cause.BAD_REQUEST, f"{self.kind} cannot rerank; check `probe`")
         return Reply(request={}, total_s=0, fault=fault)
+
+    async def send(
+        self,
+        kind: ProbeKind,
+        model: Model,
+        ask: Ask,
+        timeout_s: float,
+        on_token: Callable[[], None] | None = None,
+    ) -> Reply:
+        if kind is ProbeKind.CHAT:
+            return await self.chat(model, ask, timeout_s, on_token)
+        return await (self.rerank if kind is ProbeKind.RERANK else self.embed)(
+            model, ask, timeout_s
+        )
 
     def note_command_lines(self, lines: Sequence[str]) -> None:  # noqa: B027
         """Of the server's processes, before each survey, where they can be seen."""

@@ -11,7 +11,17 @@ from urllib.parse import quote, urlsplit
 from probed.config.settings import Target
 from probed.model import SILENCE, Cause, Fault, Json
 from probed.servers.adapter import gone, listed, narrowed, unknown_model
-from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Reply, Residence, Server, Survey
+from probed.servers.base import (
+    MODELS_MAX,
+    Ask,
+    Model,
+    ProbeKind,
+    Progress,
+    Reply,
+    Residence,
+    Server,
+    Survey,
+)
 from probed.servers.endpoint import ASIDE_S, Deadline, Endpoint
 from probed.servers.fields import amount, label, mapping, mappings, string
 from probed.servers.limiter import LimiterChecks
@@ -131,33 +141,38 @@ class LlamaSwap(OpenAI):
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
     ) -> Reply:
         deadline = Deadline(timeout_s)
-        if not ask.may_load and (up := self._upstreams.get(model.name)):
-            own = ask if up.server.hang_up_is_harmless else replace(ask, enough=None)
-            direct = await up.server.chat(up.model, own, timeout_s, on_token)
-            if reply := await self._vetted(model, direct, self.chat_path):
-                return reply
+        if reply := await self._direct(
+            ProbeKind.CHAT, self.chat_path, model, ask, deadline, on_token
+        ):
+            return reply
         reply = await super().chat(model, ask, deadline.left_s, on_token)
         # `sendLoadingState` streams a progress bar as if it were reasoning.
         return replace(reply, reasoning="") if ask.may_load and reply.text else reply
 
     async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
         deadline = Deadline(timeout_s)
-        if not ask.may_load and (up := self._upstreams.get(model.name)):
-            direct = await up.server.embed(up.model, ask, timeout_s)
-            if reply := await self._vetted(model, direct, self.embed_path):
-                return reply
-        return await super().embed(model, ask, deadline.left_s)
+        reply = await self._direct(ProbeKind.EMBEDDINGS, self.embed_path, model, ask, deadline)
+        return reply or await super().embed(model, ask, deadline.left_s)
 
     async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
         deadline = Deadline(timeout_s)
-        if not ask.may_load and (up := self._upstreams.get(model.name)):
-            direct = await up.server.rerank(up.model, ask, timeout_s)
-            if reply := await self._vetted(model, direct, self.rerank_path):
-                return reply
-        return await super().rerank(model, ask, deadline.left_s)
+        reply = await self._direct(ProbeKind.RERANK, self.rerank_path, model, ask, deadline)
+        return reply or await super().rerank(model, ask, deadline.left_s)
 
-    async def _vetted(self, model: Model, reply: Reply, path: str) -> Reply | None:
-        """A direct request's reply, or None if the request must go through llama-swap after all."""
+    async def _direct(
+        self,
+        kind: ProbeKind,
+        path: str,
+        model: Model,
+        ask: Ask,
+        deadline: Deadline,
+        on_token: Callable[[], None] | None = None,
+    ) -> Reply | None:
+        """The upstream's reply, or None if the request must go through llama-swap after all."""
+        if ask.may_load or not (up := self._upstreams.get(model.name)):
+            return None
+        ask = ask if up.server.hang_up_is_harmless else replace(ask, enough=None)
+        reply = await up.server.send(kind, up.model, ask, deadline.left_s, on_token)
         if reply.fault is None:
             whole = reply.vector or (reply.finish_reason and (reply.text or reply.reasoning))
             # The text stays, so that a refusal cannot hide garbage.

@@ -10,12 +10,14 @@ from probed.probe.models import ModelState
 from probed.probe.progress import HostSignals, ProgressMonitor
 from probed.probe.proxied import ProxiedTraffic
 from probed.probe.request import ModelRequest, SwappedOut
-from probed.servers.base import Ask, Model, Reply
+from probed.servers.base import Ask, Model, ProbeKind, Reply, Server
 
 pytestmark = pytest.mark.virtual_time
 
 
 class Queueing:
+    send = Server.send
+
     """Answers after 20 s, and lists `names` meanwhile."""
 
     def __init__(self, names):
@@ -38,7 +40,7 @@ def ask(server):
         Model(name="a"),
         target,
     )
-    request.send(server, Ask(prompt="Hi", max_tokens=8), kind="chat", keep_place=True)
+    request.send(server, Ask(prompt="Hi", max_tokens=8), kind=ProbeKind.CHAT, keep_place=True)
     request.leave_on_swap(server, {"a", "b"})
     return request.reply()
 
