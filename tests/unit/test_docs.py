@@ -27,9 +27,11 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
-def test_every_field_fault_has_a_test_or_is_a_blind_spot():
+def test_every_reported_fault_has_a_test_or_is_a_blind_spot():
     sources = "".join(file.read_text() for file in (ROOT / "tests").rglob("test_*.py"))
-    rows = re.findall(r"(?m)^\| (\d+) \|(.*)", (ROOT / "docs/field-faults.md").read_text())
+    rows = re.findall(
+        r"(?m)^\| (\d+) \|(.*)", (ROOT / "docs/reported-server-faults.md").read_text()
+    )
     assert [int(number) for number, _ in rows] == list(range(1, 45))
     for _, row in rows:
         test = re.search(r"`(test_\w+)`", row)
