@@ -1,6 +1,6 @@
 """Judges probed as a user would: by what is true of a server, and by the alerts that arrive.
 
-It reads the config, and nothing of the daemon. docs/recovery.md states its bounds.
+It reads the config, and nothing of the daemon.
 """
 
 import time
