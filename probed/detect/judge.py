@@ -52,7 +52,8 @@ def judge_text(
 ) -> Judgement:
     """Judge a reply to any prompt. `profile` is "prose", or the more lenient "code"."""
     code, truncated, text = is_code(profile), finish_reason == "length", text or ""
-    parts = [part for part in split_thinking(text) if part]
+    thinking, answer = split_thinking(text)
+    parts = [part for part in (thinking, answer) if part]
     empty = all(map(_is_blank, parts))
     findings = [
         logprobs.nan_logprobs(tokens, thresholds),
@@ -61,7 +62,11 @@ def judge_text(
         _EMPTY if empty else None,
     ]
     for part in () if empty else parts:
-        findings += _text_rules(part, thresholds, code=code, truncated=truncated, strict=strict)
+        findings += _character_rules(part, thresholds, truncated=truncated, strict=strict)
+        # Thinking may go round, as long as the model gets out and answers.
+        if part is answer or _is_blank(answer):
+            findings += loops.text_loops(part, thresholds, code=code, finish_reason=finish_reason)
+        findings += salad.replaced_bytes(part, thresholds), salad.mixed_scripts(part, thresholds)
     findings.append(logprobs.flat_logprobs(tokens, thresholds))
     return _judgement(findings, truncated=truncated)
 
@@ -80,8 +85,8 @@ def _greeting_rules(
     yield salad.greeting_salad(text, limits, truncated=truncated)
 
 
-def _text_rules(
-    text: str, limits: Thresholds, *, code: bool, truncated: bool, strict: bool
+def _character_rules(
+    text: str, limits: Thresholds, *, truncated: bool, strict: bool
 ) -> Iterator[Finding | None]:
     yield runs.sole_character(text, truncated=truncated)
     if run := runs.final_run(text, limits, truncated=truncated):
@@ -91,9 +96,6 @@ def _text_rules(
     yield runs.any_run(text) if strict else None
     # White space inside a text is layout. Only a flood that the reply never left is a fault.
     yield runs.blank_run(text[len(text.rstrip()) :], limits.blank_run)
-    yield from loops.text_loops(text, limits, code=code, truncated=truncated)
-    yield salad.replaced_bytes(text, limits)
-    yield salad.mixed_scripts(text, limits)
 
 
 def _judgement(findings: Iterable[Finding | None], *, truncated: bool) -> Judgement:

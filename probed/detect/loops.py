@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from probed.detect.markup import mask_structure
 from probed.detect.repeats import (
@@ -13,12 +14,20 @@ from probed.detect.repeats import (
     repetition_ratio,
     tail_repeats,
 )
+from probed.detect.ruts import breaks_off, cycle, in_open_fence, stale_end
 from probed.detect.types import Finding, Thresholds
 
 GREETING_CHARS = 400  # how much of a greeting's end is searched for loops
 GRAM_CHARS = 10
 CUT_CHARS = 50  # a loop may be followed by a few closing words
 QUOTE_CHARS = 40
+SHORT_PHRASE_WORDS = 3
+LONG_PHRASE_WORDS = 8
+UNSPACED_WORD_CHARS = 3
+LIST_MIN_ITEMS = 4
+
+_ITEM = r"(?m)^(?:[^\w\s]|[^\n\d:：]{0,30}+[\d:：])"  # a bullet, a number or a label
+_UNSPACED = r"[ก-๎ぁ-ヺ一-鿿]"  # Thai, Japanese and Chinese
 
 
 def greeting_loops(text: str, limits: Thresholds) -> Iterator[Finding]:
@@ -41,18 +50,25 @@ def greeting_loops(text: str, limits: Thresholds) -> Iterator[Finding]:
         yield Finding("redundancy", "loop", share, limits.redundancy, detail)
 
 
-def text_loops(text: str, limits: Thresholds, *, code: bool, truncated: bool) -> list[Finding]:
-    """Prose is held to tight limits. Code, tables and data loop only if they never get out."""
-    rules = _code_rules if code else _prose_rules
+def text_loops(
+    text: str, limits: Thresholds, *, code: bool, finish_reason: str | None
+) -> list[Finding]:
+    """Prose is held to tight limits. Code, tables and data must repeat for much longer."""
+    truncated = finish_reason == "length"
+    cut = truncated or (finish_reason != "stop" and breaks_off(text))
+    rules = partial(_code_rules if code else _prose_rules, limits=limits, cut=cut)
     # Masking costs more than the rules do, and most replies pass without it.
-    findings = list(rules(mask_structure(text), limits)) if any(rules(text, limits)) else []
+    findings = list(rules(mask_structure(text))) if any(rules(text)) else []
     if findings:
         return findings
-    text = text.rstrip().removesuffix("```").rstrip()
     chars = limits.runaway_chars
-    if truncated:  # a short reply cannot reach that, but may have spent most of its tokens so
-        chars = min(chars, max(len(text) // 2, limits.loop_chars))
-    found = runaway(text, limits, chars)
+    if truncated or (cut and in_open_fence(text)):
+        # A short reply cannot reach that, but may have spent most of its tokens so.
+        chars = min(chars, max(len(text.rstrip()) // 2, limits.loop_chars))
+    text = text.rstrip().removesuffix("```").rstrip()
+    found = runaway(text, limits, chars) or cycle(text, limits)
+    if cut and not found:
+        found = stale_end(text, limits)
     return [found] if found else []
 
 
@@ -70,25 +86,38 @@ def repeat_finding(rule: str, repeat: Repeat, measured: int, limit: int) -> Find
     return Finding(rule, cause, measured, limit, f"{unit!r} repeated {repeat.copies} times")
 
 
-def _prose_rules(text: str, limits: Thresholds) -> Iterator[Finding]:
+def _prose_rules(text: str, limits: Thresholds, *, cut: bool) -> Iterator[Finding]:
     text = text.strip()
     if found := _tail_loop(text, limits):
         yield found
-    yield from _repeated_words_and_lines(text, limits.repetition_ratio, limits.line_run)
+    lines = text.replace("。", "。\n")  # no spaces part these sentences into words
+    yield from _repeated_lines(lines, limits.line_run)
+    yield from _repeated_phrases(text, limits.repetition_ratio, cut=cut)
     if (run := longest_run(text.split())) >= limits.word_run:
         yield Finding("word_run", "loop", run, limits.word_run, f"one word {run} times in a row")
 
 
-def _code_rules(text: str, limits: Thresholds) -> Iterator[Finding]:
-    return _repeated_words_and_lines(text, limits.code_repetition_ratio, limits.code_line_run)
+def _code_rules(text: str, limits: Thresholds, *, cut: bool) -> Iterator[Finding]:
+    yield from _repeated_lines(text, limits.code_line_run)
+    yield from _repeated_phrases(text, limits.code_repetition_ratio, cut=cut)
 
 
-def _repeated_words_and_lines(text: str, ratio_max: float, run_min: int) -> Iterator[Finding]:
-    if (run := longest_repeat_run(text)) >= run_min:
-        yield Finding("line_run", "loop", run, run_min, f"one line {run} times in a row")
-    if (ratio := repetition_ratio(text)) > ratio_max:
-        detail = f"{ratio:.0%} of three-word phrases are repeats"
-        yield Finding("repetition_ratio", "loop", ratio, ratio_max, detail)
+def _repeated_lines(text: str, limit: int) -> Iterator[Finding]:
+    if (run := longest_repeat_run(text)) >= limit:
+        yield Finding("line_run", "loop", run, limit, f"one line {run} times in a row")
+
+
+def _repeated_phrases(text: str, limit: float, *, cut: bool) -> Iterator[Finding]:
+    """A template repeats short phrases between its blanks, so a whole list must repeat long ones."""
+    listed = not cut and len(re.findall(_ITEM, text)) >= LIST_MIN_ITEMS
+    words = LONG_PHRASE_WORDS if listed else SHORT_PHRASE_WORDS
+    if not text.isascii() and 2 * len(re.findall(_UNSPACED, text[-1000:])) > len(text[-1000:]):
+        ratio = redundancy(text, words * UNSPACED_WORD_CHARS)
+    else:
+        ratio = repetition_ratio(text, words)
+    if ratio > limit:
+        detail = f"{ratio:.0%} of {words}-word phrases are repeats"
+        yield Finding("repetition_ratio", "loop", ratio, limit, detail)
 
 
 def _tail_loop(text: str, limits: Thresholds) -> Finding | None:

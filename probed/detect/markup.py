@@ -52,7 +52,7 @@ def split_thinking(text: str) -> tuple[str, str]:
     answer: list[str] = []
     start, opener = 0, ""
     for tag in re.finditer(_THINKING_TAG, text):
-        closes = "/" in tag[0] or "final" in tag[0]
+        closes = _closes(tag[0])
         inside = opener or (start == 0 and closes)
         (thinking if inside else answer).append(text[start : tag.start()])
         start, opener = tag.end(), "" if closes else tag[0]
@@ -61,6 +61,16 @@ def split_thinking(text: str) -> tuple[str, str]:
     else:  # an answer may well mention the tag
         answer.append(opener + text[start:])
     return "\n".join(thinking), "".join(answer)
+
+
+def ends_in_thinking(piece: str, *, was: bool) -> bool:
+    """Whether a stream is thinking after this piece, given whether it was before."""
+    tags = re.findall(_THINKING_TAG, piece)
+    return not _closes(tags[-1]) if tags else was
+
+
+def _closes(tag: str) -> bool:
+    return "/" in tag or "final" in tag
 
 
 def without_special_tokens(text: str) -> str:

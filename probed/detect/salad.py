@@ -17,6 +17,7 @@ POINTS_PER_FLAW_MAX = 2  # one habit of style must not be enough
 REPLACED_SHARE = 0.02
 REPLACED_ALONE_MIN = 4  # more than one character cut in two can leave
 CLAUSE_WORDS = 8
+MANY_SCRIPTS = 3
 ECHO_CHARS = 5
 ECHO_SHARE = 0.15  # each such share of repeated ECHO_CHARS-grams is a flaw
 
@@ -62,8 +63,9 @@ _FLAWS = {
     "lone letters": r"(?<!\S)[B-HJ-Z]\s+[A-Z](?!\w)",
 }
 # Latin, Greek, Cyrillic, Armenian, Hebrew, Arabic, Indic, Thai, Chinese with Japanese, Korean.
+# One or two Greek letters are a symbol.
 _SCRIPTS = (
-    r"([A-Za-zÀ-ÖØ-öø-ɏ]+)|([Ά-ώ]+)|([Ѐ-ӿ]+)|([Ա-և]+)|([א-ת]+)|([ء-ۓ]+)|([ऀ-෿]+)|([ก-๎]+)"
+    r"([A-Za-zÀ-ÖØ-öø-ɏ]+)|([Ά-ώ]{3,})|([Ѐ-ӿ]+)|([Ա-և]+)|([א-ת]+)|([ء-ۓ]+)|([ऀ-෿]+)|([ก-๎]+)"
     r"|([ぁ-ヺ一-鿿]+)|([가-힣]+)"
 )
 
@@ -114,6 +116,7 @@ def _signs(text: str, truncated: bool) -> dict[str, int]:
     return {
         "no greeting": 0 if greets else 2,
         "starts mid-sentence": 0 if opens_well else 1 if greets else 2,
+        "many scripts": 3 if not greets and _scripts(end) >= MANY_SCRIPTS else 0,
         "rambles on": truncated and not greets,
         "starts with a gap": opens_well and not greets and text[0].isspace(),
         **{name: min(count, POINTS_PER_FLAW_MAX) for name, count in flaws.items()},
@@ -130,6 +133,10 @@ def _unpaired_brackets(text: str) -> int:
     text = re.sub(r"[:;]-?[()]|(?<!\S)\w\)", "", text)
     surplus = [text.count(opener) - text.count(closer) for opener, closer in ("()", "[]", "{}")]
     return sum(count - 1 if count > 0 else -count for count in surplus)
+
+
+def _scripts(text: str) -> int:
+    return 1 if text.isascii() else len({run.lastindex for run in re.finditer(_SCRIPTS, text)})
 
 
 def _script_pairs(text: str) -> int:

@@ -1,15 +1,18 @@
 """Spot a loop while the reply is still arriving."""
 
 from probed.detect.loops import repeat_finding, runaway
-from probed.detect.markup import is_code, mask_structure
+from probed.detect.markup import ends_in_thinking, is_code, mask_structure
 from probed.detect.repeats import TAIL_CHARS, Repeat, tail_repeats
 from probed.detect.types import DEFAULTS, Finding, Thresholds
 
 STEP_CHARS = 16
+TAG_CHARS = 48  # holds any thinking tag that ends in the last step
 # A finding here cuts a reply short, and an unfinished repeat may yet end: so wait longer.
 PATIENCE = 4
 CONTEXT_CHARS = 400  # what is read, before a repeat, to tell prose from a table or data
 LAYOUT = "-=_*#~.·…—–+|:^ \t\r\n" + "".join(map(chr, range(0x2500, 0x25A2)))  # and box drawing
+PADDING = frozenset(" -=─━═")
+BORDERS = "|│┃║"
 
 
 class LoopWatcher:
@@ -24,6 +27,7 @@ class LoopWatcher:
         self._tail = "\n"
         self._pending = ""
         self._fenced = False
+        self._thinking = False
         self._excused = 0  # characters still to come before a legitimate repeat is read again
         self._finding: Finding | None = None
 
@@ -44,6 +48,8 @@ class LoopWatcher:
         if (self._tail[-3:] + piece).count("\n```") % 2:
             self._fenced = not self._fenced
         self._tail = (self._tail + piece)[-TAIL_CHARS:]
+        if ">" in piece or "]" in piece:
+            self._thinking = ends_in_thinking(self._tail[-TAG_CHARS:], was=self._thinking)
         self._excused -= STEP_CHARS
         limits = self._limits
         for repeat in tail_repeats(self._tail):
@@ -51,11 +57,19 @@ class LoopWatcher:
                 continue
             if self._in_prose(repeat):
                 return repeat_finding("loop", repeat, repeat.copies, limits.loop_copies)
+            if self._pads_a_cell(repeat):
+                return None
             return runaway(self._tail, limits, limits.runaway_chars * PATIENCE)
         return None
 
+    def _pads_a_cell(self, repeat: Repeat) -> bool:
+        """A column is as wide as its longest cell. Padding that outgrows the tail has lost its row."""
+        row = self._tail.rpartition("\n")[2]
+        return repeat.unit in PADDING and any(border in row for border in BORDERS)
+
     def _in_prose(self, repeat: Repeat) -> bool:
-        if self._code or self._fenced or self._excused > 0 or not repeat.unit.strip(LAYOUT):
+        lenient = self._code or self._fenced or self._thinking  # thinking stutters, and recovers
+        if lenient or self._excused > 0 or not repeat.unit.strip(LAYOUT):
             return False
         self._excused = self._limits.runaway_chars
         prose = mask_structure(self._tail[-repeat.chars - CONTEXT_CHARS :])

@@ -69,6 +69,8 @@ class Thresholds:
     code_repetition_ratio: float = 0.9
     code_line_run: int = 12
     runaway_chars: int = 256
+    stale_end: float = 0.7
+    cycle_lines: int = 20
 
     def __post_init__(self) -> None:
         for field in fields(self):

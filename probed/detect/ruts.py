@@ -1,0 +1,88 @@
+"""Rules for long loops whose copies are not exact: they are numbered, or change a little.
+
+These read code and tables too. Plans, test cases and records repeat as much, so a reply must also
+have been cut off while it repeated, or go round the very same lines dozens of times.
+"""
+
+import re
+from collections import Counter
+
+from probed.detect.types import Finding, Thresholds
+
+END_CHARS = 1000  # judged for whether it says anything new
+MEMORY_CHARS = 8000  # searched for what the end says
+PIECE_CHARS = 16
+LETTERS_SHARE = 0.3  # with fewer, it is a list of numbers or a drawing
+LAST_CHARS = 4
+CHORUS_COPIES = 3  # so many of a line do not count towards a cycle
+
+_CLOSERS = '.!?。！？}])>|;*`"”」'
+_LIST_MARK = r"(?m)^[^\w\n]{0,80}+(?:\d++[ ]?[.):|]|[a-z][.)])[^\S\n]"
+_SENTENCE_END = r"[.!?。！？](?:(?<=[。！？])|(?<=[^\W\d].)[ ](?=[^\W\d]))"
+
+
+def in_open_fence(text: str) -> bool:
+    return text.count("```") % 2 == 1
+
+
+def breaks_off(text: str) -> bool:
+    """For want of a finish reason: it ends in code, or in words that always went on before."""
+    if in_open_fence(text):
+        return True
+    text = _without_numbers(text[-MEMORY_CHARS:].rstrip())
+    if text.endswith(tuple(_CLOSERS)):
+        return False
+    before, last = text[:-1], text[-LAST_CHARS:]
+    lines = before.splitlines()[:-1]
+    return last in before and not any(line.rstrip().endswith(last) for line in lines)
+
+
+def stale_end(text: str, limits: Thresholds) -> Finding | None:
+    """Numbers apart, the end says next to nothing that was not said twice before."""
+    text = " ".join(text[-2 * MEMORY_CHARS :].split())
+    if len(text) < END_CHARS * 1.25:
+        return None
+    end = _without_numbers(text[-END_CHARS:])
+    if not _is_words(end):
+        return None
+    text = _without_numbers(text[-MEMORY_CHARS:])
+    stops = range(len(text), len(text) - len(end) + PIECE_CHARS, -PIECE_CHARS // 2)
+    stale = sum(text.count(text[stop - PIECE_CHARS : stop], 0, stop) > 2 for stop in stops)
+    share = stale / max(len(stops), 1)
+    if share <= limits.stale_end:
+        return None
+    detail = f"cut off while {share:.0%} of its end repeats"
+    return Finding("stale_end", "loop", share, limits.stale_end, detail)
+
+
+def cycle(text: str, limits: Thresholds) -> Finding | None:
+    """The same lines or sentences in the same order, however they are numbered."""
+    seen: Counter[str] = Counter()
+    followed: dict[tuple[str, str], str] = {}
+    context, run, chars = ("", ""), 0, 0
+    for line in _sentences(re.sub(_LIST_MARK, "", text)):
+        if seen[line] < CHORUS_COPIES or followed.get(context) != line:
+            run = chars = 0
+        elif _is_words(line):
+            run, chars = run + 1, chars + len(line)
+            if run >= limits.cycle_lines and chars >= limits.runaway_chars:
+                detail = f"{run} lines in a row go round the same words"
+                return Finding("cycle", "loop", run, limits.cycle_lines, detail)
+        seen[line] += 1
+        followed[context] = line
+        context = (context[1], line)
+    return None
+
+
+def _sentences(text: str) -> list[str]:
+    lines = re.sub(_SENTENCE_END, "\n", text).splitlines()
+    return list(filter(None, (line.strip().rstrip(".!?") for line in lines)))
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\d+", "0", text)
+
+
+def _is_words(text: str) -> bool:
+    letters = list(filter(str.isalpha, text))
+    return len(letters) >= LETTERS_SHARE * len(text) and len(set(letters)) > 2
