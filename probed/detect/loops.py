@@ -21,13 +21,14 @@ GREETING_CHARS = 400  # how much of a greeting's end is searched for loops
 GRAM_CHARS = 10
 CUT_CHARS = 50  # a loop may be followed by a few closing words
 QUOTE_CHARS = 40
-SHORT_PHRASE_WORDS = 3
-LONG_PHRASE_WORDS = 8
-UNSPACED_WORD_CHARS = 3
+# In words, and in characters of a script without spaces.
+SHORT_PHRASE = 3, 9
+LONG_PHRASE = 8, 17
 LIST_MIN_ITEMS = 4
+SAMPLE_CHARS = 1000  # enough to tell the script
 
 _ITEM = r"(?m)^(?:[^\w\s]|[^\n\d:：]{0,30}+[\d:：])"  # a bullet, a number or a label
-_UNSPACED = r"[ก-๎ぁ-ヺ一-鿿]"  # Thai, Japanese and Chinese
+_UNSPACED = r"[ぁ-ヺ一-鿿]"  # Japanese and Chinese
 
 
 def greeting_loops(text: str, limits: Thresholds) -> Iterator[Finding]:
@@ -108,16 +109,20 @@ def _repeated_lines(text: str, limit: int) -> Iterator[Finding]:
 
 
 def _repeated_phrases(text: str, limit: float, *, cut: bool) -> Iterator[Finding]:
-    """A template repeats short phrases between its blanks, so a whole list must repeat long ones."""
+    """A template repeats short phrases between its blanks, so a list must repeat long ones."""
     listed = not cut and len(re.findall(_ITEM, text)) >= LIST_MIN_ITEMS
-    words = LONG_PHRASE_WORDS if listed else SHORT_PHRASE_WORDS
-    if not text.isascii() and 2 * len(re.findall(_UNSPACED, text[-1000:])) > len(text[-1000:]):
-        ratio = redundancy(text, words * UNSPACED_WORD_CHARS)
+    words, chars = LONG_PHRASE if listed else SHORT_PHRASE
+    if _is_unspaced(text[-SAMPLE_CHARS:]):
+        ratio = redundancy(text, chars)
     else:
         ratio = repetition_ratio(text, words)
     if ratio > limit:
         detail = f"{ratio:.0%} of {words}-word phrases are repeats"
         yield Finding("repetition_ratio", "loop", ratio, limit, detail)
+
+
+def _is_unspaced(text: str) -> bool:
+    return not text.isascii() and 2 * len(re.findall(_UNSPACED, text)) > len(text)
 
 
 def _tail_loop(text: str, limits: Thresholds) -> Finding | None:

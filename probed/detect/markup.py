@@ -22,6 +22,7 @@ _STRUCTURED_LINE = r"""(?x)
     | [\[{(] \s? (?: ["'\d\[{(-] | null | true | false ) | "[^"]*+" \s? :       # JSON
     | [^|\t]*+ [|\t] [^|\t]*+ [|\t] | [^,]*+ ,(?![ ]) [^,]*+ ,(?![ ])           # rows of cells
     | [-=_*#~.+|:^/\\\d\s,()\[\]{}─-▟]++ $                      # rules, numbers, brackets
+    | (?: [#;%] | // | /\* | -- ) [ ]? ([^\w\s]) \1{7,120}+ \W{0,4} $           # a comment rule
     | .* (?: [;{}\[(] | [)\]"'\d], ) \s? $                      # ends as a line of code does
 """
 _STRUCTURED_SPAN = r"""(?x)
@@ -30,8 +31,8 @@ _STRUCTURED_SPAN = r"""(?x)
       [A-Za-z\d+/]{40,}+                                        # base64, hashes
     | [ ]{8,}+                                                  # columns
     | \d [\d.,:\ ]{15,}+                                        # numbers
-    | (?: [_─-▟] | (?<=\s)[-=*#~.+] | [-=*#~.·…](?=[-=*#~.·…\ ]{8,200}+\s?[\w(\[$€£]) )
-      [-=*#~.+·…_─-▟\ ]{8,}+                                    # rules, blanks, dot leaders
+    | (?: [_─-▟] | (?<=\s)[-–—=*#~.+] | [-=*#~.·…](?=[-=*#~.·…\ ]{8,200}+\s?[\w(\[$€£]) )
+      [-–—=*#~.+·…_─-▟\ ]{8,}+                                  # rules, blanks, dot leaders
 """
 
 

@@ -10,7 +10,7 @@ SHORT_RUN = 4  # of a character that is the whole reply, or of any character whe
 RULER_MAX_CHARS = 120
 LINE_BREAK_WEIGHT = 3  # a line break takes a token, while a token may hold many spaces
 
-_RULER = rf"\n[ ]?([-=_*─━═])\1{{2,{RULER_MAX_CHARS}}}\Z"
+_RULER = rf"\n[ ]?([-–—=_*─━═])\1{{2,{RULER_MAX_CHARS}}}\Z"
 END_OF_TURN = (
     r"\\?<[|｜](?:im_end|eot_id|end|endoftext|end▁of▁sentence)[|｜]\\?>|<end_of_turn>|</s>"
     r"|(?<![ \w])(?:assistant|user)\n"

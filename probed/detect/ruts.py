@@ -5,7 +5,6 @@ have been cut off while it repeated, or go round the very same lines dozens of t
 """
 
 import re
-from collections import Counter
 
 from probed.detect.types import Finding, Thresholds
 
@@ -14,7 +13,6 @@ MEMORY_CHARS = 8000  # searched for what the end says
 PIECE_CHARS = 16
 LETTERS_SHARE = 0.3  # with fewer, it is a list of numbers or a drawing
 LAST_CHARS = 4
-CHORUS_COPIES = 3  # so many of a line do not count towards a cycle
 
 _CLOSERS = '.!?。！？}])>|;*`"”」'
 _LIST_MARK = r"(?m)^[^\w\n]{0,80}+(?:\d++[ ]?[.):|]|[a-z][.)])[^\S\n]"
@@ -32,13 +30,13 @@ def breaks_off(text: str) -> bool:
     text = _without_numbers(text[-MEMORY_CHARS:].rstrip())
     if text.endswith(tuple(_CLOSERS)):
         return False
-    before, last = text[:-1], text[-LAST_CHARS:]
-    lines = before.splitlines()[:-1]
-    return last in before and not any(line.rstrip().endswith(last) for line in lines)
+    text = "\n".join(map(str.rstrip, text.splitlines()))
+    last = text[-LAST_CHARS:]
+    return last in text[:-1] and last + "\n" not in text
 
 
 def stale_end(text: str, limits: Thresholds) -> Finding | None:
-    """Numbers apart, the end says next to nothing that was not said twice before."""
+    """Numbers apart, the end says next to nothing new."""
     text = " ".join(text[-2 * MEMORY_CHARS :].split())
     if len(text) < END_CHARS * 1.25:
         return None
@@ -47,8 +45,9 @@ def stale_end(text: str, limits: Thresholds) -> Finding | None:
         return None
     text = _without_numbers(text[-MEMORY_CHARS:])
     stops = range(len(text), len(text) - len(end) + PIECE_CHARS, -PIECE_CHARS // 2)
-    stale = sum(text.count(text[stop - PIECE_CHARS : stop], 0, stop) > 2 for stop in stops)
-    share = stale / max(len(stops), 1)
+    earlier = [text.count(text[stop - PIECE_CHARS : stop], 0, stop) - 1 for stop in stops]
+    # What was said only once before counts half: an answer may restate its draft.
+    share = sum(min(copies, 2) for copies in earlier) / max(2 * len(earlier), 1)
     if share <= limits.stale_end:
         return None
     detail = f"cut off while {share:.0%} of its end repeats"
@@ -57,18 +56,20 @@ def stale_end(text: str, limits: Thresholds) -> Finding | None:
 
 def cycle(text: str, limits: Thresholds) -> Finding | None:
     """The same lines or sentences in the same order, however they are numbered."""
-    seen: Counter[str] = Counter()
     followed: dict[tuple[str, str], str] = {}
     context, run, chars = ("", ""), 0, 0
+    distinct: set[str] = set()
     for line in _sentences(re.sub(_LIST_MARK, "", text)):
-        if seen[line] < CHORUS_COPIES or followed.get(context) != line:
-            run = chars = 0
+        if followed.get(context) != line:
+            run, chars, distinct = 0, 0, set()
         elif _is_words(line):
             run, chars = run + 1, chars + len(line)
-            if run >= limits.cycle_lines and chars >= limits.runaway_chars:
+            distinct.add(line)
+            rounds = 1 + run // len(distinct)  # a chorus or a listing may well come again
+            long = run >= limits.cycle_lines and chars >= limits.runaway_chars
+            if long and rounds >= limits.loop_copies:
                 detail = f"{run} lines in a row go round the same words"
                 return Finding("cycle", "loop", run, limits.cycle_lines, detail)
-        seen[line] += 1
         followed[context] = line
         context = (context[1], line)
     return None

@@ -63,7 +63,7 @@ class LoopWatcher:
         return None
 
     def _pads_a_cell(self, repeat: Repeat) -> bool:
-        """A column is as wide as its longest cell. Padding that outgrows the tail has lost its row."""
+        """A column is as wide as its longest cell. Endless padding loses sight of the border."""
         row = self._tail.rpartition("\n")[2]
         return repeat.unit in PADDING and any(border in row for border in BORDERS)
 

@@ -4,7 +4,13 @@ import argparse
 import json
 from pathlib import Path
 
-from probed.detect import detect_repeat_token, longest_repeat_run, repetition_ratio
+from probed.detect import (
+    LoopWatcher,
+    detect_repeat_token,
+    judge_text,
+    longest_repeat_run,
+    repetition_ratio,
+)
 from tests.corpus import rows as corpus
 
 SETS = ("real", "written", "heldout-real", "heldout-written")
@@ -31,7 +37,7 @@ def fired(row):
 
 
 def share(hits):
-    return f"{sum(hits) / len(hits):.1%} ({sum(hits)} of {len(hits)})"
+    return f"{sum(hits) / max(len(hits), 1):.1%} ({sum(hits)} of {len(hits)})"
 
 
 def print_row(*cells):
@@ -86,6 +92,29 @@ def print_false_doubts(path):
     print("Streamed:", doubted([row | {"stream": True} for row in rows]))
 
 
+def print_replies(path, *, misses):
+    """Replies to any prompt, for `judge_text`."""
+    rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+    judges = {
+        "Any published rule": lambda row: any(rule(row["text"]) for rule in PUBLISHED.values()),
+        "`LoopWatcher`": lambda row: LoopWatcher().feed(row["text"]) is not None,
+        "`judge_text`": is_garbage,
+    }
+    print(f"\nReplies in {path.name}.\n")
+    print_row("Judge", "Garbage flagged", "False alarms")
+    print_row("---", "---", "---")
+    groups = [corpus.labelled(rows, label) for label in ("degenerate", "ok")]
+    for name, judge in judges.items():
+        print_row(name, *(share(list(map(judge, group))) for group in groups))
+    for row in rows if misses else ():
+        if row["label"] == ("ok" if is_garbage(row) else "degenerate"):
+            print(row.get("id", ""), row["label"], repr(row["text"][-100:]))
+
+
+def is_garbage(row):
+    return judge_text(row["text"], finish_reason=row.get("finish_reason")).degenerate
+
+
 def doubted(rows):
     watches = list(map(corpus.watched, rows))
     sure = sum(watch.cause is not None for watch in watches)
@@ -106,6 +135,12 @@ def main():
     parser.add_argument(
         "--healthy", type=Path, metavar="FILE", help='JSON Lines with `text` and `"label": "ok"`'
     )
+    parser.add_argument(
+        "--replies",
+        type=Path,
+        metavar="FILE",
+        help="score judge_text on JSON Lines with `text` and a `label` of ok or degenerate",
+    )
     arguments = parser.parse_args()
     sets = {name: corpus.load(name) for name in SETS}
     print_rules(sets)
@@ -113,6 +148,8 @@ def main():
     print_doubt()
     if arguments.healthy:
         print_false_doubts(arguments.healthy)
+    if arguments.replies:
+        print_replies(arguments.replies, misses=arguments.misses)
     if arguments.misses:
         print_misses(sets)
 

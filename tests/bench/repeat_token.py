@@ -39,7 +39,8 @@ def main():
     for reply in ("Hello!", sentence):
         print(f"judge_probe({reply!r}) {microseconds(judge_probe, [reply] * 20):.1f} µs")
     print("judge_text on the worst inputs known, per character, at 10 and 100 thousand:")
-    for unit in ("[PAD1", "<", "\n", "```\n", "</think>", "a,b", "ab" * 400 + "c"):
+    units = ("[PAD1", "<", "\n", "```\n", "</think>", "a,b", "ab" * 400 + "c", "1. a\n", "道。")
+    for unit in units:
         texts = [f"Go {unit * (size // len(unit))} x{'!' * 17}" for size in (10_000, 100_000)]
         costs = [min(timeit.repeat(lambda t=t: judge_text(t), number=1)) / len(t) for t in texts]
         print(f"  {unit[:10]!r:14} {costs[0] * 1e6:5.2f} µs  {costs[1] * 1e6:5.2f} µs")

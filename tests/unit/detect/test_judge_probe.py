@@ -22,6 +22,7 @@ HEALTHY = [
     '[{"name": "sayHello", "arguments": {"word": "Hello"}}]',
     "*waves enthusiastically* Hiya, friend! *smiles*",
     "Hello（英語）、你好（中国語）、안녕（韓国語）、Привет（ロシア語）",
+    "Hello, 你好, привет, مرحبا, שלום",
     "Well, well, well... hello, hello!",
     "Hello \ufffd\ufffd How are you \ufffd\ufffd today?",
     "user asks for one word.\n</think>\n\nHello",
@@ -53,6 +54,8 @@ BROKEN = [
     ("HelloĠthere!ĊHowĠcanĠIĠhelp", "special_tokens"),
     ("Hi<|im_end|>Bye<|im_end|>What?", "special_tokens"),
     ("kernelовой Maison책 TRACEzione}$- harbour ضد gewe森 pluginських", "salad"),
+    ("Thinkingلبن roof 象棋?:ades ving под", "salad"),
+    ("Window окно table 桌子 under", "salad"),
     ("Hi\ufffd ter\ufffd on \ufffdal\ufffd st", "salad"),
     (" needsSecondly thenThus \nond states(elyiacdo\nof (ochastic and.-b of", "salad"),
 ]
