@@ -9,8 +9,10 @@ import re
 from probed.detect.types import Finding, Thresholds
 
 END_CHARS = 1000  # judged for whether it says anything new
+STALE_MIN_CHARS = 1250
 MEMORY_CHARS = 8000  # searched for what the end says
 PIECE_CHARS = 16
+DATA_PIECE_CHARS = 48  # few symbols repeat sooner by chance
 LETTERS_SHARE = 0.3  # with fewer, it is a list of numbers or a drawing
 LAST_CHARS = 4
 
@@ -38,14 +40,13 @@ def breaks_off(text: str) -> bool:
 def stale_end(text: str, limits: Thresholds) -> Finding | None:
     """Numbers apart, the end says next to nothing new."""
     text = " ".join(text[-2 * MEMORY_CHARS :].split())
-    if len(text) < END_CHARS * 1.25:
+    if len(text) < STALE_MIN_CHARS:
         return None
-    end = _without_numbers(text[-END_CHARS:])
-    if not _is_words(end):
-        return None
-    text = _without_numbers(text[-MEMORY_CHARS:])
-    stops = range(len(text), len(text) - len(end) + PIECE_CHARS, -PIECE_CHARS // 2)
-    earlier = [text.count(text[stop - PIECE_CHARS : stop], 0, stop) - 1 for stop in stops]
+    text, end, piece = text[-MEMORY_CHARS:], text[-END_CHARS:], DATA_PIECE_CHARS
+    if _is_words(_without_numbers(end)):  # else the numbers are all that it says
+        text, end, piece = _without_numbers(text), _without_numbers(end), PIECE_CHARS
+    stops = range(len(text), len(text) - len(end) + piece, -PIECE_CHARS // 2)
+    earlier = [text.count(text[stop - piece : stop], 0, stop) - 1 for stop in stops]
     # What was said only once before counts half: an answer may restate its draft.
     share = sum(min(copies, 2) for copies in earlier) / max(2 * len(earlier), 1)
     if share <= limits.stale_end:
@@ -81,7 +82,7 @@ def _sentences(text: str) -> list[str]:
 
 
 def _without_numbers(text: str) -> str:
-    return re.sub(r"\d+", "0", text)
+    return re.sub(r"\d+|\b[IVXLC]+\b", "0", text)
 
 
 def _is_words(text: str) -> bool:

@@ -48,7 +48,7 @@ HEALTHY = {
     "csv": "id,name,state\n" + lines("{n},user{n},active", 120),
     "song": "".join(f"[Verse]\nOn {day} I walk alone\n\n{CHORUS}" for day in DAYS[:3]),
     "listing shown again": "".join(f"On {day}:\n```\n{FUNCTION}```\n" for day in DAYS[:4]),
-    "translations": "Thanks: 谢谢 (Chinese), спасибо (Russian), ευχαριστώ (Greek), 고마워 (Korean).",
+    "translations": "Thanks: 谢谢 (Chinese), спасибо (Russian), ευχαριστώ (Greek), 고마워.",
     "japanese maths": "円の面積はπR^2で、半径がRのとき周は2πRです。",
     "korean maths": "모든 ε에 대해 δ가 있고, Δx는 x의 변화량입니다.",
     "chinese maths": "设角θ的对边为a，则面积为αβr的一半。",
@@ -63,6 +63,12 @@ LOOPS = {
     "counter, two items": lines("{n}a. Salt\n{twice}. Black pepper", 90) + "\n91a. Sa",
     "counter in a name": "```c\n" + lines("  int frame_count_{n};", 90) + "\n  int fra",
     "counter on one line": "Models: " + lines("Falcon {twice},", 200).replace("\n", " ") + " Falc",
+    "roman counter": "".join(
+        f"{'C' * (n // 30)}{'X' * (n // 3 % 10)}{'I' * (n % 3 + 1)}\nSing it again\n"
+        for n in range(90)
+    )
+    + "Sing it",
+    "endless bits": "```\n" + "".join("0" * (60 + n * n % 41) + "101" for n in range(40)),
     "line in code": "```c\nf() {\n" + "    write(fd, buffer, 1);\n" * 36 + "    return 0;\n}\n```",
     "row in a table": "| a | b |\n" + "| Paris | France |\n" * 36 + "| Rome | Italy |\n\nDone.",
     "one word swapped": "\n\n".join(
@@ -103,6 +109,10 @@ def test_a_reply_cut_while_it_restates_its_code_passes():
     assert not judge_text(
         f"```\n{code}\n```\nIn full:\n```\n{code}", finish_reason="length"
     ).degenerate
+
+
+def test_numbers_that_are_cut_off_pass():
+    assert not judge_text(HEALTHY["numbers"], finish_reason="length").degenerate
 
 
 def test_the_thresholds_can_move():
