@@ -66,6 +66,8 @@ def judge_text(
         # Thinking may go round, as long as the model gets out and answers.
         if part is answer or _is_blank(answer):
             findings += loops.text_loops(part, thresholds, code=code, finish_reason=finish_reason)
+        else:
+            findings.append(loops.stuck_word(part, thresholds))
         findings += salad.replaced_bytes(part, thresholds), salad.mixed_scripts(part, thresholds)
     findings.append(logprobs.flat_logprobs(tokens, thresholds))
     return _judgement(findings, truncated=truncated)

@@ -6,6 +6,7 @@ from functools import partial
 
 from probed.detect.markup import mask_structure
 from probed.detect.repeats import (
+    TAIL_CHARS,
     Repeat,
     excess_repeat,
     longest_repeat_run,
@@ -73,6 +74,14 @@ def text_loops(
     return [found] if found else []
 
 
+def stuck_word(thinking: str, limits: Thresholds) -> Finding | None:
+    """Ends in one word over and over: the model did not get out, its thinking was closed for it."""
+    words = thinking[-TAIL_CHARS:].split()[-limits.word_run :]
+    if len(words) < limits.word_run or len(set(words)) > 1 or not words[0][0].isalpha():
+        return None
+    return repeat_finding("word_run", Repeat(words[0], len(words)), len(words), limits.word_run)
+
+
 def runaway(text: str, limits: Thresholds, chars: int) -> Finding | None:
     """Ends in a repeat too long even for code or data."""
     for repeat in tail_repeats(text):
@@ -110,15 +119,15 @@ def _repeated_lines(text: str, limit: int) -> Iterator[Finding]:
 
 def _repeated_phrases(text: str, limit: float, *, cut: bool) -> Iterator[Finding]:
     """A template repeats short phrases between its blanks, so a list must repeat long ones."""
-    listed = not cut and len(re.findall(_ITEM, text)) >= LIST_MIN_ITEMS
-    words, chars = LONG_PHRASE if listed else SHORT_PHRASE
-    if _is_unspaced(text[-SAMPLE_CHARS:]):
-        ratio = redundancy(text, chars)
-    else:
-        ratio = repetition_ratio(text, words)
-    if ratio > limit:
-        detail = f"{ratio:.0%} of {words}-word phrases are repeats"
-        yield Finding("repetition_ratio", "loop", ratio, limit, detail)
+    unspaced = _is_unspaced(text[-SAMPLE_CHARS:])
+    for words, chars in (SHORT_PHRASE, LONG_PHRASE):
+        ratio = redundancy(text, chars) if unspaced else repetition_ratio(text, words)
+        if ratio <= limit:
+            return
+        if cut or len(re.findall(_ITEM, text)) < LIST_MIN_ITEMS:
+            break
+    detail = f"{ratio:.0%} of {words}-word phrases are repeats"
+    yield Finding("repetition_ratio", "loop", ratio, limit, detail)
 
 
 def _is_unspaced(text: str) -> bool:

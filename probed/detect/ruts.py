@@ -17,7 +17,7 @@ LETTERS_SHARE = 0.3  # with fewer, it is a list of numbers or a drawing
 LAST_CHARS = 4
 
 _CLOSERS = '.!?。！？}])>|;*`"”」'
-_LIST_MARK = r"(?m)^[^\w\n]{0,80}+(?:\d++[ ]?[.):|]|[a-z][.)])[^\S\n]"
+_LIST_MARK = r"\n[^\w\n]{0,80}+(?:\d++[ ]?[.):|]|[a-z][.)])[^\S\n]"
 _SENTENCE_END = r"[.!?。！？](?:(?<=[。！？])|(?<=[^\W\d].)[ ](?=[^\W\d]))"
 
 
@@ -57,10 +57,13 @@ def stale_end(text: str, limits: Thresholds) -> Finding | None:
 
 def cycle(text: str, limits: Thresholds) -> Finding | None:
     """The same lines or sentences in the same order, however they are numbered."""
+    lines = _sentences(text)
+    if len(lines) - len(set(lines)) < limits.cycle_lines:
+        return None
     followed: dict[tuple[str, str], str] = {}
     context, run, chars = ("", ""), 0, 0
     distinct: set[str] = set()
-    for line in _sentences(re.sub(_LIST_MARK, "", text)):
+    for line in lines:
         if followed.get(context) != line:
             run, chars, distinct = 0, 0, set()
         elif _is_words(line):
@@ -77,6 +80,7 @@ def cycle(text: str, limits: Thresholds) -> Finding | None:
 
 
 def _sentences(text: str) -> list[str]:
+    text = re.sub(_LIST_MARK, "\n", "\n" + text)
     lines = re.sub(_SENTENCE_END, "\n", text).splitlines()
     return list(filter(None, (line.strip().rstrip(".!?") for line in lines)))
 

@@ -80,6 +80,7 @@ LOOPS = {
     "japanese, near copies": "".join(MAP.replace("道", place) for place in "道山森町村海谷島"),
     "endless thinking": f"<think>{MUSING}Wait, maybe the",
     "thinking and no answer": f"<think>{MUSING}</think>\n",
+    "thinking closed on one word": f"<think>So {'the ' * 30}</think>It is four.",
     "answer after thinking": f"<think>Hm.</think>{'It is four. ' * 9}",
 }
 
