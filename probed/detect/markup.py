@@ -22,6 +22,7 @@ _STRUCTURED_LINE = r"""(?x)
     | [\[{(] \s? (?: ["'\d\[{(-] | null | true | false ) | "[^"]*+" \s? :       # JSON
     | [^|\t]*+ [|\t] [^|\t]*+ [|\t] | [^,]*+ ,(?![ ]) [^,]*+ ,(?![ ])           # rows of cells
     | [-=_*#~.+|:^/\\\d\s,()\[\]{}─-▟]++ $                      # rules, numbers, brackets
+    | (?: [#;%] | // | /\* | -- ) [ ]? ([^\w\s]) \1{7,120}+ \W{0,4} $           # a comment rule
     | .* (?: [;{}\[(] | [)\]"'\d], ) \s? $                      # ends as a line of code does
 """
 _STRUCTURED_SPAN = r"""(?x)
@@ -30,8 +31,8 @@ _STRUCTURED_SPAN = r"""(?x)
       [A-Za-z\d+/]{40,}+                                        # base64, hashes
     | [ ]{8,}+                                                  # columns
     | \d [\d.,:\ ]{15,}+                                        # numbers
-    | (?: [_─-▟] | (?<=\s)[-=*#~.+] | [-=*#~.·…](?=[-=*#~.·…\ ]{8,200}+\s?[\w(\[$€£]) )
-      [-=*#~.+·…_─-▟\ ]{8,}+                                    # rules, blanks, dot leaders
+    | (?: [_─-▟] | (?<=\s)[-–—=*#~.+] | [-=*#~.·…](?=[-=*#~.·…\ ]{8,200}+\s?[\w(\[$€£]) )
+      [-–—=*#~.+·…_─-▟\ ]{8,}+                                  # rules, blanks, dot leaders
 """
 
 
@@ -52,7 +53,7 @@ def split_thinking(text: str) -> tuple[str, str]:
     answer: list[str] = []
     start, opener = 0, ""
     for tag in re.finditer(_THINKING_TAG, text):
-        closes = "/" in tag[0] or "final" in tag[0]
+        closes = _closes(tag[0])
         inside = opener or (start == 0 and closes)
         (thinking if inside else answer).append(text[start : tag.start()])
         start, opener = tag.end(), "" if closes else tag[0]
@@ -61,6 +62,16 @@ def split_thinking(text: str) -> tuple[str, str]:
     else:  # an answer may well mention the tag
         answer.append(opener + text[start:])
     return "\n".join(thinking), "".join(answer)
+
+
+def ends_in_thinking(piece: str, *, was: bool) -> bool:
+    """Whether a stream is thinking after this piece, given whether it was before."""
+    tags = re.findall(_THINKING_TAG, piece)
+    return not _closes(tags[-1]) if tags else was
+
+
+def _closes(tag: str) -> bool:
+    return "/" in tag or "final" in tag
 
 
 def without_special_tokens(text: str) -> str:
