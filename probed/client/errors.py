@@ -3,23 +3,16 @@
 import socket
 import ssl
 from collections.abc import Iterator
+from typing import Any
 
+from probed.causes import classify_error, error_message, inner_status
 from probed.model import Cause
 
-ERROR_MAX_CHARS = 2000
 CHAIN_MAX = 16
 
 # These mean that the call itself is wrong, and say nothing about the server.
 CALLERS_BUGS = (TypeError, AttributeError, NameError, LookupError, AssertionError, ImportError)
 
-_STATUSES = {
-    401: Cause.AUTH,
-    403: Cause.AUTH,
-    404: Cause.NOT_FOUND,
-    424: Cause.SERVER_ERROR,
-    429: Cause.OVERLOADED,
-    503: Cause.OVERLOADED,
-}
 _NETWORK_ERRORS = {
     socket.gaierror: Cause.DNS,
     ssl.SSLCertVerificationError: Cause.TLS,
@@ -38,26 +31,31 @@ _NETWORK_NAMES = {
 }
 
 
+class ReplyError(RuntimeError):
+    """An error that came as a reply or a chunk, and that no package raised."""
+
+    def __init__(self, body: Any) -> None:
+        super().__init__(str(body))
+        self.body = body
+
+
 def error_cause(error: Exception) -> Cause:
-    return _status_cause(error) or _network_cause(error) or Cause.SERVER_ERROR
-
-
-def describe(error: Exception) -> str:
-    if status := _status(error):
-        return f"HTTP {status}: {error}"[:ERROR_MAX_CHARS]
-    return _network_cause(error) or f"{type(error).__name__}: {error}"[:ERROR_MAX_CHARS]
+    # What the server sent is `body` to openai and anthropic, and `error` to ollama.
+    body = getattr(error, "body", None) or getattr(error, "error", None)
+    status = _status(error)
+    if body:
+        # An error in one of openai's events is an object.
+        body = getattr(body, "__dict__", body)
+        return classify_error(error_message(body), status or inner_status(body))
+    if not status and (cause := _network_cause(error)):
+        return cause
+    return classify_error(str(error) if status else f"{type(error).__name__}: {error}", status)
 
 
 def _status(error: Exception) -> int | None:
     holders = (error, getattr(error, "response", None))
     codes = (getattr(holder, key, None) for holder in holders for key in ("status_code", "status"))
     return next((code for code in codes if isinstance(code, int) and 400 <= code < 600), None)
-
-
-def _status_cause(error: Exception) -> Cause | None:
-    if (status := _status(error)) is None:
-        return None
-    return _STATUSES.get(status, Cause.BAD_REQUEST if status < 500 else Cause.SERVER_ERROR)
 
 
 def _network_cause(error: Exception) -> Cause | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from probed.client.errors import describe, error_cause
+from probed.client.errors import ReplyError, error_cause
 from probed.client.shapes import ChoiceContent, Content, read_content
 from probed.client.transcript import Transcript
 from probed.detect import judge_text
@@ -47,7 +47,7 @@ class ParsedReply:
         """What to tell probed, so that it comes to the verdict that the application should get."""
         return {
             "text": self.words,
-            "error": self.known or (self.error and describe(self.error)),
+            "error": self.known or (self.error and error_cause(self.error)),
             # This is how a report says that no text was due.
             "finish_reason": "tool_calls" if self.may_be_empty else self.finish_reason,
         }
@@ -97,7 +97,7 @@ class ReplyBuilder:
             self._text += (choice.text for choice in content.choices if choice.index == 0)
         transcript.add(content)
         if content.error is not None:
-            self.error = RuntimeError(str(content.error))
+            self.error = ReplyError(content.error)
         return not (transcript.loop or self.error)
 
     def build(self, reply: Any = None) -> ParsedReply:
@@ -106,14 +106,15 @@ class ReplyBuilder:
         if answer is None:
             return ParsedReply(error=self.error, reply=reply)
         nan = transcript.broken_logprobs(answer)
-        known = nan or transcript.loop
+        found = nan or transcript.loop
+        unfinished = None if self.error else transcript.unfinished(answer)
         return ParsedReply(
             text="".join(self._text),
             words="" if nan else answer.words(),  # as in judge_text, NaN outranks the words
             finish_reason=answer.finish_reason,
             may_be_empty=transcript.may_be_empty(answer),
             error=self.error,
-            known=known_cause(known.cause) if known else None,
+            known=known_cause(found.cause) if found else unfinished,
             reply=reply,
         )
 

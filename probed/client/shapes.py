@@ -27,6 +27,7 @@ _FINISH_REASONS = {
     "function_call": "tool_calls",
     "refusal": "content_filter",
     "cancelled": "abort",
+    "aborted": "abort",
     "failed": "error",
 }
 _NOT_GENERATED = ("load", "unload", "queued", "in_progress")
@@ -57,38 +58,44 @@ class Content:
     error: Any = None  # as the server sent it
     last: bool = False  # it ends a stream
     continues: bool = False  # it carries on from the prompt, and answers no message
+    partial: bool = False  # it is part of a stream, so a last frame is due
     recap: bool = False  # it repeats what earlier chunks carried
 
 
-def read_content(reply: Any) -> Content | None:
+def read_content(reply: Any, choices_max: int = CHOICES_MAX) -> Content | None:
     """None for an unknown shape."""
     get = _getter(reply)
     kind = _string(get("type"))
     if get("object") == "response":
         return _response(get)
     if error := get("error"):
-        return Content(error=error, last=True)
+        # Beside a bare message there may be its status or its type.
+        return Content(error=reply if isinstance(error, str) else error, last=True)
     if kind in ("error", "response.error") or get("object") == "error":
         return Content(error=reply, last=True)
     if isinstance(choices := get("choices"), list | tuple):
-        return _openai(get, choices)
+        return _openai(get, choices, choices_max)
     if kind.startswith("response."):
-        return _response_event(get, kind)
-    if kind and (content := _anthropic(get, kind)):
-        return content
-    return _ollama(get)
+        content = _response_event(get, kind)
+    elif kind and (event := _anthropic(get, kind)):
+        content = event
+    else:
+        return _ollama(get)
+    content.partial = kind != "message"
+    return content
 
 
-def _openai(get: _Getter, choices: Sequence[Any]) -> Content:
-    read = []
-    for position, each in enumerate(choices[:CHOICES_MAX]):
+def _openai(get: _Getter, choices: Sequence[Any], choices_max: int) -> Content:
+    read, chunk = [], get("object") == "chat.completion.chunk"
+    for position, each in enumerate(choices[:choices_max]):
         get_each = _getter(each)
         index = get_each("index")
         index = index if type(index) is int else position
-        if 0 <= index < CHOICES_MAX:
+        chunk = chunk or (get_each("delta") is not None and not get_each("message"))
+        if 0 <= index < choices_max:
             read.append(_choice(get_each, index))
     continues = get("object") == "text_completion"
-    return Content(read, _string(get("model")), _tokens(get), continues=continues)
+    return Content(read, _string(get("model")), _tokens(get), continues=continues, partial=chunk)
 
 
 def _ollama(get: _Getter) -> Content | None:
@@ -100,7 +107,8 @@ def _ollama(get: _Getter) -> Content | None:
     holds_text = any(get(key) is not None for key in ("content", "refusal", "text", "response"))
     if not (holds_text or type(get("done")) is bool) and (not message or isinstance(message, str)):
         return None if get("usage") is None else Content(model=model, tokens=_tokens(get))
-    return Content([_choice(get, 0)], model, _count(get("eval_count")), last=get("done") is True)
+    done, tokens = get("done"), _count(get("eval_count"))
+    return Content([_choice(get, 0)], model, tokens, last=done is True, partial=done is False)
 
 
 def _choice(get: _Getter, index: int) -> ChoiceContent:
@@ -208,6 +216,8 @@ def _add_blocks(choice: ChoiceContent, blocks: Any) -> None:
             thinking = get("thinking") or get("text")  # Mistral's is in parts again
             reasoning.append(_string(thinking))
             reasoning += (_string(_getter(part)("text")) for part in _sequence(thinking))
+        elif words := _string(get("text")):
+            text.append(words)
         elif kind not in ("signature_delta", "citations_delta"):
             choice.non_text = True
     choice.text, choice.reasoning, choice.logprobs = "".join(text), "".join(reasoning), logprobs

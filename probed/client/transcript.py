@@ -9,6 +9,7 @@ from probed.detect.logprobs import flat_logprobs, nan_logprobs
 from probed.detect.runs import sole_character, special_run
 from probed.detect.stream import LAYOUT, STEP_CHARS
 from probed.detect.types import DEFAULTS
+from probed.model import Cause
 
 TEXT_MAX_CHARS = 64_000  # of a longer reply the end is judged, which is where loops are
 PIECES_MAX = 256  # then they are joined
@@ -23,7 +24,8 @@ _MAY_RUN = LAYOUT.replace(".", "")
 class Text:
     """The end of a text that arrives in pieces, and the loop that it fell into."""
 
-    def __init__(self, watcher: LoopWatcher | None) -> None:
+    def __init__(self, watcher: LoopWatcher | None, kept_chars: int) -> None:
+        self._kept_chars = kept_chars
         self.chars = 0
         self.loop: Finding | None = None
         self._watcher = watcher
@@ -34,7 +36,7 @@ class Text:
     def add(self, piece: str) -> None:
         self.chars += len(piece)
         self._pieces.append(piece)
-        if len(self._pieces) > PIECES_MAX or self.chars - self._trimmed_at > TEXT_MAX_CHARS:
+        if len(self._pieces) > PIECES_MAX or self.chars - self._trimmed_at > self._kept_chars:
             self.end()
         if self._watcher:
             self._unwatched += piece
@@ -43,7 +45,7 @@ class Text:
                 self._unwatched = ""
 
     def end(self) -> str:
-        text = "".join(self._pieces)[-TEXT_MAX_CHARS:]
+        text = "".join(self._pieces)[-self._kept_chars :]
         self._pieces, self._trimmed_at = [text], self.chars
         return text
 
@@ -51,9 +53,9 @@ class Text:
 class ChoiceTranscript:
     """One choice, so far."""
 
-    def __init__(self, profile: str, thresholds: Thresholds, *, streamed: bool) -> None:
-        self.text = Text(LoopWatcher(profile, thresholds) if streamed else None)
-        self.reasoning = Text(LoopWatcher(profile, thresholds) if streamed else None)
+    def __init__(self, text: Text, reasoning: Text) -> None:
+        self.text = text
+        self.reasoning = reasoning
         self.chunks = 0
         self.non_text = False
         self.finish_reason: str | None = None
@@ -84,7 +86,12 @@ class Transcript:
     """Memory is bounded, however long the reply."""
 
     def __init__(
-        self, profile: str = "prose", thresholds: Thresholds = DEFAULTS, *, streamed: bool
+        self,
+        profile: str = "prose",
+        thresholds: Thresholds = DEFAULTS,
+        *,
+        streamed: bool,
+        kept_chars: int = TEXT_MAX_CHARS,
     ) -> None:
         self.answers: dict[int, ChoiceTranscript] = {}
         self.outputs = 0  # chunks that held generated output
@@ -96,16 +103,23 @@ class Transcript:
         self._profile = profile
         self._thresholds = thresholds
         self._streamed = streamed
+        self._kept_chars = kept_chars
+        self._end_due = False
 
     def add(self, content: Content) -> None:
         self.model = self.model or content.model
         self.continues |= content.continues
         if content.tokens is not None:
             self.tokens = content.tokens
+        # The openai package hides `[DONE]`, but the usage comes only after the last token.
+        if content.last or (content.tokens and not content.choices):
+            self._end_due = False
+        elif content.choices and (content.partial or (self._streamed and content.continues)):
+            self._end_due = True
         output, repeated = False, self.repeats(content)
         for choice in content.choices:
             if (answer := self.answers.get(choice.index)) is None:
-                answer = ChoiceTranscript(self._profile, self._thresholds, streamed=self._streamed)
+                answer = ChoiceTranscript(self._text(), self._text())
                 self.answers[choice.index] = answer
             if choice.finish_reason:
                 answer.finish_reason = choice.finish_reason
@@ -117,16 +131,27 @@ class Transcript:
                 self.loop = self.loop or answer.text.loop or answer.reasoning.loop
         self.outputs += output
 
+    def _text(self) -> Text:
+        watcher = LoopWatcher(self._profile, self._thresholds) if self._streamed else None
+        return Text(watcher, self._kept_chars)
+
+    def unfinished(self, answer: ChoiceTranscript) -> Cause | None:
+        """Why an answer to which nothing more will come is only half of one."""
+        if answer.finish_reason in ("abort", "error"):
+            return Cause.SERVER_ERROR
+        return Cause.BAD_BODY if self._end_due and not answer.finish_reason else None
+
     def repeats(self, content: Content) -> bool:
         return content.recap and self.outputs > 0
 
     def worst(self) -> ChoiceTranscript | None:
-        """The first answer that is garbage, or else the first."""
+        """The first answer that is garbage or unfinished, or else the first."""
         answers = [self.answers[index] for index in sorted(self.answers)]
         if len(answers) <= 1:
             return next(iter(answers), None)
         looped = (each for each in answers if each.text.loop or each.reasoning.loop)
-        return next(chain(looped, filter(self.findings, answers), answers))
+        bad = chain(looped, filter(self.findings, answers), filter(self.unfinished, answers))
+        return next(bad, answers[0])
 
     def broken_logprobs(self, answer: ChoiceTranscript) -> Finding | None:
         tokens, limits = answer.tokens(), self._thresholds

@@ -12,6 +12,7 @@ from probed.client import Probed
 from probed.config import Target
 from probed.traffic import judge_report
 from probed.web import bodies
+from tests.support.ports import free_port
 from tests.support.receiver import Listener
 
 
@@ -111,3 +112,10 @@ def model():
     with Model() as model:
         yield model
         model.stopped.set()
+
+
+@pytest.fixture(params=["up", "down"])
+def probed(request, daemon):
+    """Results are the same with and without probed."""
+    url = daemon.url if request.param == "up" else f"http://127.0.0.1:{free_port()}"
+    return daemon.client(url=url)

@@ -56,13 +56,6 @@ def package(request, model):
     return Package(request.param, model.url)
 
 
-@pytest.fixture(params=["up", "down"])
-def probed(request, daemon):
-    """Results are the same with and without probed."""
-    url = daemon.url if request.param == "up" else f"http://127.0.0.1:{free_port()}"
-    return daemon.client(url=url)
-
-
 async def test_an_answer_comes_back_whole(package, model, probed):
     model.script = [GOOD]
     result = await package.call(probed)

@@ -8,17 +8,10 @@ import pytest
 
 from probed.client.shapes import CHOICES_MAX, read_content
 from tests.corpus import rows as corpus
-from tests.support.ports import free_port
 from tests.support.receiver import Listener
 
 BODIES = corpus.load("bodies")
 LOOP = "and then she said it again\n" * 30
-
-
-@pytest.fixture(params=["up", "down"])
-def probed(request, daemon):
-    url = daemon.url if request.param == "up" else f"http://127.0.0.1:{free_port()}"
-    return daemon.client(url=url)
 
 
 def dicts(row):
@@ -129,6 +122,8 @@ def test_interleaved_choices_are_kept_apart(probed):
         for word in words
         for index in range(CHOICES_MAX + 4)
     ]
+    assert judged(probed, chunks, streamed=True).cause == "bad_body"
+    chunks.append({"choices": [], "usage": {"completion_tokens": 80}})
     result = judged(probed, chunks, streamed=True)
     assert (result.cause, result.text) == (None, "".join(words))
 
