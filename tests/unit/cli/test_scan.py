@@ -6,7 +6,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from probed.cli.saved import REPLY_MAX_CHARS
+from probed.cli.saved_records import REPLY_MAX_CHARS
 from probed.cli.scan import scan
 
 LINES = '{"id": "a", "text": "Grüße"}\n\n{"id": 7, "text": "GGGG"}\n'
@@ -55,8 +55,18 @@ def test_a_json_array_of_replies(indent):
     assert causes(run(document, "--json")) == [None, "empty"]
 
 
-@pytest.mark.parametrize("text", ['{"greeting": "Hello"}', 'Send this:\n{"text": ""}\n'])
-def test_a_reply_that_holds_json_is_still_one_reply(text):
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Send this:\n{"text": ""}\n',
+        "Hello, world\nGoodbye, world\n",
+        "Input, output, and more.\nThat is all there is to it.\n",
+        "[Verse 1]\nThe river runs.",
+        "int a = 1;\nint b = 2;\n\treturn a;\n",
+        "Response\nAll is well.\n",
+    ],
+)
+def test_a_reply_that_holds_json_or_commas_is_still_one_reply(text):
     assert causes(run(text, "--json")) == [None]
 
 
@@ -69,7 +79,7 @@ def test_the_format_can_be_forced():
     ("line", "message"),
     [
         ('{"text": "cut', "not JSON"),
-        ('{"reply": "Hi"}', 'expected an object with "text"'),
+        ('{"reply": "Hi"}', 'no reply found; the keys: "reply"'),
         ('{"text": 3}', '"text" must be a string'),
         ('{"text": ' + "[" * 200_000, "the JSON is nested too deeply"),
         ('{"text": "' + "x" * REPLY_MAX_CHARS * 2, "longer than 4,194,304 characters"),
