@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, dropwhile
 from typing import Any, NamedTuple
 
 from probed.cli.saved_records import (
     AS_TEXT,
+    REPLY_KEYS,
     REPLY_MAX_CHARS,
     TOO_LONG,
     Response,
@@ -17,12 +18,16 @@ from probed.cli.saved_records import (
     replies_in,
 )
 from probed.client.shapes import Content
+from probed.model import Json
 
 DOCUMENT_MAX_CHARS = 256 * 1024 * 1024  # of JSON that is not in lines, and so is read whole
 
 _OPENING = re.compile(r"""\{\s*(["'}]|$)|(\[\s*){1,3}(["'{]|$)|\[[-\d\s.,]*\]$|HTTP/\d""")
 _EVENT_LINE = re.compile(r"(data|event|id|retry|error|):")
 _RECORD_LINE = re.compile(r'(data: ?)?\{\s*"')
+_REPLY_KEY = re.compile(rf'"({"|".join(REPLY_KEYS)})"\s*:')
+_PREFACE = ("#", "//", "```")
+_CHUNK_KEYS = ("choices", "message", "response")
 # Files that were joined keep their byte order marks, and DOS ends a file with Ctrl-Z.
 _PADDING = " \t\r\n\ufeff\x1a"
 _BETWEEN = re.compile(f"[{_PADDING}]*")
@@ -41,6 +46,9 @@ def looks_like_json(head: list[str]) -> bool:
     lines = [line for line in (each.strip(_PADDING) for each in head) if line]
     records = sum(bool(_RECORD_LINE.match(line)) for line in head)
     if _OPENING.match("".join(lines)) or (records > 1 and records * 2 > len(lines)):
+        return True
+    prefaced = "".join(dropwhile(lambda line: line.startswith(_PREFACE), lines))
+    if _OPENING.match(prefaced) and _REPLY_KEY.search(prefaced):
         return True
     return bool(records and _EVENT_LINE.match(lines[0]))
 
@@ -61,14 +69,17 @@ def _replies(records: Iterable[_Record | Saved], field: str | None) -> Iterator[
     """A stream's chunks are joined. It has the place of its first."""
     stream: Response | None = None
     first = _Record("", None)
+    joins = field is None or field.partition(".")[0] in _CHUNK_KEYS
     for record in chain(records, [_Record("", _DONE)]):
         if isinstance(record, Saved):
             yield record
             continue
-        content = _chunk(record, in_stream=bool(stream)) if field is None else None
+        content = _chunk(record, in_stream=bool(stream)) if joins else None
         if stream and record.value is _DONE and record.event:
             stream.add(Content(last=True))
-        if stream and (content is None or (not content.recap and stream.precedes(content))):
+        if stream and (
+            content is None or stream.precedes(content) or _opens(record.value, first.value)
+        ):
             yield from placed(first.place, first.value, list(stream.replies("")))
             stream = None
         if content is None:
@@ -91,6 +102,16 @@ def _chunk(record: _Record, *, in_stream: bool) -> Content | None:
     content.partial |= record.event
     ends = in_stream and (content.last or bool(content.tokens and not content.choices))
     return content if content.partial or ends else None
+
+
+def _opens(chunk: Json, first: Json) -> bool:
+    """Whether a new stream begins here, though the one that began with `first` never ended."""
+    match chunk:
+        case {"type": "message_start" | "response.created"}:
+            return True
+        case {"choices": [{"delta": {"role": "assistant"}}, *_]}:
+            return chunk.get("id") != first.get("id")
+    return False
 
 
 def _lines(lines: Iterator[str]) -> Iterator[_Record | Saved]:

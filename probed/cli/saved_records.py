@@ -67,7 +67,7 @@ class Response:
     def precedes(self, content: Content) -> bool:
         """Whether `content` has more for a choice that is finished, and so begins the next."""
         answers = self._transcript.answers
-        return any(
+        return not content.recap and any(
             (new.text or new.reasoning) and (old := answers.get(new.index)) and old.finish_reason
             for new in content.choices
         )

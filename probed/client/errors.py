@@ -35,7 +35,7 @@ class ReplyError(RuntimeError):
     """An error that came as a reply or a chunk, and that no package raised."""
 
     def __init__(self, body: Any) -> None:
-        super().__init__(str(body))
+        super().__init__(error_message(body) or str(body))
         self.body = body
 
 

@@ -80,6 +80,22 @@ def test_a_recorded_body_is_one_reply_and_half_of_it_is_not_passed(row):
         assert run(cut).exit_code in ((3,) if row["fault"] == "none" else (2, 3))
 
 
+def test_a_stream_that_was_cut_off_is_not_finished_by_the_next():
+    def chunk(name, finish=None):
+        return {"id": name, "choices": [{"delta": said("It is "), "finish_reason": finish}]}
+
+    result = run(lines(chunk("a"), chunk("a"), chunk("b"), chunk("b", "stop")))
+    assert result.stdout == "1 ok, 0 degenerate, 1 unreadable\n"
+    assert "line 1: the stream ends without its last frame" in result.stderr
+
+
+@pytest.mark.parametrize("options", [[], ["--field", "response"]])
+def test_a_loop_shows_only_when_its_chunks_are_joined(options):
+    chunks = [{"response": word + " ", "done": False} for word in LOOP.split()]
+    data = lines(*chunks, {"response": "", "done": True})
+    assert causes(run(data, "--json", *options)) == ["loop"]
+
+
 def test_every_choice_and_turn_is_judged_and_named():
     many = {"choices": [{"message": said(text)} for text in [GOOD] * 19 + [LOOP]]}
     talk = {"messages": [ASKED, said(LOOP), ASKED, said(GOOD)]}
@@ -120,6 +136,7 @@ def test_only_reasoning_or_a_tool_call_is_not_empty(record, options):
         (lines({"messages": [ASKED]}), 'the keys: "messages"'),
         ("q,a\nWhy?,So.\n", 'the columns: "q", "a"'),
         ("{'text': 'Hi'}", "not JSON"),
+        ('// May\n[{"output": "Hi"}]', "not JSON"),
         ("[1, 2]", "no reply found"),
         ("[]", "holds no replies"),
         ('{"choices": []}', "no reply found"),
