@@ -191,7 +191,7 @@ class Transport:
         """
         address, login = _split_login(url)
         try:
-            async with _time_limit(timeout_s, overtime) if overtime else asyncio.timeout(timeout_s):
+            async with _TimeLimit(timeout_s, overtime) if overtime else asyncio.timeout(timeout_s):
                 try:
                     response = await self._open().request(
                         method,
@@ -253,28 +253,30 @@ class Transport:
         return Fault(Cause.RESET, f"{where} closed the connection before the reply was complete")
 
 
-@asynccontextmanager
-async def _time_limit(timeout_s: float, overtime: Callable[[], float]) -> AsyncIterator[None]:
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
+class _TimeLimit:
+    """Not a closure, whose cycle would keep each request alive until the next collection."""
 
-    def time_is_up() -> None:
-        nonlocal timer
+    def __init__(self, timeout_s: float, overtime: Callable[[], float]) -> None:
+        self._timeout_s, self._overtime = timeout_s, overtime
+        self._loop, self._limit = asyncio.get_running_loop(), asyncio.timeout(None)
+
+    async def __aenter__(self) -> None:
+        await self._limit.__aenter__()
+        self._timer = self._loop.call_later(self._timeout_s, self._time_is_up)
+
+    async def __aexit__(self, *error: Any) -> None:
+        self._timer.cancel()
+        await self._limit.__aexit__(*error)
+
+    def _time_is_up(self) -> None:
         more_s = 0.0
         try:
-            more_s = overtime()
+            more_s = self._overtime()
         finally:
             if more_s > 0:
-                timer = loop.call_later(more_s, time_is_up)
+                self._timer = self._loop.call_later(more_s, self._time_is_up)
             else:
-                limit.reschedule(loop.time())
-
-    async with asyncio.timeout(None) as limit:
-        timer = loop.call_later(timeout_s, time_is_up)
-        try:
-            yield
-        finally:
-            timer.cancel()
+                self._limit.reschedule(self._loop.time())
 
 
 def tls_context(
