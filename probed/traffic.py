@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from probed.causes import classify_error
 from probed.config import Target
 from probed.detect import Finding, judge_text
 from probed.model import Cause, Json, Report, Traffic, Verdict
-from probed.servers import classify_error
 from probed.shape import CHARS_PER_TOKEN, RequestShape, prompt_tokens
 from probed.store import Store
 from probed.text import clip

@@ -11,8 +11,8 @@ from probed.cli.saved_records import (
     REPLY_KEYS,
     REPLY_MAX_CHARS,
     TOO_LONG,
-    Response,
     Saved,
+    SavedResponse,
     placed,
     read_all,
     replies_in,
@@ -67,7 +67,7 @@ def read_json_lines(lines: Iterable[str], field: str | None) -> Iterator[Saved]:
 
 def _replies(records: Iterable[_Record | Saved], field: str | None) -> Iterator[Saved]:
     """A stream's chunks are joined. It has the place of its first."""
-    stream: Response | None = None
+    stream: SavedResponse | None = None
     first = _Record("", None)
     joins = field is None or field.partition(".")[0] in _CHUNK_KEYS
     for record in chain(records, [_Record("", _DONE)]):
@@ -87,7 +87,7 @@ def _replies(records: Iterable[_Record | Saved], field: str | None) -> Iterator[
                 yield from replies_in(record.place, record.value, field)
             continue
         if stream is None:
-            stream, first = Response(), record
+            stream, first = SavedResponse(), record
         stream.add(content)
         if content.last:
             yield from placed(first.place, first.value, list(stream.replies("")))

@@ -50,7 +50,7 @@ class Saved:
     error: str = ""
 
 
-class Response:
+class SavedResponse:
     """One response of an API, whole or chunk by chunk."""
 
     def __init__(self, *contents: Content | None) -> None:
@@ -169,7 +169,7 @@ def _in_object(record: Json, path: str, depth: int) -> Iterator[Saved]:
     """Every key that may hold the reply is read, since one of them may hold the question."""
     content = read_all(record)
     if _is_response(record) or (content and content.error is not None):
-        yield from Response(content).replies(path)
+        yield from SavedResponse(content).replies(path)
         return
     inner = depth or "role" in record
     keys = [key for key in (_INNER_KEYS if inner else REPLY_KEYS) if key in record]
@@ -195,9 +195,9 @@ def _under(record: Json, key: str, path: str, depth: int) -> Iterator[Saved]:
     if isinstance(value, str | None) or (key == "content" and _are_parts(value)):
         return _message(record, value, path)
     if key == "choices" and _is_response({key: value}):
-        return Response(read_all(record)).replies("")
+        return SavedResponse(read_all(record)).replies("")
     if key == "output" and _are_parts(value) and any(item["type"] in _ITEMS for item in value):
-        return Response(read_all({"object": "response", key: value})).replies(path)
+        return SavedResponse(read_all({"object": "response", key: value})).replies(path)
     return _in_value(value, path, depth + 1)
 
 
@@ -211,7 +211,7 @@ def _message(record: Json, content: Any, path: str) -> Iterator[Saved]:
     message |= {"content": content, "text": None, "response": None}
     message["reasoning"] = next(thoughts, None)
     choice = {"message": message, "finish_reason": record.get("finish_reason")}
-    return Response(read_all({"choices": [choice]})).replies(path)
+    return SavedResponse(read_all({"choices": [choice]})).replies(path)
 
 
 def _is_response(record: Json) -> bool:

@@ -119,7 +119,8 @@ class Transcript:
         output, repeated = False, self.repeats(content)
         for choice in content.choices:
             if (answer := self.answers.get(choice.index)) is None:
-                answer = ChoiceTranscript(self._text(), self._text())
+                # Reasoning stutters and recovers, so it gets the patience that code does.
+                answer = ChoiceTranscript(self._text(self._profile), self._text("code"))
                 self.answers[choice.index] = answer
             if choice.finish_reason:
                 answer.finish_reason = choice.finish_reason
@@ -131,8 +132,8 @@ class Transcript:
                 self.loop = self.loop or answer.text.loop or answer.reasoning.loop
         self.outputs += output
 
-    def _text(self) -> Text:
-        watcher = LoopWatcher(self._profile, self._thresholds) if self._streamed else None
+    def _text(self, profile: str) -> Text:
+        watcher = LoopWatcher(profile, self._thresholds) if self._streamed else None
         return Text(watcher, self._kept_chars)
 
     def unfinished(self, answer: ChoiceTranscript) -> Cause | None:

@@ -12,7 +12,7 @@ from probed.detect import Finding
 from probed.detect.doubt import doubt
 from probed.model import MISTAKES, Cause
 from probed.servers.errors import inner_fault
-from probed.servers.fields import label, mapping
+from probed.servers.fields import label
 from probed.servers.frames import Frame, FrameParser
 
 DOCUMENT_MAX_BYTES = 4 << 20
@@ -23,15 +23,6 @@ FIRST_LOOK_CHARS = 16  # a stream's text is looked at each time it has doubled
 LOOK_MAX_CHARS = 256  # or has grown by this much for each choice
 
 _NOT_THE_SERVERS_FAULT = MISTAKES | {Cause.OVERLOADED}
-# Responses and Anthropic's messages name their errors, where others give a status.
-_ERROR_NAMES = {
-    "rate_limit": Cause.OVERLOADED,
-    "overloaded": Cause.OVERLOADED,
-    "permission": Cause.AUTH,
-    "invalid": Cause.BAD_REQUEST,
-    "too_large": Cause.BAD_REQUEST,
-    "policy": Cause.BAD_REQUEST,
-}
 _decode = json.JSONDecoder(strict=False).decode
 
 
@@ -183,9 +174,4 @@ class ReplyWatch:
 
 
 def _error_cause(error: Any) -> Cause:
-    cause = inner_fault({"error": error} if isinstance(error, str) else error).cause
-    if cause is not Cause.SERVER_ERROR:
-        return cause
-    inner = mapping(mapping(error).get("error") or error)
-    names = f"{label(inner.get('code'))} {label(inner.get('type'))}"
-    return next((cause for word, cause in _ERROR_NAMES.items() if word in names), cause)
+    return inner_fault({"error": error} if isinstance(error, str) else error).cause

@@ -1,7 +1,7 @@
 """Model servers: recognising one, looking at what it holds, and asking it something."""
 
+from probed.causes import classify_error
 from probed.servers.base import Ask, Model, Progress, Reply, Residence, Server, Survey
-from probed.servers.errors import classify_error
 from probed.servers.recognise import connect
 
 __all__ = [

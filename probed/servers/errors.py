@@ -3,8 +3,6 @@
 from typing import Any
 
 from probed.causes import (
-    CANNOT_CHAT,
-    CANNOT_EMBED,
     MESSAGE_MAX_CHARS,
     classify_error,
     error_message,
@@ -17,16 +15,6 @@ from probed.servers.fields import string
 from probed.servers.frames import is_html
 from probed.text import quote, redact, scrub
 from probed.transport import Response
-
-__all__ = [
-    "CANNOT_CHAT",
-    "CANNOT_EMBED",
-    "classify_error",
-    "inner_fault",
-    "is_loading_model",
-    "response_fault",
-    "web_page_fault",
-]
 
 DETAIL_MAX_CHARS = 200
 

@@ -136,7 +136,6 @@ def test_no_body_raises(frames, junk):
         (delta("<pad>"), 8),
         (delta("and again "), 16),
         (delta("", logprobs={"content": [{"token": "", "logprob": None}]}), 16),
-        ({"type": "response.reasoning_text.delta", "delta": "and again "}, 16),
         ({"type": "content_block_delta", "delta": {"type": "text_delta", "text": "G"}}, 16),
     ],
 )
@@ -144,6 +143,12 @@ def test_endless_garbage_shows_while_it_streams(frame, within):
     watch = fed(sse(*[frame] * within))
     assert watch.doubtful
     assert watch.cause == watch.findings[0].cause
+
+
+def test_reasoning_that_stutters_is_doubted_soon_and_a_loop_only_if_it_goes_on():
+    frame = {"type": "response.reasoning_text.delta", "delta": "and again "}
+    stutter, endless = fed(sse(*[frame] * 16)), fed(sse(*[frame] * 110))
+    assert (stutter.doubtful, stutter.cause, endless.cause) == (True, None, "loop")
 
 
 def test_garbage_that_starts_late_shows_too():
