@@ -65,8 +65,8 @@ def summarise(outages: Sequence[Outage], days: Sequence[Day], since: float) -> T
         down_s=sum(outage.until - max(outage.began, since) for outage in faults),
         outages=len(faults),
         causes=dict(Counter(outage.cause for outage in outages).most_common()),
-        notice_s=_median([outage.notice_s for outage in faults]),
-        cure_s=_median([outage.down_s for outage in cured]),
+        notice_s=known_median([outage.notice_s for outage in faults]),
+        cure_s=known_median([outage.down_s for outage in cured]),
         longest_s=max((outage.down_s for outage in faults), default=None),
         bad_replies=known_sum(*(day.bad_replies for day in daily)),
         trend={
@@ -108,7 +108,7 @@ def _availability(down_s: float, watched_s: float) -> float | None:
     return 1 - min(down_s / watched_s, 1) if watched_s else None
 
 
-def _median(values: Sequence[float | None]) -> float | None:
+def known_median(values: Sequence[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return median(known) if known else None
 

@@ -19,7 +19,8 @@ def refusal(unit: Unit, target: str, now: float) -> str:
         if member.blind or not all(track.sound for track in member.tracks.values()):
             return f"a drill needs a sound server, and {name} is {describe(unit, name, now).state}"
     member = unit.members[target]
-    if model(member) == SERVER or member.tracks[model(member)].condition is Condition.ASLEEP:
+    witness = model(member)
+    if witness == SERVER or member.tracks[witness].condition is Condition.ASLEEP:
         return "no model is loaded, so no reply could confirm the restart; load one first"
     return ""
 

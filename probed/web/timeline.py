@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from statistics import median
 
+from probed.history.summary import known_median
 from probed.model import Json, Sample, State, Verdict
 from probed.text import rfc3339
 from probed.web.views import SCHEMA, number
@@ -88,5 +89,4 @@ def _view(slot: _Slot) -> Json | None:
 
 
 def _median(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return number(median(known)) if known else None
+    return number(known_median(values))

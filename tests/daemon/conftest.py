@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.daemon import probed
+from tests.support.fake_servers import FakeLlama, HttpServer, Response
 from tests.support.fake_systemd import FakeSystemd
 
 
@@ -12,6 +13,20 @@ def systemd(monkeypatch):
 @pytest.fixture
 def unit(systemd):
     return systemd.add("llm.service")
+
+
+@pytest.fixture
+async def server(unit):
+    """A llama-server that a restart of `unit` heals."""
+    async with FakeLlama() as server:
+        unit.on_restart = server.heal
+        yield server
+
+
+@pytest.fixture
+async def hook():
+    async with HttpServer({"*": Response()}) as hook:
+        yield hook
 
 
 @pytest.fixture

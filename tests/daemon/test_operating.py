@@ -10,7 +10,7 @@ from probed.model import Phase
 from probed.notify.wording import next_step
 from probed.web.backend import Declined
 from tests.support.daemon import Running, probed, write_config
-from tests.support.fake_servers import FakeLlama, FakeOllama, HttpServer, Response
+from tests.support.fake_servers import FakeOllama
 from tests.support.ports import free_port
 from tests.support.waiting import until
 
@@ -19,22 +19,9 @@ pytestmark = pytest.mark.virtual_time
 GARBAGE = "G" * 30
 
 
-@pytest.fixture
-async def hook():
-    async with HttpServer({"*": Response()}) as hook:
-        yield hook
-
-
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     monkeypatch.setattr(Running, "patience_s", 300)
-
-
-@pytest.fixture
-async def server(unit):
-    async with FakeLlama() as server:
-        unit.on_restart = server.heal
-        yield server
 
 
 @pytest.fixture

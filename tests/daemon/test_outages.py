@@ -9,7 +9,7 @@ import pytest
 from probed.model import Phase, Report
 from probed.systemd.memory import MemoryUse
 from tests.support.daemon import Running, probed
-from tests.support.fake_servers import FakeLlama, FakeOllama
+from tests.support.fake_servers import FakeOllama
 
 pytestmark = pytest.mark.virtual_time
 
@@ -34,13 +34,6 @@ def about(seconds, within=1.5):
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     monkeypatch.setattr(Running, "patience_s", 600)
-
-
-@pytest.fixture
-async def server(unit):
-    async with FakeLlama() as server:
-        unit.on_restart = server.heal
-        yield server
 
 
 async def test_a_sound_server_has_none(watch, server):

@@ -9,18 +9,12 @@ import pytest
 
 from probed.model import Phase
 from tests.support.daemon import Restarter, probed
-from tests.support.fake_servers import FakeLlama, FakeOllama, FakeVllm, HttpServer, Response
+from tests.support.fake_servers import FakeLlama, FakeOllama, FakeVllm, Response
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
 
 GARBAGE = "G" * 30
-
-
-@pytest.fixture
-async def hook():
-    async with HttpServer({"*": Response()}) as hook:
-        yield hook
 
 
 @pytest.fixture
