@@ -1,4 +1,4 @@
-"""One round on one target: list the models, ask each that may be asked, and sample progress."""
+"""One round on one target: survey it, and ask each model that may be asked."""
 
 import asyncio
 import time
@@ -11,25 +11,23 @@ from functools import partial
 from probed.config import Target
 from probed.model import MISTAKES, SILENCE, Asking, Cause, Fault, Json, ProbeResult
 from probed.probe import etiquette
-from probed.probe.activity import Activity, WorkSample, cpu_moved
+from probed.probe.activity import Activity
 from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
 from probed.probe.loading import ModelLoader
-from probed.probe.models import TELLS_OF_TIMER, LoadedModels, Uses, idle_timer
+from probed.probe.models import LoadedModels, Uses
 from probed.probe.progress import HostSignals, ProgressMonitor
 from probed.probe.proxied import ProxiedTraffic
 from probed.probe.request import ModelRequest, SwappedOut
+from probed.probe.survey import Surveyor
 from probed.probe.verdict import Observation
 from probed.recovery.planning import RoundPlan
 from probed.recovery.state import AT_WORK, SERVER, Reading, Signs, Skip
-from probed.servers import connect
 from probed.servers.base import Ask, Model, ProbeKind, Reply, Residence, Server, Survey
 from probed.shape import RequestShape
 from probed.text import quote
 from probed.transport import Transport
 
-SETTLE_S = 0.25  # a server books the end of a request a moment after its last byte
-USE_MIN_CORES = 0.02
 UNLOAD_WAIT_S = 60.0
 FAILURES_KEPT = 8
 _KINDS = tuple(ProbeKind)
@@ -48,27 +46,24 @@ class Prober:
         uses: Uses | None = None,
     ) -> None:
         self.target = target
-        self.server: Server | None = None
-        self.version = ""
         self.models = LoadedModels(target, store, Uses() if uses is None else uses)
         self.failures: deque[ProbeResult] = deque(maxlen=FAILURES_KEPT)  # for the next incident
         self.in_round = asyncio.Lock()
         self.proxied = ProxiedTraffic(target, store)
         self.progress = ProgressMonitor(host, self.proxied)
-        self._transport, self._host = transport, host
-        self._recognised = False
+        self._host = host
+        self._surveyor = Surveyor(target, transport, host, self.models, self.progress, self.proxied)
         self._queued: dict[str, ModelRequest] = {}  # probes that keep their place, by model
         self._loader = ModelLoader()
         self._run_id = ""
         self._loaded_for = ""  # the attempt for which a model was last loaded
-        self._rested: WorkSample | None = None  # the CPU time when probed last left it alone
 
     def configure(self, target: Target) -> None:
         """New settings for the same server."""
         self.target = target
         self.hang_up()
         self.models.configure(target)
-        self._recognised = False
+        self._surveyor.configure(target)
 
     async def round(self, plan_for: Callable[[str], RoundPlan]) -> dict[str, Observation]:
         """What was seen of each model, or of SERVER where there is none."""
@@ -81,7 +76,7 @@ class Prober:
         for seen in observed.values():
             seen.at = seen.at or at
             if seen.greeting.cause in _ANOTHER_SERVER:
-                self._recognised = False
+                self._surveyor.recognise_anew()
             if seen.greeting.cause is Cause.REFUSED:
                 self.models.forget()
         return observed
@@ -125,6 +120,14 @@ class Prober:
         self.failures += [r for r in results.values() if r and (r.cause or r.warnings)]
 
     @property
+    def server(self) -> Server | None:
+        return self._surveyor.server
+
+    @property
+    def version(self) -> str:
+        return self._surveyor.version
+
+    @property
     def identified(self) -> bool:
         """Whether the URL is known to have answered as a model server."""
         return bool(self.server and self.server.identified)
@@ -136,7 +139,7 @@ class Prober:
 
     async def unused(self) -> bool:
         """Whether nobody is connected, and nothing was computed since this was last asked."""
-        return not await self._used() and not await self._host.flows()
+        return not await self._surveyor.used() and not await self._host.flows()
 
     async def turn(self, names: Collection[str]) -> Activity:
         """Whether one of these models is serving somebody else. SERVER stands for all."""
@@ -163,12 +166,13 @@ class Prober:
 
     async def _round(self, plan_for: Callable[[str], RoundPlan]) -> dict[str, Observation]:
         if (run_id := plan_for(SERVER).run.id) != self._run_id:
-            self._run_id, self._recognised = run_id, False
+            self._run_id = run_id
+            self._surveyor.recognise_anew()
             self.hang_up()
             self.models.forget()
         began = time.monotonic()
         try:
-            server, survey = await self._survey()
+            server, survey = await self._surveyor.survey()
         except Fault as fault:
             # The server itself failed, and with it every model that it last held.
             seen = Observation.unanswered(fault, time.monotonic() - began)
@@ -178,7 +182,7 @@ class Prober:
             return dict.fromkeys(held or [SERVER], seen)
 
         self.models.state(SERVER).answered()
-        loaded = await self._notice_use(server, survey)
+        loaded = await self._surveyor.notice_use(server, survey)
         if self.target.keep_loaded and (unloaded := await self._keep_loaded(server, plan_for)):
             return unloaded
         if failed := self._to_reload(server, survey, plan_for):
@@ -198,58 +202,6 @@ class Prober:
             seen.just_loaded, seen.can_unload = name in loaded, can_unload
         why = "no model is loaded, and a probe loads none"
         return observed or {SERVER: Observation.skipped(Skip.ASLEEP, why)}
-
-    async def _notice_use(self, server: Server, survey: Survey) -> set[str]:
-        """Take in a survey, and return the names of the models that have just loaded."""
-        worked = self.models.use_is_hidden and await self._used()
-        count = len(survey.models) + survey.others
-        # The host cannot tell which of several models is being used.
-        requests = await self.progress.requests() if server.evicts_cache and count == 1 else None
-        now, self.proxied.by_model = time.monotonic(), server.on_demand or count > 1
-        held = [model.name for model in survey.models if model.residence is Residence.READY]
-        proxied = self.proxied.look(held, now)
-        loaded = self.models.update(
-            survey.models,
-            now,
-            on_demand=server.on_demand,
-            worked=worked,
-            requests=requests,
-            proxied=proxied,
-        )
-        for name in loaded - proxied.keys():
-            self.proxied.forget_options(name)
-        for name in proxied:
-            if self.proxied.load_options(name, now) is not None:
-                self.models.ask_again(name)
-        return loaded
-
-    async def _survey(self) -> tuple[Server, Survey]:
-        timeout_s, state = self.target.timeout, self.models.state(SERVER)
-        # Reading the counters may wake a model that has gone to sleep since the last look.
-        wakeful = [model for model in self.models.awake if not model.expires]
-        async with self.progress.watching(state, wakeful, timeout_s) as sampler:
-            try:
-                if self.server is None or not self._recognised:
-                    self.server = await connect(self.target, self._transport, timeout_s)
-                    self.progress.server = self.server
-                # Each round, since without a unit nothing shows that it has started anew.
-                program = self.server.program
-                if program and (lines := await self._host.command_lines(program)):
-                    self.server.note_command_lines(lines)
-                survey = await self.server.survey(timeout_s)
-            except Fault as fault:
-                failure = Observation.unanswered(fault).greeting
-                if failure.silent or failure.cut_off:
-                    sampler.stop()
-                    await self.progress.unanswered(state, sampler, wakeful, failure)
-                raise
-        if not self._recognised:
-            self._recognised = True
-            plain_llama = self.server.kind == "llamacpp" and not self.server.on_demand
-            lines = await self._host.command_lines(TELLS_OF_TIMER) if plain_llama else []
-            self.models.timer_s = idle_timer(lines)
-        self.version = survey.version
-        return self.server, survey
 
     async def _keep_loaded(
         self, server: Server, plan_for: Callable[[str], RoundPlan]
@@ -359,7 +311,7 @@ class Prober:
             # It was not served, so the next probe need not wait for somebody else's use.
             self.models.state(model.name).asked_at = None
         else:
-            await self._leave(
+            await self._surveyor.leave(
                 server, model, began, refused=seen.greeting.cause is Cause.BAD_REQUEST
             )
             latest = self.models.listed.get(model.name, model)
@@ -382,25 +334,6 @@ class Prober:
         state = self.models.state(name)
         seen.activity = await self.progress.behind(seen, state, models, self.target)
         return seen
-
-    async def _leave(self, server: Server, model: Model, began: float, *, refused: bool) -> None:
-        """Note the traces of probed's own request, so that they do not pass for a user's."""
-        if model.use_mark is not None or model.expires:
-            await asyncio.sleep(SETTLE_S)
-        # Another model may have unloaded meanwhile, and asking it would load it again.
-        others = server.on_demand and len(self.models.listed) > 1
-        if model.use_mark is not None or others or refused:
-            with suppress(Fault):  # the next round reports it
-                self.models.refresh((await server.survey(self.target.timeout)).models)
-        self.models.served(model.name, began, time.monotonic())
-        if self.models.use_is_hidden or self._rested:
-            self._rested = await self.progress.cpu()
-
-    async def _used(self) -> bool:
-        before, self._rested = self._rested, await self.progress.cpu()
-        if before is None or self.models.asked_since(before.at):
-            return False
-        return cpu_moved([before, self._rested], USE_MIN_CORES)
 
     async def _idle(self, plan: RoundPlan) -> bool:
         """Whether further requests would hold nobody up. The proxy's doubts await this round."""
