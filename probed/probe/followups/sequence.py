@@ -14,35 +14,26 @@ from probed.probe.baseline import SAMPLES, Baseline, Fingerprint, learn
 from probed.probe.followups.asking import Asker
 from probed.probe.followups.deep import DeepProbes
 from probed.probe.followups.extras import JsonCheck
+from probed.probe.followups.greeting import Greeter
 from probed.probe.followups.options import (
     NoEvidence,
-    RequestOptions,
-    SecondOpinion,
     Send,
-    loop_advice,
 )
 from probed.probe.followups.questions import EXAMINE_EVERY_S, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
 from probed.probe.learned import Learned
 from probed.probe.verdict import (
-    Assessment,
     Observation,
-    assess,
     assess_embedding,
     assess_ranking,
-    before_leak,
     exemplary,
     surely_garbage,
 )
 from probed.recovery.state import Run
 from probed.servers.base import Ask, Model, Reply
-from probed.text import quote
 
-OPINIONS_AGAIN_S = 3600  # after all second opinions failed, unless the server starts anew first
-INCONCLUSIVE_MAX = 2  # empty replies in a row whose retry got no answer
 EARLY_CHARS, EARLY_S = 12, 0.1  # less is no sure sign, and a quick reply is worth reading whole
 LEARNING_MIN_S = 1.0
-HIDDEN_AGAIN_S = 300  # after a model that never passed gave no answer to more tokens
 
 RERANK_QUERY = "What is the capital of France?"
 PASSAGES = ("Bananas are yellow and grow in bunches.", "Paris is the capital of France.")
@@ -51,11 +42,6 @@ RELOADS = (
     "a probe makes the server reload this model, so probed no longer asks it; give `extra_body` "
     "the load options that its clients send, such as {options: {num_thread: 4}}, or run "
     "`probed rebaseline` if they send none"
-)
-_LEAKS = "it replies soundly, then leaks turn markers and further turns"
-_KEPT_PLAIN = (
-    "probed now asks without logprobs or a thinking switch, since the server broke on a request "
-    "with them; `probed rebaseline` tries them again"
 )
 _GPU_UNSEEN = (
     "`require_gpu` cannot be checked, as this server does not say where its model runs; "
@@ -72,17 +58,13 @@ class ProbeSequence:
         self._target = target
         self._rng = rng
         self._samples: deque[Reply] = deque(maxlen=SAMPLES)
-        self._opinions_at: dict[Cause, float] = {}
+        self._greeter = Greeter(target)
         self._verify_at = -math.inf
         self._quiz = Quiz(rng)
         self._speed = SpeedCheck()
         self._timed = TimedReply()
         self.deep = DeepProbes(target, rng)
         self._json = JsonCheck()
-        self._hung = False  # at the last probe
-        self._hung_in = ""  # the run in which that began, unless it may have been busy
-        self._inconclusive = 0  # probes in a row
-        self._plain_cures = 0  # hangs in a row that a plain request did not share
 
     def notice(self, run: Run) -> None:
         """Evidence belongs to one run of the server."""
@@ -93,7 +75,7 @@ class ProbeSequence:
         self.record = self.record.after(run)
         self.deep.new_run(ours=run.ours)
         self._samples.clear()
-        self._opinions_at.clear()
+        self._greeter.new_run()
         self._verify_at = -math.inf
         if run.ours:
             # What failed stays failed until it is seen to pass, since that confirms the cure.
@@ -104,8 +86,7 @@ class ProbeSequence:
 
     def hung(self, *, proven: bool) -> None:
         """The latest probe got no answer, and no sign of work explains that."""
-        self._hung = True
-        self._hung_in = self._hung_in or (self.record.start or "?" if proven else "")
+        self._greeter.hung(self.record, proven=proven)
 
     async def embed(self, send: Send, model: Model) -> Observation:
         ask = Ask(prompt=self._target.prompt, max_tokens=0, extra_body=self._target.extra_body)
@@ -133,10 +114,9 @@ class ProbeSequence:
 
     async def chat(self, send: Send, model: Model, idle: Idle, now: float) -> Observation:
         send = partial(self._send_until_sure, send)
-        hung, self._hung = self._hung, False
-        if hung and not self.record.style.is_plain and (trial := await self._greet_plainly(send)):
-            self._reloaded(trial)
-            return trial
+        if trial := await self._greeter.after_hang(send, self.record):
+            self._reloaded(found := self._greeted(*trial))
+            return found
         found = await self._greet(send, now)
         if self._reloaded(found) or not found.passed:
             return found
@@ -199,98 +179,14 @@ class ProbeSequence:
             request={}, total_s=wait_s, fault=Fault(Cause.TIMEOUT, "the next probe is due")
         )
 
-    async def _greet_plainly(self, send: Send) -> Observation | None:
-        """After a hang, which an option may have caused. None: this reply settles nothing."""
-        style = self.record.style
-        reply = await send(style.plain().ask(self._target, self._target.prompt))
-        found = Observation(assess(reply, self._target.prompt, self._target))
-        found.fairness = "the plainest request failed too"
-        if found.greeting.degenerate:
-            return None
-        if found.passed:
-            # A first request is often slow, but one that took a restart to end is not just that.
-            hung_in, self._hung_in = self._hung_in, ""
-            wedged = not self.record.ever_passed and hung_in not in {"", self.record.start or "?"}
-            self._plain_cures += bool(hung_in)
-            if wedged or self._plain_cures > 1:
-                self._keep_plain(replace(style.plain(), advice=_KEPT_PLAIN))
-        else:
-            self._hung = True  # until it has answered, probed keeps to the plain request
-        return found
-
     async def _greet(self, send: Send, now: float) -> Observation:
-        """The probe itself, and second opinions where the way of asking may be to blame."""
-        target, before = self._target, self.record
-        first = assess(await send(before.style.ask(target, target.prompt)), target.prompt, target)
-        leak = (
-            None
-            if before.ever_passed and not before.leaks
-            else before_leak(first, target.prompt, target)
-        )
-        opinion = SecondOpinion(send, target, leak or first, before.style)
-        unanswered = await self._seek(opinion, now)
-        if first.broke and opinion.style != before.style:
-            self._keep_plain(opinion.style)
-        elif opinion.style != before.style:
-            self._restyle(opinion.style)
-        elif first.broke and not (
-            before.style_passed or before.style.is_plain or opinion.passed_since
-        ):
-            self._keep_plain(replace(before.style.plain(), advice=_KEPT_PLAIN))
+        return self._greeted(*await self._greeter.greet(send, self.record, now))
 
-        found = Observation(opinion.assessed, fairness=_fairness(first, before))
-        if leak:
-            self.record = replace(self.record, leaks=True)
-            found.warnings[Warn.TEMPLATE] = f"{_LEAKS}: {quote(first.reply.text)}"
-        if found.passed:
-            self._passed(found)
-        elif found.greeting.hidden:
-            self._explain_hidden(found, unanswered, now)
-        else:
-            found.advice.append(loop_advice(found.greeting))
+    def _greeted(self, found: Observation, record: Learned) -> Observation:
+        if record.style != self.record.style:
+            self._samples.clear()
+        self.record = record
         return found
-
-    async def _seek(self, opinion: SecondOpinion, now: float) -> NoEvidence | None:
-        record, cause = self.record, opinion.assessed.cause
-        if cause is None or now < self._opinions_at.get(cause, -math.inf):
-            return None
-        try:
-            await opinion.seek(
-                options=not record.style_passed,
-                sampling=not record.passed_greedy,
-                never_passed=not record.ever_passed,
-            )
-        except NoEvidence as reason:
-            if opinion.assessed.hidden and not record.ever_passed:
-                self._opinions_at[cause] = now + HIDDEN_AGAIN_S
-            return reason
-        self._opinions_at[cause] = now + OPINIONS_AGAIN_S
-        return None
-
-    def _explain_hidden(
-        self, found: Observation, unanswered: NoEvidence | None, now: float
-    ) -> None:
-        empty = "the reply is empty, perhaps through hidden reasoning"
-        if not self.record.ever_passed:
-            found.misfit = f"{empty}, and this model has never passed"
-            found.advice.append(
-                "raise max_tokens and timeout, or switch thinking off in extra_body"
-            )
-        elif unanswered and self._inconclusive < INCONCLUSIVE_MAX:
-            self._inconclusive += 1
-            found.unsettled = f"{empty}; {unanswered}"
-        else:
-            if unanswered:
-                self._opinions_at[Cause.EMPTY] = now + OPINIONS_AGAIN_S
-            found.advice.append("if this model thinks out of sight, raise max_tokens")
-
-    def _restyle(self, style: RequestOptions) -> None:
-        self.record = self.record.styled(style)
-        self._samples.clear()
-
-    def _keep_plain(self, style: RequestOptions) -> None:
-        self._restyle(style)
-        self.record = replace(self.record, fragile=True)
 
     def _reloaded(self, found: Observation) -> bool:
         """Any further request could undo a user's load once more."""
@@ -298,15 +194,6 @@ class ProbeSequence:
             self.record = replace(self.record, reloads=True)
             found.warnings[Warn.PROBE_RELOADS] = RELOADS
         return found.greeting.reply.reloaded
-
-    def _passed(self, found: Observation) -> None:
-        self._opinions_at.clear()
-        self._plain_cures, self._inconclusive, self._hung_in = 0, 0, ""
-        if not self.record.style_passed and exemplary(found.greeting.reply, self._target.prompt):
-            self.record = self.record.passed()
-        if (style := self.record.style).why:
-            found.warnings[Warn.SAMPLING_LOOP] = style.why
-        found.advice.append(style.advice)
 
     def _compare(self, found: Observation, model: Model) -> None:
         record, target = self.record, self._target
@@ -384,17 +271,6 @@ class ProbeSequence:
         self.record = self.record.learned(new)
         self._samples.clear()
         self._quiz = Quiz(self._rng)
-
-
-def _fairness(first: Assessment, record: Learned) -> str:
-    if first.cause is Cause.REFUSED or first.cut_off:
-        return "no request reached the engine"
-    if record.style.is_plain:
-        return "the request was of the plainest kind"
-    if first.broke or (first.degenerate and not record.style_passed):
-        return "a plain request did no better"
-    passed = record.style_passed
-    return "the same request used to pass" if passed else "no reply came that an option could spoil"
 
 
 def _warm(extra_body: Json) -> bool:

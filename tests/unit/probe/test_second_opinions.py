@@ -4,7 +4,7 @@ import pytest
 
 from probed.detect import Token
 from probed.model import Cause, Warn
-from probed.probe.followups.sequence import OPINIONS_AGAIN_S
+from probed.probe.followups.greeting import OPINIONS_AGAIN_S
 from probed.probe.verdict import HELLO
 from probed.recovery.state import Run
 from tests.support.pretend import LOOP, SHRUG, Watch, fails, says
