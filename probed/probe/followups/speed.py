@@ -16,6 +16,7 @@ TIMED_MIN_TOKENS = 8  # the speed of a shorter reply is mostly noise
 TIMED_PROMPT = "Describe the sea in three sentences."
 SLOW_SAMPLES = 2  # in a row, each with the server idle
 TIME_AGAIN_S = 300  # after a longer reply that failed, or contradicted slow greetings
+JITTER_S = 0.05  # a reply this quick shows the scheduler, not the model
 VRAM_SHARE_DROP = 0.05
 RISE = 1.2  # times the baseline's speed, which must then have been learned under load
 
@@ -37,7 +38,7 @@ def timed(reply: Reply) -> float | None:
 def looks_slow(baseline: Baseline, reply: Reply, factor: float) -> bool:
     if reply.tokens_per_s and baseline.tokens_per_s:
         return reply.tokens_per_s * factor < baseline.tokens_per_s
-    return not reply.vector and reply.total_s > baseline.total_s * factor
+    return not reply.vector and reply.total_s > max(baseline.total_s * factor, JITTER_S)
 
 
 async def time_longer_reply(asker: Asker) -> float | None:

@@ -58,6 +58,16 @@ async def test_a_reply_without_a_speed_is_timed_when_it_takes_long():
     assert await slow_at(watch, 3, 3) == [False, True]
 
 
+async def test_jitter_in_a_very_quick_reply_costs_no_further_request():
+    watch = Watch()
+    hello = replace(says("Hello", tokens_per_s=None), total_s=0.005)
+    watch.send.quirk = lambda ask: hello if ask.prompt == HELLO else None
+    await watch.settle()
+    hello = replace(hello, total_s=0.04)
+    assert not any(await slow_at(watch, 30, 30))
+    assert (watch.idle_checks, len(watch.asks)) == (0, 1)
+
+
 async def test_a_restart_that_leaves_the_server_slow_shows_at_once():
     watch = await Watch().settle()
     await slow_at(watch, 5, 5)
