@@ -140,6 +140,9 @@ class State(StrEnum):
         )
 
 
+HELD = "; restart held: "  # in a reason, between the fault and the hold
+
+
 class Hold(StrEnum):
     """Why an unhealthy target is not being restarted."""
 

@@ -7,7 +7,7 @@ from rich.text import Text
 from probed import __version__
 from probed.cli.terminal import columns, plain
 from probed.cli.when import until
-from probed.model import Hold, Json, State
+from probed.model import HELD, Hold, Json, State
 from probed.text import clip, duration, quote
 
 _HEADS = ("TARGET", "STATE", "MODEL", "LAST PROBE", "FIRST TOKEN", "TOK/S", "RESTARTS")
@@ -70,7 +70,7 @@ def _row(name: str, target: Json) -> list[Text]:
 def _reasons(target: Json) -> tuple[str, str]:
     """The hold ends the reason, and gets a line of its own. Without the token it is a name."""
     reason = target["reason"] or ""
-    fault, found, held = reason.rpartition("; restart held: ")
+    fault, found, held = reason.rpartition(HELD)
     return (fault, held) if found and target["hold"] else (reason, target["hold"])
 
 

@@ -4,9 +4,8 @@ from functools import partial
 
 from probed.history import outages
 from probed.history.outages import Downtime, Healer
-from probed.model import Phase, State, TargetStatus, Warn
+from probed.model import HELD, Phase, State, TargetStatus, Warn
 from probed.recovery.state import Condition, Track, Unit
-from probed.recovery.view import HELD
 
 _UP = frozenset({State.HEALTHY, State.BUSY, State.ASLEEP})
 

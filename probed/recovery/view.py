@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from probed.model import Attempt, Hold, Method, Outcome, Phase, State
+from probed.model import HELD, Attempt, Hold, Method, Outcome, Phase, State
 from probed.recovery import evidence, proof, restraint
 from probed.recovery.state import Condition, Held, Policy, Track, Unit
 from probed.text import duration, quote
 
 STOPPING_MAX_S = 240.0  # systemd's usual time-outs end a stop within 180 s
-HELD = "; restart held: "  # in a reason, between the fault and the hold
 
 _WORST_FIRST = (
     State.GAVE_UP,
