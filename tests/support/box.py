@@ -41,6 +41,16 @@ SYSTEM_PYTHON = "/usr/bin/python3"  # a hardened unit cannot see an interpreter 
 QUICK = {"interval": "1s", "retry_interval": "300ms", "timeout": "20s", "cooldown": "5s"}
 
 
+def _build_once(folder, *commands):
+    with rig.building(folder.with_name(f"{folder.name}.lock")):
+        if not (folder / ".done").exists():
+            for command in commands:
+                done = subprocess.run(command, capture_output=True, text=True, umask=0o022)
+                require(done.returncode == 0, f"cannot build {folder}: {done.stderr[-500:]}")
+            (folder / ".done").touch()
+    return folder
+
+
 @functools.cache
 def daemon_venv():
     """A cached venv of the system's Python with probed's locked dependencies, but not probed."""
@@ -48,16 +58,11 @@ def daemon_venv():
     lock = CHECKOUT / "requirements.lock"
     digest = hashlib.sha256(repr(wanted).encode() + lock.read_bytes()).hexdigest()[:12]
     venv = rig.cache_dir() / "daemon-venvs" / digest
-    with rig.building(venv.parent):
-        if not (venv / ".done").exists():
-            for command in (
-                [SYSTEM_PYTHON, "-m", "venv", "--clear", venv],
-                [venv / "bin/pip", "install", "--quiet", "--constraint", lock, *wanted],
-            ):
-                done = subprocess.run(command, capture_output=True, text=True, umask=0o022)
-                require(done.returncode == 0, f"cannot build {venv}: {done.stderr[-500:]}")
-            (venv / ".done").touch()
-    return venv
+    return _build_once(
+        venv,
+        [SYSTEM_PYTHON, "-m", "venv", "--clear", venv],
+        [venv / "bin/pip", "install", "--quiet", "--constraint", lock, *wanted],
+    )
 
 
 @functools.cache
@@ -69,26 +74,15 @@ def wheelhouse():
     venv = daemon_venv()
     digest = hashlib.sha256(f"{venv.name} {wanted}".encode()).hexdigest()[:12]
     folder = rig.cache_dir() / "wheelhouses" / digest
-    with rig.building(folder.parent):
-        if not (folder / ".done").exists():
-            pip = [venv / "bin/pip", "wheel", "--constraint", CHECKOUT / "requirements.lock"]
-            command = [*pip, "--wheel-dir", folder, *wanted]
-            done = subprocess.run(command, capture_output=True, text=True, umask=0o022)
-            require(done.returncode == 0, f"cannot build {folder}: {done.stderr[-500:]}")
-            (folder / ".done").touch()
-    return folder
+    pip = [venv / "bin/pip", "wheel", "--constraint", CHECKOUT / "requirements.lock"]
+    return _build_once(folder, [*pip, "--wheel-dir", folder, *wanted])
 
 
 @functools.cache
 def old_polkit():
     """The files of the real polkit 0.105."""
     folder = rig.cache_dir() / "old-polkit"
-    with rig.building(folder):
-        if not (folder / ".done").exists():
-            command = [rig.SCRIPTS / "old-polkit", folder]
-            done = subprocess.run(command, capture_output=True, text=True)
-            require(done.returncode == 0, f"cannot get polkit 0.105: {done.stderr[-500:]}")
-    return folder / "root"
+    return _build_once(folder, [rig.SCRIPTS / "old-polkit", folder]) / "root"
 
 
 def _in_box(path):
