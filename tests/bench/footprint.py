@@ -80,11 +80,19 @@ def blackbox_ms(url, together):
             return ms_per_probe(url, exporter.pid, lambda: asyncio.run(scrapes(30)))
 
 
+def bare_ms(url):
+    """aiohttp alone: the same two requests, five at a time, and nothing done with the replies."""
+    with pinned(MEASURED_CORE, sys.executable, "-m", "tests.bench.bare", url, RATE) as bare:
+        time.sleep(3)
+        return ms_per_probe(url, bare.pid, lambda: time.sleep(30))
+
+
 def cpu(url):
     """CPU per probe."""
     figures = {
         "probed, llama-server (a look, then the chat)": probed_ms(url)[0],
         "probed, the chat alone": probed_ms(url, server="openai", model="smollm2")[0],
+        "aiohttp alone (a look, then the chat)": bare_ms(url),
     }
     # Prometheus spreads its scrapes evenly. At this rate probed begins five probes together.
     even, bunched = blackbox_ms(url, 1), blackbox_ms(url, 5)
