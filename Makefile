@@ -7,7 +7,7 @@ JOBS ?= 3
 # These give a real model server seconds to answer, so nothing may compete for its processor.
 E2E_ALONE := $(patsubst %,tests/e2e/test_%.py,application healing no_harm proxy servers)
 
-.PHONY: demo test lint simulate e2e lock
+.PHONY: demo test lint simulate e2e e2e-together e2e-alone lock
 
 demo: $(VENV)/.run  ## Watch probed notice and heal a broken server
 	@$(BIN)/probed demo
@@ -24,8 +24,12 @@ lint: $(VENV)/.dev
 simulate: $(VENV)/.dev  ## The real daemon through 100 simulated days
 	SIMULATED_DAYS=100 $(BIN)/pytest tests/simulation/test_days.py --numprocesses 2 --dist worksteal
 
-e2e: $(VENV)/.dev  ## Real systemd, real model servers; needs root and micromamba
+e2e: e2e-together e2e-alone  ## Real systemd, real model servers; needs root and micromamba
+
+e2e-together: $(VENV)/.dev
 	$(BIN)/pytest tests/e2e --numprocesses 2 --dist loadfile $(E2E_ALONE:%=--ignore=%)
+
+e2e-alone: $(VENV)/.dev
 	$(BIN)/pytest $(E2E_ALONE)
 
 lock:  ## Pin every dependency anew; needs uv
