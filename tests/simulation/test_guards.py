@@ -12,7 +12,7 @@ from probed.model import Phase
 from probed.notify import rules
 from probed.notify.channels import Channel
 from probed.probe import activity, etiquette, request
-from probed.probe.followups import sequence
+from probed.probe.followups import greeting
 from probed.probe.progress import ProgressMonitor
 from probed.probe.verdict import Assessment
 from probed.recovery import evidence, proof, restraint, runs, state
@@ -212,8 +212,8 @@ GUARDS = {
     "wait for a processor": (activity, "_starved_of_cpu", nothing, "starved", "healthy"),
     "guessed grace": (evidence, "observe", never_guessing, "restarts by hand", "loading"),
     "longest grace": (runs, "with_longest_grace", lambda unit: unit, "two graces", "loading"),
-    "plain request": (sequence.ProbeSequence, "_keep_plain", nothing, "dies on logprobs", "trace"),
-    "template": (sequence, "before_leak", nothing, "leaks", "healthy"),
+    "plain request": (greeting, "_kept_plain", lambda record: record, "dies on logprobs", "trace"),
+    "template": (greeting, "before_leak", nothing, "leaks", "healthy"),
     "freeze": (runs, "unit_seen", blind_to_stops, "freezes", "stopped"),
     "stored stop": (supervisor, "Unit", forgetting_stops, "failed stops", "stopped"),
     "idle socket": (TargetLoop, "_left_alone", send_nothing, "socket", "trace"),
