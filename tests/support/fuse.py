@@ -34,10 +34,13 @@ _SOURCE = str(Path(probed.__file__).parent)
 def run(config, env, stage, step):
     """Die after `step` steps of `stage`, or at its end. Leaves each stage's count in steps.json."""
     last = list(STAGES).index(stage)
-    steps = []
+    steps, counting = [], threading.Lock()
 
     def count(frame, event, _):
-        code = frame.f_code
+        with counting:  # or another thread goes on while the last step writes its counts
+            step_in(frame.f_code, event)
+
+    def step_in(code, event):
         if event == "call" and code is _LANDMARKS[len(steps)]:
             steps.append(0)
         if steps and code.co_filename.startswith(_SOURCE):
