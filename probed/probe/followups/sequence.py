@@ -15,10 +15,7 @@ from probed.probe.followups.asking import Asker
 from probed.probe.followups.deep import DeepProbes
 from probed.probe.followups.extras import JsonCheck
 from probed.probe.followups.greeting import Greeter
-from probed.probe.followups.options import (
-    NoEvidence,
-    Send,
-)
+from probed.probe.followups.options import NoEvidence, Send
 from probed.probe.followups.questions import EXAMINE_EVERY_S, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
 from probed.probe.learned import Learned
