@@ -213,6 +213,8 @@ class Transport:
                 finally:
                     response.close()
         except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
+            # aiohttp keeps the error, whose frames would keep the reply until a collection.
+            error.__traceback__ = None
             # The original may spell out the URL, which can be a secret.
             raise self._explain(error, address, timeout_s) from None
 

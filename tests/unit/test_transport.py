@@ -1,9 +1,11 @@
 import asyncio
 import errno
+import gc
 import gzip
 import socket
 import ssl
 import tracemalloc
+import weakref
 
 import pytest
 import trustme
@@ -148,6 +150,35 @@ async def test_compression_is_undone_but_a_bomb_is_not(transport):
 async def test_broken_http_has_a_cause(transport, raw, cause):
     async with HttpServer({"*": raw}) as server:
         assert (await failure(transport, server.url)).cause is cause
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("fault", ["cut short", "stalled", "too large"])
+async def test_a_failed_reply_is_freed_without_a_collection(transport, fault):
+    async def stall():
+        yield b"half"
+        await HANG()
+
+    async def read(url):
+        async with transport.stream("GET", url, timeout_s=30, max_bytes=10) as stream:
+            streams.add(stream)
+            await stream.whole()
+
+    routes = {
+        "cut short": b"HTTP/1.1 200 OK\r\nContent-Length: 10\r\n\r\nhalf",
+        "stalled": Response(stall()),
+        "too large": Response("x" * 100),
+    }
+    streams = weakref.WeakSet()
+    gc.disable()
+    try:
+        async with HttpServer({"*": routes[fault]}) as server:
+            with pytest.raises(Fault):
+                await read(server.url)
+        assert len(server.requests) == 1
+        assert not streams
+    finally:
+        gc.enable()
 
 
 @pytest.mark.virtual_time
