@@ -22,9 +22,9 @@ from probed.web.server import WebServer
 log = logging.getLogger(__name__)
 
 BEAT_S = 5.0
-# At Python's 700, probes in flight pass for old objects, and with 1,000 targets a full collection
-# stops every probe for 100 ms each few seconds.
-COLLECT_AFTER_OBJECTS = 10_000
+# New objects between two collections. With Python's 700 for 1,000 targets, probes in flight pass
+# for old, and full collections stop them all. With many for few targets, failed replies linger.
+OBJECTS_PER_TARGET = 10
 _BEAT = "/beat"  # no target can have this name
 
 
@@ -49,7 +49,7 @@ async def serve(settings: Settings, reload: Callable[[], Settings] | None = None
             beat_s = min(BEAT_S, (service.watchdog_s or float("inf")) / 4)
             daemon.schedule.add(_BEAT, lambda: _beat(daemon, service), beat_s, 0)
             gc.freeze()  # what start-up made stays, so collections need not walk it
-            gc.set_threshold(COLLECT_AFTER_OBJECTS)
+            gc.set_threshold(max(gc.get_threshold()[0], OBJECTS_PER_TARGET * len(settings.targets)))
             service.ready()
             reloads = asyncio.create_task(_reload_on(hangup, daemon, service))
             await stopping
