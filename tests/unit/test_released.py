@@ -1,6 +1,6 @@
 """Whatever a release offered is still offered: see docs/compatibility.md.
 
-released/0.1.0.json records commit c6a4727.
+released/0.1.0.json records commit c6a4727, and released/0.2.0.json commit 6f3cebd.
 """
 
 import json

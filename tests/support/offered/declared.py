@@ -3,27 +3,24 @@
 import ast
 import inspect
 import json
-import pkgutil
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, fields, is_dataclass
 from enum import Enum
-from importlib import import_module
 from typing import Literal, get_args, get_origin, get_type_hints
 
 import click
 
-import probed
-from probed import model
+from probed import client, detect, model
 from probed.cli import cli
 from probed.config import ConfigError, Fleet, Receiver, Settings, Target
 from probed.config.loader import load
 from probed.config.settings import Bounds
 from probed.detect import Thresholds
 from probed.notify.alert import Kind
-from probed.setup import SetupError
 from tests.support.offered import path
 
 PLAIN = (type(None), bool, int, float, str)
+MADE_BY_PROBED = {client.Stream, client.AsyncStream, client.Turn}  # no manual shows a constructor
 PROTOCOLS = {
     *("__enter__", "__exit__", "__iter__", "__next__", "__call__", "__bool__"),
     *("__aenter__", "__aexit__", "__aiter__", "__anext__", "__await__"),
@@ -39,16 +36,11 @@ def things(folder):
 
 
 def _python():
-    for found in pkgutil.walk_packages(probed.__path__, "probed."):
-        if found.ispkg:
-            package = import_module(found.name)
-            for name in getattr(package, "__all__", ()):
-                yield from describe(path("python", f"{found.name}.{name}"), getattr(package, name))
-    for name, value in vars(model).items():
-        own = name.isupper() or getattr(value, "__module__", None) == model.__name__
-        if (own or name == "Json") and not name.startswith("_"):
-            yield from describe(path("python", f"probed.model.{name}"), value)
-    yield from describe(path("python", "probed.setup.SetupError"), SetupError)
+    for package in (client, detect):
+        for name in package.__all__:
+            yield from describe(
+                path("python", f"{package.__name__}.{name}"), getattr(package, name)
+            )
 
 
 def describe(name, value):
@@ -74,7 +66,7 @@ def _class(name, cls):
     members |= {key: value for base in own for key, value in vars(base).items()}
     if issubclass(cls, Enum):
         members |= cls.__members__
-    else:
+    elif cls not in MADE_BY_PROBED:
         yield path(name, "()"), {}
         if inspect.isfunction(cls.__init__) and not getattr(cls, "_is_protocol", False):
             yield from _arguments(path(name, "()"), cls.__init__, skip=1)
