@@ -21,7 +21,7 @@ from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from probed import __version__
-from probed.model import Cause, Fault
+from probed.model.causes import Cause, Fault
 from probed.text import duration, keep_secret
 
 BODY_MAX_BYTES = 1 << 20

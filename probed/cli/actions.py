@@ -9,7 +9,7 @@ from probed.cli.options import Command
 from probed.cli.remote import Remote, complete_target, daemon_options
 from probed.cli.when import clock
 from probed.config import parse_duration
-from probed.model import Hold
+from probed.model.units import Hold
 from probed.text import duration, quote
 
 

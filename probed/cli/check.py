@@ -19,9 +19,9 @@ from probed.cli.service_secrets import service_variables
 from probed.config import Target, find_config, normalize_url, parse_duration
 from probed.config.service import installed
 from probed.model import Json
+from probed.model.probes import Reading
 from probed.probe import learned
 from probed.probe.once import check_once, was_busy
-from probed.recovery.state import Reading
 from probed.text import duration, printable, quote
 from probed.transport import LocalError, Transport
 
@@ -175,7 +175,7 @@ async def _all_healthy(
 
 
 def _lines(url: str, pattern: str) -> list[str]:
-    from probed.systemd.ports import command_lines  # few servers need it
+    from probed.control.systemd.ports import command_lines
 
     return command_lines(url, pattern)
 

@@ -7,12 +7,12 @@ import asyncio
 import time
 from collections.abc import Mapping
 
+from probed.activity.signs import WorkSample, counters_rose, judge_turn
 from probed.config import Target
-from probed.model import SILENCE, Cause, Fault
-from probed.probe.activity import WorkSample, counters_rose, judge_turn
-from probed.recovery.state import Reading, Signs
-from probed.servers import connect
-from probed.servers.base import Residence
+from probed.model.causes import SILENCE, Cause, Fault
+from probed.model.probes import Reading, Signs
+from probed.model.servers import Residence
+from probed.servers.recognise import connect
 from probed.transport import Transport
 
 HEALTHY, UNHEALTHY = range(2)  # Docker reserves 2
@@ -61,7 +61,7 @@ async def _queue_stands_still(target: Target, name: str, transport: Transport) -
 
 
 async def _streams_to_others(url: str) -> bool:
-    from probed.systemd import ports
+    from probed.control.systemd import ports
 
     looks = []
     for _ in range(int(WATCH_S / LOOK_S)):

@@ -15,7 +15,7 @@ from probed.cli.locate import locate_by
 from probed.cli.options import NO_CONFIG, config_option, refusal, say_config
 from probed.config import ConfigError, Settings, find_config
 from probed.config.paths import TOKEN_FILE
-from probed.model import Fault
+from probed.model.causes import Fault
 
 
 @click.command()
@@ -32,9 +32,9 @@ def proxy(config: Path | None, verbose: bool) -> None:
     import asyncio
 
     from probed.config.apart import load_apart
+    from probed.host.journal import setup_logging
     from probed.proxy.run import serve
     from probed.proxy.sockets import BindError
-    from probed.systemd.journal import setup_logging
 
     setup_logging(verbose, native=False)
     if (path := find_config(config)) is None:

@@ -8,7 +8,8 @@ from rich.text import Text
 from probed.cli.terminal import columns, plain
 from probed.cli.when import clock
 from probed.history.outages import PLANNED
-from probed.model import Hold, Json
+from probed.model import Json
+from probed.model.units import Hold
 from probed.text import duration
 
 CHANGE_MIN = 0.1  # a smaller one is noise

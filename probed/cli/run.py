@@ -33,8 +33,8 @@ def run(config: Path | None, verbose: bool) -> None:
 
     from probed.config.apart import load_apart
     from probed.daemon.run import serve
+    from probed.host.journal import setup_logging
     from probed.store import StoreError
-    from probed.systemd.journal import setup_logging
     from probed.web.server import ListenError
 
     setup_logging(verbose)

@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeGuard
 
-from probed.causes import error_message
 from probed.client.shapes import Content, read_content
 from probed.client.transcript import Transcript
 from probed.detect import Token
-from probed.model import Cause, Json
+from probed.model import Json
+from probed.model.causes import Cause
+from probed.reply.errors import error_message
 from probed.text import quote
 
 REPLY_MAX_CHARS = 4 * 1024 * 1024  # also of a line of JSON Lines, and of a cell

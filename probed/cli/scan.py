@@ -12,7 +12,7 @@ from probed.cli.errors import USAGE_ERROR, Problem
 from probed.cli.saved import read_saved
 from probed.cli.saved_records import AS_TEXT, Saved
 from probed.detect import Judgement, judge_probe, judge_text
-from probed.model import Cause
+from probed.model.causes import Cause
 from probed.text import clip, printable, quote
 
 DEGENERATE_EXIT = 2

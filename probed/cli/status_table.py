@@ -7,7 +7,9 @@ from rich.text import Text
 from probed import __version__
 from probed.cli.terminal import columns, plain
 from probed.cli.when import until
-from probed.model import HELD, Hold, Json, State
+from probed.model import Json
+from probed.model.status import HELD, State
+from probed.model.units import Hold
 from probed.text import clip, duration, quote
 
 _HEADS = ("TARGET", "STATE", "MODEL", "LAST PROBE", "FIRST TOKEN", "TOK/S", "RESTARTS")

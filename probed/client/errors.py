@@ -5,8 +5,8 @@ import ssl
 from collections.abc import Iterator
 from typing import Any
 
-from probed.causes import classify_error, error_message, inner_status
-from probed.model import Cause
+from probed.model.causes import Cause
+from probed.reply.errors import classify_error, error_message, inner_status
 
 CHAIN_MAX = 16
 

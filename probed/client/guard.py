@@ -13,7 +13,7 @@ from probed.client.sampling import loosen
 from probed.client.streams import AsyncStream, Stream
 from probed.client.target import TargetRequests, refusal
 from probed.client.turn import Turn
-from probed.model import Cause
+from probed.model.causes import Cause
 
 _CURABLE_BY_SAMPLING = frozenset({Cause.LOOP, Cause.CHAR_RUN})
 

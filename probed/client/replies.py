@@ -7,7 +7,8 @@ from probed.client.errors import ReplyError, error_cause
 from probed.client.shapes import ChoiceContent, Content, read_content
 from probed.client.transcript import Transcript
 from probed.detect import judge_text
-from probed.model import Cause, Json
+from probed.model import Json
+from probed.model.causes import Cause
 
 _CAUSES = {cause.value: cause for cause in Cause}
 

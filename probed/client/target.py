@@ -6,8 +6,10 @@ from urllib.parse import quote
 from probed.client.link import Request
 from probed.client.replies import ParsedReply, Result, known_cause
 from probed.client.sampling import numbers
-from probed.model import Cause, Json, State
-from probed.shape import prompt_tokens
+from probed.model import Json
+from probed.model.causes import Cause
+from probed.model.status import State
+from probed.model.traffic import prompt_tokens
 
 # Not `starting` or `stopped`: with a long interval, those can outlast the server's return.
 _KNOWN_BAD = (State.UNHEALTHY, State.RESTARTING, State.GAVE_UP)

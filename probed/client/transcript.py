@@ -9,7 +9,7 @@ from probed.detect.logprobs import flat_logprobs, nan_logprobs
 from probed.detect.runs import sole_character, special_run
 from probed.detect.stream import LAYOUT, STEP_CHARS
 from probed.detect.types import DEFAULTS
-from probed.model import Cause
+from probed.model.causes import Cause
 
 TEXT_MAX_CHARS = 64_000  # of a longer reply the end is judged, which is where loops are
 PIECES_MAX = 256  # then they are joined

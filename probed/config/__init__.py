@@ -7,7 +7,7 @@ from probed.config.errors import ConfigError, Mistake
 from probed.config.paths import default_state_dir
 from probed.config.secrets import SecretError, read_secret, unreadable_secrets
 from probed.config.service import find_config
-from probed.config.settings import Address, Fleet, Receiver, Scope, ServerKind, Settings, Target
+from probed.config.settings import Address, Fleet, Receiver, ServerKind, Settings, Target
 from probed.config.spelling import normalize_url, parse_duration
 
 __all__ = [
@@ -16,7 +16,6 @@ __all__ = [
     "Fleet",
     "Mistake",
     "Receiver",
-    "Scope",
     "SecretError",
     "ServerKind",
     "Settings",

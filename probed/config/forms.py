@@ -11,7 +11,9 @@ from probed.config.document import Bare
 from probed.config.errors import closest, may_be_secret, shown
 from probed.config.settings import Address, Form
 from probed.config.spelling import base_url, normalize_url, parse_address, parse_duration
-from probed.model import Json, Trigger, Warn
+from probed.model import Json
+from probed.model.probes import Warn
+from probed.model.units import Trigger
 
 NAME_MAX_CHARS = 100
 UNIT_MAX_CHARS = 255  # systemd's limit

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probed.config import paths
-from probed.config.settings import Scope
+from probed.model.units import Scope
 
 UNIT = "probed.service"
 UNIT_MAX_CHARS = 1 << 20

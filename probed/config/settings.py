@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from probed.detect import Thresholds
-from probed.model import Json, Trigger, Warn
+from probed.model import Json
+from probed.model.probes import Warn
+from probed.model.units import Scope, Trigger
 
 ServerKind = Literal[
     "auto",
@@ -32,7 +34,6 @@ ServerKind = Literal[
     "tei",
     "infinity",
 ]
-Scope = Literal["system", "user"]
 
 
 class Form(Enum):

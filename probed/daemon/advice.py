@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
+from probed.activity.proxy_protocol import UNNAMED, ProxiedReply, ProxyAdvice, ProxyNews, model_key
 from probed.daemon.target import TargetLoop
-from probed.model import Admission, Admit, Cause, State
-from probed.proxy_protocol import UNNAMED, ProxiedReply, ProxyAdvice, ProxyNews, model_key
-from probed.recovery import describe
+from probed.model.causes import Cause
+from probed.model.probes import SERVER
+from probed.model.status import State
+from probed.model.traffic import Admission, Admit, Judged, generation_params
 from probed.recovery.admission import admissions
-from probed.recovery.state import SERVER
-from probed.traffic import Judged, generation_params
+from probed.recovery.view import describe
 
 
 def hear(loop: TargetLoop, news: ProxyNews, now: float) -> None:

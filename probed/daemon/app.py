@@ -10,6 +10,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import probed
+from probed.activity.proxy_protocol import ProxyAdvice, ProxyNews, model_key
 from probed.config import Settings
 from probed.daemon import advice, pauses
 from probed.daemon.drill import Drill
@@ -21,25 +22,18 @@ from probed.daemon.report.reporter import Reporter
 from probed.daemon.schedule import Schedule
 from probed.daemon.slots import FleetSlots
 from probed.daemon.target import Services, TargetLoop
+from probed.daemon.traffic import judge_report, shape_of
 from probed.daemon.units import Supervisors
 from probed.fleet import FleetGate
 from probed.history.summary import Summary
-from probed.model import (
-    MISTAKES,
-    Cause,
-    DrillStatus,
-    Incident,
-    Report,
-    Sample,
-    Snapshot,
-    TargetStatus,
-)
+from probed.model.causes import MISTAKES, Cause
+from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
+from probed.model.traffic import Judged, Report
+from probed.model.units import Incident
 from probed.notify import Notifier
-from probed.proxy_protocol import ProxyAdvice, ProxyNews, model_key
 from probed.store import Store
 from probed.tasks import Tasks
 from probed.text import duration
-from probed.traffic import Judged, judge_report, shape_of
 from probed.transport import Transport
 from probed.web.backend import Declined, UnknownTarget
 

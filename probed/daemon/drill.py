@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from probed.daemon.supervisor import Supervisor
 from probed.daemon.target import TargetLoop
-from probed.model import DrillStatus, DrillStep, Incident, Outcome
+from probed.model.status import DrillStatus, DrillStep
+from probed.model.units import Incident, Outcome
 from probed.notify import Notifier
 from probed.recovery import drills
 from probed.recovery.events import DrillWanted

@@ -8,10 +8,10 @@ from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from probed.daemon.control import Control
-from probed.probe.progress import HostSignals
-from probed.recovery.state import SERVER
-from probed.systemd import ports
+from probed.activity.signs import HostSignals
+from probed.control.kinds import Control
+from probed.control.systemd import ports
+from probed.model.probes import SERVER
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from probed.config import Target
-from probed.model import PortFacts
+from probed.model.units import PortFacts
 from probed.store import Store
 from probed.text import digest
 

@@ -3,11 +3,11 @@
 import time
 from array import array
 
-from probed.daemon.control import Control
-from probed.probe.activity import WorkSample, cpu_moved
+from probed.activity.signs import WorkSample, cpu_moved
+from probed.control.kinds import Control
+from probed.host import memory
+from probed.model.units import Run
 from probed.recovery.leaks import Leak, find_leak
-from probed.recovery.state import Run
-from probed.systemd import memory
 
 SAMPLES_MAX = 120  # then every other one goes, and they come half as often
 KEEP_FACTOR = 0.5  # of the room, so that the warning does not come and go at its threshold

@@ -12,9 +12,9 @@ from probed.config import Address, Settings
 from probed.config.paths import ADDRESS_FILE
 from probed.daemon.app import Daemon
 from probed.daemon.reload import watched
+from probed.host.limits import raise_file_limit
+from probed.host.notify import ServiceNotifier
 from probed.store import Store
-from probed.systemd.limits import raise_file_limit
-from probed.systemd.notify import ServiceNotifier
 from probed.web.access import load_token
 from probed.web.backend import Declined
 from probed.web.server import WebServer

@@ -12,16 +12,20 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from probed.activity.leases import Leases
+from probed.activity.proxy_protocol import ModelTraffic
 from probed.config import Target
-from probed.daemon.control import Control
-from probed.daemon.leases import Leases
+from probed.control.errors import RecoveryError
+from probed.control.kinds import Control
 from probed.daemon.report.incidents import Incidents, collect_from_host
 from probed.daemon.schedule import Rounds
 from probed.daemon.slots import FleetSlots
-from probed.model import Fault, Hold, Incident, Json, Method, Outcome, Phase, UnitStatus
+from probed.model import Json
+from probed.model.causes import Fault
+from probed.model.probes import Signs
+from probed.model.units import Hold, Incident, Method, Outcome, Phase, Policy, UnitStatus
 from probed.probe.round import Prober
-from probed.proxy_protocol import ModelTraffic
-from probed.recovery import Policy, Unit, restraint, step
+from probed.recovery import restraint
 from probed.recovery.events import (
     Acted,
     Action,
@@ -36,9 +40,9 @@ from probed.recovery.events import (
     RoundEnded,
     UnitSeen,
 )
-from probed.recovery.state import Signs
+from probed.recovery.machine import step
+from probed.recovery.state import Unit
 from probed.store import Store
-from probed.systemd.errors import RecoveryError
 from probed.tasks import Tasks
 
 log = logging.getLogger(__name__)

@@ -7,30 +7,31 @@ from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from probed.activity.leases import Leases
+from probed.activity.proxy_protocol import ModelTraffic
 from probed.config import Target
+from probed.control.systemd.names import PLACEHOLDER
 from probed.daemon import pauses
 from probed.daemon.doubts import Doubts
 from probed.daemon.host import LocalSignals, Scanner
 from probed.daemon.identity import ServerIdentity
-from probed.daemon.leases import Leases
 from probed.daemon.memory import MemoryWatch
 from probed.daemon.schedule import Rounds, Schedule
 from probed.daemon.supervisor import Supervisor, TargetAccess
+from probed.daemon.traffic import TrafficLog
 from probed.daemon.units import Supervisors, UnitChoice
-from probed.model import Cause, Trigger, Warn
+from probed.model.causes import Cause
+from probed.model.probes import SERVER, RoundPlan, Skip, Warn
+from probed.model.units import DOWN_ON_PURPOSE, Policy, Run, Trigger
 from probed.probe.models import Uses
 from probed.probe.round import Prober
 from probed.probe.verdict import Observation, judge
-from probed.proxy_protocol import ModelTraffic
-from probed.recovery import Policy, describe
 from probed.recovery.admission import hasty_probe_s
 from probed.recovery.events import Event, Paused, Resumed, RoundEnded, RoundSpoiled
 from probed.recovery.leaks import Leak
-from probed.recovery.planning import RoundPlan, next_probe_s, plan_round, route
-from probed.recovery.state import DOWN_ON_PURPOSE, SERVER, Run, Skip
+from probed.recovery.planning import next_probe_s, plan_round, route
+from probed.recovery.view import describe
 from probed.store import Store
-from probed.systemd.names import PLACEHOLDER
-from probed.traffic import TrafficLog
 from probed.transport import LocalError, Transport
 
 log = logging.getLogger(__name__)

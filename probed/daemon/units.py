@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from probed.config import Scope, Target
-from probed.containers.engine import Engine
-from probed.daemon.control import CommandControl, ContainerControl, Control, NoUnit, SystemdControl
+from probed.config import Target
+from probed.control.containers.engine import Engine
+from probed.control.kinds import CommandControl, ContainerControl, Control, NoUnit, SystemdControl
+from probed.control.systemd import holder, ports
+from probed.control.systemd.manager import Manager
+from probed.control.systemd.names import resolve_unit
 from probed.daemon.slots import FleetSlots
 from probed.daemon.supervisor import Box, Supervisor, Transition
-from probed.model import Phase
+from probed.model.units import Phase, Scope
 from probed.store import Store
-from probed.systemd import holder, ports
-from probed.systemd.manager import Manager
-from probed.systemd.names import resolve_unit
 from probed.text import quote
 
 CLOSE_WAIT_S = 10.0

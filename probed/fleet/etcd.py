@@ -6,7 +6,8 @@ import ssl
 from dataclasses import dataclass
 
 from probed.config import Fleet, SecretError, read_secret
-from probed.model import Fault, Json
+from probed.model import Json
+from probed.model.causes import Fault
 from probed.text import keep_secret, quote
 from probed.transport import LocalError, Transport, tls_context
 

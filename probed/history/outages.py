@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 
-from probed.model import Hold, Incident, Outcome
+from probed.model.units import Hold, Incident, Outcome
 
 # Causes beside those of a probe, and the names of warnings.
 CRASH = "crash"

@@ -7,7 +7,8 @@ from typing import Any
 from urllib.parse import parse_qsl, quote, urlsplit
 
 from probed.config import Receiver, SecretError, read_secret
-from probed.model import Fault, Json
+from probed.model import Json
+from probed.model.causes import Fault
 from probed.notify import alertmanager, apprise_extra
 from probed.notify.alert import Alert
 from probed.notify.errors import Undelivered

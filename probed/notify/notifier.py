@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from probed.config import Receiver, Target
-from probed.model import Incident, TargetStatus
+from probed.model.status import TargetStatus
+from probed.model.traffic import Judged
+from probed.model.units import Incident
 from probed.notify import outbox, rules, wording
 from probed.notify.alert import Alert, Kind
 from probed.notify.channels import Channel
@@ -18,7 +20,6 @@ from probed.notify.errors import Undelivered
 from probed.notify.outbox import Outbox, receiver_id
 from probed.store import Store
 from probed.tasks import Tasks
-from probed.traffic import Judged
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,10 @@ alert must last a while first, except for `stopped`.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from probed.model import Cause, Hold, ProbeResult, State, TargetStatus, Warn
+from probed.model.causes import Cause
+from probed.model.probes import ProbeResult, Warn
+from probed.model.status import State, TargetStatus
+from probed.model.units import Hold
 from probed.notify.alert import Kind
 
 CLEAR_AFTER_S = 300.0

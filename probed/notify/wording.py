@@ -5,11 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from probed.detect import Finding
-from probed.model import Cause, Hold, Incident, Method, Outcome, State, TargetStatus, Verdict, Warn
+from probed.model.causes import Cause, Verdict
+from probed.model.probes import Warn
+from probed.model.status import State, TargetStatus
+from probed.model.traffic import EXCERPT_CHARS, Judged, generation_params
+from probed.model.units import Hold, Incident, Method, Outcome
 from probed.notify.alert import Kind
 from probed.notify.rules import EPISODE, alerts_for
 from probed.text import clip, duration, printable, quote, redact
-from probed.traffic import EXCERPT_CHARS, Judged, generation_params
 
 DETAIL_CHARS = 400
 GPU_ADVICE = (

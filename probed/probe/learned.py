@@ -10,14 +10,15 @@ from typing import Protocol, Self
 from urllib.parse import quote
 
 from probed.config.settings import Target
-from probed.model import Asking, Json
+from probed.model import Json
+from probed.model.probes import Asking
+from probed.model.servers import MODELS_MAX
+from probed.model.units import Run
 from probed.probe.baseline import Baseline
 from probed.probe.followups.deep import Passes
 from probed.probe.followups.options import HIDDEN_TOKENS, RequestOptions
 from probed.probe.followups.questions import Calibration
 from probed.probe.followups.trials import Depth, Trial
-from probed.recovery.state import Run
-from probed.servers.base import MODELS_MAX
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,13 @@ import time
 from dataclasses import replace
 
 from probed.config import Target
-from probed.model import Cause, Fault, Json
+from probed.model import Json
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model
+from probed.model.units import GRACE_STRETCH
 from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.sequence import PASSAGES
-from probed.recovery.evidence import GRACE_STRETCH
-from probed.servers.base import Model, ProbeKind, Reply, Server
+from probed.servers.base import ProbeKind, Reply, Server
 from probed.tasks import Tasks
 from probed.text import duration
 

@@ -6,19 +6,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from random import Random
 
+from probed.activity import skipping
+from probed.activity.signs import Activity, WorkSample
+from probed.activity.skipping import Use
 from probed.config import Target
-from probed.model import Asking, Json, ProbeResult, Verdict
-from probed.probe import etiquette
-from probed.probe.activity import Activity, WorkSample
+from probed.model import Json
+from probed.model.causes import Verdict
+from probed.model.probes import Asking, ProbeResult
+from probed.model.servers import Model, Residence
+from probed.model.units import Run
 from probed.probe.baseline import Baseline
-from probed.probe.etiquette import Use
 from probed.probe.followups.deep import DeepProbes
 from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.sequence import ProbeSequence
 from probed.probe.learned import RECORDS_MAX, DocumentStore, Learned, LearnedStore
 from probed.probe.verdict import Observation
-from probed.recovery.state import Run
-from probed.servers.base import Model, Residence
 
 TELLS_OF_TIMER = "llama-server|--sleep-idle-seconds"  # the command lines that `idle_timer` reads
 _KIND = "residents"
@@ -136,7 +138,7 @@ class LoadedModels:
         for name in awake:
             model = self.listed[name]
             used = name in loaded or (worked and model.use_mark is None) or requests is not None
-            use = etiquette.notice(
+            use = skipping.notice(
                 self._use(name), model, now, worked=used or name in proxied, requests=requests or 0
             )
             # Only uses since the last sound reply bring the next probe nearer.
@@ -170,7 +172,7 @@ class LoadedModels:
 
     def reason_to_wait(self, model: Model, now: float, evicts_cache: bool) -> Observation | None:
         use, asked_at = self._use(model.name), self.state(model.name).asked_at
-        return etiquette.reason_to_wait(
+        return skipping.reason_to_wait(
             use, model, self._target, now, asked_at=asked_at, evicts=evicts_cache
         )
 

@@ -3,15 +3,14 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
+from probed.activity.signs import HostSignals
 from probed.config import Target
 from probed.model import Json
+from probed.model.probes import Reading, RoundPlan, Signs
 from probed.probe.learned import stored_asking
 from probed.probe.models import TELLS_OF_TIMER
-from probed.probe.progress import HostSignals
 from probed.probe.round import Prober
 from probed.probe.verdict import judge
-from probed.recovery.planning import RoundPlan
-from probed.recovery.state import Reading, Signs
 from probed.transport import Transport
 
 ReadLines = Callable[[str, str], list[str]]  # from a URL and a pattern

@@ -4,20 +4,23 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
 from functools import partial
 
+from probed.activity import signs as activity
+from probed.activity.proxied import ProxiedTraffic
+from probed.activity.signs import Activity, Flows, HostSignals, Signal, WorkSample
 from probed.config import Target
-from probed.model import SILENCE, Cause, Json
-from probed.probe import activity
-from probed.probe.activity import Activity, Flows, Signal, WorkSample
+from probed.model import Json
+from probed.model.causes import SILENCE, Cause
+from probed.model.probes import SERVER, Signs
+from probed.model.servers import Model, Progress
+from probed.probe.assess import Assessment
 from probed.probe.models import ModelState
-from probed.probe.proxied import ProxiedTraffic
-from probed.probe.verdict import Assessment, Observation
-from probed.recovery.state import SERVER, Signs
-from probed.servers.base import Model, Progress, Server
+from probed.probe.verdict import Observation
+from probed.servers.base import Server
 
 SAMPLES_PER_WAIT = 6
 PERIOD_MAX_S = 5.0
@@ -31,29 +34,6 @@ LOAD_MIN_CORES = 0.02
 LOAD_MIN_BYTES = 1 << 20
 
 _NOT_UP = {Cause.REFUSED, Cause.RESET, Cause.LOADING}
-
-
-class HostSignals:
-    """What the host shows of a server without the server's help. Here, nothing.
-
-    Where each model has its own unit, `model` chooses it.
-    """
-
-    async def cpu_s(self, model: str) -> float | None:
-        return None
-
-    async def cpu_wait_s(self, model: str) -> float | None:
-        return None
-
-    async def work_done(self, model: str) -> Mapping[str, float]:
-        return {}
-
-    async def flows(self) -> Flows | None:
-        return None
-
-    async def command_lines(self, pattern: str) -> list[str]:
-        """At least those that match `pattern`."""
-        return []
 
 
 class Sampler:

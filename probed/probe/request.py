@@ -7,12 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from probed.config import Target
-from probed.model import Cause, Fault
+from probed.model.causes import Cause, Fault
+from probed.model.probes import Signs
+from probed.model.servers import Model
+from probed.probe.assess import Assessment
 from probed.probe.models import ModelState
 from probed.probe.progress import ProgressMonitor, Sampler
-from probed.probe.verdict import Assessment
-from probed.recovery.state import Signs
-from probed.servers.base import Ask, Model, ProbeKind, Reply, Server
+from probed.servers.base import Ask, ProbeKind, Reply, Server
 from probed.tasks import Tasks
 from probed.text import duration
 from probed.transport import LocalError

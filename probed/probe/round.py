@@ -8,23 +8,33 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 
+from probed.activity import skipping
+from probed.activity.proxied import ProxiedTraffic
+from probed.activity.signs import Activity, HostSignals
 from probed.config import Target
-from probed.model import MISTAKES, SILENCE, Asking, Cause, Fault, Json, ProbeResult
-from probed.probe import etiquette
-from probed.probe.activity import Activity
+from probed.model import Json
+from probed.model.causes import MISTAKES, SILENCE, Cause, Fault
+from probed.model.probes import (
+    AT_WORK,
+    SERVER,
+    Asking,
+    ProbeResult,
+    Reading,
+    RoundPlan,
+    Signs,
+    Skip,
+)
+from probed.model.servers import Model, Residence
+from probed.model.traffic import RequestShape
 from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
 from probed.probe.loading import ModelLoader
 from probed.probe.models import LoadedModels, Uses
-from probed.probe.progress import HostSignals, ProgressMonitor
-from probed.probe.proxied import ProxiedTraffic
+from probed.probe.progress import ProgressMonitor
 from probed.probe.request import ModelRequest, SwappedOut
 from probed.probe.survey import Surveyor
 from probed.probe.verdict import Observation
-from probed.recovery.planning import RoundPlan
-from probed.recovery.state import AT_WORK, SERVER, Reading, Signs, Skip
-from probed.servers.base import Ask, Model, ProbeKind, Reply, Residence, Server, Survey
-from probed.shape import RequestShape
+from probed.servers.base import Ask, ProbeKind, Reply, Server, Survey
 from probed.text import quote
 from probed.transport import Transport
 
@@ -106,12 +116,12 @@ class Prober:
         if self._queued:
             return self.target.timeout / 2  # before its reply is stale
         if any(map(self._follows, observed)):
-            return min(self.target.retry_interval, etiquette.look_s(self.target))
+            return min(self.target.retry_interval, skipping.look_s(self.target))
         counts_uses = (
             self.server and self.server.evicts_cache and self.models.lately_used(time.monotonic())
         )
         only_looks = all(seen.passed for seen in observed.values())  # after a failure it would ask
-        return etiquette.look_s(self.target) if counts_uses and only_looks else self.target.interval
+        return skipping.look_s(self.target) if counts_uses and only_looks else self.target.interval
 
     def keep(self, readings: Mapping[str, Reading], now: float) -> None:
         """Note the verdicts of a round."""

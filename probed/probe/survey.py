@@ -4,16 +4,17 @@ import asyncio
 import time
 from contextlib import suppress
 
+from probed.activity.proxied import ProxiedTraffic
+from probed.activity.signs import HostSignals, WorkSample, cpu_moved
 from probed.config import Target
-from probed.model import Fault
-from probed.probe.activity import WorkSample, cpu_moved
+from probed.model.causes import Fault
+from probed.model.probes import SERVER
+from probed.model.servers import Model, Residence
 from probed.probe.models import TELLS_OF_TIMER, LoadedModels, idle_timer
-from probed.probe.progress import HostSignals, ProgressMonitor
-from probed.probe.proxied import ProxiedTraffic
+from probed.probe.progress import ProgressMonitor
 from probed.probe.verdict import Observation
-from probed.recovery.state import SERVER
-from probed.servers import connect
-from probed.servers.base import Model, Residence, Server, Survey
+from probed.servers.base import Server, Survey
+from probed.servers.recognise import connect
 from probed.transport import Transport
 
 SETTLE_S = 0.25  # a server books the end of a request a moment after its last byte

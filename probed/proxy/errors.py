@@ -3,7 +3,8 @@
 import json
 from http import HTTPStatus
 
-from probed.model import Admission, Admit, Json
+from probed.model import Json
+from probed.model.traffic import Admission, Admit
 from probed.proxy.routes import Dialect
 
 RETRY_AFTER_S, RETRY_AFTER_MAX_S = 10, 3600

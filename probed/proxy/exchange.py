@@ -4,15 +4,16 @@ import asyncio
 import socket
 import ssl
 
+from probed.activity.proxy_protocol import ProxiedReply
 from probed.config.spelling import url_address
-from probed.model import MISTAKES, Admit, Cause
+from probed.model.causes import MISTAKES, Cause
+from probed.model.traffic import Admit
 from probed.proxy.errors import FAILED, Refusal, unavailable
 from probed.proxy.guard import Guard, Patience
 from probed.proxy.keeping import Allowance
 from probed.proxy.messages import header
 from probed.proxy.peer import Peer
 from probed.proxy.relay import SLOW_CLIENT_S, Incoming, Relay
-from probed.proxy_protocol import ProxiedReply
 
 CONNECT_S = 10.0
 SENDS_MAX = 2

@@ -10,12 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
-from probed.config import Target
-from probed.model import Admission, Admit
-from probed.proxy.errors import unavailable
-from probed.proxy.openings import Openings
-from probed.proxy.upload import RequestFacts
-from probed.proxy_protocol import (
+from probed.activity.proxy_protocol import (
     MODELS_MAX,
     UNNAMED,
     ModelTraffic,
@@ -23,6 +18,11 @@ from probed.proxy_protocol import (
     ProxyAdvice,
     ProxyNews,
 )
+from probed.config import Target
+from probed.model.traffic import Admission, Admit
+from probed.proxy.errors import unavailable
+from probed.proxy.openings import Openings
+from probed.proxy.upload import RequestFacts
 from probed.text import duration
 
 log = logging.getLogger(__name__)

@@ -10,17 +10,17 @@ from collections.abc import Callable
 
 import h11
 
+from probed.activity.proxy_protocol import ProxiedReply, model_key
 from probed.config import Target
-from probed.model import MISTAKES, Cause, Verdict
+from probed.model.causes import MISTAKES, Cause, Verdict
+from probed.model.traffic import CHARS_PER_TOKEN, RequestShape
 from probed.proxy.keeping import MESSAGE_MAX_BYTES
 from probed.proxy.messages import header
 from probed.proxy.openings import Openings
 from probed.proxy.reading import ReplyWatch
 from probed.proxy.routes import Route
 from probed.proxy.upload import RequestFacts
-from probed.proxy_protocol import ProxiedReply, model_key
 from probed.servers.errors import response_fault
-from probed.shape import CHARS_PER_TOKEN, RequestShape
 from probed.transport import Response
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 
-from probed.model import Fault, Json
+from probed.activity.proxy_protocol import ProxyAdvice
+from probed.model import Json
+from probed.model.causes import Fault
 from probed.proxy.guard import Guard
 from probed.proxy.inspection import tell_of_bug
-from probed.proxy_protocol import ProxyAdvice
 from probed.text import keep_secret, quote
 from probed.transport import LocalError, Transport
 

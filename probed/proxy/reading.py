@@ -10,7 +10,7 @@ from probed.client.transcript import ChoiceTranscript, Transcript
 from probed.config.settings import Target
 from probed.detect import Finding
 from probed.detect.doubt import doubt
-from probed.model import MISTAKES, Cause
+from probed.model.causes import MISTAKES, Cause
 from probed.servers.errors import inner_fault
 from probed.servers.fields import label
 from probed.servers.frames import Frame, FrameParser

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import h11
 
-from probed.model import Admission, Admit, Cause, Verdict
+from probed.activity.proxy_protocol import ProxiedReply
+from probed.model.causes import Cause, Verdict
+from probed.model.traffic import Admission, Admit
 from probed.proxy import errors
 from probed.proxy.errors import FAILED, Refusal
 from probed.proxy.guard import Guard, OpenTurn
@@ -16,7 +18,6 @@ from probed.proxy.messages import Malformed, MessageReader, header
 from probed.proxy.peer import BUFFER_BYTES, Peer, pipe
 from probed.proxy.routes import Route
 from probed.proxy.upload import Upload
-from probed.proxy_protocol import ProxiedReply
 from probed.text import duration
 
 SILENCE_S = 6 * 3600.0  # of a server or a tunnel; probed finds a hang long before

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 from probed import __version__
 from probed.config import Address, ConfigError, Target
-from probed.model import Fault
+from probed.host.limits import raise_file_limit
+from probed.model.causes import Fault
 from probed.proxy import sockets
 from probed.proxy.clients import Clients, Upstream
 from probed.proxy.guard import Guard
 from probed.proxy.link import DaemonLink, FindDaemon
 from probed.proxy.sockets import BindError
-from probed.systemd.limits import raise_file_limit
 from probed.tasks import Tasks
 from probed.transport import tls_context
 

@@ -3,17 +3,18 @@
 import re
 from dataclasses import dataclass, field
 
-from probed.model import Fault, Json
+from probed.activity.proxy_protocol import UNNAMED, model_key
+from probed.model import Json
+from probed.model.causes import Fault
+from probed.model.traffic import generation_params
 from probed.proxy.errors import Refusal
 from probed.proxy.keeping import Allowance, Copy
 from probed.proxy.messages import Malformed, MessageReader
 from probed.proxy.peer import BUFFER_BYTES, Peer
 from probed.proxy.routes import Dialect, Route
-from probed.proxy_protocol import UNNAMED, model_key
 from probed.servers.fields import mapping, string
 from probed.servers.ollama import load_options
 from probed.text import duration
-from probed.traffic import generation_params
 from probed.transport import parse_json
 
 STALL_S = 30.0  # for which a client may send nothing in the middle of its request

@@ -15,9 +15,3 @@ since targets can share one, and evidence belongs to one run of its server.
     downtime   what its state means for the record of outages
     planning   when to probe next, and which unit a model's reading goes to
 """
-
-from probed.recovery.machine import step
-from probed.recovery.state import Policy, Unit
-from probed.recovery.view import View, describe
-
-__all__ = ["Policy", "Unit", "View", "describe", "step"]

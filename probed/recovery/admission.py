@@ -6,9 +6,13 @@ The words reach whoever asks the proxy, so they hold no reply, unit name or othe
 import math
 from dataclasses import replace
 
-from probed.model import SILENCE, Admission, Admit, Cause, Hold, Method, Phase, State, Verdict
+from probed.model.causes import SILENCE, Cause, Verdict
+from probed.model.probes import SERVER
+from probed.model.status import State
+from probed.model.traffic import Admission, Admit
+from probed.model.units import Hold, Method, Phase
 from probed.recovery import evidence, proof
-from probed.recovery.state import SERVER, Condition, Held, Track, Unit
+from probed.recovery.state import Condition, Held, Track, Unit
 from probed.recovery.view import View
 
 POLL_S = 1.0  # between probes, while users wait for a start or for an error to be confirmed

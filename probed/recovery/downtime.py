@@ -4,7 +4,9 @@ from functools import partial
 
 from probed.history import outages
 from probed.history.outages import Downtime, Healer
-from probed.model import HELD, Phase, State, TargetStatus, Warn
+from probed.model.probes import Warn
+from probed.model.status import HELD, State, TargetStatus
+from probed.model.units import Phase
 from probed.recovery.state import Condition, Track, Unit
 
 _UP = frozenset({State.HEALTHY, State.BUSY, State.ASLEEP})

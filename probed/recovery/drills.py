@@ -1,7 +1,8 @@
 """When a sound server may be restarted for practice."""
 
+from probed.model.probes import SERVER, Reading
 from probed.recovery import proof, restraint
-from probed.recovery.state import SERVER, Condition, Member, Reading, Unit
+from probed.recovery.state import Condition, Member, Unit
 from probed.recovery.view import describe
 
 READING = Reading(detail="an operator asked for a drill", fairness="nothing failed")

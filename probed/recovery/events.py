@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
 
-from probed.model import Attempt, Cause, Outcome, PortFacts, UnitStatus
-from probed.recovery.state import Policy, Reading
+from probed.model.causes import Cause
+from probed.model.probes import Reading
+from probed.model.units import Attempt, Outcome, Policy, PortFacts, UnitStatus
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,12 +7,13 @@ erases a silence. Grace excuses not answering, and never a wrong answer.
 from dataclasses import replace
 from math import inf
 
-from probed.model import MISTAKES, SILENCE, Cause, Verdict, Warn
-from probed.recovery.state import AT_WORK, Condition, Grace, Policy, Reading, Signs, Skip, Track
+from probed.model.causes import MISTAKES, SILENCE, Cause, Verdict
+from probed.model.probes import AT_WORK, Reading, Signs, Skip, Warn
+from probed.model.units import GRACE_STRETCH, Policy
+from probed.recovery.state import Condition, Grace, Track
 from probed.text import duration
 
 FLAKY_WINDOW = 20
-GRACE_STRETCH = 3  # visible loading makes grace at most this many times as long
 GRACE_STEP = 0.25  # of `grace`, from each sign of loading
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from probed.model import Attempt, Method, Outcome, Phase
+from probed.model.probes import SERVER
+from probed.model.units import Attempt, Method, Outcome, Phase
 from probed.recovery import evidence, restraint
 from probed.recovery.events import Action, Record, RoundEnded
-from probed.recovery.state import SERVER, Condition, Track, Unit
+from probed.recovery.state import Condition, Track, Unit
 
 ATTEMPTS_SPARE = 64  # remembered beyond what the budget needs
 

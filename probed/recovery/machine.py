@@ -11,7 +11,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 
-from probed.model import Attempt, Cause, Hold, Method, Outcome, Phase, Warn
+from probed.model.causes import Cause
+from probed.model.probes import SERVER, Reading, Signs, Warn
+from probed.model.units import DOWN_ON_PURPOSE, Attempt, Hold, Method, Outcome, Phase, Policy
 from probed.recovery import drills, evidence, ledger, proof, restraint, runs
 from probed.recovery.events import (
     Acted,
@@ -31,19 +33,7 @@ from probed.recovery.events import (
 )
 from probed.recovery.ledger import Step
 from probed.recovery.runs import with_member
-from probed.recovery.state import (
-    DOWN_ON_PURPOSE,
-    SERVER,
-    Condition,
-    Grace,
-    Held,
-    Member,
-    Policy,
-    Reading,
-    Signs,
-    Track,
-    Unit,
-)
+from probed.recovery.state import Condition, Grace, Held, Member, Track, Unit
 from probed.text import duration
 
 UNLOADED_MAX = 64  # for each target

@@ -1,11 +1,14 @@
 """What a unit's state means for a target's rounds: when, for which models, and who hears of it."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
-from probed.model import SILENCE, Attempt, Hold, State
-from probed.recovery.state import SERVER, Condition, Reading, Run, Skip, Unit
+from probed.model.causes import SILENCE
+from probed.model.probes import SERVER, Reading, RoundPlan, Skip
+from probed.model.status import State
+from probed.model.units import Hold
+from probed.recovery.state import Condition, Unit
 from probed.recovery.view import View, describe
 
 K = TypeVar("K")
@@ -13,18 +16,6 @@ K = TypeVar("K")
 _SHORT_HOLDS = {Hold.TURN, Hold.FLEET, Hold.PROOF, Hold.GRACE}
 _UNSETTLED = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
 _NONE_LOADED = Reading(skip=Skip.ASLEEP, detail="none of its models is loaded")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RoundPlan:
-    run: Run = field(default_factory=Run)
-    confirming: Collection[str] = ()  # models that do not wait to be used
-    urgent: bool = False  # none of them does
-    doubted: Collection[str] = ()  # nor do these, which the proxy names in its own spelling
-    curing: Attempt | None = None  # its model may be loaded, to confirm the cure
-    paused: bool = False  # no model is loaded for `keep_loaded`
-    in_use: bool = False  # an application has a turn open
-    keep_place: bool = True  # a probe stays in the server's queue until the next round
 
 
 def plan_round(unit: Unit, target: str, now: float, *, urgent: bool) -> RoundPlan:

@@ -4,8 +4,10 @@ A signal that cannot be read proves nothing. Where a proof is missing, the resta
 person is told what is missing.
 """
 
-from probed.model import SILENCE, Hold, Phase, PortFacts, Verdict, Warn
-from probed.recovery.state import Held, Signs, Track, Unit
+from probed.model.causes import SILENCE, Verdict
+from probed.model.probes import Signs, Warn
+from probed.model.units import Hold, Phase, PortFacts
+from probed.recovery.state import Held, Track, Unit
 from probed.text import duration
 
 # What a silence with these signs leaves open, until `busy_limit`.

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from probed.model import Attempt, Hold, Method, Phase
-from probed.recovery.state import Condition, Held, Signs, Track, Unit
+from probed.model.probes import Signs
+from probed.model.units import Attempt, Hold, Method, Phase
+from probed.recovery.state import Condition, Held, Track, Unit
 from probed.text import duration
 
 DOUBLINGS_MAX = 32

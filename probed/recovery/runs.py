@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from probed.model import Outcome, Phase, UnitStatus
+from probed.model.probes import SERVER
+from probed.model.units import DOWN_ON_PURPOSE, Outcome, Phase, Policy, UnitStatus
 from probed.recovery import evidence
 from probed.recovery.events import Joined
-from probed.recovery.state import DOWN_ON_PURPOSE, SERVER, Member, Policy, Track, Unit
+from probed.recovery.state import Member, Track, Unit
 
 
 def join(unit: Unit, joined: Joined, now: float) -> Unit:

@@ -5,90 +5,20 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import takewhile
 
-from probed.model import (
-    SILENCE,
+from probed.model.probes import Reading
+from probed.model.units import (
     Attempt,
-    Cause,
     Hold,
     Method,
     Outcome,
     Phase,
+    Policy,
     PortFacts,
-    ProbeResult,
+    Run,
     UnitStatus,
-    Warn,
 )
 
-SERVER = ""  # the name of the only track while no model is known
 CRASH_LOOP_CRASHES = 3
-DOWN_ON_PURPOSE = frozenset({Phase.STOPPING, Phase.STOPPED})
-_NO_ANSWER = SILENCE | {Cause.REFUSED, Cause.RESET, Cause.CRASH_LOOP, Cause.LOADING}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Policy:
-    interval_s: float
-    retry_interval_s: float
-    failure_threshold: int
-    flaky_threshold: int
-    grace_s: float
-    cooldown_s: float
-    max_restarts: int
-    restart_window_s: float
-    turn_wait_s: float
-    busy_limit_s: float
-    restart_starved: bool = False
-    restart_exited: bool = False
-    dry_run: bool = False
-    escalate_unit: str | None = None
-
-
-class Skip(Enum):
-    """Why a model was left alone."""
-
-    ASLEEP = auto()
-    IDLE = auto()  # a probe would keep it from its idle unload
-    IN_USE = auto()  # a probe would disturb a conversation or a load
-    RELOADS = auto()  # a probe would make the server load it anew
-
-
-class Signs(Enum):
-    """What showed of the server's work while it did not answer."""
-
-    NONE = auto()  # there was no signal to read
-    ALONE = auto()  # the same, but nobody else was connected
-    CONNECTED = auto()  # the same, and others were connected
-    STILL = auto()
-    IDLE = auto()  # it turned probed away, with no work at all
-    BATCH = auto()  # a request runs, and the counters will not move until its batch ends
-    INDIRECT = auto()  # bytes or CPU time moved, as they also do in a wedge that spins
-    COUNTERS = auto()
-
-
-AT_WORK = frozenset({Signs.COUNTERS, Signs.INDIRECT})
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
-    """One model's part in one probe. With no skip, cause or warning, it is `ok`."""
-
-    skip: Skip | None = None
-    cause: Cause | None = None
-    warning: Warn | None = None  # one that `restart_on` makes a failure
-    signs: Signs = Signs.NONE
-    detail: str = ""
-    down: bool = False  # no model server took the request, as while one starts
-    fairness: str = ""  # what shows that probed's way of asking is not to blame
-    just_loaded: bool = False
-    can_unload: bool = False  # unloading it would spare other models a restart
-    only_deep: bool = False  # it failed a deep probe, and serves short requests soundly
-    result: ProbeResult | None = None  # the same verdict with its evidence, for people
-
-    @property
-    def unanswered(self) -> bool:
-        """Whether it failed for want of an answer, and not by a wrong one."""
-        began = self.result is not None and self.result.first_token_s is not None
-        return self.down or (self.cause in _NO_ANSWER and not (began and self.cause is Cause.RESET))
 
 
 class Condition(Enum):
@@ -116,7 +46,7 @@ class Track:
     """The evidence about one model."""
 
     condition: Condition = Condition.NEW
-    latest: Reading = Reading()
+    latest: Reading = field(default_factory=Reading)
     # Kept after it runs out, so that a server that never gets going cannot earn another.
     grace: Grace | None = None
     failure: Reading | None = None  # the last of the current streak
@@ -158,16 +88,6 @@ class Member:
     @property
     def blind(self) -> bool:
         return self.spoiled >= self.policy.failure_threshold
-
-
-@dataclass(frozen=True, slots=True)
-class Run:
-    """One life of a server's process."""
-
-    id: str = ""  # empty where unknown
-    ours: bool = False  # probed started it
-    epoch: int = 0  # the unit's
-    crash_looping: bool = False  # those before it crashed without a good reply
 
 
 @dataclass(frozen=True, slots=True)

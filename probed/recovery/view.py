@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from probed.model import HELD, Attempt, Hold, Method, Outcome, Phase, State
+from probed.model.status import HELD, State
+from probed.model.units import Attempt, Hold, Method, Outcome, Phase, Policy
 from probed.recovery import evidence, proof, restraint
-from probed.recovery.state import Condition, Held, Policy, Track, Unit
+from probed.recovery.state import Condition, Held, Track, Unit
 from probed.text import duration, quote
 
 STOPPING_MAX_S = 240.0  # systemd's usual time-outs end a stop within 180 s

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from probed.model import Cause, Fault
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model, Residence
 from probed.servers.adapter import narrowed, some, unknown_model
-from probed.servers.base import Model, Residence, Survey
+from probed.servers.base import Survey
 from probed.servers.fields import label
 
 _RERANKS = frozenset({"rerank", "reranker", "reranking"})

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from probed.causes import CANNOT_CHAT, CANNOT_EMBED
-from probed.model import Cause, Fault, Json
-from probed.servers.base import MODELS_MAX, Ask, Model, Reply, Residence, Server, Survey
+from probed.model import Json
+from probed.model.causes import Cause, Fault
+from probed.model.servers import MODELS_MAX, Model, Residence
+from probed.reply.errors import CANNOT_CHAT, CANNOT_EMBED
+from probed.servers.base import Ask, Reply, Server, Survey
 from probed.servers.endpoint import ABSENT, Deadline, Endpoint, peek
 from probed.servers.errors import is_loading_model
 from probed.servers.fields import label, mapping, merged, real

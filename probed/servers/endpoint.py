@@ -9,7 +9,8 @@ from typing import Any
 
 from probed.config import SecretError, read_secret
 from probed.config.settings import Target
-from probed.model import Cause, Fault, Json
+from probed.model import Json
+from probed.model.causes import Cause, Fault
 from probed.servers.backoff import RouteBackoff
 from probed.servers.base import Ask, Reply
 from probed.servers.errors import inner_fault, is_loading_model, response_fault, web_page_fault

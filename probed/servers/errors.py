@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from probed.causes import (
+from probed.model.causes import Cause, Fault
+from probed.reply.errors import (
     MESSAGE_MAX_CHARS,
     classify_error,
     error_message,
@@ -10,7 +11,6 @@ from probed.causes import (
     status_cause,
     worded_cause,
 )
-from probed.model import Cause, Fault
 from probed.servers.fields import string
 from probed.servers.frames import is_html
 from probed.text import quote, redact, scrub

@@ -1,7 +1,8 @@
 """KoboldCpp. It lists its one text model first, and in router mode those that it could load."""
 
+from probed.model.servers import Model, Residence
 from probed.servers.adapter import listed
-from probed.servers.base import Model, Residence, Survey
+from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline
 from probed.servers.openai import OpenAI, model_entries
 

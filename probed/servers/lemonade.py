@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from probed.model import Json
+from probed.model.servers import Model, Residence
 from probed.servers.abilities import able, askable
 from probed.servers.adapter import listed
-from probed.servers.base import Model, Residence, Survey
+from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline
 from probed.servers.fields import count, label, mapping, mappings, sequence
 from probed.servers.openai import OpenAI

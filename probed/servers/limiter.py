@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from probed.servers.base import Model, Residence
+from probed.model.servers import Model, Residence
 from probed.servers.endpoint import Endpoint
 from probed.transport import Transport
 

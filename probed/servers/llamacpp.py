@@ -8,9 +8,11 @@ from itertools import pairwise
 from typing import Any
 from urllib.parse import urlencode
 
-from probed.model import Cause, Fault, Json
+from probed.model import Json
+from probed.model.causes import Cause, Fault
+from probed.model.servers import MODELS_MAX, Model, Progress, Residence
 from probed.servers.adapter import narrowed, unknown_model
-from probed.servers.base import MODELS_MAX, Ask, Model, Progress, Reply, Residence, Survey
+from probed.servers.base import Ask, Reply, Survey
 from probed.servers.children import ChildFailures
 from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, sequence, string

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from probed.model import Cause, Fault
+from probed.model.causes import Cause, Fault
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline
 from probed.servers.openai import OpenAI

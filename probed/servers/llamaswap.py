@@ -9,19 +9,11 @@ from ipaddress import ip_address
 from urllib.parse import quote, urlsplit
 
 from probed.config.settings import Target
-from probed.model import SILENCE, Cause, Fault, Json
+from probed.model import Json
+from probed.model.causes import SILENCE, Cause, Fault
+from probed.model.servers import MODELS_MAX, Model, Progress, Residence
 from probed.servers.adapter import gone, listed, narrowed, unknown_model
-from probed.servers.base import (
-    MODELS_MAX,
-    Ask,
-    Model,
-    ProbeKind,
-    Progress,
-    Reply,
-    Residence,
-    Server,
-    Survey,
-)
+from probed.servers.base import Ask, ProbeKind, Reply, Server, Survey
 from probed.servers.endpoint import ASIDE_S, Deadline, Endpoint
 from probed.servers.fields import amount, label, mapping, mappings, string
 from probed.servers.limiter import LimiterChecks

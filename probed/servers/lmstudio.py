@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from probed.model import Json
+from probed.model.servers import Model, Residence
 from probed.servers.adapter import listed, narrowed, unknown_model
-from probed.servers.base import Model, Residence, Survey
+from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, mappings
 from probed.servers.openai import OpenAI, is_model_listing

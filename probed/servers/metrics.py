@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from probed.model import Fault
-from probed.servers.base import Progress
+from probed.model.causes import Fault
+from probed.model.servers import Progress
 from probed.servers.endpoint import Deadline, Endpoint
 from probed.servers.series import series_lines
 

@@ -8,10 +8,12 @@ from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from probed.model import Cause, Fault, Json
+from probed.model import Json
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model, Residence
 from probed.servers.abilities import able, no_probe_fits
 from probed.servers.adapter import Adapter, listed, narrowed, unknown_model
-from probed.servers.base import Ask, Model, Reply, Residence, Survey
+from probed.servers.base import Ask, Reply, Survey
 from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.openai import TOP_LOGPROBS, penalties

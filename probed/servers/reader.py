@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from probed.detect import Token
-from probed.model import SILENCE, Cause, Fault, Json
+from probed.model import Json
+from probed.model.causes import SILENCE, Cause, Fault
 from probed.servers.base import Reply
 from probed.servers.errors import inner_fault, web_page_fault
 from probed.servers.fields import label, mappings, real, string

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from probed.config.settings import Target
-from probed.model import Cause, Fault
+from probed.model.causes import Cause, Fault
 from probed.servers.base import Server
 from probed.servers.endpoint import ABSENT, ASIDE_S, LLAMA_CPP_HEADER, Deadline, Endpoint, peek
 from probed.servers.errors import web_page_fault

@@ -5,8 +5,9 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
-from probed.model import Cause
-from probed.servers.base import Model, Reply
+from probed.model.causes import Cause
+from probed.model.servers import Model
+from probed.servers.base import Reply
 
 POLL_MIN_S = 0.1
 POLL_MAX_S = 0.5

@@ -1,7 +1,8 @@
 """SGLang. Its /health generates a token, so probed never asks for it."""
 
-from probed.model import Cause, Fault
-from probed.servers.base import Model, Progress, Residence, Survey
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model, Progress, Residence
+from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges

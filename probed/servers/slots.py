@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from probed.model import Json
-from probed.servers.base import Progress
+from probed.model.servers import Progress
 from probed.servers.fields import amount, mapping, mappings
 
 SLOTS_MAX = 1024

@@ -3,7 +3,8 @@
 from typing import Any
 
 from probed.model import Json
-from probed.servers.base import Ask, Model, Progress, Survey
+from probed.model.servers import Model, Progress
+from probed.servers.base import Ask, Survey
 from probed.servers.endpoint import Deadline
 from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges

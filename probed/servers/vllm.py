@@ -1,8 +1,10 @@
 """vLLM, and LMDeploy, which lists its models and sleeps in the same way."""
 
-from probed.model import Cause, Fault, Json
+from probed.model import Json
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model, Progress, Residence
 from probed.servers.adapter import listed, unknown_model
-from probed.servers.base import Model, Progress, Residence, Survey
+from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline, Endpoint, peek
 from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges, samples

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import probed
-from probed.config import Scope, find_config
+from probed.config import find_config
 from probed.config.paths import SYSTEM_CONFIG, SYSTEM_STATE_DIR, user_config_home, user_state_dir
+from probed.model.units import Scope
 
 SERVICE = "probed.service"
 PROXY_SERVICE = "probed-proxy.service"

@@ -11,11 +11,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from probed.control.systemd import errors, helper
+from probed.control.systemd.errors import BusError, BusRefused
+from probed.control.systemd.names import PLACEHOLDER
+from probed.control.systemd.rights import QUESTIONS, RESTART_VERBS
 from probed.setup.steps import capture
-from probed.systemd import errors, helper
-from probed.systemd.errors import BusError, BusRefused
-from probed.systemd.names import PLACEHOLDER
-from probed.systemd.rights import QUESTIONS, RESTART_VERBS
 
 ACTION = "org.freedesktop.systemd1.manage-units"
 NO_POLKIT = "install polkit (`apt install polkitd`, `dnf install polkit`), then install again"

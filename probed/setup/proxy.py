@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-from probed.config import Address, Scope, Target
+from probed.config import Address, Target
 from probed.config.spelling import parse_address, url_address
+from probed.control.systemd.ports import Listener
+from probed.host.sockets import local_addresses
+from probed.model.units import Scope
 from probed.setup import SetupError
 from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET
 from probed.setup.service import show
-from probed.systemd.ports import Listener
-from probed.systemd.sockets import local_addresses
 
 ACCEPT_WAIT_S = 20.0  # it may have to start first
 

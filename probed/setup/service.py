@@ -7,13 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from probed.config import Scope, Settings
+from probed.config import Settings
 from probed.config.paths import ADDRESS_FILE
-from probed.model import Fault, Json
+from probed.host import journal
+from probed.model import Json
+from probed.model.causes import Fault
+from probed.model.units import Scope
 from probed.setup import unitfile
 from probed.setup.layout import SERVICE, Layout
 from probed.setup.steps import capture
-from probed.systemd import journal
 from probed.transport import LocalError, Transport
 
 ANSWER_WAIT_S = 10.0

@@ -1,7 +1,7 @@
 """Units that wrap a container, whose work probed sees only through the engine's socket."""
 
-from probed.containers.listing import runs_container_tool
-from probed.systemd.manager import Manager
+from probed.control.containers.listing import runs_container_tool
+from probed.control.systemd.manager import Manager
 
 OPT_IN = (
     "set `container` or `container_socket` and install again, which gives probed the engine's "

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from probed.history.days import Day
 from probed.history.outages import Outage
-from probed.model import Sample
+from probed.model.status import Sample
 from probed.store.documents import Edits
 from probed.store.ledger import Changes
 from probed.store.records import IncidentRow

@@ -13,7 +13,9 @@ from contextlib import closing
 from pathlib import Path
 
 from probed.history.outages import from_incidents
-from probed.model import Cause, Incident, Sample, State
+from probed.model.causes import Cause
+from probed.model.status import Sample, State
+from probed.model.units import Incident
 from probed.store.backlog import TARGET_SAMPLES_MAX, Backlog
 from probed.store.documents import Name
 from probed.store.folder import StoreError, private

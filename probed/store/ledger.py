@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from probed.model import Attempt, Method, Outcome
+from probed.model.units import Attempt, Method, Outcome
 from probed.store.records import to_text
 
 # Age prunes nothing, since restart_window may outlast any retention.

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from probed.history.summary import Summary
-from probed.model import Incident, Json
+from probed.model import Json
+from probed.model.units import Incident
 from probed.store.backlog import Backlog
 from probed.store.database import FILE_NAME, TROUBLE, Database, check_format
 from probed.store.folder import StoreError

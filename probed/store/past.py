@@ -9,7 +9,7 @@ from dataclasses import replace
 from probed.history.days import DAY_S, Day, Mean
 from probed.history.outages import Healer, Outage
 from probed.history.summary import Summary, summarise
-from probed.model import Hold
+from probed.model.units import Hold
 from probed.store.backlog import Backlog
 from probed.store.records import FIELD_MAX_CHARS, from_blob, to_blob, to_text
 from probed.text import clip

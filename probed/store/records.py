@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, NamedTuple
 
-from probed.model import Cause, Incident, Method, Outcome
+from probed.model.causes import Cause
+from probed.model.units import Incident, Method, Outcome
 from probed.text import clip
 
 INCIDENT_MAX_BYTES = 128 * 1024

@@ -9,7 +9,9 @@ from pathlib import Path
 from probed.history.days import Day
 from probed.history.outages import Outage
 from probed.history.summary import Summary
-from probed.model import Attempt, Incident, Json, Sample
+from probed.model import Json
+from probed.model.status import Sample
+from probed.model.units import Attempt, Incident
 from probed.store import moments
 from probed.store.backlog import TARGET_SAMPLES_MAX, Backlog
 from probed.store.database import Database

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from aiohttp import web
 
-from probed.model import Snapshot
+from probed.model.status import Snapshot
 
 JSON = "application/json"
 SLICE_S = 0.002  # of rendering, before the event loop gets a turn

@@ -2,9 +2,12 @@
 
 from typing import Protocol
 
+from probed.activity.proxy_protocol import ProxyAdvice, ProxyNews
 from probed.history.summary import Summary
-from probed.model import Cause, DrillStatus, Incident, Report, Sample, Snapshot, TargetStatus
-from probed.proxy_protocol import ProxyAdvice, ProxyNews
+from probed.model.causes import Cause
+from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
+from probed.model.traffic import Report
+from probed.model.units import Incident
 
 
 class UnknownTarget(LookupError):

@@ -8,9 +8,10 @@ from typing import Any
 
 from aiohttp import web
 
+from probed.activity.proxy_protocol import ProxyNews
 from probed.config import parse_duration
-from probed.model import Json, Report
-from probed.proxy_protocol import ProxyNews
+from probed.model import Json
+from probed.model.traffic import Report
 from probed.text import duration, quote
 from probed.web.errors import Rejected
 

@@ -9,7 +9,9 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from probed import __version__
-from probed.model import LATENCY_BUCKETS_S, Histogram, Method, Snapshot, State, TargetStatus, Warn
+from probed.model.probes import Warn
+from probed.model.status import LATENCY_BUCKETS_S, Histogram, Snapshot, State, TargetStatus
+from probed.model.units import Method
 
 SAMPLES_PER_PIECE = 100
 

@@ -9,7 +9,8 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from probed.model import Json, Snapshot
+from probed.model import Json
+from probed.model.status import Snapshot
 from probed.text import quote
 from probed.web import bodies, report, views
 from probed.web.access import Caller, Permission

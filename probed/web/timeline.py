@@ -6,7 +6,9 @@ from itertools import pairwise
 from statistics import median
 
 from probed.history.summary import known_median
-from probed.model import Json, Sample, State, Verdict
+from probed.model import Json
+from probed.model.causes import Verdict
+from probed.model.status import Sample, State
 from probed.text import rfc3339
 from probed.web.views import SCHEMA, number
 

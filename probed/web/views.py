@@ -10,17 +10,11 @@ from dataclasses import asdict
 from typing import Any
 
 from probed import __version__
-from probed.model import (
-    Asking,
-    DrillStatus,
-    Incident,
-    Json,
-    ProbeResult,
-    Snapshot,
-    TargetStatus,
-    Traffic,
-    Warn,
-)
+from probed.model import Json
+from probed.model.probes import Asking, ProbeResult, Warn
+from probed.model.status import DrillStatus, Snapshot, TargetStatus
+from probed.model.traffic import Traffic
+from probed.model.units import Incident
 from probed.notify.wording import next_step
 from probed.text import clip, redact, rfc3339, scrub
 from probed.web.access import Caller

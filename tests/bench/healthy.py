@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, nullcontext
 from itertools import count
 from statistics import median
 
-from probed.model import Warn
+from probed.model.probes import Warn
 from probed.servers.base import Ask
 from tests.support.live import watching
 from tests.support.rig import LlamaServer

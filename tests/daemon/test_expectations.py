@@ -6,11 +6,14 @@ import time
 import pytest
 
 from probed.config import Target
-from probed.model import Hold, Method, Outcome, Phase, Report, State, Warn
+from probed.host.memory import MemoryUse
+from probed.model.probes import Warn
+from probed.model.status import State
+from probed.model.traffic import Report
+from probed.model.units import Hold, Method, Outcome, Phase
 from probed.notify import wording
 from probed.notify.alert import Kind
 from probed.probe.once import check_once
-from probed.systemd.memory import MemoryUse
 from probed.transport import Transport
 from tests.support.fake_servers import FakeLlama, FakeOllama, FakeVllm
 from tests.support.proxy import proxied

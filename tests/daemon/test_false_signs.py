@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from probed.model import Warn
+from probed.model.probes import Warn
 from tests.support.fake_servers import FakeLlama, FakeLlamaRouter, FakeLlamaSwap, FakeVllm
 
 pytestmark = pytest.mark.virtual_time

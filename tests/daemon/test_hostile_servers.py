@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from probed.servers.base import MODELS_MAX
+from probed.model.servers import MODELS_MAX
 from tests.support.daemon import Restarter
 from tests.support.fake_servers import FakeOllama, FakeVllm, HttpServer, Response
 from tests.support.process import Process, probed_again

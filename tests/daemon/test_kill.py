@@ -10,7 +10,7 @@ from contextlib import closing
 
 import pytest
 
-from probed.model import Outcome
+from probed.model.units import Outcome
 from probed.store import Store
 from probed.store.ledger import Entry
 from tests.support import fuse

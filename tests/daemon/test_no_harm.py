@@ -2,7 +2,7 @@
 
 import pytest
 
-from probed.model import Report
+from probed.model.traffic import Report
 from tests.support.daemon import Restarter, probed
 from tests.support.fake_servers import (
     FakeLlama,

@@ -6,7 +6,7 @@ import time
 import aiohttp
 import pytest
 
-from probed.model import Phase
+from probed.model.units import Phase
 from probed.notify.wording import next_step
 from probed.web.backend import Declined
 from tests.support.daemon import Running, probed, write_config

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from probed.systemd.manager import Manager
+from probed.control.systemd.manager import Manager
 from tests.support import fake_servers as fakes
 from tests.support.daemon import probed
 
@@ -53,7 +53,7 @@ def runs(monkeypatch, systemd):
             return [line]
 
         monkeypatch.setattr(Manager, "command_lines", lines)
-        monkeypatch.setattr("probed.systemd.ports.command_lines", lambda *_: [line])
+        monkeypatch.setattr("probed.control.systemd.ports.command_lines", lambda *_: [line])
 
     return runs
 

@@ -6,8 +6,9 @@ import time
 import aiohttp
 import pytest
 
-from probed.model import Phase, Report
-from probed.systemd.memory import MemoryUse
+from probed.host.memory import MemoryUse
+from probed.model.traffic import Report
+from probed.model.units import Phase
 from tests.support.daemon import Running, probed
 from tests.support.fake_servers import FakeOllama
 

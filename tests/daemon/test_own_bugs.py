@@ -18,7 +18,7 @@ def bug(*_, **__):
     [
         "probed.probe.round.Prober.round",
         "probed.daemon.target.judge",
-        "probed.daemon.control.CommandControl.status",
+        "probed.control.kinds.CommandControl.status",
     ],
 )
 async def test_a_target_whose_every_round_raises_is_not_ok(tmp_path, monkeypatch, caplog, where):

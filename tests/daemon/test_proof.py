@@ -6,7 +6,7 @@ import time
 import pytest
 
 from probed.config.loader import load
-from probed.model import Phase, PortFacts
+from probed.model.units import Phase, PortFacts
 from tests.support.daemon import Restarter, probed, write_config
 from tests.support.fake_servers import (
     FakeLlama,

@@ -10,9 +10,11 @@ from json import dumps
 import aiohttp
 import pytest
 
-from probed.model import Cause, Hold, Phase, Warn
+from probed.activity.proxy_protocol import ProxiedReply
+from probed.model.causes import Cause
+from probed.model.probes import Warn
+from probed.model.units import Hold, Phase
 from probed.proxy import guard
-from probed.proxy_protocol import ProxiedReply
 from tests.support.fake_servers import (
     FakeLlama,
     FakeLlamaSwap,

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from probed.model import Report
+from probed.model.traffic import Report
 from tests.support.daemon import Restarter, probed
 from tests.support.fake_servers import FakeLlama, FakeMinimal, FakeOllama, FakeVllm, Response
 from tests.support.waiting import until

@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from probed.model import Attempt, Method, Outcome, Report
+from probed.host.command import Completed
+from probed.model.traffic import Report
+from probed.model.units import Attempt, Method, Outcome
 from probed.store import Store
-from probed.systemd.command import Completed
 from tests.support.daemon import Restarter, probed
 from tests.support.fake_servers import FakeLlama, FakeLlamaRouter
 from tests.support.waiting import until
@@ -81,7 +82,7 @@ async def test_a_cached_status_does_not_overtake_the_last_look(tmp_path, monkeyp
         return Completed(int("stopped" in ran), "")
 
     daemons = []
-    monkeypatch.setattr("probed.systemd.command.run", run)
+    monkeypatch.setattr("probed.host.command.run", run)
     async with FakeLlama(text=GARBAGE) as server:
         commands = {"restart_command": ["restart"], "status_command": ["status"]}
         async with probed(tmp_path, chat={"url": server.url, "grace": 0, **commands}) as daemon:

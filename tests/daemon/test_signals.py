@@ -260,7 +260,7 @@ async def test_a_reload_during_start_up(tmp_path, server, chat, moment):
 
 
 async def test_a_stop_while_start_up_waits_for_a_unit(tmp_path, chat, restarter):
-    prelude = "import probed.daemon.control; probed.daemon.control.STATUS_COMMAND_S = 3600"
+    prelude = "import probed.control.kinds; probed.control.kinds.STATUS_COMMAND_S = 3600"
     chat["status_command"] = chat["restart_command"]
     daemon = Process(tmp_path, prelude=prelude, chat=chat).launch()
     await until(lambda: restarter.count)

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from probed.model import Phase
+from probed.model.units import Phase
 from tests.support.daemon import Restarter, probed
 from tests.support.fake_servers import FakeLlama, FakeOllama, FakeVllm, Response
 from tests.support.waiting import until

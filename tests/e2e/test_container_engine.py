@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from probed.containers.engine import Engine
-from probed.model import Outcome, Phase
-from probed.systemd.errors import RecoveryError
-from probed.systemd.ports import command_line
+from probed.control.containers.engine import Engine
+from probed.control.errors import RecoveryError
+from probed.control.systemd.ports import command_line
+from probed.model.units import Outcome, Phase
 from tests.support.podman import Podman
 from tests.support.process import eventually
 

@@ -7,13 +7,14 @@ from dataclasses import replace
 import pytest
 
 from probed.detect import penalty_advice
-from probed.model import Verdict, Warn
+from probed.model.causes import Verdict
+from probed.model.probes import Warn
+from probed.model.units import Run
+from probed.probe.assess import HELLO
 from probed.probe.baseline import Fingerprint
 from probed.probe.followups.deep import PASSES
 from probed.probe.followups.questions import EXAMINE_EVERY_S, reliable
 from probed.probe.learned import LearnedStore
-from probed.probe.verdict import HELLO
-from probed.recovery.state import Run
 from probed.servers.base import Ask
 from tests.support.live import watching
 from tests.support.rig import LlamaServer

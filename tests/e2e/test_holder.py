@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from probed.model import PortFacts
+from probed.model.units import PortFacts
 from tests.support import small_units
 from tests.support.box import UNITS
 from tests.support.ports import free_port
@@ -15,8 +15,8 @@ from tests.support.waiting import wait_for
 
 FACTS = """
     import asyncio, dataclasses, json, sys
-    from probed.systemd import holder
-    from probed.systemd.manager import Manager
+    from probed.control.systemd import holder
+    from probed.control.systemd.manager import Manager
     holder.WAIT_S = 30  # the machine may be busy
     url, scope, unit = sys.argv[1:]
     manager = Manager(scope) if unit else None
@@ -25,8 +25,8 @@ FACTS = """
 """
 WAITED = """
     import asyncio, json, sys, time
-    from probed.systemd import ports
-    from probed.systemd.manager import Manager
+    from probed.control.systemd import ports
+    from probed.control.systemd.manager import Manager
     async def main(url, unit):
         manager, found = Manager("system"), []
         for _ in range(2):

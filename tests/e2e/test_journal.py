@@ -7,8 +7,8 @@ from tests.support.waiting import wait_for
 
 PRELUDE = """\
 import logging, os, time
-from probed.systemd.journal import setup_logging
-from probed.systemd.notify import ServiceNotifier
+from probed.host.journal import setup_logging
+from probed.host.notify import ServiceNotifier
 from probed.text import keep_secret
 setup_logging()
 log = logging.getLogger("probed.test")
@@ -111,7 +111,7 @@ def test_tail_is_scrubbed_and_empty_where_unreadable(box):
     start(box, lines)
     box.allow_restarts()
     code = (
-        "import asyncio, json; from probed.systemd import journal; "
+        "import asyncio, json; from probed.host import journal; "
         "print(json.dumps(asyncio.run(journal.tail('program.service', 'system', 2, 30))))"
     )
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from probed.model import Outcome, Phase
-from probed.systemd import cgroups, journal, restart, units
-from probed.systemd.errors import RecoveryError
-from probed.systemd.manager import Manager
+from probed.control.errors import RecoveryError
+from probed.control.systemd import restart, units
+from probed.control.systemd.manager import Manager
+from probed.host import cgroups, journal
+from probed.model.units import Outcome, Phase
 from tests.support.waiting import until
 
 _numbers = itertools.count()
@@ -115,8 +116,8 @@ async def refusal(manager, unit, invocation):
 def as_user(box, user, code, scope="system"):
     """Run async `code` inside the box with `manager` at hand, and return the JSON it prints."""
     program = (
-        "import asyncio, json\nfrom probed.systemd.manager import Manager\n"
-        "from probed.systemd.errors import RecoveryError\n"
+        "import asyncio, json\nfrom probed.control.systemd.manager import Manager\n"
+        "from probed.control.systemd.errors import RecoveryError\n"
         f"async def main(manager):\n try:\n  {code}\n"
         " except RecoveryError as error:\n  print(json.dumps([error.outcome, error.detail]))\n"
         f"asyncio.run(main(Manager({scope!r})))"
@@ -531,7 +532,7 @@ async def test_a_steady_unit_costs_at_most_a_ping(shared_box, manager, monkeypat
 
 async def test_a_thousand_units_at_once(box, connect, monkeypatch):
     # This is about the number of calls. On a loaded machine, systemd can pause like a stall.
-    monkeypatch.setattr("probed.systemd.manager.STALL_S", 60)
+    monkeypatch.setattr("probed.control.systemd.manager.STALL_S", 60)
     box.add_unit("many@.service", "[Service]\n" + AFTER_PRE, start=False)
     box.systemctl("start", "many@999.service")
     manager, names = connect(box), [f"many@{number}.service" for number in range(1000)]

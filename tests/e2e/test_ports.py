@@ -22,7 +22,7 @@ SERVER = """
 """
 LOOK_UP = """
     import dataclasses, json, sys
-    from probed.systemd import ports
+    from probed.control.systemd import ports
     url = sys.argv[1]
     owner = ports.owner(url)
     print(json.dumps({

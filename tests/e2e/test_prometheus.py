@@ -12,7 +12,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 import yaml
 
-from probed.model import Method
+from probed.model.units import Method
 from probed.web.metrics import FAMILIES
 from tests.support.ports import free_port
 from tests.support.waiting import require, wait_for

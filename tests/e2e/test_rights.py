@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from probed.systemd import manager
+from probed.control.systemd import manager
 from tests.support import small_units
 from tests.support.box import QUICK, Probed, old_polkit
 from tests.support.own_network import lone_box
@@ -19,8 +19,8 @@ POOLED = r"pool@qwen2.5\x2d7b:q4.service"
 # Each argument is METHOD:UNIT. Prints what came of them.
 ASK = """
     import asyncio, json, sys
-    from probed.systemd.errors import RecoveryError
-    from probed.systemd.manager import Manager
+    from probed.control.systemd.errors import RecoveryError
+    from probed.control.systemd.manager import Manager
 
     async def ask(manager, method, unit):
         try:

@@ -8,8 +8,10 @@ from dataclasses import replace
 import pytest
 
 from probed.config import Target
-from probed.model import Cause, Fault
-from probed.servers import Ask, Residence, connect
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Residence
+from probed.servers.base import Ask
+from probed.servers.recognise import connect
 from probed.transport import Transport
 from tests.support.rig import MODEL, LlamaServer, http, rig
 from tests.support.waiting import wait_for

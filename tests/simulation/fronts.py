@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from probed.model import PortFacts
+from probed.model.units import PortFacts
 from tests.simulation.network import Reply, refused, reset
 
 PROXY_TIMEOUT = 2 / 3  # as a share of probed's own

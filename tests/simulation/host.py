@@ -4,10 +4,10 @@ import time
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from probed.model import Outcome, Phase, PortFacts, UnitStatus
-from probed.systemd.command import Completed
-from probed.systemd.errors import RecoveryError
-from probed.systemd.ports import Flow
+from probed.control.errors import RecoveryError
+from probed.control.systemd.ports import Flow
+from probed.host.command import Completed
+from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
 from tests.simulation.network import Session
 from tests.simulation.referee import Violation
 from tests.simulation.service import BYSTANDER, CRASH_AFTER_S
@@ -25,29 +25,29 @@ class Host:
     def edges(self):
         """All that is replaced of probed, by its dotted name."""
         session = Session(self._world)
-        manager = "probed.systemd.manager.Manager"
-        engine = "probed.containers.engine.Engine"
+        manager = "probed.control.systemd.manager.Manager"
+        engine = "probed.control.containers.engine.Engine"
         return {
             "probed.transport.Transport._open": lambda _: session,
             f"{manager}.status": self.status,
             f"{manager}.restart": self.restart,
             f"{manager}.cpu_s": self.cpu_s,
             f"{manager}.cpu_wait_s": self.cpu_wait_s,
-            "probed.systemd.holder.port_facts": self.port_facts,
-            "probed.systemd.ports.cpu_wait_s": self.port_cpu_wait_s,
+            "probed.control.systemd.holder.port_facts": self.port_facts,
+            "probed.control.systemd.ports.cpu_wait_s": self.port_cpu_wait_s,
             f"{manager}.work_done": self.work_done,
             f"{manager}.describe": self.describe,
             f"{manager}.command_lines": self.no_lines,
             f"{manager}.triggers": self.no_lines,
             f"{manager}.refusal": self.nothing,
             f"{manager}.cgroup": self.nothing,
-            "probed.systemd.journal.gpu_faults": self.no_lines,
-            "probed.daemon.control.ContainerControl.memory": self.nothing,
-            "probed.systemd.journal.tail": self.no_lines,
-            "probed.systemd.ports.flows": self.flows,
-            "probed.systemd.ports.command_lines": lambda *_: [],
-            "probed.systemd.ports.owner": lambda _: None,
-            "probed.systemd.command.run": self.run,
+            "probed.host.journal.gpu_faults": self.no_lines,
+            "probed.control.kinds.ContainerControl.memory": self.nothing,
+            "probed.host.journal.tail": self.no_lines,
+            "probed.control.systemd.ports.flows": self.flows,
+            "probed.control.systemd.ports.command_lines": lambda *_: [],
+            "probed.control.systemd.ports.owner": lambda _: None,
+            "probed.host.command.run": self.run,
             # Without its own __init__, an engine has no socket to look for or to connect to.
             f"{engine}.__init__": lambda each, _: setattr(each, "key", "simulated"),
             f"{engine}.close": self.nothing,

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from probed.config import Target
-from probed.model import Trigger
+from probed.model.units import Trigger
 from tests.simulation.fronts import FRONTS, Published
 from tests.simulation.referee import Referee
 from tests.simulation.servers import KINDS, STUCK

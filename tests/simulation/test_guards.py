@@ -6,15 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from probed.activity import signs, skipping
 from probed.daemon import pauses, supervisor
 from probed.daemon.target import TargetLoop
-from probed.model import Phase
+from probed.model.units import Phase
 from probed.notify import rules
 from probed.notify.channels import Channel
-from probed.probe import activity, etiquette, request
+from probed.probe import request
+from probed.probe.assess import Assessment
 from probed.probe.followups import greeting
 from probed.probe.progress import ProgressMonitor
-from probed.probe.verdict import Assessment
 from probed.recovery import evidence, proof, restraint, runs, state
 from probed.servers import llamacpp
 from probed.store.ledger import Ledger
@@ -158,7 +159,7 @@ def as_if_asked(unit, status):
     return replace(status, unasked=False)
 
 
-def waiting_for_a_lull(use, *args, real=etiquette.reason_to_wait, **options):
+def waiting_for_a_lull(use, *args, real=skipping.reason_to_wait, **options):
     return real(replace(use, count=0), *args, **options)
 
 
@@ -206,10 +207,10 @@ GUARDS = {
     "wrong unit": (proof, "wrong_unit", nothing, "wrong unit", "wrong unit"),
     "never answered": (proof, "never_answered", nothing, "wrong port", "healthy"),
     "doubt": (proof, "doubt", nothing, "unstreamed, behind a proxy", "healthy"),
-    "connections": (activity, "Signs", STILL_IF_CONNECTED, "unstreamed", "healthy"),
+    "connections": (signs, "Signs", STILL_IF_CONNECTED, "unstreamed", "healthy"),
     "gateway": (Assessment, "gateway_status", None, "crowds behind a proxy", "healthy"),
     "batch": (llamacpp, "_GAUGES", PER_TOKEN, "batches", "healthy"),
-    "wait for a processor": (activity, "_starved_of_cpu", nothing, "starved", "healthy"),
+    "wait for a processor": (signs, "_starved_of_cpu", nothing, "starved", "healthy"),
     "guessed grace": (evidence, "observe", never_guessing, "restarts by hand", "loading"),
     "longest grace": (runs, "with_longest_grace", lambda unit: unit, "two graces", "loading"),
     "plain request": (greeting, "_kept_plain", lambda record: record, "dies on logprobs", "trace"),
@@ -224,7 +225,7 @@ GUARDS = {
     "restart on exit": (runs, "_as_it_came_about", ignoring_exits, "exits, restart_on", "cure"),
     "place in the queue": (request, "_OTHERS_ARE_SERVED", (), "overlaps", "untold"),
     "later turns": (ProgressMonitor, "earlier_turn", always, "overlaps", "cure"),
-    "ten uses": (etiquette, "reason_to_wait", waiting_for_a_lull, "Ollama in use", "untold"),
+    "ten uses": (skipping, "reason_to_wait", waiting_for_a_lull, "Ollama in use", "untold"),
     "proven cure": (rules, "_cured", always, "incurable", "false cure"),
 }
 

@@ -5,7 +5,7 @@ import itertools
 import time
 from contextlib import contextmanager, suppress
 
-from probed.model import Report
+from probed.model.traffic import Report
 from tests.simulation.engine import Job
 from tests.simulation.scenario import HOUR, MINUTE, SHORT_S
 from tests.simulation.servers import GARBAGE

@@ -5,10 +5,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from probed.model import Outcome, Phase, PortFacts, UnitStatus
-from probed.systemd.errors import RecoveryError
-from probed.systemd.manager import Manager
-from probed.systemd.ports import Flow
+from probed.control.errors import RecoveryError
+from probed.control.systemd.manager import Manager
+from probed.control.systemd.ports import Flow
+from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
 
 
 def _unknown(*_):
@@ -40,15 +40,13 @@ class FakeSystemd:
             monkeypatch.setattr(Manager, method, getattr(self, method))
         for method in ("start", "cgroup", "refusal"):
             monkeypatch.setattr(Manager, method, getattr(self, method))
-        monkeypatch.setattr(
-            "probed.systemd.memory.of_cgroup", lambda name: self.units[name].memory()
-        )
-        monkeypatch.setattr("probed.systemd.journal.gpu_faults", self._gpu_faults)
+        monkeypatch.setattr("probed.host.memory.of_cgroup", lambda name: self.units[name].memory())
+        monkeypatch.setattr("probed.host.journal.gpu_faults", self._gpu_faults)
         monkeypatch.setattr(Manager, "describe", self._nothing)
-        monkeypatch.setattr("probed.systemd.journal.tail", self._nothing)
-        monkeypatch.setattr("probed.systemd.holder.port_facts", self._port_facts)
-        monkeypatch.setattr("probed.systemd.ports.flows", self._flows)
-        monkeypatch.setattr("probed.systemd.ports.cpu_wait_s", _unknown)
+        monkeypatch.setattr("probed.host.journal.tail", self._nothing)
+        monkeypatch.setattr("probed.control.systemd.holder.port_facts", self._port_facts)
+        monkeypatch.setattr("probed.control.systemd.ports.flows", self._flows)
+        monkeypatch.setattr("probed.control.systemd.ports.cpu_wait_s", _unknown)
 
     def add(self, name, on_restart=lambda: None, aliases=()):
         unit = FakeUnit(name, on_restart)

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import probed
 from probed.cli.run import run as run_command
-from probed.daemon.control import CommandControl
+from probed.control.kinds import CommandControl
 from probed.daemon.supervisor import Supervisor
+from probed.host import command
 from probed.recovery import ledger, machine
 from probed.store import Store
-from probed.systemd import command
 
 # Each stage lasts from the first call of its function until the next stage begins.
 STAGES = {

@@ -2,7 +2,7 @@
 
 from contextlib import asynccontextmanager
 
-from probed.servers import connect
+from probed.servers.recognise import connect
 from probed.transport import Transport
 from tests.support.pretend import Watch
 

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from probed.model import Cause, Outcome, Phase, UnitStatus
-from probed.recovery import Policy, Unit, describe, step
+from probed.model.causes import Cause
+from probed.model.probes import Reading, Signs, Skip
+from probed.model.units import Outcome, Phase, Policy, UnitStatus
 from probed.recovery.events import (
     Acted,
     Check,
@@ -14,7 +15,9 @@ from probed.recovery.events import (
     RoundEnded,
     UnitSeen,
 )
-from probed.recovery.state import Reading, Signs, Skip
+from probed.recovery.machine import step
+from probed.recovery.state import Unit
+from probed.recovery.view import describe
 
 POLICY = Policy(
     interval_s=30,

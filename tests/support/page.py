@@ -3,7 +3,9 @@
 import time
 
 from probed.detect import judge_probe
-from probed.model import Cause, ProbeResult, State
+from probed.model.causes import Cause
+from probed.model.probes import ProbeResult
+from probed.model.status import State
 from probed.text import quote, rfc3339
 from tests.unit.web.fake_backend import healthy
 

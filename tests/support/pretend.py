@@ -7,15 +7,17 @@ from random import Random
 
 from probed.config.settings import Target
 from probed.detect import Token
-from probed.model import Fault
+from probed.model.causes import Fault
+from probed.model.servers import Model
+from probed.model.units import Run
+from probed.probe.assess import HELLO
 from probed.probe.baseline import SAMPLES
 from probed.probe.followups.extras import JSON_PROMPT
 from probed.probe.followups.questions import KINDS
 from probed.probe.followups.speed import TIMED_PROMPT
 from probed.probe.models import LoadedModels, Uses
-from probed.probe.verdict import HELLO, judge
-from probed.recovery.state import Run
-from probed.servers.base import Model, Reply
+from probed.probe.verdict import judge
+from probed.servers.base import Reply
 
 GREETING = "Hello, welcome to our chat about the world of technology."
 LOOP = "hello " * 32

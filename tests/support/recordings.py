@@ -6,8 +6,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from probed.config import Target
+from probed.model.servers import Residence
 from probed.probe.followups.sequence import PASSAGES, RERANK_QUERY
-from probed.servers import Ask, Residence, connect
+from probed.servers.base import Ask
+from probed.servers.recognise import connect
 from probed.transport import Transport
 from tests.support.fake_servers import HttpServer
 

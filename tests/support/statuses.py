@@ -2,7 +2,10 @@
 
 from probed.config import Target
 from probed.detect import Finding
-from probed.model import Cause, Incident, Method, ProbeResult, State, TargetStatus
+from probed.model.causes import Cause
+from probed.model.probes import ProbeResult
+from probed.model.status import State, TargetStatus
+from probed.model.units import Incident, Method
 
 TARGETS = {"chat": Target(name="chat", url="http://127.0.0.1:1")}
 GOOD = ProbeResult(at=0, model="smol-Q8_0", text="Hello!")

@@ -98,7 +98,9 @@ def virtual_time():
         "apscheduler.schedulers.base.datetime": Datetime,
         "apscheduler.executors.base.datetime": Datetime,
         "probed.daemon.schedule.datetime": Datetime,
-        "probed.systemd.ports.cpu_wait_s": lambda _: None,  # the kernel counts it in real time
+        "probed.control.systemd.ports.cpu_wait_s": lambda _: (
+            None
+        ),  # the kernel counts it in real time
         "probed.store.store.Clock": partial(Clock, "virtual", clock.monotonic, clock.wall),
     }
     with ExitStack() as stack:

@@ -10,7 +10,7 @@ import weakref
 import pytest
 import trustme
 
-from probed.model import Cause, Fault
+from probed.model.causes import Cause, Fault
 from probed.text import redact
 from probed.transport import LocalError, Transport, parse_json, tls_context
 from tests.support.fake_servers import HANG, HttpServer, Response

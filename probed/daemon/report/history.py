@@ -9,7 +9,9 @@ from probed.daemon.target import TargetLoop
 from probed.history import outages
 from probed.history.days import DAY_S, Day, Mean, known_sum
 from probed.history.outages import BREAK_S, Downtime, Healer, Outage
-from probed.model import Outcome, ProbeResult, State, TargetStatus
+from probed.model.probes import ProbeResult
+from probed.model.status import State, TargetStatus
+from probed.model.units import Outcome
 from probed.recovery.downtime import downtime, is_up, of_restart, restarter
 from probed.recovery.events import Acted, Record, Recover, RoundEnded
 from probed.store import Store

@@ -10,13 +10,14 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from probed.daemon.control import Control
-from probed.model import Attempt, Incident, Json, Outcome
+from probed.control.kinds import Control
+from probed.host import command, journal
+from probed.model import Json
+from probed.model.units import Attempt, Incident, Outcome
 from probed.notify.wording import GPU_ADVICE
 from probed.probe.round import Prober
 from probed.recovery.events import Recover
 from probed.store import Store
-from probed.systemd import command, journal
 from probed.text import REDACTED, scrub
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,9 @@ import logging
 import time
 from typing import Any
 
-from probed.daemon.control import Control
-from probed.model import Attempt, Method, Outcome, Phase, State, TargetStatus, UnitStatus
+from probed.control.kinds import Control
+from probed.model.status import State, TargetStatus
+from probed.model.units import Attempt, Method, Outcome, Phase, UnitStatus
 from probed.notify.wording import GPU_ADVICE
 from probed.recovery.events import Recover
 from probed.recovery.view import named

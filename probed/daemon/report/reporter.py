@@ -11,7 +11,8 @@ from probed.daemon.report.history import History
 from probed.daemon.report.status import counted, plus, status_of
 from probed.daemon.supervisor import Transition
 from probed.daemon.target import TargetLoop
-from probed.model import Outcome, Sample, Tally, TargetStatus
+from probed.model.status import Sample, Tally, TargetStatus
+from probed.model.units import Outcome
 from probed.notify import Notifier
 from probed.recovery.events import (
     Acted,

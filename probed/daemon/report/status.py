@@ -7,21 +7,18 @@ from dataclasses import replace
 from typing import TypeVar
 
 from probed.daemon.target import TargetLoop
-from probed.model import (
+from probed.model.probes import SERVER, Asking, ProbeResult, Warn
+from probed.model.status import (
     LATENCY_BUCKETS_S,
-    Asking,
     Histogram,
-    ProbeResult,
     ProxyStatus,
     State,
     Tally,
     TargetStatus,
-    Warn,
 )
 from probed.probe.followups.sequence import RELOADS
-from probed.recovery import describe, restraint
-from probed.recovery.state import SERVER
-from probed.recovery.view import severity
+from probed.recovery import restraint
+from probed.recovery.view import describe, severity
 from probed.text import duration
 
 PROXY_DOWN_S = 60.0

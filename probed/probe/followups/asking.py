@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from probed.config.settings import Target
 from probed.detect import visible_text
 from probed.model import Json
+from probed.probe.assess import Assessment, assess
 from probed.probe.followups.options import NoEvidence, RequestOptions, Send
-from probed.probe.verdict import Assessment, assess
 from probed.servers.base import Reply
 from probed.text import quote
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from random import Random
 
 from probed.config.settings import Target
-from probed.model import Warn
+from probed.model.probes import Warn
+from probed.model.traffic import RequestShape
 from probed.probe.followups.asking import Asker
 from probed.probe.followups.options import NoEvidence
 from probed.probe.followups.speed import Idle
 from probed.probe.followups.trials import Depth, Flaw, Miss, Trial, run_trial
 from probed.probe.verdict import Observation
-from probed.shape import RequestShape
 
 Passes = Mapping[str, int]  # in a row while healthy, by a trial's key
 

@@ -5,7 +5,7 @@ import math
 from contextlib import suppress
 
 from probed.detect import visible_text
-from probed.model import SILENCE, Cause
+from probed.model.causes import SILENCE, Cause
 from probed.probe.followups.asking import Asker
 from probed.probe.followups.options import STILL_THINKING, NoEvidence
 from probed.probe.verdict import Observation

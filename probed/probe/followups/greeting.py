@@ -4,10 +4,12 @@ import math
 from dataclasses import replace
 
 from probed.config.settings import Target
-from probed.model import Cause, Warn
+from probed.model.causes import Cause
+from probed.model.probes import Warn
+from probed.probe.assess import Assessment, assess, before_leak, exemplary
 from probed.probe.followups.options import NoEvidence, SecondOpinion, Send, loop_advice
 from probed.probe.learned import Learned
-from probed.probe.verdict import Assessment, Observation, assess, before_leak, exemplary
+from probed.probe.verdict import Observation
 from probed.text import quote
 
 OPINIONS_AGAIN_S = 3600  # after all second opinions failed, unless the server starts anew first

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from probed.config.settings import Target
 from probed.detect import penalty_advice
-from probed.model import MISTAKES, SILENCE, Cause
-from probed.probe.verdict import HELLO, Assessment, assess, greets
+from probed.model.causes import MISTAKES, SILENCE, Cause
+from probed.probe.assess import HELLO, Assessment, assess, greets
 from probed.servers.base import Ask, Reply
 from probed.text import quote
 

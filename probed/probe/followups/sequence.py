@@ -9,7 +9,12 @@ from functools import partial
 from random import Random
 
 from probed.config.settings import Target
-from probed.model import Cause, Fault, Json, Warn
+from probed.model import Json
+from probed.model.causes import Cause, Fault
+from probed.model.probes import Warn
+from probed.model.servers import Model
+from probed.model.units import Run
+from probed.probe.assess import assess_embedding, assess_ranking, exemplary, surely_garbage
 from probed.probe.baseline import SAMPLES, Baseline, Fingerprint, learn
 from probed.probe.followups.asking import Asker
 from probed.probe.followups.deep import DeepProbes
@@ -19,15 +24,8 @@ from probed.probe.followups.options import NoEvidence, Send
 from probed.probe.followups.questions import EXAMINE_EVERY_S, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
 from probed.probe.learned import Learned
-from probed.probe.verdict import (
-    Observation,
-    assess_embedding,
-    assess_ranking,
-    exemplary,
-    surely_garbage,
-)
-from probed.recovery.state import Run
-from probed.servers.base import Ask, Model, Reply
+from probed.probe.verdict import Observation
+from probed.servers.base import Ask, Reply
 
 EARLY_CHARS, EARLY_S = 12, 0.1  # less is no sure sign, and a quick reply is worth reading whole
 LEARNING_MIN_S = 1.0

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
-from probed.model import Warn
+from probed.model.probes import Warn
 from probed.probe.baseline import SAMPLES, Baseline
 from probed.probe.followups.asking import Asker
 from probed.servers.base import Reply

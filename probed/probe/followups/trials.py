@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from random import Random
 
-from probed.model import Cause
+from probed.model.causes import Cause
+from probed.probe.assess import Assessment
 from probed.probe.followups.asking import Answer, Asker, Question
 from probed.probe.followups.options import STILL_THINKING, TEMPERATURES, NoEvidence
 from probed.probe.followups.questions import COLORS, KINDS, THINGS
-from probed.probe.verdict import Assessment
 from probed.text import quote
 
 FILLER_TOKENS = 8  # in one sentence of filler

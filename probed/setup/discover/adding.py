@@ -14,9 +14,9 @@ from probed.config.document import read_document
 from probed.config.extend import CannotExtend, with_targets
 from probed.config.loader import load
 from probed.config.spelling import url_address
+from probed.host import sockets
 from probed.setup.discover import starter
 from probed.setup.discover.servers import Found
-from probed.systemd import sockets
 
 
 def why_not_new(found: Found, settings: Settings) -> str | None:

@@ -11,13 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from probed.config import Address, Scope
+from probed.config import Address
+from probed.control.systemd import ports
+from probed.control.systemd.ports import Listener
+from probed.control.systemd.programs import MODEL_SERVERS, names
+from probed.host import cgroups
+from probed.model.units import Scope
 from probed.setup.discover import gateways
 from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET
 from probed.setup.proxy import SocketUnit
-from probed.systemd import cgroups, ports
-from probed.systemd.ports import Listener
-from probed.systemd.programs import MODEL_SERVERS, names
 
 USUAL_PORTS = frozenset({1234, 3000, 5000, 5001, 7997, 8000, 8080, 11434, 13305, 23333, 30000})
 

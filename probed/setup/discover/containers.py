@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from probed.config import Scope
-from probed.containers.api import EngineError
-from probed.containers.engine import Engine
-from probed.containers.listing import RunningContainer, runs_container_tool, wrapped
+from probed.control.containers.api import EngineError
+from probed.control.containers.engine import Engine
+from probed.control.containers.listing import RunningContainer, runs_container_tool, wrapped
+from probed.control.systemd.hosts import why_not_restartable
+from probed.control.systemd.ports import Listener, command_line
+from probed.host import cgroups
+from probed.host.cgroups import CgroupOwner
+from probed.model.units import Scope
 from probed.setup.discover.candidates import InContainer, LeftOut, Port, Process
-from probed.systemd import cgroups
-from probed.systemd.cgroups import CgroupOwner
-from probed.systemd.hosts import why_not_restartable
-from probed.systemd.ports import Listener, command_line
 
 CONTAINERS_MAX = 256
 

@@ -3,7 +3,7 @@
 import re
 
 from probed.config import Target
-from probed.model import Fault
+from probed.model.causes import Fault
 from probed.servers.endpoint import Deadline, Endpoint
 from probed.transport import Transport
 

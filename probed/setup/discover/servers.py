@@ -6,16 +6,17 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from probed.config import Target
-from probed.containers.paths import usual_sockets
-from probed.model import Cause, Fault, Phase
-from probed.servers import connect
-from probed.servers.base import Model
+from probed.control.containers.paths import usual_sockets
+from probed.control.systemd.manager import Manager
+from probed.control.systemd.ports import Listener
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model
+from probed.model.units import Phase
 from probed.servers.openai import UNNAMED
+from probed.servers.recognise import connect
 from probed.setup.discover import gateways
 from probed.setup.discover.candidates import Candidate, LeftOut, Port, choose, open_ports
 from probed.setup.discover.containers import with_containers
-from probed.systemd.manager import Manager
-from probed.systemd.ports import Listener
 from probed.text import quote
 from probed.transport import Transport
 

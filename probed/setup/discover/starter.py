@@ -5,12 +5,14 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from probed.config import Scope, Target
+from probed.config import Target
 from probed.config.forms import read_form
 from probed.config.settings import Form
-from probed.containers.paths import DOCKER
-from probed.model import Cause, Json, Trigger
-from probed.servers.base import Residence
+from probed.control.containers.paths import DOCKER
+from probed.model import Json
+from probed.model.causes import Cause
+from probed.model.servers import Residence
+from probed.model.units import Scope, Trigger
 from probed.setup.discover.servers import Discovery, Found
 from probed.text import clip, printable, quote
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from probed.config import Target
-from probed.model import Cause, Phase, UnitStatus
+from probed.control.systemd.errors import systemctl
+from probed.control.systemd.holder import may_serve
+from probed.control.systemd.names import PLACEHOLDER
+from probed.control.systemd.ports import Listener
+from probed.model.causes import Cause
+from probed.model.probes import Reading, Skip
+from probed.model.units import Phase, UnitStatus
 from probed.probe.once import was_busy
-from probed.recovery.state import Reading, Skip
-from probed.systemd.errors import systemctl
-from probed.systemd.holder import may_serve
-from probed.systemd.names import PLACEHOLDER
-from probed.systemd.ports import Listener
 from probed.text import duration, quote
 
 GRACE_MARGIN = 2  # a cold disk cache easily doubles a load

@@ -4,13 +4,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from probed.config import Target
-from probed.containers.api import NO_PERMISSION, EngineError
-from probed.containers.engine import Engine
-from probed.model import Phase, UnitStatus
+from probed.control.containers.api import NO_PERMISSION, EngineError
+from probed.control.containers.engine import Engine
+from probed.control.systemd.manager import Manager
+from probed.control.systemd.ports import Listener
+from probed.model.units import Phase, UnitStatus
 from probed.setup import wrappers
 from probed.setup.doctor.checks import Diagnosis, Grade
-from probed.systemd.manager import Manager
-from probed.systemd.ports import Listener
 
 
 async def links(target: Target, listener: Listener | None, as_root: str) -> list[Diagnosis]:

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 
 from probed.config import Address, Settings, Target
-from probed.model import Fault
+from probed.control.systemd import ports
+from probed.control.systemd.ports import Listener
+from probed.model.causes import Fault
 from probed.setup import SetupError, named, proxy
 from probed.setup.doctor.checks import Diagnosis, Grade
 from probed.setup.layout import PROXY_SOCKET, Layout, with_sudo
 from probed.setup.proxy import SocketUnit
-from probed.systemd import ports
-from probed.systemd.ports import Listener
 from probed.text import quote
 from probed.transport import Transport, tls_context
 

@@ -8,13 +8,18 @@ from contextlib import suppress
 from dataclasses import replace
 
 import probed
-from probed.config import Fleet, Scope, Settings, Target
+from probed.config import Fleet, Settings, Target
+from probed.control.systemd import ports
+from probed.control.systemd.manager import Manager
 from probed.fleet import FleetGate
-from probed.model import Cause, Fault, Json, State
+from probed.model import Json
+from probed.model.causes import Cause, Fault
+from probed.model.status import State
+from probed.model.units import Scope
 from probed.notify import check_receiver
 from probed.probe import learned
 from probed.probe.once import check_once
-from probed.servers import connect
+from probed.servers.recognise import connect
 from probed.setup import named
 from probed.setup.discover.servers import is_dormant
 from probed.setup.doctor import age, checks
@@ -24,8 +29,6 @@ from probed.setup.doctor.units import Recovery, as_root
 from probed.setup.layout import with_sudo
 from probed.setup.service import Service, address, ask_status
 from probed.store.offline import read_documents
-from probed.systemd import ports
-from probed.systemd.manager import Manager
 from probed.text import quote
 from probed.transport import Transport
 

@@ -8,8 +8,13 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from probed.config import Scope, Settings, Target
-from probed.model import Outcome, Phase
+from probed.config import Settings, Target
+from probed.control.systemd.holder import ties
+from probed.control.systemd.manager import Manager
+from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL, resolve_unit
+from probed.control.systemd.ports import Listener
+from probed.control.systemd.rights import RESTART_VERBS
+from probed.model.units import Outcome, Phase, Scope
 from probed.setup import named, polkit
 from probed.setup.doctor import checks, containers
 from probed.setup.doctor.checks import Diagnosis, Grade
@@ -17,11 +22,6 @@ from probed.setup.layout import SERVICE_USER, with_sudo
 from probed.setup.polkit import NO_POLKIT
 from probed.setup.service import Service, show
 from probed.store import StoreError, read_incidents
-from probed.systemd.holder import ties
-from probed.systemd.manager import Manager
-from probed.systemd.names import PLACEHOLDER, SOME_MODEL, resolve_unit
-from probed.systemd.ports import Listener
-from probed.systemd.rights import RESTART_VERBS
 from probed.text import quote
 
 START_MIN_S = 1.0  # a unit that starts faster does not wait for its model, so it times nothing

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
-from probed.config import Address, Scope, Settings
+from probed.config import Address, Settings
+from probed.control.systemd import ports
+from probed.control.systemd.ports import Listener
+from probed.model.units import Scope
 from probed.setup import SetupError, named, proxy
 from probed.setup.layout import with_sudo
 from probed.setup.proxy import SocketUnit
-from probed.systemd import ports
-from probed.systemd.ports import Listener
 
 FIRST_UNPRIVILEGED_PORT = 1024
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probed.config import Settings
-from probed.containers.paths import find_socket
+from probed.control.containers.paths import find_socket
+from probed.control.systemd.manager import Manager
+from probed.control.systemd.names import PLACEHOLDER
 from probed.setup import named, wrappers
 from probed.setup.install.sandbox import is_hidden
-from probed.systemd.manager import Manager
-from probed.systemd.names import PLACEHOLDER
 
 _GROUP_USE = stat.S_IRGRP | stat.S_IWGRP
 

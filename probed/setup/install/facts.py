@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from probed.config import Settings
+from probed.control.systemd import ports
+from probed.control.systemd.manager import Manager
+from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL
 from probed.setup import SetupError, named
 from probed.setup.install import sandbox
 from probed.setup.install.addresses import ProxyAddresses, proxy_addresses
@@ -28,9 +31,6 @@ from probed.setup.layout import (
     operator,
     shipped,
 )
-from probed.systemd import ports
-from probed.systemd.manager import Manager
-from probed.systemd.names import PLACEHOLDER, SOME_MODEL
 
 SHIPPED = (
     *("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules"),

@@ -3,13 +3,13 @@
 import asyncio
 import time
 
+from probed.control.systemd.errors import no_bus
+from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL
+from probed.control.systemd.rights import RESTART_VERBS
 from probed.setup import SetupError, polkit, proxy, service
 from probed.setup.install.facts import Facts
 from probed.setup.layout import HELPER_SOCKET, PROXY_SERVICE, Layout
 from probed.setup.steps import capture
-from probed.systemd.errors import no_bus
-from probed.systemd.names import PLACEHOLDER, SOME_MODEL
-from probed.systemd.rights import RESTART_VERBS
 
 POLKIT_WAIT_S = 5.0  # it notices a new rule by itself, but not at once
 POLL_S = 0.2

@@ -6,7 +6,8 @@ import time
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from probed.model import Cause, Sample, State
+from probed.model.causes import Cause
+from probed.model.status import Sample, State
 from tests.support.page import report
 from tests.support.waiting import require
 from tests.unit.web.fake_backend import FakeBackend, healthy, incident, serving

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from probed.model import State
+from probed.model.status import State
 from tests.support.page import MARKUP
 from tests.support.ports import free_port
 from tests.unit.web.fake_backend import TOKEN, broken, healthy, incident, serving

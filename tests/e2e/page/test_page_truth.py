@@ -7,7 +7,9 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from probed.model import Cause, Hold, State
+from probed.model.causes import Cause
+from probed.model.status import State
+from probed.model.units import Hold
 from tests.support.page import amend_status, contrasts, garbling, poll
 from tests.unit.web.fake_backend import healthy, incident, serving
 

@@ -4,7 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
-from probed.model import State
+from probed.model.status import State
 from tests.support.page import garbling, poll
 from tests.unit.web.fake_backend import healthy
 

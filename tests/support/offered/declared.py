@@ -10,12 +10,13 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 import click
 
-from probed import client, detect, model
+from probed import client, detect
 from probed.cli import cli
 from probed.config import ConfigError, Fleet, Receiver, Settings, Target
 from probed.config.loader import load
 from probed.config.settings import Bounds
 from probed.detect import Thresholds
+from probed.model.probes import Warn
 from probed.notify.alert import Kind
 from tests.support.offered import path
 
@@ -161,7 +162,7 @@ def _config(folder):
     yield from _keys(path("config", "notify"), Receiver, settings.notify[0], written={"url"})
     yield from _keys(path("config", "fleet"), Fleet, settings.fleet)
     yield "config", {}
-    for warning in model.Warn:
+    for warning in Warn:
         try:
             read(restart_on=[warning])
         except ConfigError:

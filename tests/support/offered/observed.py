@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from probed.config.loader import load
 from probed.daemon.run import running
-from probed.systemd.journal import JournalHandler
+from probed.host.journal import JournalHandler
 from tests.support.fake_servers import FakeLlama
 from tests.support.offered import path
 from tests.support.receiver import Listener

@@ -10,7 +10,7 @@ import pytest
 
 from probed.client import Probed
 from probed.config import Target
-from probed.traffic import judge_report
+from probed.daemon.traffic import judge_report
 from probed.web import bodies
 from tests.support.ports import free_port
 from tests.support.receiver import Listener

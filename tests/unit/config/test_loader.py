@@ -9,7 +9,7 @@ import yaml
 
 from probed.config import Address, Target, document
 from probed.detect import Thresholds
-from probed.model import Warn
+from probed.model.probes import Warn
 
 BASE = "targets:\n  chat:\n    url: http://h:1\n"
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from probed.detect import Thresholds, judge_probe, visible_text
-from probed.model import Cause, Verdict
+from probed.model.causes import Cause, Verdict
 
 HEALTHY = [
     "Hello!!!!",

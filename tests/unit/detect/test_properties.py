@@ -13,7 +13,7 @@ from probed.detect import (
     logprob_distance,
     penalty_advice,
 )
-from probed.model import Cause, Verdict
+from probed.model.causes import Cause, Verdict
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 FRAGMENTS = ["<think>", "</think>", "<pad>", "\n```", "\n", " ", "|", "-", "\ud800", "\ufffd", "1"]

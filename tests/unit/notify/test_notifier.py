@@ -11,11 +11,12 @@ from datetime import datetime
 import pytest
 
 from probed.config import Receiver
-from probed.model import Report, Warn
+from probed.daemon.traffic import judge_report
+from probed.model.probes import Warn
+from probed.model.traffic import Report
 from probed.notify import Notifier, channels, check_receiver, notifier, outbox
 from probed.store import Store
 from probed.text import redact
-from probed.traffic import judge_report
 from tests.support.ports import free_port
 from tests.support.receiver import Listener
 from tests.support.statuses import BAD, GOOD, TARGETS, incident, status

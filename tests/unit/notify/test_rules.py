@@ -4,7 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probed.model import Cause, Hold, State, Warn
+from probed.model.causes import Cause
+from probed.model.probes import Warn
+from probed.model.status import State
+from probed.model.units import Hold
 from probed.notify.alert import Kind
 from probed.notify.rules import EPISODE, Told, step
 from tests.support.statuses import BAD, GOOD, status

@@ -1,6 +1,7 @@
 import pytest
 
-from probed.model import Hold, Method, Outcome, Warn
+from probed.model.probes import Warn
+from probed.model.units import Hold, Method, Outcome
 from probed.notify import wording
 from probed.notify.alert import Kind
 from probed.notify.wording import harmless

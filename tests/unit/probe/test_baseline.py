@@ -4,11 +4,12 @@ from dataclasses import replace
 import pytest
 
 from probed.detect import Token
-from probed.model import Cause, Warn
+from probed.model.causes import Cause
+from probed.model.probes import Warn
+from probed.model.servers import Model
+from probed.model.units import Run
 from probed.probe.learned import KIND, RECORDS_MAX
 from probed.probe.models import LoadedModels, Uses
-from probed.recovery.state import Run
-from probed.servers.base import Model
 from tests.support.pretend import GREETING, Watch, says
 
 

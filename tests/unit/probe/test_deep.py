@@ -3,12 +3,13 @@ import json
 
 import pytest
 
-from probed.model import Cause, Warn
+from probed.model.causes import Cause
+from probed.model.probes import Warn
+from probed.model.servers import Model
+from probed.model.traffic import RequestShape
+from probed.model.units import Run
 from probed.probe.followups.deep import SHAPED_GAP_S, SHAPED_WAIT_S, shaped_trials
 from probed.probe.request import SwappedOut
-from probed.recovery.state import Run
-from probed.servers.base import Model
-from probed.shape import RequestShape
 from tests.support.pretend import LOOP, Watch, fails, on_follow_ups, says
 
 HOUR = 3600

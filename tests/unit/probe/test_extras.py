@@ -2,10 +2,12 @@ import math
 
 import pytest
 
-from probed.model import Cause, Warn
+from probed.model.causes import Cause
+from probed.model.probes import Warn
+from probed.model.servers import Model
+from probed.model.units import Run
 from probed.probe.followups.extras import JSON_EVERY_S
-from probed.recovery.state import Run
-from probed.servers.base import Model, Reply
+from probed.servers.base import Reply
 from tests.support.pretend import Watch, fails, on_follow_ups, says
 
 VECTOR = (0.5, -0.25, 0.75, 0.1)

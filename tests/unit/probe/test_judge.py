@@ -3,7 +3,7 @@ import math
 import pytest
 
 from probed.detect import Token
-from probed.model import Cause, Verdict
+from probed.model.causes import Cause, Verdict
 from probed.probe.verdict import TEXT_MAX
 from probed.text import keep_secret
 from tests.support.pretend import GREETING, LOOP, Watch, fails, says

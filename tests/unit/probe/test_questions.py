@@ -3,7 +3,10 @@ from random import Random
 
 import pytest
 
-from probed.model import Cause, Warn
+from probed.model.causes import Cause
+from probed.model.probes import Warn
+from probed.model.units import Run
+from probed.probe.assess import HELLO
 from probed.probe.followups.questions import (
     CALIBRATION_REQUESTS,
     EXAMINE_EVERY_S,
@@ -11,8 +14,6 @@ from probed.probe.followups.questions import (
     SPOT_CHECK_EVERY_S,
     STRIDE,
 )
-from probed.probe.verdict import HELLO
-from probed.recovery.state import Run
 from tests.support.pretend import QUESTIONS, SHRUG, Watch, fails, on_follow_ups, says
 
 THINKING = says("", reasoning="Let me see what is asked here, since", finish_reason="length")

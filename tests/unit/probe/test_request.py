@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from probed.activity.proxied import ProxiedTraffic
+from probed.activity.signs import HostSignals
 from probed.config import Target
+from probed.model.servers import Model
 from probed.probe.models import ModelState
-from probed.probe.progress import HostSignals, ProgressMonitor
-from probed.probe.proxied import ProxiedTraffic
+from probed.probe.progress import ProgressMonitor
 from probed.probe.request import ModelRequest, SwappedOut
-from probed.servers.base import Ask, Model, ProbeKind, Reply, Server
+from probed.servers.base import Ask, ProbeKind, Reply, Server
 
 pytestmark = pytest.mark.virtual_time
 

@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 
 from probed.detect import Token
-from probed.model import Cause, Warn
+from probed.model.causes import Cause
+from probed.model.probes import Warn
+from probed.model.units import Run
+from probed.probe.assess import HELLO
 from probed.probe.followups.greeting import OPINIONS_AGAIN_S
-from probed.probe.verdict import HELLO
-from probed.recovery.state import Run
 from tests.support.pretend import LOOP, SHRUG, Watch, fails, says
 
 HIDDEN = says("", finish_reason="length", completion_tokens=32)

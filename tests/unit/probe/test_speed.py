@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from probed.model import Warn
-from probed.probe.verdict import HELLO
-from probed.recovery.state import Run
+from probed.model.probes import Warn
+from probed.model.units import Run
+from probed.probe.assess import HELLO
 from tests.support.pretend import GREETING, Watch, says
 
 

@@ -13,10 +13,10 @@ from itertools import pairwise
 import pytest
 import trustme
 
+from probed.activity.proxy_protocol import ProxyAdvice
 from probed.config import Address, Target
 from probed.proxy import clients, keeping
 from probed.proxy.run import running
-from probed.proxy_protocol import ProxyAdvice
 from tests.support.fake_servers import FakeLlama
 from tests.support.ports import free_port
 from tests.support.proxy import proxy_alone

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from probed.config import Target
-from probed.model import MISTAKES, Cause, Fault, Phase, Warn
+from probed.model.causes import MISTAKES, Cause, Fault
+from probed.model.probes import Reading, Signs, Skip, Warn
+from probed.model.units import Phase
 from probed.probe.verdict import Observation, judge
 from probed.recovery.events import RoundEnded
-from probed.recovery.state import Reading, Signs, Skip
 from tests.support.machine import ASLEEP, GARBAGE, LOADING, OK, REFUSED, Machine, silence
 
 NEVER_COUNT = MISTAKES | {Cause.OVERLOADED}

@@ -6,9 +6,9 @@ from random import Random
 import pytest
 
 from probed.daemon.memory import SAMPLES_MAX, MemoryWatch
-from probed.recovery.state import Run
-from probed.systemd import memory
-from probed.systemd.memory import MemoryUse
+from probed.host import memory
+from probed.host.memory import MemoryUse
+from probed.model.units import Run
 
 MB = 10**6
 

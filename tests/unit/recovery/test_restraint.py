@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from probed.model import Cause, Outcome, Phase
+from probed.model.causes import Cause
+from probed.model.probes import Signs
+from probed.model.units import Outcome, Phase
 from probed.recovery import restraint
 from probed.recovery.events import Acted, Checked, Joined, Left, Paused, Resumed
 from probed.recovery.planning import next_probe_s
-from probed.recovery.state import Signs
 from tests.support.machine import ASLEEP, GARBAGE, OK, POLICY, REFUSED, Machine, silence
 
 BROKEN = [GARBAGE] * 3

@@ -1,7 +1,7 @@
 import pytest
 
 from probed.config import Target
-from probed.servers import connect
+from probed.servers.recognise import connect
 from probed.transport import Transport
 
 

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from probed.model import Cause, Fault
-from probed.servers import Ask, Residence
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Residence
+from probed.servers.base import Ask
 from probed.servers.llamaswap import direct_url
 from probed.servers.metrics import Gauges
 from tests.support.fake_servers import (

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from probed.model import Cause
-from probed.servers import classify_error
+from probed.model.causes import Cause
+from probed.reply.errors import classify_error
 from probed.servers.errors import inner_fault, response_fault
 from probed.text import keep_secret
 from probed.transport import Response

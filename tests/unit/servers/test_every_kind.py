@@ -4,8 +4,9 @@ import math
 
 import pytest
 
-from probed.model import Cause, Fault
-from probed.servers import Ask, Residence
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Residence
+from probed.servers.base import Ask
 from tests.support.fake_servers import (
     FakeLlama,
     FakeLlamaRouter,

@@ -5,7 +5,7 @@ from typing import get_args
 import pytest
 
 from probed.config.settings import ServerKind
-from probed.servers import Residence
+from probed.model.servers import Residence
 from tests.support import fake_servers as fakes
 
 

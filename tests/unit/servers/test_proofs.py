@@ -2,8 +2,9 @@
 
 import pytest
 
-from probed.model import Cause, Fault
-from probed.servers import Ask, Model
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model
+from probed.servers.base import Ask
 from tests.support.fake_servers import (
     FakeLlama,
     FakeLlamaSwap,

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from probed.model import Cause, Fault
-from probed.servers import Ask
+from probed.model.causes import Cause, Fault
+from probed.servers.base import Ask
 from tests.support.fake_servers import (
     HANG,
     FakeLlama,

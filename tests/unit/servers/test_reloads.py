@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from probed.model import Cause
-from probed.servers import Ask
+from probed.model.causes import Cause
+from probed.servers.base import Ask
 from tests.support.fake_servers import FakeOllama
 from tests.unit.servers.test_every_kind import only_model
 

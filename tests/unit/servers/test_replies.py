@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probed.model import Cause, Fault
-from probed.servers import Ask, Model
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model
+from probed.servers.base import Ask
 from probed.servers.fields import NAME_MAX_CHARS
 from probed.servers.ollama import OllamaReplyReader
 from probed.servers.openai import OpenAIReplyReader

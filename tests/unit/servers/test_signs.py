@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from probed.model import Cause
-from probed.servers import Ask, Residence
+from probed.model.causes import Cause
+from probed.model.servers import Residence
+from probed.servers.base import Ask
 from probed.servers.slots import SlotCounters
 from tests.support.fake_servers import (
     FakeLlama,

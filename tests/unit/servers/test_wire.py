@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from probed.model import Cause, Fault
-from probed.servers import Ask, Model, Residence
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model, Residence
+from probed.servers.base import Ask
 from tests.support.fake_servers import HttpServer
 
 WIRE = Path(__file__).parents[2] / "wire"

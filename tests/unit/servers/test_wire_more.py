@@ -2,7 +2,7 @@
 
 import pytest
 
-from probed.probe.verdict import assess_embedding, assess_ranking
+from probed.probe.assess import assess_embedding, assess_ranking
 from tests.support.recordings import look, replay
 
 LINES = ["python -m llama_cpp.server --interrupt_requests false"]

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from probed.model import Cause, Fault
-from probed.probe.activity import WorkSample, counters_rose
-from probed.servers import Ask, Model, Residence
+from probed.activity.signs import WorkSample, counters_rose
+from probed.model.causes import Cause, Fault
+from probed.model.servers import Model, Residence
+from probed.servers.base import Ask
 from tests.support.fake_servers import HttpServer
 
 WIRE = Path(__file__).parents[2] / "wire" / "vllm-0.14.1"

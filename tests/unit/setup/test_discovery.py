@@ -3,10 +3,10 @@
 import pytest
 
 from probed.config.loader import load
+from probed.control.systemd.ports import Listener
 from probed.setup.discover import starter
 from probed.setup.discover.candidates import Port, Process, choose
 from probed.setup.discover.servers import Found, examine
-from probed.systemd.ports import Listener
 from tests.support import fake_servers as fakes
 from tests.support.ports import free_port
 

@@ -6,6 +6,8 @@ import threading
 import pytest
 
 from probed.config import Address, Settings, Target
+from probed.control.systemd.hosts import why_not_restartable
+from probed.control.systemd.ports import Listener
 from probed.setup import SetupError, proxy
 from probed.setup.discover.candidates import Port, Process, choose
 from probed.setup.doctor.checks import Grade
@@ -13,8 +15,6 @@ from probed.setup.doctor.proxy import socket_link
 from probed.setup.install.addresses import obstacles
 from probed.setup.layout import with_sudo
 from probed.setup.proxy import SocketUnit
-from probed.systemd.hosts import why_not_restartable
-from probed.systemd.ports import Listener
 
 USUAL = Address("127.0.0.1", 11434)
 CHAT = Target(name="chat", url="http://127.0.0.1:11435", proxy=USUAL)

@@ -2,7 +2,9 @@
 
 import time
 
-from probed.model import Attempt, Cause, Incident, Method, Sample, State
+from probed.model.causes import Cause
+from probed.model.status import Sample, State
+from probed.model.units import Attempt, Incident, Method
 from probed.store.ledger import Clock
 
 UNIT = "system:llama.service"

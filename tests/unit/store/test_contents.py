@@ -8,7 +8,8 @@ from pathlib import Path
 from unittest.mock import Mock
 
 from probed.history.outages import Outage
-from probed.model import Cause, Method, Outcome
+from probed.model.causes import Cause
+from probed.model.units import Method, Outcome
 from probed.store import backlog, database, documents, past, read_incident, read_incidents, records
 from probed.store.ledger import Clock
 from tests.support.waiting import until

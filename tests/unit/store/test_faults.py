@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from probed.model import Outcome
+from probed.model.units import Outcome
 from probed.store import Store, StoreError, database, read_incidents, writer
 from tests.support.waiting import until
 from tests.unit.store.records import UNIT, attempt, ids, incident, sample

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from probed.model import Outcome
+from probed.model.units import Outcome
 from probed.store import ledger, spare
 from tests.unit.store.records import UNIT, attempt, clock, ids
 

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from probed.config import Target
-from probed.model import Cause, Report, Traffic
+from probed.daemon.traffic import TrafficLog, judge_report
+from probed.model.causes import Cause
+from probed.model.traffic import Report, Traffic
 from probed.store import Store
-from probed.traffic import TrafficLog, judge_report
 
 TARGET = Target(name="chat", url="http://127.0.0.1:1")
 PRIVATE = "my diagnosis is private"

@@ -8,21 +8,11 @@ from dataclasses import asdict, replace
 
 from probed.config import Address
 from probed.detect import Finding, judge_text
-from probed.model import (
-    Cause,
-    Histogram,
-    Hold,
-    Incident,
-    Method,
-    Outcome,
-    ProbeResult,
-    Snapshot,
-    State,
-    Tally,
-    TargetStatus,
-    Traffic,
-    Warn,
-)
+from probed.model.causes import Cause
+from probed.model.probes import ProbeResult, Warn
+from probed.model.status import Histogram, Snapshot, State, Tally, TargetStatus
+from probed.model.traffic import Traffic
+from probed.model.units import Hold, Incident, Method, Outcome
 from probed.store.backlog import Backlog
 from probed.store.past import read_summary
 from probed.web.backend import Refused, UnknownTarget

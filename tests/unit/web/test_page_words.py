@@ -2,7 +2,7 @@ from importlib.resources import files
 
 import pytest
 
-from probed.model import _IN_WORDS
+from probed.model.causes import _IN_WORDS
 
 
 @pytest.mark.parametrize(("cause", "words"), _IN_WORDS.items())

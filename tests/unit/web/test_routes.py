@@ -6,7 +6,8 @@ from importlib.resources import files
 import pytest
 
 from probed.config import Address
-from probed.model import Report, Sample, State, Tally
+from probed.model.status import Sample, State, Tally
+from probed.model.traffic import Report
 from probed.text import keep_secret
 from probed.web import views
 from probed.web.server import ListenError, WebServer

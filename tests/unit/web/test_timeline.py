@@ -1,6 +1,7 @@
 import pytest
 
-from probed.model import Cause, Sample, State
+from probed.model.causes import Cause
+from probed.model.status import Sample, State
 from probed.web.timeline import SLOTS, timeline
 
 

@@ -2,7 +2,8 @@ import pytest
 from click.testing import CliRunner
 
 from probed.cli import cli
-from probed.model import DrillStatus, DrillStep, Hold
+from probed.model.status import DrillStatus, DrillStep
+from probed.model.units import Hold
 from tests.unit.cli.daily.shell import probed
 from tests.unit.web.fake_backend import broken, healthy
 

@@ -7,7 +7,7 @@ import pytest
 
 from probed.history.days import DAY_S, Day, Mean
 from probed.history.outages import Healer, Outage
-from probed.model import Hold
+from probed.model.units import Hold
 from probed.store import Store
 from tests.support.ports import free_port
 from tests.unit.cli.daily.shell import probed

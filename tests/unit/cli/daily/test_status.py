@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from probed.model import State
+from probed.model.status import State
 from tests.unit.cli.daily.shell import probed
 from tests.unit.web.fake_backend import broken, serving
 

@@ -1,0 +1,312 @@
+"""The kinds of unit: a systemd unit, a container, a restart command, and nothing at all."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from probed.config import Target
+from probed.control.containers.engine import Engine
+from probed.control.errors import RecoveryError
+from probed.control.systemd import holder
+from probed.control.systemd.manager import Manager
+from probed.host import command, journal, memory
+from probed.host.memory import MemoryUse
+from probed.model import Json
+from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
+from probed.text import digest, duration, quote, scrub
+
+RESTART_COMMAND_S = 300.0
+STATUS_COMMAND_S = 10.0
+JOURNAL_LINES = 40
+JOURNAL_WAIT_S = 5.0
+WRAP_LOOKS = 6  # for a unit's container after each start; later, only when a probe fails
+
+_RUNNING = UnitStatus(phase=Phase.RUNNING)
+_ASSUMED = UnitStatus(phase=Phase.RUNNING, assumed=True)
+
+
+class Control(ABC):
+    @property
+    @abstractmethod
+    def key(self) -> str:
+        """Targets with the same key share their state, and their lines in the ledger."""
+
+    @property
+    def name(self) -> str | None:
+        """For a sentence. None where there is nothing to restart."""
+        return self.unit
+
+    @property
+    def unit(self) -> str | None:
+        return None
+
+    @abstractmethod
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus: ...
+
+    @abstractmethod
+    async def restart(self, invocation: str) -> None:
+        """Raises RecoveryError."""
+
+    async def refusal(self, escalate_unit: str | None) -> str:
+        """Why a restart or the escalation would be refused; "" unless that is known."""
+        return ""
+
+    async def cpu_s(self) -> float | None:
+        return None
+
+    async def cpu_wait_s(self) -> float | None:
+        return None
+
+    async def memory(self) -> MemoryUse | None:
+        return None
+
+    async def port_facts(self, url: str) -> PortFacts:
+        return await holder.port_facts(url, None, None)
+
+    async def work_done(self) -> Mapping[str, float]:
+        return {}
+
+    async def command_lines(self) -> list[str]:
+        return []
+
+    async def describe(self) -> Json:
+        return {}
+
+    async def journal(self) -> list[str]:
+        return []
+
+
+@dataclass
+class NoUnit(Control):
+    """probed only watches."""
+
+    target: str
+    why: str
+
+    @property
+    def key(self) -> str:
+        return f"none:{self.target}"
+
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
+        return replace(_ASSUMED, detail=self.why)
+
+    async def restart(self, invocation: str) -> None:
+        raise RecoveryError(Outcome.DENIED, self.why)
+
+
+@dataclass
+class ContainerControl(Control):
+    _engine: Engine
+    _container: str
+    _cgroup: tuple[str, str] = field(default=("", ""), compare=False)  # with the container's id
+
+    @property
+    def key(self) -> str:
+        return f"container:{self._engine.key}:{self._container}"
+
+    @property
+    def name(self) -> str:
+        return f"the container {self._container}"
+
+    @property
+    def unit(self) -> str:
+        return self._container
+
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
+        return await self._engine.status(self._container, fresh=fresh)
+
+    async def restart(self, invocation: str) -> None:
+        await self._engine.restart(self._container, invocation)
+
+    async def cpu_s(self) -> float | None:
+        return await self._engine.cpu_s(self._container)
+
+    async def memory(self) -> MemoryUse | None:
+        container_id, stat, limit = await self._engine.memory(self._container)
+        if use := memory.of_stat(stat):
+            return use._replace(limit=limit or use.limit)
+        if container_id and container_id != self._cgroup[0]:
+            cgroup = await asyncio.to_thread(memory.cgroup_of_container, container_id)
+            self._cgroup = container_id, cgroup
+        return memory.of_cgroup(self._cgroup[1]) if self._cgroup[1] else None
+
+    async def work_done(self) -> Mapping[str, float]:
+        return await self._engine.work_done(self._container)
+
+    async def command_lines(self) -> list[str]:
+        return await self._engine.command_lines(self._container)
+
+    async def describe(self) -> Json:
+        return await self._engine.describe(self._container)
+
+    async def journal(self) -> list[str]:
+        return await self._engine.logs(self._container, JOURNAL_LINES)
+
+
+@dataclass
+class SystemdControl(Control):
+    """A unit that wraps a container is restarted by systemd, and has the container's signals."""
+
+    _manager: Manager
+    _unit: str
+    _engine_at: Callable[[str | None], Engine] = field(compare=False)
+    _wrapped: ContainerControl | None = field(default=None, compare=False)
+    _invocation: str | None = field(default=None, compare=False)
+    _looks_left: int = field(default=0, compare=False)
+    _has_process: bool = field(default=True, compare=False)
+    _cgroup: str = field(default="", compare=False)
+
+    @property
+    def key(self) -> str:
+        return f"{self._manager.scope}:{self._unit}"
+
+    @property
+    def unit(self) -> str:
+        return self._unit
+
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
+        status = await self._manager.status(self.unit, fresh=fresh)
+        if status.invocation != self._invocation:
+            self._invocation, self._wrapped, self._looks_left = status.invocation, None, WRAP_LOOKS
+            self._cgroup = ""
+        if status.phase is Phase.RUNNING and not self._wrapped and (fresh or self._looks_left > 0):
+            self._looks_left -= 1
+            self._wrapped = await self._find_container(targets)
+        if self._wrapped is None or status.phase not in {Phase.RUNNING, Phase.CRASHED}:
+            return status
+        inner = await self._wrapped.status((), fresh=fresh)
+        if status.phase is Phase.CRASHED and inner.phase not in {Phase.STOPPING, Phase.STOPPED}:
+            return status  # a stop of the container also fails the client that waits on it
+        # Where a process of the unit waits on the container, its end tells why that is gone.
+        if inner.phase is Phase.MISSING and not self._has_process:
+            return replace(status, phase=Phase.STOPPED, detail=f"{self._wrapped.name} was removed")
+        if inner.phase in {Phase.MISSING, Phase.UNKNOWN}:
+            return status
+        return replace(
+            status,
+            phase=inner.phase,
+            started=inner.started,
+            detail=inner.detail,
+            unasked=inner.unasked,
+            exited=inner.exited,
+        )
+
+    async def restart(self, invocation: str) -> None:
+        await self._manager.restart(self.unit, invocation)
+
+    async def refusal(self, escalate_unit: str | None) -> str:
+        refusal = await self._manager.refusal(self.unit)
+        if refusal or not escalate_unit:
+            return refusal
+        return await self._manager.refusal(escalate_unit, start=True)
+
+    async def cpu_s(self) -> float | None:
+        return await (self._wrapped.cpu_s() if self._wrapped else self._manager.cpu_s(self.unit))
+
+    async def cpu_wait_s(self) -> float | None:
+        return None if self._wrapped else await self._manager.cpu_wait_s(self.unit)
+
+    async def memory(self) -> MemoryUse | None:
+        if self._wrapped:
+            return await self._wrapped.memory()
+        self._cgroup = self._cgroup or await self._manager.cgroup(self.unit)
+        return memory.of_cgroup(self._cgroup) if self._cgroup else None
+
+    async def port_facts(self, url: str) -> PortFacts:
+        return await holder.port_facts(url, self._manager, self.unit)
+
+    async def work_done(self) -> Mapping[str, float]:
+        inner = self._wrapped
+        return await (inner.work_done() if inner else self._manager.work_done(self.unit))
+
+    async def command_lines(self) -> list[str]:
+        inner = await self._wrapped.command_lines() if self._wrapped else []
+        return inner + await self._manager.command_lines(self.unit)
+
+    async def describe(self) -> Json:
+        inner = {"Container": await self._wrapped.describe()} if self._wrapped else {}
+        return await self._manager.describe(self.unit) | inner
+
+    async def journal(self) -> list[str]:
+        if self._wrapped and (lines := await self._wrapped.journal()):
+            return lines
+        return await journal.tail(self.unit, self._manager.scope, JOURNAL_LINES, JOURNAL_WAIT_S)
+
+    async def _find_container(self, targets: Iterable[Target]) -> ContainerControl | None:
+        """Only one that has been seen running, since at the unit's start there is none yet."""
+        target = next((t for t in targets if t.container or t.container_socket), None)
+        engine = self._engine_at(target.container_socket if target else None)
+        lines = await self._manager.command_lines(self.unit)
+        self._has_process = bool(lines)
+        name = (target and target.container) or await engine.wrapped_by(self.unit, lines)
+        if name and (await engine.status(name, fresh=True)).phase is Phase.RUNNING:
+            return ContainerControl(engine, name)
+        return None
+
+
+@dataclass
+class CommandControl(Control):
+    _restart: tuple[str, ...] = field(repr=False)
+    _last: UnitStatus | None = field(default=None, compare=False)
+
+    @property
+    def key(self) -> str:
+        # It is stored, and a command line may hold a secret.
+        return f"command:{digest(self._restart)}"
+
+    @property
+    def name(self) -> str:
+        return "the server"
+
+    async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
+        # While all is well, no process is started for each probe.
+        if fresh or self._last is None or self._last.phase is not Phase.RUNNING:
+            self._last = await _status_of(list(targets))
+        return self._last
+
+    async def restart(self, invocation: str) -> None:
+        try:
+            done = await command.run(self._restart, RESTART_COMMAND_S)
+        except OSError as error:
+            detail = _cannot_run("restart_command", self._restart, error)
+            raise RecoveryError(Outcome.DENIED, detail) from error
+        if done.code is None:
+            detail = f"restart_command was killed after {duration(RESTART_COMMAND_S)}"
+            raise RecoveryError(Outcome.FAILED, detail)
+        if done.code:
+            output = f": {quote(scrub(done.output.strip()), 200)}" if done.output.strip() else ""
+            raise RecoveryError(Outcome.FAILED, f"restart_command exited with {done.code}{output}")
+
+
+async def _status_of(targets: list[Target]) -> UnitStatus:
+    """The restart would start every server, so one that is stopped holds it."""
+    commands = list({target.status_command for target in targets if target.status_command})
+    if not commands:
+        return _ASSUMED
+    said = dict(zip(commands, await asyncio.gather(*map(_ask, commands)), strict=True))
+    stopped = [t for t in targets if said.get(t.status_command, _RUNNING).phase is Phase.STOPPED]
+    if not stopped:
+        return next((status for status in said.values() if status != _RUNNING), _RUNNING)
+    urls = {target.url for target in stopped}
+    return UnitStatus(
+        phase=Phase.STOPPED,
+        detail=f"the status_command of {stopped[0].name} says stopped, and probed leaves it so",
+        unasked=True,
+        running_targets=frozenset(target.name for target in targets if target.url not in urls),
+    )
+
+
+async def _ask(argv: tuple[str, ...]) -> UnitStatus:
+    try:
+        done = await command.run(argv, STATUS_COMMAND_S)
+    except OSError as error:
+        return UnitStatus(phase=Phase.UNKNOWN, detail=_cannot_run("status_command", argv, error))
+    if done.code is None:
+        detail = f"status_command did not end within {duration(STATUS_COMMAND_S)}"
+        return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
+    return UnitStatus(phase=Phase.STOPPED) if done.code else _RUNNING
+
+
+def _cannot_run(key: str, argv: tuple[str, ...], error: OSError) -> str:
+    return f"cannot run {key} {quote(argv[0])}: {error.strerror}; check its path and permissions"

@@ -1,0 +1,222 @@
+"""systemd as the rest of probed sees it. Only restarts and starts raise, or wait out a stall."""
+
+import asyncio
+import logging
+import shlex
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from probed.control.systemd import errors, escalate
+from probed.control.systemd.bus import MANAGER, ROOT, SERVICE, SOCKET, UNIT, bus_address
+from probed.control.systemd.errors import BusError, BusRefused
+from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL
+from probed.control.systemd.phase import INFINITY
+from probed.control.systemd.restart import restart
+from probed.control.systemd.rights import RESTART_VERBS
+from probed.control.systemd.units import UnitReader
+from probed.host import cgroups
+from probed.model import Json
+from probed.model.units import Phase, Scope, UnitStatus
+from probed.text import clip, printable, scrub
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+STALL_S = 1.5  # after this long without any answer, questions stop waiting until one comes
+STALL_RETRY_S = 0.1  # but for one question at a time, which waits this long
+REFUSAL_WAIT_S = 10.0
+COMMAND_LINES_MAX = 256
+SOCKET_UNITS_MAX = 256
+TEXT_MAX_CHARS = 1000
+
+_COUNTERS = {
+    "cpu_s": ("CPUUsageNSec", 1e9),
+    "memory_bytes": ("MemoryCurrent", 1),
+    "read_bytes": ("IOReadBytes", 1),
+}
+# Not Environment: it holds secrets.
+_DESCRIBED = (
+    *("Id", "Description", "LoadState", "ActiveState", "SubState", "Result", "StatusText"),
+    *("Type", "Restart", "NRestarts", "MainPID", "ExecMainCode", "ExecMainStatus"),
+    *("CPUUsageNSec", "MemoryCurrent", "MemoryMax", "TasksCurrent", "FragmentPath"),
+)
+
+
+class Manager:
+    """The system's service manager, or this user's. It connects when first asked."""
+
+    def __init__(self, scope: Scope, address: str | None = None) -> None:
+        self.scope = scope
+        self._units = UnitReader(scope, address or bus_address(scope))
+        self._bus = self._units.bus
+        self._questions: dict[object, asyncio.Future[Any]] = {}
+        self._stalled_after: float | None = None  # the last answer before a stall
+
+    def close(self) -> None:
+        for question in self._questions.values():
+            question.cancel()
+        self._bus.close()
+
+    async def status(self, unit: str, *, fresh: bool = False) -> UnitStatus:
+        """Unless `fresh`, this costs no bus traffic while the unit does not change."""
+        if not fresh and (kept := self._units.kept(unit)):
+            return kept
+        try:
+            if fresh:
+                return (await self._ask(lambda: self._units.read(unit))).status
+            return await self._ask(lambda: self._units.current(unit), shared_as=unit)
+        except BusError as error:
+            return UnitStatus(phase=Phase.UNKNOWN, detail=str(error))
+
+    async def restart(self, unit: str, invocation: str) -> None:
+        """Return once systemd has started a new invocation in place of that one, ready or not.
+
+        It also starts a unit that is stopped and `unasked`, for which `invocation` may be "".
+        Raises RecoveryError: STOPPED if the unit was or is being stopped on purpose, else DENIED
+        if nothing was touched, else FAILED.
+        """
+        await restart(self._units, unit, invocation)
+
+    async def start(self, unit: str) -> None:
+        """Return once its start job is done. Raises RecoveryError."""
+        await escalate.start(self._units, unit)
+
+    async def refusal(self, unit: str, *, start: bool = False) -> str:
+        """Why this process may not restart, or start, a unit or a `{model}` template, with the fix.
+
+        "" if it may, or if that cannot be known within REFUSAL_WAIT_S. Touches nothing.
+        """
+        verbs = ("start",) if start else RESTART_VERBS
+        example = unit.replace(PLACEHOLDER, SOME_MODEL)
+        with suppress(BusError, TimeoutError):
+            async with asyncio.timeout(REFUSAL_WAIT_S):
+                if error := await self._units.rights.refusal(example, verbs):
+                    return errors.refused(verbs[-1], unit, error)
+        return ""
+
+    async def cpu_s(self, unit: str) -> float | None:
+        counters: dict[str, float] = await self._ask_or(lambda: self._counters(unit, "cpu_s"), {})
+        return counters.get("cpu_s")
+
+    async def cpu_wait_s(self, unit: str) -> float | None:
+        """A rising count of the seconds for which the unit wanted a CPU and had none."""
+        cgroup = await self.cgroup(unit)
+        return cgroups.cpu_wait_s(cgroup) if cgroup else None
+
+    async def cgroup(self, unit: str) -> str:
+        async def read() -> str:
+            return str(await self._bus.get(await self._units.path(unit), SERVICE, "ControlGroup"))
+
+        return await self._ask_or(read, "")
+
+    async def work_done(self, unit: str) -> Mapping[str, float]:
+        """`cpu_s`, `memory_bytes` and `read_bytes`, each where systemd counts it."""
+        return await self._ask_or(lambda: self._counters(unit, *_COUNTERS), {})
+
+    async def describe(self, unit: str) -> Json:
+        """The unit's state under systemd's own names, without secrets; {} where unreadable."""
+        return await self._ask_or(lambda: self._describe(unit), {})
+
+    async def command_lines(self, unit: str) -> list[str]:
+        """Of every process in the unit. They may hold secrets."""
+        found: list[Any] = await self._ask_or(
+            lambda: self._bus.call(ROOT, MANAGER, "GetUnitProcesses", unit), [[]]
+        )
+        return [line for _cgroup, _pid, line in found[0][:COMMAND_LINES_MAX]]
+
+    async def triggers(self, unit: str) -> list[str]:
+        """The units that a socket starts."""
+
+        async def read() -> list[str]:
+            return list(await self._bus.get(await self._units.path(unit), UNIT, "Triggers"))
+
+        return await self._ask_or(read, [])
+
+    async def properties(self, unit: str, *, own: bool = False) -> Json:
+        """Those of any unit and, if `own`, of its type; {} where unreadable. May hold secrets."""
+
+        async def read() -> Json:
+            return await self._bus.get_all(await self._units.path(unit), "" if own else UNIT)
+
+        return await self._ask_or(read, {})
+
+    async def socket_units(self, port: int) -> list[str] | None:
+        """The active ones that listen on a TCP port; None where unreadable."""
+
+        async def read() -> list[str] | None:
+            [units] = await self._bus.call(
+                ROOT, MANAGER, "ListUnitsByPatterns", ["active"], ["*.socket"]
+            )
+            return [
+                name
+                for name, *_, path, _job, _job_type, _job_path in units[:SOCKET_UNITS_MAX]
+                if any(
+                    kind == "Stream" and address.endswith(f":{port}")
+                    for kind, address in await self._bus.get(path, SOCKET, "Listen")
+                )
+            ]
+
+        return await self._ask_or(read, None)
+
+    async def _counters(self, unit: str, *names: str) -> dict[str, float]:
+        path = await self._units.path(unit)
+        counters = {}
+        for name in names:
+            source, scale = _COUNTERS[name]
+            with suppress(BusRefused):  # an older systemd lacks some, such as IOReadBytes
+                if (value := await self._bus.get(path, SERVICE, source)) != INFINITY:
+                    counters[name] = value / scale
+        return counters
+
+    async def _describe(self, unit: str) -> Json:
+        properties = await self._bus.get_all(await self._units.path(unit))
+        found = {name: properties.get(name) for name in _DESCRIBED}
+        found["InvocationID"] = properties["InvocationID"].hex()
+        found["ExecStart"] = "; ".join(
+            shlex.join(run[1]) for run in properties.get("ExecStart", ())
+        )
+        return {
+            name: clip(printable(scrub(value)), TEXT_MAX_CHARS) if isinstance(value, str) else value
+            for name, value in found.items()
+            if value not in {None, "", INFINITY}
+        }
+
+    async def _ask_or(self, question: Callable[[], Awaitable[T]], default: T) -> T:
+        try:
+            return await self._ask(question)
+        except BusError as error:
+            log.debug("no answer from systemd: %s", error)
+            return default
+
+    async def _ask(self, question: Callable[[], Awaitable[T]], shared_as: str | None = None) -> T:
+        """Wait for the answer while systemd answers anyone. A question that is given up on stays
+        open in the background, and its answer is how the end of a stall is noticed.
+        """
+        if not (self._stalled and self._questions):
+            answer = self._open(question, shared_as or object())
+            if self._stalled:
+                await asyncio.wait([answer], timeout=STALL_RETRY_S)
+            while not answer.done() and not self._stalled:
+                last = self._bus.answered_at
+                await asyncio.wait([answer], timeout=STALL_S)
+                if not answer.done() and self._bus.answered_at == last:
+                    self._stalled_after = last
+            if answer.done() and not answer.cancelled():
+                return answer.result()
+        raise BusError(errors.no_bus(self.scope, "it does not answer"))
+
+    @property
+    def _stalled(self) -> bool:
+        return self._stalled_after == self._bus.answered_at
+
+    def _open(self, question: Callable[[], Awaitable[T]], key: object) -> asyncio.Future[T]:
+        def forget(answer: asyncio.Future[T]) -> None:
+            del self._questions[key]
+            if not answer.cancelled():
+                answer.exception()  # or asyncio would log it, if nobody is waiting any more
+
+        if key not in self._questions:
+            self._questions[key] = asyncio.ensure_future(question())
+            self._questions[key].add_done_callback(forget)
+        return self._questions[key]

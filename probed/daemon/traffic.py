@@ -1,0 +1,115 @@
+"""Applications' reports about real replies: each one judged, and counted without its text."""
+
+from collections import Counter
+from dataclasses import replace
+
+from probed.config import Target
+from probed.detect import Finding, judge_text
+from probed.model.causes import Cause
+from probed.model.traffic import (
+    CHARS_PER_TOKEN,
+    EXCERPT_CHARS,
+    Judged,
+    Report,
+    RequestShape,
+    Traffic,
+    generation_params,
+    prompt_tokens,
+)
+from probed.reply.errors import classify_error
+from probed.store import Store
+from probed.text import clip
+
+JUDGED_CHARS = 64_000  # a reply that goes bad stays bad to its end, and probes must not wait
+MODEL_CHARS = 200
+
+_TOOL_CALLS = frozenset({"tool_calls", "function_call"})
+_CAUSES = {cause.value: cause for cause in Cause}
+
+
+def judge_report(report: Report, target: Target) -> Judged:
+    """The text is judged first, since a stream of garbage often ends in an error too."""
+    cause, findings = _judge_text(report, target)
+    if report.error and cause in {None, Cause.EMPTY}:
+        cause, findings = _cause_of(report.error), ()
+    if cause is None:
+        return Judged(cause=None)
+    keep = target.keep_report_text
+    return Judged(
+        cause=cause,
+        findings=findings if keep else tuple(replace(f, detail="") for f in findings),
+        excerpt=clip(report.text or report.error or "", EXCERPT_CHARS) if keep else "",
+        model=clip(report.model or "", MODEL_CHARS),
+        params=generation_params(report.params),
+    )
+
+
+def shape_of(report: Report, turns: int) -> RequestShape:
+    return RequestShape(
+        prompt_tokens=report.prompt_tokens or prompt_tokens(report.params),
+        reply_tokens=len(report.text or "") // CHARS_PER_TOKEN,
+        parallel=turns,
+    )
+
+
+def _judge_text(report: Report, target: Target) -> tuple[Cause | None, tuple[Finding, ...]]:
+    judgement = judge_text(
+        (report.text or "")[-JUDGED_CHARS:],
+        finish_reason=report.finish_reason,
+        profile=report.profile or target.profile,
+        thresholds=target.thresholds,
+    )
+    called_a_tool = judgement.cause == Cause.EMPTY and report.finish_reason in _TOOL_CALLS
+    if judgement.cause is None or called_a_tool:
+        return None, ()
+    return Cause(judgement.cause), tuple(judgement.findings)
+
+
+def _cause_of(error: str) -> Cause:
+    """An application that knows the cause, as when it cuts a loop short, may just name it."""
+    return _CAUSES.get(error) or classify_error(error)
+
+
+class TrafficLog:
+    """One target's counts, and the window of its latest reports."""
+
+    def __init__(self, target: Target, store: Store) -> None:
+        self._store = store
+        self._ok = 0
+        self._causes: Counter[Cause] = Counter()
+        # One character a report, oldest first; "1" is degenerate.
+        self._window = str((store.get("traffic", target.name) or {}).get("window", ""))
+        self.configure(target)
+
+    def configure(self, target: Target) -> None:
+        self._target = target
+        self._window = self._window[-target.spike_window :]
+
+    def add(self, judged: Judged) -> None:
+        if judged.cause:
+            self._causes[judged.cause] += 1
+        else:
+            self._ok += 1
+        window = (self._window + "01"[judged.degenerate])[-self._target.spike_window :]
+        if window != self._window:
+            self._window = window
+            self._store.put("traffic", self._target.name, {"window": window})
+
+    def summary(self) -> Traffic:
+        return Traffic(
+            ok=self._ok,
+            causes=dict(self._causes),
+            window=len(self._window),
+            window_degenerate=self._window.count("1"),
+        )
+
+    @property
+    def spike(self) -> str | None:
+        """The `spike` warning, while too many of the latest reports are degenerate."""
+        total, bad, limit = len(self._window), self._window.count("1"), self._target.spike_share
+        if not bad or total < self._target.spike_min_reports or bad / total <= limit:
+            return None
+        return (
+            f"{bad} of the last {total} reported replies were degenerate "
+            f"({bad / total:.1%}; the limit is {limit * 100:g}%)"
+        )

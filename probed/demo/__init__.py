@@ -1,1 +1,0 @@
-"""`probed demo`: the real daemon, and a stand-in model server that goes bad."""

@@ -1,0 +1,128 @@
+"""The verdicts of a request, and the causes of a failed one."""
+
+from enum import StrEnum, auto
+
+
+class Verdict(StrEnum):
+    """Listed from best to worst."""
+
+    OK = auto()
+    DEGENERATE = auto()
+    HTTPERROR = auto()
+    UNREACHABLE = auto()
+
+
+class Cause(StrEnum):
+    EMPTY = auto()
+    CHAR_RUN = auto()
+    LOOP = auto()
+    SPECIAL_TOKENS = auto()
+    SALAD = auto()
+    NAN = auto()
+    WRONG_ANSWER = auto()
+
+    SERVER_ERROR = auto()
+    BAD_BODY = auto()
+    AUTH = auto()
+    NOT_FOUND = auto()
+    BAD_REQUEST = auto()
+    GRAMMAR = auto()
+    NOT_A_MODEL_SERVER = auto()
+    OVERLOADED = auto()
+    LOADING = auto()
+
+    REFUSED = auto()
+    RESET = auto()
+    CRASH_LOOP = auto()
+    TIMEOUT = auto()
+    STALLED = auto()
+    DNS = auto()
+    TLS = auto()
+
+    @property
+    def verdict(self) -> Verdict:
+        if self in _DEGENERATE:
+            return Verdict.DEGENERATE
+        return Verdict.UNREACHABLE if self in _UNREACHABLE else Verdict.HTTPERROR
+
+    @property
+    def in_words(self) -> str:
+        return _IN_WORDS[self]
+
+
+_IN_WORDS = {
+    Cause.EMPTY: "an empty reply",
+    Cause.CHAR_RUN: "one character over and over",
+    Cause.LOOP: "a reply that loops",
+    Cause.SPECIAL_TOKENS: "special tokens in place of text",
+    Cause.SALAD: "gibberish",
+    Cause.NAN: "broken arithmetic in the model",
+    Cause.WRONG_ANSWER: "wrong answers",
+    Cause.SERVER_ERROR: "an error from the server",
+    Cause.BAD_BODY: "an unreadable answer",
+    Cause.AUTH: "a refused key",
+    Cause.NOT_FOUND: "an unknown model or route",
+    Cause.BAD_REQUEST: "a rejected request",
+    Cause.GRAMMAR: "a failed grammar",
+    Cause.NOT_A_MODEL_SERVER: "an answer from something else",
+    Cause.OVERLOADED: "a request turned away",
+    Cause.LOADING: "a model that is still loading",
+    Cause.REFUSED: "no connection",
+    Cause.RESET: "a broken connection",
+    Cause.CRASH_LOOP: "crash after crash",
+    Cause.TIMEOUT: "no reply",
+    Cause.STALLED: "a reply that stalls",
+    Cause.DNS: "an unknown host name",
+    Cause.TLS: "a TLS failure",
+}
+
+# The server took the request and said nothing more. Only signs of progress tell busy from hung.
+SILENCE = frozenset({Cause.TIMEOUT, Cause.STALLED})
+
+# The request or its route is wrong, which no restart can cure.
+MISTAKES = frozenset(
+    {
+        Cause.AUTH,
+        Cause.NOT_FOUND,
+        Cause.BAD_REQUEST,
+        Cause.GRAMMAR,
+        Cause.NOT_A_MODEL_SERVER,
+        Cause.DNS,
+        Cause.TLS,
+    }
+)
+
+_DEGENERATE = frozenset(
+    {
+        Cause.EMPTY,
+        Cause.CHAR_RUN,
+        Cause.LOOP,
+        Cause.SPECIAL_TOKENS,
+        Cause.SALAD,
+        Cause.NAN,
+        Cause.WRONG_ANSWER,
+    }
+)
+
+_UNREACHABLE = SILENCE | {Cause.REFUSED, Cause.RESET, Cause.CRASH_LOOP, Cause.DNS, Cause.TLS}
+
+
+class Fault(Exception):
+    """A request that failed for a reason on the other side. Any other exception is probed's bug."""
+
+    def __init__(
+        self,
+        cause: Cause,
+        detail: str,
+        gateway_status: int | None = None,
+        status: int | None = None,
+    ) -> None:
+        """`gateway_status`: a 502, 503 or 504 in no known words, such as a proxy sends.
+
+        `status`: the HTTP status, or the code of an error inside a stream.
+        """
+        super().__init__(detail)
+        self.status = status
+        self.cause = cause
+        self.gateway_status = gateway_status
+        self.detail = detail

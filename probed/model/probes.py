@@ -1,0 +1,123 @@
+"""The plan for a round of probes, and each model's result."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+
+from probed.detect import Finding
+from probed.model import Json
+from probed.model.causes import SILENCE, Cause, Verdict
+from probed.model.units import Attempt, Run
+
+SERVER = ""  # the name of the only track while no model is known
+
+_NO_ANSWER = SILENCE | {Cause.REFUSED, Cause.RESET, Cause.CRASH_LOOP, Cause.LOADING}
+
+
+class Skip(Enum):
+    """Why a model was left alone."""
+
+    ASLEEP = auto()
+    IDLE = auto()  # a probe would keep it from its idle unload
+    IN_USE = auto()  # a probe would disturb a conversation or a load
+    RELOADS = auto()  # a probe would make the server load it anew
+
+
+class Signs(Enum):
+    """What showed of the server's work while it did not answer."""
+
+    NONE = auto()  # there was no signal to read
+    ALONE = auto()  # the same, but nobody else was connected
+    CONNECTED = auto()  # the same, and others were connected
+    STILL = auto()
+    IDLE = auto()  # it turned probed away, with no work at all
+    BATCH = auto()  # a request runs, and the counters will not move until its batch ends
+    INDIRECT = auto()  # bytes or CPU time moved, as they also do in a wedge that spins
+    COUNTERS = auto()
+
+
+AT_WORK = frozenset({Signs.COUNTERS, Signs.INDIRECT})
+
+
+class Warn(StrEnum):
+    DRIFT = auto()
+    SLOW = auto()
+    CPU_FALLBACK = auto()
+    SAMPLING_LOOP = auto()
+    STARVED = auto()
+    SPIKE = auto()
+    TEMPLATE = auto()
+    PROBE_RELOADS = auto()
+    LOAD_FAILED = auto()
+    PROXY_DOWN = auto()
+    MEMORY = auto()
+    DEEP = auto()
+    CANNOT_RESTART = auto()
+
+
+class Asking(StrEnum):
+    """What a model can be asked without harm."""
+
+    FULL = auto()
+    PLAIN = auto()  # none of probed's request options
+    NONE = auto()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProbeResult:
+    """One model's verdict, with its evidence."""
+
+    at: float
+    model: str = ""
+    cause: Cause | None = None
+    detail: str = ""  # why, in plain words
+    text: str = ""
+    reasoning: str = ""
+    finish_reason: str | None = None
+    findings: tuple[Finding, ...] = ()
+    request: Json = field(default_factory=dict)  # the body as sent
+    first_token_s: float | None = None
+    total_s: float = 0.0
+    tokens_per_s: float | None = None
+    drift: float | None = None  # distance from the baseline's logprobs; may be infinite
+    warnings: Mapping[Warn, str] = field(default_factory=dict)  # each with its figures
+    advice: str = ""
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.cause.verdict if self.cause else Verdict.OK
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reading:
+    """One model's part in one probe. With no skip, cause or warning, it is `ok`."""
+
+    skip: Skip | None = None
+    cause: Cause | None = None
+    warning: Warn | None = None  # one that `restart_on` makes a failure
+    signs: Signs = Signs.NONE
+    detail: str = ""
+    down: bool = False  # no model server took the request, as while one starts
+    fairness: str = ""  # what shows that probed's way of asking is not to blame
+    just_loaded: bool = False
+    can_unload: bool = False  # unloading it would spare other models a restart
+    only_deep: bool = False  # it failed a deep probe, and serves short requests soundly
+    result: ProbeResult | None = None  # the same verdict with its evidence, for people
+
+    @property
+    def unanswered(self) -> bool:
+        """Whether it failed for want of an answer, and not by a wrong one."""
+        began = self.result is not None and self.result.first_token_s is not None
+        return self.down or (self.cause in _NO_ANSWER and not (began and self.cause is Cause.RESET))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RoundPlan:
+    run: Run = field(default_factory=Run)
+    confirming: Collection[str] = ()  # models that do not wait to be used
+    urgent: bool = False  # none of them does
+    doubted: Collection[str] = ()  # nor do these, which the proxy names in its own spelling
+    curing: Attempt | None = None  # its model may be loaded, to confirm the cure
+    paused: bool = False  # no model is loaded for `keep_loaded`
+    in_use: bool = False  # an application has a turn open
+    keep_place: bool = True  # a probe stays in the server's queue until the next round

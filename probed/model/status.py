@@ -1,0 +1,152 @@
+"""What is shown of each target, in `/status`, the metrics and alerts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from probed.model.causes import Cause
+from probed.model.probes import Asking, ProbeResult, Warn
+from probed.model.traffic import Traffic
+from probed.model.units import Hold, Method
+
+
+class State(StrEnum):
+    STARTING = auto()
+    HEALTHY = auto()
+    SUSPECT = auto()
+    UNHEALTHY = auto()
+    RESTARTING = auto()
+    GAVE_UP = auto()
+    BUSY = auto()
+    ASLEEP = auto()
+    STOPPED = auto()
+    MISCONFIGURED = auto()
+
+    @property
+    def ok(self) -> bool:
+        """Whether nobody needs to look."""
+        return self not in {State.UNHEALTHY, State.RESTARTING, State.GAVE_UP, State.MISCONFIGURED}
+
+    @property
+    def takes_traffic(self) -> bool:
+        """`misconfigured` does, so that a mistake in probed's config drains no pool."""
+        return self is State.MISCONFIGURED or (
+            self.ok and self not in {State.STARTING, State.STOPPED}
+        )
+
+
+HELD = "; restart held: "  # in a reason, between the fault and the hold
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """One probe in a target's history."""
+
+    at: float
+    state: State
+    cause: Cause | None
+    first_token_s: float | None
+    tokens_per_s: float | None
+
+
+LATENCY_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, float("inf"))
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    counts: tuple[int, ...] = (0,) * len(LATENCY_BUCKETS_S)  # per bucket, not cumulative
+    sum_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tally:
+    """A target's counters, from probed's start."""
+
+    probes: Mapping[Cause | None, int] = field(default_factory=dict)
+    attempts: Mapping[Method, int] = field(default_factory=dict)
+    holds: Mapping[Hold, int] = field(default_factory=dict)  # times that each began
+    crashes: int = 0  # that systemd or the container's engine healed by itself
+    first_token: Histogram = Histogram()
+    total: Histogram = Histogram()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProxyStatus:
+    address: str
+    connected: bool
+    waiting: int = 0  # requests and replies that it holds
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TargetStatus:
+    name: str
+    state: State
+    reason: str = ""  # the state and any hold, in plain words
+    unexplained: bool = False  # it is `stopped`, and nobody was seen to ask for that
+    vouched: bool = False  # it is `starting` only because probed is, and this run has passed before
+    hold: Hold | None = None
+    hold_until: float | None = None
+    warnings: Mapping[Warn, str] = field(default_factory=dict)
+    paused_until: float | None = None
+    turns: int = 0  # open leases, and requests in flight through the proxy
+    unit: str | None = None
+    model: str | None = None
+    models: Mapping[str, ProbeResult | None] = field(default_factory=dict)  # None: not yet probed
+    asking: Mapping[str, Asking] = field(default_factory=dict)  # by model
+    server: str | None = None
+    server_version: str | None = None
+    restarts: int = 0  # within restart_window
+    last_probe: ProbeResult | None = None  # the worst of `models`, else the latest
+    last_probe_age_s: float | None = None
+    baseline_first_token_s: float | None = None
+    baseline_tokens_per_s: float | None = None
+    traffic: Traffic = field(default_factory=Traffic)
+    tally: Tally = Tally()
+    proxy: ProxyStatus | None = None
+    gpu_fault: str = ""  # the kernel's last word of one, while restarts have not helped
+    muted: bool = False  # its pause holds back alerts too
+    drill: bool = False  # it is `restarting` for one
+
+    @property
+    def ok(self) -> bool:
+        return self.state.ok and not self.unexplained
+
+    @property
+    def takes_traffic(self) -> bool:
+        return self.state.takes_traffic or self.vouched
+
+
+@dataclass(frozen=True, slots=True)
+class DrillStep:
+    name: str
+    ok: bool
+    took_s: float
+    detail: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DrillStatus:
+    unit: str = ""  # what it restarts, in words
+    running: bool = False
+    steps: tuple[DrillStep, ...] = ()  # those that are over
+    waiting: str = ""  # why the next is not
+    incident: str | None = None  # once the restart has begun
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.steps) and not self.running and all(step.ok for step in self.steps)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Snapshot:
+    """Everything that the routes, the metrics and the page show."""
+
+    at: float
+    targets: Mapping[str, TargetStatus]
+    dry_run: bool = False
+    problems: tuple[str, ...] = ()  # probed's own, such as a full disk or a refused reload
+    outdated: bool = False  # probed was installed anew since this one started
+
+    @property
+    def ok(self) -> bool:
+        return all(target.ok for target in self.targets.values())

@@ -1,0 +1,110 @@
+"""Users' requests: what is counted of them, and whether the proxy lets them pass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from probed.detect import Finding
+from probed.model import Json
+from probed.model.causes import Cause, Verdict
+
+CHARS_PER_TOKEN = 3  # on the low side, so that the probe goes at least as far as the request
+
+_PROMPT_KEYS = ("system", "messages", "prompt", "input", "tools")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RequestShape:
+    """0 is unknown."""
+
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+    parallel: int = 0  # requests in flight, with this one
+
+
+def prompt_tokens(request: Mapping[str, object]) -> int:
+    return sum(len(str(request.get(key, ""))) for key in _PROMPT_KEYS) // CHARS_PER_TOKEN
+
+
+class Admit(StrEnum):
+    """What the proxy does with a new request. Listed from mildest to strictest."""
+
+    PASS = auto()
+    TRY = auto()  # the server is thought to be down, so a failed connection needs no probe
+    CHECK = auto()  # wait for the verdict, then pass unless it is bad
+    WAIT = auto()  # for the cure
+    REFUSE = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    admit: Admit = Admit.PASS
+    why: str = ""  # for the user
+    cause: Cause | None = None
+    due_s: int = 0  # until a restart that is held may begin
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """What an application says about one real reply."""
+
+    text: str | None = None
+    error: str | None = None
+    finish_reason: str | None = None
+    model: str | None = None
+    params: Json = field(default_factory=dict)
+    profile: str | None = None
+    prompt_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Traffic:
+    """Reports about real traffic."""
+
+    ok: int = 0  # this and `causes` count from probed's start
+    causes: Mapping[Cause, int] = field(default_factory=dict)  # of `unavailable` replies
+    window: int = 0  # the latest reports, kept across restarts
+    window_degenerate: int = 0
+
+
+EXCERPT_CHARS = 200
+
+GENERATION_PARAMS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repeat_penalty",
+    "repetition_penalty",
+    "max_tokens",
+    "max_completion_tokens",
+    "num_predict",
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Judged:
+    """What may be said about a report. It holds users' words only with `keep_report_text`."""
+
+    cause: Cause | None
+    findings: tuple[Finding, ...] = ()
+    excerpt: str = ""
+    model: str = ""
+    params: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def degenerate(self) -> bool:
+        return self.cause is not None and self.cause.verdict is Verdict.DEGENERATE
+
+
+def generation_params(params: Json) -> dict[str, float]:
+    """Only known numbers: the rest of a request can hold a user's messages."""
+    options = params.get("options")  # where Ollama keeps them
+    merged = {**params, **options} if isinstance(options, dict) else params
+    return {name: merged[name] for name in GENERATION_PARAMS if _is_number(merged.get(name))}
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**63

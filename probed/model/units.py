@@ -1,0 +1,171 @@
+"""What probed restarts, the limits on that, and the record of each attempt."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Literal
+
+from probed.model import Json
+from probed.model.causes import Cause
+
+Scope = Literal["system", "user"]
+
+
+class Hold(StrEnum):
+    """Why an unhealthy target is not being restarted."""
+
+    COOLDOWN = auto()
+    BUDGET = auto()
+    TURN = auto()
+    PAUSED = auto()
+    DRY_RUN = auto()
+    NO_UNIT = auto()
+    DENIED = auto()
+    FLEET = auto()
+    PROOF = auto()
+    GRACE = auto()
+
+
+class Trigger(StrEnum):
+    """What `restart_on` can list beside warnings."""
+
+    EXIT = auto()
+
+
+class Phase(StrEnum):
+    """What a unit is doing, as far as it matters to recovery."""
+
+    RUNNING = auto()  # active, or on its way up
+    STOPPING = auto()  # on its way down, or a stop or restart is queued
+    STOPPED = auto()  # on purpose, also where the stop left it `failed`
+    CRASHED = auto()  # failed by itself, or waiting for systemd's own restart
+    MISSING = auto()  # not found, masked or invalid
+    UNKNOWN = auto()  # the service manager cannot be asked
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UnitStatus:
+    phase: Phase
+    name: str = ""  # the unit's real name, which differs for an alias; empty where unknown
+    invocation: str = ""  # changes with every start; empty where unknown
+    started: float | None = None  # on the monotonic clock
+    auto_restarts: int = 0  # systemd's NRestarts
+    on_demand: bool = False  # a connection to its port would start it
+    detail: str = ""  # where it cannot be restarted: why not, and what to do
+    unasked: bool = False  # it is STOPPED, and nobody was seen to ask for that
+    exited: bool = False  # and its process ended by itself, with success
+    assumed: bool = False  # there is nobody to ask, so it is taken to be running
+    running_targets: frozenset[str] = frozenset()  # of a shared command that is stopped for others
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PortFacts:
+    """What this machine shows of a URL's port, beside a target's unit. By default, nothing."""
+
+    holder: str = ""  # the unit that listens on it
+    ours: bool = False  # that is the target's unit
+    foreign: bool = False  # another service: no known forwarder, and not tied to the target's unit
+    model_server: bool = False  # the holder runs the program of a known model server
+    forwards: bool = False  # a proxy or a container's port, so users may reach the server past it
+    socket: bool = False  # systemd holds it, for a service that a connection starts
+    dormant: bool = False  # and that service is not running
+    idle_exit: bool = False  # and it exits when nobody has connected for a while
+    unit_ports: tuple[int, ...] = ()  # on which the target's unit listens
+
+
+class Method(StrEnum):
+    RESTART = auto()
+    UNLOAD = auto()
+    ESCALATE = auto()
+
+
+class Outcome(StrEnum):
+    """How an attempt at recovery ended."""
+
+    PENDING = auto()
+    CURED = auto()
+    NOT_CURED = auto()
+    ASLEEP = auto()  # the model is no longer loaded, so nothing could confirm the cure
+    FAILED = auto()  # the job, command or unload failed
+    STOPPED = auto()  # the operator stopped the unit meanwhile
+    DENIED = auto()  # nothing was touched, so it costs no budget
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Attempt:
+    """A line of the restart ledger."""
+
+    id: str
+    unit: str  # the key of the unit, such as `system:llama.service`
+    target: str
+    model: str
+    method: Method
+    began: float  # on this boot's monotonic clock; negative for an earlier boot
+    invocation: str = ""  # the one that failed
+    successor: str = ""  # the one that the attempt started
+    outcome: Outcome = Outcome.PENDING
+    settled: bool = False  # an `ok` or `probed resume` has since ended its run of attempts
+    drill: bool = False
+    refunded: bool = False  # by `probed resume --refill`
+
+    @property
+    def counts(self) -> bool:
+        """Towards the budget and the cooldown."""
+        return not (self.drill or self.refunded)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Incident:
+    """An attempt at recovery, with the evidence that it would have destroyed."""
+
+    id: str  # the attempt's
+    at: float
+    target: str
+    unit: str
+    model: str
+    server: str
+    server_version: str
+    method: Method
+    cause: Cause | None
+    reason: str
+    outcome: Outcome = Outcome.PENDING
+    outcome_detail: str = ""
+    recover_s: float | None = None  # from the attempt to the good reply
+    drill: bool = False
+    # Keys, each where it could be had: `probes` (a list, oldest first, of ProbeResult's fields and
+    # `verdict`), `baseline`, `signals`, `unit` (objects), `journal`, `kernel` (lines), `gpu`,
+    # `advice` (text).
+    evidence: Json = field(default_factory=dict)
+
+
+DOWN_ON_PURPOSE = frozenset({Phase.STOPPING, Phase.STOPPED})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Policy:
+    interval_s: float
+    retry_interval_s: float
+    failure_threshold: int
+    flaky_threshold: int
+    grace_s: float
+    cooldown_s: float
+    max_restarts: int
+    restart_window_s: float
+    turn_wait_s: float
+    busy_limit_s: float
+    restart_starved: bool = False
+    restart_exited: bool = False
+    dry_run: bool = False
+    escalate_unit: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """One life of a server's process."""
+
+    id: str = ""  # empty where unknown
+    ours: bool = False  # probed started it
+    epoch: int = 0  # the unit's
+    crash_looping: bool = False  # those before it crashed without a good reply
+
+
+GRACE_STRETCH = 3  # visible loading makes grace at most this many times as long

@@ -1,0 +1,1 @@
+"""Reads and judges any reply, for probes, the proxy, the client, reports and `scan`."""
