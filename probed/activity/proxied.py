@@ -9,7 +9,7 @@ from probed.activity.proxy_protocol import (
     UNNAMED,
     ModelTraffic,
     ProxiedReply,
-    ProxyNews,
+    TrafficUpdate,
     model_key,
 )
 from probed.activity.signs import Relayed
@@ -47,7 +47,7 @@ class ProxiedTraffic:
         stored = (store.get(_KIND, target.name) if store else None) or {}
         self._options: dict[str, Json] = stored["models"] if stored.get("url") == self._url else {}
 
-    def hear(self, news: ProxyNews, now: float) -> None:
+    def hear(self, news: TrafficUpdate, now: float) -> None:
         self.heard_at, self._open = now, news.models
         for key, traffic in news.models.items():
             _put(self._outputs, key, self._outputs.get(key, 0) + traffic.outputs)

@@ -40,11 +40,11 @@ class ModelTraffic:
     served_s: float | None = None
     unseen_s: float | None = None
     load_options: Json | None = None  # of the newest turn
-    doubt: int = 0  # the number of the latest that awaits a probe
+    recheck: int = 0  # the number of the latest that awaits a probe
 
     @classmethod
     def from_json(cls, sent: Json) -> Self:
-        counts = ("turns", "streams", "streams_begun", "outputs", "doubt")
+        counts = ("turns", "streams", "streams_begun", "outputs", "recheck")
         return cls(
             **{key: int(sent.get(key, 0)) for key in counts},
             served_s=_seconds(sent.get("served_s")),
@@ -84,7 +84,7 @@ class ProxiedReply:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ProxyNews:
+class TrafficUpdate:
     """From the proxy, about one target."""
 
     instance: str  # changes when the numbers of doubts begin anew
@@ -108,7 +108,7 @@ class ProxyNews:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class ProxyAdvice:
+class AdmissionUpdate:
     """From the daemon, about one target."""
 
     shield: bool = False  # whether anything may be held or cut

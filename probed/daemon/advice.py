@@ -2,7 +2,13 @@
 
 from collections.abc import Mapping
 
-from probed.activity.proxy_protocol import UNNAMED, ProxiedReply, ProxyAdvice, ProxyNews, model_key
+from probed.activity.proxy_protocol import (
+    UNNAMED,
+    AdmissionUpdate,
+    ProxiedReply,
+    TrafficUpdate,
+    model_key,
+)
 from probed.daemon.target import TargetLoop
 from probed.model.causes import Cause
 from probed.model.probes import SERVER
@@ -12,7 +18,7 @@ from probed.recovery.admission import admissions
 from probed.recovery.view import describe
 
 
-def hear(loop: TargetLoop, news: ProxyNews, now: float) -> None:
+def hear(loop: TargetLoop, news: TrafficUpdate, now: float) -> None:
     proxied = loop.prober.proxied
     before = proxied.turns(now)
     proxied.hear(news, now)
@@ -21,7 +27,7 @@ def hear(loop: TargetLoop, news: ProxyNews, now: float) -> None:
     for reply in news.replies:
         if reply.shape and loop.prober.follow(reply.model, reply.shape):
             loop.rounds.within(loop.target.retry_interval)
-    doubts = {model: each.doubt for model, each in news.models.items() if each.doubt}
+    doubts = {model: each.recheck for model, each in news.models.items() if each.recheck}
     if loop.doubts.hear(news.instance, doubts, now):
         loop.rounds.now()
     elif news.waiting:
@@ -38,7 +44,7 @@ def as_report(loop: TargetLoop, reply: ProxiedReply) -> Judged:
     return Judged(cause=reply.cause, findings=reply.findings, model=next(names, ""), params=params)
 
 
-def advise(loop: TargetLoop, now: float) -> ProxyAdvice:
+def advise(loop: TargetLoop, now: float) -> AdmissionUpdate:
     views = {supervisor: describe(supervisor.unit, loop.name, now) for supervisor in loop.units}
     # Where probed cannot judge the server, it must not stand in the users' way.
     shield = not loop.dry_run and all(v.state is not State.MISCONFIGURED for v in views.values())
@@ -53,7 +59,7 @@ def advise(loop: TargetLoop, now: float) -> ProxyAdvice:
         found = {model: each for model, each in found.items() if not _is_a_load(each)}
     models = {model_key(m): each for m, each in found.items() if by_model and m != SERVER}
     aliased = by_model and server and server.has_aliases
-    return ProxyAdvice(
+    return AdmissionUpdate(
         shield=shield,
         server=found.get(SERVER, Admission()) if by_model else _strictest(found),
         models=models and {**models, UNNAMED: _strictest(found)},

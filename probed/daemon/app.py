@@ -10,7 +10,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import probed
-from probed.activity.proxy_protocol import ProxyAdvice, ProxyNews, model_key
+from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate, model_key
 from probed.config import Settings
 from probed.daemon import advice, pauses
 from probed.daemon.drill import Drill
@@ -214,7 +214,7 @@ class Daemon:
             loop.rounds.hurry()
         return judged.cause
 
-    def proxy_news(self, name: str, news: ProxyNews) -> ProxyAdvice | None:
+    def proxy_update(self, name: str, news: TrafficUpdate) -> AdmissionUpdate | None:
         loop, now = self._loops.get(name), time.monotonic()
         if loop is None or loop.target.url != news.url:
             return None

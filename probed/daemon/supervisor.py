@@ -93,7 +93,7 @@ class Supervisor:
         self.unit = Unit(
             key=control.key,
             name=control.name,
-            amnesia_since=box.store.ledger_lost_at,
+            ledger_lost_at=box.store.ledger_lost_at,
             stopped_invocation=(box.store.get(_STOP, control.key) or {}).get("invocation", ""),
         )
         self._box = box

@@ -26,8 +26,8 @@ from probed.model.units import DOWN_ON_PURPOSE, Policy, Run, Trigger
 from probed.probe.models import Uses
 from probed.probe.round import Prober
 from probed.probe.verdict import Observation, judge
-from probed.recovery.admission import hasty_probe_s
-from probed.recovery.events import Event, Paused, Resumed, RoundEnded, RoundSpoiled
+from probed.recovery.admission import recheck_interval_s
+from probed.recovery.events import Event, Paused, Resumed, RoundEnded, RoundFailed
 from probed.recovery.leaks import Leak
 from probed.recovery.planning import next_probe_s, plan_round, route
 from probed.recovery.view import describe
@@ -99,7 +99,7 @@ class TargetLoop:
         """From the start of one round to the next, while the proxy wants a verdict."""
         if not (self.prober.proxied.live(now) and (self.waiting or self._doubt_stands)):
             return math.inf
-        return min(hasty_probe_s(supervisor.unit, self.name, now) for supervisor in self.units)
+        return min(recheck_interval_s(supervisor.unit, self.name, now) for supervisor in self.units)
 
     def configure(self, target: Target, *, dry_run: bool) -> None:
         old, self.target, self.dry_run = self.target, target, dry_run
@@ -305,7 +305,7 @@ class TargetLoop:
         if problem != self.problem:
             log.error("%s: %s", self.name, problem, exc_info=bug, extra={"target": self.name})
         self.problem = problem
-        self._send(RoundSpoiled(self.name, problem))
+        self._send(RoundFailed(self.name, problem))
 
     # Its server and its units.
 

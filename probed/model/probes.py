@@ -98,7 +98,7 @@ class Reading:
     signs: Signs = Signs.NONE
     detail: str = ""
     down: bool = False  # no model server took the request, as while one starts
-    fairness: str = ""  # what shows that probed's way of asking is not to blame
+    request_ruled_out: str = ""  # what shows that probed's way of asking is not to blame
     just_loaded: bool = False
     can_unload: bool = False  # unloading it would spare other models a restart
     only_deep: bool = False  # it failed a deep probe, and serves short requests soundly

@@ -83,7 +83,9 @@ class TargetStatus:
     state: State
     reason: str = ""  # the state and any hold, in plain words
     unexplained: bool = False  # it is `stopped`, and nobody was seen to ask for that
-    vouched: bool = False  # it is `starting` only because probed is, and this run has passed before
+    passed_before: bool = (
+        False  # it is `starting` only because probed is, and this run has passed before
+    )
     hold: Hold | None = None
     hold_until: float | None = None
     warnings: Mapping[Warn, str] = field(default_factory=dict)
@@ -113,7 +115,7 @@ class TargetStatus:
 
     @property
     def takes_traffic(self) -> bool:
-        return self.state.takes_traffic or self.vouched
+        return self.state.takes_traffic or self.passed_before
 
 
 @dataclass(frozen=True, slots=True)

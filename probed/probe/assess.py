@@ -9,7 +9,7 @@ from probed.detect import Finding, Judgement, judge_probe, judge_text, visible_t
 from probed.detect.runs import END_OF_TURN
 from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Fault, Verdict
-from probed.servers.base import Reply
+from probed.servers.base import ProbeReply
 from probed.text import quote
 
 HELLO = Target(name="", url="").prompt
@@ -29,10 +29,10 @@ _GREETING = re.compile(
 
 
 @dataclass(frozen=True, slots=True)
-class Assessment:
+class ProbeAssessment:
     """A reply, and what is wrong with it if anything."""
 
-    reply: Reply
+    reply: ProbeReply
     cause: Cause | None = None
     detail: str = ""
     findings: tuple[Finding, ...] = ()
@@ -80,7 +80,7 @@ class Assessment:
         )
 
 
-def assess(reply: Reply, prompt: str, target: Target) -> Assessment:
+def assess(reply: ProbeReply, prompt: str, target: Target) -> ProbeAssessment:
     """Judge the text before the framing: garbage often ends in a broken stream."""
     judgement = _detect(reply, prompt, target)
     faults = [finding for finding in judgement.findings if finding.cause]
@@ -89,17 +89,17 @@ def assess(reply: Reply, prompt: str, target: Target) -> Assessment:
     said = reply.text if reply.text.strip() else reply.reasoning or reply.text
     if reply.fault and not (telling and len(said) >= PARTIAL_MIN_CHARS):
         partial = f", after {quote(said)}" if said else ""
-        return Assessment(
+        return ProbeAssessment(
             reply, _fault_cause(reply.fault, reply.request), reply.fault.detail + partial
         )
     if finding := telling or next(iter(faults), None):
         detail = f"{finding.detail}: {quote(said)}" if said else finding.detail
         if reply.fault:
             detail += f"; then {reply.fault.detail}"
-        return Assessment(reply, Cause(finding.cause), detail, judgement.findings)
+        return ProbeAssessment(reply, Cause(finding.cause), detail, judgement.findings)
     answer = visible_text(reply.text)
     detail = f"replied {quote(answer)}" if answer else f"spent its tokens thinking: {quote(said)}"
-    return Assessment(reply, None, detail, judgement.findings)
+    return ProbeAssessment(reply, None, detail, judgement.findings)
 
 
 def _fault_cause(fault: Fault, request: Json) -> Cause:
@@ -110,13 +110,13 @@ def _fault_cause(fault: Fault, request: Json) -> Cause:
     return fault.cause
 
 
-def surely_garbage(so_far: Reply, prompt: str, target: Target) -> bool:
+def surely_garbage(so_far: ProbeReply, prompt: str, target: Target) -> bool:
     """Whether no ending could make this reply sound, from a model that has passed before."""
     cause = assess(so_far, prompt, target).cause
     return cause is Cause.NAN or (prompt == HELLO and cause in {Cause.CHAR_RUN, Cause.LOOP})
 
 
-def _detect(reply: Reply, prompt: str, target: Target) -> Judgement:
+def _detect(reply: ProbeReply, prompt: str, target: Target) -> Judgement:
     if prompt == HELLO:
         return judge_probe(
             reply.text,
@@ -138,7 +138,7 @@ def _detect(reply: Reply, prompt: str, target: Target) -> Judgement:
     )
 
 
-def before_leak(assessed: Assessment, prompt: str, target: Target) -> Assessment | None:
+def before_leak(assessed: ProbeAssessment, prompt: str, target: Target) -> ProbeAssessment | None:
     """The reply up to its first turn marker, if that much is sound and more follows it."""
     reply = assessed.reply
     head, *rest = re.split(END_OF_TURN, reply.text, maxsplit=1)
@@ -149,34 +149,34 @@ def before_leak(assessed: Assessment, prompt: str, target: Target) -> Assessment
     return replace(cut, reply=reply) if sound else None
 
 
-def assess_embedding(reply: Reply) -> Assessment:
+def assess_embedding(reply: ProbeReply) -> ProbeAssessment:
     vector, size = reply.vector, len(reply.vector)
     if reply.fault:
-        return Assessment(reply, reply.fault.cause, reply.fault.detail)
+        return ProbeAssessment(reply, reply.fault.cause, reply.fault.detail)
     if broken := sum(not math.isfinite(value) for value in vector):
-        return Assessment(
+        return ProbeAssessment(
             reply, Cause.NAN, f"{broken} of the embedding's {size} values are not finite"
         )
     if not any(vector):
         detail = (
             f"all {size} values of the embedding are zero" if size else "the embedding is empty"
         )
-        return Assessment(reply, Cause.EMPTY, detail)
-    return Assessment(reply, None, f"returned an embedding of {size} values")
+        return ProbeAssessment(reply, Cause.EMPTY, detail)
+    return ProbeAssessment(reply, None, f"returned an embedding of {size} values")
 
 
-def assess_ranking(reply: Reply) -> Assessment:
+def assess_ranking(reply: ProbeReply) -> ProbeAssessment:
     """Of two passages, the second answers the query, so an order left as it was fails."""
     if reply.fault:
-        return Assessment(reply, reply.fault.cause, reply.fault.detail)
+        return ProbeAssessment(reply, reply.fault.cause, reply.fault.detail)
     irrelevant, relevant = reply.vector
     scores = f"scored a relevant passage {relevant:.3g} and an irrelevant one {irrelevant:.3g}"
     if not all(map(math.isfinite, reply.vector)):
-        return Assessment(reply, Cause.NAN, scores)
-    return Assessment(reply, None if relevant > irrelevant else Cause.WRONG_ANSWER, scores)
+        return ProbeAssessment(reply, Cause.NAN, scores)
+    return ProbeAssessment(reply, None if relevant > irrelevant else Cause.WRONG_ANSWER, scores)
 
 
-def greets(reply: Reply) -> bool:
+def greets(reply: ProbeReply) -> bool:
     """Whether a sound reply is recognisably a greeting, or reasoning about one."""
     answer = visible_text(reply.text)
     if not answer:
@@ -188,6 +188,6 @@ def greets(reply: Reply) -> bool:
     )
 
 
-def exemplary(reply: Reply, prompt: str) -> bool:
+def fit_for_baseline(reply: ProbeReply, prompt: str) -> bool:
     """Whether a reply that passed is fit to learn from: rambling may be salad that slipped by."""
     return prompt != HELLO or reply.finish_reason != "length" or greets(reply)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from probed.detect import logprob_distance
 from probed.model import Json
-from probed.servers.base import Reply
+from probed.servers.base import ProbeReply
 from probed.text import clip, quote, redact
 
 SAMPLES = 3
@@ -30,7 +30,7 @@ class Fingerprint:
     vector: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, reply: Reply) -> Self:
+    def of(cls, reply: ProbeReply) -> Self:
         top = reply.tokens[0].top[:TOP_MAX] if reply.tokens else ()
         return cls(
             clip(redact(reply.text or reply.reasoning), TEXT_MAX),
@@ -107,7 +107,7 @@ class Baseline:
 
 
 def learn(
-    replies: Sequence[Reply], *, threshold: float, sampled: bool, vram_share: float | None
+    replies: Sequence[ProbeReply], *, threshold: float, sampled: bool, vram_share: float | None
 ) -> Baseline | None:
     """A baseline, if there are enough replies and they agree. `sampled`: above temperature 0."""
     if len(replies) < SAMPLES:

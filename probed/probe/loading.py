@@ -11,7 +11,7 @@ from probed.model.servers import Model
 from probed.model.units import GRACE_STRETCH
 from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.sequence import PASSAGES
-from probed.servers.base import ProbeKind, Reply, Server
+from probed.servers.base import ProbeKind, ProbeReply, Server
 from probed.tasks import Tasks
 from probed.text import duration
 
@@ -21,7 +21,7 @@ class ModelLoader:
 
     def __init__(self) -> None:
         self._tasks = Tasks()
-        self._request: asyncio.Task[Reply] | None = None
+        self._request: asyncio.Task[ProbeReply] | None = None
         self._began = 0.0
 
     @property

@@ -17,7 +17,7 @@ from probed.model import Json
 from probed.model.causes import SILENCE, Cause
 from probed.model.probes import SERVER, Signs
 from probed.model.servers import Model, Progress
-from probed.probe.assess import Assessment
+from probed.probe.assess import ProbeAssessment
 from probed.probe.models import ModelState
 from probed.probe.verdict import Observation
 from probed.servers.base import Server
@@ -120,7 +120,7 @@ class ProgressMonitor:
         self._proven, self._proof_tries, self._rests = set(), 0, False
 
     async def unanswered(
-        self, state: ModelState, sampler: Sampler, models: Sequence[Model], reply: Assessment
+        self, state: ModelState, sampler: Sampler, models: Sequence[Model], reply: ProbeAssessment
     ) -> None:
         """The watched request has timed out or was cut off."""
         samples = sampler.during

@@ -10,10 +10,10 @@ from probed.config import Target
 from probed.model.causes import Cause, Fault
 from probed.model.probes import Signs
 from probed.model.servers import Model
-from probed.probe.assess import Assessment
+from probed.probe.assess import ProbeAssessment
 from probed.probe.models import ModelState
 from probed.probe.progress import ProgressMonitor, Sampler
-from probed.servers.base import Ask, ProbeKind, Reply, Server
+from probed.servers.base import Ask, ProbeKind, ProbeReply, Server
 from probed.tasks import Tasks
 from probed.text import duration
 from probed.transport import LocalError
@@ -61,7 +61,7 @@ class ModelRequest:
     def hang_up(self) -> None:
         self._tasks.cancel()
 
-    async def reply(self) -> Reply:
+    async def reply(self) -> ProbeReply:
         """Its reply or, while it keeps its place, a time-out."""
         self._news.clear()
         try:
@@ -77,7 +77,7 @@ class ModelRequest:
             fault = Fault(
                 Cause.TIMEOUT, f"no token in {duration(waited_s)}, and still in the queue"
             )
-            return Reply(request={}, total_s=waited_s, fault=fault)
+            return ProbeReply(request={}, total_s=waited_s, fault=fault)
         if isinstance(outcome := self._task.result(), Exception):
             raise outcome
         return outcome
@@ -95,7 +95,7 @@ class ModelRequest:
 
     async def _run(
         self, server: Server, ask: Ask, kind: ProbeKind, keep_place: bool
-    ) -> Reply | Exception:
+    ) -> ProbeReply | Exception:
         try:
             return await self._exchange(server, ask, kind, keep_place)
         except Exception as error:  # probed's own, for the round to tell
@@ -104,7 +104,9 @@ class ModelRequest:
             self._ended_at = time.monotonic()
             self._news.set()
 
-    async def _exchange(self, server: Server, ask: Ask, kind: ProbeKind, keep_place: bool) -> Reply:
+    async def _exchange(
+        self, server: Server, ask: Ask, kind: ProbeKind, keep_place: bool
+    ) -> ProbeReply:
         progress, model, target = self._progress, self._model, self._target
         # Hanging up would abort a load, so that gets as long as any other.
         timeout_s = max(target.timeout, target.grace) if ask.may_load else target.timeout
@@ -114,7 +116,7 @@ class ModelRequest:
                 overtime = self._deep_overtime if ask.deep else self._overtime
                 ask = replace(ask, overtime=lambda: overtime(sampler))
             reply = await server.send(kind, model, ask, timeout_s, sampler.token)
-        ending = Assessment(reply, reply.fault.cause if reply.fault else None)
+        ending = ProbeAssessment(reply, reply.fault.cause if reply.fault else None)
         if ending.silent or ending.cut_off:
             await progress.unanswered(self._state, sampler, [model], ending)
         else:

@@ -34,7 +34,7 @@ from probed.probe.progress import ProgressMonitor
 from probed.probe.request import ModelRequest, SwappedOut
 from probed.probe.survey import Surveyor
 from probed.probe.verdict import Observation
-from probed.servers.base import Ask, ProbeKind, Reply, Server, Survey
+from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
 from probed.text import quote
 from probed.transport import Transport
 
@@ -234,7 +234,7 @@ class Prober:
         ready = model.residence is Residence.READY and not self._loader.under_way
         if fault and not ready:
             seen = Observation.unanswered(fault, time.monotonic() - began)
-            seen.fairness = "the plainest request could not load the model"
+            seen.request_ruled_out = "the plainest request could not load the model"
             return {model.name: await self._add_activity(seen, model.name, [model])}
         self.models.adopt(model)
         return {model.name: await self._ask(server, model, plan, load=not ready)}
@@ -284,7 +284,7 @@ class Prober:
         subject["probe"] = kind.value
         greeted = False
 
-        async def send(ask: Ask) -> Reply:
+        async def send(ask: Ask) -> ProbeReply:
             nonlocal greeted
             first, greeted = not greeted, True
             ask = replace(

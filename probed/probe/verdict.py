@@ -11,8 +11,8 @@ from probed.config.settings import Target
 from probed.model.causes import MISTAKES, SILENCE, Cause, Fault, Verdict
 from probed.model.probes import ProbeResult, Reading, Signs, Skip, Warn
 from probed.model.units import Run
-from probed.probe.assess import Assessment
-from probed.servers.base import Reply
+from probed.probe.assess import ProbeAssessment
+from probed.servers.base import ProbeReply
 from probed.text import clip, redact
 
 TEXT_MAX = 2000  # characters of the reply, and of its reasoning
@@ -23,11 +23,11 @@ DETAIL_MAX = 1000
 class Observation:
     """What one round saw of one model."""
 
-    greeting: Assessment
+    greeting: ProbeAssessment
     at: float = 0.0
     skip: Skip | None = None  # it was not asked, and the greeting's detail says why
     activity: Activity = field(default_factory=Activity)  # what moved while no answer came
-    fairness: str = ""  # what shows that the way of asking is not to blame for a failure
+    request_ruled_out: str = ""  # what shows that the way of asking is not to blame for a failure
     again: bool = False  # the next probe is due at once
     just_loaded: bool = False
     can_unload: bool = False
@@ -44,12 +44,14 @@ class Observation:
 
     @classmethod
     def skipped(cls, skip: Skip, why: str) -> Self:
-        return cls(Assessment(Reply(request={}, total_s=0), None, why), skip=skip)
+        return cls(ProbeAssessment(ProbeReply(request={}, total_s=0), None, why), skip=skip)
 
     @classmethod
     def unanswered(cls, fault: Fault, total_s: float = 0) -> Self:
         return cls(
-            Assessment(Reply(request={}, total_s=total_s, fault=fault), fault.cause, fault.detail)
+            ProbeAssessment(
+                ProbeReply(request={}, total_s=total_s, fault=fault), fault.cause, fault.detail
+            )
         )
 
     @property
@@ -66,7 +68,7 @@ def judge(model: str, seen: Observation, run: Run, target: Target) -> Reading:
     reading = Reading(
         just_loaded=seen.just_loaded,
         can_unload=seen.can_unload,
-        fairness=seen.fairness,
+        request_ruled_out=seen.request_ruled_out,
         only_deep=seen.only_deep,
     )
     if seen.skip:

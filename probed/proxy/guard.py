@@ -13,10 +13,10 @@ from itertools import islice
 from probed.activity.proxy_protocol import (
     MODELS_MAX,
     UNNAMED,
+    AdmissionUpdate,
     ModelTraffic,
     ProxiedReply,
-    ProxyAdvice,
-    ProxyNews,
+    TrafficUpdate,
 )
 from probed.config import Target
 from probed.model.traffic import Admission, Admit
@@ -58,7 +58,7 @@ class Guard:
     def __init__(self, target: Target, tell: Callable[[bool], None]) -> None:
         """`tell` has the daemon hear the news: at once, or soon."""
         self.target = target
-        self.advice = ProxyAdvice()  # while the daemon is away, everything passes
+        self.advice = AdmissionUpdate()  # while the daemon is away, everything passes
         self.waiting = 0
         self.bad_replies = self._bad_replies_sent = (
             0  # that clients got, and the daemon has not heard
@@ -182,8 +182,8 @@ class Guard:
     def active(self) -> bool:
         return bool(self._turns or self.waiting or self._doubts)
 
-    def news(self, now: float, replies_max: int) -> ProxyNews:
-        models = {model: ModelTraffic(doubt=doubt) for model, doubt in self._doubts.items()}
+    def news(self, now: float, replies_max: int) -> TrafficUpdate:
+        models = {model: ModelTraffic(recheck=doubt) for model, doubt in self._doubts.items()}
         for model, outputs in self._outputs.items():
             models.setdefault(_key(models, model), ModelTraffic()).outputs += outputs
         self._outputs.clear()
@@ -196,7 +196,7 @@ class Guard:
             )
         replies = tuple(islice(self._replies, replies_max))
         self._replies_sent, self._bad_replies_sent = len(replies), self.bad_replies
-        return ProxyNews(
+        return TrafficUpdate(
             instance=self._instance,
             url=self.target.url,
             models=models,
@@ -205,7 +205,7 @@ class Guard:
             bad_replies=self.bad_replies,
         )
 
-    def advise(self, advice: ProxyAdvice | None) -> None:
+    def advise(self, advice: AdmissionUpdate | None) -> None:
         """The answer to the last news, or None where there was none."""
         for _ in range(self._replies_sent if advice else 0):
             self._replies.popleft()
@@ -214,7 +214,7 @@ class Guard:
         checked = advice.checked if advice else self._last_doubt
         self._doubts = {model: n for model, n in self._doubts.items() if n > checked}
         self._bad_text = {model: n for model, n in self._bad_text.items() if n > checked}
-        before, self.advice = self.advice, advice or ProxyAdvice()
+        before, self.advice = self.advice, advice or AdmissionUpdate()
         self._aliases.difference_update(self.advice.names or ())
         if self.advice != before:
             self._log_change(before)
@@ -255,7 +255,7 @@ class Guard:
             return f"{WAITING_MAX} requests are waiting already"
         return f"it will not be back within {duration(self.target.proxy_wait)}"
 
-    def _log_change(self, before: ProxyAdvice) -> None:
+    def _log_change(self, before: AdmissionUpdate) -> None:
         old, new = _closed(before), _closed(self.advice)
         if new and not old:
             what = "wait" if new.admit is Admit.WAIT else "are refused"
@@ -264,7 +264,7 @@ class Guard:
             log.info("%s: requests pass again", self.target.name)
 
 
-def _closed(advice: ProxyAdvice) -> Admission | None:
+def _closed(advice: AdmissionUpdate) -> Admission | None:
     return next((a for a in (advice.server, *advice.models.values()) if a.admit in _BROKEN), None)
 
 

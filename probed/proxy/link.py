@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 
-from probed.activity.proxy_protocol import ProxyAdvice
+from probed.activity.proxy_protocol import AdmissionUpdate
 from probed.model import Json
 from probed.model.causes import Fault
 from probed.proxy.guard import Guard
@@ -67,7 +67,7 @@ class DaemonLink:
 
     async def _exchange(self, transport: Transport) -> None:
         guards, now = dict(self._guards), time.monotonic()
-        advice: dict[str, ProxyAdvice] = {}
+        advice: dict[str, AdmissionUpdate] = {}
         try:
             share = REPLIES_MAX // (len(guards) or 1) or 1
             news = {name: asdict(guard.news(now, share)) for name, guard in guards.items()}
@@ -81,7 +81,7 @@ class DaemonLink:
         for name, guard in guards.items():
             guard.advise(advice.get(name))
 
-    async def _ask(self, transport: Transport, news: Json) -> dict[str, ProxyAdvice]:
+    async def _ask(self, transport: Transport, news: Json) -> dict[str, AdmissionUpdate]:
         known, self._daemon = self._daemon, None
         problem = "probed has left no token in its state folder, or it cannot be read"
         for url, token in [known] if known else self._find():
@@ -94,7 +94,7 @@ class DaemonLink:
                     problem = f"probed at {url} answers {answer.status}: {quote(answer.text, 200)}"
                     continue
                 said = answer.json()
-                advice = {name: ProxyAdvice.from_json(a) for name, a in said["targets"].items()}
+                advice = {name: AdmissionUpdate.from_json(a) for name, a in said["targets"].items()}
             except (Fault, LocalError) as error:
                 problem = f"probed does not answer at {url}: {error}"
             except (AttributeError, KeyError, TypeError, ValueError):

@@ -12,7 +12,7 @@ from probed.model.status import State
 from probed.model.traffic import Admission, Admit
 from probed.model.units import Hold, Method, Phase
 from probed.recovery import evidence, proof
-from probed.recovery.state import Condition, Held, Track, Unit
+from probed.recovery.state import Condition, Held, ModelEvidence, Unit
 from probed.recovery.view import View
 
 POLL_S = 1.0  # between probes, while users wait for a start or for an error to be confirmed
@@ -41,7 +41,7 @@ def admissions(unit: Unit, target: str, view: View, now: float) -> dict[str, Adm
     return {model: each for model, each in found.items() if each.admit is not Admit.PASS}
 
 
-def _of_track(unit: Unit, target: str, track: Track, view: View, now: float) -> Admission:
+def _of_track(unit: Unit, target: str, track: ModelEvidence, view: View, now: float) -> Admission:
     restarted = unit.pending and unit.pending.method is not Method.UNLOAD
     if restarted and track.condition in {Condition.NEW, Condition.LOADING}:
         return _RESTARTING
@@ -71,17 +71,17 @@ def _broken(cause: Cause, held: Held | None, now: float) -> Admission:
     return Admission(admit, f"{what}, and its restart is held ({held.hold})", cause, due_s)
 
 
-def _is_starting(track: Track, now: float) -> bool:
+def _is_starting(track: ModelEvidence, now: float) -> bool:
     return evidence.in_grace(track, now) and (
         track.latest.down or track.latest.cause is Cause.LOADING
     )
 
 
-def _serves_again(track: Track) -> bool:
+def _serves_again(track: ModelEvidence) -> bool:
     return bool(track.failure and track.failure.unanswered) and track.condition is Condition.BUSY
 
 
-def hasty_probe_s(unit: Unit, target: str, now: float) -> float:
+def recheck_interval_s(unit: Unit, target: str, now: float) -> float:
     """From the start of one probe to the next, while users wait for the verdict.
 
     Only wrong answers are confirmed sooner. A server that is down may be back in a moment.

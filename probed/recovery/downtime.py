@@ -7,7 +7,7 @@ from probed.history.outages import Downtime, Healer
 from probed.model.probes import Warn
 from probed.model.status import HELD, State, TargetStatus
 from probed.model.units import Phase
-from probed.recovery.state import Condition, Track, Unit
+from probed.recovery.state import Condition, ModelEvidence, Unit
 
 _UP = frozenset({State.HEALTHY, State.BUSY, State.ASLEEP})
 
@@ -77,7 +77,7 @@ def _of_crash(unit: Unit) -> str | None:
     return outages.EXIT if unit.status.exited else outages.CRASH
 
 
-def _failing_s(track: Track, now: float) -> float:
+def _failing_s(track: ModelEvidence, now: float) -> float:
     """A silence is excused for a while, and was the same fault all along."""
     result = track.latest.result
     return now - (track.silent_since or now) + (result.total_s if result else 0)

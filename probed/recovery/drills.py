@@ -5,7 +5,7 @@ from probed.recovery import proof, restraint
 from probed.recovery.state import Condition, Member, Unit
 from probed.recovery.view import describe
 
-READING = Reading(detail="an operator asked for a drill", fairness="nothing failed")
+READING = Reading(detail="an operator asked for a drill", request_ruled_out="nothing failed")
 
 
 def refusal(unit: Unit, target: str, now: float) -> str:

@@ -63,7 +63,7 @@ Probed = RoundEnded  # its name in 0.1.0, for callers of `step`
 
 
 @dataclass(frozen=True, slots=True)
-class RoundSpoiled:
+class RoundFailed:
     """A round gave no verdict, through probed's own fault."""
 
     target: str
@@ -106,7 +106,7 @@ Event = (
     | DrillWanted
     | UnitSeen
     | RoundEnded
-    | RoundSpoiled
+    | RoundFailed
     | Inherited
     | Checked
     | Acted

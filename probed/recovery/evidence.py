@@ -10,7 +10,7 @@ from math import inf
 from probed.model.causes import MISTAKES, SILENCE, Cause, Verdict
 from probed.model.probes import AT_WORK, Reading, Signs, Skip, Warn
 from probed.model.units import GRACE_STRETCH, Policy
-from probed.recovery.state import Condition, Grace, Track
+from probed.recovery.state import Condition, Grace, ModelEvidence
 from probed.text import duration
 
 FLAKY_WINDOW = 20
@@ -21,15 +21,15 @@ def grace_from(began: float, policy: Policy, *, load: bool = False) -> Grace:
     return Grace(began, began + policy.grace_s, load)
 
 
-def in_grace(track: Track, now: float) -> bool:
+def in_grace(track: ModelEvidence, now: float) -> bool:
     return track.grace is not None and now < track.grace.until
 
 
-def sustained(track: Track, policy: Policy) -> bool:
+def sustained(track: ModelEvidence, policy: Policy) -> bool:
     return track.streak >= policy.failure_threshold or sum(track.recent) >= policy.flaky_threshold
 
 
-def due(track: Track, policy: Policy) -> Reading | None:
+def due(track: ModelEvidence, policy: Policy) -> Reading | None:
     """The failure that calls for a restart now.
 
     Garbage stays on record while the server is busy: it may be streaming more of it to a user.
@@ -40,31 +40,31 @@ def due(track: Track, policy: Policy) -> Reading | None:
     return None if up_again else track.failure
 
 
-def carried(track: Track, policy: Policy) -> Track:
+def carried(track: ModelEvidence, policy: Policy) -> ModelEvidence:
     """What outlives a load or a swap: wrong answers, but one short of a restart.
 
     So do silences, once load after load has excused them.
     """
     mute = track.latest.cause in SILENCE and track.latest.signs not in AT_WORK
-    mute_loads = track.mute_loads + bool(mute and track.grace and track.grace.load)
-    if mute_loads < policy.failure_threshold:
+    unanswered_loads = track.unanswered_loads + bool(mute and track.grace and track.grace.load)
+    if unanswered_loads < policy.failure_threshold:
         track = _without_silences(track)
     streak, recent = track.streak, track.recent
     if sustained(track, policy):
         streak = min(streak, policy.failure_threshold - 1, policy.flaky_threshold - 1)
         recent = (True,) * streak
     wrong = min(track.wrong, streak)
-    return Track(
+    return ModelEvidence(
         failure=track.failure if streak else None,
         streak=streak,
         wrong=wrong,
         last_wrong=track.last_wrong if wrong else None,
-        mute_loads=mute_loads,
+        unanswered_loads=unanswered_loads,
         recent=recent,
     )
 
 
-def _without_silences(track: Track) -> Track:
+def _without_silences(track: ModelEvidence) -> ModelEvidence:
     """Less the failures of its streak that were for want of an answer."""
     if track.streak == track.wrong:
         return track
@@ -72,13 +72,13 @@ def _without_silences(track: Track) -> Track:
     return replace(track, failure=track.last_wrong, streak=track.wrong, recent=recent)
 
 
-def all_garbage(track: Track, policy: Policy) -> bool:
+def all_garbage(track: ModelEvidence, policy: Policy) -> bool:
     cause = track.failure.cause if track.failure else None
     degenerate = cause is not None and cause.verdict is Verdict.DEGENERATE
     return degenerate and track.streak >= policy.failure_threshold
 
 
-def starved(track: Track, policy: Policy, now: float) -> str:
+def starved(track: ModelEvidence, policy: Policy, now: float) -> str:
     """Why a person should hear of a model that only ever seems busy; "" while none need."""
     if _busy_s(track, now) >= policy.busy_limit_s:
         return "the server has been too busy for a probe for over `busy_limit`"
@@ -92,7 +92,7 @@ def starved(track: Track, policy: Policy, now: float) -> str:
     return ""
 
 
-def summary(track: Track, policy: Policy) -> str:
+def summary(track: ModelEvidence, policy: Policy) -> str:
     """A failure in plain words."""
     failure = track.failure
     if failure is None:
@@ -108,8 +108,13 @@ def summary(track: Track, policy: Policy) -> str:
 
 
 def observe(
-    track: Track, reading: Reading, policy: Policy, now: float, *, may_be_starting: bool = False
-) -> Track:
+    track: ModelEvidence,
+    reading: Reading,
+    policy: Policy,
+    now: float,
+    *,
+    may_be_starting: bool = False,
+) -> ModelEvidence:
     """`may_be_starting`: a server that is down may have been started anew, unseen."""
     if reading.skip is Skip.ASLEEP:
         return _asleep(track, reading, policy, now)
@@ -139,14 +144,14 @@ def observe(
     return _unanswered(_stretch_grace(track, policy, now), policy, now)
 
 
-def _asleep(track: Track, reading: Reading, policy: Policy, now: float) -> Track:
+def _asleep(track: ModelEvidence, reading: Reading, policy: Policy, now: float) -> ModelEvidence:
     if track.latest.down and not track.streak:
         track = replace(track, recent=())  # it has started, and no probe will come to say so
     grace = track.grace if track.grace and in_grace(track, now) and not track.grace.load else None
     return replace(carried(track, policy), condition=Condition.ASLEEP, latest=reading, grace=grace)
 
 
-def _unanswered(track: Track, policy: Policy, now: float) -> Track:
+def _unanswered(track: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
     if in_grace(track, now):
         loading = track.latest.cause is Cause.LOADING
         return replace(track, condition=Condition.LOADING if loading else Condition.FAILING)
@@ -156,24 +161,24 @@ def _unanswered(track: Track, policy: Policy, now: float) -> Track:
 
 
 def _notice_load(
-    track: Track, reading: Reading, policy: Policy, now: float, may_be_starting: bool
-) -> Track:
+    track: ModelEvidence, reading: Reading, policy: Policy, now: float, may_be_starting: bool
+) -> ModelEvidence:
     """A load begins a grace only if the last one got as far as an answer."""
     answered = track.failure and not track.failure.unanswered
     if track.grace and (in_grace(track, now) or not answered):
         return track
     loading = reading.cause is Cause.LOADING
-    loaded = reading.just_loaded and track.mute_loads < policy.failure_threshold
+    loaded = reading.just_loaded and track.unanswered_loads < policy.failure_threshold
     if loaded or (loading and not reading.down):
         return replace(carried(track, policy), grace=grace_from(now, policy, load=True))
     # This start is only a guess, so it counts once towards flakiness, which then ends the guessing.
     recent = (*_without_outage(track, policy), True)[-FLAKY_WINDOW:]
     if reading.down and (loading or may_be_starting) and sum(recent) < policy.flaky_threshold:
-        return Track(grace=grace_from(now, policy), recent=recent)
+        return ModelEvidence(grace=grace_from(now, policy), recent=recent)
     return track
 
 
-def _skipped(track: Track, reading: Reading) -> Track:
+def _skipped(track: ModelEvidence, reading: Reading) -> ModelEvidence:
     if track.condition in {Condition.NEW, Condition.LOADING, Condition.ASLEEP}:
         return replace(track, condition=Condition.BUSY, latest=reading)
     # The last verdict stands, with its reason.
@@ -183,19 +188,19 @@ def _skipped(track: Track, reading: Reading) -> Track:
     return replace(track, latest=latest)
 
 
-def _passed(track: Track, reading: Reading, policy: Policy) -> Track:
+def _passed(track: ModelEvidence, reading: Reading, policy: Policy) -> ModelEvidence:
     recent = (*_without_outage(track, policy), False)[-FLAKY_WINDOW:]
-    return Track(condition=Condition.OK, latest=reading, recent=recent)
+    return ModelEvidence(condition=Condition.OK, latest=reading, recent=recent)
 
 
-def _without_outage(track: Track, policy: Policy) -> tuple[bool, ...]:
+def _without_outage(track: ModelEvidence, policy: Policy) -> tuple[bool, ...]:
     """An outage that ended by itself counts once, or the next blip would pass for flakiness."""
     if track.streak < policy.failure_threshold:
         return track.recent
     return (*track.recent[: -track.streak], True)
 
 
-def _failed(track: Track, reading: Reading) -> Track:
+def _failed(track: ModelEvidence, reading: Reading) -> ModelEvidence:
     return replace(
         track,
         condition=Condition.FAILING,
@@ -208,7 +213,7 @@ def _failed(track: Track, reading: Reading) -> Track:
     )
 
 
-def _busy(track: Track, policy: Policy, now: float) -> Track:
+def _busy(track: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
     if track.busy_since is None:
         track = replace(track, busy_since=now)
     if policy.restart_starved and _busy_s(track, now) >= policy.busy_limit_s:
@@ -219,7 +224,7 @@ def _busy(track: Track, policy: Policy, now: float) -> Track:
     return replace(track, condition=Condition.BUSY)
 
 
-def _silent(track: Track, policy: Policy, now: float) -> Track:
+def _silent(track: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
     """The weaker the excuse for a silence, the sooner it runs out."""
     if track.silent_since is None:
         track = replace(track, silent_since=now)
@@ -233,15 +238,15 @@ def _silent(track: Track, policy: Policy, now: float) -> Track:
     return replace(track, condition=Condition.BUSY if signs is Signs.BATCH else Condition.SILENT)
 
 
-def _silent_s(track: Track, now: float) -> float:
+def _silent_s(track: ModelEvidence, now: float) -> float:
     return -inf if track.silent_since is None else now - track.silent_since
 
 
-def _busy_s(track: Track, now: float) -> float:
+def _busy_s(track: ModelEvidence, now: float) -> float:
     return -inf if track.busy_since is None else now - track.busy_since
 
 
-def _stretch_grace(track: Track, policy: Policy, now: float) -> Track:
+def _stretch_grace(track: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
     # Failures that have counted since end it. Not the first, since a load shows only in two looks.
     over = track.streak > 1 and track.failure is not None and track.failure.unanswered
     if track.grace is None or over or track.latest.signs is not Signs.INDIRECT:

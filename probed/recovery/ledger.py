@@ -7,7 +7,7 @@ from probed.model.probes import SERVER
 from probed.model.units import Attempt, Method, Outcome, Phase
 from probed.recovery import evidence, restraint
 from probed.recovery.events import Action, Record, RoundEnded
-from probed.recovery.state import Condition, Track, Unit
+from probed.recovery.state import Condition, ModelEvidence, Unit
 
 ATTEMPTS_SPARE = 64  # remembered beyond what the budget needs
 
@@ -95,7 +95,9 @@ def follow_probe(unit: Unit, probed: RoundEnded, now: float) -> Step:
     return unit, []
 
 
-def _witnesses(attempt: Attempt, tracks: Mapping[str, Track], on_demand: bool) -> list[Track]:
+def _witnesses(
+    attempt: Attempt, tracks: Mapping[str, ModelEvidence], on_demand: bool
+) -> list[ModelEvidence]:
     if attempt.model in tracks:
         return [tracks[attempt.model]]
     if on_demand and attempt.model and SERVER not in tracks:

@@ -28,12 +28,12 @@ from probed.recovery.events import (
     Recover,
     Resumed,
     RoundEnded,
-    RoundSpoiled,
+    RoundFailed,
     UnitSeen,
 )
 from probed.recovery.ledger import Step
 from probed.recovery.runs import with_member
-from probed.recovery.state import Condition, Grace, Held, Member, Track, Unit
+from probed.recovery.state import Condition, Grace, Held, Member, ModelEvidence, Unit
 from probed.text import duration
 
 UNLOADED_MAX = 64  # for each target
@@ -53,7 +53,7 @@ def step(unit: Unit, event: Event, now: float) -> Step:
             return ledger.follow_unit(runs.unit_seen(unit, status, now))
         case RoundEnded():
             return _probed(unit, event, now)
-        case RoundSpoiled(target, problem):
+        case RoundFailed(target, problem):
             member = unit.members[target]
             return with_member(
                 unit, target, replace(member, spoiled=member.spoiled + 1, problem=problem)
@@ -75,8 +75,8 @@ def _operated(unit: Unit, event: Paused | Resumed | DrillWanted) -> Step:
             return with_member(unit, target, replace(member, drill=wanted)), []
         case Resumed(target, refill):
             unit = with_member(unit, target, replace(member, paused_until=None))
-            amnesia_since = None if refill else unit.amnesia_since
-            unit = replace(unit, denied=None, amnesia_since=amnesia_since)
+            ledger_lost_at = None if refill else unit.ledger_lost_at
+            unit = replace(unit, denied=None, ledger_lost_at=ledger_lost_at)
             return ledger.settle(unit, refund=refill)
 
 
@@ -87,7 +87,7 @@ def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
     grace = _grace_of_start(member, now)
     returning = {model: replace(track, grace=grace) for model, track in member.unloaded.items()}
     known = {**returning, **member.tracks}
-    unnamed = member.tracks.get(SERVER) or Track(grace=grace)
+    unnamed = member.tracks.get(SERVER) or ModelEvidence(grace=grace)
     tracks = {
         model: _observe(unit, probed, known.get(model, unnamed), reading, now)
         for model, reading in probed.readings.items()
@@ -135,13 +135,13 @@ def _grace_of_start(member: Member, now: float) -> Grace | None:
 
 
 def _unloaded(
-    known: Mapping[str, Track], tracks: Mapping[str, Track], policy: Policy
-) -> dict[str, Track]:
+    known: Mapping[str, ModelEvidence], tracks: Mapping[str, ModelEvidence], policy: Policy
+) -> dict[str, ModelEvidence]:
     """The evidence against models that have left, for when they come back."""
     gone = (model for model in known if model != SERVER and model not in tracks)
     kept = [(model, evidence.carried(known[model], policy)) for model in gone]
     return dict(
-        [(model, track) for model, track in kept if any(track.recent) or track.mute_loads][
+        [(model, track) for model, track in kept if any(track.recent) or track.unanswered_loads][
             -UNLOADED_MAX:
         ]
     )
@@ -160,10 +160,12 @@ def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:
     return replace(unit, waiting=None, turn_since=None if held else unit.turn_since)
 
 
-def _observe(unit: Unit, probed: RoundEnded, track: Track, reading: Reading, now: float) -> Track:
+def _observe(
+    unit: Unit, probed: RoundEnded, track: ModelEvidence, reading: Reading, now: float
+) -> ModelEvidence:
     status, policy = unit.status, unit.policy(probed.target)
     if unit.stopped_for(probed.target):
-        return evidence.observe(Track(), reading, policy, now)  # it is meant to be down
+        return evidence.observe(ModelEvidence(), reading, policy, now)  # it is meant to be down
     if status.phase is Phase.CRASHED or unit.crash_looping:
         # A dead process is not loading.
         track = replace(track, grace=Grace(now, now))
@@ -192,7 +194,7 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
     member = unit.members[checked.target]
     since = min(checked.due_at, now) if unit.turn_since is None else unit.turn_since
     until = since + restraint.limits(unit).turn_wait_s
-    track = member.tracks.get(model) or Track()
+    track = member.tracks.get(model) or ModelEvidence()
     if checked.indistinct and evidence.all_garbage(track, member.policy):
         until = min(until, since + INDISTINCT_TURNS_S)
     if checked.turn and now < until:
@@ -262,9 +264,11 @@ def _culprit(unit: Unit, target: str, now: float) -> tuple[str, Reading] | None:
         ):
             return None if restraint.restrain(unit, target, now) else (model, failure)
     if member.recycle and _may_recycle(unit, target, now):
-        fairness = "the kernel counts its memory, and no file cache is in that"
+        request_ruled_out = "the kernel counts its memory, and no file cache is in that"
         detail = f"memory: {member.recycle}"
-        return SERVER, Reading(warning=Warn.MEMORY, detail=detail, fairness=fairness)
+        return SERVER, Reading(
+            warning=Warn.MEMORY, detail=detail, request_ruled_out=request_ruled_out
+        )
     if member.drill and not drills.refusal(unit, target, now):
         return drills.model(member), drills.READING
     return None

@@ -7,7 +7,7 @@ person is told what is missing.
 from probed.model.causes import SILENCE, Verdict
 from probed.model.probes import Signs, Warn
 from probed.model.units import Hold, Phase, PortFacts
-from probed.recovery.state import Held, Track, Unit
+from probed.recovery.state import Held, ModelEvidence, Unit
 from probed.text import duration
 
 # What a silence with these signs leaves open, until `busy_limit`.
@@ -36,7 +36,7 @@ def never_answered(unit: Unit, target: str) -> str | None:
     return f"`url` has never answered as a model server{_ports(unit, member.port)}"
 
 
-def doubt(unit: Unit, target: str, track: Track, now: float) -> Held | None:
+def doubt(unit: Unit, target: str, track: ModelEvidence, now: float) -> Held | None:
     """Why somebody may yet be being served by a model that is silent to probed."""
     if unit.status.phase is Phase.CRASHED or track.silent_since is None:
         return None
@@ -50,18 +50,19 @@ def doubt(unit: Unit, target: str, track: Track, now: float) -> Held | None:
     return None
 
 
-def missing(unit: Unit, target: str, track: Track, now: float) -> bool:
+def missing(unit: Unit, target: str, track: ModelEvidence, now: float) -> bool:
     """Not on purpose is the unit's phase, and not probed's own doing is the cause itself."""
     wrong_server = wrong_unit(unit, target) or never_answered(unit, target)
     return bool(wrong_server or doubt(unit, target, track, now))
 
 
-def known(unit: Unit, target: str, track: Track, turn: str | None) -> dict[str, str]:
+def known(unit: Unit, target: str, track: ModelEvidence, turn: str | None) -> dict[str, str]:
     """For the incident. `turn` is one that has outlasted its wait."""
     return {
         "right_server": _right_server(unit, target),
         "nobody_served": _nobody_served(unit, target, track, turn),
-        "not_our_doing": (track.failure and track.failure.fairness) or "no request was served",
+        "not_our_doing": (track.failure and track.failure.request_ruled_out)
+        or "no request was served",
         "not_on_purpose": _not_on_purpose(unit),
     }
 
@@ -82,7 +83,7 @@ def _right_server(unit: Unit, target: str) -> str:
     return "the URL has answered as a model server, and nothing shows its port to be another's"
 
 
-def _nobody_served(unit: Unit, target: str, track: Track, turn: str | None) -> str:
+def _nobody_served(unit: Unit, target: str, track: ModelEvidence, turn: str | None) -> str:
     policy, failure = unit.members[target].policy, track.failure
     if unit.status.phase is Phase.CRASHED:
         return f"{unit.name} is down"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from probed.model.probes import Signs
 from probed.model.units import Attempt, Hold, Method, Phase
-from probed.recovery.state import Condition, Held, Track, Unit
+from probed.recovery.state import Condition, Held, ModelEvidence, Unit
 from probed.text import duration
 
 DOUBLINGS_MAX = 32
@@ -103,7 +103,7 @@ def is_loading(unit: Unit, now: float) -> bool:
     started = unit.status.started
     overdue = started is not None and now - started > UNSEEN_LOAD_S  # where a load would show
 
-    def loads(track: Track) -> bool:
+    def loads(track: ModelEvidence) -> bool:
         if track.condition in {Condition.NEW, Condition.LOADING}:
             return True
         idle = overdue and track.latest.signs is not Signs.INDIRECT
@@ -158,10 +158,10 @@ def _cooldown(unit: Unit) -> Held | None:
     allowed = limits(unit)
     last = next((attempt for attempt in reversed(unit.attempts) if attempt.counts), None)
     if last is None:
-        if unit.amnesia_since is None:
+        if unit.ledger_lost_at is None:
             return None
         reason = "the restart ledger could not be read, so probed assumes a recent restart"
-        return Held(Hold.COOLDOWN, reason, unit.amnesia_since + allowed.cooldown_s)
+        return Held(Hold.COOLDOWN, reason, unit.ledger_lost_at + allowed.cooldown_s)
     doubled_s = allowed.cooldown_s * 2 ** min(max(unit.futile - 1, 0), DOUBLINGS_MAX)
     cooldown_s = min(doubled_s, max(allowed.window_s, allowed.cooldown_s))
     reason = f"cooling down for {duration(cooldown_s)} after the last restart"

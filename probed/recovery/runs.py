@@ -6,7 +6,7 @@ from probed.model.probes import SERVER
 from probed.model.units import DOWN_ON_PURPOSE, Outcome, Phase, Policy, UnitStatus
 from probed.recovery import evidence
 from probed.recovery.events import Joined
-from probed.recovery.state import Member, Track, Unit
+from probed.recovery.state import Member, ModelEvidence, Unit
 
 
 def join(unit: Unit, joined: Joined, now: float) -> Unit:
@@ -25,7 +25,7 @@ def with_longest_grace(unit: Unit) -> Unit:
     """A restart ends every member's load, so each gets the longest, also a grace under way."""
     grace_s = max((member.policy.grace_s for member in unit.members.values()), default=0)
 
-    def longer(track: Track) -> Track:
+    def longer(track: ModelEvidence) -> ModelEvidence:
         if track.grace is None:
             return track
         until = max(track.grace.until, track.grace.began + grace_s)
@@ -99,7 +99,9 @@ def forget(unit: Unit, started: float | None, now: float) -> Unit:
         same_run = started is not None and member.passed_in == (status.invocation or None)
         passed_in = member.passed_in if same_run else None
         track = (
-            Track() if started is None else _first_track(status, passed_in, unit.policy(name), now)
+            ModelEvidence()
+            if started is None
+            else _first_track(status, passed_in, unit.policy(name), now)
         )
         members[name] = replace(
             member,
@@ -113,16 +115,18 @@ def forget(unit: Unit, started: float | None, now: float) -> Unit:
     return replace(unit, members=members, epoch=unit.epoch + 1, waiting=None, turn_since=None)
 
 
-def _first_track(status: UnitStatus, passed_in: str | None, policy: Policy, now: float) -> Track:
+def _first_track(
+    status: UnitStatus, passed_in: str | None, policy: Policy, now: float
+) -> ModelEvidence:
     """A grace that a good reply has ended stays ended."""
     began = now if status.started is None else status.started
     if passed_in != status.invocation:
         grace = evidence.grace_from(began, policy)
     elif status.invocation:
-        return Track()
+        return ModelEvidence()
     else:  # nothing tells whether it was started anew while probed was down
         grace = evidence.grace_from(began, policy, load=True)
-    return Track(grace=grace if now < grace.until else None)
+    return ModelEvidence(grace=grace if now < grace.until else None)
 
 
 def with_member(unit: Unit, target: str, member: Member) -> Unit:

@@ -42,7 +42,7 @@ class Grace:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Track:
+class ModelEvidence:
     """The evidence about one model."""
 
     condition: Condition = Condition.NEW
@@ -53,7 +53,7 @@ class Track:
     streak: int = 0
     wrong: int = 0  # of that streak, the wrong answers
     last_wrong: Reading | None = None
-    mute_loads: int = 0  # times in a row that it loaded, and left again without an answer
+    unanswered_loads: int = 0  # times in a row that it loaded, and left again without an answer
     recent: tuple[bool, ...] = ()  # True for a failure
     silent_since: float | None = None
     busy_since: float | None = None
@@ -73,9 +73,11 @@ class Member:
     """A target, as its unit sees it."""
 
     policy: Policy
-    tracks: Mapping[str, Track]
+    tracks: Mapping[str, ModelEvidence]
     paused_until: float | None = None
-    unloaded: Mapping[str, Track] = field(default_factory=dict)  # models that failed, and left
+    unloaded: Mapping[str, ModelEvidence] = field(
+        default_factory=dict
+    )  # models that failed, and left
     passed_in: str | None = None  # the invocation in which it has given a good reply
     answered: bool = True  # its URL has, ever, as a model server
     port: PortFacts = field(default_factory=PortFacts)
@@ -112,7 +114,7 @@ class Unit:
     denied: Held | None = None
     waiting: Held | None = None  # for a turn, or for others to restart first
     turn_since: float | None = None
-    amnesia_since: float | None = None  # restarts before this may be missing from the ledger
+    ledger_lost_at: float | None = None  # restarts before this may be missing from the ledger
     grace_s: float = 0  # the longest of its members'
     stopping_since: float | None = None
     stopped_invocation: str = ""  # seen stopped on purpose, however it looks later

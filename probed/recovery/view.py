@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from probed.model.status import HELD, State
 from probed.model.units import Attempt, Hold, Method, Outcome, Phase, Policy
 from probed.recovery import evidence, proof, restraint
-from probed.recovery.state import Condition, Held, Track, Unit
+from probed.recovery.state import Condition, Held, ModelEvidence, Unit
 from probed.text import duration, quote
 
 STOPPING_MAX_S = 240.0  # systemd's usual time-outs end a stop within 180 s
@@ -38,7 +38,7 @@ class View:
     starved: bool = False
     starved_why: str = ""
     unexplained: bool = False  # stopped, and nobody was seen to ask for that
-    vouched: bool = False  # not probed yet, but this run has given a good reply before
+    passed_before: bool = False  # not probed yet, but this run has given a good reply before
 
 
 def describe(unit: Unit, target: str, now: float) -> View:
@@ -60,8 +60,8 @@ def describe(unit: Unit, target: str, now: float) -> View:
     if phase is Phase.MISSING:
         return View(State.MISCONFIGURED, unit.status.detail)
     unprobed = all(track.condition is Condition.NEW for track in member.tracks.values())
-    vouched = unprobed and member.passed_in == unit.status.invocation
-    return replace(view, vouched=True) if vouched else view
+    passed_before = unprobed and member.passed_in == unit.status.invocation
+    return replace(view, passed_before=True) if passed_before else view
 
 
 def named(attempt: Attempt, unit: str | None) -> str:
@@ -89,7 +89,7 @@ def _of_models(unit: Unit, target: str, now: float) -> View:
     return replace(view, reason=reason, starved=bool(why), starved_why=why)
 
 
-def _of_track(track: Track, policy: Policy, now: float) -> View:
+def _of_track(track: ModelEvidence, policy: Policy, now: float) -> View:
     detail = track.latest.detail
     why = evidence.starved(track, policy, now)
     if track.condition is not Condition.MISTAKE and evidence.sustained(track, policy):

@@ -12,7 +12,7 @@ from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Residence
 from probed.reply.errors import CANNOT_CHAT, CANNOT_EMBED
-from probed.servers.base import Ask, Reply, Server, Survey
+from probed.servers.base import Ask, ProbeReply, Server, Survey
 from probed.servers.endpoint import ABSENT, Deadline, Endpoint, peek
 from probed.servers.errors import is_loading_model
 from probed.servers.fields import label, mapping, merged, real
@@ -90,12 +90,12 @@ class Adapter(Server):
 
     async def chat(
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
-    ) -> Reply:
+    ) -> ProbeReply:
         deadline = Deadline(timeout_s)
         try:
             model = await self.still_loaded(model, ask, deadline)
         except Fault as fault:
-            return Reply(request={}, total_s=deadline.spent_s, fault=fault)
+            return ProbeReply(request={}, total_s=deadline.spent_s, fault=fault)
         body = merged(self.chat_body(model, ask), ask.extra_body)
         self.asked = True
         path = self.chat_path + self.query(ask)
@@ -110,7 +110,7 @@ class Adapter(Server):
             return replace(reply, fault=refusal)
         return reply
 
-    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         def read(answer: Any) -> tuple[float, ...]:
             return numbers(self.vector(mapping(answer)), "embedding")
 
@@ -129,7 +129,7 @@ class Adapter(Server):
         path: str,
         word: Callable[[Model, Ask], Json],
         read: Callable[[Any], tuple[float, ...]],
-    ) -> Reply:
+    ) -> ProbeReply:
         """One request whose answer is a list of numbers."""
         deadline = Deadline(timeout_s)
         body: Json = {}
@@ -140,11 +140,11 @@ class Adapter(Server):
             answer = await self.endpoint.json(path + self.query(ask), deadline, body)
             vector = read(answer)
         except Fault as fault:
-            return Reply(request=body, total_s=deadline.spent_s, fault=fault)
+            return ProbeReply(request=body, total_s=deadline.spent_s, fault=fault)
         self.endpoint.proven = True
         spent_s = deadline.spent_s
         load_s = self.load_s(mapping(answer))
-        return Reply(
+        return ProbeReply(
             request=body, total_s=spent_s, first_token_s=spent_s, vector=vector, load_s=load_s
         )
 

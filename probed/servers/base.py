@@ -43,11 +43,11 @@ class Ask:
     # Called when the time is up. Gives the seconds to go on for, or 0.
     overtime: Callable[[], float] | None = field(default=None, compare=False)
     # Called with the reply so far. True ends the request, with no fault and no finish reason.
-    enough: Callable[["Reply"], bool] | None = field(default=None, compare=False)
+    enough: Callable[["ProbeReply"], bool] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Reply:
+class ProbeReply:
     """All that arrived, also when the request failed: the text is judged before the framing."""
 
     request: Json
@@ -106,17 +106,17 @@ class Server(ABC):
     @abstractmethod
     async def chat(
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
-    ) -> Reply:
+    ) -> ProbeReply:
         """One streamed request, bounded in time and bytes. A failure is the reply's `fault`."""
 
     @abstractmethod
-    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         """Embed `ask.prompt`, within the same bounds."""
 
-    async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+    async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         """Score `ask.passages` against `ask.prompt`, in their order, within the same bounds."""
         fault = Fault(Cause.BAD_REQUEST, f"{self.kind} cannot rerank; check `probe`")
-        return Reply(request={}, total_s=0, fault=fault)
+        return ProbeReply(request={}, total_s=0, fault=fault)
 
     async def send(
         self,
@@ -125,7 +125,7 @@ class Server(ABC):
         ask: Ask,
         timeout_s: float,
         on_token: Callable[[], None] | None = None,
-    ) -> Reply:
+    ) -> ProbeReply:
         if kind is ProbeKind.CHAT:
             return await self.chat(model, ask, timeout_s, on_token)
         return await (self.rerank if kind is ProbeKind.RERANK else self.embed)(

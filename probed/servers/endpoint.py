@@ -12,7 +12,7 @@ from probed.config.settings import Target
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.servers.backoff import RouteBackoff
-from probed.servers.base import Ask, Reply
+from probed.servers.base import Ask, ProbeReply
 from probed.servers.errors import inner_fault, is_loading_model, response_fault, web_page_fault
 from probed.servers.frames import is_html
 from probed.servers.reader import ReplyReader, is_error
@@ -150,7 +150,7 @@ class Endpoint:
 
     async def generate(
         self, path: str, body: Json, reader: ReplyReader, deadline: Deadline, ask: Ask
-    ) -> Reply:
+    ) -> ProbeReply:
         """POST `body` and read the answer into `reader`. A failure is the reply's `fault`."""
         max_bytes = BODY_MAX_BYTES + ask.max_tokens * TOKEN_MAX_BYTES
         fault = None

@@ -12,7 +12,7 @@ from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Progress, Residence
 from probed.servers.adapter import narrowed, unknown_model
-from probed.servers.base import Ask, Reply, Survey
+from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.children import ChildFailures
 from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, sequence, string
@@ -127,7 +127,7 @@ class LlamaCpp(OpenAI):
 
     async def chat(
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
-    ) -> Reply:
+    ) -> ProbeReply:
         reply = await super().chat(model, ask, timeout_s, on_token)
         self._full.discard(model.name)
         if reply.fault and (reply.fault.cause, reply.fault.status) == (Cause.OVERLOADED, 500):
@@ -136,10 +136,10 @@ class LlamaCpp(OpenAI):
             self._full.add(model.name)
         return await self._unless_reranker(model, reply)
 
-    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         return await self._unless_reranker(model, await super().embed(model, ask, timeout_s))
 
-    async def _unless_reranker(self, model: Model, reply: Reply) -> Reply:
+    async def _unless_reranker(self, model: Model, reply: ProbeReply) -> ProbeReply:
         """A reranker answers other requests with nonsense, and no GET shows that it is one."""
         answered = not reply.fault or reply.fault.cause is Cause.BAD_REQUEST or bool(reply.text)
         known = self._router or (self._reranks and self._reranks[0] == model.digest)
@@ -152,7 +152,7 @@ class LlamaCpp(OpenAI):
         if not answered or not (model.reranks or self._reranks == (model.digest, True)):
             return reply
         fault = Fault(Cause.BAD_REQUEST, "the model is a reranker; check `probe`")
-        return Reply(request=reply.request, total_s=reply.total_s, fault=fault)
+        return ProbeReply(request=reply.request, total_s=reply.total_s, fault=fault)
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         progress = await self._counters(model, timeout_s)

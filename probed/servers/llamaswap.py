@@ -13,7 +13,7 @@ from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Progress, Residence
 from probed.servers.adapter import gone, listed, narrowed, unknown_model
-from probed.servers.base import Ask, ProbeKind, Reply, Server, Survey
+from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
 from probed.servers.endpoint import ASIDE_S, Deadline, Endpoint
 from probed.servers.fields import amount, label, mapping, mappings, string
 from probed.servers.limiter import LimiterChecks
@@ -131,7 +131,7 @@ class LlamaSwap(OpenAI):
 
     async def chat(
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
-    ) -> Reply:
+    ) -> ProbeReply:
         deadline = Deadline(timeout_s)
         if reply := await self._direct(
             ProbeKind.CHAT, self.chat_path, model, ask, deadline, on_token
@@ -141,12 +141,12 @@ class LlamaSwap(OpenAI):
         # `sendLoadingState` streams a progress bar as if it were reasoning.
         return replace(reply, reasoning="") if ask.may_load and reply.text else reply
 
-    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         deadline = Deadline(timeout_s)
         reply = await self._direct(ProbeKind.EMBEDDINGS, self.embed_path, model, ask, deadline)
         return reply or await super().embed(model, ask, deadline.left_s)
 
-    async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+    async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         deadline = Deadline(timeout_s)
         reply = await self._direct(ProbeKind.RERANK, self.rerank_path, model, ask, deadline)
         return reply or await super().rerank(model, ask, deadline.left_s)
@@ -159,7 +159,7 @@ class LlamaSwap(OpenAI):
         ask: Ask,
         deadline: Deadline,
         on_token: Callable[[], None] | None = None,
-    ) -> Reply | None:
+    ) -> ProbeReply | None:
         """The upstream's reply, or None if the request must go through llama-swap after all."""
         if ask.may_load or not (up := self._upstreams.get(model.name)):
             return None
@@ -177,7 +177,7 @@ class LlamaSwap(OpenAI):
         # llama-swap does not know of a direct request, and may have stopped the model under it.
         with suppress(Fault):
             if model.name not in await self._running(Deadline(ASIDE_S)):
-                return Reply(request=reply.request, total_s=reply.total_s, fault=gone(model))
+                return ProbeReply(request=reply.request, total_s=reply.total_s, fault=gone(model))
         return reply
 
     async def _refusal(self, model: Model, path: str) -> Fault | None:

@@ -13,7 +13,7 @@ from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Residence
 from probed.servers.abilities import able, no_probe_fits
 from probed.servers.adapter import Adapter, listed, narrowed, unknown_model
-from probed.servers.base import Ask, Reply, Survey
+from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
 from probed.servers.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.openai import TOP_LOGPROBS, penalties
@@ -157,10 +157,12 @@ class Ollama(Adapter):
 
     async def chat(
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
-    ) -> Reply:
+    ) -> ProbeReply:
         send = super().chat
 
-        def request(model: Model, left_s: float, loaded: Callable[[], None]) -> Awaitable[Reply]:
+        def request(
+            model: Model, left_s: float, loaded: Callable[[], None]
+        ) -> Awaitable[ProbeReply]:
             def token() -> None:
                 loaded()
                 if on_token:
@@ -170,7 +172,7 @@ class Ollama(Adapter):
 
         return await self._noting_reload(model, ask, timeout_s, request)
 
-    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+    async def embed(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         send = super().embed
         return await self._noting_reload(
             model, ask, timeout_s, lambda model, left_s, _: send(model, ask, left_s)
@@ -181,8 +183,8 @@ class Ollama(Adapter):
         model: Model,
         ask: Ask,
         timeout_s: float,
-        request: Callable[[Model, float, Callable[[], None]], Awaitable[Reply]],
-    ) -> Reply:
+        request: Callable[[Model, float, Callable[[], None]], Awaitable[ProbeReply]],
+    ) -> ProbeReply:
         if ask.may_load:
             return await request(model, timeout_s, lambda: None)
         deadline = Deadline(timeout_s)
@@ -190,7 +192,7 @@ class Ollama(Adapter):
             # However fresh the survey: somebody else's reload must not pass for this request's.
             model = await self.current(model, deadline)
         except Fault as fault:
-            return Reply(request={}, total_s=deadline.spent_s, fault=fault)
+            return ProbeReply(request={}, total_s=deadline.spent_s, fault=fault)
         held, untouched = self._held, model.name in self._own_use
         watch = ListingWatch(model.name, self._loaded_names, deadline.left_s)
         try:
@@ -204,7 +206,9 @@ class Ollama(Adapter):
             self._own_use.asked(model)
         return reply
 
-    async def _reloaded(self, model: Model, reply: Reply, vanished: bool, held: set[str]) -> bool:
+    async def _reloaded(
+        self, model: Model, reply: ProbeReply, vanished: bool, held: set[str]
+    ) -> bool:
         if vanished:
             return waited_for_load(reply)
         if reply.load_s is None or reply.load_s < LONG_LOAD_S:

@@ -6,7 +6,7 @@ from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model
 from probed.servers.adapter import Adapter, numbers, some
-from probed.servers.base import Ask, Reply, Survey
+from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.endpoint import ABSENT, Deadline, peek
 from probed.servers.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.reader import ReplyReader
@@ -100,7 +100,7 @@ class OpenAI(Adapter):
     def vector(self, body: Json) -> Any:
         return next((entry.get("embedding") for entry in mappings(body.get("data"))), None)
 
-    async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> Reply:
+    async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         def read(answer: Any) -> tuple[float, ...]:
             return _scores(answer, len(ask.passages))
 

@@ -7,7 +7,7 @@ from typing import Any
 from probed.detect import Token
 from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Fault
-from probed.servers.base import Reply
+from probed.servers.base import ProbeReply
 from probed.servers.errors import inner_fault, web_page_fault
 from probed.servers.fields import label, mappings, real, string
 from probed.servers.frames import Frame, FrameParser
@@ -89,7 +89,7 @@ class ReplyReader(ABC):
         if self._chars > TEXT_MAX_CHARS:
             raise Fault(Cause.BAD_BODY, f"the reply is over {TEXT_MAX_CHARS:,} characters")
 
-    def reply(self, request: Json, now: float, fault: Fault | None = None) -> Reply:
+    def reply(self, request: Json, now: float, fault: Fault | None = None) -> ProbeReply:
         if fault and fault.cause in {*SILENCE, Cause.RESET} and self.finish_reason:
             fault = None  # the model had finished; only the trailer is missing
         elif fault and fault.cause is Cause.TIMEOUT:
@@ -97,7 +97,7 @@ class ReplyReader(ABC):
         elif fault and self._pieces:
             # The request had got past any gateway.
             fault = Fault(fault.cause, fault.detail, status=fault.status)
-        return Reply(
+        return ProbeReply(
             request=request,
             total_s=now,
             fault=fault,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from probed.model.causes import Cause
 from probed.model.servers import Model
-from probed.servers.base import Reply
+from probed.servers.base import ProbeReply
 
 POLL_MIN_S = 0.1
 POLL_MAX_S = 0.5
@@ -71,7 +71,7 @@ class OwnUse:
         self._traces = traces
 
 
-def waited_for_load(reply: Reply) -> bool:
+def waited_for_load(reply: ProbeReply) -> bool:
     """Of a request whose model vanished. A crash takes it off the list too."""
     if reply.load_s is not None:
         return reply.load_s >= POLL_MIN_S

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from probed.activity.proxy_protocol import ProxyAdvice, ProxyNews
+from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate
 from probed.history.summary import Summary
 from probed.model.causes import Cause
 from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
@@ -61,7 +61,7 @@ class Backend(Protocol):
     def report(self, name: str, report: Report) -> Cause | None:
         """Why the reply is unusable, or None."""
 
-    def proxy_news(self, name: str, news: ProxyNews) -> ProxyAdvice | None:
+    def proxy_update(self, name: str, news: TrafficUpdate) -> AdmissionUpdate | None:
         """None, and no exception, where the config has no such target at that URL."""
 
     async def pause(self, name: str, for_s: float, *, mute: bool) -> None: ...

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from probed.activity.proxy_protocol import ProxyNews
+from probed.activity.proxy_protocol import TrafficUpdate
 from probed.config import parse_duration
 from probed.model import Json
 from probed.model.traffic import Report
@@ -99,9 +99,9 @@ def report(body: Json) -> Report:
     return Report(**strings, params=params or {}, prompt_tokens=tokens)
 
 
-def proxy_news(body: Json) -> dict[str, ProxyNews]:
+def proxy_update(body: Json) -> dict[str, TrafficUpdate]:
     try:
-        return {name: ProxyNews.from_json(each) for name, each in body["targets"].items()}
+        return {name: TrafficUpdate.from_json(each) for name, each in body["targets"].items()}
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
         raise Rejected(400, "this is no message from `probed proxy` of this version") from None
 

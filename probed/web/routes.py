@@ -179,8 +179,8 @@ class Routes:
         return json_answer({"outcome": "unavailable" if cause else "ok", "cause": cause})
 
     async def proxy(self, request: web.Request, caller: Caller) -> web.Response:
-        news = bodies.proxy_news(await bodies.read_json(request))
-        advice = {name: self._backend.proxy_news(name, each) for name, each in news.items()}
+        news = bodies.proxy_update(await bodies.read_json(request))
+        advice = {name: self._backend.proxy_update(name, each) for name, each in news.items()}
         targets = {name: asdict(each) for name, each in advice.items() if each}
         return json_answer({"targets": targets, "reloaded_at": self._reloaded_at})
 

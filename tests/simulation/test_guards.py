@@ -13,7 +13,7 @@ from probed.model.units import Phase
 from probed.notify import rules
 from probed.notify.channels import Channel
 from probed.probe import request
-from probed.probe.assess import Assessment
+from probed.probe.assess import ProbeAssessment
 from probed.probe.followups import greeting
 from probed.probe.progress import ProgressMonitor
 from probed.recovery import evidence, proof, restraint, runs, state
@@ -208,7 +208,7 @@ GUARDS = {
     "never answered": (proof, "never_answered", nothing, "wrong port", "healthy"),
     "doubt": (proof, "doubt", nothing, "unstreamed, behind a proxy", "healthy"),
     "connections": (signs, "Signs", STILL_IF_CONNECTED, "unstreamed", "healthy"),
-    "gateway": (Assessment, "gateway_status", None, "crowds behind a proxy", "healthy"),
+    "gateway": (ProbeAssessment, "gateway_status", None, "crowds behind a proxy", "healthy"),
     "batch": (llamacpp, "_GAUGES", PER_TOKEN, "batches", "healthy"),
     "wait for a processor": (signs, "_starved_of_cpu", nothing, "starved", "healthy"),
     "guessed grace": (evidence, "observe", never_guessing, "restarts by hand", "loading"),

@@ -17,7 +17,7 @@ from probed.probe.followups.questions import KINDS
 from probed.probe.followups.speed import TIMED_PROMPT
 from probed.probe.models import LoadedModels, Uses
 from probed.probe.verdict import judge
-from probed.servers.base import Reply
+from probed.servers.base import ProbeReply
 
 GREETING = "Hello, welcome to our chat about the world of technology."
 LOOP = "hello " * 32
@@ -39,7 +39,7 @@ def says(text, *, shift=0.0, logprobs=True, **fields):
         "first_token_s": 0.1,
         "total_s": 0.5,
     }
-    return Reply(request={}, text=text, **usual | fields)
+    return ProbeReply(request={}, text=text, **usual | fields)
 
 
 def fails(cause, detail="it failed", text=""):

@@ -21,7 +21,7 @@ from probed.recovery.events import (
     Record,
     Recover,
     RoundEnded,
-    RoundSpoiled,
+    RoundFailed,
     UnitSeen,
 )
 from probed.store import Store
@@ -103,7 +103,7 @@ class Reporter:
         if isinstance(event, RoundEnded | Joined) and step.after.attempts is step.before.attempts:
             names = [event.target]
         loops = filter(None, map(self._loops.get, names))
-        spoiled = isinstance(event, RoundSpoiled)
+        spoiled = isinstance(event, RoundFailed)
         return [loop for loop in loops if spoiled or all(unit.observed for unit in loop.units)]
 
     def _keep_history(self, step: Transition) -> None:

@@ -66,7 +66,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         state=view.state,
         reason=f"{unit}: {view.reason}" if named else view.reason,
         unexplained=any(each.unexplained for each in views.values()),
-        vouched=all(each.vouched for each in views.values()),
+        passed_before=all(each.passed_before for each in views.values()),
         hold=view.held.hold if view.held else None,
         hold_until=on_the_wall(view.held.until) if view.held else None,
         warnings=warnings,

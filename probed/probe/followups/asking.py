@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from probed.config.settings import Target
 from probed.detect import visible_text
 from probed.model import Json
-from probed.probe.assess import Assessment, assess
+from probed.probe.assess import ProbeAssessment, assess
 from probed.probe.followups.options import NoEvidence, RequestOptions, Send
-from probed.servers.base import Reply
+from probed.servers.base import ProbeReply
 from probed.text import quote
 
 ANSWER_TOKENS = 32
@@ -25,7 +25,7 @@ class Question:
 @dataclass(frozen=True, slots=True)
 class Answer:
     question: Question
-    assessed: Assessment
+    assessed: ProbeAssessment
 
     @property
     def text(self) -> str:
@@ -52,9 +52,9 @@ class Asker:
     send: Send
     target: Target
     style: RequestOptions  # the options that the model is known to accept
-    hello: Reply  # the probe's own reply
+    hello: ProbeReply  # the probe's own reply
     deep: bool = False
-    heard: list[Assessment] = field(default_factory=list)
+    heard: list[ProbeAssessment] = field(default_factory=list)
 
     async def hear(
         self,
@@ -62,7 +62,7 @@ class Asker:
         tokens: int = ANSWER_TOKENS,
         schema: Json | None = None,
         temperature: float = 0.0,
-    ) -> Assessment:
+    ) -> ProbeAssessment:
         thinks = self.hello.reasoning or visible_text(self.hello.text) != self.hello.text.strip()
         ask = replace(
             # Penalties would punish the very words that an answer must repeat.

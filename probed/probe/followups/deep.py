@@ -193,7 +193,7 @@ def _tell(found: Observation, trial: Trial, miss: Miss | None, proof: int) -> No
         return
     if _counts(miss, proof):
         found.missed = f"it used to pass with {trial}; now: {miss.detail}"
-        found.only_deep, found.fairness = True, "a request of the same shape used to pass"
+        found.only_deep, found.request_ruled_out = True, "a request of the same shape used to pass"
     elif miss.flaw is Flaw.WRONG:
         found.advice.append(f"it does not pass with {trial}: {miss.detail}")
     else:

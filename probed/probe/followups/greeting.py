@@ -6,7 +6,7 @@ from dataclasses import replace
 from probed.config.settings import Target
 from probed.model.causes import Cause
 from probed.model.probes import Warn
-from probed.probe.assess import Assessment, assess, before_leak, exemplary
+from probed.probe.assess import ProbeAssessment, assess, before_leak, fit_for_baseline
 from probed.probe.followups.options import NoEvidence, SecondOpinion, Send, loop_advice
 from probed.probe.learned import Learned
 from probed.probe.verdict import Observation
@@ -48,7 +48,7 @@ class Greeter:
             return None
         reply = await send(record.style.plain().ask(self._target, self._target.prompt))
         found = Observation(assess(reply, self._target.prompt, self._target))
-        found.fairness = "the plainest request failed too"
+        found.request_ruled_out = "the plainest request failed too"
         if found.greeting.degenerate:
             return None
         if found.passed:
@@ -77,7 +77,7 @@ class Greeter:
         ):
             record = _kept_plain(before)
 
-        found = Observation(opinion.assessed, fairness=_fairness(first, before))
+        found = Observation(opinion.assessed, request_ruled_out=_fairness(first, before))
         if leak:
             record = replace(record, leaks=True)
             found.warnings[Warn.TEMPLATE] = f"{_LEAKS}: {quote(first.reply.text)}"
@@ -126,7 +126,7 @@ class Greeter:
     def _passed(self, found: Observation, record: Learned) -> Learned:
         self._opinions_at.clear()
         self._plain_cures, self._inconclusive, self._hung_in = 0, 0, ""
-        if not record.style_passed and exemplary(found.greeting.reply, self._target.prompt):
+        if not record.style_passed and fit_for_baseline(found.greeting.reply, self._target.prompt):
             record = record.passed()
         if (style := record.style).why:
             found.warnings[Warn.SAMPLING_LOOP] = style.why
@@ -139,7 +139,7 @@ def _kept_plain(record: Learned) -> Learned:
     return replace(record.styled(style), fragile=True)
 
 
-def _fairness(first: Assessment, record: Learned) -> str:
+def _fairness(first: ProbeAssessment, record: Learned) -> str:
     if first.cause is Cause.REFUSED or first.cut_off:
         return "no request reached the engine"
     if record.style.is_plain:

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from probed.config.settings import Target
 from probed.detect import penalty_advice
 from probed.model.causes import MISTAKES, SILENCE, Cause
-from probed.probe.assess import HELLO, Assessment, assess, greets
-from probed.servers.base import Ask, Reply
+from probed.probe.assess import HELLO, ProbeAssessment, assess, greets
+from probed.servers.base import Ask, ProbeReply
 from probed.text import quote
 
-Send = Callable[[Ask], Awaitable[Reply]]
+Send = Callable[[Ask], Awaitable[ProbeReply]]
 
 TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
 ROOMY_TOKENS = 128  # for a model that is allowed to think
@@ -91,7 +91,7 @@ def warmer(style: RequestOptions) -> Iterator[RequestOptions]:
     return (replace(style, temperature=step) for step in above)
 
 
-def loop_advice(assessed: Assessment) -> str:
+def loop_advice(assessed: ProbeAssessment) -> str:
     advice = penalty_advice(assessed.reply.tokens) if assessed.loops else None
     if advice is None:
         return ""
@@ -105,7 +105,7 @@ class SecondOpinion:
     """Asks again in other ways. `assessed` and `style` hold the conclusion so far."""
 
     def __init__(
-        self, send: Send, target: Target, assessed: Assessment, style: RequestOptions
+        self, send: Send, target: Target, assessed: ProbeAssessment, style: RequestOptions
     ) -> None:
         self._send = send
         self._target = target
@@ -155,13 +155,13 @@ class SecondOpinion:
                 await self._adopt(style, retry)
                 return
 
-    async def _greets(self, style: RequestOptions, retry: Assessment) -> bool:
+    async def _greets(self, style: RequestOptions, retry: ProbeAssessment) -> bool:
         """Different garbage is no cure, and only a greeting can be told from it for certain."""
         if self._target.prompt != HELLO:
             retry = await self._hear(style, HELLO)
         return retry.cause is None and greets(retry.reply)
 
-    async def _adopt(self, style: RequestOptions, retry: Assessment) -> None:
+    async def _adopt(self, style: RequestOptions, retry: ProbeAssessment) -> None:
         """Keep `style`, unless the old one now works too: then the fault comes and goes."""
         died = self.assessed.broke and (retry.reply.load_s or 0) > REVIVED_S
         if not died and (await self._hear(self.style, may_break=self.assessed.broke)).cause is None:
@@ -173,7 +173,7 @@ class SecondOpinion:
 
     async def _hear(
         self, style: RequestOptions, prompt: str | None = None, *, may_break: bool = False
-    ) -> Assessment:
+    ) -> ProbeAssessment:
         ask = style.ask(self._target, prompt or self._target.prompt)
         assessed = assess(await self._send(ask), ask.prompt, self._target)
         unanswered = assessed.cause in _UNANSWERED or assessed.gateway_status

@@ -14,7 +14,7 @@ from probed.model.causes import Cause, Fault
 from probed.model.probes import Warn
 from probed.model.servers import Model
 from probed.model.units import Run
-from probed.probe.assess import assess_embedding, assess_ranking, exemplary, surely_garbage
+from probed.probe.assess import assess_embedding, assess_ranking, fit_for_baseline, surely_garbage
 from probed.probe.baseline import SAMPLES, Baseline, Fingerprint, learn
 from probed.probe.followups.asking import Asker
 from probed.probe.followups.deep import DeepProbes
@@ -25,7 +25,7 @@ from probed.probe.followups.questions import EXAMINE_EVERY_S, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
 from probed.probe.learned import Learned
 from probed.probe.verdict import Observation
-from probed.servers.base import Ask, Reply
+from probed.servers.base import Ask, ProbeReply
 
 EARLY_CHARS, EARLY_S = 12, 0.1  # less is no sure sign, and a quick reply is worth reading whole
 LEARNING_MIN_S = 1.0
@@ -52,7 +52,7 @@ class ProbeSequence:
         self.record = record
         self._target = target
         self._rng = rng
-        self._samples: deque[Reply] = deque(maxlen=SAMPLES)
+        self._samples: deque[ProbeReply] = deque(maxlen=SAMPLES)
         self._greeter = Greeter(target)
         self._verify_at = -math.inf
         self._quiz = Quiz(rng)
@@ -86,7 +86,7 @@ class ProbeSequence:
     async def embed(self, send: Send, model: Model) -> Observation:
         ask = Ask(prompt=self._target.prompt, max_tokens=0, extra_body=self._target.extra_body)
         found = Observation(assess_embedding(await send(ask)))
-        found.fairness = "a request for an embedding has no options"
+        found.request_ruled_out = "a request for an embedding has no options"
         if not self._reloaded(found) and found.passed:
             self.record = self.record.passed()
             self._compare(found, model)
@@ -99,7 +99,7 @@ class ProbeSequence:
         extra_body = self._target.extra_body
         ask = Ask(prompt=RERANK_QUERY, passages=PASSAGES, max_tokens=0, extra_body=extra_body)
         found = Observation(assess_ranking(await send(ask)))
-        found.fairness = "a request for a ranking has no options"
+        found.request_ruled_out = "a request for a ranking has no options"
         if found.passed:
             self.record = self.record.passed()
         elif found.greeting.cause is Cause.WRONG_ANSWER and not self.record.ever_passed:
@@ -122,7 +122,7 @@ class ProbeSequence:
         self.record = replace(self.record, baseline=baseline)
         if Warn.DRIFT in found.warnings:
             await self._question(found, asker, now)
-        elif exemplary(asker.hello, target.prompt) and not self._falls_short(found):
+        elif fit_for_baseline(asker.hello, target.prompt) and not self._falls_short(found):
             learner, before = (
                 replace(asker, send=partial(self._send_briefly, send, asker.hello), heard=[]),
                 self.record,
@@ -148,12 +148,12 @@ class ProbeSequence:
             await self._json.run(found, asker, now)
         return found
 
-    async def _send_until_sure(self, send: Send, ask: Ask) -> Reply:
+    async def _send_until_sure(self, send: Send, ask: Ask) -> ProbeReply:
         """Stop reading garbage, from a model that is known to take this request."""
         usual = self.record.baseline.fingerprint.text if self.record.baseline else ""
         look_at = EARLY_CHARS
 
-        def enough(so_far: Reply) -> bool:
+        def enough(so_far: ProbeReply) -> bool:
             nonlocal look_at
             said = so_far.text or so_far.reasoning
             if len(said) < look_at or so_far.total_s - (so_far.first_token_s or 0) < EARLY_S:
@@ -163,14 +163,14 @@ class ProbeSequence:
 
         return await send(replace(ask, enough=enough) if self.record.style_passed else ask)
 
-    async def _send_briefly(self, send: Send, hello: Reply, ask: Ask) -> Reply:
+    async def _send_briefly(self, send: Send, hello: ProbeReply, ask: Ask) -> ProbeReply:
         """Learning must not hold up the next probe for longer than a healthy answer takes."""
         usual_s = hello.total_s + ask.max_tokens / (hello.tokens_per_s or math.inf)
         wait_s = max(self._target.interval - hello.total_s, 2 * usual_s, LEARNING_MIN_S)
         with suppress(TimeoutError):
             async with asyncio.timeout(wait_s):
                 return await send(ask)
-        return Reply(
+        return ProbeReply(
             request={}, total_s=wait_s, fault=Fault(Cause.TIMEOUT, "the next probe is due")
         )
 
@@ -230,7 +230,7 @@ class ProbeSequence:
         elif len(self._samples) == SAMPLES:
             found.advice.append("no baseline yet: its replies differ by more than drift_threshold")
 
-    def _learn(self, reply: Reply, model: Model) -> Baseline | None:
+    def _learn(self, reply: ProbeReply, model: Model) -> Baseline | None:
         self._samples.append(reply)
         return learn(
             self._samples,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from probed.model.probes import Warn
 from probed.probe.baseline import SAMPLES, Baseline
 from probed.probe.followups.asking import Asker
-from probed.servers.base import Reply
+from probed.servers.base import ProbeReply
 
 Idle = Callable[[], Awaitable[bool]]
 
@@ -29,13 +29,13 @@ def cpu_fallback(baseline: Baseline | None, share: float | None, *, required: bo
     return f"{share:.0%} of the model is in VRAM, {against}"
 
 
-def timed(reply: Reply) -> float | None:
+def timed(reply: ProbeReply) -> float | None:
     """The reply's speed, if it is long enough to have one."""
     long_enough = (reply.completion_tokens or len(reply.tokens)) >= TIMED_MIN_TOKENS
     return reply.tokens_per_s if long_enough else None
 
 
-def looks_slow(baseline: Baseline, reply: Reply, factor: float) -> bool:
+def looks_slow(baseline: Baseline, reply: ProbeReply, factor: float) -> bool:
     if reply.tokens_per_s and baseline.tokens_per_s:
         return reply.tokens_per_s * factor < baseline.tokens_per_s
     return not reply.vector and reply.total_s > max(baseline.total_s * factor, JITTER_S)
@@ -59,7 +59,7 @@ class SpeedCheck:
     def hurry(self) -> None:
         self._time_at = -math.inf
 
-    def risen(self, baseline: Baseline, hello: Reply) -> Baseline:
+    def risen(self, baseline: Baseline, hello: ProbeReply) -> Baseline:
         """Load only ever slows a server, so a speed that it keeps up is the true one."""
         self._latest.append(timed(hello) or 0)
         kept = min(self._latest) if len(self._latest) == SAMPLES else 0

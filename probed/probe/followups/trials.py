@@ -6,7 +6,7 @@ from enum import Enum, StrEnum, auto
 from random import Random
 
 from probed.model.causes import Cause
-from probed.probe.assess import Assessment
+from probed.probe.assess import ProbeAssessment
 from probed.probe.followups.asking import Answer, Asker, Question
 from probed.probe.followups.options import STILL_THINKING, TEMPERATURES, NoEvidence
 from probed.probe.followups.questions import COLORS, KINDS, THINGS
@@ -141,7 +141,7 @@ def _of_answer(answer: Answer) -> Miss | None:
     )
 
 
-def _of_reply(assessed: Assessment) -> Miss | None:
+def _of_reply(assessed: ProbeAssessment) -> Miss | None:
     if assessed.cause is None:
         return None
     if assessed.hidden or not (assessed.degenerate or assessed.broke):

@@ -7,7 +7,7 @@ from probed.model.probes import Warn
 from probed.model.servers import Model
 from probed.model.units import Run
 from probed.probe.followups.extras import JSON_EVERY_S
-from probed.servers.base import Reply
+from probed.servers.base import ProbeReply
 from tests.support.pretend import Watch, fails, on_follow_ups, says
 
 VECTOR = (0.5, -0.25, 0.75, 0.1)
@@ -15,7 +15,7 @@ VECTOR = (0.5, -0.25, 0.75, 0.1)
 
 async def embeds(watch, vector):
     watch.model = Model(name="embedder", embedding=True)
-    watch.send.quirk = lambda ask: Reply(request={}, total_s=0.1, vector=vector)
+    watch.send.quirk = lambda ask: ProbeReply(request={}, total_s=0.1, vector=vector)
     return await watch.probe()
 
 
@@ -58,7 +58,7 @@ async def test_an_embedding_that_moves_is_drift(vector, drifts):
 )
 async def test_a_wrong_ranking_counts_from_a_model_that_has_ranked_rightly(scores, first, later):
     async def ranks(vector):
-        watch.send.quirk = lambda ask: Reply(request={}, total_s=0.1, vector=vector)
+        watch.send.quirk = lambda ask: ProbeReply(request={}, total_s=0.1, vector=vector)
         return (await watch.probe()).cause
 
     watch = Watch()

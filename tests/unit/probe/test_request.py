@@ -12,7 +12,7 @@ from probed.model.servers import Model
 from probed.probe.models import ModelState
 from probed.probe.progress import ProgressMonitor
 from probed.probe.request import ModelRequest, SwappedOut
-from probed.servers.base import Ask, ProbeKind, Reply, Server
+from probed.servers.base import Ask, ProbeKind, ProbeReply, Server
 
 pytestmark = pytest.mark.virtual_time
 
@@ -31,7 +31,7 @@ class Queueing:
     async def chat(self, *_):
         await asyncio.sleep(20)
         self.answered = True
-        return Reply(request={}, total_s=20, text="Hello!")
+        return ProbeReply(request={}, total_s=20, text="Hello!")
 
 
 def ask(server):

@@ -13,7 +13,7 @@ from itertools import pairwise
 import pytest
 import trustme
 
-from probed.activity.proxy_protocol import ProxyAdvice
+from probed.activity.proxy_protocol import AdmissionUpdate
 from probed.config import Address, Target
 from probed.proxy import clients, keeping
 from probed.proxy.run import running
@@ -150,10 +150,10 @@ async def test_any_split_into_chunks_arrives_byte_for_byte(seed, monkeypatch):
 
 def shield(proxy, monkeypatch):
     async def ask(_transport, _news):
-        return {"chat": ProxyAdvice(shield=True, checked=1 << 30)}
+        return {"chat": AdmissionUpdate(shield=True, checked=1 << 30)}
 
     monkeypatch.setattr(proxy.link, "_ask", ask)
-    proxy.guards["chat"].advise(ProxyAdvice(shield=True, checked=1 << 30))
+    proxy.guards["chat"].advise(AdmissionUpdate(shield=True, checked=1 << 30))
 
 
 @pytest.mark.parametrize(

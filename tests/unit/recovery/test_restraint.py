@@ -77,7 +77,7 @@ def test_an_attempt_that_probed_died_before_making_is_no_success():
 
 def test_a_lost_ledger_costs_one_cooldown():
     machine = Machine()
-    machine.unit = replace(machine.unit, amnesia_since=machine.now)
+    machine.unit = replace(machine.unit, ledger_lost_at=machine.now)
     assert hold(machine.probe(*BROKEN)) == ("unhealthy", "cooldown")
     assert machine.probe(GARBAGE, after=120).state == "restarting"
 
