@@ -19,7 +19,7 @@ from probed.cli.service_secrets import service_variables
 from probed.config import Target, find_config, normalize_url, parse_duration
 from probed.config.service import installed
 from probed.model import Json
-from probed.model.probes import Reading
+from probed.model.probes import ProbeResult
 from probed.probe import learned
 from probed.probe.once import check_once, was_busy
 from probed.text import duration, printable, quote
@@ -97,12 +97,12 @@ def check(
         objects = {name: _as_json(*each) for name, each in found.items()}
         click.echo(json.dumps(next(iter(objects.values())) if url else {"targets": objects}))
     else:
-        for name, (_, readings) in found.items():
-            for model, reading in readings.items():
-                click.echo(_as_line(name, model, reading))
+        for name, (_, results) in found.items():
+            for model, result in results.items():
+                click.echo(_as_line(name, model, result))
     if healthcheck:
         sys.exit(health.HEALTHY if healthy else health.UNHEALTHY)
-    codes = (_code(reading) for _, readings in found.values() for reading in readings.values())
+    codes = (_code(result) for _, results in found.values() for result in results.values())
     sys.exit(max(codes, default=OK))
 
 
@@ -158,7 +158,7 @@ def _known_to_daemon(config: Path | None) -> tuple[Json, Json]:
 
 async def _check_all(
     targets: list[Target], statuses: Json, stored: Json
-) -> dict[str, tuple[str | None, dict[str, Reading]]]:
+) -> dict[str, tuple[str | None, dict[str, ProbeResult]]]:
     async with Transport() as transport:
         found = await asyncio.gather(
             *(check_once(t, transport, statuses.get(t.name), stored, _lines) for t in targets)
@@ -167,7 +167,7 @@ async def _check_all(
 
 
 async def _all_healthy(
-    targets: list[Target], found: dict[str, tuple[str | None, dict[str, Reading]]]
+    targets: list[Target], found: dict[str, tuple[str | None, dict[str, ProbeResult]]]
 ) -> bool:
     async with Transport() as transport:
         each = (health.is_healthy(t, found[t.name][1], transport) for t in targets)
@@ -180,40 +180,38 @@ def _lines(url: str, pattern: str) -> list[str]:
     return command_lines(url, pattern)
 
 
-def _code(reading: Reading) -> int:
-    result = reading.result
-    if result is None or was_busy(reading):
+def _code(result: ProbeResult) -> int:
+    if result.skip or was_busy(result):
         return WARNING
     return FAILED if result.cause else WARNING if result.warnings else OK
 
 
-def _as_line(name: str, model: str, reading: Reading) -> str:
-    result = reading.result
-    word, details = "skipped", [reading.detail]
-    if result:
+def _as_line(name: str, model: str, result: ProbeResult) -> str:
+    word, details = "skipped", [result.reason]
+    if not result.skip:
         word = f"{result.verdict} ({result.cause})" if result.cause else "ok"
-        word = "busy" if was_busy(reading) else word
+        word = "busy" if was_busy(result) else word
         if result.cause is None:
             details = [f"{quote(result.text or result.reasoning)} in {duration(result.total_s)}"]
-            details = details if result.text or result.reasoning else [reading.detail]
+            details = details if result.text or result.reasoning else [result.reason]
         details += [f"warning {warning}: {why}" for warning, why in result.warnings.items()]
         details += [f"advice: {result.advice}"] if result.advice else []
     model = f" {quote(model)}" if model else ""
-    word = word if os.environ.get("NO_COLOR") else click.style(word, fg=_COLOURS[_code(reading)])
+    word = word if os.environ.get("NO_COLOR") else click.style(word, fg=_COLOURS[_code(result)])
     return f"{name}{model}: {word}: {printable('; '.join(details))}"
 
 
-def _as_json(server: str | None, readings: dict[str, Reading]) -> Json:
+def _as_json(server: str | None, results: dict[str, ProbeResult]) -> Json:
     """The worst model's result, with every model's beside it."""
-    each = {model: _model_json(server, model, reading) for model, reading in readings.items()}
-    worst = max(readings, key=lambda model: _code(readings[model]))
+    each = {model: _model_json(server, model, result) for model, result in results.items()}
+    worst = max(results, key=lambda model: _code(results[model]))
     return each[worst] | {"models": {m: v for m, v in each.items() if m}}
 
 
-def _model_json(server: str | None, model: str, reading: Reading) -> Json:
+def _model_json(server: str | None, model: str, result: ProbeResult) -> Json:
     found: Json = {"verdict": None, "cause": None, "text": None, "model": model or None}
-    found |= {"server": server, "detail": reading.detail, "busy": was_busy(reading)}
-    if result := reading.result:
+    found |= {"server": server, "detail": result.reason, "busy": was_busy(result)}
+    if not result.skip:
         found |= {"verdict": result.verdict, "cause": result.cause, "text": result.text}
         found |= {"reasoning": result.reasoning, "advice": result.advice}
         found |= {"warnings": list(result.warnings), "findings": list(map(str, result.findings))}

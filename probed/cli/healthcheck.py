@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from probed.activity.signs import WorkSample, counters_rose, judge_turn
 from probed.config import Target
 from probed.model.causes import SILENCE, Cause, Fault
-from probed.model.probes import Reading, Signs
+from probed.model.probes import ProbeResult, Signs
 from probed.model.servers import Residence
 from probed.servers.recognise import connect
 from probed.transport import Transport
@@ -19,20 +19,22 @@ HEALTHY, UNHEALTHY = range(2)  # Docker reserves 2
 WATCH_S, LOOK_S = 3.0, 0.5
 
 
-async def is_healthy(target: Target, readings: Mapping[str, Reading], transport: Transport) -> bool:
+async def is_healthy(
+    target: Target, results: Mapping[str, ProbeResult], transport: Transport
+) -> bool:
     """Takes at most WATCH_S for each model."""
-    for model, reading in readings.items():
-        if reading.cause is None:
-            passed = reading.warning is None  # one that `restart_on` names
-        elif reading.cause not in {*SILENCE, Cause.OVERLOADED}:
+    for model, result in results.items():
+        if result.cause is None:
+            passed = result.fatal_warning is None  # one that `restart_on` names
+        elif result.cause not in {*SILENCE, Cause.OVERLOADED}:
             passed = False
-        elif reading.signs is not Signs.NONE:
-            passed = reading.signs in {Signs.COUNTERS, Signs.IDLE}  # idle: a rate limit
-        elif reading.cause is Cause.OVERLOADED:
+        elif result.signs is not Signs.NONE:
+            passed = result.signs in {Signs.COUNTERS, Signs.IDLE}  # idle: a rate limit
+        elif result.cause is Cause.OVERLOADED:
             passed = not await _queue_stands_still(target, model, transport)
         else:
             # Ollama has no counters. With several models, connections do not tell which one works.
-            passed = len(readings) == 1 and await _streams_to_others(target.url)
+            passed = len(results) == 1 and await _streams_to_others(target.url)
         if not passed:
             return False
     return True

@@ -8,7 +8,7 @@ from probed import __version__
 from probed.cli.terminal import columns, plain
 from probed.cli.when import until
 from probed.model import Json
-from probed.model.status import HELD, State
+from probed.model.status import State
 from probed.model.units import Hold
 from probed.text import clip, duration, quote
 
@@ -69,16 +69,10 @@ def _row(name: str, target: Json) -> list[Text]:
     ]
 
 
-def _reasons(target: Json) -> tuple[str, str]:
-    """The hold ends the reason, and gets a line of its own. Without the token it is a name."""
-    reason = target["reason"] or ""
-    fault, found, held = reason.rpartition(HELD)
-    return (fault, held) if found and target["hold"] else (reason, target["hold"])
-
-
 def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
     probe, hold = target["last_probe"] or {}, target["hold"]
-    reason, held = _reasons(target)
+    # Without the token, the sentences are hidden and only the hold's name is left.
+    reason, held = target["state_reason"] or "", target["hold_reason"] or hold
     if reason and target["state"] != State.HEALTHY:
         yield reason, ""
     if target.get("unexplained"):  # an older probed has no such key

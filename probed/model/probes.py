@@ -65,50 +65,51 @@ class Asking(StrEnum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProbeResult:
-    """One model's verdict, with its evidence."""
+    """One model's part in one round. With no `skip`, `cause` or `fatal_warning`, it passed."""
 
-    at: float
+    at: float = 0.0
     model: str = ""
+    skip: Skip | None = None  # the model was not asked
     cause: Cause | None = None
-    detail: str = ""  # why, in plain words
+    detail: str = ""  # what happened, in plain words
+    warnings: Mapping[Warn, str] = field(default_factory=dict)  # each with its figures
+    fatal_warning: Warn | None = None  # one that `restart_on` makes a failure
+    advice: str = ""
+
+    # The request and its reply.
+    request: Json = field(default_factory=dict)  # the body as sent
     text: str = ""
     reasoning: str = ""
     finish_reason: str | None = None
     findings: tuple[Finding, ...] = ()
-    request: Json = field(default_factory=dict)  # the body as sent
     first_token_s: float | None = None
     total_s: float = 0.0
     tokens_per_s: float | None = None
     drift: float | None = None  # distance from the baseline's logprobs; may be infinite
-    warnings: Mapping[Warn, str] = field(default_factory=dict)  # each with its figures
-    advice: str = ""
+
+    # What recovery needs to know beside the cause.
+    signs: Signs = Signs.NONE
+    down: bool = False  # no model server took the request, as while one starts
+    request_ruled_out: str = ""  # how probed knows that its own request is not to blame
+    just_loaded: bool = False
+    can_unload: bool = False  # unloading this model would spare others a restart
+    only_deep: bool = False  # it failed a deep probe, and answers short requests well
 
     @property
     def verdict(self) -> Verdict:
         return self.cause.verdict if self.cause else Verdict.OK
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Reading:
-    """One model's part in one probe. With no skip, cause or warning, it is `ok`."""
-
-    skip: Skip | None = None
-    cause: Cause | None = None
-    warning: Warn | None = None  # one that `restart_on` makes a failure
-    signs: Signs = Signs.NONE
-    detail: str = ""
-    down: bool = False  # no model server took the request, as while one starts
-    request_ruled_out: str = ""  # what shows that probed's way of asking is not to blame
-    just_loaded: bool = False
-    can_unload: bool = False  # unloading it would spare other models a restart
-    only_deep: bool = False  # it failed a deep probe, and serves short requests soundly
-    result: ProbeResult | None = None  # the same verdict with its evidence, for people
+    @property
+    def reason(self) -> str:
+        """Why it passed, failed or was skipped."""
+        fatal = self.fatal_warning and self.warnings.get(self.fatal_warning)
+        return fatal or self.detail
 
     @property
     def unanswered(self) -> bool:
         """Whether it failed for want of an answer, and not by a wrong one."""
-        began = self.result is not None and self.result.first_token_s is not None
-        return self.down or (self.cause in _NO_ANSWER and not (began and self.cause is Cause.RESET))
+        cut_short = self.cause is Cause.RESET and self.first_token_s is not None
+        return self.down or (self.cause in _NO_ANSWER and not cut_short)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

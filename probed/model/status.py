@@ -35,9 +35,6 @@ class State(StrEnum):
         )
 
 
-HELD = "; restart held: "  # in a reason, between the fault and the hold
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sample:
     """One probe in a target's history."""
@@ -81,12 +78,11 @@ class ProxyStatus:
 class TargetStatus:
     name: str
     state: State
-    reason: str = ""  # the state and any hold, in plain words
+    reason: str = ""  # for the state, in plain words
     unexplained: bool = False  # it is `stopped`, and nobody was seen to ask for that
-    passed_before: bool = (
-        False  # it is `starting` only because probed is, and this run has passed before
-    )
+    passed_before: bool = False  # this run has, so it is `starting` only because probed is
     hold: Hold | None = None
+    hold_reason: str = ""
     hold_until: float | None = None
     warnings: Mapping[Warn, str] = field(default_factory=dict)
     paused_until: float | None = None
@@ -108,6 +104,11 @@ class TargetStatus:
     gpu_fault: str = ""  # the kernel's last word of one, while restarts have not helped
     muted: bool = False  # its pause holds back alerts too
     drill: bool = False  # it is `restarting` for one
+
+    @property
+    def full_reason(self) -> str:
+        held = f"; restart held: {self.hold_reason}" if self.hold_reason else ""
+        return self.reason + held
 
     @property
     def ok(self) -> bool:

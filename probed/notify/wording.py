@@ -106,12 +106,12 @@ def harmless(text: str) -> str:
 def opened(kind: Kind, status: TargetStatus) -> Words:
     evidence: dict[str, str | None]
     if kind is Kind.STOPPED:  # the last probe is from before the stop
-        evidence = {"status": status.reason or status.state}
+        evidence = {"status": status.full_reason or status.state}
     elif kind in EPISODE:
-        evidence = {"status": status.reason, "hold": status.hold, **_probe(status)}
+        evidence = {"status": status.full_reason, "hold": status.hold, **_probe(status)}
         evidence["kernel"] = status.gpu_fault
     else:
-        evidence = {"warning": status.warnings[Warn(kind)], "status": status.reason}
+        evidence = {"warning": status.warnings[Warn(kind)], "status": status.full_reason}
         evidence |= {} if kind in _NOT_FROM_PROBES else _probe(status)
     details = {**evidence, **_identity(status), "advice": _advice(kind, status)}
     return Words(_HEADLINES[kind], details)
@@ -182,7 +182,7 @@ def cleared(
     headline = f"no longer has the alert {', '.join(sorted(kinds))}"
     if status is None:
         return Words(headline, {"status": "the target was removed from the config"})
-    details = {"status": status.reason or status.state, **_identity(status)}
+    details = {"status": status.full_reason or status.state, **_identity(status)}
     if models := ", ".join(sorted(missing)):
         details["status"] = "the model that failed is gone, and nothing confirmed a cure"
         details["model"] = models
@@ -219,7 +219,7 @@ def _probe(status: TargetStatus) -> dict[str, str | None]:
     text = probe.text or probe.reasoning
     return {
         "cause": probe.cause,
-        "detail": None if probe.detail in status.reason else probe.detail,
+        "detail": None if probe.detail in status.full_reason else probe.detail,
         "findings": _findings(probe.findings),
         "reply": quote(text, EXCERPT_CHARS) if text or probe.cause is Cause.EMPTY else None,
         "parameters": _parameters(generation_params(probe.request)),

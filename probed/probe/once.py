@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from probed.activity.signs import HostSignals
 from probed.config import Target
 from probed.model import Json
-from probed.model.probes import Reading, RoundPlan, Signs
+from probed.model.probes import ProbeResult, RoundPlan, Signs
 from probed.probe.learned import stored_asking
 from probed.probe.models import TELLS_OF_TIMER
 from probed.probe.round import Prober
@@ -34,7 +34,7 @@ async def check_once(
     status: Json | None = None,
     stored: Mapping[str, Json] | None = None,
     read_lines: ReadLines = lambda *_: [],
-) -> tuple[str | None, dict[str, Reading]]:
+) -> tuple[str | None, dict[str, ProbeResult]]:
     """The kind of server, and a reading for each model that it holds, or else one for "".
 
     The daemon may know that a request does harm. `status` is the target's while it runs, and
@@ -50,6 +50,6 @@ async def check_once(
     return prober.server.kind if prober.server else None, readings
 
 
-def was_busy(reading: Reading) -> bool:
+def was_busy(reading: ProbeResult) -> bool:
     """Whether no answer came while the engine worked for somebody else."""
-    return reading.signs is Signs.COUNTERS and not (reading.result and reading.result.first_token_s)
+    return reading.signs is Signs.COUNTERS and not reading.first_token_s

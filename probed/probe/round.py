@@ -14,16 +14,7 @@ from probed.activity.signs import Activity, HostSignals
 from probed.config import Target
 from probed.model import Json
 from probed.model.causes import MISTAKES, SILENCE, Cause, Fault
-from probed.model.probes import (
-    AT_WORK,
-    SERVER,
-    Asking,
-    ProbeResult,
-    Reading,
-    RoundPlan,
-    Signs,
-    Skip,
-)
+from probed.model.probes import AT_WORK, SERVER, Asking, ProbeResult, RoundPlan, Signs, Skip
 from probed.model.servers import Model, Residence
 from probed.model.traffic import RequestShape
 from probed.probe.followups.sequence import RELOADS
@@ -40,6 +31,23 @@ from probed.transport import Transport
 
 UNLOAD_WAIT_S = 60.0
 FAILURES_KEPT = 8
+_EVIDENCE_KEYS = {
+    "at",
+    "model",
+    "cause",
+    "detail",
+    "text",
+    "reasoning",
+    "finish_reason",
+    "findings",
+    "request",
+    "first_token_s",
+    "total_s",
+    "tokens_per_s",
+    "drift",
+    "warnings",
+    "advice",
+}
 _KINDS = tuple(ProbeKind)
 _ANOTHER_SERVER = {Cause.REFUSED, Cause.NOT_FOUND, Cause.NOT_A_MODEL_SERVER}
 
@@ -123,9 +131,9 @@ class Prober:
         only_looks = all(seen.passed for seen in observed.values())  # after a failure it would ask
         return skipping.look_s(self.target) if counts_uses and only_looks else self.target.interval
 
-    def keep(self, readings: Mapping[str, Reading], now: float) -> None:
+    def keep(self, readings: Mapping[str, ProbeResult], now: float) -> None:
         """Note the verdicts of a round."""
-        results = {name: reading.result for name, reading in readings.items()}
+        results = {name: None if reading.skip else reading for name, reading in readings.items()}
         self.models.keep(results, now)
         self.failures += [r for r in results.values() if r and (r.cause or r.warnings)]
 
@@ -168,7 +176,11 @@ class Prober:
         await self.server.unload(self.models.listed[name], UNLOAD_WAIT_S)
 
     def evidence(self, model: str) -> Json:
-        probes = [{"verdict": result.verdict, **asdict(result)} for result in self.failures]
+        probes = [
+            {key: value for key, value in asdict(result).items() if key in _EVIDENCE_KEYS}
+            | {"verdict": result.verdict}
+            for result in self.failures
+        ]
         evidence: Json = {"probes": probes, "signals": self.progress.evidence()}
         if baseline := self.models.baseline(model):
             evidence["baseline"] = baseline.to_json()

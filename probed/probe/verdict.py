@@ -9,7 +9,7 @@ from typing import Self
 from probed.activity.signs import Activity
 from probed.config.settings import Target
 from probed.model.causes import MISTAKES, SILENCE, Cause, Fault, Verdict
-from probed.model.probes import ProbeResult, Reading, Signs, Skip, Warn
+from probed.model.probes import ProbeResult, Signs, Skip, Warn
 from probed.model.units import Run
 from probed.probe.assess import ProbeAssessment
 from probed.servers.base import ProbeReply
@@ -63,29 +63,29 @@ class Observation:
         return self.greeting.cause is Cause.OVERLOADED or bool(self.unsettled)
 
 
-def judge(model: str, seen: Observation, run: Run, target: Target) -> Reading:
+def judge(model: str, seen: Observation, run: Run, target: Target) -> ProbeResult:
     """`run` is the server's, as it stands after the round. Nothing later changes the cause."""
-    reading = Reading(
+    facts = ProbeResult(
+        at=seen.at,
+        model=model,
         just_loaded=seen.just_loaded,
         can_unload=seen.can_unload,
         request_ruled_out=seen.request_ruled_out,
         only_deep=seen.only_deep,
     )
     if seen.skip:
-        return replace(reading, skip=seen.skip, detail=seen.greeting.detail)
+        return replace(facts, skip=seen.skip, detail=seen.greeting.detail)
     cause, detail = _cause(seen)
     signs = seen.activity.signs
     if run.crash_looping and _shows_no_life(cause, signs):
         detail = f"the server keeps crashing before it gives a good reply; now: {detail}"
         cause, signs = Cause.CRASH_LOOP, Signs.NONE
-    result = _result(model, seen, cause, detail)
+    result = _with_reply(facts, seen, cause, detail)
     fatal = [name for name in result.warnings if name in target.restart_on]
     if fatal and cause is None:
-        return replace(reading, warning=fatal[0], detail=result.warnings[fatal[0]], result=result)
+        return replace(result, fatal_warning=fatal[0])
     down = cause is Cause.REFUSED or (seen.greeting.cut_off and cause is not Cause.OVERLOADED)
-    return replace(
-        reading, cause=cause, signs=signs, detail=result.detail, down=down, result=result
-    )
+    return replace(result, signs=signs, down=down)
 
 
 def _cause(seen: Observation) -> tuple[Cause | None, str]:
@@ -120,11 +120,12 @@ def _shows_no_life(cause: Cause | None, signs: Signs) -> bool:
     return cause not in MISTAKES | {Cause.OVERLOADED}
 
 
-def _result(model: str, seen: Observation, cause: Cause | None, detail: str) -> ProbeResult:
+def _with_reply(
+    facts: ProbeResult, seen: Observation, cause: Cause | None, detail: str
+) -> ProbeResult:
     reply = seen.greeting.reply
-    return ProbeResult(
-        at=seen.at,
-        model=model,
+    return replace(
+        facts,
         cause=cause,
         detail=_safe(detail),
         text=_safe(reply.text, TEXT_MAX),

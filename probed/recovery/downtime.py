@@ -5,7 +5,7 @@ from functools import partial
 from probed.history import outages
 from probed.history.outages import Downtime, Healer
 from probed.model.probes import Warn
-from probed.model.status import HELD, State, TargetStatus
+from probed.model.status import State, TargetStatus
 from probed.model.units import Phase
 from probed.recovery.state import Condition, ModelEvidence, Unit
 
@@ -19,8 +19,9 @@ def is_up(status: TargetStatus) -> bool:
 def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
     """None where it is up, or nothing shows either way."""
     name, member = status.name, unit.members[status.name]
-    reason = status.reason.rpartition(HELD)[0] if status.hold else status.reason
-    seen = partial(Downtime, target=name, unit=status.unit, reason=reason, confirmed=not status.ok)
+    seen = partial(
+        Downtime, target=name, unit=status.unit, reason=status.reason, confirmed=not status.ok
+    )
     if status.state is State.STOPPED:
         if status.unexplained:
             return seen(cause=outages.EXIT)
@@ -29,7 +30,7 @@ def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
         return seen(cause=outages.DRILL)
     for model, track in member.tracks.items():
         if track.failing and (failure := track.failure):
-            cause = _of_crash(unit) or failure.cause or str(failure.warning)
+            cause = _of_crash(unit) or failure.cause or str(failure.fatal_warning)
             starting_s = now - track.grace.began if track.grace else 0
             for_s = _failing_s(track, now)
             return seen(
@@ -79,5 +80,4 @@ def _of_crash(unit: Unit) -> str | None:
 
 def _failing_s(track: ModelEvidence, now: float) -> float:
     """A silence is excused for a while, and was the same fault all along."""
-    result = track.latest.result
-    return now - (track.silent_since or now) + (result.total_s if result else 0)
+    return now - (track.silent_since or now) + track.latest.total_s

@@ -1,11 +1,11 @@
 """When a sound server may be restarted for practice."""
 
-from probed.model.probes import SERVER, Reading
+from probed.model.probes import SERVER, ProbeResult
 from probed.recovery import proof, restraint
 from probed.recovery.state import Condition, Member, Unit
 from probed.recovery.view import describe
 
-READING = Reading(detail="an operator asked for a drill", request_ruled_out="nothing failed")
+READING = ProbeResult(detail="an operator asked for a drill", request_ruled_out="nothing failed")
 
 
 def refusal(unit: Unit, target: str, now: float) -> str:

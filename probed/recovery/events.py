@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from probed.model.causes import Cause
-from probed.model.probes import Reading
+from probed.model.probes import ProbeResult
 from probed.model.units import Attempt, Outcome, Policy, PortFacts, UnitStatus
 
 
@@ -52,7 +52,7 @@ class RoundEnded:
 
     target: str
     epoch: int  # the unit's, when the probe began
-    readings: Mapping[str, Reading]
+    readings: Mapping[str, ProbeResult]
     on_demand: bool = False  # a model that is gone may be loaded again
     answered: bool = True  # the URL has, ever, as a model server
     port: PortFacts = field(default_factory=PortFacts)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import inf
 
 from probed.model.causes import MISTAKES, SILENCE, Cause, Verdict
-from probed.model.probes import AT_WORK, Reading, Signs, Skip, Warn
+from probed.model.probes import AT_WORK, ProbeResult, Signs, Skip, Warn
 from probed.model.units import GRACE_STRETCH, Policy
 from probed.recovery.state import Condition, Grace, ModelEvidence
 from probed.text import duration
@@ -29,7 +29,7 @@ def sustained(track: ModelEvidence, policy: Policy) -> bool:
     return track.streak >= policy.failure_threshold or sum(track.recent) >= policy.flaky_threshold
 
 
-def due(track: ModelEvidence, policy: Policy) -> Reading | None:
+def due(track: ModelEvidence, policy: Policy) -> ProbeResult | None:
     """The failure that calls for a restart now.
 
     Garbage stays on record while the server is busy: it may be streaming more of it to a user.
@@ -97,19 +97,19 @@ def summary(track: ModelEvidence, policy: Policy) -> str:
     failure = track.failure
     if failure is None:
         return f"{sum(track.recent)} of the last {len(track.recent)} probes failed"
-    what = failure.cause.in_words if failure.cause else failure.warning
+    what = failure.cause.in_words if failure.cause else failure.fatal_warning
     if not sustained(track, policy):
         count = f"{track.streak} of {policy.failure_threshold} in a row"
     elif track.streak < policy.failure_threshold:
         count = f"{sum(track.recent)} of the last {len(track.recent)} probes"
     else:
         count = f"{track.streak} probes in a row" if track.streak > 1 else "1 probe"
-    return f"{what}, {count}: {failure.detail}"
+    return f"{what}, {count}: {failure.reason}"
 
 
 def observe(
     track: ModelEvidence,
-    reading: Reading,
+    reading: ProbeResult,
     policy: Policy,
     now: float,
     *,
@@ -121,7 +121,7 @@ def observe(
     track = _notice_load(track, reading, policy, now, may_be_starting)
     if reading.skip:
         return _skipped(track, reading)
-    if reading.cause is None and reading.warning is None:
+    if reading.cause is None and reading.fatal_warning is None:
         return _passed(track, reading, policy)
 
     track = replace(track, latest=reading)
@@ -144,7 +144,9 @@ def observe(
     return _unanswered(_stretch_grace(track, policy, now), policy, now)
 
 
-def _asleep(track: ModelEvidence, reading: Reading, policy: Policy, now: float) -> ModelEvidence:
+def _asleep(
+    track: ModelEvidence, reading: ProbeResult, policy: Policy, now: float
+) -> ModelEvidence:
     if track.latest.down and not track.streak:
         track = replace(track, recent=())  # it has started, and no probe will come to say so
     grace = track.grace if track.grace and in_grace(track, now) and not track.grace.load else None
@@ -161,7 +163,7 @@ def _unanswered(track: ModelEvidence, policy: Policy, now: float) -> ModelEviden
 
 
 def _notice_load(
-    track: ModelEvidence, reading: Reading, policy: Policy, now: float, may_be_starting: bool
+    track: ModelEvidence, reading: ProbeResult, policy: Policy, now: float, may_be_starting: bool
 ) -> ModelEvidence:
     """A load begins a grace only if the last one got as far as an answer."""
     answered = track.failure and not track.failure.unanswered
@@ -178,7 +180,7 @@ def _notice_load(
     return track
 
 
-def _skipped(track: ModelEvidence, reading: Reading) -> ModelEvidence:
+def _skipped(track: ModelEvidence, reading: ProbeResult) -> ModelEvidence:
     if track.condition in {Condition.NEW, Condition.LOADING, Condition.ASLEEP}:
         return replace(track, condition=Condition.BUSY, latest=reading)
     # The last verdict stands, with its reason.
@@ -188,7 +190,7 @@ def _skipped(track: ModelEvidence, reading: Reading) -> ModelEvidence:
     return replace(track, latest=latest)
 
 
-def _passed(track: ModelEvidence, reading: Reading, policy: Policy) -> ModelEvidence:
+def _passed(track: ModelEvidence, reading: ProbeResult, policy: Policy) -> ModelEvidence:
     recent = (*_without_outage(track, policy), False)[-FLAKY_WINDOW:]
     return ModelEvidence(condition=Condition.OK, latest=reading, recent=recent)
 
@@ -200,7 +202,7 @@ def _without_outage(track: ModelEvidence, policy: Policy) -> tuple[bool, ...]:
     return (*track.recent[: -track.streak], True)
 
 
-def _failed(track: ModelEvidence, reading: Reading) -> ModelEvidence:
+def _failed(track: ModelEvidence, reading: ProbeResult) -> ModelEvidence:
     return replace(
         track,
         condition=Condition.FAILING,
@@ -209,7 +211,7 @@ def _failed(track: ModelEvidence, reading: Reading) -> ModelEvidence:
         wrong=track.wrong + (not reading.unanswered),
         last_wrong=track.last_wrong if reading.unanswered else reading,
         recent=(*track.recent, True)[-FLAKY_WINDOW:],
-        busy_since=track.busy_since if reading.warning is Warn.STARVED else None,
+        busy_since=track.busy_since if reading.fatal_warning is Warn.STARVED else None,
     )
 
 
@@ -218,7 +220,7 @@ def _busy(track: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
         track = replace(track, busy_since=now)
     if policy.restart_starved and _busy_s(track, now) >= policy.busy_limit_s:
         detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
-        return _failed(track, Reading(warning=Warn.STARVED, detail=detail))
+        return _failed(track, ProbeResult(fatal_warning=Warn.STARVED, detail=detail))
     if track.latest.signs in AT_WORK:
         track = _without_silences(track)  # it is up and at work, so they are over
     return replace(track, condition=Condition.BUSY)

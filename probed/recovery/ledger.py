@@ -89,9 +89,9 @@ def follow_probe(unit: Unit, probed: RoundEnded, now: float) -> Step:
     for track in tracks:
         unjudged = track.condition in {Condition.BUSY, Condition.MISTAKE}
         if evidence.sustained(track, member.policy) and not evidence.in_grace(track, now):
-            return end(unit, Outcome.NOT_CURED, f"it still fails: {track.latest.detail}")
+            return end(unit, Outcome.NOT_CURED, f"it still fails: {track.latest.reason}")
         if unjudged and now - attempt.began > unit.grace_s + member.policy.turn_wait_s:
-            return end(unit, Outcome.NOT_CURED, f"no good reply came: {track.latest.detail}")
+            return end(unit, Outcome.NOT_CURED, f"no good reply came: {track.latest.reason}")
     return unit, []
 
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from math import inf
 
 from probed.model.causes import Cause
-from probed.model.probes import SERVER, Reading, Signs, Warn
+from probed.model.probes import SERVER, ProbeResult, Signs, Warn
 from probed.model.units import DOWN_ON_PURPOSE, Attempt, Hold, Method, Outcome, Phase, Policy
 from probed.recovery import drills, evidence, ledger, proof, restraint, runs
 from probed.recovery.events import (
@@ -161,7 +161,7 @@ def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:
 
 
 def _observe(
-    unit: Unit, probed: RoundEnded, track: ModelEvidence, reading: Reading, now: float
+    unit: Unit, probed: RoundEnded, track: ModelEvidence, reading: ProbeResult, now: float
 ) -> ModelEvidence:
     status, policy = unit.status, unit.policy(probed.target)
     if unit.stopped_for(probed.target):
@@ -220,12 +220,12 @@ def _checked(unit: Unit, checked: Checked, now: float) -> Step:
     )
     waited = unit.turn_since is not None or checked.turn
     turn = f"the turns under way had {duration(now - since)}" if waited else None
-    sound = drill or failure.warning is Warn.MEMORY
+    sound = drill or failure.fatal_warning is Warn.MEMORY
     track = replace(track, failure=failure) if sound else track
     proofs = proof.known(unit, checked.target, track, turn)
     unit = with_member(ledger.begin(unit, attempt), checked.target, replace(member, drill=False))
     unit = replace(unit, acting=True, waiting=None, turn_since=None)
-    reason = failure.detail if sound else evidence.summary(track, member.policy)
+    reason = failure.reason if sound else evidence.summary(track, member.policy)
     budget = "a drill" if drill else restraint.budget_used(unit, now)
     return unit, [Recover(attempt, failure.cause, reason, budget, proofs, escalator)]
 
@@ -250,7 +250,7 @@ def _acted(unit: Unit, acted: Acted, now: float) -> Step:
     return ledger.end(unit, acted.outcome, acted.detail)
 
 
-def _culprit(unit: Unit, target: str, now: float) -> tuple[str, Reading] | None:
+def _culprit(unit: Unit, target: str, now: float) -> tuple[str, ProbeResult] | None:
     """The model whose failure calls for a restart that nothing here holds."""
     if unit.pending or unit.status.phase in DOWN_ON_PURPOSE:
         return None
@@ -266,7 +266,7 @@ def _culprit(unit: Unit, target: str, now: float) -> tuple[str, Reading] | None:
     if member.recycle and _may_recycle(unit, target, now):
         request_ruled_out = "the kernel counts its memory, and no file cache is in that"
         detail = f"memory: {member.recycle}"
-        return SERVER, Reading(
+        return SERVER, ProbeResult(
             warning=Warn.MEMORY, detail=detail, request_ruled_out=request_ruled_out
         )
     if member.drill and not drills.refusal(unit, target, now):
@@ -280,7 +280,7 @@ def _may_recycle(unit: Unit, target: str, now: float) -> bool:
     return unit.sound and not held
 
 
-def _method(unit: Unit, member: Member, model: str, failure: Reading) -> Method:
+def _method(unit: Unit, member: Member, model: str, failure: ProbeResult) -> Method:
     """Unload first, where that spares models that work."""
     if restraint.escalator(unit):
         return Method.ESCALATE

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from probed.model.causes import SILENCE
-from probed.model.probes import SERVER, Reading, RoundPlan, Skip
+from probed.model.probes import SERVER, ProbeResult, RoundPlan, Skip
 from probed.model.status import State
 from probed.model.units import Hold
 from probed.recovery.state import Condition, Unit
@@ -15,7 +15,7 @@ K = TypeVar("K")
 
 _SHORT_HOLDS = {Hold.TURN, Hold.FLEET, Hold.PROOF, Hold.GRACE}
 _UNSETTLED = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
-_NONE_LOADED = Reading(skip=Skip.ASLEEP, detail="none of its models is loaded")
+_NONE_LOADED = ProbeResult(skip=Skip.ASLEEP, detail="none of its models is loaded")
 
 
 def plan_round(unit: Unit, target: str, now: float, *, urgent: bool) -> RoundPlan:
@@ -59,8 +59,8 @@ def next_probe_s(unit: Unit, target: str, view: View, now: float, took_s: float 
 
 
 def route(
-    readings: Mapping[str, Reading], unit: K, unit_of: Callable[[str], K]
-) -> dict[str, Reading]:
+    readings: Mapping[str, ProbeResult], unit: K, unit_of: Callable[[str], K]
+) -> dict[str, ProbeResult]:
     """The readings that are evidence about `unit`: its own models', and the server's."""
     ours = {m: reading for m, reading in readings.items() if m == SERVER or unit_of(m) == unit}
     if len(ours) == 1 < len(readings):  # its restart takes no other model down

@@ -95,7 +95,7 @@ def _nobody_served(unit: Unit, target: str, track: ModelEvidence, turn: str | No
         }.get(
             failure.signs, f"unknown, but no probe was served for {duration(policy.busy_limit_s)}"
         )
-    if turn and failure and failure.warning is Warn.MEMORY:
+    if turn and failure and failure.fatal_warning is Warn.MEMORY:
         return f"its memory is running out, and {turn}"
     if turn:
         degenerate = failure and failure.cause and failure.cause.verdict is Verdict.DEGENERATE

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import takewhile
 
-from probed.model.probes import Reading
+from probed.model.probes import ProbeResult
 from probed.model.units import (
     Attempt,
     Hold,
@@ -46,13 +46,13 @@ class ModelEvidence:
     """The evidence about one model."""
 
     condition: Condition = Condition.NEW
-    latest: Reading = field(default_factory=Reading)
+    latest: ProbeResult = field(default_factory=ProbeResult)
     # Kept after it runs out, so that a server that never gets going cannot earn another.
     grace: Grace | None = None
-    failure: Reading | None = None  # the last of the current streak
+    failure: ProbeResult | None = None  # the last of the current streak
     streak: int = 0
     wrong: int = 0  # of that streak, the wrong answers
-    last_wrong: Reading | None = None
+    last_wrong: ProbeResult | None = None
     unanswered_loads: int = 0  # times in a row that it loaded, and left again without an answer
     recent: tuple[bool, ...] = ()  # True for a failure
     silent_since: float | None = None

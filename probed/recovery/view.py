@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from probed.model.status import HELD, State
+from probed.model.status import State
 from probed.model.units import Attempt, Hold, Method, Outcome, Phase, Policy
 from probed.recovery import evidence, proof, restraint
 from probed.recovery.state import Condition, Held, ModelEvidence, Unit
@@ -90,7 +90,7 @@ def _of_models(unit: Unit, target: str, now: float) -> View:
 
 
 def _of_track(track: ModelEvidence, policy: Policy, now: float) -> View:
-    detail = track.latest.detail
+    detail = track.latest.reason
     why = evidence.starved(track, policy, now)
     if track.condition is not Condition.MISTAKE and evidence.sustained(track, policy):
         return View(
@@ -184,4 +184,4 @@ def _hold(unit: Unit, target: str, now: float) -> Held | None:
 def _held(view: View, held: Held | None) -> View:
     if held is None:
         return view
-    return replace(view, held=held, reason=f"{view.reason}{HELD}{held.reason}")
+    return replace(view, held=held)

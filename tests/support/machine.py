@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from probed.model.causes import Cause
-from probed.model.probes import Reading, Signs, Skip
+from probed.model.probes import ProbeResult, Signs, Skip
 from probed.model.units import Outcome, Phase, Policy, UnitStatus
 from probed.recovery.events import (
     Acted,
@@ -31,15 +31,15 @@ POLICY = Policy(
     turn_wait_s=300,
     busy_limit_s=1800,
 )
-OK = Reading()
-GARBAGE = Reading(cause=Cause.LOOP, detail="a loop")
-REFUSED = Reading(cause=Cause.REFUSED)
-LOADING = Reading(cause=Cause.LOADING)
-ASLEEP = Reading(skip=Skip.ASLEEP)
+OK = ProbeResult()
+GARBAGE = ProbeResult(cause=Cause.LOOP, detail="a loop")
+REFUSED = ProbeResult(cause=Cause.REFUSED)
+LOADING = ProbeResult(cause=Cause.LOADING)
+ASLEEP = ProbeResult(skip=Skip.ASLEEP)
 
 
 def silence(signs: Signs):
-    return Reading(cause=Cause.TIMEOUT, signs=signs)
+    return ProbeResult(cause=Cause.TIMEOUT, signs=signs)
 
 
 class Machine:
@@ -73,7 +73,7 @@ class Machine:
         self.apply(UnitSeen(replace(new, **status)))
 
     def probe(self, *readings, target="chat", after=0, on_demand=False):
-        """Each of `readings` is one probe: a Reading, or a Reading for each model."""
+        """Each of `readings` is one probe: a ProbeResult, or a ProbeResult for each model."""
         for reading in readings:
             self.now += after
             by_model = reading if isinstance(reading, dict) else {"model": reading}

@@ -133,7 +133,7 @@ def _good_results(name: str, step: Transition) -> list[ProbeResult]:
     event = step.event
     if not isinstance(event, RoundEnded) or event.target != name:
         return []
-    return [r.result for r in event.readings.values() if r.result and not r.result.cause]
+    return [result for result in event.readings.values() if not (result.skip or result.cause)]
 
 
 def _part_of_day(

@@ -36,7 +36,13 @@ def tell(before: TargetStatus | None, now: TargetStatus) -> None:
     if _headline(now) not in (None, _headline(before)) and now.state is not State.RESTARTING:
         level = logging.ERROR if now.unexplained else _LEVELS.get(now.state, logging.INFO)
         log.log(
-            level, "%s: %s: %s%s", now.name, now.state, now.reason, _more(now), extra=_fields(now)
+            level,
+            "%s: %s: %s%s",
+            now.name,
+            now.state,
+            now.full_reason,
+            _more(now),
+            extra=_fields(now),
         )
     had = before.warnings if before else {}
     for warning, detail in now.warnings.items():

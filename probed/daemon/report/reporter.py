@@ -79,8 +79,8 @@ class Reporter:
         if isinstance(step.event, RoundEnded) and (loop := self._loops.get(step.event.target)):
             reported = self._of(loop)
             for reading in step.event.readings.values():
-                if reading.result:
-                    reported.tally = counted(reported.tally, reading.result)
+                if not reading.skip:
+                    reported.tally = counted(reported.tally, reading)
         elif loop := self._restarted(step):
             reported = self._of(loop)
             attempts = plus(reported.tally.attempts, step.before.attempts[-1].method)
@@ -115,7 +115,7 @@ class Reporter:
         event = step.event
         for loop in self._affected(step):
             self.refresh(loop)
-        if isinstance(event, RoundEnded) and any(r.result for r in event.readings.values()):
+        if isinstance(event, RoundEnded) and any(not r.skip for r in event.readings.values()):
             self._add_sample(event.target)
 
     def _add_sample(self, name: str) -> None:

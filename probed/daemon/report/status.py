@@ -68,6 +68,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         unexplained=any(each.unexplained for each in views.values()),
         passed_before=all(each.passed_before for each in views.values()),
         hold=view.held.hold if view.held else None,
+        hold_reason=view.held.reason if view.held else "",
         hold_until=on_the_wall(view.held.until) if view.held else None,
         warnings=warnings,
         paused_until=paused_until,

@@ -10,7 +10,7 @@ from probed.control.systemd.holder import may_serve
 from probed.control.systemd.names import PLACEHOLDER
 from probed.control.systemd.ports import Listener
 from probed.model.causes import Cause
-from probed.model.probes import Reading, Skip
+from probed.model.probes import ProbeResult, Skip
 from probed.model.units import Phase, UnitStatus
 from probed.probe.once import was_busy
 from probed.text import duration, quote
@@ -45,11 +45,11 @@ class Diagnosis:
 
 
 def answers(
-    target: Target, server: str | None, readings: Mapping[str, Reading]
+    target: Target, server: str | None, results: Mapping[str, ProbeResult]
 ) -> Iterator[Diagnosis]:
     """The server, the key and the models. A broken link hides those after it."""
-    model, first = next(iter(readings.items()))
-    cause = first.result.cause if first.result else None
+    model, first = next(iter(results.items()))
+    cause = first.cause
     key = target.api_key_file or (target.api_key_env and f"${target.api_key_env}")
     about_model = cause is Cause.NOT_FOUND and target.model != "auto" and server
     if cause is Cause.AUTH:
@@ -61,23 +61,21 @@ def answers(
         yield Diagnosis("server", Grade.OK, f"{server} at {target.url}")
         if key:
             yield Diagnosis("key", Grade.OK, f"from {key}, and not refused")
-        yield from (_model(model, reading) for model, reading in readings.items())
+        yield from (_model(model, result) for model, result in results.items())
 
 
-def _model(model: str, reading: Reading) -> Diagnosis:
-    name, result = quote(model), reading.result
-    if reading.skip is Skip.RELOADS:
-        detail, _, fix = reading.detail.partition("; ")
+def _model(model: str, result: ProbeResult) -> Diagnosis:
+    name = quote(model)
+    if result.skip is Skip.RELOADS:
+        detail, _, fix = result.reason.partition("; ")
         return Diagnosis("model", Grade.WARN, f"{name}: {detail}", fix)
-    if result is None:  # asleep, which is no fault
-        return Diagnosis(
-            "model", Grade.OK, f"{name}: {reading.detail}" if model else reading.detail
-        )
+    if result.skip:  # asleep, which is no fault
+        return Diagnosis("model", Grade.OK, f"{name}: {result.reason}" if model else result.reason)
     if result.cause is Cause.NOT_FOUND:
         fix = "set `model` to one that the server has, or to auto"
-        return Diagnosis("model", Grade.FAIL, reading.detail, fix)
+        return Diagnosis("model", Grade.FAIL, result.reason, fix)
     if result.cause:
-        return _trouble("model", result.cause, f"{name}: {reading.detail}", was_busy(reading))
+        return _trouble("model", result.cause, f"{name}: {result.reason}", was_busy(result))
     if result.warnings:
         return Diagnosis(
             "model", Grade.WARN, f"{name}: {'; '.join(result.warnings.values())}", result.advice

@@ -9,7 +9,6 @@ import { ago, badge, causeWords, clock, duration, holdWords, look, percent, repl
 
 const HISTORY_AGE_MS = [2000, 60000];
 const SLOTS = 90;
-const HELD = "; restart held: ";
 const QUOTED_CHARS = 20; // a reason that quotes this much of the reply has said it already
 const GARBAGE_CHARS = 120; // of a bad reply in the row itself; the open row has the rest
 
@@ -107,11 +106,9 @@ function nextStep({ advice, ok, last_probe: probe }) {
     general && own && html("p", { class: "dim" }, `Also, ${visible(own)}`));
 }
 
-// The hold ends the reason, and gets a line of its own. Without the token there are only the names.
-function reasons({ reason, cause, hold }) {
-  const at = hold && reason ? reason.lastIndexOf(HELD) : -1;
-  if (at >= 0) return [reason.slice(0, at), reason.slice(at + HELD.length)];
-  return [reason || (cause && causeWords(cause)), hold && holdWords(hold)];
+// Without the token, the sentences are hidden and only the names are left.
+function reasons({ state_reason, hold_reason, cause, hold }) {
+  return [state_reason || (cause && causeWords(cause)), hold_reason || (hold && holdWords(hold))];
 }
 
 function details(target) {

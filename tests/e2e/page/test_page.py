@@ -30,7 +30,7 @@ def test_it_shows_a_target_and_its_past_and_fetches_nothing_else(page, url):
 def test_it_updates_live_and_says_why_a_restart_is_held(page, url, backend):
     page.goto(url)
     expect(page.locator("h1")).to_have_text("Nothing needs attention")
-    backend.targets["chat"] = broken("chat", reason="3 probes in a row; restart held: too soon")
+    backend.targets["chat"] = broken("chat", reason="3 probes in a row", hold_reason="too soon")
     expect(page.locator("h1")).to_have_text("chat needs attention")
     expect(page.locator(".target")).to_contain_text("3 probes in a row")
     expect(page.locator(".flag").first).to_have_text(re.compile("Restart held until .*: too soon"))

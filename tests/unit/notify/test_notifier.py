@@ -86,7 +86,7 @@ def answering(*statuses, headers=None):
 async def test_an_episode_tells_a_person_what_they_need(daemon, hook):
     alerts = await daemon.start(webhook(hook, token_env="ALERT_TOKEN"))
     alerts.observe(
-        status("unhealthy", reason="degenerate, 3 probes in a row; restart held: a turn")
+        status("unhealthy", reason="degenerate, 3 probes in a row", hold_reason="a turn")
     )
     alerts.restarted(status("restarting"), incident())
     alerts.restarted(status("restarting"), incident())

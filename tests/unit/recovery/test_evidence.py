@@ -6,7 +6,7 @@ import pytest
 
 from probed.config import Target
 from probed.model.causes import MISTAKES, Cause, Fault
-from probed.model.probes import Reading, Signs, Skip, Warn
+from probed.model.probes import ProbeResult, Signs, Skip, Warn
 from probed.model.units import Phase
 from probed.probe.verdict import Observation, judge
 from probed.recovery.events import RoundEnded
@@ -17,7 +17,7 @@ NEVER_COUNT = MISTAKES | {Cause.OVERLOADED}
 
 @pytest.mark.parametrize("cause", sorted(set(Cause) - NEVER_COUNT - {Cause.LOADING}))
 def test_three_in_a_row_restart(cause):
-    machine, failure = Machine(), Reading(cause=cause, signs=Signs.STILL)
+    machine, failure = Machine(), ProbeResult(cause=cause, signs=Signs.STILL)
     assert machine.probe(OK, failure, failure).state == "suspect"
     assert machine.probe(failure).state == "restarting"
     assert machine.restarts == 1
@@ -26,7 +26,7 @@ def test_three_in_a_row_restart(cause):
 @pytest.mark.parametrize("cause", sorted(NEVER_COUNT))
 def test_what_no_restart_can_cure_never_counts(cause):
     machine = Machine()
-    view = machine.probe(*[Reading(cause=cause)] * 50, after=3600)
+    view = machine.probe(*[ProbeResult(cause=cause)] * 50, after=3600)
     assert view.state == ("busy" if cause is Cause.OVERLOADED else "misconfigured")
     assert machine.restarts == 0
 
@@ -44,7 +44,7 @@ def test_failures_further_apart_do_not():
     assert machine.restarts == 0
 
 
-@pytest.mark.parametrize("ending", [[OK], [LOADING, OK], [Reading(cause=Cause.AUTH), OK]])
+@pytest.mark.parametrize("ending", [[OK], [LOADING, OK], [ProbeResult(cause=Cause.AUTH), OK]])
 def test_an_outage_that_ended_by_itself_does_not_make_the_next_blip_flaky(ending):
     machine = Machine(dry_run=True)
     assert machine.probe(*[REFUSED] * 10, *ending).state == "healthy"
@@ -60,7 +60,7 @@ def test_grace_excuses_not_answering():
     assert machine.probe(REFUSED, after=30).state == "suspect"
 
 
-@pytest.mark.parametrize("wrong", [GARBAGE, Reading(cause=Cause.SERVER_ERROR)])
+@pytest.mark.parametrize("wrong", [GARBAGE, ProbeResult(cause=Cause.SERVER_ERROR)])
 def test_grace_holds_the_restart_for_a_wrong_answer_and_not_the_truth(wrong):
     machine = Machine()
     machine.start()
@@ -187,7 +187,7 @@ def test_work_clears_the_timeouts_before_it():
 
 
 def test_a_warning_restarts_where_opted_in_and_is_no_cure():
-    machine, slow = Machine(cooldown_s=0), Reading(warning=Warn.SLOW)
+    machine, slow = Machine(cooldown_s=0), ProbeResult(fatal_warning=Warn.SLOW)
     machine.probe(*[slow] * 6)
     assert machine.outcomes == ["not_cured", "pending"]
 
@@ -203,7 +203,7 @@ def test_a_skipped_probe_restarts_nothing():
     machine.turn = "a turn"
     machine.probe(GARBAGE, GARBAGE, GARBAGE)
     machine.turn = None
-    assert machine.probe(Reading(skip=Skip.IDLE)).state == "unhealthy"
+    assert machine.probe(ProbeResult(skip=Skip.IDLE)).state == "unhealthy"
     assert machine.probe(ASLEEP).state == "asleep"
     assert machine.restarts == 0
 
@@ -214,22 +214,22 @@ def test_only_witnessed_work_ends_an_outage_and_a_429_restarts_nothing(signs, st
     machine.queue = "others first"
     machine.probe(*[REFUSED] * 3)
     machine.queue = None
-    assert machine.probe(Reading(cause=Cause.OVERLOADED, signs=signs)).state == state
+    assert machine.probe(ProbeResult(cause=Cause.OVERLOADED, signs=signs)).state == state
     assert machine.restarts == 0
 
 
 @pytest.mark.parametrize(
     "excuse",
     [
-        Reading(cause=Cause.OVERLOADED),
+        ProbeResult(cause=Cause.OVERLOADED),
         silence(Signs.COUNTERS),
-        Reading(cause=Cause.AUTH),
+        ProbeResult(cause=Cause.AUTH),
         LOADING,
         ASLEEP,
     ],
 )
 def test_only_a_good_reply_erases_a_wrong_answer(excuse):
-    machine, error = Machine(), Reading(cause=Cause.SERVER_ERROR)
+    machine, error = Machine(), ProbeResult(cause=Cause.SERVER_ERROR)
     machine.probe(error, error, excuse, error)
     assert machine.restarts == 1
 
@@ -290,7 +290,7 @@ def test_work_erases_the_silences_of_a_streak_and_not_its_garbage():
 def test_one_error_lends_no_proof_to_the_silences_before_it():
     machine = Machine()
     assert machine.probe(*[silence(Signs.NONE)] * 20, after=30).held.hold == "proof"
-    assert machine.probe(Reading(cause=Cause.SERVER_ERROR)).state == "suspect"
+    assert machine.probe(ProbeResult(cause=Cause.SERVER_ERROR)).state == "suspect"
 
 
 def test_models_that_hang_and_swap_for_ever_earn_no_endless_grace():

@@ -23,8 +23,9 @@ def test_a_healthy_target_takes_one_line(url):
 
 
 def test_a_hold_has_its_reason_and_its_end(url, backend):
-    reason = "degenerate; restart held: in plain words"
-    backend.targets["chat"] = broken("chat", reason=reason, hold_until=time.time() + 7220)
+    backend.targets["chat"] = broken(
+        "chat", reason="degenerate", hold_reason="in plain words", hold_until=time.time() + 7220
+    )
     shown = probed("status").stdout
     assert "  degenerate\n" in shown
     assert re.search(r"restart held until [-\d ]*\d\d:\d\d:\d\d \(2h more\): in plain words", shown)
