@@ -1,4 +1,4 @@
-"""What a reply's logprobs say: broken numbers, drift, and the penalty that would end a loop."""
+"""Rules and measures on logprobs: NaN, flat logits, drift, and the penalty that ends a loop."""
 
 import math
 from collections import Counter
@@ -22,7 +22,7 @@ class PenaltyAdvice:
 
 
 def nan_logprobs(tokens: Sequence[Token], limits: Thresholds) -> Finding | None:
-    """NaN spreads to every later token, so one null among numbers is a server's quirk."""
+    """NaN logprobs. Real NaN spreads to every later token, so a single null is only a quirk."""
     count = sum(math.isnan(token.logprob) for token in tokens)
     limit = min(limits.nan_tokens, len(tokens))
     if count == 0 or count < limit:
@@ -31,7 +31,7 @@ def nan_logprobs(tokens: Sequence[Token], limits: Thresholds) -> Finding | None:
 
 
 def flat_logprobs(tokens: Sequence[Token], limits: Thresholds) -> Finding | None:
-    """With all logits equal, even the best token has a logprob of -ln(vocabulary size)."""
+    """Flat logits: with all equal, even the best token has a logprob of -ln(vocabulary size)."""
     # Some servers send -9999 for a logprob that they did not compute.
     surprises = sorted(-token.logprob for token in tokens if token.logprob > -9999)
     if len(surprises) < FLAT_MIN_TOKENS:
@@ -56,7 +56,7 @@ def logprob_distance(
         return math.inf
     lowest = min(logprob for _, logprob in top)
     likeliest = sorted(baseline_top, key=lambda pair: -pair[1])[:BASELINE_TOP]
-    # Parts of a character all print alike, so a name may come twice: its likeliest stands.
+    # Partial characters all print alike, so a token may be listed twice. Keep its likeliest.
     before, after = dict(sorted(likeliest)), dict(sorted(top))
     pairs = ((logprob, after.get(text, lowest)) for text, logprob in before.items())
     return max(0.0 if old == new else abs(old - new) for old, new in pairs)
@@ -70,7 +70,7 @@ def penalty_advice(tokens: Sequence[Token]) -> PenaltyAdvice | None:
     None if nothing loops, or no rival that the penalties would spare is listed.
     """
     totals = Counter(token.text for token in tokens)
-    # The limit may have cut the last round short, which leaves some of its tokens one behind.
+    # The token limit may have cut the last copy short, so some of its tokens come once less.
     often = max(max(totals.values(), default=0) - 1, LOOP_MIN_COPIES)
     frequency: dict[str, float] = {}
     presence: dict[str, float] = {}
@@ -97,5 +97,5 @@ def _contests(tokens: Sequence[Token]) -> Iterator[tuple[str, float, int, int]]:
 
 
 def _just_above(value: float) -> float:
-    """A penalty that only ties changes nothing."""
+    """The next hundredth up, since a penalty that only ties changes nothing."""
     return (math.floor(round(value * 100, 6)) + 1) / 100

@@ -1,10 +1,10 @@
-"""What is not the model's own prose: thinking tags, special tokens, code, tables and data."""
+"""Separate a reply's prose from thinking tags, special tokens, code, tables and data."""
 
 import re
 from itertools import count
 
 _THINKING_TAG = r"</?think(?:ing)?>|\[/?THINK\]|<\|channel\|>(?:analysis|final)<\|message\|>"
-# Tokens that fill a vocabulary or stand for what it lacks. No healthy model picks them.
+# Padding, placeholder and "unknown" tokens. No healthy model generates them.
 FILLER_TOKEN = (
     r"<\|?(?:pad|unk|mask|unused|extra_id|reserved|dummy|SPECIAL)(?:[_\d]\w{0,24})?\|?>"
     r"|\[(?:PAD|UNK|MASK|unused|control|multimodal)(?:[_\d][^\]\s]{0,40})?\]"
@@ -14,6 +14,10 @@ SPECIAL_TOKEN = (
     rf"{FILLER_TOKEN}|<[|｜][^<>\s]{{1,40}}>|\\<\|[^<>\s]{{1,40}}>"
     r"|<0x[0-9A-F]{2}>|\[/?(?:INST|THINK|CLS|SEP)\]"
     r"|</?(?:s|bos|eos|think|thinking|tool_call|(?:start|end)_of_\w{1,12})>"
+)
+END_OF_TURN = (
+    r"\\?<[|｜](?:im_end|eot_id|end|endoftext|end▁of▁sentence)[|｜]\\?>|<end_of_turn>|</s>"
+    r"|(?<![ \w])(?:assistant|user)\n"
 )
 
 _FENCED = r"(?ms)^[ \t]{0,8}(```|~~~(?!~)).*?(?:\n[ \t]{0,8}\1|\Z)"
@@ -42,7 +46,7 @@ def visible_text(text: str) -> str:
 
 
 def split_thinking(text: str) -> tuple[str, str]:
-    """The thinking and the answer.
+    """Split a text into its thinking and its answer.
 
     The opening tag may be missing, since some templates put it in the prompt, and so may the
     closing one, when the tokens ran out.
@@ -74,14 +78,18 @@ def _closes(tag: str) -> bool:
     return "/" in tag or "final" in tag
 
 
+def in_open_fence(text: str) -> bool:
+    return text.count("```") % 2 == 1
+
+
 def without_special_tokens(text: str) -> str:
     return re.sub(SPECIAL_TOKEN, "", text) if "<" in text or "[" in text else text
 
 
 def mask_structure(text: str) -> str:
-    """The prose, with a mark in place of each piece that may repeat legitimately.
+    """Replace code, tables and data, which may repeat legitimately, with placeholders.
 
-    The marks are numbered, so that masking cannot make a repeat where there was none.
+    The placeholders are numbered, so that masking cannot make a repeat where there was none.
     """
     marks = map("\ufffc{}".format, count())
     text = re.sub(_FENCED, lambda _: next(marks), text.lstrip())

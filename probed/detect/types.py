@@ -1,4 +1,4 @@
-"""What goes into a judgement, and what comes out."""
+"""The inputs and results of the rules."""
 
 from dataclasses import dataclass, fields
 
@@ -29,7 +29,7 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Judgement:
-    """All findings about one reply, the most telling first."""
+    """All findings about one reply, the most specific first."""
 
     findings: tuple[Finding, ...] = ()
 

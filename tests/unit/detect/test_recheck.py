@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probed.detect.doubt import doubt
+from probed.detect.recheck import recheck_reason
 from tests.corpus import rows as corpus
 from tests.unit.detect.samples import LEGITIMATE, PROSE
 
@@ -28,7 +28,7 @@ SALAD = " policy master only turnspicestravelmanmouth behaviour delays at face v
     ],
 )
 def test_each_kind_of_garbage_has_its_rule(text, rule):
-    assert doubt(text) == rule
+    assert recheck_reason(text) == rule
 
 
 @pytest.mark.parametrize(
@@ -52,22 +52,22 @@ def test_each_kind_of_garbage_has_its_rule(text, rule):
         "```\n" + "x = 1\n" * 400 + "acgt" * 20,
     ],
 )
-def test_odd_but_healthy_text_is_not_doubted(text):
-    assert doubt(text) is None
+def test_odd_but_healthy_text_needs_no_recheck(text):
+    assert recheck_reason(text) is None
 
 
 @pytest.mark.parametrize("name", ["table", "fenced code", "json", "indented json", "box", "rule"])
 def test_code_and_data_may_repeat(name):
-    assert doubt(LEGITIMATE[name]) is None
+    assert recheck_reason(LEGITIMATE[name]) is None
 
 
 def test_a_completion_may_start_in_mid_sentence():
     text = " and then the fox ran over the hill to see what lay beyond"
-    assert (doubt(text), doubt(text, continues=True)) == ("salad", None)
+    assert (recheck_reason(text), recheck_reason(text, continues=True)) == ("salad", None)
 
 
 def test_a_short_start_is_given_time():
-    assert doubt("1.", finished=False) is None
+    assert recheck_reason("1.", finished=False) is None
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_short_start_is_given_time():
     ],
 )
 @pytest.mark.parametrize("server", ["llama-server", "ollama"])
-def test_the_share_of_real_replies_that_is_doubted(server, fault, least, most):
+def test_the_share_of_real_replies_that_brings_a_recheck(server, fault, least, most):
     rows = [row for row in CHATS if (row["server"], row["fault"]) == (server, fault)]
     assert least <= sum(corpus.watched(row).doubtful for row in rows) / len(rows) <= most
 
@@ -90,4 +90,12 @@ def test_the_share_of_real_replies_that_is_doubted(server, fault, least, most):
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["```", "`", "$", "<a>", "\n", "\ud800"]) | st.text(max_size=9)))
 def test_any_text_gets_a_known_answer(pieces):
-    assert doubt("".join(pieces)) in {None, "run", "no_words", "role", "glued", "echo", "salad"}
+    assert recheck_reason("".join(pieces)) in {
+        None,
+        "run",
+        "no_words",
+        "role",
+        "glued",
+        "echo",
+        "salad",
+    }

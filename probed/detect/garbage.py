@@ -1,25 +1,119 @@
-"""Rules for token salad: a reply that does not repeat, and is not language either.
-
-No single sign proves it. A greeting may start in lower case, come in a language that is not
-listed here, or hold `ChatGPT` or `:)`. So each sign scores points, and it takes several.
-"""
+"""Rules for output that is not language: character runs, special tokens and token salad."""
 
 import re
+import unicodedata
 from itertools import pairwise
 
-from probed.detect.repeats import redundancy
+from probed.detect.loops import redundancy
+from probed.detect.markup import END_OF_TURN, FILLER_TOKEN, SPECIAL_TOKEN, without_special_tokens
 from probed.detect.types import Finding, Thresholds
 
+SHORT_RUN = 4  # of a character that is the whole reply, or of any character when strict
+RULER_MAX_CHARS = 120
+LINE_BREAK_WEIGHT = 3  # a line break takes a token, while a token may hold many spaces
+
+_RULER = rf"\n[ ]?([-–—=_*─━═])\1{{2,{RULER_MAX_CHARS}}}\Z"
+
+
+# Runs of one character or of special tokens
+
+
+def sole_character(text: str, *, truncated: bool) -> Finding | None:
+    """The text is one character, repeated. A few emoji in a finished reply are a greeting."""
+    text = text.strip()
+    if len(text) < SHORT_RUN or text.strip(text[0]):
+        return None
+    if not truncated and text[0] != "\ufffd" and _is_emoji(text[0]):
+        return None
+    return _char_run(text[0], len(text), SHORT_RUN)
+
+
+def final_run(text: str, limits: Thresholds, *, truncated: bool) -> Finding | None:
+    """The text ends in a run of one character, other than a finished Markdown horizontal rule."""
+    text = text.strip()
+    run = len(text) - len(text.rstrip(text[-1:]))
+    if run < limits.char_run or (not truncated and re.search(_RULER, text)):
+        return None
+    return _char_run(text[-1], run, limits.char_run)
+
+
+def any_run(text: str) -> Finding | None:
+    """The strict rule: a short run anywhere, even `Hello!!!!`."""
+    found = re.search(rf"(\S)\1{{{SHORT_RUN - 1},}}+", text)
+    return _char_run(found[1], len(found[0]), SHORT_RUN) if found else None
+
+
+def blank_run(text: str, limit: int) -> Finding | None:
+    """A flood of white space."""
+    if len(text) * LINE_BREAK_WEIGHT < limit:
+        return None
+    runs = re.findall(r"\s\s\s++", text)
+    size = max((len(run) + (LINE_BREAK_WEIGHT - 1) * run.count("\n") for run in runs), default=0)
+    if size < limit:
+        return None
+    return Finding("blank_run", "char_run", size, limit, "a flood of white space")
+
+
+def special_run(text: str, limits: Thresholds) -> Finding | None:
+    """Special tokens with nothing between them."""
+    if "<" not in text and "[" not in text:
+        return None
+    longest = run = end = 0
+    for token in re.finditer(SPECIAL_TOKEN, text):
+        run = 1 if text[end : token.start()].strip() else run + 1
+        longest, end = max(longest, run), token.end()
+    if longest < limits.special_run:
+        return None
+    detail = f"{longest} special tokens in a row"
+    return Finding("special_run", "special_tokens", longest, limits.special_run, detail)
+
+
+def debris(text: str, limits: Thresholds) -> Finding | None:
+    """Tokenizer internals in the text: filler tokens, or its marks for a space or line break."""
+    if text.isascii() and "<" not in text and "[" not in text:
+        return None
+    pieces = len(re.findall(FILLER_TOKEN, text))
+    if not text.isascii():
+        pieces += len(re.findall(r"[ĠĊ▁](?<=[!-@a-z].)", without_special_tokens(text)))
+    # An answer about tokenizers quotes a few, among many more words.
+    if pieces < limits.debris or pieces * 2 < text.count(" "):
+        return None
+    detail = f"{pieces} pieces of tokenizer debris"
+    return Finding("debris", "special_tokens", pieces, limits.debris, detail)
+
+
+def extra_turns(text: str, limits: Thresholds) -> Finding | None:
+    """The model keeps generating past its end-of-turn token, for several more turns."""
+    if "<" not in text and "\n" not in text:
+        return None
+    turns = sum(bool(without_special_tokens(t).strip()) for t in re.split(END_OF_TURN, text))
+    if turns < limits.turns:
+        return None
+    return Finding("turns", "special_tokens", turns, limits.turns, f"{turns} turns in one reply")
+
+
+def _char_run(char: str, run: int, limit: int) -> Finding:
+    return Finding("char_run", "char_run", run, limit, f"{char!r} repeated {run} times")
+
+
+def _is_emoji(char: str) -> bool:
+    return char >= "\u2600" and unicodedata.category(char) == "So"
+
+
+# Token salad: a reply that does not repeat, and is not language either.
+# No single sign proves it. A greeting may start in lower case, come in a language that is not
+# listed here, or hold `ChatGPT` or `:)`. So each sign scores points, and it takes several.
+
 SALAD_MIN_CHARS = 16  # anything shorter may be a word of some language
-SALAD_CHARS = 200  # flaws are counted in this much of the end, so long replies collect no more
+SALAD_CHARS = 200  # only this much of the end is scored, so that length alone adds no points
 SCRIPT_CHARS = 400
 POINTS_PER_FLAW_MAX = 2  # one habit of style must not be enough
 REPLACED_SHARE = 0.02
-REPLACED_ALONE_MIN = 4  # more than one character cut in two can leave
+REPLACED_ALONE_MIN = 4  # one truncated character leaves at most three
 CLAUSE_WORDS = 8
 MANY_SCRIPTS = 3
-ECHO_CHARS = 5
-ECHO_SHARE = 0.15  # each such share of repeated ECHO_CHARS-grams is a flaw
+GRAM_CHARS = 5
+REPEATED_SHARE = 0.15  # each such share of repeated GRAM_CHARS-grams is a flaw
 
 # A reply that greets, or talks about the request, has understood it. Lacking these is no fault.
 _ON_TOPIC = r"""(?x)
@@ -71,10 +165,10 @@ _SCRIPTS = (
 
 
 def greeting_salad(text: str, limits: Thresholds, *, truncated: bool) -> Finding | None:
-    """Enough signs that a reply to the hello prompt is not language."""
+    """A reply to the hello prompt that scores too many signs of token salad."""
     if len(text.strip()) < SALAD_MIN_CHARS:
         return None
-    points = {sign: count for sign, count in _signs(text, truncated).items() if count}
+    points = {sign: count for sign, count in _salad_points(text, truncated).items() if count}
     score = sum(points.values())
     if score < limits.salad:
         return None
@@ -91,7 +185,7 @@ def mixed_scripts(text: str, limits: Thresholds) -> Finding | None:
 
 
 def replaced_bytes(text: str, limits: Thresholds) -> Finding | None:
-    """Invalid UTF-8 all through the reply. At its end, that is only a character cut in two."""
+    """Invalid UTF-8 throughout the reply. At the very end it is only a truncated character."""
     if "\ufffd" not in text:
         return None
     count = text.count("\ufffd")
@@ -103,7 +197,7 @@ def replaced_bytes(text: str, limits: Thresholds) -> Finding | None:
     return Finding("replaced", "salad", places, limits.debris, f"invalid UTF-8 in {places} places")
 
 
-def _signs(text: str, truncated: bool) -> dict[str, int]:
+def _salad_points(text: str, truncated: bool) -> dict[str, int]:
     greets = bool(re.search(_ON_TOPIC, text.lower()) or re.match(_EXCLAIMS, text))
     text = re.sub(_LITERAL, "Code.", text)
     opens_well = bool(re.match(_OPENS_WELL, text))
@@ -112,11 +206,11 @@ def _signs(text: str, truncated: bool) -> dict[str, int]:
     flaws["unpaired brackets"] = _unpaired_brackets(text)
     flaws["no sentence"] = _unpunctuated_words(text) // CLAUSE_WORDS
     flaws["mixed scripts"] = _script_pairs(end)
-    flaws["repeats"] = int(redundancy(" ".join(end.split()), ECHO_CHARS) / ECHO_SHARE)
+    flaws["repeats"] = int(redundancy(" ".join(end.split()), GRAM_CHARS) / REPEATED_SHARE)
     return {
         "no greeting": 0 if greets else 2,
         "starts mid-sentence": 0 if opens_well else 1 if greets else 2,
-        "many scripts": 3 if not greets and _scripts(end) >= MANY_SCRIPTS else 0,
+        "many scripts": 3 if not greets and _count_scripts(end) >= MANY_SCRIPTS else 0,
         "rambles on": truncated and not greets,
         "starts with a gap": opens_well and not greets and text[0].isspace(),
         **{name: min(count, POINTS_PER_FLAW_MAX) for name, count in flaws.items()},
@@ -124,18 +218,18 @@ def _signs(text: str, truncated: bool) -> dict[str, int]:
 
 
 def _unpunctuated_words(text: str) -> int:
-    """Counts only ASCII words, since some scripts do without punctuation."""
+    """The number of words, if none ends a clause. ASCII only: some scripts have no punctuation."""
     return 0 if re.search(_CLAUSE_END, text) else sum(map(str.isascii, text.split()))
 
 
 def _unpaired_brackets(text: str) -> int:
-    """Leaves out smileys, `1)`, and the one bracket that the token limit may have left open."""
+    """Count them, except smileys, `1)`, and one bracket that the token limit left open."""
     text = re.sub(r"[:;]-?[()]|(?<!\S)\w\)", "", text)
     surplus = [text.count(opener) - text.count(closer) for opener, closer in ("()", "[]", "{}")]
     return sum(count - 1 if count > 0 else -count for count in surplus)
 
 
-def _scripts(text: str) -> int:
+def _count_scripts(text: str) -> int:
     return 1 if text.isascii() else len({run.lastindex for run in re.finditer(_SCRIPTS, text)})
 
 
