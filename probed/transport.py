@@ -5,7 +5,6 @@ import base64
 import errno
 import json as jsonlib
 import os
-import re
 import socket
 import ssl
 import zlib
@@ -22,6 +21,7 @@ from yarl import URL
 
 from probed import __version__
 from probed.model.causes import Cause, Fault
+from probed.reply.errors import cause_of, local_errno
 from probed.text import duration, keep_secret
 
 BODY_MAX_BYTES = 1 << 20
@@ -29,11 +29,6 @@ HEADER_MAX_BYTES = 8190
 JSON_MAX_VALUES = 200_000  # once parsed, `{},` takes over 20 times its size
 
 _HEADERS = {"User-Agent": f"probed/{__version__}", "Accept-Encoding": "identity"}
-_LOCAL_ERRNOS = frozenset(
-    {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EPERM, errno.EACCES}
-)
-# Local too, unless they only mean that this machine has no IPv6.
-_ADDRESS_ERRNOS = frozenset({errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.EAFNOSUPPORT})
 
 
 class LocalError(OSError):
@@ -240,10 +235,11 @@ class Transport:
             if self._resolver and address.raw_host in self._resolver.pending:
                 return Fault(Cause.DNS, f"cannot resolve {address.host} in {duration(timeout_s)}")
             return Fault(Cause.TIMEOUT, f"no answer from {where} in {duration(timeout_s)}")
-        if isinstance(error, OSError) and (code := _local_errno(error)):
-            return LocalError(f"this machine cannot connect to {where}: {os.strerror(code)}")
+        if (cause := cause_of(error)) is None:
+            why = os.strerror(local_errno(error) or 0)
+            return LocalError(f"this machine cannot connect to {where}: {why}")
         if isinstance(error, aiohttp.ClientConnectorError):
-            return _connect_fault(error, address)
+            return _connect_fault(cause, error, address)
         if isinstance(error, aiohttp.ClientHttpProxyError):
             return Fault(Cause.REFUSED, f"the proxy answered {error.status} for {where}")
         if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError):
@@ -312,28 +308,15 @@ def _split_login(url: str) -> tuple[URL, dict[str, str]]:
     return address.with_user(None), {"Authorization": f"Basic {keep_secret(login)}"}
 
 
-def _local_errno(error: OSError) -> int | None:
-    origins = error, error.__cause__
-    if any(isinstance(origin, ssl.SSLError | socket.gaierror) for origin in origins):
-        return None  # their codes are not errnos
-    # Where several addresses failed in different ways, only the message has the codes.
-    message = str(getattr(error, "os_error", ""))
-    codes = {error.errno or 0, *map(int, re.findall(r"\[Errno (\d+)\]", message))}
-    tried_ipv4 = re.search(r"Connect call failed \('\d+\.", message)
-    local = _LOCAL_ERRNOS if tried_ipv4 else _LOCAL_ERRNOS | _ADDRESS_ERRNOS
-    return min(codes & local, default=None)
-
-
-def _connect_fault(error: aiohttp.ClientConnectorError, address: URL) -> Fault:
+def _connect_fault(cause: Cause, error: aiohttp.ClientConnectorError, address: URL) -> Fault:
     where = address.host_port_subcomponent
-    if isinstance(error, aiohttp.ClientConnectorDNSError):
+    if cause is Cause.DNS:
         return Fault(Cause.DNS, f"cannot resolve {error.host}: {error.os_error.strerror}")
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         why = getattr(error.certificate_error, "verify_message", "not trusted")
         return Fault(Cause.TLS, f"the certificate of {where} is refused: {why}")
-    reset = isinstance(error.os_error, ConnectionResetError)
-    if isinstance(error, aiohttp.ClientSSLError) or (reset and address.scheme == "https"):
+    if cause is Cause.TLS or (cause is Cause.RESET and address.scheme == "https"):
         why = getattr(error.os_error, "reason", None) or "the handshake was cut off"
         return Fault(Cause.TLS, f"TLS with {where} failed: {why}; does it speak https?")
     why = os.strerror(error.errno or errno.ECONNREFUSED).lower()
-    return Fault(Cause.RESET if reset else Cause.REFUSED, f"cannot connect to {where}: {why}")
+    return Fault(cause, f"cannot connect to {where}: {why}")

@@ -3,7 +3,9 @@
 It needs only the standard library.
 """
 
+import errno
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from probed.model import Json
@@ -62,6 +64,88 @@ _NAMES = (
     (400, r"invalid|bad_?request|too_large|policy|context_(length|size)"),
     (503, r"unavailable_error"),
 )
+
+CHAIN_MAX = 16  # exceptions followed from a wrapper to the socket's own error
+
+# This machine ran out of something, or its firewall said no.
+_LOCAL_ERRNOS = frozenset(
+    {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EPERM, errno.EACCES}
+)
+# No local port or address. Local too, unless they only mean that this machine has no IPv6.
+_ADDRESS_ERRNOS = frozenset({errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.EAFNOSUPPORT})
+_NO_ROUTE_ERRNOS = frozenset(
+    {errno.ENETUNREACH, errno.ENETDOWN, errno.EHOSTUNREACH, errno.EHOSTDOWN}
+)
+# Parts of exception class names, since no network library is imported here. The first match wins,
+# so the standard library's precise errors come before the wrappers of httpx, aiohttp and openai.
+_EXCEPTION_NAMES = (
+    (Cause.DNS, r"gaierror|DNSError"),
+    (Cause.TLS, r"SSLCertVerificationError"),
+    (Cause.REFUSED, r"ConnectionRefusedError"),
+    (Cause.TIMEOUT, r"Timeout"),
+    (Cause.RESET, r"ConnectionReset|ConnectionAborted|BrokenPipe"),
+    (Cause.RESET, r"RemoteProtocol|ReadError|Disconnected"),
+    (Cause.TLS, r"SSL\w*Error"),
+    (Cause.REFUSED, r"Connect"),
+)
+
+
+def cause_of(error: Exception) -> Cause | None:
+    """What a failed request says about the server, whichever socket or package raised the error.
+
+    None means that the fault is this machine's own, and must not be counted against the server.
+    """
+    # What the server sent is `body` to openai and anthropic, and `error` to ollama.
+    body = getattr(error, "body", None) or getattr(error, "error", None)
+    status = _http_status(error)
+    if body:
+        body = getattr(body, "__dict__", body)  # an error in one of openai's events is an object
+        return classify_error(error_message(body), status or inner_status(body))
+    if status:
+        return classify_error(str(error), status)
+    if local_errno(error):
+        return None
+    names = " ".join(type(link).__name__ for link in _chain(error))
+    for cause, pattern in _EXCEPTION_NAMES:
+        if re.search(pattern, names):
+            return cause
+    if _errnos(error) & {errno.ECONNREFUSED, *_NO_ROUTE_ERRNOS}:
+        return Cause.REFUSED
+    return classify_error(f"{type(error).__name__}: {error}")
+
+
+def local_errno(error: Exception) -> int | None:
+    """The errno that shows the fault to be this machine's, if there is one."""
+    messages = " ".join(map(str, _chain(error)))
+    tried_ipv4 = re.search(r"Connect call failed \('\d+\.", messages)
+    local = _LOCAL_ERRNOS if tried_ipv4 else _LOCAL_ERRNOS | _ADDRESS_ERRNOS
+    return min(_errnos(error) & local, default=None)
+
+
+def _errnos(error: Exception) -> set[int]:
+    codes: set[int] = set()
+    for link in _chain(error):
+        if re.search(r"SSL|gaierror", type(link).__name__):
+            return set()  # their codes are not errnos, and wrappers copy them
+        if isinstance(link, OSError):
+            # Where several addresses failed in different ways, only the message has the codes.
+            codes |= {link.errno or 0, *map(int, re.findall(r"\[Errno (\d+)\]", str(link)))}
+    return codes
+
+
+def _http_status(error: Exception) -> int | None:
+    holders = (error, getattr(error, "response", None))
+    codes = (getattr(holder, key, None) for holder in holders for key in ("status_code", "status"))
+    return next((code for code in codes if isinstance(code, int) and 400 <= code < 600), None)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """An error and those that it wraps. Some packages wrap the socket's error `from None`."""
+    for _ in range(CHAIN_MAX):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or (error.__context__ if error.__suppress_context__ else None)
 
 
 def classify_error(message: str, status: int | None = None) -> Cause:
