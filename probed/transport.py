@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import errno
-import json as jsonlib
 import os
 import socket
 import ssl
@@ -22,27 +21,17 @@ from yarl import URL
 from probed import __version__
 from probed.model.causes import Cause, Fault
 from probed.reply.errors import cause_of, local_errno
+from probed.reply.fields import parse_json as parse_json  # FORWARD
 from probed.text import duration, keep_secret
 
 BODY_MAX_BYTES = 1 << 20
 HEADER_MAX_BYTES = 8190
-JSON_MAX_VALUES = 200_000  # once parsed, `{},` takes over 20 times its size
 
 _HEADERS = {"User-Agent": f"probed/{__version__}", "Accept-Encoding": "identity"}
 
 
 class LocalError(OSError):
     """This machine could not make the request. It says nothing about the server."""
-
-
-def parse_json(raw: bytes) -> Any:
-    """Raises Fault. Invalid UTF-8 becomes U+FFFD, so that broken text can still be judged."""
-    if len(raw) > JSON_MAX_VALUES and sum(map(raw.count, b",[{")) > JSON_MAX_VALUES:
-        raise Fault(Cause.BAD_BODY, f"the reply has over {JSON_MAX_VALUES:,} JSON values")
-    try:
-        return jsonlib.loads(raw.decode(errors="replace").removeprefix("\ufeff"))
-    except (ValueError, RecursionError):
-        raise Fault(Cause.BAD_BODY, "the reply is not valid JSON") from None
 
 
 @dataclass(frozen=True, slots=True)

@@ -82,6 +82,16 @@ GENERATION_PARAMS = (
     "max_completion_tokens",
     "num_predict",
 )
+_LOAD_OPTIONS = (
+    "num_ctx",
+    "num_batch",
+    "num_gpu",
+    "main_gpu",
+    "use_mmap",
+    "num_thread",
+    "draft_num_predict",
+    "shift",  # the only one that stands outside `options`
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -104,6 +114,14 @@ def generation_params(params: Json) -> dict[str, float]:
     options = params.get("options")  # where Ollama keeps them
     merged = {**params, **options} if isinstance(options, dict) else params
     return {name: merged[name] for name in GENERATION_PARAMS if _is_number(merged.get(name))}
+
+
+def load_options(request: Json) -> Json:
+    """The settings of a request to Ollama's own API in which any difference reloads the model."""
+    options = request.get("options")
+    given = {**(options if isinstance(options, dict) else {}), "shift": request.get("shift")}
+    numbers = ((name, given.get(name)) for name in _LOAD_OPTIONS)
+    return {name: n for name, n in numbers if isinstance(n, int | float) and abs(n) < 2**31}
 
 
 def _is_number(value: object) -> bool:

@@ -11,9 +11,9 @@ from probed.config.settings import Target
 from probed.detect import Finding
 from probed.detect.doubt import doubt
 from probed.model.causes import MISTAKES, Cause
+from probed.reply.fields import label
+from probed.reply.frames import Frame, FrameParser
 from probed.servers.errors import inner_fault
-from probed.servers.fields import label
-from probed.servers.frames import Frame, FrameParser
 
 DOCUMENT_MAX_BYTES = 4 << 20
 FRAME_MAX_BYTES = 1 << 20

@@ -6,9 +6,9 @@ from typing import Any
 
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Residence
+from probed.reply.fields import label
 from probed.servers.adapter import narrowed, some, unknown_model
 from probed.servers.base import Survey
-from probed.servers.fields import label
 
 _RERANKS = frozenset({"rerank", "reranker", "reranking"})
 _EMBEDS = frozenset({"embed", "embedding", "embeddings"})

@@ -12,10 +12,10 @@ from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Residence
 from probed.reply.errors import CANNOT_CHAT, CANNOT_EMBED
+from probed.reply.fields import label, mapping, merged, real
 from probed.servers.base import Ask, ProbeReply, Server, Survey
 from probed.servers.endpoint import ABSENT, Deadline, Endpoint, peek
 from probed.servers.errors import is_loading_model
-from probed.servers.fields import label, mapping, merged, real
 from probed.servers.reader import ReplyReader
 from probed.text import duration, quote
 

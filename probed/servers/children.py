@@ -1,7 +1,7 @@
 """Which children of a llama.cpp router have failed. Its `failed` flag is set for others too."""
 
 from probed.model import Json
-from probed.servers.fields import mapping, real
+from probed.reply.fields import mapping, real
 
 NEVER_STARTED = 10  # the exit code that some builds give a preset that has not run
 KILLED = 1  # also that of a child which was too slow to obey an unload

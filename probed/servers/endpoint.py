@@ -11,10 +11,10 @@ from probed.config import SecretError, read_secret
 from probed.config.settings import Target
 from probed.model import Json
 from probed.model.causes import Cause, Fault
+from probed.reply.frames import is_html
 from probed.servers.backoff import RouteBackoff
 from probed.servers.base import Ask, ProbeReply
 from probed.servers.errors import inner_fault, is_loading_model, response_fault, web_page_fault
-from probed.servers.frames import is_html
 from probed.servers.reader import ReplyReader, is_error
 from probed.servers.series import METRICS_MAX_BYTES, read_series
 from probed.transport import BODY_MAX_BYTES, Response, StreamingResponse, Transport, tls_context

@@ -11,8 +11,8 @@ from probed.reply.errors import (
     status_cause,
     worded_cause,
 )
-from probed.servers.fields import string
-from probed.servers.frames import is_html
+from probed.reply.fields import string
+from probed.reply.frames import is_html
 from probed.text import quote, redact, scrub
 from probed.transport import Response
 

@@ -1,11 +1,11 @@
 """Infinity. It holds all its models all the time, and has no /v1 unless it is given that prefix."""
 
 from probed.model.servers import Model
+from probed.reply.fields import sequence
 from probed.servers.abilities import able, askable, no_probe_fits
 from probed.servers.adapter import listed
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline
-from probed.servers.fields import sequence
 from probed.servers.openai import OpenAI, model_entries
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from probed.model import Json
 from probed.model.servers import Model, Residence
+from probed.reply.fields import count, label, mapping, mappings, sequence
 from probed.servers.abilities import able, askable
 from probed.servers.adapter import listed
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline
-from probed.servers.fields import count, label, mapping, mappings, sequence
 from probed.servers.openai import OpenAI
 
 # In any other state, a request would bring the model back.

@@ -11,11 +11,11 @@ from urllib.parse import urlencode
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Progress, Residence
+from probed.reply.fields import amount, count, label, mapping, sequence, string
 from probed.servers.adapter import narrowed, unknown_model
 from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.children import ChildFailures
 from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
-from probed.servers.fields import amount, count, label, mapping, sequence, string
 from probed.servers.metrics import Gauges
 from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
 from probed.servers.slots import SlotCounters

@@ -12,10 +12,10 @@ from probed.config.settings import Target
 from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Progress, Residence
+from probed.reply.fields import amount, label, mapping, mappings, string
 from probed.servers.adapter import gone, listed, narrowed, unknown_model
 from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
 from probed.servers.endpoint import ASIDE_S, Deadline, Endpoint
-from probed.servers.fields import amount, label, mapping, mappings, string
 from probed.servers.limiter import LimiterChecks
 from probed.servers.llamacpp import RERANKING_FLAGS
 from probed.servers.llamacpp_python import INTERRUPTS

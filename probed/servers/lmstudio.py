@@ -5,10 +5,10 @@ from typing import Any
 
 from probed.model import Json
 from probed.model.servers import Model, Residence
+from probed.reply.fields import amount, count, label, mapping, mappings
 from probed.servers.adapter import listed, narrowed, unknown_model
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline, Endpoint, peek
-from probed.servers.fields import amount, count, label, mapping, mappings
 from probed.servers.openai import OpenAI, is_model_listing
 
 DEFAULT_TTL_S = 3600.0  # of a model that was loaded on demand

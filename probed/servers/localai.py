@@ -4,11 +4,11 @@ from typing import Any
 
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Residence
+from probed.reply.fields import label, mapping, mappings, sequence
 from probed.servers.abilities import able, askable
 from probed.servers.adapter import listed
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline
-from probed.servers.fields import label, mapping, mappings, sequence
 from probed.servers.openai import OpenAI, is_model_listing, model_entries
 
 

@@ -11,11 +11,12 @@ from typing import Any
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Residence
+from probed.model.traffic import load_options as load_options  # FORWARD
+from probed.reply.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.abilities import able, no_probe_fits
 from probed.servers.adapter import Adapter, listed, narrowed, unknown_model
 from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
-from probed.servers.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.openai import TOP_LOGPROBS, penalties
 from probed.servers.reader import ReplyReader
 from probed.servers.reloads import (
@@ -30,16 +31,6 @@ from probed.transport import Response
 
 PINNED_S = 10 * 365 * 86400  # `keep_alive: -1` shows as an expiry centuries away
 NANOSECONDS = 1e9
-_LOAD_OPTIONS = (
-    "num_ctx",
-    "num_batch",
-    "num_gpu",
-    "main_gpu",
-    "use_mmap",
-    "num_thread",
-    "draft_num_predict",
-    "shift",  # the only one that stands outside `options`
-)
 
 
 class OllamaReplyReader(ReplyReader):
@@ -266,13 +257,6 @@ def full_name(name: str) -> str:
     """
     name = name.lower().removeprefix("registry.ollama.ai/").removeprefix("library/")
     return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
-
-
-def load_options(request: Json) -> Json:
-    """The settings of a native request in which any difference reloads the model."""
-    given = {**mapping(request.get("options")), "shift": request.get("shift")}
-    numbers = ((name, given.get(name)) for name in _LOAD_OPTIONS)
-    return {name: n for name, n in numbers if isinstance(n, int | float) and abs(n) < 2**31}
 
 
 def _as_loaded(model: Model, ask: Ask) -> Json:

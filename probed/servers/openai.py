@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model
+from probed.reply.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.adapter import Adapter, numbers, some
 from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.endpoint import ABSENT, Deadline, peek
-from probed.servers.fields import amount, count, label, mapping, mappings, sequence
 from probed.servers.reader import ReplyReader
 
 TOP_LOGPROBS = 5

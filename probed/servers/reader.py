@@ -7,12 +7,11 @@ from typing import Any
 from probed.detect import Token
 from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Fault
+from probed.reply.fields import label, mappings, parse_json, real, string
+from probed.reply.frames import Frame, FrameParser
 from probed.servers.base import ProbeReply
 from probed.servers.errors import inner_fault, web_page_fault
-from probed.servers.fields import label, mappings, real, string
-from probed.servers.frames import Frame, FrameParser
 from probed.text import duration
-from probed.transport import parse_json
 
 TEXT_MAX_CHARS = 65_536
 TOKENS_MAX = 4096  # whose logprobs are kept

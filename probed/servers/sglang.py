@@ -2,9 +2,9 @@
 
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Progress, Residence
+from probed.reply.fields import count, label, mapping
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline, Endpoint, peek
-from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges
 from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
 

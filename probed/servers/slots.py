@@ -5,7 +5,7 @@ from typing import Any
 
 from probed.model import Json
 from probed.model.servers import Progress
-from probed.servers.fields import amount, mapping, mappings
+from probed.reply.fields import amount, mapping, mappings
 
 SLOTS_MAX = 1024
 

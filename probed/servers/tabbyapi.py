@@ -4,9 +4,9 @@ from typing import Any
 
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Residence
+from probed.reply.fields import count, label, mapping
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline
-from probed.servers.fields import count, label, mapping
 from probed.servers.openai import UNNAMED, OpenAI
 
 _NOTHING_LOADED = "models are currently loaded"

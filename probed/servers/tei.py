@@ -4,10 +4,10 @@ from typing import Any
 
 from probed.model import Json
 from probed.model.servers import Model
+from probed.reply.fields import count, label, mapping
 from probed.servers.abilities import able, no_probe_fits
 from probed.servers.base import Ask, Survey
 from probed.servers.endpoint import Deadline
-from probed.servers.fields import count, label, mapping
 from probed.servers.openai import UNNAMED, OpenAI
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from probed.model import Json
 from probed.model.servers import Model, Progress
+from probed.reply.fields import count, label, mapping
 from probed.servers.base import Ask, Survey
 from probed.servers.endpoint import Deadline
-from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges
 from probed.servers.openai import UNNAMED, OpenAI
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from probed.model import Json
 from probed.model.servers import Model, Residence
+from probed.reply.fields import mapping
 from probed.servers.abilities import askable
 from probed.servers.adapter import listed
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline
-from probed.servers.fields import mapping
 from probed.servers.openai import OpenAI, model_entries
 
 DEFAULT_IDLE_S = 300

@@ -3,10 +3,10 @@
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Progress, Residence
+from probed.reply.fields import count, label, mapping
 from probed.servers.adapter import listed, unknown_model
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline, Endpoint, peek
-from probed.servers.fields import count, label, mapping
 from probed.servers.metrics import Gauges, samples
 from probed.servers.openai import OpenAI, is_model_listing, model_entries
 

@@ -11,8 +11,9 @@ import pytest
 import trustme
 
 from probed.model.causes import Cause, Fault
+from probed.reply.fields import parse_json
 from probed.text import redact
-from probed.transport import LocalError, Transport, parse_json, tls_context
+from probed.transport import LocalError, Transport, tls_context
 from tests.support.fake_servers import HANG, HttpServer, Response
 from tests.support.ports import free_port
 from tests.support.waiting import until

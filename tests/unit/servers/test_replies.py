@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model
+from probed.reply.fields import NAME_MAX_CHARS
 from probed.servers.base import Ask
-from probed.servers.fields import NAME_MAX_CHARS
 from probed.servers.ollama import OllamaReplyReader
 from probed.servers.openai import OpenAIReplyReader
 from probed.servers.reader import TEXT_MAX_CHARS

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probed.servers.frames import Frame, FrameParser, NdjsonParser, SseParser
+from probed.reply.frames import Frame, FrameParser, NdjsonParser, SseParser
 
 PIECES = [
     b"data:",
