@@ -50,11 +50,18 @@ class UnitStatus:
     started: float | None = None  # on the monotonic clock
     auto_restarts: int = 0  # systemd's NRestarts
     on_demand: bool = False  # a connection to its port would start it
-    detail: str = ""  # where it cannot be restarted: why not, and what to do
+    detail: str = ""  # why it cannot be restarted
+    fix: str = ""  # what the operator can do about that
+    no_access: bool = False  # it is UNKNOWN because this process may not use the engine's socket
     unasked: bool = False  # it is STOPPED, and nobody was seen to ask for that
     exited: bool = False  # and its process ended by itself, with success
     assumed: bool = False  # there is nobody to ask, so it is taken to be running
     running_targets: frozenset[str] = frozenset()  # of a shared command that is stopped for others
+
+    @property
+    def explanation(self) -> str:
+        """`detail` and `fix` as one sentence."""
+        return f"{self.detail}; {self.fix}" if self.fix else self.detail
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

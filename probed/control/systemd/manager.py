@@ -125,6 +125,11 @@ class Manager:
         )
         return [line for _cgroup, _pid, line in found[0][:COMMAND_LINES_MAX]]
 
+    async def start_commands(self, unit: str) -> list[str]:
+        """The unit's `ExecStart=` lines, whether or not it runs. They may hold secrets."""
+        commands = (await self.properties(unit, own=True)).get("ExecStart", ())
+        return [shlex.join(argv) for _path, argv, *_ in commands]
+
     async def triggers(self, unit: str) -> list[str]:
         """The units that a socket starts."""
 
