@@ -1,5 +1,6 @@
-"""What a model is like when healthy, and how far a reply is from that. No I/O."""
+"""A healthy model's usual reply and speed, and how far a new reply drifts from them. No I/O."""
 
+import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -7,24 +8,28 @@ from itertools import combinations
 from statistics import median
 from typing import NamedTuple, Self
 
+import msgspec
+
 from probed.detect import logprob_distance
 from probed.model import Json
 from probed.servers.base import ProbeReply
 from probed.text import clip, quote, redact
 
 SAMPLES = 3
-NOISE_MARGIN = 2  # drift begins no lower than this many times the noise seen while learning
+NOISE_MARGIN = 2  # the drift threshold is at least this many times the noise seen while learning
 EMBEDDING_DRIFT = 0.02  # in cosine distance
 
 TEXT_MAX = 512
 TOKEN_MAX = 64
 TOP_MAX = 5
-VECTOR_MAX = 256  # damage reaches every dimension, so the first ones speak for the rest
+VECTOR_MAX = 256  # damage reaches every dimension, so the first ones are enough
 LOGPROB_MIN = -9999.0  # servers spell probability zero in several ways, and JSON has no infinity
 
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
+    """The parts of a reply that are compared with the baseline."""
+
     text: str = ""
     top: tuple[tuple[str, float], ...] = ()  # the likeliest first tokens, with their logprobs
     vector: tuple[float, ...] = ()
@@ -39,7 +44,7 @@ class Fingerprint:
         )
 
     def distance(self, other: Self) -> float | None:
-        """None where only the texts can be compared."""
+        """Between embeddings or logprobs. None if there are neither, leaving only the texts."""
         if self.vector:
             return _cosine_distance(self.vector, other.vector)
         return logprob_distance(self.top, other.top) if self.top and other.top else None
@@ -61,11 +66,11 @@ class Drift(NamedTuple):
 class Baseline:
     fingerprint: Fingerprint
     noise: float = 0.0  # the largest distance between the replies that it was learned from
-    repeats: bool = False  # they had the same text, and not by chance
+    repeats: bool = False  # those replies had the same text, at temperature 0
     first_token_s: float | None = None
     total_s: float = 0.0
     tokens_per_s: float | None = None
-    # Of a longer reply, for a model whose greeting is too short to time. 0: it gave none.
+    # The speed of a longer reply, where the greeting is too short to time. 0: that was short too.
     timed_tokens_per_s: float | None = None
     vram_share: float | None = None
 
@@ -85,25 +90,15 @@ class Baseline:
         return Drift(distance, warning if now.text == then.text else f"{warning}; it {was}")
 
     def renewed(self, new: Self) -> Self:
-        """The new reply with the old speed: a reboot onto the CPU must not become normal."""
+        """Take the new reply but keep the old speed: a reboot onto the CPU is not normal."""
         return replace(self, fingerprint=new.fingerprint, noise=new.noise, repeats=new.repeats)
 
-    def to_json(self) -> Json:
-        fingerprint = self.fingerprint
-        top, vector = [list(entry) for entry in fingerprint.top], list(fingerprint.vector)
-        return asdict(self) | {
-            "fingerprint": {"text": fingerprint.text, "top": top, "vector": vector}
-        }
+    def to_json(self) -> Json:  # FORWARD
+        return dict(json.loads(json.dumps(asdict(self))))
 
     @classmethod
-    def from_json(cls, stored: Json) -> Self:
-        fields = dict(stored)
-        seen = fields.pop("fingerprint")
-        top = tuple((str(text), float(logprob)) for text, logprob in seen["top"])
-        return cls(
-            fingerprint=Fingerprint(str(seen["text"]), top, tuple(map(float, seen["vector"]))),
-            **fields,
-        )
+    def from_json(cls, stored: Json) -> Self:  # FORWARD
+        return msgspec.convert(stored, cls)
 
 
 def learn(

@@ -12,8 +12,7 @@ from probed.model.servers import Model
 from probed.model.units import Run
 from probed.probe.assess import HELLO
 from probed.probe.baseline import SAMPLES
-from probed.probe.followups.extras import JSON_PROMPT
-from probed.probe.followups.questions import KINDS
+from probed.probe.followups.questions import JSON_PROMPT, KINDS
 from probed.probe.followups.speed import TIMED_PROMPT
 from probed.probe.models import LoadedModels, Uses
 from probed.probe.verdict import judge

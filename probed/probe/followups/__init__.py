@@ -1,1 +1,5 @@
-"""The requests that may follow a greeting. `sequence` chooses among them."""
+"""A probe's greeting, and the requests that may follow it.
+
+`sequence` decides which are sent. `greeting` sends the probe itself and retries it with other
+`options`. After a good greeting come known-answer `questions`, `speed` checks and `deep` probes.
+"""

@@ -1,26 +1,24 @@
-"""Second opinions: is the server broken, or does it only dislike the way that probed asks?"""
+"""The options that probed sends with a request, and the sending of follow-up requests."""
 
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
 
 from probed.config.settings import Target
-from probed.detect import penalty_advice
-from probed.model.causes import MISTAKES, SILENCE, Cause
-from probed.probe.assess import HELLO, ProbeAssessment, assess, greets
+from probed.detect import visible_text
+from probed.model import Json
+from probed.probe.assess import ProbeAssessment, assess
 from probed.servers.base import Ask, ProbeReply
-from probed.text import quote
 
 Send = Callable[[Ask], Awaitable[ProbeReply]]
 
-TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
-ROOMY_TOKENS = 128  # for a model that is allowed to think
-HIDDEN_TOKENS = 512  # for one that thinks out of sight
-HIDDEN_TOKENS_MAX = 2048  # for one that has never passed with fewer
-REVIVED_S = 0.2  # a load this long just after an error means that the engine had died
+TEMPERATURES = (0.2, 0.4, 0.6, 0.8)  # tried in turn on a model that loops at temperature 0
+PLAIN_TOKENS = 128  # for a greeting without the switch that turns thinking off
+HIDDEN_TOKENS = 512  # for a model whose reasoning the server does not show
+ANSWER_TOKENS = 32
+THINKING_TOKENS = 256  # for an answer from a model that thinks first
+LEARNING_S = 3.0  # a probe starts no calibration request after spending this long on them
 
 STILL_THINKING = "the model was still thinking at the token limit"
-
-_UNANSWERED = SILENCE | {Cause.OVERLOADED, Cause.LOADING, Cause.REFUSED, Cause.RESET}
 
 
 class NoEvidence(Exception):
@@ -28,12 +26,12 @@ class NoEvidence(Exception):
 
     def __init__(self, why: str, *, silent: bool = False) -> None:
         super().__init__(why)
-        self.silent = silent  # its time ran out
+        self.silent = silent  # it timed out
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RequestOptions:
-    """How probed asks one model. Anything but the default was found by a second opinion."""
+    """The options for one model's probes. They leave the defaults only after a second opinion."""
 
     temperature: float = 0.0  # the penalties rise with it
     logprobs: bool = True
@@ -61,8 +59,8 @@ class RequestOptions:
         return not (self.logprobs or self.thinking_off)
 
     def plain(self) -> "RequestOptions":
-        """With none of probed's own request options, so the model may think."""
-        tokens = max(self.min_tokens, ROOMY_TOKENS)
+        """A copy without logprobs or the thinking switch, and with room for the model to think."""
+        tokens = max(self.min_tokens, PLAIN_TOKENS)
         return replace(self, logprobs=False, thinking_off=False, min_tokens=tokens)
 
     def __str__(self) -> str:
@@ -75,108 +73,47 @@ class RequestOptions:
         return " and ".join(words for words, made in changes.items() if made) or "at temperature 0"
 
 
-def without_options(style: RequestOptions) -> Iterator[RequestOptions]:
-    """`style` less probed's own request options, giving up as little as possible."""
-    if style.logprobs:
-        yield replace(style, logprobs=False)
-    if style.thinking_off:
-        yield replace(style, thinking_off=False)
-    if style.min_tokens < ROOMY_TOKENS or (style.logprobs and style.thinking_off):
-        yield style.plain()
+@dataclass(frozen=True, slots=True)
+class Asker:
+    """Sends follow-up requests to a model whose greeting passed, with the same options."""
 
+    send: Send
+    target: Target
+    options: RequestOptions
+    hello: ProbeReply  # the probe's own reply
+    deep: bool = False
+    replies: list[ProbeAssessment] = field(default_factory=list)  # to the requests so far
 
-def warmer(style: RequestOptions) -> Iterator[RequestOptions]:
-    """The rungs of the ladder above `style`. From the top one, another draw."""
-    above = [step for step in TEMPERATURES if step > style.temperature] or TEMPERATURES[-1:]
-    return (replace(style, temperature=step) for step in above)
-
-
-def loop_advice(assessed: ProbeAssessment) -> str:
-    advice = penalty_advice(assessed.reply.tokens) if assessed.loops else None
-    if advice is None:
-        return ""
-    return (
-        f"a frequency penalty of {advice.frequency:g} or a presence penalty of "
-        f"{advice.presence:g} would have changed the looping token {quote(advice.token, 24)}"
-    )
-
-
-class SecondOpinion:
-    """Asks again in other ways. `assessed` and `style` hold the conclusion so far."""
-
-    def __init__(
-        self, send: Send, target: Target, assessed: ProbeAssessment, style: RequestOptions
-    ) -> None:
-        self._send = send
-        self._target = target
-        self.assessed = assessed
-        self.style = style
-        self.passed_since = False  # the same request, asked again
-
-    async def seek(self, *, options: bool, sampling: bool, never_passed: bool) -> None:
-        """`options` and `sampling` say what may be to blame. Raises NoEvidence."""
-        if self.assessed.cause is Cause.BAD_REQUEST:
-            await self._drop_refused_options()
-        for tokens in (HIDDEN_TOKENS, HIDDEN_TOKENS_MAX)[: 1 + never_passed]:
-            if self.assessed.hidden:
-                await self._allow_more_tokens(tokens)
-        if self.assessed.broke and self.assessed.cause is not Cause.RESET:
-            # Straight towards the plainest: each step with an option left could kill it again.
-            logprobs_first = options and self.style.logprobs and self.style.thinking_off
-            steps = [replace(self.style, logprobs=False)] * logprobs_first
-            await self._find_cure(iter(steps + [self.style.plain()] * (not self.style.is_plain)))
-        elif options and self.assessed.degenerate:
-            await self._find_cure(without_options(self.style))
-        if sampling and self.assessed.loops:
-            await self._find_cure(warmer(self.style))
-
-    async def _drop_refused_options(self) -> None:
-        for style in without_options(self.style):
-            retry = await self._hear(style)
-            if retry.cause not in MISTAKES:
-                # Also if it failed: a server that refuses an option can be broken as well.
-                await self._adopt(style, retry)
-                return
-
-    async def _allow_more_tokens(self, tokens: int) -> None:
-        if max(self._target.max_tokens, self.style.min_tokens) >= tokens:
-            return
-        style = replace(self.style, min_tokens=tokens)
-        retry = await self._hear(style)
-        if retry.cause is None:
-            self.assessed, self.style = retry, style
-        elif retry.degenerate:
-            self.assessed = retry
-
-    async def _find_cure(self, styles: Iterator[RequestOptions]) -> None:
-        for style in styles:
-            retry = await self._hear(style)
-            if retry.cause is None and await self._greets(style, retry):
-                await self._adopt(style, retry)
-                return
-
-    async def _greets(self, style: RequestOptions, retry: ProbeAssessment) -> bool:
-        """Different garbage is no cure, and only a greeting can be told from it for certain."""
-        if self._target.prompt != HELLO:
-            retry = await self._hear(style, HELLO)
-        return retry.cause is None and greets(retry.reply)
-
-    async def _adopt(self, style: RequestOptions, retry: ProbeAssessment) -> None:
-        """Keep `style`, unless the old one now works too: then the fault comes and goes."""
-        died = self.assessed.broke and (retry.reply.load_s or 0) > REVIVED_S
-        if not died and (await self._hear(self.style, may_break=self.assessed.broke)).cause is None:
-            self.passed_since = True
-            raise NoEvidence("the same request then passed")
-        why = f"passes only {style}; {self.style}: {self.assessed.detail}"
-        advice = self.style.advice or loop_advice(self.assessed)
-        self.assessed, self.style = retry, replace(style, why=why, advice=advice)
-
-    async def _hear(
-        self, style: RequestOptions, prompt: str | None = None, *, may_break: bool = False
+    async def request(
+        self,
+        prompt: str,
+        tokens: int = ANSWER_TOKENS,
+        schema: Json | None = None,
+        temperature: float = 0.0,
     ) -> ProbeAssessment:
-        ask = style.ask(self._target, prompt or self._target.prompt)
-        assessed = assess(await self._send(ask), ask.prompt, self._target)
-        unanswered = assessed.cause in _UNANSWERED or assessed.gateway_status
-        if unanswered and not (may_break and assessed.broke):
-            raise NoEvidence(f"a retry {style} got no answer: {assessed.detail}")
+        thinks = self.hello.reasoning or visible_text(self.hello.text) != self.hello.text.strip()
+        ask = replace(
+            # Drop the greeting's penalties: they would punish words that an answer must repeat.
+            replace(self.options, temperature=temperature).ask(self.target, prompt),
+            max_tokens=max(tokens, self.options.min_tokens, THINKING_TOKENS if thinks else 0),
+            logprobs=False,
+            schema=schema,
+            deep=self.deep,
+        )
+        self.replies.append(assessed := assess(await self.send(ask), prompt, self.target))
         return assessed
+
+    @property
+    def saw_fault(self) -> bool:
+        """Whether a reply was garbage or an error, as if the model broke after the greeting."""
+        return any((each.degenerate and not each.hidden) or each.broke for each in self.replies)
+
+    @property
+    def spent_s(self) -> float:
+        return sum(each.reply.total_s for each in self.replies)
+
+    @property
+    def has_time(self) -> bool:
+        """Whether another calibration request fits in this probe. The first always does."""
+        left_s = min(LEARNING_S, self.target.interval - self.hello.total_s)
+        return not self.replies or (self.spent_s < left_s and not self.saw_fault)

@@ -16,29 +16,29 @@ from probed.model.servers import Model
 from probed.model.units import Run
 from probed.probe.assess import assess_embedding, assess_ranking, fit_for_baseline, surely_garbage
 from probed.probe.baseline import SAMPLES, Baseline, Fingerprint, learn
-from probed.probe.followups.asking import Asker
 from probed.probe.followups.deep import DeepProbes
-from probed.probe.followups.extras import JsonCheck
 from probed.probe.followups.greeting import Greeter
-from probed.probe.followups.options import NoEvidence, Send
-from probed.probe.followups.questions import EXAMINE_EVERY_S, Quiz
+from probed.probe.followups.options import Asker, NoEvidence, Send
+from probed.probe.followups.questions import EXAMINE_EVERY_S, JsonCheck, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
 from probed.probe.learned import Learned
 from probed.probe.verdict import Observation
 from probed.servers.base import Ask, ProbeReply
 
-EARLY_CHARS, EARLY_S = 12, 0.1  # less is no sure sign, and a quick reply is worth reading whole
+# A stream is cut for garbage only after this much text and time. A quick reply is read whole.
+EARLY_CHARS, EARLY_S = 12, 0.1
 LEARNING_MIN_S = 1.0
 
 RERANK_QUERY = "What is the capital of France?"
 PASSAGES = ("Bananas are yellow and grow in bunches.", "Paris is the capital of France.")
 
-RELOADS = (
-    "a probe makes the server reload this model, so probed no longer asks it; give `extra_body` "
-    "the load options that its clients send, such as {options: {num_thread: 4}}, or run "
-    "`probed rebaseline` if they send none"
+RELOADS_PROBLEM = "a probe makes the server reload this model, so probed no longer asks it"
+RELOADS_FIX = (
+    "give `extra_body` the load options that its clients send, such as "
+    "{options: {num_thread: 4}}, or run `probed rebaseline` if they send none"
 )
-_GPU_UNSEEN = (
+RELOADS = f"{RELOADS_PROBLEM}; {RELOADS_FIX}"
+_GPU_UNKNOWN = (
     "`require_gpu` cannot be checked, as this server does not say where its model runs; "
     "set `min_tokens_per_s`"
 )
@@ -46,7 +46,7 @@ _IF_INTENDED = "if the change is intended, run `probed rebaseline`"
 
 
 class ProbeSequence:
-    """`record` is what lasts. The rest paces the follow-up requests."""
+    """Probes one model. `record` is stored; the other fields only pace the follow-up requests."""
 
     def __init__(self, target: Target, record: Learned, rng: Random) -> None:
         self.record = record
@@ -57,31 +57,36 @@ class ProbeSequence:
         self._verify_at = -math.inf
         self._quiz = Quiz(rng)
         self._speed = SpeedCheck()
-        self._timed = TimedReply()
+        self._timed_reply = TimedReply()
         self.deep = DeepProbes(target, rng)
         self._json = JsonCheck()
 
-    def notice(self, run: Run) -> None:
-        """Evidence belongs to one run of the server."""
+    def set_run(self, run: Run) -> None:
+        """If the server has restarted, drop the evidence that belonged to its previous run."""
         if run.id in ("", self.record.start):
             return
         if self.record.start:
-            self._timed.new_run()
+            self._timed_reply.new_run()
         self.record = self.record.after(run)
         self.deep.new_run(ours=run.ours)
         self._samples.clear()
         self._greeter.new_run()
         self._verify_at = -math.inf
         if run.ours:
-            # What failed stays failed until it is seen to pass, since that confirms the cure.
-            self._quiz.hurry()
-            self._speed.hurry()
+            # Keep the failures and test them again at once: a pass confirms the cure.
+            self._quiz.make_due()
+            self._speed.make_due()
         else:
             self._quiz, self._speed = Quiz(self._rng), SpeedCheck()
 
-    def hung(self, *, proven: bool) -> None:
-        """The latest probe got no answer, and no sign of work explains that."""
-        self._greeter.hung(self.record, proven=proven)
+    def record_hang(self, *, confirmed: bool) -> None:
+        """The last probe got no answer. `confirmed`: signals show that it was not just busy."""
+        self._greeter.record_hang(self.record, confirmed=confirmed)
+
+    notice = set_run  # FORWARD
+
+    def hung(self, *, proven: bool) -> None:  # FORWARD
+        self.record_hang(confirmed=proven)
 
     async def embed(self, send: Send, model: Model) -> Observation:
         ask = Ask(prompt=self._target.prompt, max_tokens=0, extra_body=self._target.extra_body)
@@ -89,10 +94,10 @@ class ProbeSequence:
         found.request_ruled_out = "a request for an embedding has no options"
         if not self._reloaded(found) and found.passed:
             self.record = self.record.passed()
-            self._compare(found, model)
-            learns = not (self.record.current or self._falls_short(found))
-            if learns and (new := self._learn(found.greeting.reply, model)):
-                self._keep(new)
+            self._compare_with_baseline(found, model)
+            learns = not (self.record.current or self._below_requirements(found))
+            if learns and (new := self._add_sample(found.greeting.reply, model)):
+                self._adopt_baseline(new)
         return found
 
     async def rerank(self, send: Send, model: Model) -> Observation:
@@ -108,63 +113,67 @@ class ProbeSequence:
         return found
 
     async def chat(self, send: Send, model: Model, idle: Idle, now: float) -> Observation:
-        send = partial(self._send_until_sure, send)
-        if trial := await self._greeter.after_hang(send, self.record):
-            self._reloaded(found := self._greeted(*trial))
+        """Greet the model, and if that passes, send whichever follow-up requests are due."""
+        send = partial(self._send_stopping_at_garbage, send)
+        if plain := await self._greeter.after_hang(send, self.record):
+            self._reloaded(found := self._update(*plain))
             return found
         found = await self._greet(send, now)
         if self._reloaded(found) or not found.passed:
             return found
         target = self._target
         asker = Asker(send, target, self.record.style, found.greeting.reply)
-        self._compare(found, model)
-        baseline = await self._timed.run(asker, self.record.baseline, idle, now)
+        self._compare_with_baseline(found, model)
+        baseline = await self._timed_reply.run(asker, self.record.baseline, idle, now)
         self.record = replace(self.record, baseline=baseline)
+
         if Warn.DRIFT in found.warnings:
-            await self._question(found, asker, now)
-        elif fit_for_baseline(asker.hello, target.prompt) and not self._falls_short(found):
-            learner, before = (
-                replace(asker, send=partial(self._send_briefly, send, asker.hello), heard=[]),
-                self.record,
-            )
+            await self._examine(found, asker, now)
+        elif fit_for_baseline(asker.hello, target.prompt) and not self._below_requirements(found):
+            before, brief = self.record, partial(self._send_with_deadline, send, asker.hello)
+            learner = replace(asker, send=brief, replies=[])
             await self._learn_from(found, learner, model, now)
-            if learner.doubtful and not (again := await self._greet(send, now)).passed:
+            if learner.saw_fault and not (again := await self._greet(send, now)).passed:
+                # The model broke during this probe, so what it just taught is worthless.
                 self.record = replace(
                     self.record, calibration=before.calibration, baseline=before.baseline
                 )
                 return again
-            spent_s = sum(each.reply.total_s for each in learner.heard)
+            spent_s = learner.spent_s
             found.again = spent_s > 0 and spent_s + asker.hello.total_s > 0.9 * target.interval
-        slow = self._timed.warning
+
+        slow = self._timed_reply.warning
         if found.passed and (baseline := self.record.baseline):
-            self.record = replace(self.record, baseline=self._speed.risen(baseline, asker.hello))
+            raised = self._speed.raise_baseline(baseline, asker.hello)
+            self.record = replace(self.record, baseline=raised)
             slow = await self._speed.observe(asker, baseline, idle, now) or slow
-        found.warnings |= {Warn.SLOW: slow} if slow else {}
+        if slow:
+            found.warnings[Warn.SLOW] = slow
         if found.passed:
             context, passes = model.context_length, self.record.deep_passes
             passes = await self.deep.run(found, asker, context, passes, idle, now)
             self.record = replace(self.record, deep_passes=passes)
         if found.passed and target.json_probe:
-            await self._json.run(found, asker, now)
+            found.schema_problem = await self._json.problem(asker, now)
         return found
 
-    async def _send_until_sure(self, send: Send, ask: Ask) -> ProbeReply:
-        """Stop reading garbage, from a model that is known to take this request."""
+    async def _send_stopping_at_garbage(self, send: Send, ask: Ask) -> ProbeReply:
+        """Send, and hang up on certain garbage if these options have passed before."""
         usual = self.record.baseline.fingerprint.text if self.record.baseline else ""
-        look_at = EARLY_CHARS
+        check_at = EARLY_CHARS
 
         def enough(so_far: ProbeReply) -> bool:
-            nonlocal look_at
+            nonlocal check_at
             said = so_far.text or so_far.reasoning
-            if len(said) < look_at or so_far.total_s - (so_far.first_token_s or 0) < EARLY_S:
+            if len(said) < check_at or so_far.total_s - (so_far.first_token_s or 0) < EARLY_S:
                 return False
-            look_at = len(said) * 5 // 4
+            check_at = len(said) * 5 // 4
             return not usual.startswith(said) and surely_garbage(so_far, ask.prompt, self._target)
 
         return await send(replace(ask, enough=enough) if self.record.style_passed else ask)
 
-    async def _send_briefly(self, send: Send, hello: ProbeReply, ask: Ask) -> ProbeReply:
-        """Learning must not hold up the next probe for longer than a healthy answer takes."""
+    async def _send_with_deadline(self, send: Send, hello: ProbeReply, ask: Ask) -> ProbeReply:
+        """Send a calibration request, and give up on it once it would delay the next probe."""
         usual_s = hello.total_s + ask.max_tokens / (hello.tokens_per_s or math.inf)
         wait_s = max(self._target.interval - hello.total_s, 2 * usual_s, LEARNING_MIN_S)
         with suppress(TimeoutError):
@@ -175,39 +184,39 @@ class ProbeSequence:
         )
 
     async def _greet(self, send: Send, now: float) -> Observation:
-        return self._greeted(*await self._greeter.greet(send, self.record, now))
+        return self._update(*await self._greeter.greet(send, self.record, now))
 
-    def _greeted(self, found: Observation, record: Learned) -> Observation:
+    def _update(self, found: Observation, record: Learned) -> Observation:
         if record.style != self.record.style:
             self._samples.clear()
         self.record = record
         return found
 
     def _reloaded(self, found: Observation) -> bool:
-        """Any further request could undo a user's load once more."""
+        """Note whether the probe made the server reload the model. If so, send nothing more."""
         if found.greeting.reply.reloaded:
             self.record = replace(self.record, reloads=True)
             found.warnings[Warn.PROBE_RELOADS] = RELOADS
         return found.greeting.reply.reloaded
 
-    def _compare(self, found: Observation, model: Model) -> None:
+    def _compare_with_baseline(self, found: Observation, model: Model) -> None:
         record, target = self.record, self._target
         if warning := cpu_fallback(record.baseline, model.vram_share, required=target.require_gpu):
             found.warnings[Warn.CPU_FALLBACK] = warning
         if target.require_gpu and model.vram_share is None and not target.min_tokens_per_s:
-            found.advice.append(_GPU_UNSEEN)
+            found.advice.append(_GPU_UNKNOWN)
         if baseline := record.current:
             seen = Fingerprint.of(found.greeting.reply)
             found.drift, warning = baseline.drift(seen, self._target.drift_threshold)
             if warning:
                 found.warnings[Warn.DRIFT] = warning
 
-    def _falls_short(self, found: Observation) -> bool:
-        """Of what the operator expects, so that nothing is to be learned from it."""
+    def _below_requirements(self, found: Observation) -> bool:
+        """Whether it misses `require_gpu` or `min_tokens_per_s`, and so must set no baseline."""
         on_cpu = self._target.require_gpu and Warn.CPU_FALLBACK in found.warnings
-        return on_cpu or self._timed.below_minimum
+        return on_cpu or self._timed_reply.below_minimum
 
-    async def _question(self, found: Observation, asker: Asker, now: float) -> None:
+    async def _examine(self, found: Observation, asker: Asker, now: float) -> None:
         try:
             await self._quiz.examine(asker, self.record.calibration, now)
         except NoEvidence as reason:
@@ -225,36 +234,38 @@ class ProbeSequence:
             baseline = await self._speed.calibrate(asker, baseline, now)
             calibration = await self._quiz.calibrate(asker, self.record.calibration, now)
             self.record = replace(self.record, baseline=baseline, calibration=calibration)
-        elif new := self._learn(asker.hello, model):
-            await self._verify(found, asker, new, now)
+        elif new := self._add_sample(asker.hello, model):
+            await self._verify_baseline(found, asker, new, now)
         elif len(self._samples) == SAMPLES:
             found.advice.append("no baseline yet: its replies differ by more than drift_threshold")
 
-    def _learn(self, reply: ProbeReply, model: Model) -> Baseline | None:
+    def _add_sample(self, reply: ProbeReply, model: Model) -> Baseline | None:
         self._samples.append(reply)
         return learn(
             self._samples,
             threshold=self._target.drift_threshold,
-            sampled=self.record.style.temperature > 0 or _warm(self._target.extra_body),
+            sampled=self.record.style.temperature > 0 or _sets_temperature(self._target.extra_body),
             vram_share=model.vram_share,
         )
 
-    async def _verify(self, found: Observation, asker: Asker, new: Baseline, now: float) -> None:
-        """Keep `new`, unless the server came back both different and worse."""
+    async def _verify_baseline(
+        self, found: Observation, asker: Asker, new: Baseline, now: float
+    ) -> None:
+        """Adopt `new`, unless it differs from the old one and the model fails its questions."""
         old, threshold = self.record.baseline, self._target.drift_threshold
         distance, changed = old.drift(new.fingerprint, threshold) if old else (None, "")
         if not changed:
-            self._keep(new)
+            self._adopt_baseline(new)
             return
         if now >= self._verify_at:
             self._verify_at = now + EXAMINE_EVERY_S
-            self._quiz.hurry()
+            self._quiz.make_due()
             with suppress(NoEvidence):
                 await self._quiz.examine(asker, self.record.calibration, now)
                 if not self._quiz.failure:
-                    # What it passed under other flags proves little under these.
+                    # The server's flags may have changed, so calibrate the questions anew.
                     self.record = replace(self.record, calibration={})
-                    self._keep(new)
+                    self._adopt_baseline(new)
                     return
         if self._quiz.failure:
             # Only a warning: the operator may have meant it, and a restart would change nothing.
@@ -262,13 +273,15 @@ class ProbeSequence:
             found.warnings[Warn.DRIFT] = f"since its start, {changed}; it {self._quiz.failure}"
             found.advice.append(_IF_INTENDED)
 
-    def _keep(self, new: Baseline) -> None:
+    def _adopt_baseline(self, new: Baseline) -> None:
         self.record = self.record.learned(new)
         self._samples.clear()
         self._quiz = Quiz(self._rng)
 
 
-def _warm(extra_body: Json) -> bool:
+def _sets_temperature(extra_body: Json) -> bool:
     """Whether the operator raised the temperature, in OpenAI's dialect or in Ollama's."""
     options = extra_body.get("options")
-    return bool(extra_body.get("temperature")) or (isinstance(options, dict) and _warm(options))
+    return bool(extra_body.get("temperature")) or (
+        isinstance(options, dict) and _sets_temperature(options)
+    )

@@ -41,7 +41,9 @@ def deep(watch):
 
 
 def follow(watch, **shape):
-    watch.models.deep("smol").follow(RequestShape(**shape), watch.model.context_length, watch.now)
+    watch.models.deep("smol").schedule_shaped(
+        RequestShape(**shape), watch.model.context_length, watch.now
+    )
 
 
 @pytest.mark.parametrize("settings", SETTINGS)

@@ -6,7 +6,7 @@ from probed.model.causes import Cause
 from probed.model.probes import Warn
 from probed.model.servers import Model
 from probed.model.units import Run
-from probed.probe.followups.extras import JSON_EVERY_S
+from probed.probe.followups.questions import JSON_EVERY_S
 from probed.servers.base import ProbeReply
 from tests.support.pretend import Watch, fails, on_follow_ups, says
 
