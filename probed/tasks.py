@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Tasks:
-    """The event loop holds a task only weakly, and tells of its exception only by chance."""
+    """A set of tasks. asyncio alone keeps only weak references, and may never log a failure."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
@@ -25,7 +25,7 @@ class Tasks:
         return task
 
     async def wait(self, timeout_s: float | None = None) -> None:
-        """Until those that run now have ended."""
+        """Wait for the tasks that are running now."""
         if self._running:
             await asyncio.wait(self._running, timeout=timeout_s)
 

@@ -1,4 +1,4 @@
-"""Text for people: untrusted strings made harmless, secrets removed, times spelled out."""
+"""Prepare text for people: remove secrets, escape untrusted strings, and format times."""
 
 import hashlib
 import re
@@ -10,8 +10,10 @@ SECRETS_MAX = 4096
 
 _secrets: dict[str, None] = {}
 
-# No pattern here gives back what it has read, or looks far ahead, so scrubbing takes linear time.
+# No pattern here backtracks or looks far ahead, so scrubbing takes linear time.
+
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,64}m")  # loggers put it between a name and its value
+# Credentials that show by their form: a bearer token, a URL's userinfo, a known prefix.
 _UNNAMED = re.compile(
     r"""(?x)
     ( (?i: \b bearer ) [ \t]++ ) [^\s"'&,\\]++
@@ -20,6 +22,7 @@ _UNNAMED = re.compile(
     | (?<![\w/-]) (?: sk | nvapi | glpat | xox[abp] ) - [\w-]{6,}+
     """
 )
+# A name that may label a credential, and what links it to its value.
 _NAMED = re.compile(
     r"""(?ix)
     (?<![\w-]) (?P<name> [\w-]++ )
@@ -30,21 +33,22 @@ _NAMED = re.compile(
             | \\*+["'] , [ \t]*+ | [ \t]++ )
     """
 )
-_SURELY = re.compile(
+_SECRET_NAME = re.compile(
     r"(?i)(?:(?:api|secret|access|private|master).?keys?|(?:access|auth|api|hf|hub).?token"
     r"|secret|passw(?:or)?d|passphrase|authorization|-hft)$"
 )
-_NO_SECRET = re.compile(
+_HARMLESS_NAME = re.compile(
     r"(?i:(?:^|[_-])(?:[be]os|eo[tmg]|pad|unk|sep|cls|mask|stop|first|last|next|per)[_-]token$)"
     r"|^[a-z]+key$|^--no-"
 )
-_NOTHING = re.compile(r"""(?i)(?:none|null|true|false|""|''|\[\])(?![^\s,;)}\]])""")
-# A figure, a token of a model's vocabulary, or a file.
-_PLAIN = re.compile(
+_EMPTY_VALUE = re.compile(r"""(?i)(?:none|null|true|false|""|''|\[\])(?![^\s,;)}\]])""")
+# A number, a token of a model's vocabulary, or a file name.
+_HARMLESS_VALUE = re.compile(
     r"""(?:-?\d{1,7}(?:\.\d{1,20})?(?:m?s)?|[~.]?/[\w./-]{1,200}\.\w{1,4})(?![^\s,;)}\]])|["']?<"""
 )
-_RANDOM = re.compile(r"""["']?(?=[\w+/-]{0,64}\d)[\w+/-]{16}""")
+_RANDOM_VALUE = re.compile(r"""["']?(?=[\w+/-]{0,64}\d)[\w+/-]{16}""")
 _SCHEME = re.compile(r"(?i)(?:basic|bearer|token|apikey)[ \t]++")
+# How far a value reaches, in the syntaxes that logs and command lines use.
 _QUOTED = r"""(?:b?"(?:\\.|[^"\n])*+"?|b?'(?:\\.|[^'\n])*+'?|\\++"[^"\n]*+"?)"""
 _BARE = r"""(?:\\[ ]|["'](?=\w)|[,;)}\]]++(?=[^\s"'])|[^\s"',;)}\]])++"""
 _JOINED = rf"(?:{_QUOTED})++(?:(?=\w){_BARE})?"  # as a shell joins them
@@ -88,7 +92,7 @@ def scrub(text: str) -> str:
 
 
 def _secret_after(named: re.Match[str], text: str) -> re.Match[str] | None:
-    """The value of a variable, flag, header or field, unless it is an ordinary word or figure."""
+    """The value after a variable, flag, header or field name, or None if it is no secret."""
     name, link, at = named["name"], named["link"], named.end()
     before = text[named.start() - 1 : named.start()]
     flag, variable = name.startswith("-"), link == "=" and name[-4:].isupper()
@@ -96,13 +100,13 @@ def _secret_after(named: re.Match[str], text: str) -> re.Match[str] | None:
         return _IN_QUERY.match(text, at)
     if (link.isspace() and not flag) or ("," in link and "-" not in name):
         return None
-    if _NOTHING.match(text, at):
+    if _EMPTY_VALUE.match(text, at):
         return None
-    if not _SURELY.search(name):
-        if _NO_SECRET.search(name) or (not variable and _PLAIN.match(text, at)):
+    if not _SECRET_NAME.search(name):
+        if _HARMLESS_NAME.search(name) or (not variable and _HARMLESS_VALUE.match(text, at)):
             return None
         in_prose = name.lower() in {"key", "token", "credentials"} and link[-1].isspace()
-        if in_prose and link[0] in " \t:" and not _RANDOM.match(text, at):
+        if in_prose and link[0] in " \t:" and not _RANDOM_VALUE.match(text, at):
             return None
     several = flag and name.endswith(("api-key", "api_key", "keys"))  # as vLLM takes them
     if "," in link:  # a command line that was printed as a list
@@ -122,7 +126,7 @@ def _secret_after(named: re.Match[str], text: str) -> re.Match[str] | None:
 
 
 def digest(value: object) -> str:
-    """Names a value in the store without revealing it. Stored keys depend on its spelling."""
+    """A short hash, to store in place of a value. Stored keys depend on it: never change it."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
@@ -138,7 +142,7 @@ def printable(text: str) -> str:
 
 
 def quote(text: str, limit: int = 80) -> str:
-    """Untrusted text, fit to stand inside a sentence."""
+    """Untrusted text, redacted, escaped, shortened and in quotes, for use inside a sentence."""
     return f'"{clip(printable(redact(text)[: limit + 1]), limit)}"'
 
 

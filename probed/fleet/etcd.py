@@ -35,7 +35,9 @@ class Etcd:
     def __init__(self, settings: Fleet) -> None:
         self._settings = settings
         self._transport = Transport()
-        self._endpoints = [url.rstrip("/") for url in settings.endpoints]  # the likeliest first
+        self._endpoints = [
+            url.rstrip("/") for url in settings.endpoints
+        ]  # one that fails goes last
         self._token: str | None = None
         self._tls: ssl.SSLContext | None = None
 
@@ -67,7 +69,7 @@ class Etcd:
         return bool((await self._call("kv/txn", body)).get("succeeded"))
 
     async def check_writable(self, key: str) -> None:
-        """Writes nothing: no key has this revision, but etcd checks the permission first."""
+        """Test write permission with a compare that always fails, since etcd checks it first."""
         await self.put_if_unchanged(key, "", "0", KeyValue("", "0", revision="-1"))
 
     async def grant(self, ttl_s: int) -> str:
@@ -76,7 +78,7 @@ class Etcd:
         raise EtcdError("no lease was granted")
 
     async def renew(self, lease: str) -> bool:
-        """False once the lease has expired."""
+        """Renew a lease. Returns False if it has already expired."""
         result = (await self._call("lease/keepalive", {"ID": lease})).get("result")
         return isinstance(result, dict) and result.get("TTL", "0") != "0"
 
@@ -95,7 +97,7 @@ class Etcd:
                 errors.append(str(error))
                 self._tls = None  # certificates may have been renewed
             finally:
-                # Also when the caller's time ran out, so that its next call starts elsewhere.
+                # In `finally`, so that a call cancelled by a timeout also moves on to the next.
                 if not answered:
                     self._endpoints.remove(endpoint)
                     self._endpoints.append(endpoint)
@@ -137,7 +139,7 @@ class Etcd:
             reply = None
         if not isinstance(reply, dict):
             raise EtcdError(f"HTTP {response.status}: {quote(response.text.strip(), 120)}")
-        # A streamed call, as a renewal is, fails under HTTP 200.
+        # A streaming call, such as a renewal, reports its failure under HTTP 200.
         if error := reply.get("error") or reply.get("message"):
             message = error.get("message") if isinstance(error, dict) else error
             raise EtcdError(quote(str(message), 120))

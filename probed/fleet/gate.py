@@ -27,13 +27,13 @@ class _NoSlot(Exception):
 class _Claim:
     holder: str
     lease: str = ""
-    sure_until: float = 0.0  # monotonic; the slot is ours at least this long
-    keeper: Tasks = field(default_factory=Tasks)
+    held_until: float = 0.0  # monotonic; the slot is ours at least this long
+    renewal: Tasks = field(default_factory=Tasks)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class FleetGate:
-    """Each unit takes its own slot. `member` must be unique in the group, and outlast a restart."""
+    """Takes one restart slot per unit. `member` must be unique in the group, and stable."""
 
     def __init__(self, settings: Fleet, member: str) -> None:
         self._settings = settings
@@ -43,26 +43,26 @@ class FleetGate:
         self._claims: dict[str, _Claim] = {}
 
     async def acquire(self, unit: str) -> str | None:
-        """None to go ahead, else why not. The slot is kept until `release`."""
+        """Take a slot, and keep it until `release`. Returns None to go ahead, else why not."""
         claim = self._claims.setdefault(unit, _Claim(f"{unit} on {self._member}"))
-        if time.monotonic() < claim.sure_until:
+        if time.monotonic() < claim.held_until:
             return None
         try:
-            await self._secure(claim)
+            await self._take_or_renew(claim)
         except _NoSlot as refusal:
             return str(refusal)
         except EtcdError as error:
             if self._settings.when_unreachable == "hold":
                 return f"etcd cannot be asked for a restart slot: {error}"
             log.warning("%s: going ahead without a restart slot; etcd failed: %s", unit, error)
-        if not claim.keeper and self._claims.get(unit) is claim:
-            claim.keeper.start(self._keep(claim))
+        if not claim.renewal and self._claims.get(unit) is claim:
+            claim.renewal.start(self._keep_renewing(claim))
         return None
 
     async def release(self, unit: str) -> None:
         if (claim := self._claims.pop(unit, None)) is None:
             return
-        await _stop(claim)
+        await _stop_renewing(claim)
         # Where this fails, the lease has expired or soon will.
         with contextlib.suppress(EtcdError, TimeoutError):
             async with asyncio.timeout(CALL_TIMEOUT_S), claim.lock:
@@ -70,7 +70,7 @@ class FleetGate:
                     await self._etcd.revoke(claim.lease)
 
     async def problem(self) -> str:
-        """Why no slot could be asked for, or "". Takes none, and needs CALL_TIMEOUT_S at most."""
+        """Check etcd without taking a slot. Returns what is wrong, or ""."""
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S):
                 await self._etcd.entries(self._prefix)
@@ -83,35 +83,35 @@ class FleetGate:
         return ""
 
     async def close(self) -> None:
-        """Slots are left to expire: their servers are still down, and we may be back soon."""
+        """Stop renewing, but leave slots to expire: their servers are still down."""
         claims, self._claims = self._claims, {}
         for claim in claims.values():
-            await _stop(claim)
+            await _stop_renewing(claim)
         await self._etcd.close()
 
-    async def _keep(self, claim: _Claim) -> None:
+    async def _keep_renewing(self, claim: _Claim) -> None:
         """Renew the slot, or win it back, so that others go on seeing that this server is down."""
-        troubled = False
+        failing = False
         while True:
             await asyncio.sleep(self._settings.lease_ttl / RENEWALS_PER_TTL)
             try:
-                await self._secure(claim)
+                await self._take_or_renew(claim)
             except (_NoSlot, EtcdError) as error:
-                if not troubled:
+                if not failing:
                     log.warning("%s: cannot keep the restart slot: %s", claim.holder, error)
-                troubled = True
+                failing = True
             else:
-                if troubled:
+                if failing:
                     log.info("%s: has the restart slot again", claim.holder)
-                troubled = False
+                failing = False
 
-    async def _secure(self, claim: _Claim) -> None:
+    async def _take_or_renew(self, claim: _Claim) -> None:
         try:
             async with asyncio.timeout(CALL_TIMEOUT_S), claim.lock:
                 began = time.monotonic()
                 while not await self._try_slot(claim):
-                    pass  # another member was quicker, so look again
-                claim.sure_until = began + self._settings.lease_ttl / 2
+                    pass  # another member was quicker, so read the slots again
+                claim.held_until = began + self._settings.lease_ttl / 2
         except TimeoutError:
             raise EtcdError(f"no answer in {duration(CALL_TIMEOUT_S)}") from None
 
@@ -120,7 +120,7 @@ class FleetGate:
         # Our own name in a slot may date from before a restart of probed.
         key = next((key for key, entry in taken.items() if entry.value == claim.holder), None)
         if key is None:
-            claim.sure_until = 0.0
+            claim.held_until = 0.0
             key = self._free_slot(taken)
         if not (claim.lease and await self._etcd.renew(claim.lease)):
             claim.lease = await self._etcd.grant(math.ceil(self._settings.lease_ttl))
@@ -143,6 +143,6 @@ class FleetGate:
         )
 
 
-async def _stop(claim: _Claim) -> None:
-    claim.keeper.cancel()
-    await claim.keeper.wait()
+async def _stop_renewing(claim: _Claim) -> None:
+    claim.renewal.cancel()
+    await claim.renewal.wait()

@@ -5,7 +5,11 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
 from typing import Self
 
+import msgspec
+
 from probed.model import Json
+
+UNREADABLE = (KeyError, TypeError, ValueError, msgspec.ValidationError)  # from a damaged record
 
 
 class Kind(StrEnum):
@@ -33,11 +37,11 @@ class Kind(StrEnum):
 
     FLEET = auto()  # about probed itself
 
-    # These end others.
+    # These close other alerts.
     RECOVERED = auto()
     CLEARED = auto()
 
-    # These are over as soon as they are told.
+    # One-off notices, which never stay open.
     CRASHED = auto()
     DEGENERATE_REPORT = auto()
     TEST = auto()
@@ -54,7 +58,7 @@ class Kind(StrEnum):
         return "info" if self in {Kind.RECOVERED, Kind.CLEARED, Kind.TEST} else "warning"
 
 
-# Each is news by itself, whatever came before or after it.
+# These report something that happened, not a state, so no later alert makes them obsolete.
 EVENTS = frozenset({Kind.RESTARTED, Kind.CRASHED, Kind.DEGENERATE_REPORT, Kind.TEST})
 _PRIORITIES = {
     Kind.GAVE_UP: 9,
@@ -79,8 +83,8 @@ class Alert:
     host: str
     target: str
     title: str
-    details: Mapping[str, str]  # in reading order; each is one harmless line
-    resolves: Mapping[Kind, float] = field(default_factory=dict)  # each with the time it began
+    details: Mapping[str, str]  # in reading order; each is one line without markup
+    resolves: Mapping[Kind, float] = field(default_factory=dict)  # with the time each opened
     drill: bool = False
 
     @property
@@ -100,14 +104,5 @@ class Alert:
 
     @classmethod
     def from_json(cls, saved: Json) -> Self:
-        return cls(
-            id=saved["id"],
-            kind=Kind(saved["kind"]),
-            at=saved["at"],
-            host=saved["host"],
-            target=saved["target"],
-            title=saved["title"],
-            details=dict(saved["details"]),
-            resolves={Kind(kind): at for kind, at in saved["resolves"].items()},
-            drill=saved.get("drill", False),
-        )
+        """Raises one of UNREADABLE."""
+        return msgspec.convert({**saved, "details": dict(saved["details"])}, cls)

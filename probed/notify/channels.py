@@ -1,35 +1,63 @@
-"""How an alert reaches each type of receiver. One try each; `outbox` does the retrying."""
+"""Send one alert to one receiver: Gotify, a webhook, Alertmanager, apprise or a heartbeat URL.
 
+Each call tries once. `outbox` does the retrying.
+"""
+
+import asyncio
 import ipaddress
+import logging
+import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlsplit
 
 from probed.config import Receiver, SecretError, read_secret
 from probed.model import Json
 from probed.model.causes import Fault
-from probed.notify import alertmanager, apprise_extra
-from probed.notify.alert import Alert
-from probed.notify.errors import Undelivered
+from probed.notify.alert import EVENTS, Alert, Kind
 from probed.text import keep_secret, rfc3339
 from probed.transport import LocalError, Response, Transport
 
 TIMEOUT_S = 10.0
 SECRET_PART_MIN_CHARS = 16  # shorter parts of a URL are words such as "services"
 
-_PLAIN_IN_QUERY = "/?:@!$'()*,"  # as aiohttp sends them, so that redaction knows that spelling
+_PLAIN_IN_QUERY = "/?:@!$'()*,"  # aiohttp leaves these unescaped, and redaction must match it
 _TRY_AGAIN = frozenset({408, 425, 429})
+_REAL = Transport  # FORWARD: tests/simulation patches the name
+
+
+class Undelivered(Exception):
+    """A delivery failed. The message gives the reason, and never a URL or a token."""
+
+    def __init__(
+        self,
+        reason: str,
+        *,
+        answered: bool = False,
+        refused: bool = False,
+        final: bool = False,
+        wait_s: float = 0,
+    ) -> None:
+        super().__init__(reason)
+        self.answered = answered or refused  # it is up, so only this alert may be at fault
+        self.refused = refused  # a 4xx, which says that retrying is no use, but may be wrong
+        self.final = final  # never retry
+        self.wait_s = wait_s  # from Retry-After
 
 
 class Channel:
     """One receiver. Its methods raise Undelivered."""
 
-    def __init__(self, receiver: Receiver) -> None:
+    def __init__(
+        self, receiver: Receiver, new_transport: Callable[..., Transport] = Transport
+    ) -> None:
         self.receiver = receiver
-        self._direct = Transport()
-        self._proxied = Transport(use_proxy=True)
-        self._heard_since: float | None = None  # Alertmanager has taken every post since then
+        new_transport = Transport if new_transport is _REAL else new_transport  # FORWARD
+        self._direct = new_transport()
+        self._proxied = new_transport(use_proxy=True)
+        self._reachable_since: float | None = None  # Alertmanager has accepted every post since
 
     async def close(self) -> None:
         await self._direct.close()
@@ -42,29 +70,29 @@ class Channel:
             case "webhook":
                 await self._request("POST", "", webhook_body(alert))
             case "alertmanager":
-                await self.assert_firing([alert])
+                await self.post_to_alertmanager([alert])
             case "apprise":
-                await apprise_extra.send(self._url(), alert)
+                await _apprise_send(self._url(), alert)
             case "heartbeat":
                 await self.ping()
 
-    async def assert_firing(self, alerts: Iterable[Alert]) -> None:
+    async def post_to_alertmanager(self, alerts: Iterable[Alert]) -> None:
         now, interval = time.time(), self.receiver.interval
-        since = self._heard_since or now
-        body = [each for a in alerts for each in alertmanager.entries(a, now, interval, since)]
+        since = self._reachable_since or now
+        body = [each for a in alerts for each in alertmanager_entries(a, now, interval, since)]
         if body:
-            self._heard_since = None
+            self._reachable_since = None
             await self._request("POST", "/api/v2/alerts", body)
-            self._heard_since = since
+            self._reachable_since = since
 
     async def ping(self) -> None:
         await self._request("GET", "", None)
 
     async def check(self) -> None:
-        """As much as can be known without disturbing anyone: secrets, and that the host answers."""
+        """Check, without sending an alert, that the secrets can be read and the host answers."""
         url = self._url()
         if self.receiver.type == "apprise":
-            await apprise_extra.check(url)
+            await _in_thread(lambda: _apprise_service(url))
         else:
             self._token()
             await self._fetch(
@@ -76,8 +104,8 @@ class Channel:
         if route:
             url = url._replace(path=url.path.rstrip("/").removesuffix(route) + route)
         if token and self.receiver.token_in == "query":
-            spelled = keep_secret(quote(token, safe=_PLAIN_IN_QUERY))
-            url = url._replace(query=f"{url.query}&token={spelled}".lstrip("&"))
+            encoded = keep_secret(quote(token, safe=_PLAIN_IN_QUERY))
+            url = url._replace(query=f"{url.query}&token={encoded}".lstrip("&"))
         elif token and self.receiver.type == "gotify":
             headers["X-Gotify-Key"] = token
         elif token:
@@ -154,7 +182,7 @@ def _secret(env: str | None, file: str | None) -> str | None:
 
 
 def _expect_success(response: Response) -> None:
-    """The body is never quoted, since receivers echo URLs and tokens."""
+    """Raise Undelivered unless it is a 2xx. Never quote the body: it may echo a token."""
     status = response.status
     if 200 <= status < 300:
         return
@@ -164,3 +192,110 @@ def _expect_success(response: Response) -> None:
         raise Undelivered(f"HTTP {status}", answered=status >= 500 and not wait_s, wait_s=wait_s)
     hint = "check the token" if status in {401, 403} else "check the URL"
     raise Undelivered(f"HTTP {status}; {hint}", refused=True)
+
+
+# Alertmanager notifies people only of what is firing when it next flushes a group, and merges
+# alerts with equal labels. So an event gets its id as a label, and fires until after that flush.
+
+NOTICED_AFTER_S = 360.0  # the default group_interval, plus a minute
+FIRING_MIN_S = 300.0  # an open alert stays firing at least this long without a resend
+MISSED_RESENDS = 4
+
+
+def alertmanager_entries(
+    alert: Alert, now: float, interval: float, reachable_since: float
+) -> Iterator[Json]:
+    """What to post for an alert. Lifetimes count from `now`: it may have waited in the outbox."""
+    if alert.kind in EVENTS:
+        yield _event_entry(alert, now)
+    elif not alert.resolves:
+        until = now + max(FIRING_MIN_S, MISSED_RESENDS * interval)
+        yield _entry(alert, alert.kind, alert.at, until)
+    else:
+        for kind, began in alert.resolves.items():
+            if kind not in EVENTS:
+                yield _entry(alert, kind, began, alert.at)
+        fired_s = alert.at - max(reachable_since, min(alert.resolves.values()))
+        if fired_s < NOTICED_AFTER_S and EVENTS.isdisjoint(alert.resolves):
+            yield _event_entry(alert, now)  # too brief for Alertmanager to have flushed it
+
+
+def _event_entry(alert: Alert, now: float) -> Json:
+    return _entry(alert, alert.kind, min(alert.at, now), now + NOTICED_AFTER_S, id=alert.id)
+
+
+def _entry(alert: Alert, kind: Kind, began: float, ends: float, **labels: str) -> Json:
+    """Labels are an alert's identity, so whatever can change goes in the annotations."""
+    return {
+        "labels": {
+            "alertname": "Probed" + kind.title().replace("_", ""),
+            "instance": alert.host,
+            "target": alert.target,
+            "severity": kind.severity,
+            **({"drill": "true"} if alert.drill else {}),
+            **labels,
+        },
+        "annotations": {"summary": alert.title, "description": alert.message},
+        "startsAt": rfc3339(min(began, ends)),
+        "endsAt": rfc3339(ends),
+    }
+
+
+# apprise is optional, slow to import and blocking.
+
+APPRISE_TIMEOUT_S = 60.0
+
+_APPRISE_TYPES = {"critical": "failure", "warning": "warning", "info": "info"}
+
+
+async def _apprise_send(url: str, alert: Alert) -> None:
+    def deliver() -> None:
+        if not _apprise_service(url).notify(
+            title=alert.title,
+            body=alert.message,
+            notify_type=_APPRISE_TYPES[alert.kind.severity],
+            body_format="text",  # so that apprise escapes it for services that take HTML
+        ):
+            raise Undelivered(
+                "apprise could not deliver; try the URL with: apprise -vv -b test", answered=True
+            )
+
+    await _in_thread(deliver)
+
+
+def _apprise_service(url: str) -> Any:
+    # These log URLs, and with them tokens.
+    for name in ("apprise", "urllib3", "requests_oauthlib", "oauthlib"):
+        logger = logging.getLogger(name)
+        logger.propagate = False
+        logger.handlers = [logging.NullHandler()]
+    try:
+        import apprise
+    except ImportError:
+        raise Undelivered("apprise is not installed; run: pip install 'probed[apprise]'") from None
+    service = apprise.Apprise()
+    if not service.add(url):
+        raise Undelivered("apprise does not know this kind of URL, or a part of it is missing")
+    return service
+
+
+async def _in_thread(work: Callable[[], object]) -> None:
+    """Run in a daemon thread. One that hung in asyncio's pool would block DNS lookups and exit."""
+    done: Future[None] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+        except Undelivered as error:
+            done.set_exception(error)
+        except Exception as error:  # its message may contain the URL
+            done.set_exception(Undelivered(f"apprise failed with {type(error).__name__}"))
+        else:
+            done.set_result(None)
+
+    threading.Thread(target=run, name="apprise", daemon=True).start()
+    try:
+        await asyncio.wait_for(asyncio.wrap_future(done), APPRISE_TIMEOUT_S)
+    except TimeoutError:
+        raise Undelivered(f"apprise did not finish in {APPRISE_TIMEOUT_S:g}s") from None

@@ -14,12 +14,12 @@ from probed.model.status import TargetStatus
 from probed.model.traffic import Judged
 from probed.model.units import Incident
 from probed.notify import outbox, rules, wording
-from probed.notify.alert import Alert, Kind
-from probed.notify.channels import Channel
-from probed.notify.errors import Undelivered
+from probed.notify.alert import UNREADABLE, Alert, Kind
+from probed.notify.channels import Channel, Undelivered
 from probed.notify.outbox import Outbox, receiver_id
 from probed.store import Store
 from probed.tasks import Tasks
+from probed.transport import Transport
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ REPORT_ALERT_EVERY_S = 60.0
 CRASH_ALERT_EVERY_S = 600.0
 REVIEW_EVERY_S = 15.0
 CLOSE_WAIT_S = 1.0
-ITSELF = "probed"  # the target of an alert about no server
-_OWN = "/own"  # where those are stored; no target can have this name
+ITSELF = "probed"  # stands as the target of an alert about probed itself
+_OWN_KEY = "/own"  # the store's key for those; no target can have this name
 
 _EPOCH = time.time() - time.monotonic()
 
 
 def _steady_time() -> float:
-    """Monotonic, yet comparable with what an earlier probed stored."""
+    """Monotonic time on the wall clock's scale, so that stored times compare after a restart."""
     return _EPOCH + time.monotonic()
 
 
@@ -43,12 +43,12 @@ def _steady_time() -> float:
 class _TargetAlerts:
     """One target's alerts."""
 
-    told: rules.Told = field(default_factory=rules.Told)
+    state: rules.AlertState = field(default_factory=rules.AlertState)
     open: dict[Kind, Alert] = field(default_factory=dict)
-    status: TargetStatus | None = None  # kept while time alone can bring news
+    status: TargetStatus | None = None  # kept while an alert waits only for time to pass
     report_alert_at: float = float("-inf")
     crash_alert_at: float | None = None
-    crashes: int = 0  # not yet told
+    crashes: int = 0  # since the last crash alert
 
 
 class Notifier:
@@ -61,13 +61,15 @@ class Notifier:
         *,
         alive: Callable[[], bool],
         clock: Callable[[], float] = _steady_time,
+        new_transport: Callable[..., Transport] = Transport,
     ) -> None:
         self._store = store
         self._alive = alive
         self._clock = clock
+        self._new_transport = new_transport
         self._targets: Mapping[str, Target] = {}
         self._records = {name: self._load(name) for name in store.keys(STORED_AS)}
-        self._records.setdefault(_OWN, _TargetAlerts())
+        self._records.setdefault(_OWN_KEY, _TargetAlerts())
         self._outboxes: dict[str, Outbox] = {}
         self._deliveries: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
@@ -86,14 +88,14 @@ class Notifier:
     def configure(self, receivers: Sequence[Receiver], targets: Mapping[str, Target]) -> None:
         self._targets = targets
         self._set_receivers(receivers)
-        for name in self._records.keys() - targets.keys() - {_OWN}:
-            if kinds := self._records[name].told.open:
+        for name in self._records.keys() - targets.keys() - {_OWN_KEY}:
+            if kinds := self._records[name].state.open:
                 self._resolve(name, Kind.CLEARED, kinds, wording.cleared(kinds, None))
             del self._records[name]
             self._store.delete(STORED_AS, name)
 
     async def close(self) -> None:
-        """Whatever is not delivered in a moment is sent after the next start."""
+        """Deliver for a moment more. What is left is sent after the next start."""
         if self._started:
             await self.deliveries(CLOSE_WAIT_S)
         self._started = False
@@ -101,7 +103,7 @@ class Notifier:
         await self._tasks.wait()
 
     async def deliveries(self, wait_s: float) -> dict[str, str]:
-        """For each receiver of alerts, why some still wait; "" where none does."""
+        """Wait for delivery. Returns each receiver's problem, or "" if it has got every alert."""
         boxes = [b for b in self._outboxes.values() if b.channel.receiver.type != "heartbeat"]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(wait_s):
@@ -110,47 +112,42 @@ class Notifier:
         return {b.name: b.problem or (f"{b.name}: no answer yet" * b.waiting) for b in boxes}
 
     def fleet(self, problem: str) -> None:
-        """Why etcd cannot be used, or ""."""
-        record = self._records[_OWN]
+        """Open the `fleet` alert with why etcd cannot be used, or close it with ""."""
+        record = self._records[_OWN_KEY]
         if bool(problem) == (Kind.FLEET in record.open):
             return
         if problem:
             record.open[Kind.FLEET] = self._post(_alert(ITSELF, Kind.FLEET, wording.fleet(problem)))
         else:
-            words = wording.Words("no longer has the alert fleet", {})
-            self._resolve(_OWN, Kind.CLEARED, frozenset({Kind.FLEET}), words)
-        self._save(_OWN)
+            text = wording.AlertText("no longer has the alert fleet", {})
+            self._resolve(_OWN_KEY, Kind.CLEARED, frozenset({Kind.FLEET}), text)
+        self._save(_OWN_KEY)
 
     def observe(self, status: TargetStatus) -> None:
+        """Open and close the target's alerts to match its status."""
         if (record := self._record(status.name)) is None:
             return
         if not (status.drill or status.ok):
             self._end_drill(status.name)
-        name, before = status.name, record.told
+        name, before = status.name, record.state
         cooldown = self._targets[name].spike_cooldown
-        record.told, news = rules.step(before, status, cooldown, self._clock())
-        if news.recovered:
-            lasted_s = time.time() - min(record.open[kind].at for kind in news.recovered)
-            words = wording.recovered(status, lasted_s, before.failed)
-            self._resolve(name, Kind.RECOVERED, news.recovered, words)
-        if news.cleared:
-            words = wording.cleared(news.cleared, status, news.missing)
-            self._resolve(name, Kind.CLEARED, news.cleared, words)
-        for kind in news.opened:
-            record.open[kind] = self._post(
-                _alert(
-                    name,
-                    kind,
-                    wording.opened(kind, status),
-                    drill=status.drill and kind in rules.EPISODE,
-                )
-            )
-        if (record.told.open, record.told.failed) != (before.open, before.failed):
+        record.state, changes = rules.step(before, status, cooldown, self._clock())
+        if changes.recovered:
+            lasted_s = time.time() - min(record.open[kind].at for kind in changes.recovered)
+            text = wording.recovered(status, lasted_s, before.failed)
+            self._resolve(name, Kind.RECOVERED, changes.recovered, text)
+        if changes.cleared:
+            text = wording.cleared(changes.cleared, status, changes.missing)
+            self._resolve(name, Kind.CLEARED, changes.cleared, text)
+        for kind in changes.opened:
+            text, drill = wording.opened(kind, status), status.drill and kind in rules.OUTAGE
+            record.open[kind] = self._post(_alert(name, kind, text, drill=drill))
+        if (record.state.open, record.state.failed) != (before.open, before.failed):
             self._save(name)
-        self._tell_crashes(record, status)
+        self._announce_crashes(record, status)
 
     def restarted(self, status: TargetStatus, incident: Incident) -> None:
-        """Each attempt is told. The alert stays open until the episode ends."""
+        """Send an alert for this attempt. It stays open until the outage ends."""
         if (record := self._record(status.name)) is None:
             return
         alert = _alert(
@@ -160,7 +157,7 @@ class Notifier:
         if (earlier := record.open.get(Kind.RESTARTED)) and earlier.id == alert.id:
             return
         record.open[Kind.RESTARTED] = self._post(alert)
-        record.told = replace(record.told, open=record.told.open | {Kind.RESTARTED})
+        record.state = replace(record.state, open=record.state.open | {Kind.RESTARTED})
         self._save(status.name)
 
     def crashed(self, status: TargetStatus) -> None:
@@ -168,17 +165,17 @@ class Notifier:
         if (record := self._record(status.name)) and not status.muted:
             record.crashes += 1
             self._save(status.name)
-            self._tell_crashes(record, status)
+            self._announce_crashes(record, status)
 
-    def _tell_crashes(self, record: _TargetAlerts, status: TargetStatus) -> None:
-        """Crashes that come too soon after an alert are counted, and told in the next."""
+    def _announce_crashes(self, record: _TargetAlerts, status: TargetStatus) -> None:
+        """Send a crash alert, unless one went out recently: the next then gives the count."""
         now, last = self._clock(), record.crash_alert_at
         # abs: the time of the last alert may come from before a step of the clock.
         if record.crashes and (last is None or abs(now - last) >= CRASH_ALERT_EVERY_S):
             self._post(_alert(status.name, Kind.CRASHED, wording.crashed(status, record.crashes)))
             record.crashes, record.crash_alert_at = 0, now
             self._save(status.name)
-        record.status = status if record.told.clearing or record.crashes else None
+        record.status = status if record.state.clearing or record.crashes else None
 
     def degenerate_report(self, status: TargetStatus, judged: Judged) -> None:
         record, now = self._record(status.name), self._clock()
@@ -189,27 +186,31 @@ class Notifier:
             and now - record.report_alert_at >= REPORT_ALERT_EVERY_S
         ):
             record.report_alert_at = now
-            words = wording.degenerate_report(status, judged)
-            self._post(_alert(status.name, Kind.DEGENERATE_REPORT, words))
+            text = wording.degenerate_report(status, judged)
+            self._post(_alert(status.name, Kind.DEGENERATE_REPORT, text))
 
     def _end_drill(self, name: str) -> None:
-        """A real failure must not hide behind alerts that say it is a drill."""
+        """Close a drill's alerts, so that a real failure cannot hide behind them."""
         record = self._records[name]
         if kinds := frozenset(kind for kind, alert in record.open.items() if alert.drill):
-            words = wording.Words("is no longer in a drill", {"status": "the drill has failed"})
-            self._resolve(name, Kind.CLEARED, kinds, words)
-            record.told = replace(record.told, open=record.told.open - kinds)
+            text = wording.AlertText("is no longer in a drill", {"status": "the drill has failed"})
+            self._resolve(name, Kind.CLEARED, kinds, text)
+            record.state = replace(record.state, open=record.state.open - kinds)
             self._save(name)
 
     def _record(self, name: str) -> _TargetAlerts | None:
-        """None for a target that a reload removed while its last probe was under way."""
-        if name in self._targets and name not in self._records:
+        """The target's alerts, or None if a reload removed it during its last probe."""
+        if name not in self._targets:
+            return None
+        if name not in self._records:
             self._records[name] = _TargetAlerts()
-        return self._records.get(name) if name in self._targets else None
+        return self._records[name]
 
-    def _resolve(self, name: str, kind: Kind, ended: frozenset[Kind], words: wording.Words) -> None:
+    def _resolve(
+        self, name: str, kind: Kind, ended: frozenset[Kind], text: wording.AlertText
+    ) -> None:
         alerts = [self._records[name].open.pop(each) for each in sorted(ended)]
-        alert = _alert(alerts[0].target, kind, words, drill=all(each.drill for each in alerts))
+        alert = _alert(alerts[0].target, kind, text, drill=all(each.drill for each in alerts))
         self._post(replace(alert, resolves={each.kind: each.at for each in alerts}))
 
     def _post(self, alert: Alert) -> Alert:
@@ -225,7 +226,7 @@ class Notifier:
             yield from record.open.values()
 
     async def _review(self) -> None:
-        """An alert can clear by time alone, long before the target's next probe."""
+        """Apply the rules again now and then: time alone can close an alert between probes."""
         while True:
             await asyncio.sleep(REVIEW_EVERY_S)
             for record in list(self._records.values()):
@@ -237,7 +238,10 @@ class Notifier:
         for index, receiver in enumerate(receivers):
             key = receiver_id(receiver)
             box = before.get(key) or Outbox(
-                receiver, self._store, firing=self._firing, alive=self._alive
+                Channel(receiver, self._new_transport),
+                self._store,
+                firing=self._firing,
+                alive=self._alive,
             )
             box.configure(receiver, f"notify[{index}] ({receiver.type})")
             self._outboxes[key] = box
@@ -257,8 +261,8 @@ class Notifier:
         record = self._records[name]
         saved = {
             "open": [alert.to_json() for alert in record.open.values()],
-            "spike_at": record.told.spike_at,
-            "failed": sorted(record.told.failed),
+            "spike_at": record.state.spike_at,
+            "failed": sorted(record.state.failed),
             "crashes": record.crashes,
             "crash_alert_at": record.crash_alert_at,
         }
@@ -270,12 +274,12 @@ class Notifier:
             alerts = {alert.kind: alert for alert in map(Alert.from_json, saved["open"])}
             failed = frozenset(saved.get("failed", ()))
             return _TargetAlerts(
-                rules.Told(open=frozenset(alerts), spike_at=saved["spike_at"], failed=failed),
+                rules.AlertState(open=frozenset(alerts), spike_at=saved["spike_at"], failed=failed),
                 alerts,
                 crashes=int(saved.get("crashes", 0)),
                 crash_alert_at=saved.get("crash_alert_at"),
             )
-        except (KeyError, TypeError, ValueError):
+        except UNREADABLE:
             log.warning("%s: cannot read its stored alerts; they may be sent again", name)
             return _TargetAlerts()
 
@@ -283,9 +287,9 @@ class Notifier:
 async def check_receiver(receiver: Receiver, *, send: bool) -> str | None:
     """What is wrong with a receiver, or None. `send` tries it with a real test alert."""
     channel = Channel(receiver)
-    words = wording.Words("can send alerts here", {"status": "this is only a test"})
+    text = wording.AlertText("can send alerts here", {"status": "this is only a test"})
     try:
-        await (channel.send(_alert(ITSELF, Kind.TEST, words)) if send else channel.check())
+        await (channel.send(_alert(ITSELF, Kind.TEST, text)) if send else channel.check())
     except Undelivered as error:
         return str(error)
     finally:
@@ -293,7 +297,7 @@ async def check_receiver(receiver: Receiver, *, send: bool) -> str | None:
     return None
 
 
-def _alert(target: str, kind: Kind, words: wording.Words, *, drill: bool = False) -> Alert:
+def _alert(target: str, kind: Kind, text: wording.AlertText, *, drill: bool = False) -> Alert:
     host = socket.gethostname()
     return Alert(
         id=uuid.uuid4().hex,
@@ -301,7 +305,9 @@ def _alert(target: str, kind: Kind, words: wording.Words, *, drill: bool = False
         at=time.time(),
         host=host,
         target=target,
-        title=wording.harmless(f"{'DRILL: ' * drill}{target} on {host} {words.headline}"),
+        title=wording.without_markup(f"{'DRILL: ' * drill}{target} on {host} {text.headline}"),
         drill=drill,
-        details={name: wording.harmless(str(text)) for name, text in words.details.items() if text},
+        details={
+            key: wording.without_markup(str(each)) for key, each in text.details.items() if each
+        },
     )

@@ -1,6 +1,6 @@
 """One receiver's alerts, delivered in order, retried, and kept across restarts.
 
-An alert that the receiver keeps turning down stays in the queue, and later ones may pass it.
+An alert that the receiver keeps rejecting stays queued, but is skipped so that later ones go out.
 """
 
 import asyncio
@@ -11,9 +11,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 
 from probed.config import Receiver
-from probed.notify.alert import EVENTS, Alert
-from probed.notify.channels import Channel
-from probed.notify.errors import Undelivered
+from probed.notify.alert import EVENTS, UNREADABLE, Alert
+from probed.notify.channels import Channel, Undelivered
 from probed.store import Store
 
 log = logging.getLogger(__name__)
@@ -23,16 +22,16 @@ ALERTS_MAX = 2000
 RETRY_FIRST_S = 1.0
 RETRY_MAX_S = 60.0
 RETRY_AFTER_MAX_S = 600.0
-PATIENCE_S = 86400.0
-REFUSED_PATIENCE_S = 3600.0  # also for apprise, which does not say whether it was refused
-# Retries before later alerts may pass: 7 s for a refusal, and about a minute for a 5xx.
+GIVE_UP_AFTER_S = 86400.0
+REFUSED_GIVE_UP_AFTER_S = 3600.0  # also for apprise, which does not say whether it was refused
+# Retries before an alert is skipped: 7 s for a refusal, and about a minute for a 5xx.
 REFUSED_RETRIES = 3
 ERROR_RETRIES = 6
-PASSED_MAX = 20  # more failures than this in one round are the receiver's fault
+SKIPPED_MAX = 20  # if more alerts than this fail in one pass, the receiver is at fault
 
 
 def receiver_id(receiver: Receiver) -> str:
-    """Names a destination in the store without revealing it."""
+    """A hash that identifies a receiver in the store without revealing its URL."""
     destination = (receiver.type, receiver.url, receiver.url_env, receiver.url_file)
     token = (receiver.token_env, receiver.token_file)
     return hashlib.sha256(repr(destination + token).encode()).hexdigest()[:16]
@@ -41,20 +40,20 @@ def receiver_id(receiver: Receiver) -> str:
 class Outbox:
     def __init__(
         self,
-        receiver: Receiver,
+        channel: Channel,
         store: Store,
         *,
         firing: Callable[[], Iterable[Alert]],
         alive: Callable[[], bool],
     ) -> None:
-        self.channel = Channel(receiver)
-        self.name: str = receiver.type  # for people
+        self.channel = channel
+        self.name: str = channel.receiver.type  # for messages
         self.problem: str | None = None
         self._store = store
         self._firing = firing
         self._alive = alive
-        self._prefix = f"{receiver_id(receiver)}/"
-        self._queue = sorted(store.keys(STORED_AS, self._prefix))  # the alerts stay in the store
+        self._prefix = f"{receiver_id(channel.receiver)}/"
+        self._queue = sorted(store.keys(STORED_AS, self._prefix))  # only keys are kept in memory
         self._count = int(self._queue[-1].removeprefix(self._prefix)) if self._queue else 0
         self._retries = 0  # since the queue was last empty
         self._wake = asyncio.Event()
@@ -97,7 +96,7 @@ class Outbox:
                 repeat_at = min(repeat_at, time.monotonic() + interval)  # a reload may shorten it
                 if time.monotonic() >= repeat_at:
                     repeat_at = time.monotonic() + interval
-                    await self._repeat()
+                    await self._send_periodic()
                 wait_s = repeat_at - time.monotonic()
                 if self._queue:
                     wait_s = min(wait_s, self._back_off())
@@ -108,44 +107,44 @@ class Outbox:
             await self.channel.close()
 
     async def _drain(self) -> None:
-        """Until only alerts that may be passed are left."""
-        while error := await self._round():
+        """Deliver, backing off after each failure, until only skipped alerts are left."""
+        while error := await self._try_queue():
             await asyncio.sleep(max(self._back_off(), min(error.wait_s, RETRY_AFTER_MAX_S)))
 
     def _back_off(self) -> float:
         self._retries += 1
         return min(RETRY_FIRST_S * 2.0 ** min(self._retries - 1, 32), RETRY_MAX_S)
 
-    async def _round(self) -> Undelivered | None:
+    async def _try_queue(self) -> Undelivered | None:
         """Try each alert once, oldest first. Returns the failure that holds up the rest."""
-        passed: dict[str, Alert] = {}
-        while key := next((key for key in self._queue if key not in passed), None):
+        skipped: dict[str, Alert] = {}
+        while key := next((key for key in self._queue if key not in skipped), None):
             if (alert := self._read(key)) is None:
                 self._remove(key)
                 continue
             error = await self._try(self.channel.send(alert))
-            crowded = len(passed) >= PASSED_MAX
+            too_many = len(skipped) >= SKIPPED_MAX
             if error is None:
                 self._remove(key)
-                for old in [old for old, earlier in passed.items() if alert.supersedes(earlier)]:
-                    self._drop(old, passed.pop(old))
-            elif self._hopeless(alert, error, crowded):
+                for old in [old for old, earlier in skipped.items() if alert.supersedes(earlier)]:
+                    self._drop(old, skipped.pop(old))
+            elif self._should_drop(alert, error, too_many):
                 self._drop(key, alert)
-            elif self._may_be_passed(error, crowded):
-                passed[key] = alert
+            elif self._may_skip(error, too_many):
+                skipped[key] = alert
             else:
                 return error
         return None
 
-    def _may_be_passed(self, error: Undelivered, crowded: bool) -> bool:
+    def _may_skip(self, error: Undelivered, too_many: bool) -> bool:
         if error.refused:
             return self._retries >= REFUSED_RETRIES
-        return error.answered and self._retries >= ERROR_RETRIES and not crowded
+        return error.answered and self._retries >= ERROR_RETRIES and not too_many
 
-    def _hopeless(self, alert: Alert, error: Undelivered, crowded: bool) -> bool:
-        brief = error.refused or self.channel.receiver.type == "apprise"
-        old = time.time() - alert.at > (REFUSED_PATIENCE_S if brief else PATIENCE_S)
-        if old or (error.refused and crowded):
+    def _should_drop(self, alert: Alert, error: Undelivered, too_many: bool) -> bool:
+        short = error.refused or self.channel.receiver.type == "apprise"
+        old = time.time() - alert.at > (REFUSED_GIVE_UP_AFTER_S if short else GIVE_UP_AFTER_S)
+        if old or (error.refused and too_many):
             return error.final or all(each.id != alert.id for each in self._firing())
         return error.final
 
@@ -155,7 +154,7 @@ class Outbox:
             return None
         try:
             return Alert.from_json(saved)
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except UNREADABLE:
             self._fail("a stored alert cannot be read, and is dropped")
             return None
 
@@ -163,15 +162,15 @@ class Outbox:
         log.warning("%s: dropped an alert: %s", self.name, alert.title)
         self._remove(key)
 
-    async def _repeat(self) -> None:
-        """What a receiver must keep hearing. A miss is not retried, since the next is due soon."""
+    async def _send_periodic(self) -> None:
+        """Ping a heartbeat, or resend open alerts to Alertmanager. No retry: the next is soon."""
         receiver = self.channel.receiver
         if receiver.type == "heartbeat" and self._alive():
             await self._try(self.channel.ping())
         elif receiver.type == "alertmanager" and (
             firing := [alert for alert in self._firing() if alert.kind not in EVENTS]
         ):
-            await self._try(self.channel.assert_firing(firing))
+            await self._try(self.channel.post_to_alertmanager(firing))
 
     async def _try(self, delivery: Awaitable[None]) -> Undelivered | None:
         try:

@@ -1,8 +1,8 @@
 """When alerts open and close. No I/O and no clock.
 
-An episode of ill health opens each of its alerts once, whatever states the target passes through,
-and a new, good probe of the models that failed ends them together. Anything else that ends an
-alert must last a while first, except for `stopped`.
+An outage opens each of its alerts once, whatever states the target goes through. A new, good probe
+of the models that failed closes them all together. Any other alert closes only after its reason has
+been absent for a while, except `stopped`, which closes at once.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from probed.notify.alert import Kind
 
 CLEAR_AFTER_S = 300.0
 
-EPISODE = frozenset(
+OUTAGE = frozenset(
     {Kind.UNHEALTHY, Kind.RESTARTED, Kind.HELD, Kind.GAVE_UP, Kind.MISCONFIGURED, Kind.STOPPED}
 )
 # The other holds end soon by themselves, or are what the operator asked for.
@@ -25,58 +25,65 @@ _UNPROBED = frozenset({State.STOPPED, State.ASLEEP})
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Told:
-    """What people have been told about one target."""
+class AlertState:
+    """One target's open alerts, and what is needed to close them."""
 
     open: frozenset[Kind] = frozenset()
-    clearing: Mapping[Kind, float] = field(default_factory=dict)  # open, but not seen since then
+    clearing: Mapping[Kind, float] = field(default_factory=dict)  # still open; absent since then
     spike_at: float | None = None
-    failed: frozenset[str] = frozenset()  # the models of this episode; none if the server failed
-    stale: frozenset[tuple[str, float]] = frozenset()  # good results that the outage outlasted
+    failed: frozenset[str] = frozenset()  # the models that failed; empty if the whole server did
+    stale: frozenset[tuple[str, float]] = frozenset()  # passes too old to end the outage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class News:
+class AlertChanges:
     opened: tuple[Kind, ...] = ()
-    recovered: frozenset[Kind] = frozenset()  # ended by a good probe
-    cleared: frozenset[Kind] = frozenset()  # ended by not being seen for a while
+    recovered: frozenset[Kind] = frozenset()  # closed by a good probe
+    cleared: frozenset[Kind] = frozenset()  # closed since their reason has gone
     missing: frozenset[str] = frozenset()  # models that failed, and left without a good probe
 
 
-def step(told: Told, status: TargetStatus, spike_cooldown: float, now: float) -> tuple[Told, News]:
-    seen = [] if status.muted else alerts_for(status, gave_up=Kind.GAVE_UP in told.open)
-    opened = [kind for kind in seen if kind not in told.open]
+def step(
+    before: AlertState, status: TargetStatus, spike_cooldown: float, now: float
+) -> tuple[AlertState, AlertChanges]:
+    """The next state, and the alerts that this status opens and closes."""
+    wanted = [] if status.muted else alerts_for(status, gave_up=Kind.GAVE_UP in before.open)
+    opened = [kind for kind in wanted if kind not in before.open]
     # abs: the time of the last spike may come from before a step of the clock.
-    cooling = told.spike_at is not None and abs(now - told.spike_at) < spike_cooldown
+    cooling = before.spike_at is not None and abs(now - before.spike_at) < spike_cooldown
     if cooling and Kind.SPIKE in opened:
         opened.remove(Kind.SPIKE)
 
-    failed, stale = _failed(told, status), _stale(told, status)
-    recovered = told.open & EPISODE if _cured(status, failed, stale) else frozenset()
+    failed, stale = _failed_models(before, status), _stale_passes(before, status)
+    recovered = before.open & OUTAGE if _cured(status, failed, stale) else frozenset()
     missing = frozenset(model for model in failed if _results(status).get(model) is None)
     clearing = {
-        kind: told.clearing.get(kind, now)
-        for kind in told.open - recovered
-        if _gone(kind, status, missing)
+        kind: before.clearing.get(kind, now)
+        for kind in before.open - recovered
+        if _is_absent(kind, status, missing)
     }
     cleared = frozenset(
-        kind for kind, since in clearing.items() if now - since >= _patience(kind, spike_cooldown)
+        kind
+        for kind, since in clearing.items()
+        if now - since >= _clear_after_s(kind, spike_cooldown)
     )
     explained = status.state is State.STOPPED and not status.unexplained
     if explained or _cured(status, frozenset(), stale):
-        cleared |= (told.open - recovered) & {Kind.STOPPED}
-    still_open = told.open.union(opened) - recovered - cleared
-    ongoing = bool(still_open & EPISODE)
-    after = Told(
+        cleared |= (before.open - recovered) & {Kind.STOPPED}
+    still_open = before.open.union(opened) - recovered - cleared
+    ongoing = bool(still_open & OUTAGE)
+    after = AlertState(
         open=still_open,
         clearing={kind: since for kind, since in clearing.items() if kind not in cleared},
-        spike_at=now if Kind.SPIKE in opened else told.spike_at,
+        spike_at=now if Kind.SPIKE in opened else before.spike_at,
         failed=failed if ongoing else frozenset(),
         stale=stale if ongoing else frozenset(),
     )
-    if status.state is State.STOPPED or not cleared & EPISODE - {Kind.STOPPED}:
+    if status.state is State.STOPPED or not cleared & OUTAGE - {Kind.STOPPED}:
         missing = frozenset()
-    return after, News(opened=tuple(opened), recovered=recovered, cleared=cleared, missing=missing)
+    return after, AlertChanges(
+        opened=tuple(opened), recovered=recovered, cleared=cleared, missing=missing
+    )
 
 
 def _results(status: TargetStatus) -> Mapping[str, ProbeResult | None]:
@@ -90,27 +97,28 @@ def _passes(status: TargetStatus) -> frozenset[tuple[str, float]]:
     return frozenset((model, each.at) for model, each in results if each and each.cause is None)
 
 
-def _failed(told: Told, status: TargetStatus) -> frozenset[str]:
-    # A name that the server does not know is mended by another name.
+def _failed_models(before: AlertState, status: TargetStatus) -> frozenset[str]:
+    # `not_found` is fixed by configuring another name, so that model will never pass.
     failing = {
         model
         for model, result in _results(status).items()
         if model and result and result.cause not in {None, Cause.NOT_FOUND}
     }
     if status.state.ok or not failing:
-        return told.failed
-    return told.failed - {model for model, _ in _passes(status)} | failing
+        return before.failed
+    return before.failed - {model for model, _ in _passes(status)} | failing
 
 
-def _stale(told: Told, status: TargetStatus) -> frozenset[tuple[str, float]]:
+def _stale_passes(before: AlertState, status: TargetStatus) -> frozenset[tuple[str, float]]:
     # The probe that confirms a cure can show before the state changes.
-    confirming = status.state is State.RESTARTING and told.open & EPISODE
-    return told.stale if status.ok or confirming else _passes(status)
+    confirming = status.state is State.RESTARTING and before.open & OUTAGE
+    return before.stale if status.ok or confirming else _passes(status)
 
 
 def _cured(
     status: TargetStatus, failed: frozenset[str], stale: frozenset[tuple[str, float]]
 ) -> bool:
+    """Whether every failed model passes, and at least one of them since the outage."""
     passes = _passes(status)
     fresh = {model for model, _ in passes - stale}
     all_pass = failed <= {model for model, _ in passes}
@@ -118,7 +126,7 @@ def _cured(
 
 
 def alerts_for(status: TargetStatus, *, gave_up: bool = False) -> list[Kind]:
-    """The gravest first. `gave_up`: people have been told so, which says all."""
+    """The alerts that a status calls for, worst first. An open `gave_up` covers `unhealthy`."""
     kinds = []
     if status.unexplained:
         kinds.append(Kind.STOPPED)
@@ -138,10 +146,10 @@ def _answered_well(status: TargetStatus) -> bool:
     return status.state is State.HEALTHY and probe is not None and probe.cause is None
 
 
-def _gone(kind: Kind, status: TargetStatus, missing: frozenset[str]) -> bool:
+def _is_absent(kind: Kind, status: TargetStatus, missing: frozenset[str]) -> bool:
     """Whether the alert's reason is known to be absent, and not merely unmeasured."""
-    if kind in EPISODE:
-        # No good probe will come to end it.
+    if kind in OUTAGE:
+        # The failed model will not be probed again, so no good probe can close it.
         return status.ok and (status.state in _UNPROBED or bool(missing and _passes(status)))
     if Warn(kind) in status.warnings:
         return False
@@ -152,5 +160,5 @@ def _gone(kind: Kind, status: TargetStatus, missing: frozenset[str]) -> bool:
     )
 
 
-def _patience(kind: Kind, spike_cooldown: float) -> float:
+def _clear_after_s(kind: Kind, spike_cooldown: float) -> float:
     return min(CLEAR_AFTER_S, spike_cooldown) if kind is Kind.SPIKE else CLEAR_AFTER_S

@@ -11,7 +11,7 @@ from probed.model.status import State, TargetStatus
 from probed.model.traffic import EXCERPT_CHARS, Judged, generation_params
 from probed.model.units import Hold, Incident, Method, Outcome
 from probed.notify.alert import Kind
-from probed.notify.rules import EPISODE, alerts_for
+from probed.notify.rules import OUTAGE, alerts_for
 from probed.text import clip, duration, printable, quote, redact
 
 DETAIL_CHARS = 400
@@ -83,7 +83,7 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
 }
 
 _LOOKALIKES = str.maketrans("<>[]*`~|", "‹›［］∗'∼¦")
-# An @ or _ inside a word is inert, and unit and model names need theirs.
+# An @ or _ inside a word is not markup, and is kept for the sake of unit and model names.
 _MARKUP = re.compile(
     r"(?i)(?<![a-z0-9])@|@(?=everyone|here|channel|all|room)|&(?=#?\w+;)"
     r"|(?<![a-z0-9])_|_(?![a-z0-9])|:(?=//)"
@@ -92,51 +92,51 @@ _FULL_WIDTH = {"@": "＠", "&": "＆", "_": "＿", ":": "："}
 
 
 @dataclass(frozen=True, slots=True)
-class Words:
+class AlertText:
     headline: str  # follows the target's name
     details: Mapping[str, str | None]
 
 
-def harmless(text: str) -> str:
+def without_markup(text: str) -> str:
     """One line that no chat service reads as a mention, a link or markup."""
     line = clip(printable(redact(text)[: DETAIL_CHARS + 1]), DETAIL_CHARS).translate(_LOOKALIKES)
     return _MARKUP.sub(lambda found: _FULL_WIDTH[found[0]], line)
 
 
-def opened(kind: Kind, status: TargetStatus) -> Words:
+def opened(kind: Kind, status: TargetStatus) -> AlertText:
     evidence: dict[str, str | None]
     if kind is Kind.STOPPED:  # the last probe is from before the stop
         evidence = {"status": status.full_reason or status.state}
-    elif kind in EPISODE:
+    elif kind in OUTAGE:
         evidence = {"status": status.full_reason, "hold": status.hold, **_probe(status)}
         evidence["kernel"] = status.gpu_fault
     else:
         evidence = {"warning": status.warnings[Warn(kind)], "status": status.full_reason}
         evidence |= {} if kind in _NOT_FROM_PROBES else _probe(status)
     details = {**evidence, **_identity(status), "advice": _advice(kind, status)}
-    return Words(_HEADLINES[kind], details)
+    return AlertText(_HEADLINES[kind], details)
 
 
 def next_step(status: TargetStatus) -> str:
-    """The advice of the target's gravest alert; "" where it would have none."""
+    """What to do about the target: the advice of its worst alert, else of its last probe."""
     kinds = alerts_for(status)
-    if status.state is State.RESTARTING:  # which needs nobody yet
-        kinds = [kind for kind in kinds if kind not in EPISODE]
+    if status.state is State.RESTARTING:  # probed is on it, so there is nothing to do yet
+        kinds = [kind for kind in kinds if kind not in OUTAGE]
     return _advice(kinds[0], status) if kinds else _own_advice(status)
 
 
-def fleet(problem: str) -> Words:
-    return Words("cannot use etcd", {"status": problem, "advice": _ADVICE[Kind.FLEET]})
+def fleet(problem: str) -> AlertText:
+    return AlertText("cannot use etcd", {"status": problem, "advice": _ADVICE[Kind.FLEET]})
 
 
-def restarted(status: TargetStatus, incident: Incident) -> Words:
+def restarted(status: TargetStatus, incident: Incident) -> AlertText:
     verb = {Method.UNLOAD: "unloaded", Method.ESCALATE: "escalated"}.get(
         incident.method, "restarted"
     )
     kernel = incident.evidence.get("kernel", [""])[-1]
     advice = f"The evidence is kept. See: probed incidents {incident.id}"
     failed = incident.outcome in {Outcome.FAILED, Outcome.DENIED, Outcome.STOPPED}
-    return Words(
+    return AlertText(
         f"could not be {verb}" if failed else f"was {verb}",
         {
             "reason": incident.reason,
@@ -149,9 +149,9 @@ def restarted(status: TargetStatus, incident: Incident) -> Words:
     )
 
 
-def crashed(status: TargetStatus, count: int) -> Words:
+def crashed(status: TargetStatus, count: int) -> AlertText:
     times = "" if count == 1 else f" {count} times"
-    return Words(
+    return AlertText(
         f"crashed{times}, and was started again",
         {
             "crashes": str(count),
@@ -162,10 +162,10 @@ def crashed(status: TargetStatus, count: int) -> Words:
     )
 
 
-def recovered(status: TargetStatus, after_s: float, failed: Iterable[str] = ()) -> Words:
+def recovered(status: TargetStatus, after_s: float, failed: Iterable[str] = ()) -> AlertText:
     own = next(filter(None, map(status.models.get, sorted(failed))), status.last_probe)
     status = replace(status, last_probe=own)
-    return Words(
+    return AlertText(
         "recovered",
         {
             "status": f"a probe passed, {duration(after_s)} after the first alert",
@@ -177,20 +177,20 @@ def recovered(status: TargetStatus, after_s: float, failed: Iterable[str] = ()) 
 
 def cleared(
     kinds: Iterable[Kind], status: TargetStatus | None, missing: Iterable[str] = ()
-) -> Words:
-    """Without a status, the target has left the config."""
+) -> AlertText:
+    """`status` is None if the target was removed from the config."""
     headline = f"no longer has the alert {', '.join(sorted(kinds))}"
     if status is None:
-        return Words(headline, {"status": "the target was removed from the config"})
+        return AlertText(headline, {"status": "the target was removed from the config"})
     details = {"status": status.full_reason or status.state, **_identity(status)}
     if models := ", ".join(sorted(missing)):
         details["status"] = "the model that failed is gone, and nothing confirmed a cure"
         details["model"] = models
-    return Words(headline, details)
+    return AlertText(headline, details)
 
 
-def degenerate_report(status: TargetStatus, judged: Judged) -> Words:
-    return Words(
+def degenerate_report(status: TargetStatus, judged: Judged) -> AlertText:
+    return AlertText(
         "gave an application a degenerate reply",
         {
             "cause": judged.cause,
@@ -227,9 +227,11 @@ def _probe(status: TargetStatus) -> dict[str, str | None]:
 
 
 def _findings(findings: Iterable[Finding]) -> str:
-    """One for one fault: the most telling."""
-    told = (f"{f.rule} {f.measured:.3g} (threshold {f.threshold:.3g})" for f in findings if f.cause)
-    return next(told, "")
+    """Only the first finding with a cause, since the others describe the same fault."""
+    described = (
+        f"{f.rule} {f.measured:.3g} (threshold {f.threshold:.3g})" for f in findings if f.cause
+    )
+    return next(described, "")
 
 
 def _parameters(params: Mapping[str, float]) -> str:
@@ -243,7 +245,7 @@ def _own_advice(status: TargetStatus) -> str:
 def _advice(kind: Kind, status: TargetStatus) -> str:
     if kind in _NOT_FROM_PROBES or kind is Kind.STOPPED:
         return _ADVICE[kind]
-    if kind not in EPISODE:
+    if kind not in OUTAGE:
         return _own_advice(status) or _ADVICE[kind].replace("NAME", status.name)
     if status.drill:
         return DRILL_ADVICE

@@ -1,7 +1,7 @@
 import pytest
 
 from probed.notify.alert import EVENTS, Alert, Kind
-from probed.notify.alertmanager import entries
+from probed.notify.channels import alertmanager_entries
 from probed.text import rfc3339
 
 
@@ -11,7 +11,8 @@ def sent(kind, at, now, heard_since=0, **resolves):
         id="a1", kind=kind, at=at, host="h", target="t", title="", details={}, resolves=resolves
     )
     return [
-        (each["labels"].get("id"), each["endsAt"]) for each in entries(alert, now, 60, heard_since)
+        (each["labels"].get("id"), each["endsAt"])
+        for each in alertmanager_entries(alert, now, 60, heard_since)
     ]
 
 

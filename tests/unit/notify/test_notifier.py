@@ -257,7 +257,7 @@ async def test_a_full_outbox_drops_its_oldest_and_old_alerts_expire(daemon, hook
     await daemon.delivered()
     assert [body["id"] for body in hook.bodies] == ["c", "d", "e"]
 
-    monkeypatch.setattr(outbox, "PATIENCE_S", 0)
+    monkeypatch.setattr(outbox, "GIVE_UP_AFTER_S", 0)
     hook.answer = answering(503)
     alerts.observe(status("healthy"))
     await daemon.delivered()
@@ -388,7 +388,7 @@ async def test_a_refused_alert_never_follows_its_end(daemon, hook, caplog):
 
 
 async def test_only_an_open_alert_outlasts_the_patience(daemon, hook, monkeypatch):
-    monkeypatch.setattr(outbox, "REFUSED_PATIENCE_S", 0)
+    monkeypatch.setattr(outbox, "REFUSED_GIVE_UP_AFTER_S", 0)
     hook.answer = answering(404, 404, 404)
     alerts = await daemon.start(webhook(hook))
     alerts.crashed(status("starting"))

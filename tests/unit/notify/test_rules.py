@@ -9,20 +9,20 @@ from probed.model.probes import Warn
 from probed.model.status import State
 from probed.model.units import Hold
 from probed.notify.alert import Kind
-from probed.notify.rules import EPISODE, Told, step
+from probed.notify.rules import OUTAGE, AlertState, step
 from tests.support.statuses import BAD, GOOD, status
 
 
-def story(*statuses, every_s=10, told=None):
+def story(*statuses, every_s=10, before=None):
     """What people hear: +kind for an alert, -kind for a clearing, and `recovered`."""
-    told, heard = told or Told(), []
+    before, sent = before or AlertState(), []
     for tick, each in enumerate(statuses):
         each = status(each) if isinstance(each, str) else each
-        told, news = step(told, each, 600, tick * every_s)
-        heard += ["recovered"] * bool(news.recovered)
-        heard += [f"-{kind}" for kind in sorted(news.cleared)]
-        heard += [f"+{kind}" for kind in news.opened]
-    return " ".join(heard)
+        before, changes = step(before, each, 600, tick * every_s)
+        sent += ["recovered"] * bool(changes.recovered)
+        sent += [f"-{kind}" for kind in sorted(changes.cleared)]
+        sent += [f"+{kind}" for kind in changes.opened]
+    return " ".join(sent)
 
 
 def warned(warning):
@@ -30,7 +30,7 @@ def warned(warning):
 
 
 @pytest.mark.parametrize(
-    ("states", "heard"),
+    ("states", "sent"),
     [
         ("starting healthy suspect healthy busy asleep stopped starting healthy", ""),
         ("suspect restarting healthy", "+unhealthy recovered"),
@@ -41,8 +41,8 @@ def warned(warning):
         ("misconfigured suspect misconfigured healthy", "+misconfigured recovered"),
     ],
 )
-def test_an_episode_is_told_once(states, heard):
-    assert story(*states.split()) == heard
+def test_an_outage_is_sent_once(states, sent):
+    assert story(*states.split()) == sent
 
 
 def test_only_a_good_probe_is_a_recovery():
@@ -50,7 +50,7 @@ def test_only_a_good_probe_is_a_recovery():
     assert story("unhealthy", unprobed, stale, "starting", "busy", every_s=9999) == "+unhealthy"
 
 
-def test_a_restart_that_will_not_come_is_told_once():
+def test_a_restart_that_will_not_come_is_sent_once():
     holds = [status("unhealthy", hold=hold) for hold in (Hold.TURN, Hold.FLEET, Hold.COOLDOWN)]
     denied = status("unhealthy", hold=Hold.DENIED)
     assert story(*holds) == "+unhealthy"
@@ -64,7 +64,7 @@ def test_a_target_that_stays_unprobed_is_cleared_but_not_recovered(state):
 
 
 @pytest.mark.parametrize("warning", Warn)
-def test_a_flapping_warning_is_told_once(warning):
+def test_a_flapping_warning_is_sent_once(warning):
     flapping = [warned(warning), "healthy"] * 100
     assert story(*flapping) == f"+{warning}"
     assert story(*flapping, *["healthy"] * 30) == f"+{warning} -{warning}"
@@ -72,7 +72,10 @@ def test_a_flapping_warning_is_told_once(warning):
 
 def test_a_warning_outlasts_a_time_without_a_verdict():
     unprobed = status("starting", last_probe=None)
-    assert story(unprobed, unprobed, every_s=9999, told=Told(open=frozenset({Kind.DRIFT}))) == ""
+    assert (
+        story(unprobed, unprobed, every_s=9999, before=AlertState(open=frozenset({Kind.DRIFT})))
+        == ""
+    )
 
 
 def test_a_new_spike_waits_for_the_cooldown():
@@ -82,7 +85,7 @@ def test_a_new_spike_waits_for_the_cooldown():
 
 
 def test_a_clock_set_back_by_days_does_not_silence_spikes():
-    assert story(warned(Warn.SPIKE), told=Told(spike_at=86400 * 3)) == "+spike"
+    assert story(warned(Warn.SPIKE), before=AlertState(spike_at=86400 * 3)) == "+spike"
 
 
 @settings(derandomize=True, deadline=None)
@@ -90,17 +93,19 @@ def test_a_clock_set_back_by_days_does_not_silence_spikes():
     st.lists(st.tuples(st.sampled_from(State), st.sets(st.sampled_from(Warn)), st.integers(0, 400)))
 )
 def test_each_alert_opens_and_ends_in_turn_and_health_ends_them_all(steps):
-    told, now, heard, spikes = Told(), 0, set(), []
+    before, now, sent, spikes = AlertState(), 0, set(), []
     for state, warnings, wait_s in [*steps, ("healthy", (), 0), ("healthy", (), 300)]:
         now += wait_s
-        told, news = step(told, status(state, warnings=dict.fromkeys(warnings, "")), 600, now)
-        assert news.recovered <= EPISODE and news.recovered | news.cleared <= heard
-        assert heard.isdisjoint(news.opened)
-        heard = heard.union(news.opened) - news.recovered - news.cleared
-        if Kind.SPIKE in news.opened:
+        before, changes = step(
+            before, status(state, warnings=dict.fromkeys(warnings, "")), 600, now
+        )
+        assert changes.recovered <= OUTAGE and changes.recovered | changes.cleared <= sent
+        assert sent.isdisjoint(changes.opened)
+        sent = sent.union(changes.opened) - changes.recovered - changes.cleared
+        if Kind.SPIKE in changes.opened:
             assert not spikes or now - spikes[-1] >= 600
             spikes.append(now)
-    assert not heard
+    assert not sent
 
 
 def serving(state, at, **results):
@@ -135,7 +140,7 @@ def test_a_pass_that_the_outage_outlasted_is_no_recovery(before):
     assert story(*flaky, serving("healthy", 2, a=GOOD)) == "+unhealthy recovered"
 
 
-def test_an_unexplained_stop_is_told_and_keeps_the_outage_open():
+def test_an_unexplained_stop_is_sent_and_keeps_the_outage_open():
     down = status("stopped", unexplained=True, last_probe=GOOD)
     assert story("unhealthy", *[down] * 99) == "+unhealthy +stopped"
     assert story("unhealthy", *[down] * 99, "stopped") == "+unhealthy +stopped -stopped"

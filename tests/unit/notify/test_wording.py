@@ -4,7 +4,7 @@ from probed.model.probes import Warn
 from probed.model.units import Hold, Method, Outcome
 from probed.notify import wording
 from probed.notify.alert import Kind
-from probed.notify.wording import harmless
+from probed.notify.wording import without_markup
 from probed.text import keep_secret
 from tests.support.statuses import incident, status
 
@@ -18,21 +18,21 @@ from tests.support.statuses import incident, status
     ],
 )
 def test_model_text_stays_text(markup):
-    assert markup not in harmless(f"say {markup} now")
+    assert markup not in without_markup(f"say {markup} now")
 
 
 def test_a_mention_inside_a_word_is_defused_too():
-    assert "@everyone" not in harmless("a@everyone")
+    assert "@everyone" not in without_markup("a@everyone")
 
 
 @pytest.mark.parametrize("name", ["llama@qwen.service", "org/Qwen3-8B-Q4_K_M.gguf", "smol:latest"])
 def test_names_can_still_be_copied(name):
-    assert harmless(name) == name
+    assert without_markup(name) == name
 
 
 def test_a_detail_is_short_and_holds_no_secret():
     secret = keep_secret("sk-wording-0123456789")
-    line = harmless("x" * 390 + secret + "y" * 9999)
+    line = without_markup("x" * 390 + secret + "y" * 9999)
     assert len(line) == wording.DETAIL_CHARS
     assert "sk-" not in line
 
