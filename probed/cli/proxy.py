@@ -34,7 +34,7 @@ def proxy(config: Path | None, verbose: bool) -> None:
     from probed.config.apart import load_apart
     from probed.host.journal import setup_logging
     from probed.proxy.run import serve
-    from probed.proxy.sockets import BindError
+    from probed.proxy.tcp import BindError
 
     setup_logging(verbose, native=False)
     if (path := find_config(config)) is None:
@@ -59,6 +59,7 @@ def proxy(config: Path | None, verbose: bool) -> None:
 
 
 def _daemons(settings: Settings, config: Path) -> Iterator[tuple[str, str]]:
+    """The URLs at which the daemon may be, each with its token."""
     where = locate_by(settings, config, None)
     for url in where.urls:
         for state_dir in where.state_dirs_of(url):

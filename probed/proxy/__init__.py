@@ -1,1 +1,1 @@
-"""`probed proxy`: an optional pass-through, in a process of its own. It offers no names."""
+"""`probed proxy`: an optional pass-through that keeps a server's faults from its users."""

@@ -1,33 +1,44 @@
-"""The proxy's own errors, in the shape that the server's clients expect. No I/O."""
+"""The proxy's own errors: responses in the shape that each API's clients expect, and its bugs."""
 
 import json
+import logging
+import traceback
+from enum import Enum, auto
 from http import HTTPStatus
 
 from probed.model import Json
-from probed.model.traffic import Admission, Admit
-from probed.proxy.routes import Dialect
 
-RETRY_AFTER_S, RETRY_AFTER_MAX_S = 10, 3600
-FAILED = Admission(Admit.REFUSE, "the server failed while it had this request")
+log = logging.getLogger(__name__)
+
+RETRY_AFTER_MIN_S, RETRY_AFTER_MAX_S = 10, 3600
+
+_logged_bugs: set[str] = set()  # by line of code
+
+
+class Dialect(Enum):
+    OPENAI = auto()
+    RESPONSES = auto()
+    ANTHROPIC = auto()
+    OLLAMA = auto()
 
 
 class Refusal(Exception):
     """The proxy answers in the server's place, and closes the connection."""
 
-    def __init__(self, status: int, message: str, retry_after_s: int = RETRY_AFTER_S) -> None:
+    def __init__(
+        self, status: int, message: str, due_s: int = 0, *, servers_fault: bool = False
+    ) -> None:
+        """`due_s` is the time until the server's restart may begin."""
         super().__init__(f"probed: {message}")
-        self.status, self.retry_after_s = status, retry_after_s
-
-
-def unavailable(admission: Admission, more: str = "") -> Refusal:
-    retry_after_s = min(max(admission.due_s, RETRY_AFTER_S), RETRY_AFTER_MAX_S)
-    return Refusal(503, "; ".join(filter(None, (admission.why, more))), retry_after_s)
+        self.status = status
+        self.servers_fault = servers_fault  # it counts among the bad replies of an outage
+        self.retry_after_s = min(max(due_s, RETRY_AFTER_MIN_S), RETRY_AFTER_MAX_S)
 
 
 def response(refusal: Refusal, dialect: Dialect, kind: str, *, head_only: bool = False) -> bytes:
-    """`kind` is that of the server, where known."""
+    """A whole HTTP response. `kind` is the kind of server, where known."""
     status = refusal.status
-    body = json.dumps(_shaped(refusal, dialect, kind)).encode()
+    body = json.dumps(_error_body(refusal, dialect, kind)).encode()
     lines = [
         f"HTTP/1.1 {status} {HTTPStatus(status).phrase}",
         "Content-Type: application/json",
@@ -39,24 +50,33 @@ def response(refusal: Refusal, dialect: Dialect, kind: str, *, head_only: bool =
 
 
 def last_frame(refusal: Refusal, dialect: Dialect, *, sse: bool, chunked: bool) -> bytes:
-    """Ends a stream, with all that HTTP needs after it."""
-    error = _shaped(refusal, dialect, "")
-    if dialect is Dialect.RESPONSES:  # its own form, beside the one on which clients raise
+    """An error frame that ends a stream, followed by the end of the HTTP body."""
+    error = _error_body(refusal, dialect, "")
+    if dialect is Dialect.RESPONSES:  # the API's own form, beside the `error` on which SDKs raise
         error |= {"type": "error", "code": "server_error", "message": str(refusal), "param": None}
     event = "event: error\n" if dialect in {Dialect.ANTHROPIC, Dialect.RESPONSES} else ""
     frame = (f"{event}data: {json.dumps(error)}\n\n" if sse else f"{json.dumps(error)}\n").encode()
     return b"%x\r\n%s\r\n0\r\n\r\n" % (len(frame), frame) if chunked else frame
 
 
-def _shaped(refusal: Refusal, dialect: Dialect, kind: str) -> Json:
-    message, ours = str(refusal), refusal.status >= 500
+def _error_body(refusal: Refusal, dialect: Dialect, kind: str) -> Json:
+    message, server_side = str(refusal), refusal.status >= 500
     if dialect is Dialect.OLLAMA:
         return {"error": message}
     if dialect is Dialect.ANTHROPIC:
-        error = {"type": "api_error" if ours else "invalid_request_error", "message": message}
-        return {"type": "error", "error": error}
-    name = "unavailable_error" if ours else "invalid_request_error"
+        name = "api_error" if server_side else "invalid_request_error"
+        return {"type": "error", "error": {"type": name, "message": message}}
+    name = "unavailable_error" if server_side else "invalid_request_error"
     if kind == "tgi":
         return {"error": message, "error_type": name}
     fields = {"message": message, "type": name, "param": None, "code": refusal.status}
     return {"object": "error", **fields} if kind == "sglang" else {"error": fields}
+
+
+def log_bug(error: Exception, effect: str) -> None:
+    """Log a bug once, and without the exception's message, which may quote a user's text."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
+    if place not in _logged_bugs:
+        _logged_bugs.add(place)
+        log.error("a bug in probed %s: %s", effect, place)

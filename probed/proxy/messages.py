@@ -1,12 +1,18 @@
-"""Finds where HTTP/1 messages begin and end. h11 only looks on: the bytes pass as they came."""
+"""HTTP/1 messages as raw bytes: where each begins and ends, and bounded copies of them.
+
+h11 only finds the boundaries. The bytes that are passed on are the ones that came.
+"""
 
 from typing import Self
 
 import h11
 
-from probed.proxy.peer import Peer
+from probed.proxy.tcp import Peer
 
 HEAD_MAX_BYTES = 64 << 10
+MESSAGE_MAX_BYTES = 4 << 20  # of one copy
+TOTAL_MAX_BYTES = 64 << 20  # of all copies
+FREE_BYTES = 32 << 10  # of each copy do not count, so that large ones cannot crowd out the rest
 
 Head = h11.Request | h11.InformationalResponse | h11.Response
 
@@ -25,7 +31,7 @@ class MessageReader:
     def __init__(self, peer: Peer, parser: h11.Connection) -> None:
         self.complete = False
         self.at_eof = False
-        self.between_chunks = False  # a chunk of another's making could follow
+        self.between_chunks = False  # the proxy could add a chunk of its own here
         self._peer, self._parser = peer, parser
         self._chunk_by_chunk = False  # the latest read was just one whole chunk
         self._raw = b""  # given to the parser, and not yet to the caller
@@ -51,11 +57,11 @@ class MessageReader:
 
     @property
     def switched(self) -> bool:
-        """To a protocol such as WebSocket."""
+        """Whether the server has switched to another protocol, such as WebSocket."""
         return self._parser.their_state is h11.SWITCHED_PROTOCOL
 
     async def head(self, timeout_s: float) -> tuple[Head, bytes]:
-        """Raises Malformed or TimeoutError."""
+        """Read the next head, parsed and raw. Raises Malformed or TimeoutError."""
         while (event := self._next()) is h11.NEED_DATA:
             self._receive(await self._peer.read(timeout_s))
         if not isinstance(event, Head):
@@ -67,12 +73,12 @@ class MessageReader:
         return event, raw
 
     async def piece(self, timeout_s: float) -> tuple[bytes, bytes]:
-        """The next of the body, as it came and without its framing. Raises as `head` does."""
+        """Read more of the body: raw, and without its framing. Raises as `head` does."""
         event = h11.NEED_DATA if self._chunk_by_chunk else self._next()
         if event is h11.NEED_DATA and not self._raw:
             data = await self._peer.read(timeout_s)
             if self._chunk_by_chunk and (whole := _one_chunk(data)):
-                return data, whole  # a token's usual way, which h11 would make a third dearer
+                return data, whole  # the usual case for a token; h11 would cost a third more
             self._receive(data)
             event = self._next()
         body, last = bytearray(), None
@@ -94,7 +100,7 @@ class MessageReader:
         return raw, bytes(body)
 
     def rest(self) -> bytes:
-        """What has been read but not understood."""
+        """Take the bytes that have been read but not parsed."""
         return self._take(0)
 
     def _take(self, but_last: int) -> bytes:
@@ -115,11 +121,41 @@ class MessageReader:
 
 
 def _one_chunk(data: bytes) -> bytes:
-    """Its content if `data` is just one whole chunk, after which h11 would stand where it does."""
+    """The content of `data` if it is exactly one chunk, which leaves h11's state unchanged."""
     size, _, rest = data.partition(b"\r\n")
     return rest[:-2] if size.lower() == b"%x" % (len(rest) - 2) and rest[-2:] == b"\r\n" else b""
 
 
 def header(head: Head, name: bytes) -> bytes:
-    """In lower case, and empty if absent."""
+    """A header's value in lower case, or empty if it is absent."""
     return next((value.lower() for key, value in head.headers if key == name), b"")
+
+
+class CopyBudget:
+    """The memory that all copies share."""
+
+    def __init__(self) -> None:
+        self.left = TOTAL_MAX_BYTES
+
+
+class Copy:
+    """A request kept to be resent, or a reply kept back. Its owner must call `drop`."""
+
+    def __init__(self, budget: CopyBudget) -> None:
+        self.data = bytearray()
+        self.whole = True  # nothing has been left out, or dropped
+        self._budget = budget
+
+    def add(self, piece: bytes) -> bool:
+        """Append a piece. Returns False, and adds nothing more, once a bound is reached."""
+        size = len(self.data) + len(piece)
+        cost = max(size - FREE_BYTES, 0) - max(len(self.data) - FREE_BYTES, 0)
+        self.whole &= size <= MESSAGE_MAX_BYTES and cost <= self._budget.left
+        if self.whole:
+            self._budget.left -= cost
+            self.data += piece
+        return self.whole
+
+    def drop(self) -> None:
+        self._budget.left += max(len(self.data) - FREE_BYTES, 0)
+        self.data, self.whole = bytearray(), False

@@ -1,125 +1,43 @@
-"""The life of the proxy's process: its listeners, reload and stop."""
+"""The proxy as a server: its listeners, its clients' connections, reloading and stopping."""
 
 import asyncio
 import gc
 import logging
 import signal
-import socket
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+
+import h11
 
 from probed import __version__
 from probed.config import Address, ConfigError, Target
 from probed.host.limits import raise_file_limit
 from probed.model.causes import Fault
-from probed.proxy import sockets
-from probed.proxy.clients import Clients, Upstream
+from probed.proxy import errors
+from probed.proxy.errors import Dialect, Refusal
+from probed.proxy.exchange import Exchange, Upstream
 from probed.proxy.guard import Guard
-from probed.proxy.link import DaemonLink, FindDaemon
-from probed.proxy.sockets import BindError
+from probed.proxy.link import AskDaemon, DaemonLink, DaemonOverHttp, FindDaemon
+from probed.proxy.messages import HEAD_MAX_BYTES, CopyBudget, Malformed, MessageReader
+from probed.proxy.request import SLOW_CLIENT_S, ClientRequest, Upload, route_of
+from probed.proxy.tcp import BindError, Peer, ProxyNetwork, TcpNetwork, passed_sockets
 from probed.tasks import Tasks
-from probed.transport import tls_context
+from probed.text import duration
+from probed.transport import Transport, tls_context
 
 log = logging.getLogger(__name__)
 
-LULL_S, DRAIN_S = 30.0, 60.0  # for a moment with no request, and then for those that are open
-ACCEPT_TURNS = 4  # of the event loop, from accept() until a connection is among the clients
-FIRST_ADVICE_S = 0.25  # for which requests wait in the kernel, so that the first is guarded too
+CLIENTS_MAX = 1024
+HEAD_S = 10.0  # from a request's first byte, or a new connection, to the end of the head
+IDLE_S = 120.0  # between requests; clients give up their idle connections sooner
+FIRST_ANSWER_S = 0.25  # at the start, for the daemon, so that the first request is guarded too
+# At the stop: for a moment with no request, for a new connection's request, and for open requests.
+QUIET_WAIT_S, FIRST_BYTE_S, DRAIN_S = 30.0, 0.25, 60.0
+QUIET_POLL_S = 0.05
 
-
-@dataclass(slots=True)
-class _Listener:
-    upstream: Upstream
-    servers: list[asyncio.Server]
-
-
-class Proxy:
-    def __init__(self, find: FindDaemon, passed: list[socket.socket]) -> None:
-        self.guards: dict[str, Guard] = {}
-        self.link = DaemonLink(self.guards, find)
-        self._passed = passed
-        self._clients = Clients()
-        self._listeners: dict[Address, _Listener] = {}
-
-    async def configure(self, targets: Iterable[Target]) -> None:
-        """Connections that are open stay so. Raises BindError or Fault."""
-        wanted = {target.proxy: target for target in targets if target.proxy}
-        contexts = {
-            address: tls_context(target.ca_file) if target.url.startswith("https:") else None
-            for address, target in wanted.items()
-        }
-        await self._stop_listening(self._listeners.keys() - wanted.keys())
-        for name in self.guards.keys() - {target.name for target in wanted.values()}:
-            self.guards.pop(name).advise(None)
-        for address, target in wanted.items():
-            guard = self.guards.setdefault(target.name, Guard(target, self.link.tell))
-            guard.target = target
-            if listener := self._listeners.get(address):
-                listener.upstream.guard, listener.upstream.tls = guard, contexts[address]
-            else:
-                await self._listen(address, Upstream(guard, contexts[address]))
-            log.info("%s: %s passes to %s", target.name, address, target.url)
-
-    async def accept(self) -> None:
-        for listener in self._listeners.values():
-            for server in listener.servers:
-                await server.start_serving()
-                with server.sockets[0].dup() as same:
-                    # asyncio's `backlog` is also how many it accepts without a pause.
-                    same.listen(sockets.BACKLOG)
-                    # Connections inherit it. asyncio sets it only on sockets of its own making.
-                    same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-
-    async def drain(self) -> None:
-        if self._passed:
-            # Once it stops accepting, newcomers stand in the kernel's queue until it has gone.
-            await self._clients.lull(LULL_S)
-        await self.close(DRAIN_S)
-
-    async def close(self, wait_s: float) -> None:
-        await self._stop_listening(list(self._listeners))
-        await self._clients.close(wait_s)
-
-    async def _listen(self, address: Address, upstream: Upstream) -> None:
-        loop = asyncio.get_running_loop()
-        servers = [
-            await loop.create_server(
-                lambda: self._clients.accept(upstream), sock=sock, start_serving=False
-            )
-            for sock in sockets.listen(address, self._passed)
-        ]
-        self._listeners[address] = _Listener(upstream, servers)
-
-    async def _stop_listening(self, addresses: Iterable[Address]) -> None:
-        """asyncio drops a connection that it has accepted, if its server closes too soon after."""
-        servers = [each for address in addresses for each in self._listeners.pop(address).servers]
-        try:
-            for server in servers:
-                asyncio.get_running_loop().remove_reader(server.sockets[0])
-            for _ in range(ACCEPT_TURNS):
-                await asyncio.sleep(0)
-        finally:
-            for server in servers:
-                server.close()
-
-
-@asynccontextmanager
-async def running(
-    targets: Iterable[Target], find: FindDaemon, passed: list[socket.socket]
-) -> AsyncIterator[Proxy]:
-    proxy, tasks = Proxy(find, passed), Tasks()
-    try:
-        await proxy.configure(targets)
-        tasks.start(proxy.link.run())
-        with suppress(TimeoutError):
-            await asyncio.wait_for(proxy.link.tried.wait(), FIRST_ADVICE_S)
-        await proxy.accept()
-        yield proxy
-    finally:
-        await proxy.close(0)
-        tasks.cancel()
-        await tasks.wait()
+_FULL = Refusal(503, f"the proxy has {CLIENTS_MAX} clients already")
 
 
 async def serve(
@@ -133,7 +51,8 @@ async def serve(
         loop.add_signal_handler(number, stop.set)
     raise_file_limit()
     log.info("probed %s, as a proxy", __version__)
-    async with running(targets, find, sockets.passed_sockets()) as proxy:
+    network, transport = TcpNetwork(passed_sockets()), Transport()
+    async with transport, running(targets, network, DaemonOverHttp(transport, find).ask) as proxy:
         gc.freeze()
         proxy.link.on_reload = hangup.set
         reloads = tasks.start(_reload_on(hangup, proxy, reload))
@@ -147,7 +66,7 @@ async def serve(
 
 
 async def _reload_on(
-    hangup: asyncio.Event, proxy: Proxy, reload: Callable[[], Iterable[Target]]
+    hangup: asyncio.Event, proxy: "Proxy", reload: Callable[[], Iterable[Target]]
 ) -> None:
     while await hangup.wait():
         hangup.clear()
@@ -157,4 +76,198 @@ async def _reload_on(
             log.error("the reload failed; what was running goes on")
             for line in str(error).splitlines():
                 log.error("%s", line)
-        await proxy.accept()
+        await proxy.network.start_accepting()
+
+
+@asynccontextmanager
+async def running(
+    targets: Iterable[Target], network: ProxyNetwork, ask: AskDaemon
+) -> AsyncIterator["Proxy"]:
+    """Run the proxy for the length of the block, on the connections that it is given."""
+    proxy, tasks = Proxy(network, ask), Tasks()
+    try:
+        await proxy.configure(targets)
+        tasks.start(proxy.link.run())
+        with suppress(TimeoutError):
+            await asyncio.wait_for(proxy.link.tried.wait(), FIRST_ANSWER_S)
+        await network.start_accepting()
+        yield proxy
+    finally:
+        await proxy.close(0)
+        tasks.cancel()
+        await tasks.wait()
+
+
+class Proxy:
+    def __init__(self, network: ProxyNetwork, ask: AskDaemon) -> None:
+        self.network = network
+        self.guards: dict[str, Guard] = {}
+        self.link = DaemonLink(self.guards, ask)
+        self._clients = Clients()
+        self._upstreams: dict[Address, Upstream] = {}  # by listening address
+
+    async def configure(self, targets: Iterable[Target]) -> None:
+        """Listen for these targets, keeping open connections. Raises BindError or Fault."""
+        wanted = {target.proxy: target for target in targets if target.proxy}
+        contexts = {
+            address: tls_context(target.ca_file) if target.url.startswith("https:") else None
+            for address, target in wanted.items()
+        }
+        await self._stop_listening(list(self._upstreams.keys() - wanted.keys()))
+        for name in self.guards.keys() - {target.name for target in wanted.values()}:
+            self.guards.pop(name).receive(None)
+        for address, target in wanted.items():
+            guard = self.guards.setdefault(target.name, Guard(target, self.link.send_soon))
+            guard.target = target
+            if upstream := self._upstreams.get(address):
+                upstream.guard, upstream.tls = guard, contexts[address]
+            else:
+                upstream = Upstream(guard, self.network, contexts[address])
+                await self.network.listen(address, partial(_Accepted, self._clients, upstream))
+                self._upstreams[address] = upstream
+            log.info("%s: %s passes to %s", target.name, address, target.url)
+
+    async def drain(self) -> None:
+        """Stop, letting open requests end."""
+        if self.network.socket_activated:
+            # Once it stops accepting, new clients wait in the kernel's queue until it has exited.
+            await self._clients.wait_for_quiet(QUIET_WAIT_S)
+        await self.close(DRAIN_S)
+
+    async def close(self, wait_s: float) -> None:
+        await self._stop_listening(list(self._upstreams))
+        await self._clients.close(wait_s)
+
+    async def _stop_listening(self, addresses: list[Address]) -> None:
+        for address in addresses:
+            del self._upstreams[address]
+        await self.network.stop_listening(addresses)
+
+
+@dataclass(slots=True)
+class _Client:
+    task: asyncio.Task[None]
+    idle: bool = True
+    request: ClientRequest | None = None
+
+    @property
+    def served(self) -> bool:
+        """Whether it is waiting on the server, and not the proxy on it."""
+        return self.request is not None and (self.request.upload.complete or self.request.answered)
+
+
+class Clients:
+    """Clients' connections. At the bound, an idle or slow one makes room for the newcomer."""
+
+    def __init__(self) -> None:
+        self._all: dict[Peer, _Client] = {}  # in the order in which their latest requests began
+        self._budget = CopyBudget()
+        self._closing = False
+
+    def add(self, peer: Peer, upstream: Upstream) -> None:
+        if len(self._all) >= CLIENTS_MAX:
+            stalest = next((each for each, client in self._all.items() if not client.served), peer)
+            idle = stalest is not peer and self._all[stalest].idle
+            stalest.drop(b"" if idle else errors.response(_FULL, Dialect.OPENAI, ""))
+            if stalest is peer:
+                return
+            self._all.pop(stalest).task.cancel()
+        self._all[peer] = _Client(asyncio.create_task(self._serve(peer, upstream)))
+
+    async def wait_for_quiet(self, wait_s: float) -> None:
+        """Wait until no request is open, for at most `wait_s`."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                while not all(client.idle for client in self._all.values()):
+                    await asyncio.sleep(QUIET_POLL_S)
+
+    async def close(self, wait_s: float) -> None:
+        """Close every connection. Requests that have begun get `wait_s` to end."""
+        self._closing = True
+        try:
+            # A client that has only just connected has yet to send its request.
+            await self._wait(min(FIRST_BYTE_S, wait_s))
+            for client in self._all.values():
+                if client.idle:
+                    client.task.cancel()
+            await self._wait(wait_s)
+        finally:
+            for client in self._all.values():
+                client.task.cancel()
+
+    async def _wait(self, wait_s: float) -> None:
+        if self._all:
+            await asyncio.wait([client.task for client in self._all.values()], timeout=wait_s)
+
+    async def _serve(self, peer: Peer, upstream: Upstream) -> None:
+        try:
+            with suppress(ConnectionError):
+                idle_s = HEAD_S
+                while await self._answer(peer, upstream, idle_s):
+                    idle_s = IDLE_S
+                await peer.finish(SLOW_CLIENT_S)
+        except Exception as error:
+            errors.log_bug(error, "ended a client's connection")
+        finally:
+            self._all.pop(peer, None)
+            peer.abort()
+
+    async def _answer(self, peer: Peer, upstream: Upstream, idle_s: float) -> bool:
+        """Answer one request. Returns whether the connection may take another."""
+        reader, request = MessageReader.of_request(peer), None
+        try:
+            if not await _request_begins(peer, idle_s):
+                return False
+            client = self._all[peer] = self._all.pop(peer)
+            client.idle = False
+            request = client.request = await self._read_head(peer, reader)
+            keep = await Exchange(request, upstream, self._budget).run()
+            if keep := keep and reader.keeps_alive and not self._closing:
+                client.request, client.idle = None, True
+            return keep
+        except Refusal as refusal:
+            if not (request and request.answered):
+                dialect = request.route.dialect if request else Dialect.OPENAI
+                head_only = bool(request and request.head.method == b"HEAD")
+                kind = upstream.guard.update.kind
+                answer = errors.response(refusal, dialect, kind, head_only=head_only)
+                await peer.send(answer, SLOW_CLIENT_S)
+            return False
+        finally:
+            if request:
+                request.upload.drop()
+
+    async def _read_head(self, peer: Peer, reader: MessageReader) -> ClientRequest:
+        try:
+            async with asyncio.timeout(HEAD_S):
+                head, raw = await reader.head(HEAD_S)
+        except TimeoutError:
+            raise Refusal(408, f"the request's head took over {duration(HEAD_S)}") from None
+        except Malformed as error:
+            large = f"the request's head is over {HEAD_MAX_BYTES:,} bytes"
+            why = large if error.status == 431 else "the request is not valid HTTP/1"
+            raise Refusal(error.status, why) from None
+        assert isinstance(head, h11.Request)
+        route = route_of(head.method, head.target)
+        return ClientRequest(peer, head, route, Upload(reader, raw, route, self._budget))
+
+
+class _Accepted(Peer):
+    def __init__(self, clients: Clients, upstream: Upstream) -> None:
+        super().__init__()
+        self._clients, self._upstream = clients, upstream
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._clients.add(self, self._upstream)
+
+
+async def _request_begins(peer: Peer, wait_s: float) -> bool:
+    """Wait for a request's first byte, skipping the blank line that some clients send first."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(wait_s):
+            while data := await peer.read(wait_s):
+                if data := data.lstrip(b"\r\n"):
+                    peer.unread(data)
+                    return True
+    return False

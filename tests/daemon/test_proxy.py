@@ -1,8 +1,10 @@
 """What users meet behind the proxy, with the daemon at its default settings."""
 
 import asyncio
+import errno
 import io
 import logging
+import os
 import time
 from contextlib import asynccontextmanager
 from json import dumps
@@ -14,7 +16,7 @@ from probed.activity.proxy_protocol import ProxiedReply
 from probed.model.causes import Cause
 from probed.model.probes import Warn
 from probed.model.units import Hold, Phase
-from probed.proxy import guard
+from probed.proxy import decide, guard
 from tests.support.fake_servers import (
     FakeLlama,
     FakeLlamaSwap,
@@ -231,8 +233,39 @@ async def test_a_stopped_server_is_named_and_its_start_is_not_waited_for(behind,
         assert (await user.ask()).text == HELLO
 
 
+async def fail_to_connect(user, monkeypatch, code):
+    async def connect(_address, _tls):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(user.proxy.network, "connect", connect)
+    answers = [await user.ask() for _ in range(3)]
+    await asyncio.sleep(2)
+    return {(answer.status, answer.error) for answer in answers}
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.ENFILE, errno.ENOBUFS])
+async def test_the_proxy_s_own_lack_of_sockets_is_not_held_against_the_server(
+    behind, monkeypatch, caplog, code
+):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        probes = daemon.probe_count()
+        why = f"probed: the proxy cannot open a connection to the server ({os.strerror(code)})"
+        assert await fail_to_connect(user, monkeypatch, code) == {(503, why)}
+        assert (daemon.status().traffic.causes, daemon.probe_count()) == ({}, probes)
+        assert caplog.text.count("the proxy cannot open a connection") == 1
+
+
+async def test_a_refused_connection_is_held_against_the_server(behind, monkeypatch):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        probes = daemon.probe_count()
+        why = "probed: the server cannot be reached (refused)"
+        assert await fail_to_connect(user, monkeypatch, errno.ECONNREFUSED) == {(502, why)}
+        assert daemon.status().traffic.causes == {Cause.REFUSED: 3}
+        assert daemon.probe_count() > probes
+
+
 async def test_the_queue_is_bounded(behind, unit, monkeypatch):
-    monkeypatch.setattr(guard, "WAITING_MAX", 3)
+    monkeypatch.setattr(decide, "WAITING_MAX", 3)
     async with FakeLlama() as server, behind(server) as (daemon, user):
         server.text, unit.on_restart = GARBAGE, lambda: setattr(server, "loading", True)
         waiting = [asyncio.create_task(user.ask())]
@@ -499,9 +532,9 @@ async def test_users_words_stay_in_the_proxy(behind, tmp_path, monkeypatch, capl
     assert b"diagnosis" not in everything and b"harbour" not in everything
 
 
-async def test_only_the_token_s_holder_may_speak_as_the_proxy(behind):
-    async with FakeLlama() as server, behind(server) as (daemon, user):
-        [(url, token)] = user.proxy.link._find()
+async def test_only_the_token_s_holder_may_speak_as_the_proxy(behind, tmp_path):
+    async with FakeLlama() as server, behind(server) as (daemon, _):
+        url, token = daemon.url, (tmp_path / "state/token").read_text().strip()
         for headers, status in (({}, 401), ({"Authorization": f"Bearer {token}"}, 400)):
             body = {"targets": {"chat": {"models": 1}}}
             async with aiohttp.request("POST", f"{url}/proxy", json=body, headers=headers) as got:
@@ -545,7 +578,7 @@ async def test_on_a_server_too_busy_for_a_probe_a_sound_reply_clears_a_false_ala
         assert held.result().text == LOOP and held.result().took_s < 40
 
 
-async def test_a_doubtful_stream_makes_the_next_wait_for_the_verdict(behind):
+async def test_a_suspect_stream_makes_the_next_wait_for_the_verdict(behind):
     async with FakeLlama() as server, behind(server) as (_, user):
         server.text, server.drip_s = by_prompt("It is Paris. It's......", GARBAGE), 0.05
         await user.ask(stream=True)

@@ -12,7 +12,10 @@ from dataclasses import dataclass
 import aiohttp
 
 from probed.config import Address, Target
+from probed.proxy.link import DaemonOverHttp, NoDaemon
 from probed.proxy.run import running
+from probed.proxy.tcp import TcpNetwork
+from probed.transport import Transport
 from tests.support.daemon import probed
 from tests.support.ports import free_port
 
@@ -64,13 +67,19 @@ async def proxied(folder, top=None, **targets):
     targets[name] = {**targets[name], "proxy": port}
     async with probed(folder, {"defaults": {}, **(top or {})}, **targets) as daemon:
         found = [(daemon.url, (folder / "state/token").read_text().strip())]
-        async with running(daemon.core.settings.targets.values(), lambda: found, []) as proxy:
+        targets, transport = daemon.core.settings.targets.values(), Transport()
+        ask = DaemonOverHttp(transport, lambda: found).ask
+        async with transport, running(targets, TcpNetwork(), ask) as proxy:
             yield daemon, User(port, proxy)
 
 
+async def no_daemon(_message):
+    raise NoDaemon("the test has no daemon")
+
+
 @asynccontextmanager
-async def proxy_alone(url, **settings):
+async def proxy_alone(url, ask=no_daemon, **settings):
     port = free_port()
     target = Target(name="chat", url=url, proxy=Address("127.0.0.1", port), **settings)
-    async with running([target], list, []) as proxy:
+    async with running([target], TcpNetwork(), ask) as proxy:
         yield User(port, proxy)

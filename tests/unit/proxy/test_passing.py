@@ -13,13 +13,13 @@ from itertools import pairwise
 import pytest
 import trustme
 
-from probed.activity.proxy_protocol import AdmissionUpdate
+from probed.activity.proxy_protocol import AdmissionUpdate, DaemonAnswer
 from probed.config import Address, Target
-from probed.proxy import clients, keeping
-from probed.proxy.run import running
+from probed.proxy import messages, run
+from probed.proxy.tcp import TcpNetwork
 from tests.support.fake_servers import FakeLlama
 from tests.support.ports import free_port
-from tests.support.proxy import proxy_alone
+from tests.support.proxy import no_daemon, proxy_alone
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
@@ -34,7 +34,7 @@ def chat(body=b"{}"):
 
 
 @asynccontextmanager
-async def between(serve):
+async def between(serve, ask=no_daemon):
     """Yields `connect()`, which gives a client's reader and writer."""
     opened, port = [], free_port()
 
@@ -50,7 +50,7 @@ async def between(serve):
         return reader, writer
 
     server = await asyncio.start_server(guarded, "127.0.0.1", port)
-    async with server, proxy_alone(f"http://127.0.0.1:{port}") as user:
+    async with server, proxy_alone(f"http://127.0.0.1:{port}", ask) as user:
         connect.proxy = user.proxy
         yield connect
         for writer in opened:
@@ -127,7 +127,7 @@ async def test_any_split_into_chunks_arrives_byte_for_byte(seed, monkeypatch):
     rng = random.Random(seed)
     exchanges = [some_exchange(rng) for _ in range(4)]
     expected, received = iter(exchanges), []
-    monkeypatch.setattr(keeping, "MESSAGE_MAX_BYTES", rng.choice([150, 100_000, 4 << 20]))
+    monkeypatch.setattr(messages, "MESSAGE_MAX_BYTES", rng.choice([150, 100_000, 4 << 20]))
 
     async def serve(reader, writer):
         request, response = next(expected)
@@ -135,9 +135,7 @@ async def test_any_split_into_chunks_arrives_byte_for_byte(seed, monkeypatch):
         await in_pieces(writer, response, rng)
         received.append(await reader.read())
 
-    async with between(serve) as connect:
-        if seed % 2:  # as with a daemon that finds the server sound
-            shield(connect.proxy, monkeypatch)
+    async with between(serve, finds_it_sound if seed % 2 else no_daemon) as connect:
         reader, writer = await connect()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(in_pieces(writer, b"".join(r for r, _ in exchanges), rng))
@@ -145,15 +143,11 @@ async def test_any_split_into_chunks_arrives_byte_for_byte(seed, monkeypatch):
                 assert await reader.readexactly(len(response)) == response
         await asyncio.sleep(0.1)
         assert [each for each in received if each] == [request for request, _ in exchanges]
-        assert connect.proxy._clients._allowance.left == keeping.TOTAL_MAX_BYTES
+        assert connect.proxy._clients._budget.left == messages.TOTAL_MAX_BYTES
 
 
-def shield(proxy, monkeypatch):
-    async def ask(_transport, _news):
-        return {"chat": AdmissionUpdate(shield=True, checked=1 << 30)}
-
-    monkeypatch.setattr(proxy.link, "_ask", ask)
-    proxy.guards["chat"].advise(AdmissionUpdate(shield=True, checked=1 << 30))
+async def finds_it_sound(_message):
+    return DaemonAnswer({"chat": AdmissionUpdate(shield=True, checked=1 << 30)})
 
 
 @pytest.mark.parametrize(
@@ -168,16 +162,12 @@ def shield(proxy, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("shielded", [False, True])
-async def test_odd_and_broken_replies_pass_as_they_came(
-    request_bytes, response, shielded, monkeypatch
-):
+async def test_odd_and_broken_replies_pass_as_they_came(request_bytes, response, shielded):
     async def serve(reader, writer):
         await reader.readexactly(len(request_bytes))
         writer.write(response)
 
-    async with between(serve) as connect:
-        if shielded:
-            shield(connect.proxy, monkeypatch)
+    async with between(serve, finds_it_sound if shielded else no_daemon) as connect:
         reader, writer = await connect()
         writer.write(request_bytes)
         assert await reader.read() == response
@@ -277,7 +267,7 @@ async def test_a_client_that_reads_nothing_slows_the_server_and_is_then_dropped(
 
 
 async def test_a_large_upload_reaches_the_server_before_it_has_ended():
-    size, got = 3 * keeping.MESSAGE_MAX_BYTES, [0]
+    size, got = 3 * messages.MESSAGE_MAX_BYTES, [0]
 
     async def serve(reader, writer):
         await reader.readuntil(b"\r\n\r\n")
@@ -289,7 +279,7 @@ async def test_a_large_upload_reaches_the_server_before_it_has_ended():
         reader, writer = await connect()
         writer.write(CHAT + b"Content-Length: %d\r\n\r\n" % (size + 1) + b"x" * size)
         await until(lambda: got[0] == size)
-        assert connect.proxy._clients._allowance.left == keeping.TOTAL_MAX_BYTES
+        assert connect.proxy._clients._budget.left == messages.TOTAL_MAX_BYTES
         writer.write(b"x")
         assert await reader.readexactly(len(OK)) == OK
 
@@ -316,7 +306,7 @@ async def test_a_bad_or_slow_request_gets_a_clear_refusal(sent, status, says, wi
 
 
 async def test_idle_clients_are_closed_and_lock_nobody_out(monkeypatch):
-    monkeypatch.setattr(clients, "CLIENTS_MAX", 5)
+    monkeypatch.setattr(run, "CLIENTS_MAX", 5)
     async with between(answer_ok) as connect:
         idle = [await connect() for _ in range(20)]
         reader, writer = await connect()
@@ -327,7 +317,7 @@ async def test_idle_clients_are_closed_and_lock_nobody_out(monkeypatch):
 
 
 async def test_clients_that_are_served_keep_their_place_at_the_bound(monkeypatch):
-    monkeypatch.setattr(clients, "CLIENTS_MAX", 2)
+    monkeypatch.setattr(run, "CLIENTS_MAX", 2)
     async with between(lambda reader, _: reader.read()) as connect:
         for _ in range(2):
             (await connect())[1].write(chat())
@@ -366,7 +356,7 @@ async def test_it_adds_no_key_and_speaks_tls_to_the_server(tmp_path, monkeypatch
             assert (await user.ask()).status == 401
 
 
-async def test_the_error_that_follows_a_hang_up_is_no_doubt():
+async def test_the_error_that_follows_a_hang_up_asks_for_no_recheck():
     async def serve(reader, writer):
         await reader.read()
         writer.write(b"HTTP/1.1 500 X\r\nContent-Length: 16\r\n\r\ncontext canceled")
@@ -378,7 +368,7 @@ async def test_the_error_that_follows_a_hang_up_is_no_doubt():
         writer.close()
         await asyncio.sleep(1)
         guard = connect.proxy.guards["chat"]
-        assert (guard._last_doubt, [reply.cause for reply in guard._replies]) == (0, [None])
+        assert (guard._last_recheck, [reply.cause for reply in guard._replies]) == (0, [None])
 
 
 @pytest.mark.parametrize("turns", range(6))
@@ -386,7 +376,7 @@ async def test_a_connection_that_comes_as_the_proxy_stops_is_served_or_left_wait
     with socket.create_server(("127.0.0.1", 0)) as passed, socket.socket() as client:
         async with FakeLlama() as server:
             target = Target(name="chat", url=server.url, proxy=Address(*passed.getsockname()))
-            async with running([target], list, [passed]) as proxy:
+            async with run.running([target], TcpNetwork([passed]), no_daemon) as proxy:
                 client.settimeout(5)
                 client.connect(passed.getsockname())
                 client.sendall(b"GET /health HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n")

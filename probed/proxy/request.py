@@ -1,0 +1,171 @@
+"""A client's request: its route, the facts read from its body, and its bytes."""
+
+import re
+from dataclasses import dataclass, field
+
+import h11
+
+from probed.activity.proxy_protocol import UNNAMED, model_key
+from probed.model import Json
+from probed.model.causes import Fault
+from probed.model.traffic import generation_params, load_options
+from probed.proxy.errors import Dialect, Refusal
+from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
+from probed.proxy.tcp import BUFFER_BYTES, Peer
+from probed.reply.fields import mapping, parse_json, string
+from probed.text import duration
+
+STALL_S = 30.0  # for which a client may send nothing in the middle of its request
+SLOW_CLIENT_S = 60.0  # for which a client may read none of its reply
+
+_JUDGED = rb"(?:^|/)(?:chat/completions|completions|responses|v1/messages|api/chat|api/generate)$"
+_WORK = rb"""(?x) /(?: completion | infill | generate | generate_stream | invocations
+    | embed | embeddings? | rerank | reranking | score | classify | pooling | predict
+    | audio/(?:speech|transcriptions|translations) | images/(?:generations|edits) )$"""
+_MONITORING = rb"/(?:health\w*|ready\w*|live\w*|ping|metrics|api/version|)$"
+_DIALECTS = (
+    (rb"/v1/messages", Dialect.ANTHROPIC),
+    (rb"/responses$", Dialect.RESPONSES),
+    (rb"/api/(?!v\d)", Dialect.OLLAMA),
+)
+# Finds the model in a body too large to parse. Further in, the key may be part of a user's text.
+_MODEL = re.compile(rb'\s{0,8}\{\s{0,8}"model"\s{0,8}:\s{0,8}"([^"\\]{1,200})"')
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """What a request is, going by its method and the end of its path."""
+
+    dialect: Dialect
+    work: bool = False  # it runs a model, so it is a turn
+    judged: bool = False  # its reply is text that probed can judge
+    monitoring: bool = False  # a health check or a scrape, which must never be kept waiting
+
+
+def route_of(method: bytes, target: bytes) -> Route:
+    path = target.partition(b"?")[0]
+    path = path.rstrip(b"/") or path
+    dialect = next((each for sign, each in _DIALECTS if re.search(sign, path)), Dialect.OPENAI)
+    if method != b"POST":
+        return Route(dialect, monitoring=bool(re.search(_MONITORING, path)))
+    judged = bool(re.search(_JUDGED, path))
+    return Route(dialect, work=judged or bool(re.search(_WORK, path)), judged=judged)
+
+
+@dataclass(frozen=True, slots=True)
+class RequestFacts:
+    """All that is read from a request. None of it is the user's text."""
+
+    model: str = UNNAMED
+    streamed: bool = False
+    unloads: bool = False  # it only unloads a model, as `ollama stop` does
+    size: int = 0  # of its body
+    greedy_hash: int | None = None  # of a request at temperature 0, whose reply should repeat
+    params: Json = field(default_factory=dict)
+    load_options: Json | None = None
+
+
+class Upload:
+    """A request's bytes: passed on as they arrive, and kept if small enough to be resent."""
+
+    def __init__(
+        self, reader: MessageReader, head: bytes, route: Route, budget: CopyBudget
+    ) -> None:
+        self.facts = RequestFacts()
+        self._reader, self._route = reader, route
+        self._raw, self._body = Copy(budget), Copy(budget)
+        self._unkept = b""  # read, and neither sent nor in the copy
+        self._keep(head)
+        self._lost = False  # bytes were sent of which there is no copy
+
+    @property
+    def complete(self) -> bool:
+        return self._reader.complete
+
+    @property
+    def repeatable(self) -> bool:
+        return not self._lost
+
+    async def read_ahead(self) -> None:
+        """Read as much as can be kept, to learn the model. Raises Refusal."""
+        while not (self.complete or self._unkept):
+            self._read_facts(await self._read())
+
+    async def send(self, server: Peer, timeout_s: float) -> None:
+        """Send it from its first byte. Raises Refusal, or ConnectionError if the server left."""
+        for start in range(0, len(self._raw.data), BUFFER_BYTES):
+            await server.send(bytes(self._raw.data[start : start + BUFFER_BYTES]), timeout_s)
+        body, sent = b"", len(self._raw.data)
+        while self._unkept or not self.complete:
+            body = b"" if self._unkept else await self._read()
+            piece, sent = bytes(self._raw.data[sent:]) + self._unkept, len(self._raw.data)
+            if self._unkept:
+                self._unkept, self._lost, sent = b"", True, 0
+                self.drop()
+            try:
+                await server.send(piece, timeout_s)
+            finally:
+                self._read_facts(body)  # afterwards, so that the server need not wait for it
+
+    def drop(self) -> None:
+        self._raw.drop()
+        self._body.drop()
+
+    async def _read(self) -> bytes:
+        try:
+            raw, body = await self._reader.piece(STALL_S)
+        except TimeoutError:
+            raise Refusal(408, f"the request stalled for {duration(STALL_S)}") from None
+        except Malformed:
+            raise Refusal(400, "the request's body is cut short or badly framed") from None
+        self._keep(raw)
+        return body
+
+    def _keep(self, raw: bytes) -> None:
+        if not self._raw.add(raw):
+            self._unkept = raw
+
+    def _read_facts(self, body: bytes) -> None:
+        if not self._route.work:
+            return
+        if self._body.whole and not self._body.data and (named := _MODEL.match(body)):
+            self.facts = RequestFacts(model_key(named[1].decode(errors="replace")))
+        if self._body.add(body) and self.complete:
+            self.facts = _facts(bytes(self._body.data), self._route) or self.facts
+            self._body.drop()
+
+
+@dataclass(slots=True)
+class ClientRequest:
+    client: Peer
+    head: h11.Request
+    route: Route
+    upload: Upload
+    continued: bool = False  # the client has had its 100 Continue
+    answered: bool = False  # the client has had some of a reply
+
+    async def read_ahead(self) -> None:
+        """Read the body before any server has asked for it. Raises Refusal."""
+        if header(self.head, b"expect") == b"100-continue" and not self.continued:
+            self.continued = True
+            await self.client.send(b"HTTP/1.1 100 Continue\r\n\r\n", SLOW_CLIENT_S)
+        await self.upload.read_ahead()
+
+
+def _facts(body: bytes, route: Route) -> RequestFacts | None:
+    try:
+        request = mapping(parse_json(body))
+    except Fault:
+        return None
+    native = route.dialect is Dialect.OLLAMA
+    stream, asks = request.get("stream"), any(map(request.get, ("prompt", "messages", "input")))
+    params = generation_params(request)
+    return RequestFacts(
+        model=model_key(string(request.get("model"))),
+        streamed=route.judged and (native if stream is None else stream is True),
+        unloads=native and request.get("keep_alive") in (0, "0", "0s") and not asks,
+        size=len(body),
+        greedy_hash=hash(body) if params.get("temperature") == 0 else None,
+        params=params,
+        load_options=load_options(request) if native else {},
+    )
