@@ -2,15 +2,15 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from probed.config import Target
 from probed.control.containers.engine import Engine
 from probed.control.errors import RecoveryError
-from probed.control.systemd import holder
+from probed.control.system import LocalSystem
 from probed.control.systemd.manager import Manager
-from probed.host import command, journal, memory
+from probed.host import memory
 from probed.host.memory import MemoryUse
 from probed.model import Json
 from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
@@ -19,14 +19,18 @@ from probed.text import digest, duration, quote, scrub
 RESTART_COMMAND_S = 300.0
 STATUS_COMMAND_S = 10.0
 JOURNAL_LINES = 40
-JOURNAL_WAIT_S = 5.0
 WRAP_LOOKS = 6  # for a unit's container after each start; later, only when a probe fails
 
 _RUNNING = UnitStatus(phase=Phase.RUNNING)
 _ASSUMED = UnitStatus(phase=Phase.RUNNING, assumed=True)
 
 
+@dataclass
 class Control(ABC):
+    """Reads and restarts one unit. A reading that a kind of unit cannot give is None or empty."""
+
+    system: LocalSystem = field(repr=False)
+
     @property
     @abstractmethod
     def key(self) -> str:
@@ -62,7 +66,7 @@ class Control(ABC):
         return None
 
     async def port_facts(self, url: str) -> PortFacts:
-        return await holder.port_facts(url, None, None)
+        return await self.system.ports.facts(url)
 
     async def work_done(self) -> Mapping[str, float]:
         return {}
@@ -150,7 +154,6 @@ class SystemdControl(Control):
 
     _manager: Manager
     _unit: str
-    _engine_at: Callable[[str | None], Engine] = field(compare=False)
     _wrapped: ContainerControl | None = field(default=None, compare=False)
     _invocation: str | None = field(default=None, compare=False)
     _looks_left: int = field(default=0, compare=False)
@@ -214,7 +217,7 @@ class SystemdControl(Control):
         return memory.of_cgroup(self._cgroup) if self._cgroup else None
 
     async def port_facts(self, url: str) -> PortFacts:
-        return await holder.port_facts(url, self._manager, self.unit)
+        return await self.system.ports.facts(url, self.unit, self._manager.scope)
 
     async def work_done(self) -> Mapping[str, float]:
         inner = self._wrapped
@@ -231,17 +234,17 @@ class SystemdControl(Control):
     async def journal(self) -> list[str]:
         if self._wrapped and (lines := await self._wrapped.journal()):
             return lines
-        return await journal.tail(self.unit, self._manager.scope, JOURNAL_LINES, JOURNAL_WAIT_S)
+        return await self._manager.logs(self.unit, JOURNAL_LINES)
 
     async def _find_container(self, targets: Iterable[Target]) -> ContainerControl | None:
         """Only one that has been seen running, since at the unit's start there is none yet."""
         target = next((t for t in targets if t.container or t.container_socket), None)
-        engine = self._engine_at(target.container_socket if target else None)
+        engine = self.system.engine(target.container_socket if target else None)
         lines = await self._manager.command_lines(self.unit)
         self._has_process = bool(lines)
         name = (target and target.container) or await engine.wrapped_by(self.unit, lines)
         if name and (await engine.status(name, fresh=True)).phase is Phase.RUNNING:
-            return ContainerControl(engine, name)
+            return ContainerControl(self.system, engine, name)
         return None
 
 
@@ -262,12 +265,12 @@ class CommandControl(Control):
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
         # While all is well, no process is started for each probe.
         if fresh or self._last is None or self._last.phase is not Phase.RUNNING:
-            self._last = await _status_of(list(targets))
+            self._last = await self._status_of(list(targets))
         return self._last
 
     async def restart(self, invocation: str) -> None:
         try:
-            done = await command.run(self._restart, RESTART_COMMAND_S)
+            done = await self.system.run(self._restart, RESTART_COMMAND_S)
         except OSError as error:
             detail = _cannot_run("restart_command", self._restart, error)
             raise RecoveryError(Outcome.DENIED, detail) from error
@@ -278,34 +281,36 @@ class CommandControl(Control):
             output = f": {quote(scrub(done.output.strip()), 200)}" if done.output.strip() else ""
             raise RecoveryError(Outcome.FAILED, f"restart_command exited with {done.code}{output}")
 
+    async def _status_of(self, targets: list[Target]) -> UnitStatus:
+        """The restart would start every server, so one that is stopped holds it."""
+        commands = list({target.status_command for target in targets if target.status_command})
+        if not commands:
+            return _ASSUMED
+        said = dict(zip(commands, await asyncio.gather(*map(self._ask, commands)), strict=True))
+        stopped = [
+            t for t in targets if said.get(t.status_command, _RUNNING).phase is Phase.STOPPED
+        ]
+        if not stopped:
+            return next((status for status in said.values() if status != _RUNNING), _RUNNING)
+        urls = {target.url for target in stopped}
+        return UnitStatus(
+            phase=Phase.STOPPED,
+            detail=f"the status_command of {stopped[0].name} says stopped, and probed leaves it so",
+            unasked=True,
+            running_targets=frozenset(target.name for target in targets if target.url not in urls),
+        )
 
-async def _status_of(targets: list[Target]) -> UnitStatus:
-    """The restart would start every server, so one that is stopped holds it."""
-    commands = list({target.status_command for target in targets if target.status_command})
-    if not commands:
-        return _ASSUMED
-    said = dict(zip(commands, await asyncio.gather(*map(_ask, commands)), strict=True))
-    stopped = [t for t in targets if said.get(t.status_command, _RUNNING).phase is Phase.STOPPED]
-    if not stopped:
-        return next((status for status in said.values() if status != _RUNNING), _RUNNING)
-    urls = {target.url for target in stopped}
-    return UnitStatus(
-        phase=Phase.STOPPED,
-        detail=f"the status_command of {stopped[0].name} says stopped, and probed leaves it so",
-        unasked=True,
-        running_targets=frozenset(target.name for target in targets if target.url not in urls),
-    )
-
-
-async def _ask(argv: tuple[str, ...]) -> UnitStatus:
-    try:
-        done = await command.run(argv, STATUS_COMMAND_S)
-    except OSError as error:
-        return UnitStatus(phase=Phase.UNKNOWN, detail=_cannot_run("status_command", argv, error))
-    if done.code is None:
-        detail = f"status_command did not end within {duration(STATUS_COMMAND_S)}"
-        return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
-    return UnitStatus(phase=Phase.STOPPED) if done.code else _RUNNING
+    async def _ask(self, argv: tuple[str, ...]) -> UnitStatus:
+        try:
+            done = await self.system.run(argv, STATUS_COMMAND_S)
+        except OSError as error:
+            return UnitStatus(
+                phase=Phase.UNKNOWN, detail=_cannot_run("status_command", argv, error)
+            )
+        if done.code is None:
+            detail = f"status_command did not end within {duration(STATUS_COMMAND_S)}"
+            return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
+        return UnitStatus(phase=Phase.STOPPED) if done.code else _RUNNING
 
 
 def _cannot_run(key: str, argv: tuple[str, ...], error: OSError) -> str:

@@ -14,7 +14,7 @@ from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate, model
 from probed.config import Settings
 from probed.daemon import advice, pauses
 from probed.daemon.drill import Drill
-from probed.daemon.host import Scanner
+from probed.daemon.host import Outside
 from probed.daemon.readiness import Readiness
 from probed.daemon.reload import Reloader
 from probed.daemon.report import log as lines
@@ -31,10 +31,8 @@ from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
 from probed.model.traffic import Judged, Report
 from probed.model.units import Incident
 from probed.notify import Notifier
-from probed.store import Store
 from probed.tasks import Tasks
 from probed.text import duration
-from probed.transport import Transport
 from probed.web.backend import Declined, UnknownTarget
 
 SPREAD_MAX_S = 10.0
@@ -50,8 +48,12 @@ class Daemon:
     """Fits `probed.web.backend.Backend`."""
 
     def __init__(
-        self, settings: Settings, store: Store, read_config: Callable[[], Settings] | None = None
+        self,
+        settings: Settings,
+        outside: Outside,
+        read_config: Callable[[], Settings] | None = None,
     ) -> None:
+        store, system = outside.store, outside.system
         self.settings = settings
         self.schedule = Schedule(on_wake=self._probe_all)
         self._reloader = Reloader(settings, read_config, self.configure)
@@ -60,14 +62,21 @@ class Daemon:
         self._tasks = Tasks()
         self._store = store
         self._loops: dict[str, TargetLoop] = {}
-        self._notifier = Notifier(settings.notify, store, alive=self.alive)
+        self._notifier = Notifier(
+            settings.notify, store, alive=self.alive, new_transport=outside.new_transport
+        )
         self._reporter = Reporter(self._loops, self._notifier, store)
         member = f"{socket.gethostname()}:{settings.listen.port}"
         fleet = FleetGate(settings.fleet, member) if settings.fleet else None
         self._readiness = Readiness(self._loops, fleet, self._notifier, self._reporter.refresh)
-        self._supervisors = Supervisors(store, FleetSlots(fleet), self._reporter.transition)
+        self._supervisors = Supervisors(store, system, FleetSlots(fleet), self._reporter.transition)
         self._services = Services(
-            store, Transport(), self.schedule, self._supervisors, Scanner(), WeakValueDictionary()
+            store,
+            outside.new_transport(),
+            self.schedule,
+            self._supervisors,
+            system.scanner,
+            WeakValueDictionary(),
         )
 
     async def configure(self, settings: Settings) -> None:
@@ -122,7 +131,6 @@ class Daemon:
         self.schedule.stop()
         await self._notifier.close()
         await self._services.transport.close()
-        self._services.scanner.close()
 
     def summary(self) -> str:
         told = filter(None, map(self._reporter.last_told, self._loops.values()))

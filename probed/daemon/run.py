@@ -11,6 +11,7 @@ from probed import __version__
 from probed.config import Address, Settings
 from probed.config.paths import ADDRESS_FILE
 from probed.daemon.app import Daemon
+from probed.daemon.host import Outside
 from probed.daemon.reload import watched
 from probed.host.limits import raise_file_limit
 from probed.host.notify import ServiceNotifier
@@ -60,13 +61,16 @@ async def serve(settings: Settings, reload: Callable[[], Settings] | None = None
 
 @asynccontextmanager
 async def running(
-    settings: Settings, reload: Callable[[], Settings] | None = None
+    settings: Settings, reload: Callable[[], Settings] | None = None, outside: Outside | None = None
 ) -> AsyncIterator[tuple[Daemon, str]]:
-    """The daemon and the URL of its routes, for as long as the block lasts."""
+    """Run the daemon for the length of the block, and yield it with the URL of its routes.
+
+    `outside` defaults to the real world, and is closed at the end.
+    """
     async with AsyncExitStack() as stack:
-        store = Store.open(settings.state_dir, retention_s=settings.retention)
-        stack.push_async_callback(store.close)
-        daemon = Daemon(settings, store, reload)
+        outside = outside or Outside(Store.open(settings.state_dir, retention_s=settings.retention))
+        stack.push_async_callback(outside.close)
+        daemon = Daemon(settings, outside, reload)
         stack.push_async_callback(daemon.close)
         await daemon.configure(settings)
         web = WebServer(daemon, settings.listen, load_token(settings.state_dir))

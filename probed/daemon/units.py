@@ -5,10 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from probed.config import Target
-from probed.control.containers.engine import Engine
 from probed.control.kinds import CommandControl, ContainerControl, Control, NoUnit, SystemdControl
-from probed.control.systemd import holder, ports
-from probed.control.systemd.manager import Manager
+from probed.control.system import LocalSystem
 from probed.control.systemd.names import resolve_unit
 from probed.daemon.slots import FleetSlots
 from probed.daemon.supervisor import Box, Supervisor, Transition
@@ -34,15 +32,17 @@ class UnitChoice:
 
 class Supervisors:
     def __init__(
-        self, store: Store, slots: FleetSlots, report: Callable[[Transition], None]
+        self,
+        store: Store,
+        system: LocalSystem,
+        slots: FleetSlots,
+        report: Callable[[Transition], None],
     ) -> None:
-        self._store = store
+        self._store, self._system = store, system
         self._box = Box(
             store, slots, lambda: (s.unit for s in self._by_key.values()), report, self._escalate
         )
         self._by_key: dict[str, Supervisor] = {}
-        self._managers: dict[Scope, Manager] = {}
-        self._engines: dict[str | None, Engine] = {}
         self._real_names: dict[UnitChoice, str] = {}  # of aliases
 
     def choose(self, target: Target, model: str | None) -> UnitChoice:
@@ -62,7 +62,7 @@ class Supervisors:
 
     async def find_owner(self, target: Target) -> None:
         """For `unit: auto`. It is remembered, because a dead server holds no port."""
-        listener = await asyncio.to_thread(ports.owner, target.url)
+        listener = await self._system.ports.owner(target.url)
         if listener is None:
             return
         known = self._store.get(_OWNER, target.name)
@@ -81,7 +81,10 @@ class Supervisors:
         """Learn the unit's real name, so that two names for it have one budget."""
         if choice.name is None:
             return
-        manager = self._engine(choice.socket) if choice.container else self._manager(choice.scope)
+        system = self._system
+        manager = (
+            system.engine(choice.socket) if choice.container else system.managers[choice.scope]
+        )
         name = (await manager.status(choice.name)).name
         if name == choice.name:
             self._real_names.pop(choice, None)
@@ -94,9 +97,9 @@ class Supervisors:
 
     def control(self, target: Target, choice: UnitChoice) -> Control:
         if target.restart_command:
-            return CommandControl(target.restart_command)
+            return CommandControl(self._system, target.restart_command)
         if choice.name is None:
-            return NoUnit(target.name, choice.why_none)
+            return NoUnit(self._system, target.name, choice.why_none)
         return self._named(choice, self._real_names.get(choice, choice.name))
 
     def of(self, target: Target, choice: UnitChoice) -> Supervisor:
@@ -123,30 +126,13 @@ class Supervisors:
     async def close(self) -> None:
         await asyncio.gather(*(each.close(CLOSE_WAIT_S) for each in self._by_key.values()))
         await self._box.slots.close()
-        for manager in self._managers.values():
-            manager.close()
-        holder.close()
-        await asyncio.gather(*(engine.close() for engine in set(self._engines.values())))
 
     async def _escalate(self, target: Target) -> None:
         if target.escalate_unit:
-            await self._manager(target.scope).start(target.escalate_unit)
+            await self._system.managers[target.scope].start(target.escalate_unit)
 
     def _named(self, choice: UnitChoice, name: str) -> Control:
+        system = self._system
         if choice.container:
-            return ContainerControl(self._engine(choice.socket), name)
-        return SystemdControl(self._manager(choice.scope), name, self._engine)
-
-    def _engine(self, socket: str | None) -> Engine:
-        """One for each engine, however its socket is spelled."""
-        if socket not in self._engines:
-            new = Engine(socket)
-            self._engines[socket] = next(
-                (e for e in self._engines.values() if e.key == new.key), new
-            )
-        return self._engines[socket]
-
-    def _manager(self, scope: Scope) -> Manager:
-        if scope not in self._managers:
-            self._managers[scope] = Manager(scope)
-        return self._managers[scope]
+            return ContainerControl(system, system.engine(choice.socket), name)
+        return SystemdControl(system, system.managers[choice.scope], name)

@@ -1,4 +1,7 @@
-"""The kernel's table of TCP sockets, over netlink, as `ss` reads it. It needs no privilege."""
+"""Which socket listens on a URL's port, and who else is connected to it. Every call blocks.
+
+The kernel's socket table is read over netlink, as `ss` does, which needs no privilege.
+"""
 
 import os
 import socket
@@ -6,6 +9,10 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from probed.host import processes
 
 Address = IPv4Address | IPv6Address
 
@@ -35,7 +42,7 @@ class TcpSocket:
     port: int
     peer_address: Address
     peer_port: int
-    cookie: int  # never reused
+    cookie: int  # the kernel's id for it, which is never reused
     uid: int
     inode: int
     cgroup_id: int | None  # Linux 5.8 and later
@@ -44,8 +51,69 @@ class TcpSocket:
     received: int
 
 
+class Flow(NamedTuple):
+    """Bytes on one connection, as the server sees them."""
+
+    sent: int
+    received: int
+
+
+def listening_socket(url: str) -> TcpSocket | None:
+    """The socket that a connection to `url` would reach, if it is on this machine."""
+    try:
+        parts = urlsplit(url)
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        # The kernel prefers a socket that is bound to the very address.
+        candidates = sorted(tcp_sockets(LISTEN, port=port), key=lambda s: s.address.is_unspecified)
+        addresses = _resolve_local(parts.hostname or "") if candidates else []
+    except (OSError, ValueError):
+        return None
+    return next((s for address in addresses for s in candidates if _accepts(s, address)), None)
+
+
+def flows(url: str) -> dict[int, Flow] | None:
+    """Other processes' connections to a local URL's port, by socket cookie. None if unknown."""
+    listening = listening_socket(url)
+    if not listening:
+        return None
+    try:
+        # Read the server's ends first, so that each of our own is also in the second list.
+        served = tcp_sockets(ESTABLISHED, port=listening.port)
+        clients = tcp_sockets(ESTABLISHED, peer_port=listening.port) if served else []
+    except OSError:
+        return None
+    own_inodes = processes.socket_inodes(os.getpid()) if clients else set()
+    own = {(sock.address, sock.port) for sock in clients if sock.inode in own_inodes}
+    return {
+        sock.cookie: Flow(sock.sent, sock.received)
+        for sock in served
+        if (sock.peer_address, sock.peer_port) not in own and _accepts(listening, sock.address)
+    }
+
+
+def _resolve_local(host: str) -> list[Address]:
+    """The addresses of `host`, or [] if any of them is another machine's."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    addresses = [_unmapped(ip_address(str(info[4][0]).partition("%")[0])) for info in found]
+    outer = {
+        address for address in addresses if not (address.is_loopback or address.is_unspecified)
+    }
+    if outer and not outer <= local_addresses():
+        return []
+    # A connection to 0.0.0.0 or :: goes to loopback.
+    loopback = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}
+    return [loopback[a.version] if a.is_unspecified else a for a in addresses]
+
+
+def _accepts(listening: TcpSocket, address: Address) -> bool:
+    if not listening.address.is_unspecified:
+        return listening.address == address
+    dual_stack = listening.address.version == 6 and not listening.v6_only
+    return dual_stack or listening.address.version == address.version
+
+
 def tcp_sockets(state: int, *, port: int = 0, peer_port: int = 0) -> list[TcpSocket]:
-    """IPv4 and IPv6; port 0 is any. Raises OSError."""
+    """The IPv4 and IPv6 sockets in that state. Port 0 matches any. Raises OSError."""
     found = []
     for family in (socket.AF_INET, socket.AF_INET6):
         request = _DIAG_REQUEST.pack(
@@ -62,7 +130,7 @@ def tcp_sockets(state: int, *, port: int = 0, peer_port: int = 0) -> list[TcpSoc
 
 
 def local_addresses() -> set[Address]:
-    """Those of this machine's interfaces. Raises OSError."""
+    """The addresses of this machine's interfaces. Raises OSError."""
     found = set()
     for reply in _dump(socket.NETLINK_ROUTE, _RTM_GETADDR, _IFADDRMSG.pack()):
         attributes = _attributes(reply[_IFADDRMSG.size :])
@@ -72,7 +140,7 @@ def local_addresses() -> set[Address]:
     return found
 
 
-def unmapped(address: Address) -> Address:
+def _unmapped(address: Address) -> Address:
     """An IPv6 socket shows an IPv4 peer as ::ffff:a.b.c.d."""
     return getattr(address, "ipv4_mapped", None) or address
 
@@ -84,9 +152,9 @@ def _parse(reply: bytes, address_bytes: int) -> TcpSocket:
     sent, received = _BYTES_ACKED_AND_RECEIVED.unpack_from(info)
     cgroup_id = attributes.get(_DIAG_CGROUP_ID)
     return TcpSocket(
-        address=unmapped(ip_address(address[:address_bytes])),
+        address=_unmapped(ip_address(address[:address_bytes])),
         port=int.from_bytes(port),
-        peer_address=unmapped(ip_address(peer[:address_bytes])),
+        peer_address=_unmapped(ip_address(peer[:address_bytes])),
         peer_port=int.from_bytes(peer_port),
         cookie=cookie,
         uid=uid,

@@ -53,7 +53,7 @@ def runs(monkeypatch, systemd):
             return [line]
 
         monkeypatch.setattr(Manager, "command_lines", lines)
-        monkeypatch.setattr("probed.control.systemd.ports.command_lines", lambda *_: [line])
+        monkeypatch.setattr("probed.host.scanner.port_command_lines", lambda *_: [line])
 
     return runs
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from probed.config import Settings, Target
 from probed.daemon.app import Daemon
+from probed.daemon.host import Outside
 from probed.store import Store
 
 # As it was configured then. The daemon is never started, so nothing is asked of the URL.
@@ -16,7 +17,7 @@ async def test_the_state_of_0_1_0(tmp_path):
     shutil.copy(Path(__file__).with_name("state-0.1.0.db"), tmp_path / "probed.db")
     settings = Settings(targets={"chat": TARGET}, state_dir=tmp_path)
     store = Store.open(tmp_path, retention_s=FOR_EVER_S)
-    daemon = Daemon(settings, store)
+    daemon = Daemon(settings, Outside(store))
     try:
         await daemon.configure(settings)
         status = daemon.target("chat")

@@ -8,7 +8,7 @@ import pytest
 
 from probed.control.containers.engine import Engine
 from probed.control.errors import RecoveryError
-from probed.control.systemd.ports import command_line
+from probed.host.processes import command_line
 from probed.model.units import Outcome, Phase
 from tests.support.podman import Podman
 from tests.support.process import eventually

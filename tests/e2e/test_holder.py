@@ -15,23 +15,23 @@ from tests.support.waiting import wait_for
 
 FACTS = """
     import asyncio, dataclasses, json, sys
-    from probed.control.systemd import holder
-    from probed.control.systemd.manager import Manager
-    holder.WAIT_S = 30  # the machine may be busy
+    from probed.control import port_owner
+    from probed.control.system import LocalSystem
+    port_owner.FACTS_WAIT_S = 30  # the machine may be busy
     url, scope, unit = sys.argv[1:]
-    manager = Manager(scope) if unit else None
-    facts = asyncio.run(holder.port_facts(url, manager, unit or None))
+    facts = asyncio.run(LocalSystem().ports.facts(url, unit or None, scope))
     print(json.dumps(dataclasses.asdict(facts)))
 """
 WAITED = """
-    import asyncio, json, sys, time
-    from probed.control.systemd import ports
+    import asyncio, json, sys
     from probed.control.systemd.manager import Manager
+    from probed.host import scanner
+    scanner.SIGNAL_WAIT_S, scanner.REUSE_FACTOR = 30, 0
     async def main(url, unit):
-        manager, found = Manager("system"), []
+        manager, shared, found = Manager("system"), scanner.Scanner(), []
         for _ in range(2):
-            found.append([await manager.cpu_wait_s(unit), ports.cpu_wait_s(url)])
-            time.sleep(0.5)
+            found.append([await manager.cpu_wait_s(unit), await shared.cpu_wait_s(url)])
+            await asyncio.sleep(0.5)
         print(json.dumps([after - before for before, after in zip(*found)]))
     asyncio.run(main(*sys.argv[1:]))
 """

@@ -22,15 +22,16 @@ SERVER = """
 """
 LOOK_UP = """
     import dataclasses, json, sys
-    from probed.control.systemd import ports
+    from probed.control import port_owner
+    from probed.host import scanner, sockets
     url = sys.argv[1]
-    owner = ports.owner(url)
+    owner = port_owner.owner(url)
     print(json.dumps({
         **dataclasses.asdict(owner),
         "restartable": owner.restartable,
-        "listed": owner in ports.listeners(),
-        "command_lines": ports.command_lines(url),
-        "flows": [dataclasses.astuple(flow) for flow in ports.flows(url).values()],
+        "listed": owner in port_owner.listeners(),
+        "command_lines": scanner.port_command_lines(url),
+        "flows": list(sockets.flows(url).values()),
     }))
 """
 

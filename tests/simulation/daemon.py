@@ -3,10 +3,12 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack
-from unittest.mock import patch
+from functools import partial
 
+from probed.daemon.host import Outside
 from probed.daemon.run import running
 from probed.store import Store
+from tests.simulation.network import SimulatedTransport
 
 DOWN_S = (1, 30, 600)
 
@@ -21,7 +23,7 @@ class Probed:
         self._crashed = asyncio.Event()
 
     async def reach_out(self):
-        """Every edge calls this first. From a dead probed, nothing reaches the world."""
+        """Every stand-in calls this first. From a dead probed, nothing reaches the world."""
         if not self.connected:
             await asyncio.Event().wait()
 
@@ -46,18 +48,14 @@ class Probed:
             await asyncio.sleep(self._rng.choice(DOWN_S))
 
     async def _start(self, stack):
-        stores, real_open = [], Store.open
-
-        def open_store(*args, **options):
-            stores.append(real_open(*args, **options))
-            return stores[-1]
-
+        world, settings = self._world, self.settings
         self._crashed.clear()
         self.started, self.connected = time.monotonic(), True
-        with patch.object(Store, "open", open_store):
-            self.daemon, _ = await stack.enter_async_context(running(self.settings))
-        self._world.note("probed starts")
-        return stores[0]
+        store = Store.open(settings.state_dir, retention_s=settings.retention)
+        outside = Outside(store, world.system, partial(SimulatedTransport, world))
+        self.daemon, _ = await stack.enter_async_context(running(settings, outside=outside))
+        world.note("probed starts")
+        return store
 
     def _cancel_its_tasks(self):
         for task in asyncio.all_tasks() - self._world.tasks.keys():

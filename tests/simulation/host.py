@@ -1,14 +1,13 @@
-"""What systemd, the kernel and other programs tell probed about the simulated services."""
+"""A stand-in for `LocalSystem`: what systemd, containers and the kernel show of the services."""
 
 import time
 from dataclasses import replace
 from urllib.parse import urlsplit
 
 from probed.control.errors import RecoveryError
-from probed.control.systemd.ports import Flow
 from probed.host.command import Completed
+from probed.host.sockets import Flow
 from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
-from tests.simulation.network import Session
 from tests.simulation.referee import Violation
 from tests.simulation.service import BYSTANDER, CRASH_AFTER_S
 
@@ -16,52 +15,51 @@ TOKEN_BYTES, REQUEST_BYTES = 200, 500
 READ_BYTES_PER_S = 50 << 20
 
 
-class Host:
+async def _nothing(*_, **__):
+    return None
+
+
+async def _no_lines(*_):
+    return []
+
+
+class SimulatedSystem:
+    """It outlives each probed, as a real machine does."""
+
+    close = gpu_report = _nothing
+    gpu_faults = _no_lines
+
+    def __init__(self, world):
+        self._units = Units(world)
+        self.managers = {"system": self._units}
+        self.scanner = self.ports = Ports(world, self._units)
+
+    def engine(self, socket):
+        return self._units
+
+    async def run(self, argv, timeout_s):
+        match argv:
+            case ["status", name]:
+                return Completed(int((await self._units.service(name)).stopped), "")
+            case ["restart", name]:
+                return Completed(int(not await (await self._units.service(name)).restart()), "")
+        raise FileNotFoundError(argv[0])
+
+
+class Units:
+    """Both systemd's `Manager` and a container `Engine`."""
+
+    scope, key = "system", "simulated"
+    refusal = cgroup = wrapped_by = _nothing
+    command_lines = logs = _no_lines
+
     def __init__(self, world):
         self._world = world
         self._booted = time.monotonic()
         self._saw_stop = {}  # which probed first did, by unit and invocation
 
-    def edges(self):
-        """All that is replaced of probed, by its dotted name."""
-        session = Session(self._world)
-        manager = "probed.control.systemd.manager.Manager"
-        engine = "probed.control.containers.engine.Engine"
-        return {
-            "probed.transport.Transport._open": lambda _: session,
-            f"{manager}.status": self.status,
-            f"{manager}.restart": self.restart,
-            f"{manager}.cpu_s": self.cpu_s,
-            f"{manager}.cpu_wait_s": self.cpu_wait_s,
-            "probed.control.systemd.holder.port_facts": self.port_facts,
-            "probed.control.systemd.ports.cpu_wait_s": self.port_cpu_wait_s,
-            f"{manager}.work_done": self.work_done,
-            f"{manager}.describe": self.describe,
-            f"{manager}.command_lines": self.no_lines,
-            f"{manager}.triggers": self.no_lines,
-            f"{manager}.refusal": self.nothing,
-            f"{manager}.cgroup": self.nothing,
-            "probed.host.journal.gpu_faults": self.no_lines,
-            "probed.control.kinds.ContainerControl.memory": self.nothing,
-            "probed.host.journal.tail": self.no_lines,
-            "probed.control.systemd.ports.flows": self.flows,
-            "probed.control.systemd.ports.command_lines": lambda *_: [],
-            "probed.control.systemd.ports.owner": lambda _: None,
-            "probed.host.command.run": self.run,
-            # Without its own __init__, an engine has no socket to look for or to connect to.
-            f"{engine}.__init__": lambda each, _: setattr(each, "key", "simulated"),
-            f"{engine}.close": self.nothing,
-            f"{engine}.wrapped_by": self.nothing,
-            f"{engine}.status": self.status,
-            f"{engine}.restart": self.restart,
-            f"{engine}.work_done": self.work_done,
-            f"{engine}.describe": self.describe,
-            f"{engine}.command_lines": self.no_lines,
-            f"{engine}.logs": self.no_lines,
-        }
-
     async def status(self, unit, *, fresh=False):
-        service = await self._service(unit)
+        service = await self.service(unit)
         if service is None:
             return UnitStatus(phase=Phase.RUNNING, invocation="f" * 32, started=self._booted)
         phase = _phase(service)
@@ -82,7 +80,7 @@ class Host:
         )
 
     async def restart(self, unit, invocation):
-        service = await self._service(unit)
+        service = await self.service(unit)
         if service is None:
             self._world.fail(Violation("wrong unit", f"probed restarts {unit}"))
             return
@@ -96,7 +94,7 @@ class Host:
         return (await self.work_done(unit)).get("cpu_s")
 
     async def work_done(self, unit):
-        service = await self._service(unit)
+        service = await self.service(unit)
         if service is None:
             return {"cpu_s": 0}
         if server := service.server:
@@ -107,31 +105,42 @@ class Host:
         return {"Id": unit}
 
     async def cpu_wait_s(self, unit):
-        service = await self._service(unit)
+        service = await self.service(unit)
         return service.server.engine.waited_s() if service and service.server else None
 
-    def port_cpu_wait_s(self, url):
+    async def memory(self, container):
+        return "", {}, 0
+
+    async def service(self, unit):
+        await self._world.probed.reach_out()
+        return None if unit == BYSTANDER else self._world.services[unit.removesuffix(".service")]
+
+
+class Ports:
+    """Both the `Scanner` and `PortOwners`."""
+
+    owner = _nothing
+    command_lines = _no_lines
+
+    def __init__(self, world, units):
+        self._world, self._units = world, units
+
+    async def cpu_wait_s(self, url):
         service = self._world.service_at(urlsplit(url).port)
         if not (service and service.listening):
             return None
         return 0 if service.front.forwards else service.server.engine.waited_s()
 
-    async def port_facts(self, url, manager, unit):
+    async def facts(self, url, unit=None, scope="system"):
         await self._world.probed.reach_out()
         service = self._world.service_at(urlsplit(url).port)
         facts = service.front.facts(unit) if service else PortFacts()
-        named = unit and await self._service(unit)
+        named = unit and await self._units.service(unit)
         if named and named.listening and not facts.ours:
             return replace(facts, unit_ports=(named.port,))
         return facts
 
-    async def nothing(self, *_):
-        return None
-
-    async def no_lines(self, *_):
-        return []
-
-    def flows(self, url):
+    async def flows(self, url):
         service = self._world.service_at(urlsplit(url).port)
         if not (service and (server := service.server)):
             return None
@@ -142,18 +151,6 @@ class Host:
             for job in server.engine.user_jobs
             if service.front.shows_users
         }
-
-    async def run(self, argv, timeout_s):
-        match argv:
-            case ["status", name]:
-                return Completed(int((await self._service(name)).stopped), "")
-            case ["restart", name]:
-                return Completed(int(not await (await self._service(name)).restart()), "")
-        raise FileNotFoundError(argv[0])
-
-    async def _service(self, unit):
-        await self._world.probed.reach_out()
-        return None if unit == BYSTANDER else self._world.services[unit.removesuffix(".service")]
 
 
 def _phase(service):

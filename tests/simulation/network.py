@@ -1,10 +1,12 @@
-"""In memory, what `probed.transport.Transport` uses of an aiohttp session."""
+"""The real `Transport`, over an aiohttp session that is kept in memory."""
 
 import errno
 import json
 from types import SimpleNamespace
 
 import aiohttp
+
+from probed.transport import Transport
 
 WEBHOOK_PORT = 9000
 
@@ -29,6 +31,15 @@ def refused():
 
 def reset():
     return aiohttp.ServerDisconnectedError()
+
+
+class SimulatedTransport(Transport):
+    def __init__(self, world, **options):
+        super().__init__(**options)
+        self._simulated = Session(world)
+
+    def _open(self):
+        return self._simulated
 
 
 class Session:

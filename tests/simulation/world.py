@@ -14,7 +14,7 @@ from unittest.mock import patch
 from probed.config import Address, Receiver, Settings
 from tests.simulation import mishaps
 from tests.simulation.daemon import Probed
-from tests.simulation.host import Host
+from tests.simulation.host import SimulatedSystem
 from tests.simulation.network import WEBHOOK_PORT
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import HOUR, MINUTE, choose_settings
@@ -29,18 +29,13 @@ TIMER_MIN_S = 1e-5
 MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None  # spares the store's fsyncs
 
 
-async def _scan_without_a_thread(scanner, read, url, wait_s):
-    return read(url)
-
-
-_FOR_SPEED = {
-    "probed.daemon.host.Scanner.scan": _scan_without_a_thread,
+# Besides the clocks, only these polling periods change. At their real values a day takes too long.
+_PERIODS = {
     "probed.probe.progress.PERIOD_MAX_S": MINUTE,  # no change at the default `timeout`
     "probed.servers.reloads.POLL_MAX_S": 5,  # a model takes longer to load
     "probed.daemon.schedule.CLOCK_CHECK_S": MINUTE,
     "probed.notify.notifier.REVIEW_EVERY_S": 5 * MINUTE,
 }
-_FOR_REPLAY = {"time.thread_time": lambda: 0.0}
 
 
 def simulate(scenario, seed, hours):
@@ -53,8 +48,12 @@ def simulate(scenario, seed, hours):
         stack.enter_context(patch.multiple(log, handlers=[_Log(world)], propagate=False))
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.INFO)
-        for name, stand_in in (Host(world).edges() | _FOR_SPEED | _FOR_REPLAY).items():
-            stack.enter_context(patch(name, stand_in))
+        for name, period_s in _PERIODS.items():
+            stack.enter_context(patch(name, period_s))
+        stack.enter_context(
+            patch("probed.host.journal.gpu_faults", world.system.gpu_faults)
+        )  # FORWARD
+        stack.enter_context(patch("probed.host.command.run", world.system.run))  # FORWARD
         with asyncio.Runner(loop_factory=partial(_new_loop, clock)) as runner:
             runner.run(world.run(hours * HOUR))
     if world.failure:
@@ -92,6 +91,7 @@ class World:
             f"s{n}": Service(self, f"s{n}", FIRST_PORT + n, settings)
             for n in range(rng.choice(scenario.server_counts))
         }
+        self.system = SimulatedSystem(self)
         self.probed = Probed(
             self,
             Settings(

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from probed.control.errors import RecoveryError
+from probed.control.port_owner import PortOwners
 from probed.control.systemd.manager import Manager
-from probed.control.systemd.ports import Flow
+from probed.host.scanner import Scanner
 from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
 
 
@@ -43,10 +44,10 @@ class FakeSystemd:
         monkeypatch.setattr("probed.host.memory.of_cgroup", lambda name: self.units[name].memory())
         monkeypatch.setattr("probed.host.journal.gpu_faults", self._gpu_faults)
         monkeypatch.setattr(Manager, "describe", self._nothing)
-        monkeypatch.setattr("probed.host.journal.tail", self._nothing)
-        monkeypatch.setattr("probed.control.systemd.holder.port_facts", self._port_facts)
-        monkeypatch.setattr("probed.control.systemd.ports.flows", self._flows)
-        monkeypatch.setattr("probed.control.systemd.ports.cpu_wait_s", _unknown)
+        monkeypatch.setattr(Manager, "logs", self._nothing)
+        monkeypatch.setattr(PortOwners, "facts", self._port_facts)
+        monkeypatch.setattr("probed.host.sockets.flows", lambda _: self.flows())
+        monkeypatch.setattr(Scanner, "_cpu_wait_s", _unknown)
 
     def add(self, name, on_restart=lambda: None, aliases=()):
         unit = FakeUnit(name, on_restart)
@@ -98,7 +99,3 @@ class FakeSystemd:
 
     async def _port_facts(self, *_):
         return self.port
-
-    def _flows(self, url):
-        flows = self.flows()
-        return flows and {number: Flow(*counts) for number, counts in flows.items()}

@@ -98,9 +98,8 @@ def virtual_time():
         "apscheduler.schedulers.base.datetime": Datetime,
         "apscheduler.executors.base.datetime": Datetime,
         "probed.daemon.schedule.datetime": Datetime,
-        "probed.control.systemd.ports.cpu_wait_s": lambda _: (
-            None
-        ),  # the kernel counts it in real time
+        # The kernel counts this wait in real time.
+        "probed.host.scanner.Scanner._cpu_wait_s": lambda *_: None,
         "probed.store.store.Clock": partial(Clock, "virtual", clock.monotonic, clock.wall),
     }
     with ExitStack() as stack:

@@ -15,7 +15,7 @@ from probed.control.systemd.phase import INFINITY
 from probed.control.systemd.restart import restart
 from probed.control.systemd.rights import RESTART_VERBS
 from probed.control.systemd.units import UnitReader
-from probed.host import cgroups
+from probed.host import cgroups, journal
 from probed.model import Json
 from probed.model.units import Phase, Scope, UnitStatus
 from probed.text import clip, printable, scrub
@@ -26,6 +26,7 @@ T = TypeVar("T")
 STALL_S = 1.5  # after this long without any answer, questions stop waiting until one comes
 STALL_RETRY_S = 0.1  # but for one question at a time, which waits this long
 REFUSAL_WAIT_S = 10.0
+LOGS_WAIT_S = 5.0
 COMMAND_LINES_MAX = 256
 SOCKET_UNITS_MAX = 256
 TEXT_MAX_CHARS = 1000
@@ -125,9 +126,13 @@ class Manager:
         )
         return [line for _cgroup, _pid, line in found[0][:COMMAND_LINES_MAX]]
 
+    async def logs(self, unit: str, lines: int) -> list[str]:
+        """The unit's last journal lines, without secrets. [] if they cannot be read."""
+        return await journal.tail(unit, self.scope, lines, LOGS_WAIT_S)
+
     async def start_commands(self, unit: str) -> list[str]:
         """The unit's `ExecStart=` lines, whether or not it runs. They may hold secrets."""
-        commands = (await self.properties(unit, own=True)).get("ExecStart", ())
+        commands = (await self.properties(unit, of_type=True)).get("ExecStart", ())
         return [shlex.join(argv) for _path, argv, *_ in commands]
 
     async def triggers(self, unit: str) -> list[str]:
@@ -138,11 +143,11 @@ class Manager:
 
         return await self._ask_or(read, [])
 
-    async def properties(self, unit: str, *, own: bool = False) -> Json:
-        """Those of any unit and, if `own`, of its type; {} where unreadable. May hold secrets."""
+    async def properties(self, unit: str, *, of_type: bool = False) -> Json:
+        """A unit's general properties, plus those `of_type`. {} if unreadable. May hold secrets."""
 
         async def read() -> Json:
-            return await self._bus.get_all(await self._units.path(unit), "" if own else UNIT)
+            return await self._bus.get_all(await self._units.path(unit), "" if of_type else UNIT)
 
         return await self._ask_or(read, {})
 
@@ -225,3 +230,14 @@ class Manager:
             self._questions[key] = asyncio.ensure_future(question())
             self._questions[key].add_done_callback(forget)
         return self._questions[key]
+
+
+class Managers(dict[Scope, Manager]):
+    """The manager of each scope, created on first use."""
+
+    def __missing__(self, scope: Scope) -> Manager:
+        return self.setdefault(scope, Manager(scope))
+
+    def close(self) -> None:
+        for manager in self.values():
+            manager.close()

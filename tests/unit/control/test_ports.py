@@ -3,13 +3,15 @@
 import socket
 import subprocess
 import sys
+from ipaddress import ip_address
 
 import pytest
 
-from probed.control.systemd import ports
-from probed.control.systemd.hosts import why_not_restartable
+from probed.control import port_owner
 from probed.host import sockets
 from probed.host.cgroups import CgroupOwner, owner_of
+from probed.host.programs import why_not_restartable
+from probed.host.scanner import port_command_lines
 from tests.support.ports import free_port
 from tests.support.waiting import require, wait_for
 
@@ -45,7 +47,7 @@ def listen(host, dual_stack=False):
 def test_owner_is_the_socket_that_a_connection_would_reach(bound, dual_stack, asked, found):
     with listen(bound, dual_stack) as server:
         port = server.getsockname()[1]
-        owner = ports.owner(f"http://{asked}:{port}/prefix")
+        owner = port_owner.owner(f"http://{asked}:{port}/prefix")
     assert (owner and (owner.host, owner.port)) == ((bound, port) if found else None)
 
 
@@ -53,16 +55,20 @@ def test_another_machines_port_is_not_ours(monkeypatch):
     """A documentation address, which is only compared with a table: nothing is sent."""
     with listen("0.0.0.0") as server:
         url = f"http://192.0.2.1:{server.getsockname()[1]}"
-        assert (ports.owner(url), ports.flows(url), ports.command_lines(url)) == (None, None, [])
-        monkeypatch.setattr(sockets, "local_addresses", lambda: {ports.ip_address("192.0.2.1")})
-        assert ports.flows(url) == {}
+        assert (port_owner.owner(url), sockets.flows(url), port_command_lines(url)) == (
+            None,
+            None,
+            [],
+        )
+        monkeypatch.setattr(sockets, "local_addresses", lambda: {ip_address("192.0.2.1")})
+        assert sockets.flows(url) == {}
 
 
 @pytest.mark.parametrize(
     "url", [f"http://127.0.0.1:{free_port()}", "http://127.0.0.1:99999"], ids=["closed", "bad"]
 )
 def test_nothing_listens(url):
-    assert (ports.owner(url), ports.flows(url)) == (None, None)
+    assert (port_owner.owner(url), sockets.flows(url)) == (None, None)
 
 
 @pytest.mark.parametrize(("bound", "dual_stack"), [("127.0.0.1", False), ("::", True)])
@@ -75,12 +81,12 @@ def test_flows_count_other_processes_only(bound, dual_stack):
             "s.send(b'hello'); s.makefile().read()"
         )
         with socket.create_connection(("127.0.0.1", port)), server.accept()[0]:
-            assert ports.flows(url) == {}
+            assert sockets.flows(url) == {}
             with subprocess.Popen([sys.executable, "-c", client]), server.accept()[0] as other:
-                [cookie] = ports.flows(url)
+                [cookie] = sockets.flows(url)
                 other.sendall(b"x" * 300)
-                wait_for(lambda: ports.flows(url) == {cookie: ports.Flow(sent=300, received=5)})
-        assert len(ports.command_lines(url)) == 1
+                wait_for(lambda: sockets.flows(url) == {cookie: sockets.Flow(sent=300, received=5)})
+        assert len(port_command_lines(url)) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,50 @@
+"""The daemon's one way to the machine that it runs on. The simulation passes in its own."""
+
+import asyncio
+import shutil
+from collections.abc import Sequence
+
+from probed.control.containers.engine import Engine
+from probed.control.port_owner import PortOwners
+from probed.control.systemd.manager import Managers
+from probed.host import command, journal
+from probed.host.command import Completed
+from probed.host.scanner import Scanner
+
+GPU_REPORT_WAIT_S = 10.0  # nvidia-smi hangs on the very faults that it is wanted for
+
+
+class LocalSystem:
+    """systemd, container engines, the kernel's tables and other programs. It connects on use."""
+
+    def __init__(self) -> None:
+        self.scanner = Scanner()
+        self.managers = Managers()
+        self.ports = PortOwners(self.scanner, self.managers)
+        self._engines: dict[str | None, Engine] = {}
+
+    async def close(self) -> None:
+        self.scanner.close()
+        self.managers.close()
+        await asyncio.gather(*(engine.close() for engine in set(self._engines.values())))
+
+    def engine(self, socket: str | None) -> Engine:
+        """The container engine at `socket`. Two spellings of one path give the same object."""
+        if socket not in self._engines:
+            new = Engine(socket)
+            same = (engine for engine in self._engines.values() if engine.key == new.key)
+            self._engines[socket] = next(same, new)
+        return self._engines[socket]
+
+    async def run(self, argv: Sequence[str], timeout_s: float) -> Completed:
+        """Run a program. Raises OSError if it cannot start."""
+        return await command.run(argv, timeout_s)
+
+    async def gpu_faults(self) -> list[str]:
+        """The kernel's recent lines about a failing GPU."""
+        return await journal.gpu_faults()
+
+    async def gpu_report(self) -> str | None:
+        """The output of nvidia-smi, if it is installed. Raises OSError."""
+        program = shutil.which("nvidia-smi")
+        return (await self.run([program], GPU_REPORT_WAIT_S)).output if program else None
