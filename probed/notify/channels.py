@@ -25,7 +25,6 @@ SECRET_PART_MIN_CHARS = 16  # shorter parts of a URL are words such as "services
 
 _PLAIN_IN_QUERY = "/?:@!$'()*,"  # aiohttp leaves these unescaped, and redaction must match it
 _TRY_AGAIN = frozenset({408, 425, 429})
-_REAL = Transport  # FORWARD: tests/simulation patches the name
 
 
 class Undelivered(Exception):
@@ -54,7 +53,6 @@ class Channel:
         self, receiver: Receiver, new_transport: Callable[..., Transport] = Transport
     ) -> None:
         self.receiver = receiver
-        new_transport = Transport if new_transport is _REAL else new_transport  # FORWARD
         self._direct = new_transport()
         self._proxied = new_transport(use_proxy=True)
         self._reachable_since: float | None = None  # Alertmanager has accepted every post since
