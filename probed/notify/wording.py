@@ -46,12 +46,12 @@ _NOT_FROM_PROBES = {Kind.SPIKE, Kind.CANNOT_RESTART}
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.GAVE_UP: "Restarts did not help. Check the model file, the GPU and the server's log, "
-    "then run: probed resume NAME --refill",
+    "then run `probed resume NAME --refill`",
     Kind.MISCONFIGURED: "No restart can cure this. Check the URL, model and key: probed doctor",
     Kind.STOPPED: "The server's log should say why. Start it again. If it exits by itself, "
     "`restart_on: [exit]` lets probed do that.",
     Kind.CRASHED: "Look for the cause, such as lack of memory, in the server's and kernel's logs.",
-    Kind.DRIFT: "If you changed the model or the server on purpose, run: probed rebaseline NAME",
+    Kind.DRIFT: "If you changed the model or the server on purpose, run `probed rebaseline NAME`",
     Kind.SLOW: "Check the GPU for throttling, and for other programs that use it.",
     Kind.CPU_FALLBACK: "Check the GPU's driver and free memory, then restart the server.",
     Kind.SAMPLING_LOOP: _PENALTIES,
@@ -64,19 +64,19 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.MEMORY: "Restart it when it suits you, or let probed with `restart_on: [memory]`.",
     Kind.DEEP: "It has not been seen to pass, so a restart may not cure it. Suspect the server's "
     "flags: context size, KV cache type, flash attention, parallel slots.",
-    Kind.CANNOT_RESTART: "Until this is mended, probed only watches it. Check with: probed doctor",
-    Kind.FLEET: "Check `fleet` and etcd with: probed doctor",
+    Kind.CANNOT_RESTART: "Until this is mended, probed only watches it. Check with `probed doctor`",
+    Kind.FLEET: "Check `fleet` and etcd with `probed doctor`",
     Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",
-    Hold.DENIED: "Restart it yourself, then find out what probed lacks with: probed doctor",
+    Hold.DENIED: "Restart it yourself, then find out what probed lacks with `probed doctor`",
     Hold.NO_UNIT: "Restart it yourself. With a unit or a restart_command, probed would.",
     Hold.DRY_RUN: "Restart it yourself. Without dry_run, probed would.",
-    Hold.PAUSED: "To let probed restart it, run: probed resume NAME",
+    Hold.PAUSED: "To let probed restart it, run `probed resume NAME`",
     Hold.PROOF: "Restart it yourself if nobody is being served. With `unit` or `container`, or "
     "the server's metrics switched on, probed could tell.",
     Hold.GRACE: "The restart waits until `grace` is over. Restart it yourself if that is too late, "
     "and shorten `grace` if the server loads faster.",
     Hold.BUDGET: "It keeps failing after restarts. Look for the pattern with `probed report`. To "
-    "let probed restart it now, run: probed resume NAME --refill",
+    "let probed restart it now, run `probed resume NAME --refill`",
     Verdict.DEGENERATE: "If this comes back, check the model file's checksum and the GPU's memory.",
     Verdict.HTTPERROR: "The server's log should say why it fails requests.",
     Verdict.UNREACHABLE: "Look for a crash or lack of memory in the server's and kernel's logs.",
@@ -113,16 +113,20 @@ def opened(kind: Kind, status: TargetStatus) -> AlertText:
     else:
         evidence = {"warning": status.warnings[Warn(kind)], "status": status.full_reason}
         evidence |= {} if kind in _NOT_FROM_PROBES else _probe(status)
-    details = {**evidence, **_identity(status), "advice": _advice(kind, status)}
-    return AlertText(_HEADLINES[kind], details)
+    advice = _advice(kind, status, _own_advice(status))
+    return AlertText(_HEADLINES[kind], {**evidence, **_identity(status), "advice": advice})
 
 
 def next_step(status: TargetStatus) -> str:
     """What to do about the target: the advice of its worst alert, else of its last probe."""
-    kinds = alerts_for(status)
-    if status.state is State.RESTARTING:  # probed is on it, so there is nothing to do yet
-        kinds = [kind for kind in kinds if kind not in OUTAGE]
-    return _advice(kinds[0], status) if kinds else _own_advice(status)
+    kinds, own = _needs_a_person(status), _own_advice(status)
+    return _advice(kinds[0], status, own) if kinds else own
+
+
+def state_advice(status: TargetStatus) -> str:
+    """`next_step` without the last probe's own advice, which can quote the model."""
+    kinds = _needs_a_person(status)
+    return _advice(kinds[0], status, own="") if kinds else ""
 
 
 def fleet(problem: str) -> AlertText:
@@ -238,20 +242,25 @@ def _parameters(params: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:g}" for name, value in params.items())
 
 
+def _needs_a_person(status: TargetStatus) -> list[Kind]:
+    """The target's alerts, worst first, except for an outage that a restart is dealing with."""
+    restarting = status.state is State.RESTARTING
+    return [kind for kind in alerts_for(status) if not (restarting and kind in OUTAGE)]
+
+
 def _own_advice(status: TargetStatus) -> str:
     return status.last_probe.advice if status.last_probe else ""
 
 
-def _advice(kind: Kind, status: TargetStatus) -> str:
+def _advice(kind: Kind, status: TargetStatus, own: str) -> str:
     if kind in _NOT_FROM_PROBES or kind is Kind.STOPPED:
         return _ADVICE[kind]
     if kind not in OUTAGE:
-        return _own_advice(status) or _ADVICE[kind].replace("NAME", status.name)
+        return own or _ADVICE[kind].replace("NAME", status.name)
     if status.drill:
         return DRILL_ADVICE
     verdict = status.last_probe.verdict if status.last_probe else None
     general = next((_ADVICE[key] for key in (kind, status.hold, verdict) if key in _ADVICE), "")
     general = general.replace("NAME", status.name)
-    own = _own_advice(status)
     # The general advice comes last, since it may end in a command.
     return " ".join(filter(None, [status.gpu_fault and GPU_ADVICE, own and f"{own}.", general]))

@@ -1,1 +1,5 @@
-"""The routes, the metrics and the status page, all drawn from the daemon's snapshot."""
+"""The HTTP API, the metrics and the status page.
+
+`server` accepts a request and checks its `access`. `routes` reads its body (`bodies`), asks the
+daemon (`backend`), and answers with `views` or `metrics`.
+"""

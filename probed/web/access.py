@@ -1,7 +1,7 @@
 """Who may read and write.
 
-What counts is the address that probed listens on, not the peer's: behind a local proxy every peer
-looks local.
+Access depends on the address that probed listens on, not on the peer's: behind a local proxy every
+peer looks local.
 """
 
 import hmac
@@ -17,13 +17,13 @@ from pathlib import Path
 
 from probed.config.paths import TOKEN_FILE
 from probed.text import keep_secret, quote
-from probed.web.errors import Rejected
+from probed.web.backend import Rejected
 
 log = logging.getLogger(__name__)
 
 _TOKEN = re.compile(rb"[!-~]{16,512}")
 _HOST = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]+))(?::\d*)?")
-_SEND_IT = 'send "Authorization: Bearer TOKEN" with the file "token" in probed\'s state folder'
+_TOKEN_HINT = 'send "Authorization: Bearer TOKEN" with the file "token" in probed\'s state folder'
 
 
 class Permission(Enum):
@@ -35,7 +35,7 @@ class Permission(Enum):
 @dataclass(frozen=True, slots=True)
 class Caller:
     trusted: bool  # may see model text
-    has_token: bool  # and so other programs' logs and command lines
+    has_token: bool  # may also see other programs' logs and command lines
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +44,8 @@ class Access:
     host: str  # as `listen` spells it
     loopback: bool
 
-    def admit(self, need: Permission, headers: Mapping[str, str]) -> Caller:
-        """Raises Rejected."""
+    def authorize(self, need: Permission, headers: Mapping[str, str]) -> Caller:
+        """What this caller may see. Raises Rejected if it lacks the permission."""
         # Browsers add these to every write, and a page can neither forge nor remove them.
         if need is not Permission.READ and ("Origin" in headers or "Sec-Fetch-Site" in headers):
             raise Rejected(403, "a web page may not write to probed")
@@ -53,11 +53,11 @@ class Access:
         if authorization and self._is_token(authorization):
             return Caller(trusted=True, has_token=True)
         host = headers.get("Host")
-        if self.loopback and host and not self._cannot_be_rebound(host):
+        if self.loopback and host and not self._safe_from_rebinding(host):
             raise Rejected(403, f"Host {quote(host)} is not local; use localhost or 127.0.0.1")
         if need is Permission.OPERATE or (need is Permission.WRITE and not self.loopback):
             problem = "the token is wrong" if authorization else "this needs the token"
-            raise Rejected(401, f"{problem}: {_SEND_IT}")
+            raise Rejected(401, f"{problem}: {_TOKEN_HINT}")
         return Caller(trusted=self.loopback, has_token=False)
 
     def _is_token(self, authorization: str) -> bool:
@@ -66,8 +66,8 @@ class Access:
             given.strip().encode(errors="replace"), self.token.encode()
         )
 
-    def _cannot_be_rebound(self, host: str) -> bool:
-        """A stranger's DNS can point any other name at this machine."""
+    def _safe_from_rebinding(self, host: str) -> bool:
+        """Whether `Host` is an address or a local name. Anyone's DNS can point other names here."""
         found = _HOST.fullmatch(host)
         if not found:
             return False
@@ -82,10 +82,10 @@ class Access:
 
 
 def load_token(state_dir: Path) -> str:
-    """The operator's token, made on first use. If the disk refuses, it lives in memory only."""
+    """The operator's token, made on first use. If it cannot be saved, it is kept in memory."""
     path = state_dir / TOKEN_FILE
-    if kept := _read_token(path):
-        return keep_secret(kept)
+    if stored := _read_token(path):
+        return keep_secret(stored)
     token = keep_secret(secrets.token_urlsafe(32))
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -105,12 +105,12 @@ def load_token(state_dir: Path) -> str:
 def _read_token(path: Path) -> str | None:
     try:
         with path.open("rb") as file:
-            kept = file.read(1024).strip()
+            stored = file.read(1024).strip()
             mode = os.fstat(file.fileno()).st_mode
     except OSError:
         return None
-    # A group may be given the token on purpose. One that everybody could read is spent.
-    if mode & 0o006 or not _TOKEN.fullmatch(kept):
+    # A group may be given the token on purpose. A world-readable one may have leaked.
+    if mode & 0o006 or not _TOKEN.fullmatch(stored):
         log.warning("%s is open to every user or holds no usable token; replacing it", path)
         return None
-    return kept.decode()
+    return stored.decode()

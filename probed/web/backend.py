@@ -1,4 +1,4 @@
-"""What the routes need from the daemon."""
+"""What the routes need from the daemon, and the errors with which a request is turned down."""
 
 from typing import Protocol
 
@@ -10,8 +10,17 @@ from probed.model.traffic import Report
 from probed.model.units import Incident
 
 
+class Rejected(Exception):
+    """Answered with this HTTP status and `{"error": message}`."""
+
+    def __init__(self, status: int, message: str, *, retry_after_s: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after_s = retry_after_s
+
+
 class UnknownTarget(LookupError):
-    """Raised by any method that is given a name which the config does not have."""
+    """The config has no target of that name. Any method may raise it. Answered with 404."""
 
 
 class Refused(Exception):
@@ -19,7 +28,7 @@ class Refused(Exception):
 
 
 class Declined(Exception):
-    """An operator's action cannot be carried out. The message says why, in one line or several."""
+    """An operator's action cannot be carried out. Answered with 409 and the message."""
 
 
 class Backend(Protocol):
@@ -31,38 +40,38 @@ class Backend(Protocol):
     def target(self, name: str) -> TargetStatus: ...
 
     async def history(self, name: str, since: float) -> list[Sample]:
-        """Oldest first; `since` is on the wall clock."""
+        """A target's probes, oldest first. `since` is on the wall clock."""
 
     async def incidents(self, target: str | None, limit: int) -> list[Incident]:
-        """Newest first, without their evidence."""
+        """Incidents, newest first, without their evidence."""
 
     async def incident(self, id: str) -> Incident | None:
-        """By its id, or the start of it."""
+        """One incident with its evidence, by its id or a unique prefix of it."""
 
     async def past(self, target: str | None, since: float, until: float) -> Summary | None:
-        """None where the store cannot be read."""
+        """Outages and daily figures for the report, or None if the store cannot be read."""
 
     async def reload(self) -> None:
-        """Raises Declined."""
+        """Read the config again. Raises Declined."""
 
     def begin_drill(self, name: str, *, dry_run: bool) -> DrillStatus:
-        """Raises Declined. With `dry_run`, that is all it does."""
+        """Start a drill, or with `dry_run` only check that one could start. Raises Declined."""
 
     def drill(self, name: str, *, call_off: bool) -> DrillStatus:
-        """The latest. One that nobody asks after is called off."""
+        """The latest drill's status. A waiting drill is cancelled once nobody polls this."""
 
     def begin_turn(self, name: str, ttl_s: float) -> str: ...
 
     def renew_turn(self, name: str, id: str, ttl_s: float) -> bool:
-        """False once the turn has ended or expired."""
+        """Extend a turn. Returns False if it has already ended or expired."""
 
     def end_turn(self, name: str, id: str) -> bool: ...
 
     def report(self, name: str, report: Report) -> Cause | None:
-        """Why the reply is unusable, or None."""
+        """Judge a reply that an application reports. Returns why it is unusable, or None."""
 
     def proxy_update(self, name: str, news: TrafficUpdate) -> AdmissionUpdate | None:
-        """None, and no exception, where the config has no such target at that URL."""
+        """Exchange updates with the proxy. Returns None if no such target is at that URL."""
 
     async def pause(self, name: str, for_s: float, *, mute: bool) -> None: ...
 

@@ -1,8 +1,10 @@
-"""What callers send: read within bounds, then checked."""
+"""Read and check request bodies, and write response bodies without delaying a probe."""
 
 import asyncio
 import json
 import math
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,9 +13,12 @@ from aiohttp import web
 from probed.activity.proxy_protocol import TrafficUpdate
 from probed.config import parse_duration
 from probed.model import Json
+from probed.model.status import Snapshot
 from probed.model.traffic import Report
 from probed.text import duration, quote
-from probed.web.errors import Rejected
+from probed.web.backend import Rejected
+
+# Requests
 
 BODY_MAX_BYTES = 1 << 20
 BODY_TIMEOUT_S = 10.0
@@ -24,7 +29,7 @@ _TOO_DEEP = f"the JSON is nested too deeply: at most {DEPTH_MAX} levels"
 
 
 async def read_json(request: web.Request) -> Json:
-    """The body, whatever its Content-Type says, since `curl -d` calls JSON a form."""
+    """The body as JSON, whatever its Content-Type says, since `curl -d` calls JSON a form."""
     return parse_json(await read(request))
 
 
@@ -81,7 +86,7 @@ _decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 
 def report(body: Json) -> Report:
-    """Other keys are ignored, so that a newer client can talk to this probed."""
+    """An application's report. Unknown keys are ignored, so that newer clients still work."""
     strings = {key: body.get(key) for key in ("text", "error", "finish_reason", "model", "profile")}
     for key, value in strings.items():
         if value is not None and not isinstance(value, str):
@@ -106,13 +111,8 @@ def proxy_update(body: Json) -> dict[str, TrafficUpdate]:
         raise Rejected(400, "this is no message from `probed proxy` of this version") from None
 
 
-def only_duration(body: Json, key: str, *, default_s: float, max_s: float) -> float:
-    only_keys(body, key)
-    return seconds(key, body.get(key), default_s=default_s, max_s=max_s)
-
-
 def only_keys(body: Json, *keys: str) -> Json:
-    """A misspelt key must not quietly mean the default."""
+    """Reject any other key, so that a misspelt one does not silently mean the default."""
     if unknown := next((other for other in body if other not in keys), None):
         known = "the only key is" if len(keys) == 1 else "the keys are"
         raise Rejected(400, f"unknown key {quote(unknown)}; {known} {', '.join(map(quote, keys))}")
@@ -141,3 +141,82 @@ def seconds(key: str, value: object, *, default_s: float, max_s: float) -> float
             return parsed
     bounds = f"above 0 and at most {duration(max_s)}"
     raise Rejected(400, f'"{key}" must be seconds or a duration such as "5m", {bounds}')
+
+
+# Responses
+
+JSON = "application/json"
+SLICE_S = 0.002  # of rendering, before the event loop gets a turn
+WRITE_BYTES = 1 << 16
+ALWAYS_FRESH_TARGETS = 100
+REUSE_FACTOR = 10  # so however hard a route is polled, it takes about a tenth of a core
+REUSE_MAX_S = 5.0
+
+# ASCII only, which also makes a lone surrogate safe to send.
+_encoder = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
+
+
+def encode(document: object) -> bytes:
+    return _encoder.encode(document).encode()
+
+
+def json_response(document: object, status: int = 200) -> web.Response:
+    return web.Response(body=encode(document) + b"\n", status=status, content_type=JSON)
+
+
+async def render_in_slices(pieces: Iterable[bytes]) -> list[bytes]:
+    """Run a renderer to its end in short slices. Returns blocks of a size fit to write."""
+    blocks, block = [], bytearray()
+    pause_at = time.monotonic() + SLICE_S
+    for piece in pieces:
+        block += piece
+        if len(block) >= WRITE_BYTES:
+            blocks.append(bytes(block))
+            block.clear()
+        if time.monotonic() >= pause_at:
+            await asyncio.sleep(0)
+            pause_at = time.monotonic() + SLICE_S
+    return [*blocks, bytes(block)]
+
+
+async def send(request: web.Request, blocks: Sequence[bytes], kind: str) -> web.StreamResponse:
+    """Write block by block, so that a slow reader costs one block's buffer, not a full copy."""
+    response = web.StreamResponse(headers={"Content-Type": kind})
+    response.content_length = sum(map(len, blocks))
+    await response.prepare(request)
+    if request.method != "HEAD":
+        for block in blocks:
+            await response.write(block)
+    return response
+
+
+class CachedView:
+    """One rendering of the snapshot. With many targets it is costly, and is reused briefly."""
+
+    def __init__(
+        self,
+        snapshot: Callable[[], Awaitable[Snapshot]],
+        render: Callable[[Snapshot], Iterable[bytes]],
+    ) -> None:
+        self._snapshot = snapshot
+        self._render = render
+        self._lock = asyncio.Lock()
+        self._blocks: list[bytes] = []
+        self._fresh_until = 0.0
+        self._changes = 0
+
+    async def blocks(self) -> list[bytes]:
+        async with self._lock:
+            if time.monotonic() >= self._fresh_until:
+                self._blocks = []
+                changes, cpu_s = self._changes, time.thread_time()
+                snapshot = await self._snapshot()
+                self._blocks = await render_in_slices(self._render(snapshot))
+                if len(snapshot.targets) > ALWAYS_FRESH_TARGETS and changes == self._changes:
+                    cost_s = time.thread_time() - cpu_s
+                    self._fresh_until = time.monotonic() + min(cost_s * REUSE_FACTOR, REUSE_MAX_S)
+            return self._blocks
+
+    def expire(self) -> None:
+        self._changes += 1
+        self._fresh_until = 0.0

@@ -50,7 +50,7 @@ def _reports(target: TargetStatus) -> Series:
 
 
 def _restarts(target: TargetStatus) -> Series:
-    # From zero, or increase() would miss the first.
+    # Every method starts at zero, or increase() would miss its first attempt.
     return [("_total", {"method": way}, target.tally.attempts.get(way, 0)) for way in Method]
 
 
@@ -136,7 +136,7 @@ FAMILIES = (
 
 
 def render(snapshot: Snapshot) -> Iterator[bytes]:
-    """In small pieces, so that the caller can pause and few samples exist at once."""
+    """The metrics in small pieces, so that the caller can pause and few samples exist at once."""
     yield generate_latest(PROCESS_COLLECTOR)
     for name, help, labels, value in (
         ("build_info", "probed's version.", {"version": __version__}, 1),
@@ -152,7 +152,7 @@ def render(snapshot: Snapshot) -> Iterator[bytes]:
 
 def _pieces(family: Family, targets: Iterable[TargetStatus]) -> Iterator[bytes]:
     metric = Metric(f"probed_{family.name}", family.help, family.kind)
-    # HELP and TYPE may stand only once, and the library repeats them in each piece.
+    # HELP and TYPE may appear only once, and the library repeats them in each piece.
     header = generate_latest(_Only(metric))
     yield header
     for target in targets:

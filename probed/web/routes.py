@@ -1,9 +1,12 @@
 """The routes. Each takes the request, and what its caller may see."""
 
 import asyncio
+import math
 import time
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from dataclasses import asdict
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from functools import cache, partial
 from importlib.resources import files
 
@@ -12,13 +15,10 @@ from aiohttp import web
 from probed.model import Json
 from probed.model.status import Snapshot
 from probed.text import quote
-from probed.web import bodies, report, views
+from probed.web import bodies, views
 from probed.web.access import Caller, Permission
-from probed.web.answers import JSON, Rendering, encode, json_answer, send
-from probed.web.backend import Backend
-from probed.web.errors import Rejected
-from probed.web.report_limit import ReportLimit
-from probed.web.timeline import LOOK_BACK_S, timeline
+from probed.web.backend import Backend, Rejected
+from probed.web.bodies import JSON, CachedView, encode, json_response, send
 
 Route = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
 
@@ -27,28 +27,31 @@ PAUSE_DEFAULT_S, PAUSE_MAX_S = 3600.0, 365 * 86400.0
 SPAN_DEFAULT_S, SPAN_MAX_S = 3600.0, 30 * 86400.0
 INCIDENTS_DEFAULT = 100
 
+REPORT_SHARE = 0.4  # of the event loop's time, at most, for judging reported replies
+REPORT_BURST_S = 0.1
+REPORT_ACTIVE_S = 5.0  # targets that reported this recently divide the share
+
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
+_SCRIPTS = ("api", "charts", "dom", "events", "page", "report", "target", "words")
 _PAGE_FILES = {
     "index.html": "text/html",
     "page.css": "text/css",
     "icon.svg": "image/svg+xml",
-    **dict.fromkeys(("page.js", "target.js", "charts.js", "incidents.js"), "text/javascript"),
-    **dict.fromkeys(("report.js", "outages.js", "evidence.js", "plot.js"), "text/javascript"),
-    **dict.fromkeys(("api.js", "dom.js", "lists.js", "words.js"), "text/javascript"),
+    **{f"{name}.js": "text/javascript" for name in _SCRIPTS},
 }
 
 
 class Routes:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._metrics = Rendering(backend.snapshot, _render_metrics)
+        self._metrics = CachedView(backend.snapshot, _render_metrics)
         self._status = {
-            trusted: Rendering(backend.snapshot, partial(_render_status, trusted=trusted))
+            trusted: CachedView(backend.snapshot, partial(_render_status, trusted=trusted))
             for trusted in (False, True)
         }
         self._reading_store = asyncio.Lock()  # one large read in memory at a time
         self._report_limit = ReportLimit()
-        self._reloaded_at = 0.0  # for the proxy, which reads the config by itself
+        self._reloaded_at = 0.0  # tells the proxy when to read the config again
 
     def table(self) -> list[tuple[str, str, Permission, Route]]:
         return [
@@ -65,11 +68,11 @@ class Routes:
             ("GET", "/history/{name}", Permission.READ, self.history),
             ("GET", "/incidents", Permission.READ, self.incidents),
             ("GET", "/incidents/{id}", Permission.READ, self.incident),
-            ("GET", "/report", Permission.READ, self.past),
+            ("GET", "/report", Permission.READ, self.summary),
             ("POST", "/targets/{name}/turns", Permission.WRITE, self.begin_turn),
             ("PUT", "/targets/{name}/turns/{id}", Permission.WRITE, self.renew_turn),
             ("DELETE", "/targets/{name}/turns/{id}", Permission.WRITE, self.end_turn),
-            ("POST", "/targets/{name}/replies", Permission.WRITE, self.report),
+            ("POST", "/targets/{name}/replies", Permission.WRITE, self.report_reply),
             ("POST", "/targets/{name}/pause", Permission.OPERATE, self.pause),
             ("POST", "/targets/{name}/resume", Permission.OPERATE, self.resume),
             ("POST", "/targets/{name}/probe", Permission.OPERATE, self.probe),
@@ -91,16 +94,16 @@ class Routes:
         return await send(request, await self._status[caller.trusted].blocks(), JSON)
 
     async def target_status(self, request: web.Request, caller: Caller) -> web.Response:
-        return json_answer(views.target(self._backend.target(_name(request)), caller.trusted))
+        return json_response(views.target(self._backend.target(_name(request)), caller.trusted))
 
     async def health(self, request: web.Request, caller: Caller) -> web.Response:
         alive = self._backend.alive()
-        return json_answer({"ok": alive}, 200 if alive else 503)
+        return json_response({"ok": alive}, 200 if alive else 503)
 
     async def target_health(self, request: web.Request, caller: Caller) -> web.Response:
         status = self._backend.target(_name(request))
         ok = status.takes_traffic
-        return json_answer({"ok": ok, "state": status.state}, 200 if ok else 503)
+        return json_response({"ok": ok, "state": status.state}, 200 if ok else 503)
 
     async def metrics(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         return await send(request, await self._metrics.blocks(), _METRICS)
@@ -110,8 +113,10 @@ class Routes:
         span_s = max(1, bodies.seconds("span", span, default_s=SPAN_DEFAULT_S, max_s=SPAN_MAX_S))
         async with self._reading_store:
             start = time.time() - span_s
-            samples = await self._backend.history(_name(request), start - LOOK_BACK_S)
-            return json_answer(await asyncio.to_thread(timeline, samples, start, start + span_s))
+            samples = await self._backend.history(_name(request), start - views.LOOK_BACK_S)
+            return json_response(
+                await asyncio.to_thread(views.timeline, samples, start, start + span_s)
+            )
 
     async def incidents(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         limit = bodies.limit(
@@ -139,50 +144,52 @@ class Routes:
         record = await self._backend.incident(id) if id.isprintable() else None
         if record is None:
             raise Rejected(404, f"no single incident has an id that starts with {quote(id)}")
-        return json_answer(views.incident(record, caller) | views.hidden(caller))
+        return json_response(views.incident(record, caller) | views.hidden(caller))
 
-    async def past(self, request: web.Request, caller: Caller) -> web.Response:
+    async def summary(self, request: web.Request, caller: Caller) -> web.Response:
         query, now = request.query, time.time()
         since_s = bodies.seconds(
-            "since", query.get("since"), default_s=report.SINCE_DEFAULT_S, max_s=report.SINCE_MAX_S
+            "since", query.get("since"), default_s=views.SINCE_DEFAULT_S, max_s=views.SINCE_MAX_S
         )
         limit = bodies.limit(
-            query.get("limit"), default=report.OUTAGES_DEFAULT, most=report.OUTAGES_MAX
+            query.get("limit"), default=views.OUTAGES_DEFAULT, most=views.OUTAGES_MAX
         )
         async with self._reading_store:
             summary = await self._backend.past(query.get("target"), now - since_s, now)
             if summary is None:
                 raise Rejected(503, "probed cannot read its store; `probed status` says why")
-            return json_answer(report.report(summary, limit, caller.trusted))
+            return json_response(views.report(summary, limit, caller.trusted))
 
     async def begin_turn(self, request: web.Request, caller: Caller) -> web.Response:
         ttl_s = _ttl_s(await bodies.read_json(request))
-        return json_answer({"id": self._backend.begin_turn(_name(request), ttl_s), "ttl_s": ttl_s})
+        return json_response(
+            {"id": self._backend.begin_turn(_name(request), ttl_s), "ttl_s": ttl_s}
+        )
 
     async def renew_turn(self, request: web.Request, caller: Caller) -> web.Response:
         id, ttl_s = request.match_info["id"], _ttl_s(await bodies.read_json(request))
         if not self._backend.renew_turn(_name(request), id, ttl_s):
             raise _no_such_turn(id)
-        return json_answer({"id": id, "ttl_s": ttl_s})
+        return json_response({"id": id, "ttl_s": ttl_s})
 
     async def end_turn(self, request: web.Request, caller: Caller) -> web.Response:
         id = request.match_info["id"]
         if not self._backend.end_turn(_name(request), id):
             raise _no_such_turn(id)
-        return json_answer({"id": id})
+        return json_response({"id": id})
 
-    async def report(self, request: web.Request, caller: Caller) -> web.Response:
+    async def report_reply(self, request: web.Request, caller: Caller) -> web.Response:
         # Read first, or all the reports that are still arriving would be let in together.
         name, body = _name(request), await bodies.read(request)
         with self._report_limit.charged_to(name):
             cause = self._backend.report(name, bodies.report(bodies.parse_json(body)))
-        return json_answer({"outcome": "unavailable" if cause else "ok", "cause": cause})
+        return json_response({"outcome": "unavailable" if cause else "ok", "cause": cause})
 
     async def proxy(self, request: web.Request, caller: Caller) -> web.Response:
         news = bodies.proxy_update(await bodies.read_json(request))
         advice = {name: self._backend.proxy_update(name, each) for name, each in news.items()}
         targets = {name: asdict(each) for name, each in advice.items() if each}
-        return json_answer({"targets": targets, "reloaded_at": self._reloaded_at})
+        return json_response({"targets": targets, "reloaded_at": self._reloaded_at})
 
     async def pause(self, request: web.Request, caller: Caller) -> web.Response:
         body = bodies.only_keys(await bodies.read_json(request), "for", "mute")
@@ -204,14 +211,15 @@ class Routes:
         return await self._changed(request)
 
     async def begin_drill(self, request: web.Request, caller: Caller) -> web.Response:
-        dry_run = bodies.flag(
-            bodies.only_keys(await bodies.read_json(request), "dry_run"), "dry_run"
+        body = bodies.only_keys(await bodies.read_json(request), "dry_run")
+        dry_run = bodies.flag(body, "dry_run")
+        return json_response(
+            views.drill(self._backend.begin_drill(_name(request), dry_run=dry_run))
         )
-        return json_answer(views.drill(self._backend.begin_drill(_name(request), dry_run=dry_run)))
 
     async def drill(self, request: web.Request, caller: Caller) -> web.Response:
         call_off = request.method == "DELETE"
-        return json_answer(views.drill(self._backend.drill(_name(request), call_off=call_off)))
+        return json_response(views.drill(self._backend.drill(_name(request), call_off=call_off)))
 
     async def reload(self, request: web.Request, caller: Caller) -> web.Response:
         try:
@@ -219,16 +227,16 @@ class Routes:
             self._reloaded_at = time.time()
         finally:
             self._expire_status()
-        return json_answer(views.reloaded(await self._backend.snapshot()))
+        return json_response(views.reloaded(await self._backend.snapshot()))
 
     async def _changed(self, request: web.Request) -> web.Response:
         self._expire_status()
-        return json_answer(views.target(self._backend.target(_name(request)), True))
+        return json_response(views.target(self._backend.target(_name(request)), True))
 
     def _expire_status(self) -> None:
-        """The operator sees the effect of an action in the next `/status`."""
-        for rendering in self._status.values():
-            rendering.expire()
+        """Drop the cached `/status`, so that the next one shows an action's effect."""
+        for view in self._status.values():
+            view.expire()
 
 
 def _name(request: web.Request) -> str:
@@ -236,7 +244,8 @@ def _name(request: web.Request) -> str:
 
 
 def _ttl_s(body: Json) -> float:
-    return bodies.only_duration(body, "ttl", default_s=TURN_DEFAULT_S, max_s=TURN_MAX_S)
+    ttl = bodies.only_keys(body, "ttl").get("ttl")
+    return bodies.seconds("ttl", ttl, default_s=TURN_DEFAULT_S, max_s=TURN_MAX_S)
 
 
 def _no_such_turn(id: str) -> Rejected:
@@ -259,3 +268,56 @@ def _render_metrics(snapshot: Snapshot) -> Iterable[bytes]:
     from probed.web import metrics  # a daemon that nobody scrapes never loads prometheus_client
 
     return metrics.render(snapshot)
+
+
+@dataclass(slots=True)
+class _Allowance:
+    at: float
+    left_s: float = REPORT_BURST_S
+
+    def refill(self, now: float, share: float) -> None:
+        self.left_s = min(REPORT_BURST_S, self.left_s + (now - self.at) * share)
+        self.at = now
+
+
+class ReportLimit:
+    """Caps the time spent judging reports, so that probes and restarts always run.
+
+    A report is charged afterwards for the time that it took. Any target may use spare time. Once
+    there is none, only targets that are within an equal part of the share may go on.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._all = _Allowance(clock())
+        self._targets: OrderedDict[str, _Allowance] = OrderedDict()  # longest quiet first
+
+    @contextmanager
+    def charged_to(self, target: str) -> Iterator[None]:
+        """Charge the block's time to a target, or raise Rejected. The block must not await."""
+        now = self._clock()
+        self._all.refill(now, REPORT_SHARE)
+        own = self._allowance(target, now)
+        if self._all.left_s <= (-REPORT_BURST_S if own.left_s > 0 else 0):
+            raise Rejected(
+                429,
+                f"too many reports: judging them may take {REPORT_SHARE:.0%} of probed's time",
+                retry_after_s=max(1, math.ceil(-self._all.left_s / REPORT_SHARE)),
+            )
+        self._targets[target] = own
+        try:
+            yield
+        finally:
+            cost_s = self._clock() - now
+            self._all.left_s -= cost_s
+            # Cap its debt, so that using spare time does not count against it for long.
+            own.left_s = max(own.left_s - cost_s, -max(cost_s, REPORT_BURST_S))
+
+    def _allowance(self, target: str, now: float) -> _Allowance:
+        while self._targets and now - next(iter(self._targets.values())).at > REPORT_ACTIVE_S:
+            self._targets.popitem(last=False)
+        if (own := self._targets.get(target)) is None:
+            return _Allowance(now)
+        own.refill(now, REPORT_SHARE / len(self._targets))
+        self._targets.move_to_end(target)
+        return own

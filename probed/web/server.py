@@ -1,9 +1,11 @@
-"""The listener: every request passes the bounds and the access rules on its way to a route."""
+"""The listener: connection limits, access checks, and errors as HTTP responses."""
 
 import asyncio
 import errno
 import ipaddress
 import logging
+from collections import OrderedDict
+from typing import cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -11,16 +13,20 @@ from aiohttp.typedefs import Handler
 from probed.config.settings import Address
 from probed.text import quote, redact
 from probed.web.access import Access, Permission
-from probed.web.answers import json_answer
-from probed.web.backend import Backend, Declined, Refused, UnknownTarget
-from probed.web.connections import Connections, Counted
-from probed.web.errors import Rejected
+from probed.web.backend import Backend, Declined, Refused, Rejected, UnknownTarget
+from probed.web.bodies import json_response
 from probed.web.routes import Route, Routes
 
 log = logging.getLogger(__name__)
 
 SHUTDOWN_S = 0.5
 BACKLOG = 2048  # a client that finds the kernel's queue full waits a second to try again
+CONNECTIONS_MAX = 256
+STALL_TIMEOUT_S = 15.0  # to send a request, to take an answer, or to sit idle
+UNANSWERED_MAX_BYTES = 16 << 20  # of requests not yet answered, over all clients
+# All clients may be read once before a dropped one is freed, so asyncio's 256 KiB is too much.
+READ_MAX_BYTES = 16 << 10
+
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
@@ -40,7 +46,7 @@ _FIXES = {
 
 
 class ListenError(Exception):
-    """The message says what to do."""
+    """probed cannot listen. The message says what to do."""
 
 
 class WebServer:
@@ -51,10 +57,10 @@ class WebServer:
         self._connections = Connections()
         self._listener: asyncio.Server | None = None
 
-        app = web.Application(middlewares=[self._guard])
+        app = web.Application(middlewares=[self._handle])
         app.on_response_prepare.append(_add_headers)
         for method, path, need, route in Routes(backend).table():
-            handler = self._admitting(need, route)
+            handler = self._with_access_check(need, route)
             if method == "GET":
                 app.router.add_get(path, handler)
             else:
@@ -75,14 +81,17 @@ class WebServer:
         host = self._listen.host
         try:
             self._listener = await asyncio.get_running_loop().create_server(
-                lambda: Counted(protocol(), self._connections), host, self.port, start_serving=False
+                lambda: _TrackedProtocol(protocol(), self._connections),
+                host,
+                self.port,
+                start_serving=False,
             )
             bound = [sock.getsockname() for sock in self._listener.sockets]
             loopback = all(ipaddress.ip_address(address[0]).is_loopback for address in bound)
             self._access = Access(self._token, host, loopback)
             await self._listener.start_serving()
             for sock in self._listener.sockets:
-                # Not through asyncio, whose `backlog` is also how many it accepts without a pause.
+                # Not asyncio's `backlog`, which is also how many it accepts without yielding.
                 with sock.dup() as same:
                     same.listen(BACKLOG)
         except (OSError, UnicodeError) as error:
@@ -98,14 +107,14 @@ class WebServer:
         await self._runner.cleanup()
         self._connections.close()
 
-    def _admitting(self, need: Permission, route: Route) -> Handler:
+    def _with_access_check(self, need: Permission, route: Route) -> Handler:
         async def handler(request: web.Request) -> web.StreamResponse:
-            return await route(request, self._access.admit(need, request.headers))
+            return await route(request, self._access.authorize(need, request.headers))
 
         return handler
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         transport = request.transport
         if transport is None:
             return web.Response(status=408)  # the client has gone
@@ -115,12 +124,12 @@ class WebServer:
         except ConnectionError:
             return web.Response(status=408)
         except Exception as error:
-            return _refusal(request, error)
+            return _error_response(request, error)
         finally:
             self._connections.answered(transport)
 
 
-def _refusal(request: web.Request, error: Exception) -> web.Response:
+def _error_response(request: web.Request, error: Exception) -> web.Response:
     headers = {}
     match error:
         case Rejected():
@@ -144,10 +153,105 @@ def _refusal(request: web.Request, error: Exception) -> web.Response:
             status, message = 500, "a bug in probed; its log has the details"
     if status == 401:
         headers["WWW-Authenticate"] = 'Bearer realm="probed"'
-    response = json_answer({"error": message}, status)
+    response = json_response({"error": message}, status)
     response.headers.update(headers)
     return response
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
+
+
+class Connections:
+    """Limits on the number of clients, their time and their buffered bytes.
+
+    At a limit the stalest or greediest client is dropped, never the newcomer, so that no number of
+    slow clients can lock out a good one.
+    """
+
+    def __init__(self) -> None:
+        self.buffer = bytearray(READ_MAX_BYTES)  # each read is copied out before the next
+        self._deadlines: OrderedDict[asyncio.Transport, float] = OrderedDict()  # soonest first
+        self._unanswered: dict[asyncio.Transport, int] = {}
+        self._unanswered_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, transport: asyncio.Transport) -> None:
+        if len(self._deadlines) >= CONNECTIONS_MAX:
+            self._drop(next(iter(self._deadlines)))
+        self._deadlines[transport] = 0
+        self.extend(transport)
+        if self._timer is None:
+            self._drop_overdue()
+
+    def extend(self, transport: asyncio.Transport) -> None:
+        """Reset the deadline, after a whole request head or a response. Mere bytes do not count."""
+        if transport in self._deadlines:
+            self._deadlines[transport] = asyncio.get_running_loop().time() + STALL_TIMEOUT_S
+            self._deadlines.move_to_end(transport)
+
+    def received(self, transport: asyncio.Transport, size: int) -> None:
+        self._unanswered[transport] = self._unanswered.get(transport, 0) + size
+        self._unanswered_bytes += size
+        while self._unanswered_bytes > UNANSWERED_MAX_BYTES:
+            self._drop(max(self._unanswered, key=self._unanswered.__getitem__))
+
+    def answered(self, transport: asyncio.Transport) -> None:
+        self._unanswered_bytes -= self._unanswered.pop(transport, 0)
+        self.extend(transport)
+
+    def forget(self, transport: asyncio.Transport) -> None:
+        self._deadlines.pop(transport, None)
+        self._unanswered_bytes -= self._unanswered.pop(transport, 0)
+
+    def close(self) -> None:
+        for transport in list(self._deadlines):
+            self._drop(transport)
+        if self._timer:
+            self._timer.cancel()
+
+    def _drop(self, transport: asyncio.Transport) -> None:
+        self.forget(transport)
+        transport.abort()  # close() would wait for a client that never reads
+
+    def _drop_overdue(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = None
+        for transport, deadline in list(self._deadlines.items()):
+            if deadline > loop.time():
+                self._timer = loop.call_at(deadline, self._drop_overdue)
+                return
+            self._drop(transport)
+
+
+class _TrackedProtocol(asyncio.BufferedProtocol):
+    """Wraps aiohttp's protocol, to report each connection and read to `Connections`."""
+
+    def __init__(self, inner: asyncio.Protocol, connections: Connections) -> None:
+        self._inner = inner
+        self._connections = connections
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._connections.add(self._transport)
+        self._inner.connection_made(transport)
+
+    def get_buffer(self, sizehint: int) -> bytearray:
+        return self._connections.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._connections.received(self._transport, nbytes)
+        self._inner.data_received(bytes(self._connections.buffer[:nbytes]))
+
+    def eof_received(self) -> bool | None:
+        return self._inner.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.forget(self._transport)
+        self._inner.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from probed.web.connections import CONNECTIONS_MAX
+from probed.web.server import CONNECTIONS_MAX
 from tests.support.daemon import Restarter
 from tests.support.fake_servers import FakeVllm
 from tests.support.process import Process, probed_again

@@ -7,7 +7,7 @@ const KEY = "probed-token";
 
 export const hasToken = () => Boolean(sessionStorage.getItem(KEY));
 
-// Kept for this tab only. What a header cannot hold is no part of a token.
+// Kept for this tab only. Characters that a header cannot hold are dropped.
 export function setToken(token) {
   sessionStorage.setItem(KEY, token.replace(/[^!-~]/g, "") || "?");
 }
@@ -19,12 +19,12 @@ export async function get(path, timeoutMs = TIMEOUT_MS) {
   return response.json();
 }
 
-export function whyNot(error) {
+export function errorWords(error) {
   if (error.status) return error.message;
   return { TimeoutError: "it timed out", SyntaxError: "not JSON" }[error.name] ?? "no connection";
 }
 
-// The latest answer to one question. An answer never outlives its path, and a failure is never an empty answer.
+// The latest response from one path. A new path clears it, and a failure sets `error`, never an empty value.
 export class Resource {
   value = null;
   error = null;
@@ -35,15 +35,15 @@ export class Resource {
     this.changed = changed;
   }
 
-  // Called at every draw. It reads when the path or `version` is new, the answer is old, or a retry is due.
-  async want(path, maxAgeMs, version) {
+  // Called at every draw. It fetches when the path or `version` is new, the answer is old, or a retry is due.
+  async load(path, maxAgeMs, version) {
     if (path !== this.path) Object.assign(this, { path, value: null, error: null });
-    else if (this.asking || (version === this.version && performance.now() < this.#dueAt)) return;
-    const asking = get(path, STORE_TIMEOUT_MS);
-    Object.assign(this, { asking, version });
-    const result = await asking.then((value) => ({ value, error: null }), (error) => ({ error: whyNot(error) }));
-    if (asking !== this.asking) return;
-    Object.assign(this, result, { asking: null });
+    else if (this.pending || (version === this.version && performance.now() < this.#dueAt)) return;
+    const pending = get(path, STORE_TIMEOUT_MS);
+    Object.assign(this, { pending, version });
+    const result = await pending.then((value) => ({ value, error: null }), (error) => ({ error: errorWords(error) }));
+    if (pending !== this.pending) return;
+    Object.assign(this, result, { pending: null });
     const waitMs = result.error ? Math.min(RETRY_MS[0] * 2 ** this.#failures, RETRY_MS[1]) : maxAgeMs;
     this.#failures = result.error ? this.#failures + 1 : 0;
     this.#dueAt = performance.now() + waitMs;

@@ -1,13 +1,11 @@
-// Polls probed and draws the page. Old facts never pass for new: when probed stops, the page says so.
+// Polls probed and draws the page. When probed stops answering, the page marks what it shows as stale.
 
-import { Resource, get, hasToken, setToken, whyNot } from "./api.js";
-import { byId, fill, html } from "./dom.js";
-import { IncidentRow } from "./incidents.js";
-import { Choice, RowList } from "./lists.js";
-import { OutageRow } from "./outages.js";
+import { Resource, get, hasToken, setToken, errorWords } from "./api.js";
+import { Choice, RowList, byId, fill, html } from "./dom.js";
+import { IncidentRow, OutageRow } from "./events.js";
 import { REPORT_AGE_MS, ReportRow, overall, worstFirst } from "./report.js";
 import { TargetRow } from "./target.js";
-import { STATES, badReply, badge, clock, duration, plural, spaced, unread, withCommands } from "./words.js";
+import { STATES, badReply, badge, clock, duration, plural, spaced, readError, withCommands } from "./words.js";
 
 const POLL_MS = 2000;
 const POLL_MS_PER_TARGET = 5; // a thousand targets are a megabyte, so they are asked for less often
@@ -17,7 +15,7 @@ const OUTAGES_MAX = 200;
 const OPEN_MAX = 3;
 const ORDER = Object.keys(STATES);
 
-const known = { status: null, alive: true, answeredAt: null, silent: false };
+const known = { status: null, alive: true, answeredAt: null, offline: false };
 const incidents = new Resource(draw);
 const report = new Resource(draw);
 const span = new Choice("spans", "3600", draw);
@@ -33,36 +31,36 @@ async function refresh() {
   try {
     const alive = get("health").then(() => true, (error) => error.status !== 503);
     const status = await get("status");
-    Object.assign(known, { status, answeredAt: Date.now(), alive: await alive, silent: false });
+    Object.assign(known, { status, answeredAt: Date.now(), alive: await alive, offline: false });
     fill(byId("pulse"), `Live, ${clock(known.answeredAt)}`);
   } catch (error) {
-    known.silent = true;
-    drawSilence(error);
+    known.offline = true;
+    drawOffline(error);
   }
-  document.body.classList.toggle("stale", known.silent);
-  byId("silence").hidden = !known.silent;
+  document.body.classList.toggle("stale", known.offline);
+  byId("silence").hidden = !known.offline;
   draw();
 }
 
-function drawSilence(error) {
+function drawOffline(error) {
   const since = known.answeredAt;
   document.title = "✕ probed is not answering";
   fill(byId("silence"), html("b", {}, "✕ probed is not answering"),
-    html("span", {}, `(${whyNot(error)}). ${since ? `What you see is from ${clock(since)} and may be wrong. ` : ""}Still trying.`));
+    html("span", {}, `(${errorWords(error)}). ${since ? `What you see is from ${clock(since)} and may be wrong. ` : ""}Still trying.`));
   fill(byId("pulse"), since ? `No answer for ${duration(Math.max(1, Math.round((Date.now() - since) / 1000)))}` : "No answer");
   fill(byId("headline"), "State unknown");
 }
 
 function draw() {
-  const { status, silent } = known;
+  const { status, offline } = known;
   if (!status) return;
   const targets = Object.entries(status.targets);
-  if (!silent) {
+  if (!offline) {
     const changes = status.text_hidden + targets.map(([, t]) => t.state + t.restarts).join();
-    incidents.want(`incidents?evidence=0&limit=${INCIDENTS_MAX}`, INCIDENTS_AGE_MS, changes);
+    incidents.load(`incidents?evidence=0&limit=${INCIDENTS_MAX}`, INCIDENTS_AGE_MS, changes);
     drawHeadline(targets);
   }
-  report.want(`report?since=${range.value}&limit=${OUTAGES_MAX}`, REPORT_AGE_MS, status.text_hidden);
+  report.load(`report?since=${range.value}&limit=${OUTAGES_MAX}`, REPORT_AGE_MS, status.text_hidden);
   drawCounts(targets);
   drawNotices(status);
   drawTargets(targets);
@@ -97,7 +95,7 @@ function drawHeadline(targets) {
 }
 
 function drawCounts(targets) {
-  fill(byId("counts"), known.silent && html("span", { class: "dim" }, "Last known:"), ORDER.map((state) => {
+  fill(byId("counts"), known.offline && html("span", { class: "dim" }, "Last known:"), ORDER.map((state) => {
     const count = targets.filter(([, target]) => target.state === state).length;
     return count && badge(STATES[state], `${count} ${spaced(state)}`);
   }));
@@ -122,7 +120,7 @@ function rank(target) {
   return Math.min(ORDER.indexOf(target.state), target.warnings.length ? calm : calm + 1);
 }
 
-// A state's name means that state and nothing else, since "unhealthy" holds "healthy".
+// A state's name matches only that state, since "unhealthy" contains "healthy".
 function filter() {
   const words = byId("filter").value.toLowerCase().replace(/gave\s+up?/, "gave_up").split(/\s+/);
   return (name, { state = "", model, unit, server, cause, hold, paused_until, warnings = [] } = {}) => {
@@ -134,11 +132,11 @@ function filter() {
 function drawTargets(targets) {
   const matches = filter();
   const matching = targets.filter((entry) => matches(...entry)).sort(([, a], [, b]) => rank(a) - rank(b));
-  const lateS = (Date.now() - known.answeredAt) / 1000;
+  const ageS = (Date.now() - known.answeredAt) / 1000;
   lists.targets.draw(matching, {
     make: (name, target, index) => new TargetRow(name, index < OPEN_MAX && (targets.length <= OPEN_MAX || !target.ok)),
     context: {
-      now: Date.parse(known.status.time) + lateS * 1000, lateS, silent: known.silent,
+      now: Date.parse(known.status.time) + ageS * 1000, ageS, offline: known.offline,
       span: span.value, incidents: incidents.value?.incidents ?? [],
     },
     whenEmpty: targets.length ? "No target matches." : "The config names no targets.",
@@ -146,12 +144,12 @@ function drawTargets(targets) {
   byId("filter").hidden = targets.length <= OPEN_MAX && !byId("filter").value;
 }
 
-// Only an answer can say that there is nothing.
+// An empty list reads as "none" only after a successful response.
 const nothing = (resource, words) => (resource.error ? "Not known." : resource.value ? words : "Reading…");
 
 function drawReport() {
   const [matches, all] = [filter(), Object.entries(report.value?.targets ?? {})];
-  fill(byId("report-note"), unread("The report", report), report.value && overall(report.value));
+  fill(byId("report-note"), readError("The report", report), report.value && overall(report.value));
   lists.report.draw(worstFirst(all.filter(([name]) => matches(name, known.status.targets[name]))), {
     make: (name) => new ReportRow(name),
     context: range.value,
@@ -171,7 +169,7 @@ function drawOutages() {
 
 function drawIncidents() {
   const outages = report.value?.outages ?? [];
-  fill(byId("incidents-note"), unread("Incidents", incidents));
+  fill(byId("incidents-note"), readError("Incidents", incidents));
   lists.incidents.draw((incidents.value?.incidents ?? []).map((incident) => [incident.id, incident]), {
     make: () => new IncidentRow(),
     context: { outages, textHidden: known.status.text_hidden },
@@ -190,7 +188,7 @@ byId("unlock").addEventListener("submit", (event) => {
   event.target.reset();
   refresh();
 });
-// A browser slows the timers of a tab that is out of sight.
+// A browser slows the timers of a background tab.
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 
 async function poll() {

@@ -3,7 +3,7 @@
 import { Resource } from "./api.js";
 import { Chart, MEASURES } from "./charts.js";
 import { fill, html, place } from "./dom.js";
-import { bytes, causeWords, clock, duration, percent, plural, unread } from "./words.js";
+import { bytes, causeWords, clock, duration, percent, plural, readError } from "./words.js";
 
 export const REPORT_AGE_MS = 60000;
 const STEADY = 0.1; // a smaller change is noise
@@ -62,11 +62,11 @@ export class ReportRow {
     if (!this.node.open) return;
     let { days } = this.record;
     if (!days.length) {
-      this.own.want(`report?since=${this.range}&limit=1&target=${encodeURIComponent(this.name)}`, REPORT_AGE_MS);
+      this.own.load(`report?since=${this.range}&limit=1&target=${encodeURIComponent(this.name)}`, REPORT_AGE_MS);
       days = this.own.value?.targets[this.name]?.days;
     }
     if (!days?.length) {
-      return fill(this.days, unread("The days", this.own) || html("p", { class: "dim" }, this.own.value ? "No day on record." : "Reading…"));
+      return fill(this.days, readError("The days", this.own) || html("p", { class: "dim" }, this.own.value ? "No day on record." : "Reading…"));
     }
     const byDate = new Map(days.map((day) => [Date.parse(day.date), day]));
     const dates = everyDay(Date.parse(days[0].date), Date.parse(days.at(-1).date));

@@ -1,11 +1,11 @@
 // One target: a row that says how it is, which opens to its evidence and charts.
 
 import { Resource } from "./api.js";
-import { Chart, MEASURES, timeScale, timeline } from "./charts.js";
+import { Chart, MEASURES, Plot, timeScale, timeline } from "./charts.js";
 import { facts, fill, html, place } from "./dom.js";
-import { finding, verdictWords, withoutQuote } from "./evidence.js";
-import { Plot } from "./plot.js";
-import { ago, badge, causeWords, clock, duration, holdWords, look, percent, reply, spaced, unread, visible, withCommands } from "./words.js";
+import {
+  ago, appearance, badge, causeWords, clock, duration, finding, holdWords, percent, readError, reply, spaced, verdictWords, visible, withCommands,
+} from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
 const SLOTS = 90;
@@ -29,33 +29,33 @@ export class TargetRow {
   }
 
   // History is read anew when half a slot has passed or the target has changed, not at every update.
-  // While probed is silent, the history that is shown stays.
+  // While probed is offline, the history that is shown stays.
   update(target, context) {
     Object.assign(this, { target, context });
     const path = `history/${encodeURIComponent(this.name)}?span=${context.span}`;
     const maxAge = Math.min(Math.max((context.span / SLOTS) * 500, HISTORY_AGE_MS[0]), HISTORY_AGE_MS[1]);
-    if (!context.silent || path !== this.history.path) this.history.want(path, maxAge, `${target.state} ${target.cause}`);
+    if (!context.offline || path !== this.history.path) this.history.load(path, maxAge, `${target.state} ${target.cause}`);
     this.draw();
   }
 
   draw() {
     const { target, parts } = this;
-    const { now, lateS, silent, incidents } = this.context;
+    const { now, ageS, offline, incidents } = this.context;
     const probe = target.last_probe;
     const history = this.history.error ? null : this.history.value;
     const scale = history && timeScale(history, incidents.filter(({ target }) => target === this.name));
-    this.node.dataset.tone = look(target)[0];
-    fill(parts.state, silent && html("span", { class: "dim" }, "was "), badge(look(target), spaced(target.state)));
+    this.node.dataset.tone = appearance(target)[0];
+    fill(parts.state, offline && html("span", { class: "dim" }, "was "), badge(appearance(target), spaced(target.state)));
     fill(parts.who, html("h3", {}, this.name), html("p", { class: "dim" }, visible(target.model ?? target.server ?? "")));
     fill(parts.why, why(target, now));
     if (history) {
       this.timeline.show(timeline(history, scale));
       place(parts.past, [this.timeline.node]);
-    } else fill(parts.past, unread("History", this.history) || html("p", { class: "dim" }, "Reading…"));
+    } else fill(parts.past, readError("History", this.history) || html("p", { class: "dim" }, "Reading…"));
     fill(parts.figures,
       html("p", { title: "Share of the time shown in which the latest probe found no fault" },
         history?.availability == null ? "–" : [html("b", {}, percent(history.availability)), html("span", { class: "dim" }, " up")]),
-      html("p", { class: "age dim" }, probe ? ago(Math.max((probe.age_s ?? 0) + lateS, silent ? 1 : 0)) : "no probe yet"));
+      html("p", { class: "age dim" }, probe ? ago(Math.max((probe.age_s ?? 0) + ageS, offline ? 1 : 0)) : "no probe yet"));
     if (!this.node.open) return;
     fill(parts.facts, facts(details(target)));
     place(parts.charts, history ? this.charts.map(([, chart]) => chart.node) : []);
@@ -82,7 +82,8 @@ function why(target, now) {
   const flag = (key, words) => html("p", { class: "flag", "data-key": key }, visible(words));
   const heldByPause = target.hold === "paused" && target.hold_until;
   return [
-    reason && html("p", { class: "reason" }, visible(garbage ? withoutQuote(reason, text) : reason)),
+    // A bad reply gets a line of its own, so the reason need not quote it too.
+    reason && html("p", { class: "reason" }, visible(garbage ? reason.replace(`: ${target.last_probe.quote}`, "") : reason)),
     garbage
       ? html("p", { class: "garbage" }, reply(garbage.slice(0, GARBAGE_CHARS).join("")), garbage.length > GARBAGE_CHARS && "…")
       : text && !reason?.includes(`"${text.slice(0, QUOTED_CHARS)}`) && html("p", { class: "said" }, reply(text)),
@@ -96,11 +97,10 @@ function why(target, now) {
 }
 
 // A probe's own advice can quote the model, so it stands apart and nothing in it is shown as a command.
-function nextStep({ advice, ok, last_probe: probe }) {
-  const words = advice === null && !ok ? "enter the token above, or run `probed status` on that machine." : advice;
-  if (!words) return null;
-  const own = probe?.advice && words.includes(probe.advice) ? probe.advice : "";
-  const general = words.replace(own, "").trim();
+function nextStep({ advice, state_advice: stateAdvice, ok, last_probe: probe }) {
+  const general = advice === null && !ok ? "enter the token above, or run `probed status` on that machine." : stateAdvice;
+  const own = advice !== stateAdvice && probe?.advice;
+  if (!general && !own) return null;
   return html("div", { class: "advice" },
     html("p", {}, html("b", {}, "Next step: "), general ? withCommands(general) : visible(own)),
     general && own && html("p", { class: "dim" }, `Also, ${visible(own)}`));

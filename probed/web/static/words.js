@@ -1,4 +1,4 @@
-// How states, times and numbers read. Each state has a sign and a word as well as a colour.
+// The words for states, causes, findings, times and numbers. Each state has a sign and a word as well as a colour.
 
 import { html } from "./dom.js";
 
@@ -66,7 +66,7 @@ const HOLDS = {
 export const badReply = ({ state, verdict, cause }) =>
   ["starting", "suspect"].includes(state) && (verdict === "degenerate" || ["server_error", "bad_body"].includes(cause));
 
-export function look(target) {
+export function appearance(target) {
   const [tone, sign] = STATES[target.state];
   return [target.unexplained ? "bad" : badReply(target) ? "warn" : tone, sign];
 }
@@ -115,15 +115,27 @@ export function visible(text) {
   return text.replace(hidden, (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`);
 }
 
-// One of probed's sentences. A command is between backticks, or ends it, as in "run: probed doctor".
-const COMMAND = /`([^`]+)`|(?<=(?:run|with|See): )((?:sudo|probed|journalctl|systemctl) .+?)(?=\.?$|\. )/;
+// One of probed's sentences, with what stands between backticks shown as code.
 export const withCommands = (text) =>
-  visible(text).split(COMMAND).map((part, index) => (part && index % 3 ? html("code", {}, part) : part));
+  visible(text).split(/`([^`]+)`/).map((part, index) => (index % 2 ? html("code", {}, part) : part));
 
-export const unread = (what, { error }) =>
+export const readError = (what, { error }) =>
   error && html("p", { class: "unread" }, `${what} could not be read (${error}). Trying again.`);
 
 export function reply(text) {
   if (text.trim()) return html("samp", {}, visible(text));
   return html("span", { class: "dim" }, text ? "only white space" : "no text");
+}
+
+export const verdictWords = ({ verdict, cause }) => (cause ? causeWords(cause) : verdict ? "good reply" : "not yet probed");
+
+// The first finding with the probe's cause, since the others describe the same fault.
+// It leaves out a detail that `reason` already shows.
+export function finding(probe, cause, reason) {
+  const found = probe.findings?.find((each) => each.cause === (cause ?? ""));
+  if (!found) return cause && probe.detail && !reason?.includes(probe.detail) && visible(probe.detail);
+  const threshold = found.threshold === null ? "" : `, threshold ${Number(found.threshold.toPrecision(3))}`;
+  const rule = `rule ${found.rule}${threshold}`;
+  if (!found.detail || reason?.includes(found.detail)) return rule;
+  return [`${visible(found.detail)} `, html("span", { class: "dim" }, `(${rule})`)];
 }

@@ -17,7 +17,8 @@ from tests.unit.web.fake_backend import healthy, incident, serving
 @pytest.mark.parametrize("trouble", [{"state": State.GAVE_UP}, {"hold": Hold.BUDGET}])
 def test_the_next_step_shows_without_opening_the_row(page, url, backend, trouble):
     backend.targets["chat"] = garbling("chat", **trouble)
-    amend_status(page, "chat", advice="Mend it, then run `probed resume chat --refill`.")
+    step = "Mend it, then run `probed resume chat --refill`."
+    amend_status(page, "chat", advice=step, state_advice=step)
     page.goto(url)
     advice = page.locator(".target summary .advice")
     expect(advice).to_have_text("Next step: Mend it, then run probed resume chat --refill.")

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from probed.model.probes import Warn
+from probed.model.status import State
 from probed.model.units import Hold, Method, Outcome
 from probed.notify import wording
 from probed.notify.alert import Kind
@@ -64,3 +67,11 @@ def test_advice_follows_the_hold_else_the_verdict():
 )
 def test_an_attempt_is_called_what_it_was(fields, headline):
     assert wording.restarted(status("restarting"), incident(**fields)).headline == headline
+
+
+def test_the_state_advice_leaves_out_what_a_probe_advised():
+    held = status("unhealthy", hold=Hold.PAUSED)
+    advised = replace(held, last_probe=replace(held.last_probe, advice="avoid the token `rm`"))
+    assert "`rm`" in wording.next_step(advised)
+    assert wording.state_advice(advised) == wording.next_step(held) == wording.state_advice(held)
+    assert wording.state_advice(replace(advised, state=State.RESTARTING)) == ""

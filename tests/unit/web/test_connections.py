@@ -3,7 +3,8 @@ from contextlib import suppress
 
 import pytest
 
-from probed.web import answers, connections
+from probed.web import bodies
+from probed.web import server as listener
 from tests.support.waiting import until
 from tests.unit.web.fake_backend import healthy
 
@@ -20,7 +21,7 @@ async def read_to_end(reader):
 @pytest.mark.parametrize("kind", SLOW_CLIENTS)
 @pytest.mark.virtual_time
 async def test_a_slow_client_is_dropped(call, monkeypatch, kind):
-    monkeypatch.setattr(connections, "PATIENCE_S", 0.1)
+    monkeypatch.setattr(listener, "STALL_TIMEOUT_S", 0.1)
     monkeypatch.setattr("probed.web.bodies.BODY_TIMEOUT_S", 3600)
     reader, _ = await call.connect(SLOW_CLIENTS[kind])
     await read_to_end(reader)
@@ -29,13 +30,13 @@ async def test_a_slow_client_is_dropped(call, monkeypatch, kind):
 
 @pytest.mark.virtual_time
 async def test_dripping_earns_no_time(call, monkeypatch):
-    monkeypatch.setattr(connections, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(listener, "STALL_TIMEOUT_S", 0.2)
     reader, writer = await call.connect(b"GET /health HTTP/1.1\r\nX: ")
     await until(lambda: reader.at_eof() or reader.exception() or writer.write(b"a"))
 
 
 async def test_a_client_that_never_reads_is_dropped(backend, call, monkeypatch):
-    monkeypatch.setattr(connections, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(listener, "STALL_TIMEOUT_S", 0.3)
     backend.targets |= {f"t{n}": healthy(f"t{n}") for n in range(500)}
     _, writer = await call.connect(b"GET /status HTTP/1.1\r\nHost: localhost\r\n\r\n" * 100)
     writer.transport.pause_reading()
@@ -44,8 +45,8 @@ async def test_a_client_that_never_reads_is_dropped(backend, call, monkeypatch):
 
 @pytest.mark.parametrize("kind", SLOW_CLIENTS)
 async def test_slow_clients_are_bounded_and_lock_nobody_out(call, monkeypatch, kind):
-    monkeypatch.setattr(connections, "CONNECTIONS_MAX", 10)
-    monkeypatch.setattr(connections, "PATIENCE_S", 3600)
+    monkeypatch.setattr(listener, "CONNECTIONS_MAX", 10)
+    monkeypatch.setattr(listener, "STALL_TIMEOUT_S", 3600)
     ends = []
     for _ in range(30):
         reader, _ = await call.connect(SLOW_CLIENTS[kind])
@@ -55,8 +56,8 @@ async def test_slow_clients_are_bounded_and_lock_nobody_out(call, monkeypatch, k
 
 
 async def test_unfinished_uploads_share_one_memory_bound(call, monkeypatch):
-    monkeypatch.setattr(connections, "UNANSWERED_MAX_BYTES", 100_000)
-    monkeypatch.setattr(connections, "PATIENCE_S", 3600)
+    monkeypatch.setattr(listener, "UNANSWERED_MAX_BYTES", 100_000)
+    monkeypatch.setattr(listener, "STALL_TIMEOUT_S", 3600)
     monkeypatch.setattr("probed.web.bodies.BODY_TIMEOUT_S", 3600)
     greedy, _ = await call.connect(UPLOAD + b" " * 90_000)
     await call("GET", "/health")
@@ -67,7 +68,7 @@ async def test_unfinished_uploads_share_one_memory_bound(call, monkeypatch):
 
 
 async def test_rendering_lets_other_work_run(monkeypatch):
-    monkeypatch.setattr(answers, "SLICE_S", 0)
+    monkeypatch.setattr(bodies, "SLICE_S", 0)
     order = []
 
     def pieces():
@@ -76,5 +77,5 @@ async def test_rendering_lets_other_work_run(monkeypatch):
             yield piece
 
     asyncio.get_running_loop().call_soon(order.append, "a probe")
-    assert await answers.gather(pieces()) == [b"ab"]
+    assert await bodies.render_in_slices(pieces()) == [b"ab"]
     assert order == [b"a", "a probe", b"b"]

@@ -5,9 +5,8 @@ from collections import Counter
 
 import pytest
 
-from probed.web import report_limit
-from probed.web.errors import Rejected
-from probed.web.report_limit import BURST_S, SHARE, ReportLimit
+from probed.web.backend import Rejected
+from probed.web.routes import REPORT_BURST_S, REPORT_SHARE, ReportLimit
 
 
 def flood(costs, every):
@@ -31,7 +30,7 @@ def flood(costs, every):
 @pytest.mark.parametrize("targets", [1, 5])
 def test_a_flood_takes_its_share_and_no_more(targets):
     _, share = flood(dict.fromkeys(map(str, range(targets)), 0.03), {})
-    assert share == pytest.approx(SHARE, abs=3 * BURST_S / 10)
+    assert share == pytest.approx(REPORT_SHARE, abs=3 * REPORT_BURST_S / 10)
 
 
 def test_two_thousand_small_reports_a_second_pass():
@@ -49,7 +48,7 @@ async def test_a_refused_report_is_not_even_parsed(backend, call, monkeypatch):
 
     late = []
     limit = ReportLimit(lambda: time.monotonic() + sum(late))
-    monkeypatch.setattr(report_limit.ReportLimit, "charged_to", staticmethod(limit.charged_to))
+    monkeypatch.setattr(ReportLimit, "charged_to", staticmethod(limit.charged_to))
     monkeypatch.setattr(backend, "report", slowly)
     assert (await call("POST", "/targets/chat/replies", json={"text": "Hi"}))[0] == 200
     code, body = await call("POST", "/targets/chat/replies", data="not JSON")

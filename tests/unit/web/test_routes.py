@@ -188,8 +188,8 @@ async def test_a_port_in_use_is_refused_with_the_fix(backend, call):
 
 
 async def test_many_targets_share_a_rendering_until_the_operator_acts(backend, call, monkeypatch):
-    monkeypatch.setattr("probed.web.answers.REUSE_FACTOR", 1e9)
-    monkeypatch.setattr("probed.web.answers.REUSE_MAX_S", 3600)
+    monkeypatch.setattr("probed.web.bodies.REUSE_FACTOR", 1e9)
+    monkeypatch.setattr("probed.web.bodies.REUSE_MAX_S", 3600)
     backend.targets |= {f"t{n}": healthy(f"t{n}") for n in range(300)}
     first = await call("GET", "/status")
     assert list(first[1]["targets"]) == list(backend.targets)

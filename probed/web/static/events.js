@@ -1,13 +1,52 @@
-// One incident: a row that opens to the evidence saved before the restart.
+// The rows of past events: an outage, and an incident, which opens to the evidence saved before a restart.
 
 import { Resource } from "./api.js";
 import { facts, fill, html } from "./dom.js";
-import { finding, verdictWords } from "./evidence.js";
-import { badge, causeWords, clock, duration, reply, spaced, unread, visible, withCommands } from "./words.js";
+import { badge, causeWords, clock, duration, finding, holdWords, readError, reply, spaced, verdictWords, visible, withCommands } from "./words.js";
+
+const ENDINGS = {
+  probed: "cured by probed",
+  service_manager: "restarted by its service manager",
+  operator: "ended by an operator",
+  itself: "came right by itself",
+  unknown: "nobody saw how it ended",
+};
+const ON_PURPOSE = new Set(["stopped", "drill"]);
+
+export class OutageRow {
+  constructor() {
+    this.summary = html("summary", {});
+    this.facts = html("dl", {});
+    this.node = html("details", { class: "outage event-row" }, this.summary, html("div", { class: "body" }, this.facts));
+  }
+
+  update(outage) {
+    const { cause, ended, holds, incidents, notice_s: noticeS, bad_replies: badReplies } = outage;
+    const appearance = ON_PURPOSE.has(cause) ? ["calm", "□"] : ended ? ["warn", "↓"] : ["bad", "✕"];
+    fill(this.summary,
+      html("div", { class: "state" }, badge(appearance, duration(outage.down_s))),
+      html("div", { class: "who" }, html("h3", {}, outage.target)),
+      html("div", { class: "why" },
+        html("p", { class: "reason" }, causeWords(cause)),
+        holds.length && html("p", { class: "flag" }, `Restart held: ${holds.map(holdWords).join("; ")}`)),
+      html("div", { class: "past" }, ended ? html("p", {}, ENDINGS[outage.ended_by ?? "unknown"]) : html("b", {}, "not over yet")),
+      html("time", { class: "figures dim", datetime: outage.began }, clock(outage.began)));
+    fill(this.facts, facts([
+      ["Reason", outage.reason && visible(outage.reason)],
+      ["Began", clock(outage.began)],
+      ["Noticed", noticeS !== null && (noticeS ? `after ${duration(noticeS)}` : "at once")],
+      ["Ended", ended && clock(ended)],
+      ["Bad replies", badReplies === null ? "not known, as no proxy or application reports them" : String(badReplies)],
+      ["Model", outage.model && visible(outage.model)],
+      ["Unit", outage.unit && visible(outage.unit)],
+      ["Incidents", incidents.length && incidents.map((id) => html("p", {}, html("code", {}, `sudo probed incidents ${id}`)))],
+    ]));
+  }
+}
 
 const EVIDENCE_AGE_MS = 60000;
 const METHODS = { restart: "restart", unload: "unload", escalate: "escalation" };
-// How the reasons that earlier releases stored begin.
+// Reasons that earlier releases stored begin with a verdict, and are not fit to show.
 const CODED = /^(degenerate|httperror|unreachable)\b/;
 
 const OUTCOMES = {
@@ -49,8 +88,8 @@ export class IncidentRow {
   drawEvidence() {
     if (!this.node.open) return;
     const { evidence, incident } = this;
-    evidence.want(`incidents/${encodeURIComponent(incident.id)}`, EVIDENCE_AGE_MS, JSON.stringify(incident) + this.textHidden);
-    fill(this.body, unread("The evidence", evidence), evidence.value && html("dl", {}, facts(details(evidence.value))));
+    evidence.load(`incidents/${encodeURIComponent(incident.id)}`, EVIDENCE_AGE_MS, JSON.stringify(incident) + this.textHidden);
+    fill(this.body, readError("The evidence", evidence), evidence.value && html("dl", {}, facts(details(evidence.value))));
   }
 }
 
