@@ -72,10 +72,6 @@ class TrafficUpdate:
     waiting: int = 0  # requests and replies that are being held
     bad_replies: int = 0  # garbage and errors that clients got, since the last message
 
-    @staticmethod
-    def from_json(sent: Json) -> "TrafficUpdate":  # FORWARD
-        return decode_message({"targets": {"": sent}}).targets[""]
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class AdmissionUpdate:

@@ -70,7 +70,7 @@ class Backend(Protocol):
     def report(self, name: str, report: Report) -> Cause | None:
         """Judge a reply that an application reports. Returns why it is unusable, or None."""
 
-    def proxy_update(self, name: str, news: TrafficUpdate) -> AdmissionUpdate | None:
+    def proxy_update(self, name: str, update: TrafficUpdate, /) -> AdmissionUpdate | None:
         """Exchange updates with the proxy. Returns None if no such target is at that URL."""
 
     async def pause(self, name: str, for_s: float, *, mute: bool) -> None: ...

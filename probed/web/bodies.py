@@ -4,13 +4,13 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
 
-from probed.activity.proxy_protocol import TrafficUpdate
+from probed.activity.proxy_protocol import TrafficUpdate, decode_message
 from probed.config import parse_duration
 from probed.model import Json
 from probed.model.status import Snapshot
@@ -104,10 +104,10 @@ def report(body: Json) -> Report:
     return Report(**strings, params=params or {}, prompt_tokens=tokens)
 
 
-def proxy_update(body: Json) -> dict[str, TrafficUpdate]:
+def proxy_update(body: Json) -> Mapping[str, TrafficUpdate]:
     try:
-        return {name: TrafficUpdate.from_json(each) for name, each in body["targets"].items()}
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+        return decode_message(body).targets
+    except ValueError:
         raise Rejected(400, "this is no message from `probed proxy` of this version") from None
 
 

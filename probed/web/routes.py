@@ -6,12 +6,13 @@ import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
 
 from aiohttp import web
 
+from probed.activity import proxy_protocol
 from probed.model import Json
 from probed.model.status import Snapshot
 from probed.text import quote
@@ -186,10 +187,11 @@ class Routes:
         return json_response({"outcome": "unavailable" if cause else "ok", "cause": cause})
 
     async def proxy(self, request: web.Request, caller: Caller) -> web.Response:
-        news = bodies.proxy_update(await bodies.read_json(request))
-        advice = {name: self._backend.proxy_update(name, each) for name, each in news.items()}
-        targets = {name: asdict(each) for name, each in advice.items() if each}
-        return json_response({"targets": targets, "reloaded_at": self._reloaded_at})
+        updates = bodies.proxy_update(await bodies.read_json(request))
+        answers = {name: self._backend.proxy_update(name, each) for name, each in updates.items()}
+        known = {name: each for name, each in answers.items() if each}
+        answer = proxy_protocol.DaemonAnswer(known, self._reloaded_at)
+        return json_response(proxy_protocol.encode(answer))
 
     async def pause(self, request: web.Request, caller: Caller) -> web.Response:
         body = bodies.only_keys(await bodies.read_json(request), "for", "mute")

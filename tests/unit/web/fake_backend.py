@@ -1,10 +1,11 @@
 """A daemon that only holds what a test puts in it, behind the real web server."""
 
 import asyncio
+import json
 import threading
 import time
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from probed.config import Address
 from probed.detect import Finding, judge_text
@@ -15,6 +16,7 @@ from probed.model.traffic import Traffic
 from probed.model.units import Hold, Incident, Method, Outcome
 from probed.store.backlog import Backlog
 from probed.store.past import read_summary
+from probed.store.records import to_text
 from probed.web.backend import Refused, UnknownTarget
 from probed.web.server import WebServer
 
@@ -101,7 +103,7 @@ def incident(id="a1b2c3", target="chat", said="GGGGGGGGGGGGGGGG", **changes):
         outcome_detail=f"no longer {said}",
         recover_s=41.0,
         evidence={
-            "probes": [{**asdict(bad_probe(said)), "verdict": "degenerate"}],
+            "probes": [json.loads(to_text(bad_probe(said))) | {"verdict": "degenerate"}],
             "baseline": {"tokens_per_s": 44.0},
             "unit": {"ActiveState": "active"},
             "journal": ["slot released", said],
