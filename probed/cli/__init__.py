@@ -7,29 +7,39 @@ from importlib import import_module
 import click
 
 from probed import __version__
-from probed.cli.errors import USAGE_ERROR
 
+USAGE_ERROR = 3
+
+# Each command, in the order of --help, and the module that defines it.
 _MODULES = {
     "run": "run",
     "proxy": "proxy",
     "check": "check",
     "validate": "validate",
     "demo": "demo",
-    "init": "init",
-    "install": "install",
-    "uninstall": "install",
-    "doctor": "doctor",
+    "init": "setup",
+    "install": "setup",
+    "uninstall": "setup",
+    "doctor": "setup",
     "status": "status",
     "report": "report",
     "incidents": "incidents",
-    "drill": "drill",
-    "reload": "reload",
+    "drill": "actions",
+    "reload": "actions",
     "pause": "actions",
     "resume": "actions",
     "turn": "turn",
     "rebaseline": "actions",
     "scan": "scan",
 }
+
+
+class Problem(click.ClickException):
+    """Ends a command without a traceback. The message names the cause and, if known, the fix."""
+
+    def __init__(self, message: str, exit_code: int = USAGE_ERROR) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code  # type: ignore[misc]
 
 
 class _LazyGroup(click.Group):
@@ -39,7 +49,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        # Imports make no garbage, so looking for it among them is a tenth of start-up wasted.
+        # Imports make no garbage, and collecting during them costs a tenth of start-up.
         gc.disable()
         module = import_module(f"probed.cli.{_MODULES[cmd_name]}")
         gc.freeze()

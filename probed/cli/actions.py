@@ -1,16 +1,24 @@
-"""`probed pause`, `resume` and `rebaseline`."""
+"""Commands that tell the daemon to act: `pause`, `resume`, `rebaseline`, `reload` and `drill`."""
 
+import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from probed.cli.errors import Problem
-from probed.cli.options import Command
-from probed.cli.remote import Remote, complete_target, daemon_options
-from probed.cli.when import clock
-from probed.config import parse_duration
+from probed.cli import Problem
+from probed.cli.options import Command, load_config, seconds
+from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
+from probed.cli.terminal import clock
+from probed.client.api import route
+from probed.model import Json
 from probed.model.units import Hold
-from probed.text import duration, quote
+from probed.text import duration, printable, quote
+
+RELOAD_WAIT_S = 90.0  # longer than the daemon waits for a config to load
+DRILL_POLL_S = 0.25
+DRILL_FAILED = 1  # the exit code
 
 
 def _names_or_all(command: Command) -> Command:
@@ -33,14 +41,11 @@ def pause(
 
     Probes go on. The pause outlasts a restart of probed, and ends by itself or with `resume`.
     """
-    try:
-        for_s = parse_duration(span)
-    except ValueError as error:
-        raise Problem(f"--for: {error}") from None
-    remote, body = Remote(config, url), {"for": for_s, **({"mute": True} if mute else {})}
+    for_s = seconds("--for", span)
+    remote, body = Remote(config, url), {"for": for_s, "mute": mute}
     held = "restarts and alerts" if mute else "restarts"
-    for name in _chosen(remote, names, every):
-        target = remote.ask("POST", "targets", name, "pause", body=body)
+    for name in _target_names(remote, names, every):
+        target = remote.ask("POST", route("targets", name, "pause"), body)
         end = f", until {clock(target['paused_until'])}" if target["paused_until"] else ""
         click.echo(f"{name}: {held} paused for {duration(for_s)}{end}. Probing goes on.")
 
@@ -54,23 +59,21 @@ def resume(
 ) -> None:
     """End a pause. With --refill, let probed try again after it gave up."""
     remote = Remote(config, url)
-    for name in _chosen(remote, names, every):
-        target = remote.ask("POST", "targets", name, "resume", body={"refill": refill})
-        if refill and "muted" not in target:
-            raise Problem("the running probed is too old to refill a budget; restart it first")
-        said = f"{name}: resumed{', with a full restart budget' * refill}; it is {target['state']}."
+    for name in _target_names(remote, names, every):
+        target = remote.ask("POST", route("targets", name, "resume"), {"refill": refill})
+        line = f"{name}: resumed{', with a full restart budget' * refill}; it is {target['state']}."
         if target["hold"] in {Hold.BUDGET, Hold.COOLDOWN}:
-            said += f" Its restart waits for the {target['hold']}, unless you add --refill."
-        click.echo(said)
+            line += f" Its restart waits for the {target['hold']}, unless you add --refill."
+        click.echo(line)
 
 
-def _chosen(remote: Remote, names: tuple[str, ...], every: bool) -> list[str]:
-    """Checked first, so that a misspelt name leaves nothing half done."""
+def _target_names(remote: Remote, names: tuple[str, ...], every: bool) -> list[str]:
+    """The targets to act on. All are checked first, so a misspelt name leaves nothing half done."""
     if bool(names) == every:
         raise Problem("give either the names of targets or --all")
     if len(names) == 1:
         return list(names)
-    known = remote.ask("GET", "status")["targets"]
+    known = remote.status()["targets"]
     if unknown := [quote(name) for name in names if name not in known]:
         raise Problem(f"unknown target {', '.join(unknown)}; nothing was changed")
     return list(dict.fromkeys(names or known))
@@ -85,5 +88,96 @@ def rebaseline(name: str, config: Path | None, url: str | None) -> None:
     Use it after a deliberate change of weights, settings or hardware has raised a `drift` or `slow`
     warning.
     """
-    Remote(config, url).ask("POST", "targets", name, "rebaseline")
+    Remote(config, url).ask("POST", route("targets", name, "rebaseline"))
     click.echo(f"{name}: baseline forgotten; the next good probes set a new one.")
+
+
+@click.command()
+@daemon_options
+def reload(config: Path | None, url: str | None) -> None:
+    """Have the running probed read its config again.
+
+    \b
+    Exit codes:
+      0  the config is in force
+      1  it is, but something needs attention, such as a unit that polkit does not cover
+      2  probed does not answer
+      3  the config is broken, and the old one stays in force
+    """
+    remote = Remote(config, url, RELOAD_WAIT_S)
+    try:
+        answer = remote.ask("POST", route("reload"))
+    except Unreachable:
+        if url is None and remote.location.settings is None:
+            load_config(config)  # raises if a broken config is why the daemon was not found
+        raise
+    count = answer["targets"]
+    click.echo(f"Reloaded; probed watches {count} target{'' if count == 1 else 's'}.")
+    for problem in answer["problems"]:
+        click.echo(f"Problem: {printable(problem)}", err=True)
+    sys.exit(1 if answer["problems"] else 0)
+
+
+@click.command()
+@click.argument("name", shell_complete=complete_target)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@daemon_options
+def drill(name: str, yes: bool, config: Path | None, url: str | None) -> None:
+    """Restart a sound server, to prove that probed can heal it and tell you.
+
+    It waits for users' turns, restarts the real unit, confirms a good reply, and sends the usual
+    alerts, marked as a drill. It spends no restart budget.
+
+    \b
+    Exit codes:
+      0  every step passed
+      1  a step failed, or you line no
+      2  probed does not answer
+      3  it cannot begin, as when the target is paused or unhealthy
+    """
+    remote, path = Remote(config, url), route("targets", name, "drill")
+    if not yes:
+        _confirm_drill(name, remote.ask("POST", path, {"dry_run": True})["unit"])
+    progress = remote.ask("POST", path)
+    try:
+        progress = _follow_drill(remote, path, progress)
+    except KeyboardInterrupt:
+        with suppress(Problem):
+            begun = remote.ask("DELETE", path)["incident"]
+            click.echo(f"\n{'The restart goes on' if begun else 'Nothing was restarted'}.")
+        raise
+    passed = progress["passed"]
+    evidence = f" See: probed incidents {progress['incident']}" if progress["incident"] else ""
+    click.echo(f"The drill {'passed' if passed else 'failed'}.{evidence}")
+    sys.exit(0 if passed else DRILL_FAILED)
+
+
+def _confirm_drill(name: str, unit: str) -> None:
+    question = f"This restarts {printable(unit)}, and {name} is down until it has loaded. Go on?"
+    try:
+        agreed = click.confirm(question)
+    except click.Abort:
+        if sys.stdin.isatty():
+            raise
+        raise Problem("there is nobody to ask; add --yes") from None
+    if not agreed:
+        click.echo("Nothing was restarted.")
+        sys.exit(DRILL_FAILED)
+
+
+def _follow_drill(remote: Remote, path: str, progress: Json) -> Json:
+    """Print each step as it ends, and return the final state."""
+    printed, waiting = 0, ""
+    while True:
+        for step in progress["steps"][printed:]:
+            word, took = "ok" if step["ok"] else "FAIL", duration(step["took_s"])
+            click.echo(f"{word:<5} {step['name']:<8} {took:>7}  {printable(step['detail'])}")
+        printed = len(progress["steps"])
+        if not progress["running"]:
+            return progress
+        # The figures after a colon change with every poll.
+        if (why := progress["waiting"].partition(":")[0]) and why != waiting:
+            click.echo(f"{'':<5} waiting: {printable(why)}")
+            waiting = why
+        time.sleep(DRILL_POLL_S)
+        progress = remote.ask("GET", path)

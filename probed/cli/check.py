@@ -12,10 +12,9 @@ from pathlib import Path
 
 import click
 
+from probed.cli import USAGE_ERROR, Problem
 from probed.cli import healthcheck as health
-from probed.cli.errors import USAGE_ERROR, Problem
-from probed.cli.options import as_root, config_option, load_config
-from probed.cli.service_secrets import service_variables
+from probed.cli.options import as_root, config_option, load_config, service_variables
 from probed.config import Target, find_config, normalize_url, parse_duration
 from probed.config.service import installed
 from probed.model import Json
@@ -29,21 +28,23 @@ OK, WARNING, FAILED = range(3)
 DAEMON_WAIT_S = 2.0
 _COLOURS = {OK: "green", WARNING: "yellow", FAILED: "red"}
 
+Checked = tuple[str | None, dict[str, ProbeResult]]  # the kind of server, and each model's result
+
 
 class _Check(click.Command):
-    """With --healthcheck, a mistake too exits 1."""
+    """With --healthcheck, a usage error also exits 1, since Docker knows only 0 and 1."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _errors(healthcheck="--healthcheck" in args):
+        with _unhealthy_on_error(healthcheck="--healthcheck" in args):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> object:
-        with _errors(healthcheck=ctx.params["healthcheck"]):
+        with _unhealthy_on_error(healthcheck=ctx.params["healthcheck"]):
             return super().invoke(ctx)
 
 
 @contextmanager
-def _errors(*, healthcheck: bool) -> Iterator[None]:
+def _unhealthy_on_error(*, healthcheck: bool) -> Iterator[None]:
     try:
         yield
     except click.ClickException as error:
@@ -83,7 +84,7 @@ def check(
     if timeout == 0:
         raise Problem("--timeout must be above 0")
     targets = [_target_at(url, config)] if url else _configured(config)
-    # A bare URL stands for itself as its name, and no daemon knows it.
+    # A target made from a bare URL has that URL as its name, and no daemon knows it.
     known = _known_to_daemon(config) if any(t.name != t.url for t in targets) else ({}, {})
     given = {"timeout": timeout, "model": model, "api_key_env": api_key_env}
     targets = [replace(t, **{key: v for key, v in given.items() if v}) for t in targets]  # type: ignore[arg-type]
@@ -102,7 +103,7 @@ def check(
                 click.echo(_as_line(name, model, result))
     if healthcheck:
         sys.exit(health.HEALTHY if healthy else health.UNHEALTHY)
-    codes = (_code(result) for _, results in found.values() for result in results.values())
+    codes = (_exit_code(result) for _, results in found.values() for result in results.values())
     sys.exit(max(codes, default=OK))
 
 
@@ -113,7 +114,7 @@ def _configured(config: Path | None) -> list[Target]:
 
 
 def _targets(config: Path | None) -> Mapping[str, Target]:
-    """A key that this shell lacks is taken from the service."""
+    """The config's targets. An API key that this shell lacks is taken from the service."""
     settings = load_config(config)
     lacking = {t.api_key_env for t in settings.targets.values() if t.api_key_env} - {*os.environ}
     if lacking and (path := find_config(config)):
@@ -125,7 +126,7 @@ def _targets(config: Path | None) -> Mapping[str, Target]:
 
 
 def _target_at(url: str, config: Path | None) -> Target:
-    """With a config, a target's name or URL brings its key and other settings."""
+    """The configured target with this name or URL, or else a new one with default settings."""
     named = config or os.environ.get("PROBED_CONFIG")
     try:
         targets = _targets(config) if named or any(installed()) else {}
@@ -144,43 +145,45 @@ def _target_at(url: str, config: Path | None) -> Target:
 
 
 def _known_to_daemon(config: Path | None) -> tuple[Json, Json]:
-    """Which requests do harm: from the targets' status, or else from the store."""
-    from probed.cli.remote import Remote
+    """What the daemon has learned about requests that harm a server.
+
+    Returns the targets' status if the daemon answers, or else the documents in its store.
+    """
+    from probed.cli.remote import STATUS, Remote
     from probed.store.offline import read_documents
 
     remote = Remote(find_config(config), None, DAEMON_WAIT_S, quiet=True)
     try:
-        return remote.ask("GET", "status")["targets"], {}
+        return remote.ask_any_version("GET", STATUS)["targets"], {}
     except Problem:
-        settings = remote.where.settings
+        settings = remote.location.settings
         return {}, read_documents(settings.state_dir, learned.KIND) if settings else {}
 
 
-async def _check_all(
-    targets: list[Target], statuses: Json, stored: Json
-) -> dict[str, tuple[str | None, dict[str, ProbeResult]]]:
+async def _check_all(targets: list[Target], statuses: Json, stored: Json) -> dict[str, Checked]:
     async with Transport() as transport:
         found = await asyncio.gather(
-            *(check_once(t, transport, statuses.get(t.name), stored, _lines) for t in targets)
+            *(
+                check_once(t, transport, statuses.get(t.name), stored, _command_lines)
+                for t in targets
+            )
         )
     return {target.name: models for target, models in zip(targets, found, strict=True)}
 
 
-async def _all_healthy(
-    targets: list[Target], found: dict[str, tuple[str | None, dict[str, ProbeResult]]]
-) -> bool:
+async def _all_healthy(targets: list[Target], found: dict[str, Checked]) -> bool:
     async with Transport() as transport:
         each = (health.is_healthy(t, found[t.name][1], transport) for t in targets)
         return all(await asyncio.gather(*each))
 
 
-def _lines(url: str, pattern: str) -> list[str]:
+def _command_lines(url: str, pattern: str) -> list[str]:
     from probed.control.systemd.ports import command_lines
 
     return command_lines(url, pattern)
 
 
-def _code(result: ProbeResult) -> int:
+def _exit_code(result: ProbeResult) -> int:
     if result.skip or was_busy(result):
         return WARNING
     return FAILED if result.cause else WARNING if result.warnings else OK
@@ -197,14 +200,16 @@ def _as_line(name: str, model: str, result: ProbeResult) -> str:
         details += [f"warning {warning}: {why}" for warning, why in result.warnings.items()]
         details += [f"advice: {result.advice}"] if result.advice else []
     model = f" {quote(model)}" if model else ""
-    word = word if os.environ.get("NO_COLOR") else click.style(word, fg=_COLOURS[_code(result)])
+    word = (
+        word if os.environ.get("NO_COLOR") else click.style(word, fg=_COLOURS[_exit_code(result)])
+    )
     return f"{name}{model}: {word}: {printable('; '.join(details))}"
 
 
 def _as_json(server: str | None, results: dict[str, ProbeResult]) -> Json:
     """The worst model's result, with every model's beside it."""
     each = {model: _model_json(server, model, result) for model, result in results.items()}
-    worst = max(results, key=lambda model: _code(results[model]))
+    worst = max(results, key=lambda model: _exit_code(results[model]))
     return each[worst] | {"models": {m: v for m, v in each.items() if m}}
 
 

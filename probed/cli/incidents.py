@@ -1,18 +1,28 @@
-"""`probed incidents`."""
+"""`probed incidents`: a list, or one incident in full, for a terminal or for a bug report.
+
+Any part of an incident may come from a model or its server. In Markdown, each part therefore goes
+in a code span or block whose fence it cannot close.
+"""
 
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from urllib.parse import urlencode
 
 import click
+from rich.text import Text
 
-from probed.cli.errors import Problem
-from probed.cli.offline import store_in_place_of
+from probed.cli import Problem
 from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
+from probed.cli.terminal import clock, columns, plain, show
+from probed.client.api import route
 from probed.model import Json
-from probed.text import quote
+from probed.text import duration, printable, quote, scrub
 from probed.web import views
 from probed.web.access import Caller
+
+_HEADS = ("ID", "TIME", "TARGET", "CAUSE", "ACTION", "OUTCOME", "RESTART TOOK")
+_STYLES = {"cured": "green", "pending": "yellow", "asleep": "cyan", "stopped": "cyan"}
 
 
 @click.command()
@@ -44,46 +54,36 @@ def incidents(
 
     The first characters of an ID are enough. While probed is not running, this reads its store.
     """
-    from probed.cli import incident_report, terminal
-
     if markdown and as_json:
         raise Problem("choose one of --markdown and --json")
     remote = Remote(config, url)
     limit, evidence = 1 if markdown else limit, markdown or as_json
+    listing = route("incidents", limit=limit, evidence=int(evidence), target=target or None)
     try:
-        answer = _ask(remote, id, target, limit, evidence=evidence)
-    except Unreachable as silence:
-        with store_in_place_of(silence, remote.where, url) as state_dir:
-            answer = _read(state_dir, id, target, limit, evidence=evidence)
+        answer = remote.ask("GET", route("incidents", id) if id else listing)
+    except Unreachable as error:
+        with remote.offline_store(error) as state_dir:
+            answer = _from_store(state_dir, id, target, limit, evidence=evidence)
 
     records = [answer] if id else answer["incidents"]
     if answer["text_hidden"]:
         click.echo(f"Reasons and evidence are hidden: {remote.token_advice()}.", err=True)
-    elif answer.get("journal_hidden") and (id or evidence):
+    elif answer["journal_hidden"] and (id or evidence):
         click.echo(f"The journal and command line are hidden: {remote.token_advice()}.", err=True)
     if as_json:
         click.echo(json.dumps(answer, indent=2))
     elif not records:
         click.echo("No incidents on record.")
     elif markdown:
-        click.echo(incident_report.markdown(records[0]))
+        click.echo(_as_markdown(records[0]))
     else:
-        terminal.show(
-            incident_report.for_terminal(answer) if id else incident_report.table(records)
-        )
+        show(_for_terminal(answer) if id else _table(records))
 
 
-def _ask(remote: Remote, id: str | None, target: str | None, limit: int, *, evidence: bool) -> Json:
-    if id:
-        return remote.ask("GET", "incidents", id)
-    query = {"limit": limit, "evidence": int(evidence), **({"target": target} if target else {})}
-    return remote.ask("GET", "incidents", query=f"?{urlencode(query, errors='replace')}")
-
-
-def _read(
+def _from_store(
     state_dir: Path, id: str | None, target: str | None, limit: int, *, evidence: bool
 ) -> Json:
-    """What the daemon would have answered. Whoever can read the store can read the token."""
+    """What the daemon would have answered. A reader of the store could read the token too."""
     from probed.store import read_incident, read_incidents
 
     caller = Caller(trusted=True, has_token=True)
@@ -94,3 +94,128 @@ def _read(
     if record := read_incident(state_dir, id):
         return views.incident(record, caller) | views.hidden(caller)
     raise Problem(f"no single incident has an id that starts with {quote(id)}")
+
+
+def _table(incidents: list[Json]) -> list[Text]:
+    rows = [
+        [
+            plain(incident["id"], "bold"),
+            plain(clock(incident["time"])),
+            plain(incident["target"]),
+            plain("drill" if incident["drill"] else incident["cause"] or "-"),
+            plain(incident["method"]),
+            plain(incident["outcome"], _STYLES.get(incident["outcome"], "red")),
+            plain("-" if incident["recover_s"] is None else duration(incident["recover_s"])),
+        ]
+        for incident in incidents
+    ]
+    return columns(_HEADS, rows)
+
+
+def _for_terminal(incident: Json) -> Iterator[Text]:
+    yield plain(f"Incident {incident['id']}", "bold")
+    for label, value in _facts(incident):
+        yield plain(f"  {label:<10}", "dim") + plain(value)
+    for title, lines in _sections(incident):
+        yield Text()
+        yield plain(title, "bold")
+        yield from (plain(f"  {line}") for line in lines)
+
+
+def _as_markdown(incident: Json) -> str:
+    parts = [
+        f"## probed incident {_code_span(incident['id'])}",
+        "\n".join(f"- **{label}:** {_code_span(value)}" for label, value in _facts(incident)),
+    ]
+    for title, lines in _sections(incident):
+        text = "\n".join(scrub(printable(line)) for line in lines)
+        fence = _fence(text, at_least=3)
+        parts += [f"### {title}", f"{fence}text\n{text}\n{fence}"]
+    return "\n\n".join(parts)
+
+
+def _code_span(text: str) -> str:
+    text = scrub(printable(text))
+    fence, pad = _fence(text, at_least=1), " " * ("`" in text)
+    return f"{fence}{pad}{text}{pad}{fence}"
+
+
+def _fence(text: str, at_least: int) -> str:
+    """A run of backticks that is longer than any in `text`."""
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _facts(incident: Json) -> Iterator[tuple[str, str]]:
+    recover_s = incident["recover_s"]
+    facts = {
+        "Time": incident["time"],
+        "Target": incident["target"],
+        "Unit": incident["unit"],
+        "Server": _joined(" ", incident["server"], incident["server_version"]),
+        "Model": incident["model"],
+        "Fault": _joined(": ", incident["verdict"], incident["cause"]),
+        "Reason": incident["reason"],
+        "Action": incident["method"],
+        "Outcome": _joined(": ", incident["outcome"], incident["outcome_detail"]),
+        "Advice": (incident["evidence"] or {}).get("advice"),
+        "Took": recover_s is not None and f"{duration(recover_s)}, from the action to a good reply",
+    }
+    return ((label, value) for label, value in facts.items() if value)
+
+
+def _sections(incident: Json) -> Iterator[tuple[str, list[str]]]:
+    """Each section's title and lines. Only the lines can hold a model's text."""
+    evidence = incident["evidence"] or {}
+    probes = evidence.get("probes", [])
+    for number, probe in enumerate(probes, 1):
+        yield f"Probe {number} of {len(probes)}", list(_probe_lines(probe))
+    requests = list(dict.fromkeys(_json(p["request"]) for p in probes if p.get("request")))
+    sections = {
+        "Proofs": _pairs(evidence.get("proofs")),
+        "Request": requests,
+        "Baseline": _pairs(evidence.get("baseline")),
+        "Progress signals": _pairs(evidence.get("signals")),
+        "Unit": _pairs(evidence.get("unit")),
+        "Journal": evidence.get("journal"),
+        "Kernel": evidence.get("kernel"),
+        "GPU": (evidence.get("gpu") or "").splitlines(),
+    }
+    yield from ((title, lines) for title, lines in sections.items() if lines)
+
+
+def _probe_lines(probe: Json) -> Iterator[str]:
+    yield _joined("  ", probe.get("time"), _joined(": ", probe.get("verdict"), probe.get("cause")))
+    if probe.get("detail") and not probe.get("findings"):
+        yield f"detail: {probe['detail']}"
+    for finding in probe.get("findings", []):
+        figures = f"{_figure(finding['measured'])}, threshold {_figure(finding['threshold'])}"
+        yield f"finding: {finding['detail']} ({finding['rule']}: {figures})"
+    if probe.get("text") or probe.get("verdict") == "degenerate":
+        yield f"reply: {_json(probe.get('text', ''))}"
+    if probe.get("reasoning"):
+        yield f"reasoning: {_json(probe['reasoning'])}"
+    yield from _pairs({key: probe.get(key) for key in ("finish_reason", "drift", "advice")})
+    yield from (f"warning {line}" for line in _pairs(probe.get("warnings")))
+    timings = {"first token": probe.get("first_token_s"), "total": probe.get("total_s")}
+    if known := [f"{name} {duration(value)}" for name, value in timings.items() if value]:
+        yield f"timings: {', '.join(known)}"
+
+
+def _pairs(values: Json | None) -> list[str]:
+    return [
+        f"{key}: {value if isinstance(value, str) else _json(value)}"
+        for key, value in (values or {}).items()
+        if value not in (None, "")
+    ]
+
+
+def _figure(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, int | float) else "not finite"
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _joined(separator: str, *parts: str | None) -> str:
+    return separator.join(filter(None, parts))

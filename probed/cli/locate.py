@@ -1,4 +1,4 @@
-"""Where the daemon may be, and which token may be sent there."""
+"""Work out the daemon's address, and which token files may be sent to it."""
 
 import ipaddress
 from collections.abc import Iterator
@@ -7,24 +7,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from probed.cli.errors import Problem
-from probed.cli.options import is_closed, read_config, refusal
-from probed.config import Address, ConfigError, Settings, default_state_dir, find_config
+from probed.cli import Problem
+from probed.cli.options import is_closed, read_config
+from probed.config import Address, Settings, default_state_dir, find_config
 from probed.config.paths import ADDRESS_FILE, SYSTEM_CONFIG, SYSTEM_STATE_DIR
 from probed.config.service import service_of
 from probed.config.spelling import base_url
 
 
 @dataclass(frozen=True, slots=True)
-class Whereabouts:
+class DaemonLocation:
+    """The places where the daemon may be."""
+
     urls: tuple[str, ...]  # to try in order
     state_dirs: tuple[Path, ...]  # likeliest first
     settings: Settings | None
-    config: Path | None = None  # that was read, or tried
+    config: Path | None = None  # the file that was tried; `settings` is None if that failed
 
     @property
-    def remark(self) -> str:
-        """Why the config was of no use, if so."""
+    def config_remark(self) -> str:
+        """A clause that says why the config could not be used, or ""."""
         if self.settings or self.config is None:
             return ""
         if is_closed(self.config):
@@ -32,28 +34,28 @@ class Whereabouts:
         return ", which is not valid; see `probed validate`"
 
     def state_dirs_of(self, url: str) -> Iterator[Path]:
-        """The folders of a daemon at `url`. No other folder's token may be sent there."""
+        """The state folders of the daemon at `url`. Only their tokens may be sent there."""
         listen = self.settings.listen if self.settings else Address()
         for state_dir in self.state_dirs:
-            if _same_listener(url, _address(state_dir) or _url(listen)):
+            if _same_listener(url, _recorded_url(state_dir) or _configured_url(listen)):
                 yield state_dir
 
 
-def locate(config: Path | None, url: str | None) -> Whereabouts:
-    """`config` and `url` are what the operator asked for; then no other daemon will do."""
+def locate(config: Path | None, url: str | None) -> DaemonLocation:
+    """Locate the daemon. If the user gave `config` or `url`, no other daemon is considered."""
     path = find_config(config)
     settings = _load(path, asked_for=config is not None) if path else None
     where = replace(locate_by(settings, config, url), config=path)
     if path and settings and url is None and service_of(path):
-        # No other daemon will do for the service, but its config may have been run by hand.
-        urls = filter(None, (_address(settings.state_dir), _url(settings.listen)))
+        # Only the service's addresses, but somebody may have run its config by hand.
+        urls = filter(None, (_recorded_url(settings.state_dir), _configured_url(settings.listen)))
         state_dirs = dict.fromkeys([*where.state_dirs, default_state_dir()])
         return replace(where, urls=tuple(dict.fromkeys(urls)), state_dirs=tuple(state_dirs))
     return where
 
 
-def locate_by(settings: Settings | None, config: Path | None, url: str | None) -> Whereabouts:
-    """As `locate`, with the config already loaded."""
+def locate_by(settings: Settings | None, config: Path | None, url: str | None) -> DaemonLocation:
+    """Like `locate`, for a config that is already loaded."""
     path = find_config(config)
     usual = [default_state_dir(), SYSTEM_STATE_DIR]
     service = service_of(path) if path else None
@@ -62,21 +64,24 @@ def locate_by(settings: Settings | None, config: Path | None, url: str | None) -
 
     if settings and settings.state_dir != default_state_dir():
         state_dirs = [settings.state_dir]
-        urls = [_address(settings.state_dir), _url(settings.listen)]
+        urls = [_recorded_url(settings.state_dir), _configured_url(settings.listen)]
     elif settings and settings.listen.port:
-        # The config names no folder, so it is systemd's or the user's, by who started the daemon.
-        state_dirs, urls = usual, [_url(settings.listen)]
+        # With no `state_dir`, the folder depends on whether systemd or the user started it.
+        state_dirs, urls = usual, [_configured_url(settings.listen)]
     else:
-        state_dirs, urls = usual, [*map(_address, usual), None if settings else _url(Address())]
+        state_dirs, urls = (
+            usual,
+            [*map(_recorded_url, usual), None if settings else _configured_url(Address())],
+        )
     if config is None:
         state_dirs = [*state_dirs, *usual]
-        urls += map(_address, usual)
+        urls += map(_recorded_url, usual)
     if url is not None:
         try:
             urls = [base_url(url)]
         except ValueError as error:
             raise Problem(f"--url: {error}") from None
-    return Whereabouts(
+    return DaemonLocation(
         tuple(dict.fromkeys(filter(None, urls))), tuple(dict.fromkeys(state_dirs)), settings
     )
 
@@ -84,20 +89,21 @@ def locate_by(settings: Settings | None, config: Path | None, url: str | None) -
 def _load(path: Path, *, asked_for: bool) -> Settings | None:
     try:
         return read_config(path)
-    except ConfigError as error:
+    except Problem:
         if asked_for:
-            raise refusal(path, error) from None
-        return None  # the daemon runs on after a bad edit, and must still be found
+            raise
+        return None  # the daemon keeps running after a bad edit, and must still be found
 
 
-def _address(state_dir: Path) -> str | None:
+def _recorded_url(state_dir: Path) -> str | None:
+    """The address that a daemon wrote into its state folder."""
     try:
         return base_url((state_dir / ADDRESS_FILE).read_text())
     except (OSError, ValueError):
         return None
 
 
-def _url(listen: Address) -> str | None:
+def _configured_url(listen: Address) -> str | None:
     return listen.url if listen.port else None
 
 
@@ -106,6 +112,7 @@ def _same_listener(one: str, other: str | None) -> bool:
 
 
 def _listener(url: str) -> tuple[str, str, int | None, str]:
+    """A URL's parts, with every spelling of the loopback address made equal."""
     parts = urlsplit(url)
     host = parts.hostname or ""
     with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""What several commands share: options, and finding, loading and naming the config."""
 
 import os
 from collections.abc import Callable
@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import click
 
-from probed.cli.errors import Problem
-from probed.config import ConfigError, Settings, find_config
+from probed.cli import Problem
+from probed.config import ConfigError, Settings, find_config, parse_duration
+from probed.config.secrets import named_secrets
 from probed.config.service import service_of
 from probed.text import printable
 
@@ -21,7 +22,7 @@ Command = TypeVar("Command", bound=Callable[..., object])
 def config_file_option(
     help: str, *, dir_okay: bool = True, **more: Any
 ) -> Callable[[Command], Command]:
-    """`-c FILE`. Whoever opens the file says what is wrong with it, and gives the fix."""
+    """The `-c FILE` option. click does not check the file, since the loader's errors say more."""
     kind = click.Path(path_type=Path, readable=False, dir_okay=dir_okay)
     return click.option("-c", "--config", type=kind, metavar="FILE", help=help, **more)
 
@@ -34,36 +35,43 @@ def config_option(command: Command) -> Command:
     return config_file_option(help)(command)
 
 
-def load_config(given: Path | None) -> Settings:
-    """Says which file that is, unless it was typed."""
-    path = find_config(given)
-    if path is None:
-        raise Problem(NO_CONFIG)
+def seconds(option: str, text: str) -> float:
+    """Parse an option's duration, such as 30m."""
     try:
-        settings = read_config(path)
-    except ConfigError as error:
-        raise refusal(path, error) from None
-    say_config(given, path)
+        return parse_duration(text)
+    except ValueError as error:
+        raise Problem(f"{option}: {error}") from None
+
+
+def load_config(given: Path | None) -> Settings:
+    """Find and load the config, and announce which file it is. Raises Problem."""
+    if (path := find_config(given)) is None:
+        raise Problem(NO_CONFIG)
+    settings = read_config(path)
+    announce_config(given, path)
     return settings
 
 
 def read_config(path: Path) -> Settings:
-    """As the service would, if it is the service's. Raises ConfigError."""
-    from probed.config.loader import load  # YAML and pydantic, which `probed check URL` never needs
+    """Load a config, in the service's environment if it is the service's. Raises Problem."""
+    from probed.config.loader import load  # imports YAML, which `probed check URL` does not need
 
     service = service_of(path)
-    with service.surroundings() if service else nullcontext():
-        return load(path)
+    try:
+        with service.surroundings() if service else nullcontext():
+            return load(path)
+    except ConfigError as error:
+        raise config_problem(path, error) from None
 
 
-def refusal(path: Path, error: ConfigError) -> Problem:
+def config_problem(path: Path, error: ConfigError) -> Problem:
     if service_of(path) and is_closed(path):
         return Problem(f"no permission to read {config_name(path)}; {as_root()}")
     return Problem(str(error))
 
 
 def is_closed(path: Path) -> bool:
-    """Whether this user may not read it."""
+    """Whether this user lacks the permission to read the file."""
     try:
         os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
@@ -72,6 +80,7 @@ def is_closed(path: Path) -> bool:
 
 
 def as_root(*flags: str) -> str:
+    """Advice to run the current command again with sudo."""
     from probed.setup.layout import with_sudo
 
     context = click.get_current_context(silent=True)
@@ -84,10 +93,31 @@ def config_name(path: Path) -> str:
     return printable(str(path)) + (f" (the {service.scope} service's config)" if service else "")
 
 
-def say_config(given: Path | None, path: Path, remark: str = "") -> None:
-    """Once for each command, and on stderr, so that it spoils no output. Not for a typed file."""
+def announce_config(given: Path | None, path: Path, remark: str = "") -> None:
+    """Say once, on stderr, which config is used, unless the user named it with -c."""
     context = click.get_current_context(silent=True)
     typed = given is not None and given != Path(os.environ.get("PROBED_CONFIG", ""))
     if context and not typed and not context.meta.get(__name__):
         context.meta[__name__] = True
         click.echo(f"Config: {config_name(path)}{remark}", err=True)
+
+
+def service_variables(path: Path, settings: Settings) -> dict[str, str | None] | None:
+    """The secret variables that the config names, with the values that systemd gives the service.
+
+    Empty if no service reads this config, and None if this user may not see them.
+    """
+    names = {name for _, name, _ in named_secrets(settings) if name}
+    in_service = "MAINPID" in os.environ  # run by the unit's ExecReload, which has them already
+    if not names or in_service or not (installed := service_of(path)):
+        return {}
+    from probed.setup.service import find_service  # it runs systemctl
+
+    service = find_service(installed.scope)
+    if service is None or service.variables is None:
+        return None
+    return {name: service.variables.get(name) for name in names}
+
+
+refusal = config_problem  # FORWARD
+say_config = announce_config  # FORWARD

@@ -1,28 +1,46 @@
-"""The running daemon, as the commands talk to it."""
+"""The running daemon, as the commands use it: its address, token and version, or else its store."""
 
-import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.parse import quote, urlsplit
 
 import click
 
-from probed.cli.errors import USAGE_ERROR, Problem
+from probed import __version__
+from probed.cli import USAGE_ERROR, Problem
 from probed.cli.locate import locate
-from probed.cli.options import Command, config_file_option, say_config
+from probed.cli.options import Command, announce_config, config_file_option
+from probed.client.api import (
+    Api,
+    ApiResponse,
+    NotProbed,
+    VersionMatch,
+    Request,
+    compare_versions,
+    is_status,
+)
+from probed.config import unreadable_secrets
 from probed.config.paths import TOKEN_FILE
+from probed.config.service import service_of
 from probed.model import Json
-from probed.text import printable
+from probed.text import clip, printable
 
-NO_ANSWER = 2
+NO_ANSWER = 2  # the exit code
 TIMEOUT_S = 15.0
 COMPLETION_TIMEOUT_S = 1.0
-ANSWER_MAX_BYTES = 64 << 20
+STATUS = "/status"
 
 
-class Unreachable(Problem):
+class Unusable(Problem):
+    """There is no daemon that this command can work with."""
+
     def __init__(self, message: str) -> None:
         super().__init__(message, NO_ANSWER)
+
+
+class Unreachable(Unusable):
+    """No daemon answers."""
 
 
 class Remote:
@@ -34,37 +52,54 @@ class Remote:
         *,
         quiet: bool = False,
     ) -> None:
-        self.where = locate(config, url)
-        if self.where.config and url is None and not quiet:
-            say_config(config, self.where.config, self.where.remark)
-        self.url = ""  # this and `token` are those of the last answer
+        self.location = locate(config, url)
+        if self.location.config and url is None and not quiet:
+            announce_config(config, self.location.config, self.location.config_remark)
+        self.url = ""  # this and `token` are those of the last request
         self.token: str | None = None
+        self._url_given = url is not None
         self._timeout_s = timeout_s
-        self._unreadable: Path | None = None
+        self._unreadable: Path | None = None  # a token file that this user may not read
+        self._version: object = None  # the daemon's, once it has been accepted
 
-    def ask(self, method: str, *path: str, query: str = "", body: Json | None = None) -> Json:
-        """Raises Unreachable, or Problem where the daemon refuses."""
-        route = "".join(f"/{quote(part, safe='', errors='replace')}" for part in path) + query
+    def status(self) -> Json:
+        """GET /status. Raises Unusable unless a daemon of a usable version answers."""
+        status = self.ask_any_version("GET", STATUS)
+        self._check_version(status["version"])
+        return status
+
+    def ask(self, method: str, path: str, body: Json | None = None) -> Json:
+        """Send a request, after checking the version, so that an old daemon is left unchanged."""
+        if self._version is None:
+            self.status()
+        return self.ask_any_version(method, path, body)
+
+    def ask_any_version(self, method: str, path: str, body: Json | None = None) -> Json:
+        """Send a request, for a caller that needs only the keys that every release has.
+
+        Raises Unreachable, or Problem if the daemon refuses.
+        """
         failures = []
-        for url in self.where.urls:
+        for url in self.location.urls:
             try:
-                status, answer = self._try_tokens(url, method, route, body)
+                response = self._try_tokens(url, Request(method, path, body))
             except OSError as error:
                 failures.append(f"{url} ({printable(error.strerror or str(error))})")
                 if isinstance(error, ConnectionRefusedError):
                     continue
                 break  # something is there, and the request must not go to another daemon
-            if status == 200:
-                return answer
-            lines = map(printable, str(answer["error"]).split("\n"))
-            message = self.token_advice() if status == 401 else "\n".join(lines)
-            raise Problem(message, USAGE_ERROR if status < 500 else NO_ANSWER)
+            if response.status == 200:
+                return response.body
+            lines = map(printable, response.body["error"].split("\n"))
+            message = self.token_advice() if response.status == 401 else "\n".join(lines)
+            raise Problem(message, USAGE_ERROR if response.status < 500 else NO_ANSWER)
         raise Unreachable(
             f"probed does not answer at {' or '.join(failures) or 'any known address'}. "
             "Check `systemctl status probed`, or say where it is with -c or --url"
         )
 
     def token_advice(self) -> str:
+        """How to get the token that the last request lacked."""
         if os.environ.get("PROBED_TOKEN"):
             return f"$PROBED_TOKEN is not the token of the probed at {self.url}"
         if self._unreadable:
@@ -74,20 +109,58 @@ class Remote:
             'or set $PROBED_TOKEN from the file "token" in its state folder'
         )
 
-    def _try_tokens(self, url: str, method: str, route: str, body: Json | None) -> tuple[int, Json]:
-        """An earlier daemon on the same port may have left its token in another folder."""
+    @contextmanager
+    def offline_store(self, unreachable: Unreachable) -> Iterator[Path]:
+        """Yield the state folder of a daemon that does not answer. Re-raises if it has no store."""
+        from probed.store import StoreError
+
+        if (state_dir := self._store_folder()) is None:
+            raise unreachable
+        click.echo(f"probed is not answering; reading {state_dir}", err=True)
+        if self.location.settings:
+            unreadable_secrets(self.location.settings)  # a secret is redacted once it is read
+        try:
+            yield state_dir
+        except StoreError as error:
+            raise Problem(str(error), NO_ANSWER) from None
+
+    def _check_version(self, running: object) -> None:
+        """An older daemon may lack routes and keys. A newer one keeps them, so that only warns."""
+        match = compare_versions(running, __version__)
+        message = (
+            f"The running probed is {printable(clip(str(running), 40))}, "
+            f"and this command is {__version__}."
+        )
+        if match is VersionMatch.OLDER:
+            raise Unusable(f"{message} It cannot work with an older daemon. {self._upgrade_fix()}")
+        if match is not VersionMatch.SAME and running != self._version:
+            click.echo(f"Warning: {message} Install the same version for both.", err=True)
+        self._version = running
+
+    def _upgrade_fix(self) -> str:
+        if self._url_given:
+            return f"Upgrade and restart the probed at {self.url}, or use a command of its version."
+        service = service_of(self.location.config) if self.location.config else None
+        if service is None:
+            return "Stop the daemon, and start it again with this command's `probed run`."
+        systemctl = "systemctl --user" if service.scope == "user" else "sudo systemctl"
+        return f"Run `{systemctl} restart probed`. If that does not help, see `probed doctor`."
+
+    def _try_tokens(self, url: str, request: Request) -> ApiResponse:
+        """Try each token in turn: an earlier daemon on this port may have left a stale one."""
         self.url = url
         for self.token in self._tokens(url) or [None]:  # noqa: B020
-            status, answer = self._exchange(url, method, route, body)
-            if status != 401 and not (answer.get("text_hidden") or answer.get("journal_hidden")):
+            response = self._exchange(url, request)
+            hidden = response.body.get("text_hidden") or response.body.get("journal_hidden")
+            if response.status != 401 and not hidden:
                 break
-        return status, answer
+        return response
 
     def _tokens(self, url: str) -> list[str | None]:
         if given := os.environ.get("PROBED_TOKEN"):
             return [given.strip()]
         tokens: list[str | None] = []
-        for state_dir in self.where.state_dirs_of(url):
+        for state_dir in self.location.state_dirs_of(url):
             try:
                 tokens.append((state_dir / TOKEN_FILE).read_text(errors="replace").strip())
             except PermissionError:
@@ -96,37 +169,38 @@ class Remote:
                 continue
         return tokens
 
-    def _exchange(self, url: str, method: str, route: str, body: Json | None) -> tuple[int, Json]:
-        # http.client follows no redirect and uses no proxy, so the token goes nowhere else.
-        from http.client import HTTPConnection, HTTPException, HTTPSConnection
+    def _exchange(self, url: str, request: Request) -> ApiResponse:
+        response = Api(url, self.token).send(request, self._timeout_s)
+        if not _is_from_probed(request, response):
+            raise NotProbed
+        return response
 
-        parts = urlsplit(url)
-        kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        connection = kind(parts.netloc, timeout=self._timeout_s)
-        headers = {"Content-Type": "application/json"}
-        if self.token:
-            headers["Authorization"] = f"Bearer {ascii(self.token)[1:-1]}"
-        try:
-            payload = None if body is None else json.dumps(body)
-            connection.request(method, parts.path + route, payload, headers)
-            response = connection.getresponse()
-            answer = json.loads(response.read(ANSWER_MAX_BYTES))
-        except (HTTPException, ValueError, RecursionError):
-            answer = None
-        finally:
-            connection.close()
-        if not isinstance(answer, dict) or not _is_probeds(response.status, answer):
-            raise OSError("what answers there is not probed")
-        return response.status, answer
+    def _store_folder(self) -> Path | None:
+        from probed.store.database import FILE_NAME
+
+        location = self.location
+        own = location.state_dirs_of(location.urls[0]) if self._url_given else location.state_dirs
+        for state_dir in own:
+            try:
+                (state_dir / FILE_NAME).stat()
+            except PermissionError:
+                pass  # the error from reading it will advise sudo
+            except OSError:
+                continue
+            return state_dir
+        return None
 
 
-def _is_probeds(status: int, answer: Json) -> bool:
-    if status == 200:
-        return any(key in answer for key in ("schema", "state", "id"))
-    return isinstance(answer.get("error"), str)
+def _is_from_probed(request: Request, response: ApiResponse) -> bool:
+    if response.status != 200:
+        return isinstance(response.body.get("error"), str)
+    if request.path == STATUS:
+        return is_status(response.body)
+    return any(key in response.body for key in ("schema", "state", "id"))
 
 
 def daemon_options(command: Command) -> Command:
+    """Add -c and --url, which say which daemon is meant."""
     command = click.option(
         "--url",
         envvar="PROBED_URL",
@@ -142,13 +216,11 @@ def daemon_options(command: Command) -> Command:
 
 
 def complete_target(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    """From the daemon, else from the config."""
+    """Shell completion of target names: from the daemon, or else from the config."""
     names: Json = {}
-    try:
+    with suppress(Problem):
         given = context.params
         remote = Remote(given.get("config"), given.get("url"), COMPLETION_TIMEOUT_S, quiet=True)
-        names = dict(remote.where.settings.targets) if remote.where.settings else {}
-        names = remote.ask("GET", "status")["targets"]
-    except Problem:
-        pass
+        names = dict(remote.location.settings.targets) if remote.location.settings else {}
+        names = remote.ask_any_version("GET", STATUS)["targets"]
     return [name for name in names if name.startswith(typed) and name.isprintable()]

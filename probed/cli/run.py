@@ -8,13 +8,13 @@ from pathlib import Path
 
 import click
 
-from probed.cli.errors import USAGE_ERROR, Problem
-from probed.cli.options import config_name, config_option, refusal
+from probed.cli import USAGE_ERROR, Problem
+from probed.cli.options import config_name, config_option, config_problem
 from probed.config import ConfigError, Settings, default_state_dir, find_config
 
 log = logging.getLogger(__name__)
 
-TRY_AGAIN = 2
+TRY_AGAIN = 2  # an exit code after which systemd restarts the service
 
 
 @click.command()
@@ -26,7 +26,7 @@ def run(config: Path | None, verbose: bool) -> None:
     With no config, watch the model servers found on this box, and restart nothing.
     SIGHUP reloads the config; SIGTERM stops.
     """
-    # Until the daemon takes the signals over, the config is yet to be read and nothing is open.
+    # Until the daemon installs its handlers, nothing is open and there is no config to reload.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     import asyncio
@@ -45,21 +45,21 @@ def run(config: Path | None, verbose: bool) -> None:
         settings = load_apart(path) if path else _discovered()
         asyncio.Runner().run(serve(settings, partial(load_apart, path) if path else None))
     except ConfigError as error:
-        raise refusal(path or Path(), error) from None
+        raise config_problem(path or Path(), error) from None
     except StoreError as error:
         raise Problem(str(error)) from None
     except ListenError as error:
-        # At boot the address may only be late, and the unit does not retry a usage error.
+        # At boot the address may come up later, and the unit does not retry a usage error.
         code = TRY_AGAIN if "NOTIFY_SOCKET" in os.environ else USAGE_ERROR
         raise Problem(str(error), code) from None
-    # All is closed. A normal exit would wait for any thread that is stuck in a name lookup.
+    # Everything is closed. A normal exit would wait for any thread that is stuck in a name lookup.
     logging.shutdown()
     os._exit(0)
 
 
 def _discovered() -> Settings:
-    from probed.setup.discover import starter
-    from probed.setup.discover.servers import discover
+    """Dry-run settings for the model servers that run on this machine."""
+    from probed.setup.discover import discover, starter
 
     discovery = discover()
     for line in starter.report(discovery):

@@ -1,18 +1,33 @@
-"""`probed status`."""
+"""`probed status`: a table of the targets, with notes under each one that needs them."""
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import click
+from rich.text import Text
 
-from probed.cli.errors import Problem
-from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
+from probed.cli import Problem
+from probed.cli.remote import STATUS, Remote, Unusable, complete_target, daemon_options
+from probed.cli.terminal import columns, plain, show, show_live, until
 from probed.model import Json
-from probed.text import quote
+from probed.model.status import State
+from probed.model.units import Hold
+from probed.text import clip, duration, quote
 
 WATCH_S = 2.0
+
+_HEADS = ("TARGET", "STATE", "MODEL", "LAST PROBE", "FIRST TOKEN", "TOK/S", "RESTARTS")
+_STYLES: dict[str, str] = {
+    State.HEALTHY: "green",
+    State.SUSPECT: "yellow",
+    State.RESTARTING: "yellow",
+    State.MISCONFIGURED: "yellow",
+    State.UNHEALTHY: "bold red",
+    State.GAVE_UP: "bold red",
+}
 
 
 @click.command()
@@ -28,42 +43,115 @@ def status(
     Exits 0 whatever the states, and 2 if probed does not answer. With --json --watch, prints one
     object a line.
     """
-    from probed.cli import status_table, terminal
-
     remote = Remote(config, url)
-    if not watch:
-        document = _read(remote, names)
-        if as_json:
-            click.echo(json.dumps(document, indent=2))
-        else:
-            terminal.show(status_table.lines(document, remote.token_advice()))
+    # The JSON is passed on as it is, so monitoring goes on working during an upgrade.
+    fetch = partial(remote.ask_any_version, "GET", STATUS) if as_json else remote.status
+
+    def read() -> Json:
+        return _only(names, fetch())
+
+    if not watch and as_json:
+        click.echo(json.dumps(read(), indent=2))
+    elif not watch:
+        show(_table(read(), remote.token_advice()))
     elif as_json:
-        for answer in _watch(remote, names):
-            failed = isinstance(answer, Unreachable)
+        for answer in _poll(read):
+            failed = isinstance(answer, Unusable)
             click.echo(json.dumps({"ok": False, "error": str(answer)} if failed else answer))
     else:
-        terminal.show_live(
-            status_table.silence(str(answer))
-            if isinstance(answer, Unreachable)
-            else status_table.lines(answer, remote.token_advice())
-            for answer in _watch(remote, names)
+        show_live(
+            [plain(str(answer), "bold red")]
+            if isinstance(answer, Unusable)
+            else _table(answer, remote.token_advice())
+            for answer in _poll(read)
         )
 
 
-def _read(remote: Remote, names: tuple[str, ...]) -> Json:
-    document = remote.ask("GET", "status")
+def _only(names: tuple[str, ...], status: Json) -> Json:
+    """The status with only the named targets, or with all if none is named."""
+    targets = status["targets"]
     for name in names:
-        if name not in document["targets"]:
+        if name not in targets:
             raise Problem(f"unknown target {quote(name)}")
-    if names:
-        document["targets"] = {name: document["targets"][name] for name in names}
-    return document
+    return status | {"targets": {name: targets[name] for name in names or targets}}
 
 
-def _watch(remote: Remote, names: tuple[str, ...]) -> Iterator[Json | Unreachable]:
+def _poll(read: Callable[[], Json]) -> Iterator[Json | Unusable]:
     while True:
         try:
-            yield _read(remote, names)
-        except Unreachable as error:
+            yield read()
+        except Unusable as error:
             yield error
         time.sleep(WATCH_S)
+
+
+def _table(status: Json, token_advice: str) -> Iterator[Text]:
+    for problem in status["problems"]:
+        for line in f"Problem: {problem}".split("\n"):
+            yield plain(line, "bold red")
+    if status["outdated"]:
+        fix = "`systemctl restart probed` starts the installed one"
+        yield plain(f"The running probed is older than its files; {fix}.", "yellow")
+    targets = status["targets"]
+    head, *rows = columns(_HEADS, [_row(name, target) for name, target in targets.items()])
+    yield head
+    for row, target in zip(rows, targets.values(), strict=True):
+        yield row
+        for note, style in _notes(target, status["time"]):
+            yield plain(f"  {note}", style)
+    if status["dry_run"]:
+        yield plain("Dry run: probed watches and restarts nothing.", "yellow")
+    if status["text_hidden"]:
+        yield plain(f"Reasons and replies are hidden: {token_advice}.", "dim")
+
+
+def _row(name: str, target: Json) -> list[Text]:
+    probe = target["last_probe"] or {}
+    first_token_s, speed = probe.get("first_token_s"), probe.get("tokens_per_s")
+    age = duration(round(probe.get("age_s") or 0))
+    style = "bold red" if target["unexplained"] else _STYLES.get(target["state"], "cyan")
+    return [
+        plain(name, "bold"),
+        plain(target["state"], style),
+        plain(clip(target["model"] or "-", 32)),
+        plain(f"{target['cause'] or target['verdict']}, {age} ago" if probe else "-"),
+        plain("-" if first_token_s is None else duration(first_token_s)),
+        plain("-" if speed is None else f"{speed:.{0 if speed >= 10 else 1}f}"),
+        plain(str(target["restarts"])),
+    ]
+
+
+def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
+    """Each note under a target's row, with its style."""
+    probe, hold = target["last_probe"] or {}, target["hold"]
+    # Without the token, the sentences are hidden and only the hold's name is left.
+    reason, held = target["state_reason"] or "", target["hold_reason"] or hold
+    if reason and target["state"] != State.HEALTHY:
+        yield reason, ""
+    if target["unexplained"]:
+        yield "needs attention: nobody was seen to ask for this stop", "bold red"
+    # The bad reply, unless the reason above already quotes its start.
+    if target["cause"] and probe.get("text") and quote(probe["text"], 20)[:-2] not in reason:
+        yield f"reply: {quote(probe['text'], 60)}", ""
+    if hold:
+        end = f" {until(target['hold_until'], now)}" if target["hold_until"] else ""
+        yield f"restart held{end}: {held}", "yellow"
+    if target["paused_until"] and not (hold == Hold.PAUSED and target["hold_until"]):
+        yield f"paused {until(target['paused_until'], now)}", "yellow"
+    if target["muted"]:
+        yield "alerts are muted until the pause ends", "yellow"
+    if (proxy := target["proxy"]) and (proxy["waiting"] or not proxy["connected"]):
+        held = f"holds {proxy['waiting']} requests" if proxy["connected"] else "is not connected"
+        yield f"the proxy on {proxy['address']} {held}", "yellow"
+    if target["turns"]:
+        yield f"open turns: {target['turns']}", ""
+    if len(target["models"]) > 1:
+        verdicts = (
+            f"{name} {model['cause'] or model['verdict'] or 'not yet probed'}"
+            for name, model in target["models"].items()
+        )
+        yield f"models: {', '.join(verdicts)}", ""
+    for warning, detail in target["warning_details"].items():
+        yield f"warning {warning}{f': {detail}' if detail else ''}", "yellow"
+    if advice := target["advice"] or probe.get("advice"):
+        yield f"advice: {advice}", ""

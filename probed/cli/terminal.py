@@ -1,13 +1,17 @@
-"""Output for people. Every string becomes a `Text` here, so none is read as markup or escapes."""
+"""Tables, colours and times for a terminal.
+
+Every string goes through `plain`, so that a model's text is never read as markup or escape codes.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from probed.text import printable
+from probed.text import duration, printable
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -15,7 +19,7 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def columns(heads: Sequence[str], rows: Sequence[Sequence[Text]]) -> list[Text]:
-    """One line for the heads and one for each row, never wrapped or cut, so that grep works."""
+    """An aligned table, with one line for each row. Nothing is wrapped or cut, so grep works."""
     table = [[plain(head, "dim") for head in heads], *rows]
     widths = [max(cell.cell_len for cell in column) for column in zip(*table, strict=True)]
     lines = []
@@ -45,5 +49,17 @@ def show_live(frames: Iterable[Iterable[Text]]) -> None:
 
 
 def _console() -> Console:
-    # Left to itself, rich answers NO_COLOR by dropping colour and keeping bold and dim.
+    # Under NO_COLOR, rich by default drops only colour, and keeps bold and dim.
     return Console(color_system=None if os.environ.get("NO_COLOR") else "auto")
+
+
+def clock(time: str) -> str:
+    """An RFC 3339 time in the local zone, without the date if it is today."""
+    moment = datetime.fromisoformat(time).astimezone()
+    today = moment.date() == datetime.now().date()
+    return moment.strftime("%H:%M:%S" if today else "%Y-%m-%d %H:%M:%S")
+
+
+def until(time: str, now: str) -> str:
+    left = datetime.fromisoformat(time) - datetime.fromisoformat(now)
+    return f"until {clock(time)} ({duration(round(left.total_seconds()))} more)"

@@ -1,4 +1,4 @@
-"""`probed turn`."""
+"""`probed turn`: run a command, and hold back restarts of a target until it ends."""
 
 import logging
 import os
@@ -9,13 +9,14 @@ from pathlib import Path
 
 import click
 
-from probed.cli.errors import Problem
+from probed.cli import Problem
 from probed.cli.remote import NO_ANSWER, Remote, complete_target, daemon_options
+from probed.client.api import route
 
 WAIT_S = 2.0  # for each answer from probed; the job matters more than its turn
 _FROM_KEYS = {signal.SIGINT, signal.SIGQUIT}
 _PASSED_ON = _FROM_KEYS | {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
-_SI_KERNEL = 0x80
+_SI_KERNEL = 0x80  # the si_code of a signal that the terminal sent
 
 
 @click.command()
@@ -34,7 +35,7 @@ def turn(name: str, command: tuple[str, ...], config: Path | None, url: str | No
     """
     logging.basicConfig(format="probed turn: %(message)s")
     lease = _lease(Remote(config, url, WAIT_S), name)
-    # Before the lease starts its thread, which would otherwise be handed some of the signals.
+    # Block signals before the lease starts its thread, which would otherwise receive some.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
     with lease:
@@ -46,14 +47,15 @@ def _lease(remote: Remote, name: str) -> AbstractContextManager[object]:
     from probed.client import Probed
 
     try:
-        remote.ask("GET", "status", name)  # finds the daemon, and catches a misspelt name
+        # This finds the daemon, and catches a misspelt name.
+        remote.ask_any_version("GET", route("status", name))
     except Problem as error:
         if error.exit_code != NO_ANSWER:
             raise
         if not remote.url:
             click.echo(f"probed turn: {error}", err=True)
             return nullcontext()
-    # Where probed is down, the client says so and takes the turn once it is back.
+    # If probed is down, the client says so and takes the turn once it is back.
     return Probed(name, url=remote.url, token=remote.token, timeout=WAIT_S).turn()
 
 
@@ -70,7 +72,7 @@ def _spawn(command: tuple[str, ...]) -> int:
 
 
 def _wait(pid: int) -> int:
-    """The exit code, as a shell gives it."""
+    """Forward signals to the child until it ends. Returns its exit code, as a shell would."""
     while True:
         got = signal.sigwaitinfo({*_PASSED_ON, signal.SIGCHLD})
         if got.si_signo == signal.SIGCHLD:
@@ -78,5 +80,6 @@ def _wait(pid: int) -> int:
             if ended:
                 code = os.waitstatus_to_exitcode(status)
                 return code if code >= 0 else 128 - code
+        # The terminal sends a Ctrl-C to the child too, so that is not forwarded.
         elif got.si_signo not in _FROM_KEYS or got.si_code != _SI_KERNEL:
-            os.kill(pid, got.si_signo)  # a Ctrl-C has reached it already, from the terminal
+            os.kill(pid, got.si_signo)

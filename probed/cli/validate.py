@@ -1,6 +1,5 @@
 """`probed validate`: check a config without touching a server."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from filecmp import cmp
@@ -8,10 +7,16 @@ from pathlib import Path
 
 import click
 
-from probed.cli.errors import Problem
-from probed.cli.options import NO_CONFIG, as_root, config_name, config_option, read_config, refusal
-from probed.cli.service_secrets import service_variables
-from probed.config import ConfigError, Settings, find_config, unreadable_secrets
+from probed.cli import Problem
+from probed.cli.options import (
+    NO_CONFIG,
+    as_root,
+    config_name,
+    config_option,
+    read_config,
+    service_variables,
+)
+from probed.config import Settings, find_config, unreadable_secrets
 from probed.config.paths import user_config
 from probed.config.secrets import named_secrets
 from probed.config.service import environment, installed, service_of
@@ -28,29 +33,23 @@ def validate(config: Path | None) -> None:
     """
     if (path := find_config(config)) is None:
         raise Problem(NO_CONFIG)
-    for unused in _unused(path):
+    for unused in _unused_copies(path):
         click.echo(f"Warning: {printable(unused)}", err=True)
-    try:
-        settings = read_config(path)
-    except ConfigError as error:
-        raise refusal(path, error) from None
+    settings = read_config(path)
     for warning in _secret_warnings(path, settings):
         click.echo(f"Warning: {warning}", err=True)
     count = len(settings.targets)
     click.echo(f"{config_name(path)} is valid: {count} target{'' if count == 1 else 's'}")
 
 
-def _unused(path: Path) -> Iterator[str]:
-    """The copy that `init` left in a home folder, where an edit changes nothing."""
-    from probed.setup.layout import operator
+def _unused_copies(path: Path) -> Iterator[str]:
+    """Warn of a config that `init` left in a home folder, and that the service does not read."""
+    from probed.setup.layout import sudo_users_config
 
     live = service_of(path)
     if (service := live or next(installed(), None)) is None:
         return
-    copies = {user_config()}
-    if (user := operator()) and user.pw_uid != os.geteuid():  # under sudo
-        copies.add(Path(user.pw_dir, ".config/probed/config.yaml"))
-    for copy in sorted(copies):
+    for copy in sorted({user_config(), sudo_users_config() or user_config()}):
         with suppress(OSError):
             leftover = copy.is_file() and not service_of(copy)
             if leftover and (live or copy.samefile(path)) and not cmp(copy, service.config, False):

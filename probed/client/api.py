@@ -139,7 +139,7 @@ def is_status(body: Json) -> bool:
     return {"schema", "version", "targets"} <= body.keys()
 
 
-class Release(Enum):
+class VersionMatch(Enum):
     """How a daemon's version compares with this code's. Each value reads "is ... this probed"."""
 
     SAME = "the same as"
@@ -148,13 +148,13 @@ class Release(Enum):
     OTHER_BUILD = "not"  # such as 0.3.0rc1 beside 0.3.0
 
 
-def compare_versions(running: object, installed: str) -> Release:
+def compare_versions(running: object, installed: str) -> VersionMatch:
     if running == installed:
-        return Release.SAME
+        return VersionMatch.SAME
     theirs, ours = _numbers(str(running)), _numbers(installed)
     if theirs == ours:
-        return Release.OTHER_BUILD
-    return Release.OLDER if theirs < ours else Release.NEWER
+        return VersionMatch.OTHER_BUILD
+    return VersionMatch.OLDER if theirs < ours else VersionMatch.NEWER
 
 
 def _numbers(version: str) -> tuple[int, ...]:

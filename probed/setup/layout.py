@@ -1,4 +1,4 @@
-"""Where an installation's files go, and whose config to start from."""
+"""The paths and unit names of an installation, and how its commands must be typed."""
 
 import os
 import pwd
@@ -11,23 +11,28 @@ from pathlib import Path
 import probed
 from probed.config import find_config
 from probed.config.paths import SYSTEM_CONFIG, SYSTEM_STATE_DIR, user_config_home, user_state_dir
+from probed.config.service import UNIT
 from probed.model.units import Scope
 
-SERVICE = "probed.service"
+SERVICE = UNIT
 PROXY_SERVICE = "probed-proxy.service"
 PROXY_SOCKET = "probed-proxy.socket"
 HELPER_SOCKET = "probed-restart.socket"
 HELPER_SERVICE = "probed-restart@.service"
 HELPER_SCRIPT = "probed-restart.sh"
 SERVICE_USER = "probed"
-# A file without this is somebody's own work: install backs it up, and uninstall leaves it.
+# Marks the files that install writes. It backs up any other file, and uninstall leaves those.
 MARK = "Written by `probed install`, which overwrites it."
+# The names of the folders that install creates. Each is removed with its last file.
+OWN_FOLDERS = frozenset({"probed", f"{SERVICE}.d", f"{PROXY_SERVICE}.d"})
 
 _SUDO_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """Where the files of the system's installation go, or those of this user's."""
+
     scope: Scope
     etc: Path  # /etc, or the user's ~/.config
     state_dir: Path
@@ -36,7 +41,7 @@ class Layout:
     def of(cls, scope: Scope) -> "Layout":
         if scope == "system":
             return cls(scope, SYSTEM_CONFIG.parents[1], SYSTEM_STATE_DIR)
-        # Not this shell's $STATE_DIRECTORY: that is another service's, and --purge would delete it.
+        # Ignore $STATE_DIRECTORY: here it is another service's, and --purge would delete it.
         return cls(scope, user_config_home(), user_state_dir())
 
     @property
@@ -49,6 +54,7 @@ class Layout:
 
     @property
     def receipt(self) -> Path:
+        """What the last install recorded for the next one."""
         return self.etc / "probed/.installed.json"
 
     @property
@@ -57,7 +63,7 @@ class Layout:
 
     @property
     def drop_in(self) -> Path:
-        # It sorts before `systemctl edit`'s override.conf, so the operator has the last word.
+        # It sorts before `systemctl edit`'s override.conf, so the operator's settings win.
         return self.unit.with_name(f"{SERVICE}.d") / "10-install.conf"
 
     @property
@@ -94,42 +100,55 @@ class Layout:
 
     @property
     def helper_script(self) -> Path:
-        # Root runs it, so not in /etc/probed, which an admin may have given to somebody.
+        # Root runs it, so it is not in /etc/probed, which another user may be allowed to write.
         return self.etc / "systemd" / HELPER_SCRIPT
 
     @property
     def helper_files(self) -> tuple[Path, ...]:
+        """The restart helper, which replaces the rule where polkit is too old for rules."""
         return self.helper_script, self.helper_unit, self.helper_socket
 
     @property
     def launchers(self) -> tuple[Path, ...]:
-        """Where `probed` may go, best first. On RHEL, sudo does not look in /usr/local."""
+        """Where the `probed` script may go, best first. RHEL's sudo ignores /usr/local."""
         folders = ("usr/local/bin", "usr/bin") if self.scope == "system" else ()
         return tuple(self.etc.parent / folder / "probed" for folder in folders)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """Every file that an installation may have."""
+        daemon = (self.config, self.env, self.receipt, self.unit, self.drop_in)
+        rights = (self.sysusers, self.rule, *self.helper_files)
+        return (*daemon, *rights, *self.proxy_files, *self.launchers)
 
     def systemctl(self, *arguments: str) -> tuple[str, ...]:
         return ("systemctl", *(["--user"] if self.scope == "user" else []), *arguments)
 
-    def command(self, verb: str, *, this_one: bool = False) -> str:
-        """How to type `install` or `uninstall` for this scope. `this_one`: by its full path."""
+    def command(self, verb: str, *, full_path: bool = False) -> str:
+        """How to type `probed VERB` for this installation."""
         if self.scope == "user":
-            return f"{_this_program() if this_one else 'probed'} {verb} --user"
-        return f"sudo {_this_program()} {verb}" if this_one else with_sudo(verb)
+            flag = " --user" if verb in {"install", "uninstall"} else ""
+            return f"{_this_program() if full_path else 'probed'} {verb}{flag}"
+        return f"sudo {_this_program()} {verb}" if full_path else with_sudo(verb)
+
+    def journalctl(self, unit: str) -> str:
+        return f"journalctl --{'user-' if self.scope == 'user' else ''}unit {unit}"
 
 
 def shipped(name: str) -> str:
-    """A file of units/, which a wheel has inside the package and a checkout beside it."""
+    """Read a file of units/, which is inside the package in a wheel and beside it in a checkout."""
     package = Path(probed.__file__).parent
     folder = package / "units" if (package / "units").is_dir() else package.parent / "units"
     return (folder / name).read_text()
 
 
 def is_ours(content: bytes) -> bool:
+    """Whether `probed install` wrote this file."""
     return MARK.encode() in content.removeprefix(b"#!/bin/sh\n").partition(b"\n")[0]
 
 
 def sudo_path() -> str:
-    """Only under sudo can its real PATH be seen. Where that is the caller's, it proves nothing."""
+    """The PATH that sudo searches: the usual folders, and under sudo only those that it has."""
     usual = _SUDO_PATH.split(os.pathsep)
     if os.geteuid() == 0 and os.environ.get("SUDO_USER"):
         usual = [folder for folder in usual if folder in os.get_exec_path()]
@@ -137,7 +156,7 @@ def sudo_path() -> str:
 
 
 def with_sudo(verb: str) -> str:
-    """sudo has its own PATH, which lacks what pipx and uv install."""
+    """`sudo probed VERB`, with the full path if sudo's PATH lacks probed, as after pipx."""
     if shutil.which("probed", path=sudo_path()):
         return f"sudo probed {verb}"
     return f"sudo {_this_program()} {verb}"
@@ -158,11 +177,17 @@ def operator() -> pwd.struct_passwd | None:
         return None
 
 
+def sudo_users_config() -> Path | None:
+    """Under sudo, where `probed init` without sudo would have written its config."""
+    user = operator()
+    if user and user.pw_uid != os.geteuid():
+        return Path(user.pw_dir, ".config/probed/config.yaml")
+    return None
+
+
 def operators_config() -> Path | None:
     """The config that `probed init` wrote, with or without sudo."""
-    user = operator()
-    if user and user.pw_uid != os.geteuid() and not os.environ.get("PROBED_CONFIG"):
-        theirs = Path(user.pw_dir, ".config/probed/config.yaml")
-        if os.path.exists(theirs):  # noqa: PTH110 - Path.exists raises where NFS squashes root
-            return theirs
+    theirs = None if os.environ.get("PROBED_CONFIG") else sudo_users_config()
+    if theirs and os.path.exists(theirs):  # noqa: PTH110 - Path.exists raises if NFS squashes root
+        return theirs
     return find_config(None)

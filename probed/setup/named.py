@@ -7,14 +7,14 @@ from probed.config.secrets import named_secrets
 
 
 def units(target: Target) -> list[str]:
-    """Names and templates. `auto` names none."""
+    """The target's unit names and `{model}` templates. Empty for `unit: auto`."""
     if target.unit is None or target.unit == "auto":
         return []
     return [target.unit] if isinstance(target.unit, str) else sorted(set(target.unit.values()))
 
 
 def escalations(settings: Settings) -> set[str]:
-    """Those that are system units."""
+    """The system units that targets name in `escalate_unit`."""
     targets = settings.targets.values()
     return {t.escalate_unit for t in targets if t.escalate_unit and t.scope == "system"}
 
@@ -24,7 +24,7 @@ def proxied(settings: Settings) -> list[Target]:
 
 
 def container_sockets(settings: Settings) -> set[str | None]:
-    """Of the targets that ask for an engine. None is the usual one."""
+    """The engine sockets that targets need. None stands for the default socket."""
     targets = settings.targets.values()
     return {t.container_socket for t in targets if t.container or t.container_socket}
 
@@ -43,7 +43,7 @@ def commands(settings: Settings) -> list[tuple[str, ...]]:
 
 
 def plain_files(settings: Settings) -> list[Path]:
-    """Those that the service must open itself: certificates, and the programs of commands."""
+    """The files, other than secrets, that the service opens: certificates and programs."""
     files = [target.ca_file for target in settings.targets.values()]
     if fleet := settings.fleet:
         files += [fleet.ca_file, fleet.cert_file, fleet.key_file]

@@ -1,4 +1,4 @@
-"""The rule that lets the service restart its units, and the question whether it may."""
+"""Write the polkit rule that lets the service restart its units, and test that it works."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ from probed.setup.steps import capture
 ACTION = "org.freedesktop.systemd1.manage-units"
 NO_POLKIT = "install polkit (`apt install polkitd`, `dnf install polkit`), then install again"
 
-_INSTANCE = r"[A-Za-z0-9:_.\\-]+"  # all that an escaped model name can hold
+_INSTANCE = r"[A-Za-z0-9:_.\\-]+"  # the characters of an escaped model name
 _IS_LISTED = 'units.indexOf(action.lookup("unit")) >= 0'
 _IS_LISTED_OR_MATCHES = (
     f"({_IS_LISTED} ||\n"
@@ -39,10 +39,10 @@ polkit.addRule(function (action, subject) {{
 _NOT_AUTHORIZED = {1, 2}  # pkcheck's codes for "no", and for "only with a password"
 
 
-def rule(shipped: str, units: Collection[str], user: str, started: Collection[str] = ()) -> str:
-    """The shipped rule, for these real names and `{model}` templates. No I/O.
+def rule(shipped: str, units: Collection[str], user: str, startable: Collection[str] = ()) -> str:
+    """Fill in the shipped rule, so that `user` may restart `units` and start `startable`.
 
-    `started` are the units that it may start, and not restart.
+    A unit is a real name, not an alias, or a `{model}` template. No I/O.
     """
     names = sorted(unit for unit in units if PLACEHOLDER not in unit)
     listed = json.dumps(names)
@@ -52,22 +52,26 @@ def rule(shipped: str, units: Collection[str], user: str, started: Collection[st
         listed += f";\n  var templates = {json.dumps(list(map(_pattern, templates)))}"
         text = _replaced(text, _IS_LISTED, _IS_LISTED_OR_MATCHES)
     text = _replaced(text, '["llama.service"]', listed)
-    return text + _START_RULE % (json.dumps(user), json.dumps(sorted(started))) if started else text
+    return (
+        text + _START_RULE % (json.dumps(user), json.dumps(sorted(startable)))
+        if startable
+        else text
+    )
 
 
-def helper_script(shipped: str, units: Collection[str], started: Collection[str]) -> str:
-    """What stands in for `rule` on polkit 0.105, with the same rights. No I/O."""
-    for example, names in (("llama.service", units), ("rescue.service", started)):
+def helper_script(shipped: str, units: Collection[str], startable: Collection[str]) -> str:
+    """Fill in the script that grants the same rights as `rule` on polkit 0.105. No I/O."""
+    for example, names in (("llama.service", units), ("rescue.service", startable)):
         globs = ("?*".join(map(shlex.quote, name.split(PLACEHOLDER))) for name in sorted(names))
-        listed = " | ".join(globs) or "''"  # which no unit is called
+        listed = " | ".join(globs) or "''"  # an empty pattern matches no unit
         shipped = _replaced(shipped, f"in {example}) ;;", f"in {listed}) ;;")
     return shipped
 
 
 def allows(user: str, unit: str, verbs: Collection[str] = RESTART_VERBS) -> bool | None:
-    """Ask the helper and polkit, as only root can. Restarts nothing. None: no answer.
+    """Whether `user` may restart `unit`, or None if polkit does not answer. Needs root.
 
-    polkit judges a process, so one is started as that user.
+    Restarts nothing. polkit judges a process, so this starts an idle one as that user.
     """
     account = pwd.getpwnam(user)
     if account.pw_uid == 0:
@@ -84,8 +88,9 @@ def allows(user: str, unit: str, verbs: Collection[str] = RESTART_VERBS) -> bool
         group=account.pw_gid,
         extra_groups=groups,
     ) as subject:
-        started = Path(f"/proc/{subject.pid}/stat").read_text().rpartition(")")[2].split()[19]
-        process = f"{subject.pid},{started},{account.pw_uid}"
+        stat = Path(f"/proc/{subject.pid}/stat").read_text()
+        start_time = stat.rpartition(")")[2].split()[19]
+        process = f"{subject.pid},{start_time},{account.pw_uid}"
         ask = ("pkcheck", "--action-id", ACTION, "--process", process, "--detail", "unit", unit)
         codes = {capture((*ask, "--detail", "verb", verb))[0] for verb in verbs}
     return False if codes & _NOT_AUTHORIZED else True if codes == {0} else None
@@ -97,10 +102,11 @@ async def _helper_allows(unit: str, verb: str) -> bool:
         await helper.call(method, unit, mode)
     except BusRefused as error:
         return error.name not in errors.NOT_PERMITTED
-    return False  # nothing listens: systemd never accepts the question
+    return False  # systemd always refuses this test call, so no helper is listening
 
 
 def _pattern(template: str) -> str:
+    """A JavaScript regular expression for every instance of a template."""
     parts = (re.sub(r"[.\\]", r"\\\g<0>", part) for part in template.split(PLACEHOLDER))
     return f"^{_INSTANCE.join(parts)}$"
 

@@ -1,21 +1,26 @@
-"""The proxy's addresses on this machine: what they resolve to, and who holds them."""
+"""The proxy's addresses: what they resolve to, who holds them, and whether they can be bound."""
 
 import socket
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_address
+from itertools import combinations
+from pathlib import Path
 
-from probed.config import Address, Target
+from probed.config import Address, Settings, Target
 from probed.config.spelling import parse_address, url_address
+from probed.control.systemd import ports
 from probed.control.systemd.ports import Listener
 from probed.host.sockets import local_addresses
 from probed.model.units import Scope
-from probed.setup import SetupError
-from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET
+from probed.setup import SetupError, named
+from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET, with_sudo
 from probed.setup.service import show
 
-ACCEPT_WAIT_S = 20.0  # it may have to start first
+ACCEPT_WAIT_S = 20.0  # the proxy may have to start first
+
+FIRST_UNPRIVILEGED_PORT = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,24 +37,23 @@ class SocketUnit:
         pairs = show(scope, PROXY_SOCKET, "Listen", "ActiveState", "UnitFileState")
         listed = set()
         for value in (value for name, value in pairs if name == "Listen"):
-            with suppress(ValueError):  # somebody's own unit may list a path
+            with suppress(ValueError):  # a handwritten unit may list a path
                 listed.add(parse_address(value.removesuffix(" (Stream)")))
         found = dict(pairs)
         active, enabled = found.get("ActiveState"), found.get("UnitFileState")
         return cls(scope, frozenset(listed), active == "active", enabled == "enabled")
 
     def holds(self, listener: Listener) -> bool:
+        """Whether this socket unit has bound the listener."""
         if listener.cgroup and not listener.cgroup.endswith("/init.scope"):
             return listener.scope == self.scope and listener.cgroup.endswith(f"/{PROXY_SOCKET}")
-        # An old kernel names no cgroup, and without BPF systemd binds in its own.
+        # An old kernel reports no cgroup, and without BPF systemd binds in its own cgroup.
         return self.active and bound(listener) in self.listed
 
     def owns(self, listener: Listener) -> bool:
-        """Also an address that the service bound by itself, after a reload."""
-        return self.holds(listener) or (listener.unit, listener.scope) == (
-            PROXY_SERVICE,
-            self.scope,
-        )
+        """Whether the socket unit holds it, or the proxy has bound it by itself after a reload."""
+        bound_by_service = listener.unit == PROXY_SERVICE and listener.scope == self.scope
+        return bound_by_service or self.holds(listener)
 
 
 def bound(listener: Listener) -> Address:
@@ -57,18 +61,18 @@ def bound(listener: Listener) -> Address:
 
 
 def resolve(target: Target) -> tuple[Address, ...]:
-    """A target's `proxy` as IP addresses, which is all that systemd takes. Raises SetupError."""
+    """Resolve a target's `proxy`, since systemd takes only IP addresses. Raises SetupError."""
     if target.proxy is None:
         return ()
     try:
         found = socket.getaddrinfo(target.proxy.host, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError) as error:
         raise SetupError(
-            f"cannot resolve {target.proxy.host}, in the `proxy` of {target.name} ({error}); "
-            "write an IP address of this machine"
+            f"cannot resolve {target.proxy.host}, in the `proxy` of {target.name} ({error})",
+            "write an IP address of this machine",
         ) from None
     hosts = {str(info[4][0]) for info in found}
-    # `localhost` names ::1 even where the kernel has no IPv6.
+    # `localhost` resolves to ::1 even where the kernel has no IPv6.
     usable = {str(info[4][0]) for info in found if _has_family(info[0])}
     return tuple(Address(host, target.proxy.port) for host in sorted(usable or hosts))
 
@@ -80,12 +84,13 @@ def clash(one: Address, other: Address) -> bool:
     return one.port == other.port and (len(hosts) == 1 or "::" in hosts or all_ipv4)
 
 
-def in_the_way(addresses: Collection[Address], listeners: Iterable[Listener]) -> list[Listener]:
+def listeners_on(addresses: Collection[Address], listeners: Iterable[Listener]) -> list[Listener]:
+    """The listeners that clash with any of these addresses."""
     return [each for each in listeners if any(clash(bound(each), a) for a in addresses)]
 
 
-def held(target: Target, listener: Listener) -> tuple[str, str]:
-    """What is wrong when something else has the proxy's address, and the fix."""
+def conflict(target: Target, listener: Listener) -> tuple[str, str]:
+    """The problem and the fix, when another program listens on the proxy's address."""
     is_service = listener.unit and not listener.unit.endswith(".scope")
     holder, server = listener.unit if is_service else "another program", url_address(target.url)
     how = ""
@@ -99,7 +104,7 @@ def held(target: Target, listener: Listener) -> tuple[str, str]:
 
 
 def is_up(address: Address) -> bool:
-    """Whether an interface has this IP address now. True where that cannot be read."""
+    """Whether an interface has this IP address now. True if that cannot be read."""
     host = ip_address(address.host)
     if host.is_unspecified or (host.is_loopback and host.version == 4):
         return True
@@ -110,9 +115,9 @@ def is_up(address: Address) -> bool:
 
 
 def accepts(address: Address) -> bool:
-    """Whether a process takes connections there, and not only systemd's queue.
+    """Whether a process accepts connections there. systemd's queue alone does not count.
 
-    It is sent nothing, so it has nothing to pass on, and shows itself by hanging up in turn.
+    This sends nothing, so nothing reaches the server. A running proxy answers by closing too.
     """
     near = url_address(address.url)
     try:
@@ -130,3 +135,56 @@ def _has_family(family: socket.AddressFamily) -> bool:
     except OSError:
         return False
     return True
+
+
+@dataclass(frozen=True, slots=True)
+class ProxyAddresses:
+    """The addresses for the proxy's socket unit."""
+
+    wanted: tuple[Address, ...] = ()
+    held: frozenset[Address] = frozenset()  # those that the socket unit holds now
+    down: tuple[Address, ...] = ()  # those that no interface has yet
+
+
+def proxy_addresses(settings: Settings, scope: Scope) -> ProxyAddresses:
+    """Resolve every target's `proxy`. Raises SetupError if an address cannot be bound."""
+    by_target = {target.name: resolve(target) for target in named.proxied(settings)}
+    if not by_target:
+        return ProxyAddresses()
+    unit, listeners = SocketUnit.read(scope), ports.listeners()
+    others = [each for each in listeners if not unit.owns(each)]
+    lowest = _lowest_user_port() if scope == "user" else 0
+    if problems := list(obstacles(settings, by_target, others, lowest)):
+        raise SetupError("\n".join([*problems, "Nothing was changed."]))
+    wanted = tuple(address for addresses in by_target.values() for address in addresses)
+    return ProxyAddresses(
+        wanted,
+        frozenset(bound(each) for each in listeners if unit.holds(each)),
+        tuple(address for address in wanted if not is_up(address)),
+    )
+
+
+def obstacles(
+    settings: Settings,
+    by_target: Mapping[str, Sequence[Address]],
+    others: Sequence[Listener],
+    lowest_port: int,
+) -> Iterator[str]:
+    """Why addresses cannot be bound, each with its fix. No I/O."""
+    for name, addresses in by_target.items():
+        for listener in listeners_on(addresses, others)[:1]:
+            yield "; ".join(conflict(settings.targets[name], listener))
+        if (port := addresses[0].port) < lowest_port:
+            yield (
+                f"a user service cannot listen on port {port}, the `proxy` of {name}; "
+                f"choose one from {lowest_port} up, or use `{with_sudo('install')}`"
+            )
+    for one, other in combinations(by_target, 2):
+        if any(clash(a, b) for a in by_target[one] for b in by_target[other]):
+            yield f"the proxies of {one} and {other} resolve to one address; give each its own"
+
+
+def _lowest_user_port() -> int:
+    with suppress(OSError, ValueError):
+        return int(Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").read_text())
+    return FIRST_UNPRIVILEGED_PORT

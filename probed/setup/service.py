@@ -7,36 +7,36 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from probed.client.api import Api, Request, is_status
 from probed.config import Settings
 from probed.config.paths import ADDRESS_FILE
 from probed.host import journal
 from probed.model import Json
-from probed.model.causes import Fault
 from probed.model.units import Scope
 from probed.setup import unitfile
 from probed.setup.layout import SERVICE, Layout
 from probed.setup.steps import capture
-from probed.transport import LocalError, Transport
 
 ANSWER_WAIT_S = 10.0
-STATUS_MAX_BYTES = 64 << 20
 JOURNAL_LINES = 20
 
 
 @dataclass(frozen=True, slots=True)
 class Service:
+    """probed.service, as systemd has loaded it."""
+
     layout: Layout
     state: str  # systemd's ActiveState
     user: str  # "" for a user service
     enabled: bool
     config: Path
     program: str  # its Python
-    # What systemd gives it. None where that is not for this user to read.
+    # The environment that systemd gives it, or None if this user may not read that.
     variables: dict[str, str] | None = field(repr=False)
 
 
 def show(scope: Scope, unit: str, *names: str) -> list[tuple[str, str]]:
-    """A unit's properties, of which some can repeat; [] where systemd does not answer."""
+    """A unit's properties as (name, value), where a name can repeat. Empty if systemctl fails."""
     argv = Layout.of(scope).systemctl("show", f"--property={','.join(names)}", "--", unit)
     code, output = capture(argv)
     return [] if code else [line.partition("=")[::2] for line in output.splitlines()]
@@ -48,48 +48,44 @@ def find_service(scope: Scope) -> Service | None:
     found, layout = dict(pairs), Layout.of(scope)
     if found.get("LoadState", "not-found") == "not-found":
         return None
-    named = found.get("ExecStart", "").partition(" -c ")[2].partition(" ; ")[0]
+    config = found.get("ExecStart", "").partition(" -c ")[2].partition(" ; ")[0]
     files = [value.rpartition(" (")[0] for name, value in pairs if name == "EnvironmentFiles"]
     return Service(
         layout,
         found["ActiveState"],
         found.get("User") or ("root" if scope == "system" else ""),
         found.get("UnitFileState") == "enabled",
-        Path(named) if os.path.exists(named) else layout.config,  # noqa: PTH110 - it never raises
+        Path(config) if os.path.exists(config) else layout.config,  # noqa: PTH110 - never raises
         found.get("ExecStart", "").partition("path=")[2].partition(" ; ")[0],
         _variables(found.get("Environment", ""), files),
     )
 
 
 def service_for(config: Path | None) -> Service | None:
-    """The service that runs this config or, with none given, this user's and else the system's."""
+    """The service that runs this config. With no config, this user's or else the system's."""
     for service in filter(None, (find_service("user"), find_service("system"))):
         if config is None or config.resolve() == service.config.resolve():
             return service
     return None
 
 
-def address(settings: Settings) -> str:
+def daemon_url(settings: Settings) -> str:
     with suppress(OSError):
         if not settings.listen.port:
             return (settings.state_dir / ADDRESS_FILE).read_text().strip()
     return settings.listen.url
 
 
-async def ask_status(settings: Settings) -> Json | None:
-    with suppress(Fault, LocalError):
-        async with Transport() as transport:
-            url = f"{address(settings)}/status"
-            response = await transport.fetch(
-                "GET", url, timeout_s=ANSWER_WAIT_S, max_bytes=STATUS_MAX_BYTES
-            )
-        status = response.json()
-        if isinstance(status, dict) and {"schema", "targets"} <= status.keys():
-            return status
+def daemon_status(settings: Settings) -> Json | None:
+    """GET /status without a token, or None if no probed answers."""
+    with suppress(OSError, ValueError):
+        response = Api(daemon_url(settings)).send(Request("GET", "/status"), ANSWER_WAIT_S)
+        if is_status(response.body):
+            return response.body
     return None
 
 
-def last_lines(scope: Scope, unit: str) -> list[str]:
+def journal_tail(scope: Scope, unit: str) -> list[str]:
     return asyncio.run(journal.tail(unit, scope, JOURNAL_LINES, ANSWER_WAIT_S))
 
 

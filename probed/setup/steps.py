@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from probed.setup import SetupError
+from probed.setup.layout import OWN_FOLDERS, PROXY_SERVICE
 from probed.text import duration
 
 COMMAND_WAIT_S = 200.0  # systemd allows a stop and a start 90 s each
@@ -22,13 +23,13 @@ class Write:
     why: str
     mode: int = 0o644
     group: str | None = None
-    shown: bool = True  # in a dry run; not if it may hold a secret
+    shown: bool = True  # whether a dry run prints the content; not if it may hold a secret
 
     def __str__(self) -> str:
         return f"write {self.path}: {self.why}"
 
     def apply(self) -> None:
-        """Whole or not at all, and never more readable than `mode`."""
+        """Write atomically. The file is at no time more readable than `mode`."""
         _make_folders(self.path.parent)
         descriptor, draft = tempfile.mkstemp(dir=self.path.parent, prefix=".probed-")
         try:
@@ -56,8 +57,8 @@ class Remove:
             shutil.rmtree(self.path)
         else:
             self.path.unlink(missing_ok=True)
-        if self.path.parent.name in {"probed", "probed.service.d", "probed-proxy.service.d"}:
-            with suppress(OSError):  # it still holds the operator's own files
+        if self.path.parent.name in OWN_FOLDERS:
+            with suppress(OSError):  # it may still hold the operator's own files
                 self.path.parent.rmdir()
 
 
@@ -71,7 +72,8 @@ class RunCommand:
     def apply(self) -> None:
         code, output = capture(self.argv)
         if code:
-            raise SetupError(f"`{shlex.join(self.argv)}` failed: {output.strip()}")
+            unit = PROXY_SERVICE if PROXY_SERVICE in self.argv else None
+            raise SetupError(f"`{shlex.join(self.argv)}` failed: {output.strip()}", unit=unit)
 
 
 Step = Write | Remove | RunCommand
@@ -91,7 +93,7 @@ def apply(step: Step) -> None:
 
 
 def capture(argv: tuple[str, ...]) -> tuple[int, str]:
-    """The exit code and all output. A program that cannot run gives the shell's codes for that."""
+    """Run a command, and return its exit code and output. 127: it cannot run; 124: timeout."""
     try:
         done = subprocess.run(
             argv,
@@ -110,7 +112,7 @@ def capture(argv: tuple[str, ...]) -> tuple[int, str]:
 
 
 def _make_folders(folder: Path) -> None:
-    """Open to the service's user, whatever the operator's umask."""
+    """Create missing folders, readable by the service's user whatever the umask."""
     if not folder.is_dir():
         _make_folders(folder.parent)
         folder.mkdir()

@@ -10,7 +10,7 @@ from probed.text import quote
 
 
 def word(text: object) -> str:
-    """One item of a list-valued setting."""
+    """Escape and quote one item of a list-valued setting."""
     value = whole(text)
     if re.fullmatch(r"[\w@%+=,./-]+", value):
         return value
@@ -18,7 +18,7 @@ def word(text: object) -> str:
 
 
 def whole(text: object) -> str:
-    """A value that runs to the end of its line."""
+    """Escape a value that runs to the end of its line. Raises SetupError if it cannot be."""
     if not str(text).isprintable() or str(text).endswith("\\"):
         raise SetupError(f"{quote(str(text), 200)} cannot stand in a unit file; rename it")
     return str(text).replace("%", "%%")
@@ -30,6 +30,7 @@ def command_line(argv: Iterable[str]) -> str:
 
 
 def with_setting(unit: str, key: str, value: str, *, old: str = ".*") -> str:
+    """Replace the one `key=` line of a unit whose value matches `old`."""
     text, count = re.subn(rf"(?m)^{key}={old}$", lambda _: f"{key}={value}", unit)
     assert count == 1, f"the shipped unit sets {key} {count} times"
     return text
@@ -41,7 +42,7 @@ def env_line(name: str, value: str) -> str:
 
 
 def read_env(text: str) -> dict[str, str]:
-    """An EnvironmentFile's variables, for values of one line."""
+    """Parse an EnvironmentFile. Values of several lines are not supported."""
     variables = {}
     for name, value in re.findall(r"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t\r]*$", text):
         if quoted := re.fullmatch(r'"(.*)"', value):

@@ -6,10 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from probed.setup.discover import starter
-from probed.setup.discover.candidates import open_ports
-from probed.setup.discover.containers import with_containers
-from probed.setup.discover.servers import examine
+from probed.setup.discover import examine, starter
+from probed.setup.discover.candidates import open_ports, with_containers
 from tests.support.box import QUICK, Probed
 from tests.support.own_network import lone_box, own_network
 from tests.support.podman import Podman, answering

@@ -12,8 +12,8 @@ import pytest
 
 from probed.config import Address, Fleet, Settings
 from probed.fleet import FleetGate
+from probed.setup.doctor import Doctor
 from probed.setup.doctor.checks import Grade
-from probed.setup.doctor.run import Doctor
 from tests.support.daemon import Restarter, probed, write_config
 from tests.support.etcd import PASSWORD, USER, EtcdServer
 from tests.support.fake_servers import FakeLlama

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from probed.setup.discover.servers import examine
+from probed.setup.discover import examine
 from tests.support import rig
 from tests.support.daemon import Restarter, probed
 from tests.support.ports import free_port

@@ -1,19 +1,29 @@
-"""What was discovered, as targets, as a first config, and as a report. No I/O."""
+"""Turn discovered servers into targets, a report, a first config, or additions to a config."""
 
 import json
+import os
 import re
+import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from probed.config import Target
+from probed.config import Address, ConfigError, Settings, Target
+from probed.config.document import read_document
+from probed.config.extend import CannotExtend, with_targets
 from probed.config.forms import read_form
+from probed.config.loader import load
 from probed.config.settings import Form
+from probed.config.spelling import url_address
 from probed.control.containers.paths import DOCKER
+from probed.host import sockets
 from probed.model import Json
 from probed.model.causes import Cause
 from probed.model.servers import Residence
 from probed.model.units import Scope, Trigger
-from probed.setup.discover.servers import Discovery, Found
+from probed.setup.discover import Discovery, Found
 from probed.text import clip, printable, quote
 
 MODELS_SHOWN = 3
@@ -49,12 +59,13 @@ def targets(found: Iterable[Found]) -> dict[str, Target]:
 
 
 def config_text(found: Iterable[Found]) -> str:
-    each = (entry(name, server, {})[0] for name, server in named(found).items())
+    each = (_entry(name, server, {})[0] for name, server in named(found).items())
     entries = ("".join(f"  {line}\n" for line in lines) for lines in each)
     return f"{_HEAD}\ntargets:\n" + "\n".join(entries) + _TAIL
 
 
 def report(discovery: Discovery, taken: Collection[str] = ()) -> Iterator[str]:
+    """Lines that say what was found and what was left out. `taken`: target names in use."""
     for name, found in named(discovery.found, taken).items():
         unit = _unit(found)
         place = f", {_scope(found)} unit {unit}" if unit else ""
@@ -63,18 +74,18 @@ def report(discovery: Discovery, taken: Collection[str] = ()) -> Iterator[str]:
         yield from (printable(f"  {remark}") for remark, _ in _remarks(found))
     for left in discovery.left_out:
         yield printable(f"Left out {left.where}: {left.why}")
-    if discovery.unlike:
-        numbers = ", ".join(map(str, discovery.unlike))
+    if discovery.not_contacted:
+        numbers = ", ".join(map(str, discovery.not_contacted))
         yield f"Not contacted, as nothing suggests a model server: port {numbers} (see --port)"
 
 
-def entry(name: str, found: Found, defaults: Mapping[str, object]) -> tuple[list[str], Json]:
-    """Its lines, and the same as values. `defaults` is that of the config which it joins."""
+def _entry(name: str, found: Found, defaults: Mapping[str, object]) -> tuple[list[str], Json]:
+    """One target as YAML lines and as values, for a config that has these `defaults`."""
     values = _values(found, defaults)
     # What a server says goes only into comments, and `printable` keeps each to one line.
     lines = [f"# {printable(_summary(found))}", f"{_scalar(name)}:"]
     for key, value in values.items():
-        line = f"  {key}: {_spelled(value)}"
+        line = f"  {key}: {_as_yaml(value)}"
         if key == "restart_on":
             line += "  # vLLM exits with 0 when its engine dies"
         elif defaults.get(key) and (value is None or value == "auto"):
@@ -86,7 +97,7 @@ def entry(name: str, found: Found, defaults: Mapping[str, object]) -> tuple[list
 
 
 def _values(found: Found, defaults: Mapping[str, object]) -> Json:
-    """With what undoes any default that would probe or restart another server in its name."""
+    """A target's settings, with overrides for any default that is meant for another server."""
     unit, container = _unit(found), _container(found)
     values: Json = {"url": found.port.url}
     own = {"unit": unit, "container": container, "container_socket": _socket(found), "proxy": None}
@@ -110,7 +121,7 @@ def _values(found: Found, defaults: Mapping[str, object]) -> Json:
     return values
 
 
-def _spelled(value: object) -> str:
+def _as_yaml(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(value)}]"
     return _scalar(value) if isinstance(value, str) else json.dumps(value)
@@ -128,7 +139,7 @@ def _summary(found: Found) -> str:
 
 
 def _remarks(found: Found) -> Iterator[tuple[str, str]]:
-    """What the operator should know, each with the setting that would answer it."""
+    """What the operator should know, each with a setting to suggest, or an empty one."""
     cause = found.fault.cause if found.fault else None
     if found.needs_key:
         yield (
@@ -138,7 +149,8 @@ def _remarks(found: Found) -> Iterator[tuple[str, str]]:
     if cause is Cause.LOADING or any(m.residence is Residence.LOADING for m in found.models):
         yield "It is still loading. If that takes over 10m, raise `grace`.", "grace: 30m"
     elif found.fault and cause is Cause.BAD_REQUEST:
-        setting = "model: NAME" if "`model`" in found.fault.detail else ""
+        # Without an HTTP status, probed itself objects: it cannot tell which model to ask.
+        setting = "model: NAME" if found.fault.status is None else ""
         yield f"It cannot be probed yet: {clip(found.fault.detail, 300)}", setting
     elif found.fault and cause is not Cause.AUTH:
         yield f"It failed to answer: {quote(found.fault.detail, 160)}", ""
@@ -177,18 +189,19 @@ def _scope(found: Found) -> Scope:
 
 
 def _container(found: Found) -> str | None:
-    """None where a unit wraps it: that restarts it with no access to the engine."""
+    """The container to restart. None if a unit runs it, which needs no access to the engine."""
     inside = found.port.container
     return _valid(Form.CONTAINER, inside.name) if inside and not _unit(found) else None
 
 
 def _socket(found: Found) -> str | None:
-    """Any but Docker's is spelled out, since the service has another user and environment."""
+    """The engine's socket, unless it is Docker's: the service may have another default."""
     inside = found.port.container
     return str(inside.socket) if inside and _container(found) and inside.socket != DOCKER else None
 
 
 def _valid(form: Form, name: str | None) -> str | None:
+    """`name`, if the config would accept it."""
     try:
         return str(read_form(form, name, Path())) if name else None
     except ValueError:
@@ -196,7 +209,7 @@ def _valid(form: Form, name: str | None) -> str | None:
 
 
 def named(found: Iterable[Found], taken: Collection[str] = ()) -> dict[str, Found]:
-    """After the unit or container, which the operator knows by name, else after the kind."""
+    """Give each server a unique target name: after its unit or container, or else its kind."""
     names: dict[str, Found] = {}
     for each in found:
         unit = (_unit(each) or _container(each) or "").removesuffix(".service")
@@ -211,3 +224,86 @@ def named(found: Iterable[Found], taken: Collection[str] = ()) -> dict[str, Foun
 def _scalar(text: str) -> str:
     plain = re.fullmatch(r"[A-Za-z][\w.@:/+-]*\w", text, re.ASCII)
     return text if plain and text.lower() not in {"null", "true", "false"} else json.dumps(text)
+
+
+def why_not_new(found: Found, settings: Settings) -> str | None:
+    """Why `init --add` leaves this server out, or None if it is to be added."""
+    [new] = targets([found]).values()
+    url, inside = found.port.url, found.port.container
+    for name, old in settings.targets.items():
+        if any(_is_at(found, each) for each in (url_address(old.url), old.proxy) if each):
+            return f"Already watched as {name}: {url}"
+    for name, old in settings.targets.items():
+        same_unit = new.unit and old.scope == new.scope and _has_unit(old, str(new.unit))
+        if same_unit or (inside and old.container == inside.name):
+            return (
+                f"Left out {url}: it runs in the {'unit' if same_unit else 'container'} of {name}. "
+                f"If {name} does not answer for it, add it by hand"
+            )
+    return None
+
+
+def _is_at(found: Found, address: Address) -> bool:
+    if address.port != found.port.number:
+        return False
+    bound, loopback = found.port.listener.host, {"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"}
+    if address.host == bound or {address.host, bound} <= loopback:
+        return True
+    return bound in {"0.0.0.0", "::"} and _is_this_machine(address.host)
+
+
+def _is_this_machine(host: str) -> bool:
+    """Whether `host` is this machine's name or one of its addresses. Asks no DNS."""
+    own = os.uname().nodename.lower()
+    if host in {own, own.partition(".")[0], f"{own}.local"} or re.fullmatch(r"127\.[\d.]+", host):
+        return True
+    with suppress(OSError):
+        return host in map(str, sockets.local_addresses())
+    return False
+
+
+def _has_unit(target: Target, unit: str) -> bool:
+    names = target.unit.values() if isinstance(target.unit, Mapping) else [target.unit or ""]
+    return any(re.fullmatch(".+".join(map(re.escape, n.split("{model}"))), unit) for n in names)
+
+
+def extended(data: bytes, new: Mapping[str, Found]) -> bytes:
+    """Add targets to a config's text. Raises CannotExtend if that breaks or changes the rest."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "config.yaml")
+        try:
+            copy.write_bytes(data)
+            before = load(copy)
+            defaults = read_document(copy)[0].get("defaults") or {}
+            entries = {name: _entry(name, each, defaults) for name, each in new.items()}
+            copy.write_bytes(result := with_targets(data, entries))
+            after = load(copy)
+        except ConfigError as error:
+            problem = replace(error.problems[0], line=0)
+            raise CannotExtend(f"the result would not be valid ({problem})") from None
+    kept = {name: target for name, target in after.targets.items() if name not in new}
+    if replace(after, targets=kept) != before or not new.keys() <= after.targets.keys():
+        raise CannotExtend("its other settings would change too")
+    return result
+
+
+def replace_file(path: Path, old: bytes, new: bytes) -> None:
+    """Replace a file atomically, through any symlink, and keep its owner and permissions."""
+    path = path.resolve()
+    status = path.stat()
+    if status.st_nlink > 1:
+        raise CannotExtend("it has another hard link, which would keep the old text")
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".probed-")
+    draft = Path(name)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchown(descriptor, status.st_uid, status.st_gid)
+            shutil.copystat(path, draft)  # with its ACL and its SELinux label
+            file.write(new)
+            file.flush()
+            os.fsync(descriptor)
+        if path.read_bytes() != old:
+            raise CannotExtend("somebody changed it meanwhile")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,18 +1,24 @@
-"""What `probed doctor` concludes from each thing that it has seen. No I/O."""
+"""Turn each thing that the doctor has observed into a diagnosis. No I/O."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from probed.config import Target
+from probed.client.api import VersionMatch, compare_versions
+from probed.config import Address, Target
 from probed.control.systemd.errors import systemctl
 from probed.control.systemd.holder import may_serve
 from probed.control.systemd.names import PLACEHOLDER
 from probed.control.systemd.ports import Listener
+from probed.model import Json
 from probed.model.causes import Cause
 from probed.model.probes import ProbeResult, Skip
 from probed.model.units import Phase, UnitStatus
+from probed.probe.followups.sequence import RELOADS_FIX, RELOADS_PROBLEM
 from probed.probe.once import was_busy
+from probed.setup import proxy
+from probed.setup.layout import PROXY_SOCKET
+from probed.setup.proxy import SocketUnit
 from probed.text import duration, quote
 
 GRACE_MARGIN = 2  # a cold disk cache easily doubles a load
@@ -29,7 +35,7 @@ _SERVER_FIXES = {
 
 
 class Grade(IntEnum):
-    """Also the exit code."""
+    """How bad a diagnosis is. The worst one is the exit code."""
 
     OK = 0
     WARN = 1
@@ -38,16 +44,29 @@ class Grade(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Diagnosis:
+    """The result of one check, and one line of the doctor's output."""
+
     name: str
     grade: Grade
     detail: str
     fix: str = ""
 
 
+def version_mismatch(status: Json, installed: str) -> str:
+    """How the running daemon differs from the installed probed, or "" if it does not."""
+    match = compare_versions(status["version"], installed)
+    if match is not VersionMatch.SAME:
+        running = quote(str(status["version"]))
+        return (
+            f"the daemon runs version {running}, which is {match.value} this probed, {installed}"
+        )
+    return "the daemon is older than probed's installed files" if status["outdated"] else ""
+
+
 def answers(
     target: Target, server: str | None, results: Mapping[str, ProbeResult]
 ) -> Iterator[Diagnosis]:
-    """The server, the key and the models. A broken link hides those after it."""
+    """Diagnose the server, its key and its models from one probe. Stops at the first fault."""
     model, first = next(iter(results.items()))
     cause = first.cause
     key = target.api_key_file or (target.api_key_env and f"${target.api_key_env}")
@@ -56,7 +75,7 @@ def answers(
         fix = f"put the server's key in {key}" if key else "set `api_key_file` or `api_key_env`"
         yield Diagnosis("key", Grade.FAIL, first.detail, fix)
     elif cause and not (model or about_model):
-        yield _trouble("server", cause, first.detail, was_busy(first))
+        yield _failed_probe("server", cause, first.detail, was_busy(first))
     else:
         yield Diagnosis("server", Grade.OK, f"{server} at {target.url}")
         if key:
@@ -67,15 +86,14 @@ def answers(
 def _model(model: str, result: ProbeResult) -> Diagnosis:
     name = quote(model)
     if result.skip is Skip.RELOADS:
-        detail, _, fix = result.reason.partition("; ")
-        return Diagnosis("model", Grade.WARN, f"{name}: {detail}", fix)
+        return Diagnosis("model", Grade.WARN, f"{name}: {RELOADS_PROBLEM}", RELOADS_FIX)
     if result.skip:  # asleep, which is no fault
         return Diagnosis("model", Grade.OK, f"{name}: {result.reason}" if model else result.reason)
     if result.cause is Cause.NOT_FOUND:
         fix = "set `model` to one that the server has, or to auto"
         return Diagnosis("model", Grade.FAIL, result.reason, fix)
     if result.cause:
-        return _trouble("model", result.cause, f"{name}: {result.reason}", was_busy(result))
+        return _failed_probe("model", result.cause, f"{name}: {result.reason}", was_busy(result))
     if result.warnings:
         return Diagnosis(
             "model", Grade.WARN, f"{name}: {'; '.join(result.warnings.values())}", result.advice
@@ -84,7 +102,7 @@ def _model(model: str, result: ProbeResult) -> Diagnosis:
     return Diagnosis("model", Grade.OK, f"{name} answers {said} in {duration(result.total_s)}")
 
 
-def _trouble(name: str, cause: Cause, detail: str, busy: bool) -> Diagnosis:
+def _failed_probe(name: str, cause: Cause, detail: str, busy: bool) -> Diagnosis:
     if busy or cause in {Cause.LOADING, Cause.OVERLOADED}:
         return Diagnosis(
             name, Grade.WARN, detail, "run this again when the server is ready and idle"
@@ -94,10 +112,9 @@ def _trouble(name: str, cause: Cause, detail: str, busy: bool) -> Diagnosis:
 
 
 def unit_state(target: Target, unit: str, status: UnitStatus, in_use: bool) -> Diagnosis:
-    """`in_use`: it should be running, unlike the other units of a map."""
+    """Diagnose a unit's state. Of a map of units, only the one `in_use` has to run."""
     if status.phase in {Phase.MISSING, Phase.UNKNOWN}:
-        detail, _, fix = status.detail.partition("; ")
-        return Diagnosis("unit", Grade.FAIL, detail, fix)
+        return Diagnosis("unit", Grade.FAIL, status.detail, status.fix)
     command = systemctl(target.scope)
     if status.phase is Phase.CRASHED:
         return Diagnosis(
@@ -110,6 +127,7 @@ def unit_state(target: Target, unit: str, status: UnitStatus, in_use: bool) -> D
 
 
 def no_unit(target: Target, listener: Listener | None) -> Diagnosis:
+    """Diagnose a target for which there is nothing to restart."""
     fix = "set `unit`, `container` or `restart_command`"
     if target.unit == "auto":
         why = listener.not_restartable if listener else "nothing here listens on its port"
@@ -122,7 +140,7 @@ def no_unit(target: Target, listener: Listener | None) -> Diagnosis:
 def port_owner(
     target: Target, unit: str, listener: Listener, tied: Collection[str] | None = ()
 ) -> Diagnosis:
-    """`unit` is a real name, and `tied` is from `holder.ties`."""
+    """Check that `unit` serves the port. `tied`: the units that restart along with it."""
     if (listener.unit, listener.scope) == (unit, target.scope):
         if listener.not_restartable:
             fix = "name the model server's own unit, or use `restart_command`"
@@ -147,7 +165,7 @@ def _setting(target: Target, listener: Listener) -> str:
 
 
 def grace(target: Target, loads_s: Sequence[float]) -> Diagnosis:
-    """`loads_s`: how long starts and recoveries have been seen to take."""
+    """Compare `grace` with how long starts and recoveries have taken."""
     given = duration(target.grace)
     if not loads_s:
         return Diagnosis("grace", Grade.OK, f"{given}; no load has been timed yet")
@@ -158,3 +176,43 @@ def grace(target: Target, loads_s: Sequence[float]) -> Diagnosis:
     minutes = int(slowest * GRACE_MARGIN // 60) + 1
     fix = f"set `grace: {minutes}m`, or a load may be taken for a fault"
     return Diagnosis("grace", Grade.FAIL if slowest > target.grace else Grade.WARN, detail, fix)
+
+
+def container_state(target: Target, status: UnitStatus) -> Diagnosis:
+    name = f"container {status.name}"
+    if status.phase in {Phase.MISSING, Phase.UNKNOWN}:
+        # A unit commonly removes its container when it stops.
+        removed = status.phase is Phase.MISSING and target.unit
+        grade = Grade.WARN if removed else Grade.FAIL
+        return Diagnosis("container", grade, status.detail, status.fix)
+    if status.phase is Phase.CRASHED:
+        return Diagnosis("container", Grade.FAIL, f"{name} has crashed", "see its log")
+    if status.phase is Phase.RUNNING:
+        return Diagnosis("container", Grade.OK, f"{name} is running")
+    detail = status.explanation or f"{name} is {status.phase}"
+    return Diagnosis("container", Grade.WARN, detail, "start or unpause it if it should run")
+
+
+def proxy_socket(
+    target: Target,
+    addresses: Collection[Address],
+    listeners: Sequence[Listener],
+    unit: SocketUnit | None,
+    reinstall: str,
+) -> Diagnosis:
+    """Check that the socket unit holds the proxy's addresses, on which `listeners` listen.
+
+    `unit` is None if no service is installed. `reinstall` is the advice to install again.
+    """
+    if unit and (other := next((each for each in listeners if not unit.owns(each)), None)):
+        detail, fix = proxy.conflict(target, other)
+        return Diagnosis("socket", Grade.FAIL, detail, f"{fix}; then {reinstall}")
+    if not listeners:
+        fix = reinstall if unit else f"{reinstall}, or `probed proxy`"
+        return Diagnosis("socket", Grade.FAIL, f"nothing listens on {target.proxy}", fix)
+    if unit is None or not set(addresses) <= {proxy.bound(e) for e in listeners if unit.holds(e)}:
+        detail = f"{PROXY_SOCKET} does not hold {target.proxy}, so a restart refuses connections"
+        return Diagnosis("socket", Grade.WARN, detail, reinstall)
+    if not unit.enabled:
+        return Diagnosis("socket", Grade.WARN, f"{PROXY_SOCKET} will not start at boot", reinstall)
+    return Diagnosis("socket", Grade.OK, f"{PROXY_SOCKET} holds {target.proxy}")

@@ -1,4 +1,4 @@
-"""All that a plan depends on, read from the machine. Changes nothing."""
+"""Read from the machine everything that an install plan depends on. Changes nothing."""
 
 import asyncio
 import grp
@@ -15,13 +15,9 @@ from probed.control.systemd import ports
 from probed.control.systemd.manager import Manager
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL
 from probed.setup import SetupError, named
-from probed.setup.install import sandbox
-from probed.setup.install.addresses import ProxyAddresses, proxy_addresses
-from probed.setup.install.chosen import Chosen, Receipt, choose_config
+from probed.setup.install.config import ChosenConfig, Receipt, choose_config
 from probed.setup.install.containers import EngineSocket, engine_sockets, wrapper_notes
-from probed.setup.install.host import Host
-from probed.setup.install.launcher import Launcher, find_launcher
-from probed.setup.install.sandbox import Program
+from probed.setup.install.host import Host, Launcher, Program, find_launcher, is_closed
 from probed.setup.layout import (
     HELPER_SCRIPT,
     HELPER_SERVICE,
@@ -31,6 +27,7 @@ from probed.setup.layout import (
     operator,
     shipped,
 )
+from probed.setup.proxy import ProxyAddresses, proxy_addresses
 
 SHIPPED = (
     *("probed.service", "probed-user.service", "probed.sysusers", "50-probed.rules"),
@@ -41,16 +38,20 @@ SHIPPED = (
 
 @dataclass(frozen=True, slots=True)
 class Account:
+    """The user that the service runs as."""
+
     name: str = SERVICE_USER
     group: str = SERVICE_USER
-    uid: int | None = None  # set for a person, whose own units the service is to restart
+    uid: int | None = None  # set if it runs as a person, in order to restart their user units
 
 
 @dataclass(frozen=True, slots=True)
 class Restartable:
+    """The units that the service must be allowed to restart."""
+
     system: frozenset[str] = frozenset()  # real names, and templates
     user_ids: frozenset[int] = frozenset()  # whose user units are named
-    owners: Mapping[str, str] = field(default_factory=dict)  # by URL, for `unit: auto`
+    owners: Mapping[str, str] = field(default_factory=dict)  # each URL's unit, for `unit: auto`
     notes: tuple[str, ...] = ()
     escalations: frozenset[str] = frozenset()  # real names of system units
 
@@ -58,28 +59,28 @@ class Restartable:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Facts:
     layout: Layout
-    config: Chosen
+    config: ChosenConfig
     program: Program
     shipped: Mapping[str, str]
     units: Restartable = field(default_factory=Restartable)
     account: Account = field(default_factory=Account)
     receipt: Receipt = field(default_factory=Receipt)
     files: Mapping[Path, bytes] = field(default_factory=dict, repr=False)  # as they are now
-    closed: frozenset[Path] = frozenset()  # that the account may not read
+    closed: frozenset[Path] = frozenset()  # paths that the account may not read
     missing: frozenset[Path] = frozenset()
-    state_dir_taken: bool = False  # it has files, and is somebody else's
+    state_dir_taken: bool = False  # it has files, and another owner
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets in this shell
-    groups: frozenset[str] = frozenset()
+    groups: frozenset[str] = frozenset()  # those useful to the service that exist here
     sockets: tuple[EngineSocket, ...] = ()  # of the container engines that the config asks for
     proxy: ProxyAddresses = field(default_factory=ProxyAddresses)
     host: Host = field(default_factory=Host)
     launcher: Launcher | None = None
     nvidia: bool = False
-    lingers: bool = True
+    lingers: bool = True  # the account's user services outlive its login
 
 
 def gather(layout: Layout, given: Path | None) -> Facts:
-    """Raises SetupError or ConfigError."""
+    """Collect the facts. `given` is the config from -c. Raises SetupError or ConfigError."""
     receipt = Receipt.read(layout.receipt)
     config = choose_config(layout, given, receipt)
     settings, program = config.settings, Program.this()
@@ -97,7 +98,7 @@ def gather(layout: Layout, given: Path | None) -> Facts:
         account=account,
         receipt=receipt,
         files=read_files(layout),
-        closed=frozenset(path for path in needed if sandbox.is_closed(path, account.name)),
+        closed=frozenset(path for path in needed if is_closed(path, account.name)),
         missing=frozenset(path for path in needed if not os.path.lexists(path)),
         state_dir_taken=_is_taken(settings.state_dir, account.name),
         variables={name: os.environ[name] for name in variables if os.environ.get(name)},
@@ -112,20 +113,16 @@ def gather(layout: Layout, given: Path | None) -> Facts:
 
 
 def read_files(layout: Layout) -> dict[Path, bytes]:
-    """Those of an installation that exist and can be read."""
+    """The content of each file of the installation that exists and can be read."""
     files = {}
-    for path in (
-        *(layout.config, layout.env, layout.receipt),
-        *(layout.unit, layout.drop_in, layout.sysusers, layout.rule),
-        *(*layout.proxy_files, *layout.helper_files, *layout.launchers),
-    ):
+    for path in layout.files:
         with suppress(OSError):
             files[path] = path.read_bytes()
     return files
 
 
 def has_service_user(layout: Layout) -> bool:
-    """A person who happens to be called probed has another home."""
+    """Whether install's user exists. A person who is called probed has another home."""
     try:
         return Path(pwd.getpwnam(SERVICE_USER).pw_dir) == layout.state_dir
     except KeyError:
@@ -133,7 +130,7 @@ def has_service_user(layout: Layout) -> bool:
 
 
 def restartable(settings: Settings, remembered: Mapping[str, str]) -> Restartable:
-    """`remembered` answers for an `auto` whose server is down just now."""
+    """Resolve the config's units. `remembered` serves for an `auto` whose server is down now."""
     system, user_ids, owners, notes = set(), set(), {}, []
     for target in settings.targets.values():
         if target.unit != "auto" and target.scope == "system":
@@ -173,7 +170,7 @@ def restartable(settings: Settings, remembered: Mapping[str, str]) -> Restartabl
 
 
 async def _real_names(units: Iterable[str]) -> dict[str, str | None]:
-    """polkit is asked about the real name, not an alias. None: there is no such unit."""
+    """Map each unit to its real name, as polkit knows no aliases, or to None if it is missing."""
     manager = Manager("system")
 
     async def real(unit: str) -> str | None:
@@ -191,7 +188,7 @@ async def _real_names(units: Iterable[str]) -> dict[str, str | None]:
 
 
 def _account(user_ids: Iterable[int]) -> Account:
-    """A user's bus lets nobody else in, so a service that restarts user units runs as that user."""
+    """Choose the service's user. Only a user's own processes can reach their user units."""
     try:
         people = [pwd.getpwuid(uid) for uid in sorted(user_ids)]
         accounts = [Account(p.pw_name, grp.getgrgid(p.pw_gid).gr_name, p.pw_uid) for p in people]
@@ -211,7 +208,7 @@ def _is_taken(folder: Path, user: str) -> bool:
     except FileNotFoundError:
         return False
     except (OSError, KeyError):
-        return os.geteuid() == 0  # others only preview, and cannot look inside
+        return os.geteuid() == 0  # without root this is a dry run, which cannot look inside
 
 
 def _is_group(name: str) -> bool:

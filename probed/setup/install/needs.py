@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probed.setup import SetupError, named
-from probed.setup.install.addresses import FIRST_UNPRIVILEGED_PORT
 from probed.setup.install.facts import Account, Facts
-from probed.setup.install.sandbox import TEMPORARY, is_hidden
+from probed.setup.install.host import TEMPORARY, is_hidden
+from probed.setup.proxy import FIRST_UNPRIVILEGED_PORT
 from probed.setup.unitfile import whole, word
 
 _MOUNTS = ("BindPaths=", "BindReadOnlyPaths=")
@@ -18,21 +18,33 @@ STATE_VARIABLE_SINCE, CREDENTIALS_SINCE, WHOLE_SANDBOX_SINCE = 240, 247, 248
 
 @dataclass(frozen=True, slots=True)
 class Need:
+    """One addition to the unit, with the reason to print. With no lines, it is only advice."""
+
     why: str
-    service: tuple[str, ...] = ()  # with neither, it is only advice
-    unit: tuple[str, ...] = ()
+    service: tuple[str, ...] = ()  # lines for [Service]
+    unit: tuple[str, ...] = ()  # lines for [Unit]
 
 
 def needs(facts: Facts) -> list[Need]:
-    """Raises SetupError for what no drop-in can give."""
+    """What the daemon's unit needs. Raises SetupError if no drop-in can provide it."""
     if facts.layout.scope == "user":
         return list(_python_path(facts))
-    each = (_code, _python_path, _person, _secrets, _files, _state, _commands, _evidence, _port)
+    each = (
+        _code,
+        _python_path,
+        _user_units,
+        _secrets,
+        _files,
+        _state,
+        _commands,
+        _evidence,
+        _low_port,
+    )
     return [need for find in (*each, _containers, _old_systemd) for need in find(facts)]
 
 
 def proxy_needs(facts: Facts) -> list[Need]:
-    """The same code and user as the daemon, its token, and none of its rights or secrets."""
+    """What the proxy's unit needs: the daemon's code, user and token, but not its secrets."""
     if facts.layout.scope == "user":
         return list(_python_path(facts))
     settings, account = facts.config.settings, facts.account
@@ -54,7 +66,7 @@ def proxy_needs(facts: Facts) -> list[Need]:
 
 
 def drop_in(needs: list[Need]) -> str:
-    """Empty where nothing is needed."""
+    """The drop-in's text, which is empty if nothing is needed."""
     unit = "".join(f"{line}\n" for need in needs for line in need.unit)
     blocks = [[f"# {need.why}", *need.service] for need in needs if need.service]
     if any(line.startswith(_MOUNTS) for block in blocks for line in block):
@@ -68,13 +80,13 @@ def _code(facts: Facts) -> Iterator[Need]:
     if barred := facts.host.barred:
         raise SetupError(
             f"SELinux does not let a system service run {barred[0]}, which is labelled as a home's "
-            f"or a temporary file. Nothing was changed. {_for_everyone(facts)}"
+            f"or a temporary file. Nothing was changed. {_system_wide_fix(facts)}"
         )
     if closed := [str(path) for path in (*paths, facts.program.package) if path in facts.closed]:
         raise SetupError(
             f"the user {facts.account.name} may not read {', '.join(closed)}, so the service could "
             "not start. Open it and the folders above it with `chmod -R a+rX`. Or else: "
-            f"{_for_everyone(facts)}"
+            f"{_system_wide_fix(facts)}"
         )
     if hidden := list(filter(is_hidden, paths)):
         yield Need(
@@ -87,7 +99,7 @@ def _code(facts: Facts) -> Iterator[Need]:
             yield Need(f"{whole(path)} may get cleaned away, and the service needs it to start.")
 
 
-def _for_everyone(facts: Facts) -> str:
+def _system_wide_fix(facts: Facts) -> str:
     python = facts.program.system_python
     return (
         f"Install probed for everyone: `sudo sh -c 'umask 022; {python} -m venv /opt/probed && "
@@ -113,7 +125,7 @@ def _python_path(facts: Facts) -> Iterator[Need]:
         yield Need(why, (f"Environment={word(f'PYTHONPATH={entries}')}",))
 
 
-def _person(facts: Facts) -> Iterator[Need]:
+def _user_units(facts: Facts) -> Iterator[Need]:
     account = facts.account
     if account.uid is not None:
         manager = f"user@{account.uid}.service"
@@ -134,20 +146,20 @@ def _run_as(account: Account) -> tuple[str, str]:
 
 
 def _secrets(facts: Facts) -> Iterator[Need]:
-    """probed looks for a credential of the file's name when it cannot read the file."""
+    """Pass secret files that the service cannot read as credentials, where probed looks next."""
     files = named.secret_files(facts.config.settings)
-    passed = [p for p in files if is_hidden(p) or p in facts.closed or p in facts.missing]
+    credentials = [p for p in files if is_hidden(p) or p in facts.closed or p in facts.missing]
     if facts.host.systemd_before(CREDENTIALS_SINCE):
-        if closed := [str(path) for path in passed if path in facts.closed]:
+        if closed := [str(path) for path in credentials if path in facts.closed]:
             raise SetupError(
                 f"the service may not read {', '.join(closed)}, and systemd {facts.host.systemd} "
                 f"cannot pass a secret file on. Put the secret in {facts.layout.env} and name its "
                 "variable in the config, as with `api_key_env`"
             )
-        yield from _readable(facts, passed)
+        yield from _readable(facts, credentials)
         return
-    for path in passed:
-        if [other.name for other in passed].count(path.name) > 1:
+    for path in credentials:
+        if [other.name for other in credentials].count(path.name) > 1:
             raise SetupError(f"two secret files are called {path.name}; rename one of them")
         if not re.fullmatch(r"[\w.@+-]+", path.name, re.ASCII):
             raise SetupError(
@@ -191,7 +203,7 @@ def _state(facts: Facts) -> Iterator[Need]:
 
 def _commands(facts: Facts) -> Iterator[Need]:
     commands = named.commands(facts.config.settings)
-    # Also within `sh -c "…"`.
+    # Look at every word, to find a program inside `sh -c "…"` too.
     programs = {Path(name).name for command in commands for name in " ".join(command).split()}
     if programs & {"docker", "docker-compose"} and "docker" in facts.groups:
         why = "The service joins the group docker to restart containers. That is as good as root."
@@ -260,7 +272,7 @@ def _evidence(facts: Facts) -> Iterator[Need]:
         )
 
 
-def _port(facts: Facts) -> Iterator[Need]:
+def _low_port(facts: Facts) -> Iterator[Need]:
     if 0 < (port := facts.config.settings.listen.port) < FIRST_UNPRIVILEGED_PORT:
         yield Need(
             f"The service may listen on port {port}.",

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from probed.setup import named, polkit, unitfile
-from probed.setup.install import launcher
-from probed.setup.install.chosen import digest
+from probed.setup.install.config import digest
 from probed.setup.install.facts import Facts
+from probed.setup.install.host import launcher_script
 from probed.setup.install.needs import drop_in, needs, proxy_needs
 from probed.setup.layout import (
     HELPER_SCRIPT,
@@ -27,16 +27,16 @@ from probed.setup.steps import Plan, Remove, RunCommand, Step, Write
 
 
 def install_plan(facts: Facts) -> Plan:
-    """Only what differs is written. The restart is what applies a new config or a new version."""
+    """Write the files that differ, then restart, which applies a new config or version."""
     layout, wanted = facts.layout, needs(facts)
     own_user = layout.scope == "system" and facts.account.uid is None
     steps: list[Step] = []
     if own_user:
-        steps += _managed(facts, layout.sysusers, facts.shipped["probed.sysusers"], "its user")
+        steps += _sync_file(facts, layout.sysusers, facts.shipped["probed.sysusers"], "its user")
         steps.append(RunCommand(("systemd-sysusers", str(layout.sysusers))))
     steps += [*_config(facts), *_env(facts), *_state_dir(facts)]
-    steps += _managed(facts, layout.unit, _unit(facts), "the service")
-    steps += _managed(facts, layout.drop_in, drop_in(wanted), "what this set-up needs besides")
+    steps += _sync_file(facts, layout.unit, _unit(facts), "the service")
+    steps += _sync_file(facts, layout.drop_in, drop_in(wanted), "what this set-up needs besides")
     steps += [*_permission(facts), *_launcher(facts)]
     proxy = _proxy_files(facts) if facts.proxy.wanted else _proxy_removal(layout, facts.files)
     steps += [*proxy.steps, *_receipt(facts)]
@@ -55,6 +55,7 @@ def install_plan(facts: Facts) -> Plan:
 def uninstall_plan(
     layout: Layout, files: Mapping[Path, bytes], *, has_state: bool, has_user: bool, purge: bool
 ) -> Plan:
+    """Remove the files that install wrote and, with `purge`, the config, state and user."""
     found = [p for p in (layout.unit, layout.drop_in, layout.rule, layout.sysusers) if p in files]
     ours = [path for path in found if is_ours(files[path])]
     found += [p for p in layout.proxy_files if p in files and not is_ours(files[p])]
@@ -72,7 +73,7 @@ def uninstall_plan(
 
     data = [path for path in (layout.config, layout.env) if path in files]
     data += [layout.state_dir] if has_state else []
-    # A service that somebody installed by hand still runs on them.
+    # Never purge under a service that was installed by hand, and so stays.
     if purge and not {layout.unit, layout.proxy_unit} & (set(found) - set(ours)):
         steps += map(Remove, [*data, *([layout.receipt] if layout.receipt in files else [])])
         steps += [RunCommand(("userdel", SERVICE_USER))] if has_user else []
@@ -97,7 +98,7 @@ def _needs_helper(facts: Facts) -> bool:
 
 
 def _permission(facts: Facts) -> Iterator[Step]:
-    """The polkit rule, or else the helper."""
+    """Install the polkit rule or, on an old polkit, the restart helper."""
     layout, shipped, user = facts.layout, facts.shipped, facts.account.name
     if layout.scope == "user":
         return
@@ -106,17 +107,17 @@ def _permission(facts: Facts) -> Iterator[Step]:
     may = " and ".join(f"{verb} {', '.join(sorted(on))}" for verb, on in rights.items() if on)
     if not _needs_helper(facts):
         rule = polkit.rule(shipped["50-probed.rules"], units, user, started)
-        yield from _managed(facts, layout.rule, may and rule, f"{user} may {may}")
+        yield from _sync_file(facts, layout.rule, may and rule, f"{user} may {may}")
         yield from _helper_removal(layout, facts.files)
         return
     script = polkit.helper_script(shipped[HELPER_SCRIPT], units, started)
     command = unitfile.command_line(["/bin/sh", str(layout.helper_script)])
     unit = unitfile.with_setting(shipped[HELPER_SERVICE], "ExecStart", command)
     socket = unitfile.with_setting(shipped[HELPER_SOCKET], "SocketUser", unitfile.whole(user))
-    yield from _managed(facts, layout.rule, "", "")
-    yield from _managed(facts, layout.helper_script, script, f"{user} may {may}")
-    yield from _managed(facts, layout.helper_unit, unit, "runs that, as this polkit has no rules")
-    yield from _managed(facts, layout.helper_socket, socket, f"only {user} may ask for that")
+    yield from _sync_file(facts, layout.rule, "", "")
+    yield from _sync_file(facts, layout.helper_script, script, f"{user} may {may}")
+    yield from _sync_file(facts, layout.helper_unit, unit, "runs that, as this polkit has no rules")
+    yield from _sync_file(facts, layout.helper_socket, socket, f"only {user} may ask for that")
 
 
 def _helper_removal(layout: Layout, files: Mapping[Path, bytes]) -> Iterator[Step]:
@@ -128,10 +129,10 @@ def _helper_removal(layout: Layout, files: Mapping[Path, bytes]) -> Iterator[Ste
 
 def _launcher(facts: Facts) -> Iterator[Step]:
     if wanted := facts.launcher:
-        text = launcher.script(wanted, facts.program)
+        text = launcher_script(wanted, facts.program)
         for path in facts.layout.launchers:
             if path == wanted.path or is_ours(facts.files.get(path, b"")):
-                yield from _managed(facts, path, text, "so that `sudo probed` works")
+                yield from _sync_file(facts, path, text, "so that `sudo probed` works")
 
 
 def _proxy_files(facts: Facts) -> Plan:
@@ -142,9 +143,9 @@ def _proxy_files(facts: Facts) -> Plan:
     argv = facts.program.argv("proxy", "-c", str(layout.config))
     unit = unitfile.with_setting(unit, "ExecStart", unitfile.command_line(argv))
     steps = (
-        *_managed(facts, layout.proxy_socket, socket, f"listen on {', '.join(map(str, wanted))}"),
-        *_managed(facts, layout.proxy_unit, unit, "the proxy"),
-        *_managed(
+        *_sync_file(facts, layout.proxy_socket, socket, f"listen on {', '.join(map(str, wanted))}"),
+        *_sync_file(facts, layout.proxy_unit, unit, "the proxy"),
+        *_sync_file(
             facts, layout.proxy_drop_in, drop_in(proxy_needs(facts)), "what it needs besides"
         ),
     )
@@ -156,13 +157,15 @@ def _proxy_files(facts: Facts) -> Plan:
         f"No interface has {address.host} now. The proxy answers there once one does."
         for address in facts.proxy.down
     )
-    if dropped := [old for old in _listed(layout, facts.files) if old not in map(str, wanted)]:
-        notes.append(_point_back(dropped))
+    if dropped := [
+        old for old in _proxy_listens(layout, facts.files) if old not in map(str, wanted)
+    ]:
+        notes.append(_proxy_gone_note(dropped))
     return Plan(steps, tuple(notes))
 
 
 def _proxy_start(facts: Facts) -> Iterator[Step]:
-    """Connections wait at the socket for the new process, unless the socket restarts too."""
+    """Restart the socket only if its addresses change: it holds connections meanwhile."""
     if facts.proxy.wanted:
         both = (PROXY_SOCKET, PROXY_SERVICE)
         rebind = set(facts.proxy.wanted) != facts.proxy.held
@@ -175,24 +178,24 @@ def _proxy_removal(layout: Layout, files: Mapping[Path, bytes]) -> Plan:
     steps: list[Step] = list(map(Remove, ours))
     if units := [path.name for path in ours if path != layout.proxy_drop_in]:
         steps.insert(0, RunCommand(layout.systemctl("disable", "--now", *units)))
-    listed = _listed(layout, files) if layout.proxy_socket in ours else []
-    return Plan(tuple(steps), (_point_back(listed),) if listed else ())
+    listed = _proxy_listens(layout, files) if layout.proxy_socket in ours else []
+    return Plan(tuple(steps), (_proxy_gone_note(listed),) if listed else ())
 
 
-def _listed(layout: Layout, files: Mapping[Path, bytes]) -> list[str]:
+def _proxy_listens(layout: Layout, files: Mapping[Path, bytes]) -> list[str]:
     text = files.get(layout.proxy_socket, b"").decode(errors="replace")
     return re.findall(r"(?m)^ListenStream=(.+)$", text)
 
 
-def _point_back(addresses: list[str]) -> str:
+def _proxy_gone_note(addresses: list[str]) -> str:
     return (
         f"The proxy no longer answers at {', '.join(addresses)}. Point the applications that "
         "used it back at the server, or move the server there."
     )
 
 
-def _managed(facts: Facts, path: Path, text: str, why: str) -> Iterator[Step]:
-    """An empty `text` means that the file should not exist."""
+def _sync_file(facts: Facts, path: Path, text: str, why: str) -> Iterator[Step]:
+    """Make the file hold `text`, or remove it if that is empty. Backs up a handwritten one."""
     now = facts.files.get(path)
     if not text:
         yield from [Remove(path)] if now is not None and is_ours(now) else []
@@ -226,8 +229,10 @@ def _config(facts: Facts) -> Iterator[Step]:
 
 
 def _env(facts: Facts) -> Iterator[Step]:
-    """Secrets that this shell has and the service lacks. What the file already has is kept."""
-    if new := {name: facts.variables[name] for name in _unset(facts) if name in facts.variables}:
+    """Add to the env file the secrets that this shell has and the file lacks."""
+    if new := {
+        name: facts.variables[name] for name in _unset_variables(facts) if name in facts.variables
+    }:
         old = facts.files.get(facts.layout.env, b"")
         old += b"\n" if old and not old.endswith(b"\n") else b""
         lines = "".join(unitfile.env_line(*item) for item in new.items())
@@ -236,7 +241,7 @@ def _env(facts: Facts) -> Iterator[Step]:
         yield Write(facts.layout.env, content, why, 0o600, shown=False)
 
 
-def _unset(facts: Facts) -> list[str]:
+def _unset_variables(facts: Facts) -> list[str]:
     given = unitfile.read_env(facts.files.get(facts.layout.env, b"").decode(errors="replace"))
     return [name for name in named.secret_variables(facts.config.settings) if name not in given]
 
@@ -259,9 +264,10 @@ def _receipt(facts: Facts) -> Iterator[Step]:
 
 
 def _still_to_do(facts: Facts) -> Iterator[str]:
+    """Notes on what the operator must still do or know."""
     layout, settings, user = facts.layout, facts.config.settings, facts.account.name
     restart = f"`{' '.join(layout.systemctl('restart', 'probed'))}`"
-    for name in _unset(facts):
+    for name in _unset_variables(facts):
         if name not in facts.variables:
             yield f"A secret is missing. Put {name}=… in {layout.env} (mode 600), then {restart}."
     for path in (*named.secret_files(settings), *named.plain_files(settings)):

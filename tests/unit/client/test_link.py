@@ -143,7 +143,7 @@ def test_importing_the_client_loads_only_the_standard_library():
     script = """
 import sys, traceback  # which loads a module that Python 3.15 does not list as its own
 before = set(sys.modules)
-import probed.client
+from probed.client import *
 print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["probed"]

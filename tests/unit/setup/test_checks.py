@@ -5,9 +5,8 @@ import pytest
 from probed.config import Receiver, Settings, Target
 from probed.control.systemd.ports import Listener
 from probed.probe.once import check_once
-from probed.setup.doctor import checks
+from probed.setup.doctor import Doctor, checks
 from probed.setup.doctor.checks import Grade
-from probed.setup.doctor.run import Doctor
 from probed.transport import Transport
 from tests.support.fake_servers import FakeLlama, FakeVllm, HttpServer, Response
 from tests.support.ports import free_port

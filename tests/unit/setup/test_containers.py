@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 
 from probed.config.loader import load
-from probed.setup.discover import starter
-from probed.setup.discover.containers import with_containers
-from probed.setup.discover.servers import examine
+from probed.setup.discover import examine, starter
+from probed.setup.discover.candidates import with_containers
 from tests.support.fake_docker import ID, FakeDocker
 from tests.support.fake_servers import FakeLlama
 
@@ -46,7 +45,7 @@ async def test_a_quadlet_gets_its_unit_and_no_socket(tmp_path):
 
 async def test_another_container_is_not_contacted():
     discovery, url, _ = await discovered("postgres", "postgres")
-    assert (discovery.found, discovery.unlike) == ((), (int(url.rpartition(":")[2]),))
+    assert (discovery.found, discovery.not_contacted) == ((), (int(url.rpartition(":")[2]),))
 
 
 async def test_an_engine_that_cannot_be_asked_is_reported(tmp_path):

@@ -4,9 +4,8 @@ import pytest
 
 from probed.config.loader import load
 from probed.control.systemd.ports import Listener
-from probed.setup.discover import starter
+from probed.setup.discover import Found, examine, starter
 from probed.setup.discover.candidates import Port, Process, choose
-from probed.setup.discover.servers import Found, examine
 from tests.support import fake_servers as fakes
 from tests.support.ports import free_port
 
@@ -57,7 +56,7 @@ def test_a_port_is_contacted_for_its_process_unit_or_number(likely):
 )
 def test_any_other_is_not(unlike):
     assert contacted(unlike) == []
-    assert choose([unlike]).unlike == (unlike.number,)
+    assert choose([unlike]).not_contacted == (unlike.number,)
 
 
 @pytest.mark.parametrize(

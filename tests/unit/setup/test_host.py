@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from probed.setup import layout as layout_module
-from probed.setup.doctor import age
+from probed.setup.doctor.checks import version_mismatch
 from probed.setup.install import host
-from probed.setup.install.launcher import Launcher, find_launcher, script
-from probed.setup.install.sandbox import Program
+from probed.setup.install.host import Launcher, Program, find_launcher, launcher_script
 from probed.setup.layout import Layout
 
 
@@ -58,7 +57,7 @@ def test_the_launcher_goes_where_sudo_looks_and_displaces_nobodys(tmp_path, monk
 
 def test_the_launcher_runs_only_for_the_codes_owner(tmp_path):
     def run(owner, uid=0, **env):
-        text = script(Launcher(tmp_path, owner), Program(Path("/bin/echo"), tmp_path))
+        text = launcher_script(Launcher(tmp_path, owner), Program(Path("/bin/echo"), tmp_path))
         argv = ["sh", "-c", f"id() {{ echo {uid}; }}\n{text}", "probed", "a b"]
         done = subprocess.run(argv, env={"PATH": os.defpath, **env}, capture_output=True, text=True)
         return done.returncode, done.stdout
@@ -73,5 +72,5 @@ def test_the_launcher_runs_only_for_the_codes_owner(tmp_path):
     ("running", "how"), [("0.9.0", "older"), ("0.10.1", "newer"), ("0.10.0rc1", "not this")]
 )
 def test_versions_compare_by_number(running, how):
-    assert how in age.other_version(running, "0.10.0")
-    assert age.other_version(running, running) == ""
+    assert how in version_mismatch({"version": running}, "0.10.0")
+    assert version_mismatch({"version": running, "outdated": False}, running) == ""

@@ -9,13 +9,12 @@ import pytest
 
 from probed.config import Address, Receiver, Settings, Target
 from probed.setup import SetupError, unitfile
-from probed.setup.install.addresses import ProxyAddresses
-from probed.setup.install.chosen import Chosen, Receipt
+from probed.setup.install.config import ChosenConfig, Receipt
 from probed.setup.install.facts import SHIPPED, Account, Facts, Restartable, read_files
-from probed.setup.install.host import Host
+from probed.setup.install.host import Host, Program
 from probed.setup.install.plan import install_plan, uninstall_plan
-from probed.setup.install.sandbox import Program
 from probed.setup.layout import Layout, shipped
+from probed.setup.proxy import ProxyAddresses
 from probed.setup.steps import Remove, RunCommand, Write, apply
 
 
@@ -33,7 +32,7 @@ def facts(layout, target=(), top=(), **given):
     settings = Settings(**{"targets": targets, "state_dir": layout.state_dir, **dict(top)})
     content = None if layout.config.exists() else b"the config"
     defaults = {
-        "config": Chosen(settings, content, Path("/home/alice/config.yaml")),
+        "config": ChosenConfig(settings, content, Path("/home/alice/config.yaml")),
         "program": program(),
         "units": Restartable(frozenset({"llm.service"})),
         "files": read_files(layout),

@@ -10,11 +10,9 @@ from probed.control.systemd.hosts import why_not_restartable
 from probed.control.systemd.ports import Listener
 from probed.setup import SetupError, proxy
 from probed.setup.discover.candidates import Port, Process, choose
-from probed.setup.doctor.checks import Grade
-from probed.setup.doctor.proxy import socket_link
-from probed.setup.install.addresses import obstacles
+from probed.setup.doctor.checks import Grade, proxy_socket
 from probed.setup.layout import with_sudo
-from probed.setup.proxy import SocketUnit
+from probed.setup.proxy import SocketUnit, obstacles
 
 USUAL = Address("127.0.0.1", 11434)
 CHAT = Target(name="chat", url="http://127.0.0.1:11435", proxy=USUAL)
@@ -82,7 +80,7 @@ def test_a_name_becomes_addresses_or_an_error(monkeypatch):
     ],
 )
 def test_doctor_tells_who_holds_the_address(there, grade, says):
-    link = socket_link(CHAT, [USUAL], there, UNIT, "install")
+    link = proxy_socket(CHAT, [USUAL], there, UNIT, "install")
     assert (link.grade, says in link.detail, "install" in link.fix) == (grade, True, bool(grade))
 
 

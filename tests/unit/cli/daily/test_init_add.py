@@ -6,8 +6,7 @@ import os
 import pytest
 
 from probed.config.loader import load
-from probed.setup.discover import starter
-from probed.setup.discover.servers import Discovery, Found
+from probed.setup.discover import Discovery, Found, starter
 from tests.unit.cli.daily.shell import probed
 from tests.unit.setup.test_discovery import port
 
@@ -19,7 +18,7 @@ PLAIN = "# mine\ntargets:\n  chat:  # main\n    url: localhost:8080\n"
 @pytest.fixture
 def found(monkeypatch):
     found = [CHAT, CODE]
-    monkeypatch.setattr("probed.setup.discover.servers.discover", lambda _: Discovery(tuple(found)))
+    monkeypatch.setattr("probed.cli.setup.discover", lambda _: Discovery(tuple(found)))
     return found
 
 

@@ -85,9 +85,3 @@ def test_an_unexplained_stop_needs_attention(url, backend):
     backend.change("chat", unexplained=True)
     assert "needs attention" in probed("status").stdout
     assert json.loads(probed("status", "--json").stdout)["ok"] is False
-
-
-def test_an_older_daemon_is_named(url, monkeypatch):
-    assert "running probed" not in probed("status").stdout
-    monkeypatch.setattr("probed.web.views.__version__", "0.1.0")
-    assert "The running probed is 0.1.0" in probed("status").stdout

@@ -1,4 +1,4 @@
-"""Which config to install, and what it will mean to the service."""
+"""Choose the config to install, and load it as the service will."""
 
 import hashlib
 import json
@@ -13,18 +13,17 @@ from probed.config import Settings
 from probed.config.loader import load
 from probed.config.service import environment, installed
 from probed.setup import SetupError, named
-from probed.setup.discover import starter
-from probed.setup.discover.servers import discover
+from probed.setup.discover import discover, starter
 from probed.setup.layout import Layout, operators_config
 
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """What the last install knew."""
+    """What one install records for the next."""
 
     digest: str = ""  # of the config, if install wrote it
     source: str = ""  # the file that it was a copy of
-    owners: Mapping[str, str] = field(default_factory=dict)  # by URL, for `unit: auto`
+    owners: Mapping[str, str] = field(default_factory=dict)  # each URL's unit, for `unit: auto`
 
     @classmethod
     def read(cls, path: Path) -> "Receipt":
@@ -38,10 +37,10 @@ class Receipt:
 
 
 @dataclass(frozen=True, slots=True)
-class Chosen:
+class ChosenConfig:
     settings: Settings
-    content: bytes | None = field(default=None, repr=False)  # None: the one in place stays
-    source: Path | None = None  # None: discovered just now
+    content: bytes | None = field(default=None, repr=False)  # None keeps the installed file
+    source: Path | None = None  # None if the servers were discovered just now
     notes: tuple[str, ...] = ()
 
 
@@ -49,10 +48,13 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> Chosen:
-    """Raises SetupError or ConfigError."""
+def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> ChosenConfig:
+    """Keep the installed config, copy the operator's, or discover one.
+
+    An installed config with edits is never replaced. Raises SetupError or ConfigError.
+    """
     read = next((each.config for each in installed() if each.scope == layout.scope), layout.config)
-    if read.resolve() != layout.config.resolve() and layout.unit.with_suffix(".service.d").is_dir():
+    if read.resolve() != layout.config.resolve() and layout.drop_in.parent.is_dir():
         raise SetupError(
             f"the service reads {read}, and `install` sets it up for {layout.config}; "
             f"make that a link to {read}, or remove the drop-in that names it"
@@ -60,7 +62,9 @@ def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> Chose
     in_place = _read(layout.config) if os.path.lexists(layout.config) else None
     found = operators_config() if layout.scope == "system" else None
     if in_place is not None and given is None and not os.environ.get("PROBED_CONFIG"):
-        return Chosen(load_as_service(layout.config, layout), notes=_unread(found, layout, receipt))
+        return ChosenConfig(
+            load_as_service(layout.config, layout), notes=_ignored_edit(found, layout, receipt)
+        )
     source = given or found
     source = source.absolute() if source else None
     if source is None and in_place is None:
@@ -68,25 +72,27 @@ def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> Chose
         if not discovery.found:
             raise SetupError("\n".join([starter.NOTHING_FOUND, *starter.report(discovery)]))
         content = starter.config_text(discovery.found).encode()
-        return Chosen(_load_copy(content, layout), content, notes=tuple(starter.report(discovery)))
+        return ChosenConfig(
+            _load_copy(content, layout), content, notes=tuple(starter.report(discovery))
+        )
 
     if source is None or (content := _read(source)) == in_place:
-        return Chosen(load_as_service(layout.config, layout))
-    # Another admin's old file must not displace what is installed, unless it is asked for.
-    follows = given is not None or receipt.source in {"", str(source)}
-    if in_place is None or (digest(in_place) == receipt.digest and follows):
+        return ChosenConfig(load_as_service(layout.config, layout))
+    # Another admin's old file must not replace the installed config, unless -c names it.
+    same_source = given is not None or receipt.source in {"", str(source)}
+    if in_place is None or (digest(in_place) == receipt.digest and same_source):
         load(source)  # so that a mistake is reported under the file's own name
-        return Chosen(_load_copy(content, layout), content, source)
+        return ChosenConfig(_load_copy(content, layout), content, source)
     if given:
         raise SetupError(
             f"{layout.config} exists, and is not as install left it; edit that, "
             f"or move it away to install {source}"
         )
     note = f"Kept {layout.config}, which differs from {source}. The service reads only the first."
-    return Chosen(load_as_service(layout.config, layout), notes=(note,))
+    return ChosenConfig(load_as_service(layout.config, layout), notes=(note,))
 
 
-def _unread(other: Path | None, layout: Layout, receipt: Receipt) -> tuple[str, ...]:
+def _ignored_edit(other: Path | None, layout: Layout, receipt: Receipt) -> tuple[str, ...]:
     """A note, if the operator has edited a config that the service does not read."""
     with suppress(SetupError):
         if other and digest(_read(other)) not in {receipt.digest, digest(_read(layout.config))}:
@@ -98,7 +104,7 @@ def _unread(other: Path | None, layout: Layout, receipt: Receipt) -> tuple[str, 
 
 
 def load_as_service(path: Path, layout: Layout) -> Settings:
-    """The system service has its own state folder, and that is also its `~`."""
+    """Load with the service's state folder, which is also the system service's `~`."""
     return _load(path, layout, system_home=layout.state_dir)
 
 
@@ -109,7 +115,7 @@ def _load(path: Path, layout: Layout, system_home: Path) -> Settings:
 
 
 def _load_copy(content: bytes, layout: Layout) -> Settings:
-    """Refuses a path that would mean something else once the file has moved."""
+    """Load a config that is about to be copied. Refuses paths that depend on its location."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "config.yaml")
         copy.write_bytes(content)

@@ -1,14 +1,17 @@
-"""The links from a target to its restart: the unit, its port, the permission, and grace."""
+"""Check that a target can be restarted: its unit or container, its port, the permission, grace."""
 
 import asyncio
 import os
 import pwd
 import shutil
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from probed.config import Settings, Target
+from probed.control.containers.api import EngineError
+from probed.control.containers.engine import Engine
 from probed.control.systemd.holder import ties
 from probed.control.systemd.manager import Manager
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL, resolve_unit
@@ -16,15 +19,16 @@ from probed.control.systemd.ports import Listener
 from probed.control.systemd.rights import RESTART_VERBS
 from probed.model.units import Outcome, Phase, Scope
 from probed.setup import named, polkit
-from probed.setup.doctor import checks, containers
+from probed.setup.doctor import checks
 from probed.setup.doctor.checks import Diagnosis, Grade
+from probed.setup.install.containers import WRAPPER_FIX, wrapper_warning, wraps_container
 from probed.setup.layout import SERVICE_USER, with_sudo
 from probed.setup.polkit import NO_POLKIT
 from probed.setup.service import Service, show
 from probed.store import StoreError, read_incidents
 from probed.text import quote
 
-START_MIN_S = 1.0  # a unit that starts faster does not wait for its model, so it times nothing
+START_MIN_S = 1.0  # a unit that starts faster does not wait for its model to load
 
 _BEGAN, _READY = "InactiveExitTimestampMonotonic", "ActiveEnterTimestampMonotonic"
 
@@ -33,27 +37,26 @@ def as_root() -> str:
     return f"run `{with_sudo('doctor')}`"
 
 
-class Recovery:
+class RestartChecks:
     def __init__(
         self, settings: Settings, service: Service | None, managers: Mapping[Scope, Manager]
     ) -> None:
         self._state_dir, self._managers = settings.state_dir, managers
-        self._me = _name(os.geteuid())
+        self._me = _user_name(os.geteuid())
         if service:
             self._user = service.user or self._me
-        else:  # as `install` would have it; without that user, `probed run` in this shell
-            self._user = SERVICE_USER if _exists(SERVICE_USER) else self._me
+        else:  # assume the user that `install` creates or, if there is none, this one
+            self._user = SERVICE_USER if _user_exists(SERVICE_USER) else self._me
         self._installed = service is not None
 
-    async def links(
+    async def run(
         self, target: Target, model: str | None, listener: Listener | None
     ) -> AsyncIterator[Diagnosis]:
         loads_s = await asyncio.to_thread(_recoveries_s, self._state_dir, target.name)
         if target.unit == "auto" and listener and listener.restartable:
             target = replace(target, unit=listener.unit, scope=listener.scope)
         if target.container:
-            for link in await containers.links(target, listener, as_root()):
-                yield link
+            yield await _container(target, listener)
         if target.restart_command:
             yield _command(target)
         elif target.unit is None or target.unit == "auto":
@@ -68,10 +71,10 @@ class Recovery:
                 detail = f"`unit` names none for {quote(model)}"
                 yield Diagnosis("unit", Grade.FAIL, detail, 'add the model, or "*", to the map')
             for unit in _to_check(target, current):
-                links, start_s = await self._unit(target, unit, listener, unit == current)
+                results, start_s = await self._unit(target, unit, listener, unit == current)
                 loads_s += [start_s] if start_s >= START_MIN_S else []
-                for link in links:
-                    yield link
+                for result in results:
+                    yield result
         if target.escalate_unit:
             yield await self._escalation(target.escalate_unit, target.scope)
         yield checks.grace(target, loads_s)
@@ -79,37 +82,41 @@ class Recovery:
     async def _escalation(self, unit: str, scope: Scope) -> Diagnosis:
         status = await self._managers[scope].status(unit, fresh=True)
         if status.phase in {Phase.MISSING, Phase.UNKNOWN}:
-            return Diagnosis("escalation", Grade.FAIL, status.detail, "check `escalate_unit`")
-        link = Diagnosis("escalation", Grade.OK, f"{self._user} may start {unit}")
+            return Diagnosis("escalation", Grade.FAIL, status.explanation, "check `escalate_unit`")
+        result = Diagnosis("escalation", Grade.OK, f"{self._user} may start {unit}")
         if scope == "system":
-            link = await self._permission("escalation", status.name, start=True)
-        return link if link.grade else replace(link, detail=f"{link.detail}; it was not run")
+            result = await self._permission("escalation", status.name, start=True)
+        return (
+            result if result.grade else replace(result, detail=f"{result.detail}; it was not run")
+        )
 
     async def _unit(
         self, target: Target, unit: str, listener: Listener | None, in_use: bool
     ) -> tuple[list[Diagnosis], float]:
-        """Also how long its last start took."""
+        """Check one unit. Also returns how many seconds its last start took."""
         status = await self._managers[target.scope].status(unit, fresh=True)
-        links = [checks.unit_state(target, unit, status, in_use)]
+        results = [checks.unit_state(target, unit, status, in_use)]
         found = dict(await asyncio.to_thread(show, target.scope, unit, "Id", _BEGAN, _READY))
         real = found.get("Id", unit)
         if listener and in_use:
             tied = await ties(self._managers[target.scope], real)
-            links.append(checks.port_owner(target, real, listener, tied))
+            results.append(checks.port_owner(target, real, listener, tied))
         if target.scope == "system" and status.phase not in {Phase.MISSING, Phase.UNKNOWN}:
-            links.append(await self._permission("permission", real))
+            results.append(await self._permission("permission", real))
         if in_use and not target.container:
-            shut_out = self._user == SERVICE_USER and not target.container_socket
-            links += await containers.wrapper(target, unit, self._managers[target.scope], shut_out)
-        links = [replace(each, detail=each.detail.replace(SOME_MODEL, "*")) for each in links]
-        return links, (int(found.get(_READY, 0)) - int(found.get(_BEGAN, 0))) / 1e6
+            no_socket = self._user == SERVICE_USER and not target.container_socket
+            results += await _wrapped_container(
+                target, unit, self._managers[target.scope], no_socket
+            )
+        results = [replace(each, detail=each.detail.replace(SOME_MODEL, "*")) for each in results]
+        return results, (int(found.get(_READY, 0)) - int(found.get(_BEGAN, 0))) / 1e6
 
     async def _permission(self, name: str, unit: str, *, start: bool = False) -> Diagnosis:
-        user, again = self._user, f"run `{with_sudo('install')}`"
+        user, reinstall = self._user, f"run `{with_sudo('install')}`"
         verbs = ("start",) if start else RESTART_VERBS
         what = f"{verbs[-1]} {unit}"
-        if not _exists(user):
-            return Diagnosis(name, Grade.FAIL, f"there is no user {user}", again)
+        if not _user_exists(user):
+            return Diagnosis(name, Grade.FAIL, f"there is no user {user}", reinstall)
         if os.geteuid() == 0 or user == "root":
             allowed = await asyncio.to_thread(polkit.allows, user, unit, verbs)
         elif user == self._me:
@@ -121,7 +128,7 @@ class Recovery:
             return Diagnosis(name, Grade.OK, f"{user} may {what}")
         if allowed is None:
             return Diagnosis(name, Grade.FAIL, "polkit does not answer", NO_POLKIT)
-        return Diagnosis(name, Grade.FAIL, f"no polkit rule lets {user} {what}", again)
+        return Diagnosis(name, Grade.FAIL, f"no polkit rule lets {user} {what}", reinstall)
 
     def _foreign_user_unit(self) -> Diagnosis:
         if self._user == SERVICE_USER:
@@ -132,7 +139,7 @@ class Recovery:
 
 
 def _to_check(target: Target, current: str | None) -> list[str]:
-    """Every unit that is named. With no model to go by, a template gets a made-up instance."""
+    """Every unit that the target names. If no model is known, a template gets a dummy one."""
     names = [unit for unit in named.units(target) if not (current and PLACEHOLDER in unit)]
     names = [unit.replace(PLACEHOLDER, SOME_MODEL) for unit in names]
     return list(dict.fromkeys([current, *names] if current else names))
@@ -160,15 +167,64 @@ def _recoveries_s(state_dir: Path, target: str) -> list[float]:
     ]
 
 
-def _name(uid: int) -> str:
+def _user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
         return str(uid)
 
 
-def _exists(user: str) -> bool:
+def _user_exists(user: str) -> bool:
     try:
         return bool(pwd.getpwnam(user))
     except KeyError:
         return False
+
+
+async def _container(target: Target, listener: Listener | None) -> Diagnosis:
+    engine = Engine(target.container_socket)
+    try:
+        status = await engine.status(target.container or "", fresh=True)
+        result = checks.container_state(target, status)
+        if status.no_access:  # the service may have what this shell lacks
+            result = replace(result, grade=Grade.WARN, fix=as_root())
+        if listener and status.phase is Phase.RUNNING:
+            result = await _wrong_container(engine, status.name, listener) or result
+        return result
+    finally:
+        await engine.close()
+
+
+async def _wrapped_container(
+    target: Target, unit: str, manager: Manager, no_socket: bool
+) -> list[Diagnosis]:
+    """Check a unit that runs a container. `no_socket`: the service cannot use the engine."""
+    if not await wraps_container(manager, unit):
+        return []
+    fix = WRAPPER_FIX
+    if not no_socket:
+        engine = Engine(target.container_socket)
+        try:
+            name = await engine.wrapped_by(unit, await manager.command_lines(unit))
+        finally:
+            await engine.close()
+        if name:
+            return [Diagnosis("container", Grade.OK, f"{unit} wraps container {name}")]
+        if target.container_socket:
+            fix = "check that the container runs and `container_socket` answers, or set `container`"
+    return [Diagnosis("container", Grade.WARN, wrapper_warning(unit), fix)]
+
+
+async def _wrong_container(engine: Engine, name: str, listener: Listener) -> Diagnosis | None:
+    """Warn if another container has the port. It may be a proxy in front of this one."""
+    with suppress(EngineError):
+        holders = [
+            each.name
+            for each in await engine.running()
+            if each.id in listener.cgroup or listener.port in {p.port for p in each.published}
+        ]
+        if holders and name not in holders:
+            detail = f"port {listener.port} belongs to container {holders[0]}, not to {name}"
+            fix = f"set `container: {holders[0]}`, unless that is a proxy"
+            return Diagnosis("container", Grade.WARN, detail, fix)
+    return None

@@ -4,7 +4,7 @@ import pytest
 
 from probed.config import ConfigError
 from probed.setup import SetupError
-from probed.setup.install.chosen import Receipt, choose_config, digest
+from probed.setup.install.config import Receipt, choose_config, digest
 from probed.setup.layout import Layout
 
 OLD = b"targets: {old: 'http://127.0.0.1:1'}\n"
@@ -54,7 +54,7 @@ def test_a_home_copy_never_replaces_the_services_config(layout, tmp_path, monkey
     source = tmp_path / "home.yaml"
     source.write_bytes(home)
     monkeypatch.delenv("PROBED_CONFIG", raising=False)
-    monkeypatch.setattr("probed.setup.install.chosen.operators_config", lambda: source)
+    monkeypatch.setattr("probed.setup.install.config.operators_config", lambda: source)
     layout.config.write_bytes(OLD)
     chosen = choose_config(layout, None, Receipt(digest(OLD), str(source)))
     assert chosen.content is None and list(chosen.settings.targets) == ["old"]

@@ -1,4 +1,4 @@
-"""A stand-in model server: `python standin.py PORT`.
+"""The demo's stand-in for a model server: `python standin.py PORT`.
 
 It greets in OpenAI's streaming format until `POST /break`. From then on it emits garbage, while
 `/health` still says 200, until its process is restarted.
