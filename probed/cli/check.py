@@ -178,9 +178,9 @@ async def _all_healthy(targets: list[Target], found: dict[str, Checked]) -> bool
 
 
 def _command_lines(url: str, pattern: str) -> list[str]:
-    from probed.control.systemd.ports import command_lines
+    from probed.host.scanner import port_command_lines
 
-    return command_lines(url, pattern)
+    return port_command_lines(url, pattern)
 
 
 def _exit_code(result: ProbeResult) -> int:

@@ -15,8 +15,8 @@ from probed.client.api import (
     Api,
     ApiResponse,
     NotProbed,
-    VersionMatch,
     Request,
+    VersionMatch,
     compare_versions,
     is_status,
 )

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from probed.config import Address, Settings, Target
 from probed.config.spelling import parse_address, url_address
-from probed.control.systemd import ports
-from probed.control.systemd.ports import Listener
+from probed.control import port_owner
+from probed.control.port_owner import Listener
 from probed.host.sockets import local_addresses
 from probed.model.units import Scope
 from probed.setup import SetupError, named
@@ -151,7 +151,7 @@ def proxy_addresses(settings: Settings, scope: Scope) -> ProxyAddresses:
     by_target = {target.name: resolve(target) for target in named.proxied(settings)}
     if not by_target:
         return ProxyAddresses()
-    unit, listeners = SocketUnit.read(scope), ports.listeners()
+    unit, listeners = SocketUnit.read(scope), port_owner.listeners()
     others = [each for each in listeners if not unit.owns(each)]
     lowest = _lowest_user_port() if scope == "user" else 0
     if problems := list(obstacles(settings, by_target, others, lowest)):

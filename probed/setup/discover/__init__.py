@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 from probed.config import Target
 from probed.control.containers.paths import usual_sockets
+from probed.control.port_owner import Listener
 from probed.control.systemd.manager import Manager
-from probed.control.systemd.ports import Listener
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model
 from probed.model.units import Phase

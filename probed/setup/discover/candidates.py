@@ -12,15 +12,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from probed.config import Address
+from probed.control import port_owner
 from probed.control.containers.api import EngineError
 from probed.control.containers.engine import Engine
 from probed.control.containers.listing import RunningContainer, runs_container_tool, wrapped
-from probed.control.systemd import ports
-from probed.control.systemd.hosts import why_not_restartable
-from probed.control.systemd.ports import Listener, command_line
-from probed.control.systemd.programs import MODEL_SERVERS, names
+from probed.control.port_owner import Listener, PortProcess
 from probed.host import cgroups
 from probed.host.cgroups import CgroupOwner
+from probed.host.processes import command_line
+from probed.host.programs import MODEL_SERVERS, names, why_not_restartable
 from probed.model.units import Scope
 from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET
 from probed.setup.proxy import SocketUnit
@@ -32,7 +32,6 @@ IS_A_GATEWAY = (
     "watch the servers behind it"
 )
 
-_PORT_OPTION = re.compile(r"\s--?(?:port|listen|p)[= ](?:\S*:)?(\d{1,5})(?=\s|$)")
 _SERVER_NAMES = re.compile(
     r"(?i)llama|llm|sglang|\btgi\b|text-generation|lm-?studio|kobold|local-?ai"
 )
@@ -47,18 +46,6 @@ _PROXY = re.compile(r"(?:^|[\s/])probed proxy(?:\s|$)")
 _SHELL = re.compile(r"(\S*/)?(ba|da)?sh\s")
 # Podman's monitor stays in the cgroup of whichever service started the container.
 _CONMON = re.compile(r"(\S*/)?conmon\s")
-
-
-@dataclass(frozen=True, slots=True)
-class Process:
-    line: str  # may hold secrets
-    parent: str = ""  # the parent's command line
-
-    @property
-    def port(self) -> int | None:
-        """The port that its command line names."""
-        named = _PORT_OPTION.findall(self.line)
-        return int(named[-1]) if named else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -77,7 +64,7 @@ class InContainer:
 class Port:
     listener: Listener
     # The processes that hold the port or, if this user cannot see that, all those of its service.
-    processes: tuple[Process, ...] = ()
+    processes: tuple[PortProcess, ...] = ()
     container: InContainer | None = None
     proxy_socket: bool = False  # probed-proxy.socket holds it
 
@@ -94,27 +81,13 @@ def open_ports() -> list[Port]:
     """Every listening TCP port, with its processes. Blocks, and contacts none of them."""
     units = [SocketUnit.read("system"), SocketUnit.read("user")]
     return [
-        Port(listener, _behind(listener), proxy_socket=any(u.holds(listener) for u in units))
-        for listener in ports.listeners()
+        Port(
+            listener,
+            port_owner.processes_of(listener),
+            proxy_socket=any(u.holds(listener) for u in units),
+        )
+        for listener in port_owner.listeners()
     ]
-
-
-def _behind(listener: Listener) -> tuple[Process, ...]:
-    around = list(filter(None, map(_process, cgroups.pids(listener.cgroup or "/"))))
-    if holders := ports.command_lines(Port(listener).url):
-        parents = {process.line: process.parent for process in around}
-        return tuple(Process(line, parents.get(line, "")) for line in holders)
-    named = tuple(process for process in around if process.port == listener.port)
-    if named or not listener.restartable:  # a session's other processes say nothing of this port
-        return named
-    return tuple(process for process in around if process.port is None) or tuple(around)
-
-
-def _process(pid: int) -> Process | None:
-    with suppress(OSError):
-        parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1]
-        return Process(ports.command_line(pid), ports.command_line(int(parent)))
-    return None
 
 
 @dataclass(frozen=True, slots=True)
@@ -287,7 +260,7 @@ def _attach(
             each.host, each.port, None, "system", 0, container.id, "it is published"
         )
         inner = replace(inside, inner_port=each.inner_port)
-        yield Port(listener, tuple(map(Process, lines)), inner)
+        yield Port(listener, tuple(map(PortProcess, lines)), inner)
 
 
 def _wrapper_units() -> Mapping[CgroupOwner, list[str]]:

@@ -149,8 +149,7 @@ def _remarks(found: Found) -> Iterator[tuple[str, str]]:
     if cause is Cause.LOADING or any(m.residence is Residence.LOADING for m in found.models):
         yield "It is still loading. If that takes over 10m, raise `grace`.", "grace: 30m"
     elif found.fault and cause is Cause.BAD_REQUEST:
-        # Without an HTTP status, probed itself objects: it cannot tell which model to ask.
-        setting = "model: NAME" if found.fault.status is None else ""
+        setting = "model: NAME" if "`model`" in found.fault.detail else ""
         yield f"It cannot be probed yet: {clip(found.fault.detail, 300)}", setting
     elif found.fault and cause is not Cause.AUTH:
         yield f"It failed to answer: {quote(found.fault.detail, 160)}", ""

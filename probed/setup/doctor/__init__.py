@@ -10,13 +10,13 @@ from dataclasses import replace
 import probed
 from probed.config import Fleet, Settings, Target
 from probed.config.secrets import SecretError, read_secret
-from probed.control.systemd import ports
-from probed.control.systemd.manager import Manager
+from probed.control import port_owner
+from probed.control.systemd.manager import Managers
 from probed.fleet import FleetGate
+from probed.host.scanner import port_command_lines
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.status import State
-from probed.model.units import Scope
 from probed.notify import check_receiver
 from probed.probe import learned
 from probed.probe.once import check_once
@@ -43,7 +43,7 @@ class Doctor:
 
     def __init__(self, settings: Settings, service: Service | None) -> None:
         self._settings, self._service = settings, service
-        self._managers: dict[Scope, Manager] = {s: Manager(s) for s in ("system", "user")}
+        self._managers = Managers()
         self._restart = RestartChecks(settings, service, self._managers)
         self._proxy = ProxyChecks(settings, service.layout if service else None)
         self._slots = asyncio.Semaphore(TARGETS_AT_ONCE)
@@ -64,8 +64,7 @@ class Doctor:
                 for target, task in zip(targets, tasks, strict=True):
                     yield target.name, await task
         finally:
-            for manager in self._managers.values():
-                manager.close()
+            self._managers.close()
         if self._settings.fleet:
             yield "fleet", [await self._etcd(self._settings.fleet)]
         if self._settings.notify:
@@ -141,7 +140,7 @@ class Doctor:
 
     async def _target(self, target: Target, transport: Transport) -> list[Diagnosis]:
         async with self._slots:
-            listener = await asyncio.to_thread(ports.owner, target.url)
+            listener = await asyncio.to_thread(port_owner.owner, target.url)
             status = (self._status or {}).get("targets", {}).get(target.name, {})
             model = status.get("model") if target.model == "auto" else target.model
             dormant = listener is not None and await is_dormant(listener)
@@ -151,7 +150,7 @@ class Doctor:
                 ]
             else:
                 server, probes = await check_once(
-                    target, transport, status, self._stored, ports.command_lines
+                    target, transport, status, self._stored, port_command_lines
                 )
                 model = next(iter(probes)) or model
                 answers = checks.answers(target, server, probes)

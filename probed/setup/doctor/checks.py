@@ -6,10 +6,9 @@ from enum import IntEnum
 
 from probed.client.api import VersionMatch, compare_versions
 from probed.config import Address, Target
+from probed.control.port_owner import Listener, may_serve
 from probed.control.systemd.errors import systemctl
-from probed.control.systemd.holder import may_serve
 from probed.control.systemd.names import PLACEHOLDER
-from probed.control.systemd.ports import Listener
 from probed.model import Json
 from probed.model.causes import Cause
 from probed.model.probes import ProbeResult, Skip
@@ -57,9 +56,7 @@ def version_mismatch(status: Json, installed: str) -> str:
     match = compare_versions(status["version"], installed)
     if match is not VersionMatch.SAME:
         running = quote(str(status["version"]))
-        return (
-            f"the daemon runs version {running}, which is {match.value} this probed, {installed}"
-        )
+        return f"the daemon runs version {running}, which is {match.value} this probed, {installed}"
     return "the daemon is older than probed's installed files" if status["outdated"] else ""
 
 

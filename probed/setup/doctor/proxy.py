@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from probed.config import Address, Settings, Target
-from probed.control.systemd import ports
+from probed.control import port_owner
 from probed.model.causes import Fault
 from probed.setup import SetupError, named, proxy
 from probed.setup.doctor import checks
@@ -50,7 +50,7 @@ class ProxyChecks:
             addresses = await asyncio.to_thread(proxy.resolve, target)
         except SetupError as error:
             return [Diagnosis("proxy", Grade.FAIL, error.problem, error.fix)]
-        listeners = proxy.listeners_on(addresses, await asyncio.to_thread(ports.listeners))
+        listeners = proxy.listeners_on(addresses, await asyncio.to_thread(port_owner.listeners))
         results = [checks.proxy_socket(target, addresses, listeners, self._unit, self._reinstall)]
         foreign = any(self._unit and not self._unit.owns(each) for each in listeners)
         if listeners and not foreign:

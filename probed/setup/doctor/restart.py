@@ -4,7 +4,7 @@ import asyncio
 import os
 import pwd
 import shutil
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +12,9 @@ from pathlib import Path
 from probed.config import Settings, Target
 from probed.control.containers.api import EngineError
 from probed.control.containers.engine import Engine
-from probed.control.systemd.holder import ties
-from probed.control.systemd.manager import Manager
+from probed.control.port_owner import Listener, related_units
+from probed.control.systemd.manager import Manager, Managers
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL, resolve_unit
-from probed.control.systemd.ports import Listener
 from probed.control.systemd.rights import RESTART_VERBS
 from probed.model.units import Outcome, Phase, Scope
 from probed.setup import named, polkit
@@ -38,9 +37,7 @@ def as_root() -> str:
 
 
 class RestartChecks:
-    def __init__(
-        self, settings: Settings, service: Service | None, managers: Mapping[Scope, Manager]
-    ) -> None:
+    def __init__(self, settings: Settings, service: Service | None, managers: Managers) -> None:
         self._state_dir, self._managers = settings.state_dir, managers
         self._me = _user_name(os.geteuid())
         if service:
@@ -99,7 +96,7 @@ class RestartChecks:
         found = dict(await asyncio.to_thread(show, target.scope, unit, "Id", _BEGAN, _READY))
         real = found.get("Id", unit)
         if listener and in_use:
-            tied = await ties(self._managers[target.scope], real)
+            tied = await related_units(self._managers[target.scope], real)
             results.append(checks.port_owner(target, real, listener, tied))
         if target.scope == "system" and status.phase not in {Phase.MISSING, Phase.UNKNOWN}:
             results.append(await self._permission("permission", real))

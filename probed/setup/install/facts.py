@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from probed.config import Settings
-from probed.control.systemd import ports
+from probed.control import port_owner
 from probed.control.systemd.manager import Manager
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL
 from probed.setup import SetupError, named
@@ -136,7 +136,7 @@ def restartable(settings: Settings, remembered: Mapping[str, str]) -> Restartabl
         if target.unit != "auto" and target.scope == "system":
             system.update(named.units(target))
             continue
-        listener = ports.owner(target.url) if target.unit else None
+        listener = port_owner.owner(target.url) if target.unit else None
         if target.unit != "auto":
             person = operator()
             if listener and listener.scope == "user":

@@ -3,7 +3,7 @@
 import pytest
 
 from probed.config import Receiver, Settings, Target
-from probed.control.systemd.ports import Listener
+from probed.control.port_owner import Listener
 from probed.probe.once import check_once
 from probed.setup.doctor import Doctor, checks
 from probed.setup.doctor.checks import Grade

@@ -3,16 +3,18 @@
 import pytest
 
 from probed.config.loader import load
-from probed.control.systemd.ports import Listener
+from probed.control.port_owner import Listener, PortProcess
 from probed.setup.discover import Found, examine, starter
-from probed.setup.discover.candidates import Port, Process, choose
+from probed.setup.discover.candidates import Port, choose
 from tests.support import fake_servers as fakes
 from tests.support.ports import free_port
 
 
 def port(number, line="", *, unit="x.service", parent="", host="127.0.0.1", why_not="", **more):
     fields = {"scope": "system", "uid": 0, "cgroup": f"/{unit}", "not_restartable": why_not, **more}
-    return Port(Listener(host, number, unit, **fields), (Process(line, parent),) if line else ())
+    return Port(
+        Listener(host, number, unit, **fields), (PortProcess(line, parent),) if line else ()
+    )
 
 
 def at(server, line="llama-server", **options):

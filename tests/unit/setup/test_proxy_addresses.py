@@ -6,10 +6,10 @@ import threading
 import pytest
 
 from probed.config import Address, Settings, Target
-from probed.control.systemd.hosts import why_not_restartable
-from probed.control.systemd.ports import Listener
+from probed.control.port_owner import Listener, PortProcess
+from probed.host.programs import why_not_restartable
 from probed.setup import SetupError, proxy
-from probed.setup.discover.candidates import Port, Process, choose
+from probed.setup.discover.candidates import Port, choose
 from probed.setup.doctor.checks import Grade, proxy_socket
 from probed.setup.layout import with_sudo
 from probed.setup.proxy import SocketUnit, obstacles
@@ -101,8 +101,8 @@ def test_a_socket_that_only_queues_does_not_count_as_a_proxy(monkeypatch):
     [
         Port(SOCKET),
         Port(listener("init.scope"), proxy_socket=True),
-        Port(listener("session-1.scope"), (Process("/v/bin/python /v/bin/probed proxy -c x"),)),
-        Port(listener("mine.service"), (Process("python3 -P -m probed proxy"),)),
+        Port(listener("session-1.scope"), (PortProcess("/v/bin/python /v/bin/probed proxy -c x"),)),
+        Port(listener("mine.service"), (PortProcess("python3 -P -m probed proxy"),)),
     ],
 )
 def test_discovery_leaves_the_proxy_out(port, only):
