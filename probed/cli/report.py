@@ -18,7 +18,7 @@ from probed.history.outages import PLANNED
 from probed.model import Json
 from probed.model.units import Hold
 from probed.text import duration, quote
-from probed.web import report as views
+from probed.web import views
 
 CHANGE_MIN = 0.1  # a trend that changes by a smaller share is noise
 
