@@ -3,12 +3,9 @@
 The model server is a fake in this process. It stands behind a real unit, whose restart heals it.
 """
 
-import asyncio
-import threading
-
 import pytest
 
-from tests.support.fake_servers import FakeVllm
+from tests.support.fake_servers import FakeVllm, in_thread
 from tests.support.waiting import wait_for
 
 QUICK = {"interval": "200ms", "retry_interval": "100ms", "cooldown": 0, "max_restarts": 2}
@@ -45,15 +42,8 @@ def starts(box, name):
 
 @pytest.fixture
 def server(box):
-    loop, fake = asyncio.new_event_loop(), FakeVllm()
-    thread = threading.Thread(target=loop.run_forever)
-    thread.start()
-    asyncio.run_coroutine_threadsafe(fake.start(), loop).result()
-    yield Server(box, fake)
-    asyncio.run_coroutine_threadsafe(fake.stop(), loop).result()
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.close()
+    with in_thread(FakeVllm()) as fake:
+        yield Server(box, fake)
 
 
 def watch(box, server, service="", **settings):

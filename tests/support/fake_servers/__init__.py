@@ -11,12 +11,15 @@
         server.use("a:latest")             # a user's request: loads it, or resets its timer
         assert server.effects == []        # what requests over HTTP did to the models
 
+    with in_thread(FakeVllm()) as server:  # for a test that blocks
+        ...
+
 `server.requests` logs every request and `server.chats` those that ask for text.
 `server.routes[path]` overrides a route with a Response, raw bytes, or a function of the request.
 """
 
 from tests.support.fake_servers.engine import Behaviour, FakeModel, FakeServer
-from tests.support.fake_servers.http import HANG, HttpServer, Request, Response
+from tests.support.fake_servers.http import HANG, HttpServer, Request, Response, in_thread
 from tests.support.fake_servers.ollama import FakeOllama
 from tests.support.fake_servers.openai_style import (
     FakeLlama,
@@ -74,4 +77,5 @@ __all__ = [
     "HttpServer",
     "Request",
     "Response",
+    "in_thread",
 ]

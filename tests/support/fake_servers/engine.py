@@ -17,6 +17,7 @@ class Behaviour:
 
     text: Any = "Hello there!"  # or a list of tokens
     reasoning: Any = ""
+    tool_calls: Any = None  # sent after the text
     logprob: Any = -0.5  # of each token, with four others below it; None is NaN
     finish_reason: str = "stop"
     vector: Any = (0.6, 0.8)
@@ -206,11 +207,23 @@ class FakeServer(HttpServer, Changing):
             raise ConnectionResetError
         model.used_at = time.time()
 
+    async def message(self, model, request, reasoning_key):
+        """The whole reply, for a request that does not stream."""
+        message = {"role": "assistant", "content": ""}
+        async for thinking, token, _ in self.tokens(model, request):
+            key = reasoning_key if thinking else "content"
+            message[key] = message.get(key, "") + token
+        return message | tool_calls(model)
+
     def _expire(self):
         for model in self.models.values():
             idle = model.state == "loaded" and model.idle_s is not None and not model.busy
             if idle and time.time() > model.used_at + model.idle_s:
                 model.state = self.idle_state
+
+
+def tool_calls(model):
+    return {"tool_calls": model.tool_calls} if model.tool_calls else {}
 
 
 def value_for(setting, request):

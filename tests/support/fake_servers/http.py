@@ -3,8 +3,9 @@
 import asyncio
 import inspect
 import json
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -131,6 +132,22 @@ class HttpServer:
                 await writer.drain()
                 await asyncio.sleep(0)
         writer.write(b"0\r\n\r\n" if streamed else body)
+
+
+@contextmanager
+def in_thread(server):
+    """Serve from a thread with its own event loop, for a test that blocks."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        asyncio.run_coroutine_threadsafe(server.start(), loop).result()
+        yield server
+    finally:
+        asyncio.run_coroutine_threadsafe(server.stop(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
 
 
 def _encoded(body):

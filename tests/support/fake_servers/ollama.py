@@ -2,7 +2,7 @@ import asyncio
 import json
 from datetime import UTC, datetime
 
-from tests.support.fake_servers.engine import FakeServer
+from tests.support.fake_servers.engine import FakeServer, tool_calls
 from tests.support.fake_servers.http import Response, forever
 
 PINNED_S = 292 * 365 * 86400
@@ -77,9 +77,9 @@ class FakeOllama(FakeServer):
         if path == "/api/embed":
             return {"embeddings": [model.vector], "load_duration": load_ns}
         if body.get("stream") is False:
-            text = "".join([token async for _, token, _ in self.tokens(model, request)])
+            message = await self.message(model, request, "thinking")
             done = {"done": True, "done_reason": model.finish_reason, "load_duration": load_ns}
-            return {"model": model.name, "message": {"role": "assistant", "content": text}, **done}
+            return {"model": model.name, "message": message, **done}
         lines = self._lines(model, request, load_ns)
         return Response(lines, 200, {"Content-Type": "application/x-ndjson"})
 
@@ -112,7 +112,7 @@ class FakeOllama(FakeServer):
             yield _line(error=model.stream_error[1])
         elif model.cut_after is None:
             yield _line(
-                message={"role": "assistant", "content": ""},
+                message={"role": "assistant", "content": "", **tool_calls(model)},
                 done=True,
                 done_reason=model.finish_reason,
                 load_duration=load_ns,

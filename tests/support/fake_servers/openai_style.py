@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.fake_servers.engine import FakeServer
+from tests.support.fake_servers.engine import FakeServer, tool_calls
 from tests.support.fake_servers.http import Response
 
 
@@ -60,9 +60,8 @@ class FakeOpenAI(FakeServer):
             return refusal
         if path == "/v1/embeddings":
             return {"data": [{"embedding": (0, 0) if model.reranks else model.vector}]}
-        if request.json.get("stream") is False:
-            text = "".join([token async for _, token, _ in self.tokens(model, request)])
-            message = {"role": "assistant", "content": text}
+        if not request.json.get("stream"):
+            message = await self.message(model, request, "reasoning_content")
             return {"choices": [{"message": message, "finish_reason": model.finish_reason}]}
         return Response(self._events(model, request), 200, {"Content-Type": "text/event-stream"})
 
@@ -76,7 +75,9 @@ class FakeOpenAI(FakeServer):
         if model.stream_error:
             yield _event(**self.failure(*model.stream_error).body)
         elif model.cut_after is None:
-            yield _event(choices=[{"finish_reason": model.finish_reason, "delta": {}}])
+            yield _event(
+                choices=[{"finish_reason": model.finish_reason, "delta": tool_calls(model)}]
+            )
             usage = {"prompt_tokens": 35, "completion_tokens": count}
             yield _event(choices=[], usage=usage, **self.closing_fields(model))
             yield "data: [DONE]\n\n"
