@@ -35,9 +35,8 @@ class Etcd:
     def __init__(self, settings: Fleet) -> None:
         self._settings = settings
         self._transport = Transport()
-        self._endpoints = [
-            url.rstrip("/") for url in settings.endpoints
-        ]  # one that fails goes last
+        # In the order to try them: one that fails moves to the end.
+        self._endpoints = [url.rstrip("/") for url in settings.endpoints]
         self._token: str | None = None
         self._tls: ssl.SSLContext | None = None
 

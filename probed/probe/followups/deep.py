@@ -22,7 +22,7 @@ from probed.probe.followups.speed import Idle
 from probed.probe.verdict import Observation
 from probed.text import quote
 
-Passes = Mapping[str, int]  # for each trial's key, its passes in a task
+Passes = Mapping[str, int]  # for each trial's key, its passes in a row
 
 PASSES = 3  # needed before a wrong answer or a loop counts; other garbage needs one
 PASSES_MAX = 64  # trials whose passes are remembered
