@@ -1,0 +1,335 @@
+# The configs that probed 0.2.0 (commit 6f3cebd) showed or wrote, each with the settings that
+# it read from them, less those at their defaults. An example without a target was given one,
+# and $FOLDER stands for the config's folder.
+# Never edit this file; add one for each release.
+
+config.example.yaml:
+  text: |
+    # probed's config. Only a target's url is required; check yours with `probed validate -c FILE`.
+    # Commented keys show their default, or an example where there is none.
+    # docs/configuration.md has the details.
+
+    # listen: 127.0.0.1:9741                     # the status page and API
+    # state_dir: /var/lib/probed                 # default: systemd's StateDirectory, else XDG's
+    # dry_run: false                             # true: decide and report, but restart nothing
+    # retention: 30d                             # of incidents and history
+
+    # Any target key, for every target.
+    defaults: {}
+
+    targets:
+      chat:
+        url: http://127.0.0.1:8080
+        # A name, llama@{model}.service, a map from model patterns to names, or auto.
+        # Without it, probed only watches.
+        unit: llama.service
+
+        ## The server
+        # server: auto                           # or a kind from docs/servers.md, such as llamacpp, ollama, vllm, openai
+        # model: auto                            # whatever is loaded now
+        # api_key_env: LLAMA_KEY                 # the variable's name, not the key
+        # api_key_file: llama-key                # or a file, or a systemd credential
+        # ca_file: ca.pem
+
+        ## What to restart
+        # scope: system                          # or user
+        # container: llm                         # a Docker or Podman container, with or without unit
+        # container_socket: /run/docker.sock     # access to it equals root
+        # restart_command: [sv, restart, llm]    # in place of unit and container; no shell
+        # status_command: [test, -e, /run/llm.on] # failing means stopped on purpose
+        # escalate_unit: gpu-reset.service       # started once, when restarts do not help
+
+        ## When to restart
+        # interval: 30s
+        # retry_interval: 5s                     # after a failure
+        # timeout: 30s
+        # failure_threshold: 3                   # in a row
+        # flaky_threshold: 5                     # of the last 20; default: failure_threshold + 2
+        # grace: 10m                             # time to load after each start
+        # cooldown: 2m                           # doubles while restarts do not help
+        # max_restarts: 3                        # per restart_window
+        # restart_window: 1h
+        # turn_wait: 5m                          # the longest a restart waits for a user's turn
+        # busy_limit: 30m                        # the longest that signs of work excuse silence
+        # max_verdict_age: 5m                    # the longest that a used Ollama model goes unprobed
+        # idle_unload: 5m                        # the server's idle timer, if probed cannot see it
+        # restart_on: []                         # warnings that also restart, such as [drift]
+
+        ## The probe
+        # probe: auto                            # or chat, embeddings, rerank
+        # prompt: Say hello in one word
+        # max_tokens: 32
+        # extra_body: {}                         # merged into the request
+        # strict: false                          # any run of four of one character is degenerate
+        # thresholds: {}                         # the detectors' limits
+        # drift_threshold: 0.5                   # distance from the baseline's logprobs
+        # slow_factor: 3                         # times below the baseline's speed
+        # json_probe: false
+
+        ## Deep probes; 0 is off
+        # deep_interval: 1h
+        # recall_tokens: 0                       # the length of a long prompt
+        # long_reply_tokens: 0
+        # parallel_probes: 0                     # questions at once
+
+        ## What you expect
+        # keep_loaded: false                     # load `model` whenever it is gone
+        # require_gpu: false
+        # min_tokens_per_s: 0
+
+        ## The proxy
+        # proxy: 127.0.0.1:8000                  # applications talk to this; see docs/proxy.md
+        # proxy_wait: 2m                         # the longest a request waits for a cure
+
+        ## Reported traffic
+        # profile: prose                         # or code
+        # keep_report_text: false
+        # spike_window: 200                      # reports
+        # spike_min_reports: 50
+        # spike_share: 0.15
+        # spike_cooldown: 10m
+
+    ## Alerts
+    # notify:
+    #   - type: gotify                           # or webhook, alertmanager, heartbeat, apprise
+    #     url: https://push.example.org
+    #     url_env: ALERT_URL                     # in place of url, where it is a secret
+    #     url_file: alert-url
+    #     token_env: GOTIFY_TOKEN
+    #     token_file: gotify-token
+    #     token_in: header                       # or query
+    #     degenerate_reports: false
+    #     interval: 1m
+
+    ## At most max_restarting machines of a group restart at once
+    # fleet:
+    #   endpoints: [http://127.0.0.1:2379]       # etcd
+    #   group: chat
+    #   max_restarting: 1
+    #   lease_ttl: 30s
+    #   when_unreachable: hold                   # or restart
+    #   username: probed
+    #   password_env: ETCD_PASSWORD
+    #   password_file: etcd-password
+    #   ca_file: ca.pem
+    #   cert_file: client.pem
+    #   key_file: client.key
+  meant:
+    targets:
+      chat: {name: chat, url: 'http://127.0.0.1:8080', unit: llama.service}
+    state_dir: /var/lib/probed
+
+probed init:
+  text: |
+    # probed's config, from `probed init`. docs/configuration.md lists every key.
+    # `probed install` makes it the service's. After that, `probed validate` names the file to edit.
+
+    targets:
+      # llamacpp "b1" with "smol"
+      llama:
+        url: http://127.0.0.1:8080
+        unit: llama.service
+
+      # ollama "0.9" with no model loaded
+      ollama:
+        url: http://127.0.0.1:11434
+        unit: ollama.service
+        scope: user
+
+      # vllm
+      vllm@a:
+        url: http://127.0.0.1:8000
+        unit: vllm@a.service
+        restart_on: [exit]  # vLLM exits with 0 when its engine dies
+        # It needs an API key. Until it has one, probed cannot probe it and restarts nothing.
+        # api_key_file: /path/to/key
+
+      # lmstudio with no model loaded
+      lmstudio:
+        url: http://127.0.0.1:1234
+        # Watched but never restarted: no service owns it.
+        # container: NAME
+
+      # vllm with no model loaded
+      llm:
+        url: http://127.0.0.1:8001
+        container: llm
+        container_socket: "/run/podman/podman.sock"
+        restart_on: [exit]  # vLLM exits with 0 when its engine dies
+        # `probed install` will open the engine's socket to probed, which equals root.
+
+    # defaults:
+    #   interval: 30s
+    #   grace: 10m      # longer than your slowest model takes to load
+
+    # notify:
+    #   - {type: gotify, url: "https://push.example.org", token_env: GOTIFY_TOKEN}
+  meant:
+    targets:
+      llama: {name: llama, url: 'http://127.0.0.1:8080', unit: llama.service}
+      ollama: {name: ollama, url: 'http://127.0.0.1:11434', unit: ollama.service, scope: user}
+      vllm@a:
+        name: vllm@a
+        url: http://127.0.0.1:8000
+        unit: vllm@a.service
+        restart_on: [exit]
+      lmstudio: {name: lmstudio, url: 'http://127.0.0.1:1234'}
+      llm:
+        name: llm
+        url: http://127.0.0.1:8001
+        container: llm
+        container_socket: /run/podman/podman.sock
+        restart_on: [exit]
+    state_dir: /var/lib/probed
+
+probed init, with its suggestions taken:
+  text: |
+    # probed's config, from `probed init`. docs/configuration.md lists every key.
+    # `probed install` makes it the service's. After that, `probed validate` names the file to edit.
+
+    targets:
+      # llamacpp "b1" with "smol"
+      llama:
+        url: http://127.0.0.1:8080
+        unit: llama.service
+
+      # ollama "0.9" with no model loaded
+      ollama:
+        url: http://127.0.0.1:11434
+        unit: ollama.service
+        scope: user
+
+      # vllm
+      vllm@a:
+        url: http://127.0.0.1:8000
+        unit: vllm@a.service
+        restart_on: [exit]  # vLLM exits with 0 when its engine dies
+        # It needs an API key. Until it has one, probed cannot probe it and restarts nothing.
+        api_key_file: /path/to/key
+
+      # lmstudio with no model loaded
+      lmstudio:
+        url: http://127.0.0.1:1234
+        # Watched but never restarted: no service owns it.
+        container: NAME
+
+      # vllm with no model loaded
+      llm:
+        url: http://127.0.0.1:8001
+        container: llm
+        container_socket: "/run/podman/podman.sock"
+        restart_on: [exit]  # vLLM exits with 0 when its engine dies
+        # `probed install` will open the engine's socket to probed, which equals root.
+
+    defaults:
+      interval: 30s
+      grace: 10m      # longer than your slowest model takes to load
+
+    notify:
+      - {type: gotify, url: "https://push.example.org", token_env: GOTIFY_TOKEN}
+  meant:
+    targets:
+      llama: {name: llama, url: 'http://127.0.0.1:8080', unit: llama.service}
+      ollama: {name: ollama, url: 'http://127.0.0.1:11434', unit: ollama.service, scope: user}
+      vllm@a:
+        name: vllm@a
+        url: http://127.0.0.1:8000
+        api_key_file: /path/to/key
+        unit: vllm@a.service
+        restart_on: [exit]
+      lmstudio: {name: lmstudio, url: 'http://127.0.0.1:1234', container: NAME}
+      llm:
+        name: llm
+        url: http://127.0.0.1:8001
+        container: llm
+        container_socket: /run/podman/podman.sock
+        restart_on: [exit]
+    state_dir: /var/lib/probed
+    notify:
+    - {type: gotify, url: 'https://push.example.org', token_env: GOTIFY_TOKEN}
+
+README.md, example 1:
+  text: |
+    targets:
+      llama:
+        url: http://127.0.0.1:8080
+        unit: llama.service
+  meant:
+    targets:
+      llama: {name: llama, url: 'http://127.0.0.1:8080', unit: llama.service}
+    state_dir: /var/lib/probed
+
+docs/alerts.md, example 1:
+  text: |
+    notify:
+      - {type: gotify, url: "https://push.example.org", token_env: GOTIFY_TOKEN}
+      - {type: heartbeat, url_env: HEARTBEAT_URL}
+    targets: {chat: {url: 8080}}
+  meant:
+    targets:
+      chat: {name: chat, url: 'http://127.0.0.1:8080'}
+    state_dir: /var/lib/probed
+    notify:
+    - {type: gotify, url: 'https://push.example.org', token_env: GOTIFY_TOKEN}
+    - {type: heartbeat, url_env: HEARTBEAT_URL}
+
+docs/containers.md, example 1:
+  text: |
+    targets:
+      chat: {url: "http://127.0.0.1:8000", container: vllm}
+  meant:
+    targets:
+      chat: {name: chat, url: 'http://127.0.0.1:8000', container: vllm}
+    state_dir: /var/lib/probed
+
+docs/detectors.md, example 1:
+  text: |
+    defaults:
+      thresholds: {loop_copies: 8, salad: 7}
+    targets: {chat: {url: 8080}}
+  meant:
+    targets:
+      chat:
+        name: chat
+        url: http://127.0.0.1:8080
+        thresholds: {loop_copies: 8, salad: 7}
+    state_dir: /var/lib/probed
+
+docs/fleets.md, example 1:
+  text: |
+    fleet:
+      endpoints: ["https://etcd1.example.org:2379"]
+      group: chat
+      max_restarting: 1
+    targets: {chat: {url: 8080}}
+  meant:
+    targets:
+      chat: {name: chat, url: 'http://127.0.0.1:8080'}
+    state_dir: /var/lib/probed
+    fleet:
+      endpoints: ['https://etcd1.example.org:2379']
+      group: chat
+
+docs/fleets.md, example 2:
+  text: |
+    # probed's config
+    listen: 0.0.0.0:9741
+    targets:
+      chat: {url: "http://127.0.0.1:8080"}
+  meant:
+    targets:
+      chat: {name: chat, url: 'http://127.0.0.1:8080'}
+    state_dir: /var/lib/probed
+    listen: 0.0.0.0:9741
+
+docs/proxy.md, example 1:
+  text: |
+    targets:
+      ollama:
+        url: http://127.0.0.1:11435
+        unit: ollama.service
+        proxy: 127.0.0.1:11434
+  meant:
+    targets:
+      ollama: {name: ollama, url: 'http://127.0.0.1:11435', unit: ollama.service, proxy: '127.0.0.1:11434'}
+    state_dir: /var/lib/probed
