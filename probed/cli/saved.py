@@ -15,6 +15,7 @@ from probed.cli.errors import Problem
 from probed.cli.saved_json import looks_like_json, read_json, read_json_lines
 from probed.cli.saved_records import REPLY_MAX_CHARS, TOO_LONG, Saved
 from probed.cli.saved_table import find_header, read_table
+from probed.reply.reader import Choice
 from probed.text import quote
 
 COMPRESSED = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY")
@@ -44,7 +45,7 @@ def read_saved(
             return read_table(chain(head, lines), header, field) if header else []
     if size > REPLY_MAX_CHARS:
         return [Saved("", error=f"{TOO_LONG}; save many replies as JSON Lines")]
-    return [Saved("", "".join(head))]
+    return [Saved("", Choice(text="".join(head)))]
 
 
 def _lines(file: BinaryIO, name: str, encoding: str | None) -> Iterator[str]:

@@ -17,8 +17,8 @@ from probed.cli.saved_records import (
     read_all,
     replies_in,
 )
-from probed.client.shapes import Content
 from probed.model import Json
+from probed.reply.shapes import Chunk
 
 DOCUMENT_MAX_CHARS = 256 * 1024 * 1024  # of JSON that is not in lines, and so is read whole
 
@@ -74,34 +74,34 @@ def _replies(records: Iterable[_Record | Saved], field: str | None) -> Iterator[
         if isinstance(record, Saved):
             yield record
             continue
-        content = _chunk(record, in_stream=bool(stream)) if joins else None
+        chunk = _chunk(record, in_stream=bool(stream)) if joins else None
         if stream and record.value is _DONE and record.event:
-            stream.add(Content(last=True))
+            stream.add_chunk(Chunk(last=True))
         if stream and (
-            content is None or stream.precedes(content) or _opens(record.value, first.value)
+            chunk is None or stream.precedes(chunk) or _opens(record.value, first.value)
         ):
             yield from placed(first.place, first.value, list(stream.replies("")))
             stream = None
-        if content is None:
+        if chunk is None:
             if record.value is not _DONE:
                 yield from replies_in(record.place, record.value, field)
             continue
         if stream is None:
             stream, first = SavedResponse(), record
-        stream.add(content)
-        if content.last:
+        stream.add_chunk(chunk)
+        if chunk.last:
             yield from placed(first.place, first.value, list(stream.replies("")))
             stream = None
 
 
-def _chunk(record: _Record, *, in_stream: bool) -> Content | None:
+def _chunk(record: _Record, *, in_stream: bool) -> Chunk | None:
     """None for what is no part of a stream."""
-    content = read_all(record.value)
-    if content is None:
+    chunk = read_all(record.value)
+    if chunk is None:
         return None
-    content.partial |= record.event
-    ends = in_stream and (content.last or bool(content.tokens and not content.choices))
-    return content if content.partial or ends else None
+    chunk.partial |= record.event
+    ends = in_stream and (chunk.last or bool(chunk.completion_tokens and not chunk.choices))
+    return chunk if chunk.partial or ends else None
 
 
 def _opens(chunk: Json, first: Json) -> bool:

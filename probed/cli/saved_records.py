@@ -1,6 +1,6 @@
 """The replies in one saved record: an API's response, a conversation or a data set's row. No I/O.
 
-What an API's shapes mean is left to probed.client.
+What an API's shapes mean is left to probed.reply.
 """
 
 import sys
@@ -9,12 +9,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeGuard
 
-from probed.client.shapes import Content, read_content
-from probed.client.transcript import Transcript
-from probed.detect import Token
 from probed.model import Json
 from probed.model.causes import Cause
-from probed.reply.errors import error_message
+from probed.reply.reader import Choice, Reader
+from probed.reply.shapes import Chunk, read_chunk
 from probed.text import quote
 
 REPLY_MAX_CHARS = 4 * 1024 * 1024  # also of a line of JSON Lines, and of a cell
@@ -31,6 +29,7 @@ _CALL_KEYS = ("tool_calls", "function_call")
 _ID_KEYS = ("custom_id", "id", "question_id", "uid")
 _ITEMS = ("message", "reasoning", "function_call")  # of the output of OpenAI's Responses
 _NOT_THE_MODEL = ("user", "human", "system", "developer", "tool", "function")
+_NO_CHOICE = Choice()
 _UNFINISHED = {
     Cause.BAD_BODY: "the stream ends without its last frame",
     Cause.SERVER_ERROR: "the server broke the reply off",
@@ -42,59 +41,47 @@ class Saved:
     """One reply, or why it could not be read to its end."""
 
     place: str  # such as `line 3`; empty where the file is the reply
-    text: str = ""
-    reasoning: str = ""
-    finish_reason: str | None = None
-    tokens: Sequence[Token] = ()
-    may_be_empty: bool = False
+    choice: Choice = _NO_CHOICE
     id: str | None = None
     error: str = ""
 
 
-class SavedResponse:
-    """One response of an API, whole or chunk by chunk."""
+class SavedResponse(Reader):
+    """One response of an API, whole or chunk by chunk, with all its choices and all its text."""
 
-    def __init__(self, *contents: Content | None) -> None:
-        self._transcript = Transcript(streamed=False, kept_chars=REPLY_MAX_CHARS)
-        self._error = ""
-        for content in filter(None, contents):
-            self.add(content)
+    choices_max = sys.maxsize
+    kept_chars = REPLY_MAX_CHARS
 
-    def add(self, content: Content) -> None:
-        self._transcript.add(content)
-        if content.error is not None:
-            self._error = f"an error, not a reply: {quote(error_message(content.error), 200)}"
+    def __init__(self, whole: Json | None = None) -> None:
+        super().__init__(streamed=False)
+        if whole is not None:
+            self.add(whole)
 
-    def precedes(self, content: Content) -> bool:
-        """Whether `content` has more for a choice that is finished, and so begins the next."""
-        answers = self._transcript.answers
-        return not content.recap and any(
-            (new.text or new.reasoning) and (old := answers.get(new.index)) and old.finish_reason
-            for new in content.choices
+    def precedes(self, chunk: Chunk) -> bool:
+        """Whether `chunk` has more for a finished choice, and so begins the next response."""
+        return not chunk.recap and any(
+            (new.text or new.reasoning) and (old := self.choices.get(new.index)) and old.finish
+            for new in chunk.choices
         )
 
     def replies(self, path: str) -> Iterator[Saved]:
-        transcript = self._transcript
-        if not transcript.answers:
-            yield Saved(path, error=self._error or "a response with no reply in it")
-        for index, answer in transcript.answers.items():
-            unfinished = transcript.unfinished(answer)
-            too_long = max(answer.text.chars, answer.reasoning.chars) > REPLY_MAX_CHARS
-            error = TOO_LONG if too_long else _UNFINISHED[unfinished] if unfinished else ""
+        error = f"an error, not a reply: {quote(self.fault.message, 200)}" if self.fault else ""
+        if not self.choices:
+            yield Saved(path, error=error or "a response with no reply in it")
+        for choice in self.reply().choices:
+            buffer, fault = self.choices[choice.index], choice.fault
+            too_long = max(buffer.text.chars, buffer.reasoning.chars) > REPLY_MAX_CHARS
             yield Saved(
-                _join(path, f"choices.{index}") if len(transcript.answers) > 1 else path,
-                text=answer.text.end(),
-                reasoning=answer.reasoning.end(),
-                finish_reason=answer.finish_reason,
-                tokens=answer.tokens(),
-                may_be_empty=transcript.may_be_empty(answer),
-                error=self._error or error,
+                _join(path, f"choices.{choice.index}") if len(self.choices) > 1 else path,
+                choice,
+                error=error
+                or (TOO_LONG if too_long else _UNFINISHED[fault.cause] if fault else ""),
             )
 
 
-def read_all(record: Any) -> Content | None:
-    """With every choice, where the client reads only the first few."""
-    return read_content(record, sys.maxsize) if isinstance(record, dict) else None
+def read_all(record: Any) -> Chunk | None:
+    """Read a record as an API's reply or chunk, however many choices it has."""
+    return read_chunk(record, SavedResponse.choices_max) if isinstance(record, dict) else None
 
 
 def replies_in(place: str, record: Any, field: str | None) -> list[Saved]:
@@ -168,9 +155,9 @@ def _in_value(value: Any, path: str, depth: int) -> Iterator[Saved]:
 
 def _in_object(record: Json, path: str, depth: int) -> Iterator[Saved]:
     """Every key that may hold the reply is read, since one of them may hold the question."""
-    content = read_all(record)
-    if _is_response(record) or (content and content.error is not None):
-        yield from SavedResponse(content).replies(path)
+    response = SavedResponse(record)
+    if _is_response(record) or response.fault:
+        yield from response.replies(path)
         return
     inner = depth or "role" in record
     keys = [key for key in (_INNER_KEYS if inner else REPLY_KEYS) if key in record]
@@ -182,8 +169,8 @@ def _in_object(record: Json, path: str, depth: int) -> Iterator[Saved]:
     earlier: set[tuple[str, str]] = set()
     for key in keys:
         found = list(_under(record, key, path, depth))
-        yield from (each for each in found if (each.text, each.error) not in earlier)
-        earlier |= {(each.text, each.error) for each in found}
+        yield from (each for each in found if (each.choice.text, each.error) not in earlier)
+        earlier |= {(each.choice.text, each.error) for each in found}
     if not keys and any(map(record.get, _CALL_KEYS + _REASONING_KEYS)):
         # Beside unknown keys with text, the reply may be one of those.
         known = (*_CALL_KEYS, *_REASONING_KEYS, *_ID_KEYS, "finish_reason", "model", "prompt")
@@ -196,9 +183,9 @@ def _under(record: Json, key: str, path: str, depth: int) -> Iterator[Saved]:
     if isinstance(value, str | None) or (key == "content" and _are_parts(value)):
         return _message(record, value, path)
     if key == "choices" and _is_response({key: value}):
-        return SavedResponse(read_all(record)).replies("")
+        return SavedResponse(record).replies("")
     if key == "output" and _are_parts(value) and any(item["type"] in _ITEMS for item in value):
-        return SavedResponse(read_all({"object": "response", key: value})).replies(path)
+        return SavedResponse({"object": "response", key: value}).replies(path)
     return _in_value(value, path, depth + 1)
 
 
@@ -212,7 +199,7 @@ def _message(record: Json, content: Any, path: str) -> Iterator[Saved]:
     message |= {"content": content, "text": None, "response": None}
     message["reasoning"] = next(thoughts, None)
     choice = {"message": message, "finish_reason": record.get("finish_reason")}
-    return SavedResponse(read_all({"choices": [choice]})).replies(path)
+    return SavedResponse({"choices": [choice]}).replies(path)
 
 
 def _is_response(record: Json) -> bool:

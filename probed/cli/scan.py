@@ -11,8 +11,10 @@ import click
 from probed.cli.errors import USAGE_ERROR, Problem
 from probed.cli.saved import read_saved
 from probed.cli.saved_records import AS_TEXT, Saved
-from probed.detect import Judgement, judge_probe, judge_text
-from probed.model.causes import Cause
+from probed.detect import Finding
+from probed.model.causes import Cause, Fault
+from probed.reply.assess import Assessment, Rules, assess
+from probed.reply.reader import Reply
 from probed.text import clip, printable, quote
 
 DEGENERATE_EXIT = 2
@@ -58,12 +60,14 @@ def scan(
     name = str(getattr(file, "name", "<stdin>"))
     if field is not None and form == "text":
         raise Problem("--format text has no keys or columns; leave out --field")
+    rules = Rules(profile=profile, strict=strict, greeting=probe)
     counts: Counter[str] = Counter()
     last_error, repeats = "", 0
     for saved in read_saved(file, printable(name), encoding, form, field):
-        judgement = _judge(saved, probe=probe, profile=profile, strict=strict)
-        # Garbage is often why a reply was cut off, and then it is the thing to tell.
-        if saved.error and judgement.cause in (None, Cause.EMPTY):
+        fault = Fault(Cause.BAD_BODY, saved.error) if saved.error else None
+        assessment = assess(Reply([saved.choice], fault), rules)
+        # Garbage is often why a reply was cut off, and then that is reported in place of the error.
+        if fault and not assessment.finding:
             counts["unreadable"] += 1
             last_error, repeats = saved.error, repeats + 1 if saved.error == last_error else 1
             where = ", ".join(filter(None, (name, saved.place)))
@@ -72,11 +76,11 @@ def scan(
             elif repeats == REPEATS_SHOWN + 1:
                 click.echo(printable(f"{where}: the same; further repeats are counted"), err=True)
             continue
-        counts["degenerate" if judgement.degenerate else "ok"] += 1
+        counts["degenerate" if assessment.degenerate else "ok"] += 1
         if as_json:
-            click.echo(_json(saved, judgement))
-        elif judgement.degenerate:
-            click.echo(_sentence(saved, judgement))
+            click.echo(_json(saved, assessment))
+        elif assessment.finding:
+            click.echo(_sentence(saved, assessment.finding))
     if not counts:
         raise Problem(f"{printable(name)} holds no replies; {AS_TEXT}")
     if not as_json:
@@ -86,34 +90,19 @@ def scan(
         sys.exit(USAGE_ERROR if counts["unreadable"] else DEGENERATE_EXIT)
 
 
-def _judge(saved: Saved, *, probe: bool, profile: str, strict: bool) -> Judgement:
-    text, reasoning, reason, tokens = saved.text, saved.reasoning, saved.finish_reason, saved.tokens
-    if probe:
-        judgement = judge_probe(
-            text, reasoning=reasoning, finish_reason=reason, tokens=tokens, strict=strict
-        )
-    else:
-        text = f"<think>{reasoning}</think>{text}" if reasoning else text
-        judgement = judge_text(
-            text, finish_reason=reason, profile=profile, tokens=tokens, strict=strict
-        )
-    return Judgement() if saved.may_be_empty and judgement.cause == Cause.EMPTY else judgement
-
-
-def _sentence(saved: Saved, judgement: Judgement) -> str:
+def _sentence(saved: Saved, finding: Finding) -> str:
     place = f"{saved.place} ({clip(saved.id, 40)})" if saved.id else saved.place
-    finding = next(finding for finding in judgement.findings if finding.cause)
-    parts = (place, finding.cause, str(finding), quote(saved.text or saved.reasoning, 60))
-    return printable(": ".join(filter(None, parts)))
+    shown = quote(saved.choice.text or saved.choice.reasoning, 60)
+    return printable(": ".join(filter(None, (place, finding.cause, str(finding), shown))))
 
 
-def _json(saved: Saved, judgement: Judgement) -> str:
+def _json(saved: Saved, assessment: Assessment) -> str:
     return json.dumps(
         {
             "place": saved.place or None,
             "id": saved.id,
-            "verdict": "degenerate" if judgement.degenerate else "ok",
-            "cause": judgement.cause,
-            "findings": [asdict(finding) for finding in judgement.findings],
+            "verdict": "degenerate" if assessment.degenerate else "ok",
+            "cause": assessment.cause,
+            "findings": [asdict(finding) for finding in assessment.findings],
         }
     )

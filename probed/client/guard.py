@@ -6,12 +6,11 @@ from functools import partial
 from itertools import count
 from typing import Any, Literal
 
-from probed.client.errors import CALLERS_BUGS
 from probed.client.link import Link
-from probed.client.replies import ParsedReply, Result, read
+from probed.client.replies import CALLERS_BUGS, CallOutput, Result
 from probed.client.sampling import loosen
 from probed.client.streams import AsyncStream, Stream
-from probed.client.target import TargetRequests, refusal
+from probed.client.target import TargetApi
 from probed.client.turn import Turn
 from probed.model.causes import Cause
 
@@ -39,7 +38,7 @@ class Probed:
         if profile not in (None, "prose", "code"):
             raise ValueError('profile must be "prose" or "code"')
         self._link = Link(url, token, timeout)
-        self._target = TargetRequests(target, profile, fail_fast)
+        self._target = TargetApi(self._link, target, profile, fail_fast)
         self._retries = retries
 
     def turn(self, ttl: float = 60) -> Turn:
@@ -48,17 +47,18 @@ class Probed:
 
     def call(self, chat: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Result:
         """`chat(*args, **kwargs)`, judged and reported, and retried if it loops."""
-        link, target = self._link, self._target
-        if target.fail_fast and (refused := refusal(link.ask(target.status()), kwargs)):
+        target = self._target
+        if refused := target.refusal(kwargs):
             return refused
         for attempt in count(1):
+            output = CallOutput(target.profile)
             try:
-                reading = read(chat(*args, **kwargs), target.profile)
+                output.add(chat(*args, **kwargs))
             except CALLERS_BUGS:
                 raise
             except Exception as error:
-                reading = ParsedReply(error=error)
-            result = reading.result(link.ask(target.report(reading, kwargs)), target.profile)
+                output.error = error
+            result = target.report(output, kwargs)
             if not self._retry(result, attempt):
                 break
             kwargs = loosen(chat, kwargs)
@@ -68,18 +68,18 @@ class Probed:
         self, chat: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any
     ) -> Result:
         """`call`, for an async chat function."""
-        link, target = self._link, self._target
-        if target.fail_fast and (refused := refusal(await link.ask_async(target.status()), kwargs)):
+        target = self._target
+        if refused := await target.arefusal(kwargs):
             return refused
         for attempt in count(1):
+            output = CallOutput(target.profile)
             try:
-                reading = read(await chat(*args, **kwargs), target.profile)
+                output.add(await chat(*args, **kwargs))
             except CALLERS_BUGS:
                 raise
             except Exception as error:
-                reading = ParsedReply(error=error)
-            answer = await link.ask_async(target.report(reading, kwargs))
-            result = reading.result(answer, target.profile)
+                output.error = error
+            result = await target.areport(output, kwargs)
             if not self._retry(result, attempt):
                 break
             kwargs = loosen(chat, kwargs)
@@ -87,27 +87,27 @@ class Probed:
 
     def stream(self, chat: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Stream:
         """The chunks of `chat(*args, **kwargs)`, cut short if they loop."""
-        return Stream(self._link, self._target, partial(chat, *args, **kwargs), kwargs)
+        return Stream(self._target, partial(chat, *args, **kwargs), kwargs)
 
     def astream(self, chat: Callable[..., Any], /, *args: Any, **kwargs: Any) -> AsyncStream:
         """`stream`, for an async chat function."""
-        return AsyncStream(self._link, self._target, partial(chat, *args, **kwargs), kwargs)
+        return AsyncStream(self._target, partial(chat, *args, **kwargs), kwargs)
 
     def report(self, reply: Any, /, **request: Any) -> Result:
         """Judge and report a reply, or an exception, from a call that the application made."""
-        reading = _reading(reply, self._target.profile)
-        answer = self._link.ask(self._target.report(reading, request))
-        return reading.result(answer, self._target.profile)
+        return self._target.report(self._output(reply), request)
 
     async def areport(self, reply: Any, /, **request: Any) -> Result:
         """`report`, without blocking the event loop."""
-        reading = _reading(reply, self._target.profile)
-        answer = await self._link.ask_async(self._target.report(reading, request))
-        return reading.result(answer, self._target.profile)
+        return await self._target.areport(self._output(reply), request)
 
     def _retry(self, result: Result, attempt: int) -> bool:
         return result.cause in _CURABLE_BY_SAMPLING and attempt <= self._retries
 
-
-def _reading(reply: Any, profile: str | None) -> ParsedReply:
-    return ParsedReply(error=reply) if isinstance(reply, Exception) else read(reply, profile)
+    def _output(self, reply: Any) -> CallOutput:
+        output = CallOutput(self._target.profile)
+        if isinstance(reply, Exception):
+            output.error = reply
+        else:
+            output.add(reply)
+        return output

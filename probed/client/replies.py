@@ -1,16 +1,17 @@
-"""Whatever a chat function returns or raises, turned into a report and a result. No I/O."""
+"""Turns whatever a chat function returns or raises into a report and a result. No I/O."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from probed.client.errors import ReplyError, error_cause
-from probed.client.shapes import ChoiceContent, Content, read_content
-from probed.client.transcript import Transcript
-from probed.detect import judge_text
 from probed.model import Json
-from probed.model.causes import Cause
+from probed.model.causes import Cause, Fault, cause_named
+from probed.reply.assess import Assessment, Rules, assess, may_be_empty, with_reasoning
+from probed.reply.errors import cause_of, error_message
+from probed.reply.reader import TEXT_MAX_CHARS, Reader
+from probed.reply.shapes import ChoiceChunk, Chunk, read_chunk
 
-_CAUSES = {cause.value: cause for cause in Cause}
+# These mean that the call itself is wrong, and say nothing about the server.
+CALLERS_BUGS = (TypeError, AttributeError, NameError, LookupError, AssertionError, ImportError)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,100 +33,81 @@ class Result:
         return "ok" if self.ok else "unavailable"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ParsedReply:
-    """One reply, whichever package it came from. Of several choices, a bad one stands for all."""
+class ReplyError(RuntimeError):
+    """An error that came as a reply or a chunk, and that no package raised."""
 
-    text: str = ""  # of the first choice
-    words: str = ""  # what is judged
-    finish_reason: str | None = None
-    may_be_empty: bool = False
-    error: Exception | None = None
-    known: Cause | None = None  # what the words alone may not show: a stream cut short, or NaN
-    reply: Any = field(default=None, repr=False)
-
-    def report(self) -> Json:
-        """What to tell probed, so that it comes to the verdict that the application should get."""
-        return {
-            "text": self.words,
-            "error": self.known or (self.error and error_cause(self.error)),
-            # This is how a report says that no text was due.
-            "finish_reason": "tool_calls" if self.may_be_empty else self.finish_reason,
-        }
-
-    def result(self, answer: Json | None, profile: str | None) -> Result:
-        """probed's verdict stands, since it has the operator's thresholds and keeps the counts."""
-        cause = known_cause((answer or {}).get("cause"))
-        if cause is None and (self.error or self.known or (answer or {}).get("outcome") != "ok"):
-            cause = self._own_verdict(profile)
-        if cause:
-            return Result(cause=cause, error=self.error)
-        return Result(text=self.text, reply=self.reply)
-
-    def _own_verdict(self, profile: str | None) -> Cause | None:
-        profile = profile or "prose"
-        judgement = judge_text(self.words, finish_reason=self.finish_reason, profile=profile)
-        cause = known_cause(judgement.cause)
-        if cause not in {None, Cause.EMPTY}:
-            return cause
-        if self.error:
-            return error_cause(self.error)
-        return self.known or (None if self.may_be_empty else cause)
+    def __init__(self, body: Any) -> None:
+        super().__init__(error_message(body) or str(body))
+        self.body = body
 
 
-class ReplyBuilder:
-    """Takes a whole reply, or each chunk of a stream."""
+class CallOutput:
+    """What one call of a chat function gave: a whole reply, a stream's chunks, or an error."""
 
-    def __init__(self, profile: str | None, *, streamed: bool) -> None:
+    def __init__(self, profile: str | None, *, streamed: bool = False) -> None:
         self.error: Exception | None = None
-        self._transcript = Transcript(profile or "prose", streamed=streamed)
-        self._text: list[str] = []  # all of it, which the transcript does not keep
+        self._rules = Rules(profile=profile or "prose")
+        self._reader = Reader(streamed=streamed, profile=self._rules.profile)
+        self._text: list[str] = []  # all of the first choice, where the reader keeps only its end
+        self._whole: Any = None
+        self._assessment: Assessment | None = None
 
     def add(self, piece: Any) -> bool:
-        """Whether to read on."""
-        transcript = self._transcript
+        """Take a string, a reply or a chunk, and say whether to read on."""
+        reader = self._reader
         plain = piece is None or isinstance(piece, str)
-        content = Content([ChoiceContent(text=piece or "")]) if plain else read_content(piece)
-        if content is None:
-            if transcript.answers:
+        chunk = Chunk([ChoiceChunk(text=piece or "")]) if plain else read_chunk(piece)
+        if chunk is None:
+            if reader.choices:
                 return True  # APIs add new kinds of event
             raise TypeError(
                 f"cannot find the text in a {type(piece).__name__}: the chat function must give a "
                 "string, or a reply shaped like OpenAI's, Anthropic's or Ollama's; "
                 "for a stream, use stream()"
             )
-        if not transcript.repeats(content):
-            self._text += (choice.text for choice in content.choices if choice.index == 0)
-        transcript.add(content)
-        if content.error is not None:
-            self.error = ReplyError(content.error)
-        return not (transcript.loop or self.error)
+        if not (chunk.recap and reader.outputs):
+            self._text += (choice.text for choice in chunk.choices if choice.index == 0)
+        reader.add_chunk(chunk)
+        self._whole = None if reader.streamed else piece
+        if chunk.error is not None:
+            self.error = ReplyError(chunk.error)
+        return not (reader.loop or self.error)
 
-    def build(self, reply: Any = None) -> ParsedReply:
-        transcript = self._transcript
-        answer = transcript.worst()
-        if answer is None:
-            return ParsedReply(error=self.error, reply=reply)
-        nan = transcript.broken_logprobs(answer)
-        found = nan or transcript.loop
-        unfinished = None if self.error else transcript.unfinished(answer)
-        return ParsedReply(
-            text="".join(self._text),
-            words="" if nan else answer.words(),  # as in judge_text, NaN outranks the words
-            finish_reason=answer.finish_reason,
-            may_be_empty=transcript.may_be_empty(answer),
-            error=self.error,
-            known=known_cause(found.cause) if found else unfinished,
-            reply=reply,
-        )
+    def report(self) -> Json | None:
+        """What to send probed so that it reaches the same cause, by the operator's thresholds.
 
+        None where the call failed through this machine's own fault, which is no news of the server.
+        """
+        assessment = self._assess()
+        choice, fault = assessment.choice, assessment.fault
+        if self.error and not assessment.finding and cause_of(self.error) is None:
+            return None
+        if assessment.cause is Cause.NAN:  # a report has no logprobs, and they outrank the text
+            return {"text": "", "error": Cause.NAN, "finish_reason": choice.finish}
+        return {
+            "text": with_reasoning(choice)[-TEXT_MAX_CHARS:],
+            # The daemon's rules for a whole text may miss the loop that this was cut off for.
+            "error": choice.loop.cause if choice.loop else fault and fault.cause,
+            # This is how a report says that no text was due.
+            "finish_reason": "tool_calls" if may_be_empty(choice) else choice.finish,
+        }
 
-def known_cause(name: object) -> Cause | None:
-    return _CAUSES.get(name) if isinstance(name, str) else None
+    def result(self, answer: Json | None) -> Result:
+        """The result, given probed's answer to the report. Without one, the client's own stands."""
+        assessment, answer = self._assess(), answer or {}
+        cause = cause_named(answer.get("cause"))
+        beyond_text = assessment.fault or assessment.choice.loop or assessment.cause is Cause.NAN
+        if cause is None and (beyond_text or answer.get("outcome") != "ok"):
+            cause = assessment.cause
+        if cause:
+            return Result(cause=cause, error=self.error)
+        return Result(text="".join(self._text), reply=self._whole)
 
-
-def read(reply: Any, profile: str | None) -> ParsedReply:
-    """A string, or a whole reply in any shape that `read_content` knows."""
-    builder = ReplyBuilder(profile, streamed=False)
-    builder.add(reply)
-    return builder.build(reply)
+    def _assess(self) -> Assessment:
+        if self._assessment is None:
+            reply = self._reader.reply()
+            if self.error:
+                # To the caller, this machine's own fault is still a failure to connect.
+                reply = replace(reply, fault=Fault(cause_of(self.error) or Cause.REFUSED, ""))
+            self._assessment = assess(reply, self._rules)
+        return self._assessment

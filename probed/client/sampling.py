@@ -12,7 +12,7 @@ STEPS = {"temperature": (0.3, 1.2), "frequency_penalty": (0.4, 1.2), "presence_p
 
 
 def numbers(kwargs: Mapping[str, Any]) -> Json:
-    """Numbers only, so that no message leaves the application."""
+    """A request's numeric arguments. Nothing else is read, so no message leaves the application."""
     merged = {**kwargs, **_mapping(kwargs.get("extra_body")), **_mapping(kwargs.get("options"))}
     return {
         str(name): value
@@ -35,7 +35,7 @@ def loosen(chat: Callable[..., Any], kwargs: Json) -> Json:
 
 
 def _mapping(value: Any) -> Json:
-    """Ollama's Options is no mapping, but yields its fields in pairs."""
+    """The fields that are set, of a dict or of Ollama's Options, which yields them in pairs."""
     try:
         return {name: each for name, each in dict(value).items() if each is not None}
     except (TypeError, ValueError):

@@ -4,25 +4,20 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any, Self
 
-from probed.client.errors import CALLERS_BUGS
-from probed.client.link import Link
-from probed.client.replies import ReplyBuilder, Result
-from probed.client.target import TargetRequests, refusal
+from probed.client.replies import CALLERS_BUGS, CallOutput, Result
+from probed.client.target import TargetApi
 from probed.model import Json
 
 
 class _Guarded:
     """What the sync and the async stream share: everything but the waiting."""
 
-    def __init__(
-        self, link: Link, target: TargetRequests, start: Callable[[], Any], kwargs: Json
-    ) -> None:
+    def __init__(self, target: TargetApi, start: Callable[[], Any], kwargs: Json) -> None:
         self.result: Result | None = None  # None until the end, and if the caller leaves early
-        self._link = link
         self._target = target
         self._start = start
         self._kwargs = kwargs
-        self._builder = ReplyBuilder(target.profile, streamed=True)
+        self._output = CallOutput(target.profile, streamed=True)
 
 
 class Stream(_Guarded):
@@ -45,25 +40,23 @@ class Stream(_Guarded):
             self._running.close()
 
     def _run(self) -> Generator[Any, None, None]:
-        link, target, kwargs = self._link, self._target, self._kwargs
-        if target.fail_fast and (refused := refusal(link.ask(target.status()), kwargs)):
+        if refused := self._target.refusal(self._kwargs):
             self.result = refused
             return
         upstream = None
         try:
             upstream = self._start()
             for chunk in upstream:
-                if not self._builder.add(chunk):
+                if not self._output.add(chunk):
                     break
                 yield chunk
         except CALLERS_BUGS:
             raise
         except Exception as error:
-            self._builder.error = error
+            self._output.error = error
         finally:
             _close(upstream)
-        whole = self._builder.build()
-        self.result = whole.result(link.ask(target.report(whole, kwargs)), target.profile)
+        self.result = self._target.report(self._output, self._kwargs)
 
 
 class AsyncStream(_Guarded):
@@ -86,30 +79,27 @@ class AsyncStream(_Guarded):
             await self._running.aclose()
 
     async def _run(self) -> AsyncGenerator[Any, None]:
-        link, target, kwargs = self._link, self._target, self._kwargs
-        if target.fail_fast and (refused := refusal(await link.ask_async(target.status()), kwargs)):
+        if refused := await self._target.arefusal(self._kwargs):
             self.result = refused
             return
         upstream = None
         try:
             upstream = await _awaited(self._start())
             async for chunk in upstream:
-                if not self._builder.add(chunk):
+                if not self._output.add(chunk):
                     break
                 yield chunk
         except CALLERS_BUGS:
             raise
         except Exception as error:
-            self._builder.error = error
+            self._output.error = error
         finally:
             await _awaited(_close(upstream))
-        whole = self._builder.build()
-        answer = await link.ask_async(target.report(whole, kwargs))
-        self.result = whole.result(answer, target.profile)
+        self.result = await self._target.areport(self._output, self._kwargs)
 
 
 def _close(upstream: Any) -> Any:
-    """Hanging up is what makes the server stop generating."""
+    """Close the chat function's stream. Hanging up is what makes the server stop generating."""
     close = getattr(upstream, "aclose", None) or getattr(upstream, "close", None)
     return close() if close else None
 

@@ -1,13 +1,13 @@
-"""What to ask probed about one target, and what its answers mean. No I/O."""
+"""What the client asks probed about one target, and what the answers mean."""
 
 from dataclasses import dataclass
-from urllib.parse import quote
 
-from probed.client.link import Request
-from probed.client.replies import ParsedReply, Result, known_cause
+from probed.client.api import Request, route
+from probed.client.link import Link
+from probed.client.replies import CallOutput, Result
 from probed.client.sampling import numbers
 from probed.model import Json
-from probed.model.causes import Cause
+from probed.model.causes import Cause, cause_named
 from probed.model.status import State
 from probed.model.traffic import prompt_tokens
 
@@ -16,36 +16,56 @@ _KNOWN_BAD = (State.UNHEALTHY, State.RESTARTING, State.GAVE_UP)
 
 
 @dataclass(frozen=True, slots=True)
-class TargetRequests:
+class TargetApi:
+    """`kwargs` are always those of the application's call to its chat function."""
+
+    link: Link
     name: str
     profile: str | None
     fail_fast: bool
 
     @property
     def turns_path(self) -> str:
-        return f"/targets/{quote(self.name, safe='')}/turns"
+        return route("targets", self.name, "turns")
 
-    def status(self) -> Request:
-        return Request("GET", f"/status/{quote(self.name, safe='')}")
+    def refusal(self, kwargs: Json) -> Result | None:
+        """The result of a call that is not worth making, since the target is known to be down."""
+        return _refusal(self.link.ask(self._status()), kwargs) if self.fail_fast else None
 
-    def report(self, reading: ParsedReply, kwargs: Json) -> Request:
+    async def arefusal(self, kwargs: Json) -> Result | None:
+        status = await self.link.ask_async(self._status()) if self.fail_fast else None
+        return _refusal(status, kwargs)
+
+    def report(self, output: CallOutput, kwargs: Json) -> Result:
+        """Report a call's output to probed, and give the call's result."""
+        request = self._report(output, kwargs)
+        return output.result(self.link.ask(request) if request else None)
+
+    async def areport(self, output: CallOutput, kwargs: Json) -> Result:
+        request = self._report(output, kwargs)
+        return output.result(await self.link.ask_async(request) if request else None)
+
+    def _status(self) -> Request:
+        return Request("GET", route("status", self.name))
+
+    def _report(self, output: CallOutput, kwargs: Json) -> Request | None:
+        if (body := output.report()) is None:
+            return None
         model = kwargs.get("model")
-        body = {
-            **reading.report(),
+        body |= {
             "model": model if isinstance(model, str) else None,
             "params": numbers(kwargs),
             "profile": self.profile,
             "prompt_tokens": prompt_tokens(kwargs),
         }
-        return Request("POST", f"/targets/{quote(self.name, safe='')}/replies", body)
+        return Request("POST", route("targets", self.name, "replies"), body)
 
 
-def refusal(status: Json | None, kwargs: Json) -> Result | None:
-    """The result of a call that is not worth making."""
+def _refusal(status: Json | None, kwargs: Json) -> Result | None:
     if not status or status.get("state") not in _KNOWN_BAD:
         return None
     models = status.get("models")
     own = models.get(str(kwargs.get("model"))) if isinstance(models, dict) else None
     if status["state"] != State.RESTARTING and isinstance(own, dict) and own.get("verdict") == "ok":
         return None  # the fault is in another of the server's models
-    return Result(cause=known_cause(status.get("cause")) or Cause.LOADING, attempts=0)
+    return Result(cause=cause_named(status.get("cause")) or Cause.LOADING, attempts=0)

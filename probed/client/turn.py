@@ -1,15 +1,16 @@
-"""A foreground lease, during which probed holds back restarts."""
+"""A lease on a user's request, during which probed holds back restarts."""
 
 import threading
 from concurrent.futures import Future
 from typing import Self
 from urllib.parse import quote
 
-from probed.client.link import REST_S, Link, Request, in_thread
+from probed.client.api import Request
+from probed.client.link import REST_S, Link, in_thread
 
 TTL_MAX_S = 3600.0
 RENEWALS_PER_TTL = 3
-# Nobody waits this long: it lets a slow probed still hear of a turn's start and end.
+# Nobody waits this long: it lets a turn's start and end still reach a slow probed.
 BACKGROUND_TIMEOUT_S = 5.0
 
 
@@ -22,7 +23,7 @@ class Turn:
         self._link = link
         self._path = path
         self._ttl_s = ttl_s
-        self._lease: str | None = None  # its path
+        self._lease: str | None = None  # its URL path, while probed knows of it
         self._over = threading.Event()
         self._ended: Future[None] | None = None
 

@@ -4,8 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from probed.config import Target
-from probed.detect import Finding, judge_text
-from probed.model.causes import Cause
+from probed.model.causes import Cause, Fault, cause_named
 from probed.model.traffic import (
     CHARS_PER_TOKEN,
     EXCERPT_CHARS,
@@ -16,22 +15,28 @@ from probed.model.traffic import (
     generation_params,
     prompt_tokens,
 )
+from probed.reply.assess import Rules, assess
 from probed.reply.errors import classify_error
+from probed.reply.reader import TEXT_MAX_CHARS, Choice, Reply
+from probed.reply.shapes import finish_reason
 from probed.store import Store
 from probed.text import clip
 
-JUDGED_CHARS = 64_000  # a reply that goes bad stays bad to its end, and probes must not wait
 MODEL_CHARS = 200
-
-_TOOL_CALLS = frozenset({"tool_calls", "function_call"})
-_CAUSES = {cause.value: cause for cause in Cause}
 
 
 def judge_report(report: Report, target: Target) -> Judged:
-    """The text is judged first, since a stream of garbage often ends in an error too."""
-    cause, findings = _judge_text(report, target)
-    if report.error and cause in {None, Cause.EMPTY}:
-        cause, findings = _cause_of(report.error), ()
+    """Judge a report, and keep of it only what may be logged and stored."""
+    choice = Choice(
+        text=(report.text or "")[-TEXT_MAX_CHARS:], finish=finish_reason(report.finish_reason)
+    )
+    fault = None
+    if report.error:
+        # An application that knows the cause, as when it cuts a loop short, may just name it.
+        fault = Fault(cause_named(report.error) or classify_error(report.error), "")
+    rules = Rules(profile=report.profile or target.profile, thresholds=target.thresholds)
+    assessment = assess(Reply([choice], fault), rules)
+    cause, findings = assessment.cause, assessment.findings
     if cause is None:
         return Judged(cause=None)
     keep = target.keep_report_text
@@ -50,24 +55,6 @@ def shape_of(report: Report, turns: int) -> RequestShape:
         reply_tokens=len(report.text or "") // CHARS_PER_TOKEN,
         parallel=turns,
     )
-
-
-def _judge_text(report: Report, target: Target) -> tuple[Cause | None, tuple[Finding, ...]]:
-    judgement = judge_text(
-        (report.text or "")[-JUDGED_CHARS:],
-        finish_reason=report.finish_reason,
-        profile=report.profile or target.profile,
-        thresholds=target.thresholds,
-    )
-    called_a_tool = judgement.cause == Cause.EMPTY and report.finish_reason in _TOOL_CALLS
-    if judgement.cause is None or called_a_tool:
-        return None, ()
-    return Cause(judgement.cause), tuple(judgement.findings)
-
-
-def _cause_of(error: str) -> Cause:
-    """An application that knows the cause, as when it cuts a loop short, may just name it."""
-    return _CAUSES.get(error) or classify_error(error)
 
 
 class TrafficLog:

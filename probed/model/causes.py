@@ -1,5 +1,6 @@
 """The verdicts of a request, and the causes of a failed one."""
 
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 
@@ -76,7 +77,7 @@ _IN_WORDS = {
     Cause.TLS: "a TLS failure",
 }
 
-# The server took the request and said nothing more. Only signs of progress tell busy from hung.
+# The server accepted the request and sent nothing more. Only signs of progress tell busy from hung.
 SILENCE = frozenset({Cause.TIMEOUT, Cause.STALLED})
 
 # The request or its route is wrong, which no restart can cure.
@@ -107,22 +108,22 @@ _DEGENERATE = frozenset(
 _UNREACHABLE = SILENCE | {Cause.REFUSED, Cause.RESET, Cause.CRASH_LOOP, Cause.DNS, Cause.TLS}
 
 
+def cause_named(name: object) -> Cause | None:
+    """The cause with this name in JSON, or None for anything else."""
+    return next((cause for cause in Cause if cause == name), None)
+
+
+@dataclass(eq=False)
 class Fault(Exception):
     """A request that failed for a reason on the other side. Any other exception is probed's bug."""
 
-    def __init__(
-        self,
-        cause: Cause,
-        detail: str,
-        gateway_status: int | None = None,
-        status: int | None = None,
-    ) -> None:
-        """`gateway_status`: a 502, 503 or 504 in no known words, such as a proxy sends.
+    cause: Cause
+    detail: str  # for people, and safe to show
+    gateway_status: int | None = None  # a 502, 503 or 504 in no known words, as a proxy sends
+    status: int | None = None  # the HTTP status, or the code of an error inside a stream
+    # The server's own words, for code to search. They may hold a secret, so they are never shown.
+    message: str = field(default="", repr=False)
+    setting: str = ""  # the target's config key that would cure it, where one is known
 
-        `status`: the HTTP status, or the code of an error inside a stream.
-        """
-        super().__init__(detail)
-        self.status = status
-        self.cause = cause
-        self.gateway_status = gateway_status
-        self.detail = detail
+    def __post_init__(self) -> None:
+        super().__init__(self.detail)

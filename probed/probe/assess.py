@@ -1,23 +1,28 @@
-"""The rules that only a probe's reply is held to. No I/O."""
+"""Assesses a probe's reply: the shared judge's cause in words, and the rules for probes alone."""
 
 import math
 import re
 from dataclasses import dataclass, replace
 
 from probed.config.settings import Target
-from probed.detect import Finding, Judgement, judge_probe, judge_text, visible_text
-from probed.detect.runs import END_OF_TURN
+from probed.detect import Finding, visible_text
+from probed.detect.markup import END_OF_TURN
 from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Fault, Verdict
+from probed.reply.assess import Rules
+from probed.reply.assess import assess as assess_reply
+from probed.reply.reader import Choice, Reply
 from probed.servers.base import ProbeReply
 from probed.text import quote
 
 HELLO = Target(name="", url="").prompt
 
-# A stream can break anywhere, and its first few characters, such as `"` or `**`, are not garbage.
-PARTIAL_MIN_CHARS = 8
-
 GREETING_WITHIN_CHARS = 24  # of the start, in a reply that ran to the token limit
+
+_FILTERED = "the server's content filter withheld the reply; change `prompt`"
+_NOT_TEXT = (
+    "the reply holds a tool call or other output, but no text; check `prompt` and `extra_body`"
+)
 
 _CONSTRAINT = r"grammar|schema|format|guided|structured|regex|ebnf|tool"  # in a request's keys
 
@@ -53,13 +58,13 @@ class ProbeAssessment:
 
     @property
     def cut_off(self) -> bool:
-        """Whether it ended before the engine said anything, by a proxy's doing for all we know."""
+        """Whether it ended before the first token, so it may never have reached the engine."""
         reset = self.cause is Cause.RESET and self.reply.first_token_s is None
         return reset or self.gateway_status in {502, 503}
 
     @property
     def broke(self) -> bool:
-        """Whether the request itself may have thrown or killed the engine."""
+        """Whether the request itself may have caused an exception or a crash in the engine."""
         errors = {Cause.SERVER_ERROR, Cause.BAD_BODY, Cause.RESET}
         return self.cause in errors and self.gateway_status in {None, 502}
 
@@ -81,29 +86,40 @@ class ProbeAssessment:
 
 
 def assess(reply: ProbeReply, prompt: str, target: Target) -> ProbeAssessment:
-    """Judge the text before the framing: garbage often ends in a broken stream."""
-    judgement = _detect(reply, prompt, target)
-    faults = [finding for finding in judgement.findings if finding.cause]
-    # Tokens that print as nothing may still have logprobs that tell why.
-    telling = next((finding for finding in faults if finding.cause != Cause.EMPTY), None)
-    said = reply.text if reply.text.strip() else reply.reasoning or reply.text
-    if reply.fault and not (telling and len(said) >= PARTIAL_MIN_CHARS):
-        partial = f", after {quote(said)}" if said else ""
-        return ProbeAssessment(
-            reply, _fault_cause(reply.fault, reply.request), reply.fault.detail + partial
-        )
-    if finding := telling or next(iter(faults), None):
-        detail = f"{finding.detail}: {quote(said)}" if said else finding.detail
-        if reply.fault:
-            detail += f"; then {reply.fault.detail}"
-        return ProbeAssessment(reply, Cause(finding.cause), detail, judgement.findings)
-    answer = visible_text(reply.text)
-    detail = f"replied {quote(answer)}" if answer else f"spent its tokens thinking: {quote(said)}"
-    return ProbeAssessment(reply, None, detail, judgement.findings)
+    """Judge the reply to `prompt`, and say in a sentence what was found."""
+    choice = Choice(
+        text=reply.text,
+        reasoning=reply.reasoning,
+        tokens=reply.tokens,
+        finish=reply.finish_reason,
+        non_text=reply.non_text,
+    )
+    rules = Rules(
+        profile=target.profile,
+        thresholds=target.thresholds,
+        strict=target.strict,
+        greeting=prompt == HELLO,
+        needs_text=True,
+    )
+    found = assess_reply(Reply([choice], reply.fault), rules)
+    cause, fault, said = found.cause, found.fault, choice.words
+    if found.finding:
+        detail = f"{found.finding.detail}: {quote(said)}" if said else found.finding.detail
+        detail += f"; then {fault.detail}" if fault else ""
+    elif fault:
+        cause = _fault_cause(fault, reply.request)
+        detail = f"{fault.detail}, after {quote(said)}" if said else fault.detail
+    elif cause:
+        detail = _FILTERED if reply.finish_reason == "content_filter" else _NOT_TEXT
+    elif answer := visible_text(reply.text):
+        detail = f"replied {quote(answer)}"
+    else:
+        detail = f"spent its tokens thinking: {quote(said)}"
+    return ProbeAssessment(reply, cause, detail, found.findings)
 
 
 def _fault_cause(fault: Fault, request: Json) -> Cause:
-    """Output that fails a grammar which nobody sent is the server's own failure."""
+    """The fault's cause, except that failing a grammar which nobody sent is a server error."""
     unconstrained = not any(re.search(_CONSTRAINT, key) for key in request)
     if fault.cause is Cause.GRAMMAR and unconstrained and (fault.status or 0) >= 500:
         return Cause.SERVER_ERROR
@@ -114,28 +130,6 @@ def surely_garbage(so_far: ProbeReply, prompt: str, target: Target) -> bool:
     """Whether no ending could make this reply sound, from a model that has passed before."""
     cause = assess(so_far, prompt, target).cause
     return cause is Cause.NAN or (prompt == HELLO and cause in {Cause.CHAR_RUN, Cause.LOOP})
-
-
-def _detect(reply: ProbeReply, prompt: str, target: Target) -> Judgement:
-    if prompt == HELLO:
-        return judge_probe(
-            reply.text,
-            reasoning=reply.reasoning,
-            finish_reason=reply.finish_reason,
-            tokens=reply.tokens,
-            strict=target.strict,
-            thresholds=target.thresholds,
-        )
-    # The detector reads reasoning by the same rules as an answer, and lets it stand in for one.
-    text = f"<think>{reply.reasoning}</think>{reply.text}" if reply.reasoning else reply.text
-    return judge_text(
-        text,
-        finish_reason=reply.finish_reason,
-        profile=target.profile,
-        tokens=reply.tokens,
-        strict=target.strict,
-        thresholds=target.thresholds,
-    )
 
 
 def before_leak(assessed: ProbeAssessment, prompt: str, target: Target) -> ProbeAssessment | None:
@@ -166,7 +160,7 @@ def assess_embedding(reply: ProbeReply) -> ProbeAssessment:
 
 
 def assess_ranking(reply: ProbeReply) -> ProbeAssessment:
-    """Of two passages, the second answers the query, so an order left as it was fails."""
+    """Check two passages' scores. The relevant one is sent second, so an unsorted pair fails."""
     if reply.fault:
         return ProbeAssessment(reply, reply.fault.cause, reply.fault.detail)
     irrelevant, relevant = reply.vector

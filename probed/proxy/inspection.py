@@ -1,35 +1,124 @@
-"""What one reply on a route of work says about the server. No I/O.
+"""What a proxied reply says about the server. No I/O.
 
-Whatever goes wrong in here leaves the reply unjudged, and it passes.
+A bug in here leaves the reply unjudged, and it still reaches the client.
 """
 
 import logging
 import traceback
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import h11
 
 from probed.activity.proxy_protocol import ProxiedReply, model_key
 from probed.config import Target
-from probed.model.causes import MISTAKES, Cause, Verdict
+from probed.detect import Finding
+from probed.model.causes import Cause, Verdict
 from probed.model.traffic import CHARS_PER_TOKEN, RequestShape
 from probed.proxy.keeping import MESSAGE_MAX_BYTES
 from probed.proxy.messages import header
-from probed.proxy.openings import Openings
-from probed.proxy.reading import ReplyWatch
 from probed.proxy.routes import Route
 from probed.proxy.upload import RequestFacts
-from probed.servers.errors import response_fault
-from probed.transport import Response
+from probed.reply.assess import Rules, assess
+from probed.reply.errors import status_fault
+from probed.reply.fields import label
+from probed.reply.reader import Reader, Reply
+from probed.reply.shapes import Chunk
 
 log = logging.getLogger(__name__)
 
 ERROR_MAX_BYTES = 16 << 10
+FIRST_CHECK_CHARS = 16  # a stream's text is checked each time it has doubled
+CHECK_MAX_CHARS = 256  # or has grown by this much for each choice
+OPENING_CHARS = 16  # further in, rounding changes a healthy reply too often
+OPENINGS_MAX = 256
 _bugs_told: set[str] = set()  # by line of code
 
 
+class ReplyWatch(Reader):
+    """Judges the body of a 200 reply while it passes, and once more when it ends."""
+
+    def __init__(self, target: Target, *, streamed: bool) -> None:
+        super().__init__(streamed=streamed, profile=target.profile, thresholds=target.thresholds)
+        self._rules = Rules(profile=target.profile, thresholds=target.thresholds)
+        self._cause: Cause | None = None
+        self._findings: tuple[Finding, ...] = ()
+        self._recheck = False
+        self._next_check = FIRST_CHECK_CHARS
+
+    @property
+    def judged(self) -> bool:
+        """Whether it was understood as generated output, or as an error."""
+        return bool(self.choices or self.fault) and (self.closed or not self.too_large)
+
+    @property
+    def cause(self) -> Cause | None:
+        return self._cause if self._cause and self.judged else None
+
+    @property
+    def recheck(self) -> bool:
+        return self._recheck and self.judged
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Why it is garbage, without the details, which quote the user's text."""
+        return tuple(replace(each, detail="") for each in self._findings if each.cause)
+
+    def add_chunk(self, chunk: Chunk) -> None:
+        super().add_chunk(chunk)
+        if self.closed:
+            self._check(finished=True)
+        elif self.streamed and (self.chars >= self._next_check or (self.loop and not self._cause)):
+            self._next_check = self.chars + min(self.chars, CHECK_MAX_CHARS * len(self.choices))
+            self._check(finished=False)
+
+    def finish(self) -> None:
+        """The body has ended."""
+        self.end_body()
+        if not (self.closed or self.too_large):
+            self._check(finished=True)
+            self._recheck |= self.streamed  # its last frame never came
+            self.closed = True
+
+    def abandon(self) -> None:
+        """The client or the server has hung up part-way."""
+        if not (self.closed or self.too_large):
+            self._check(finished=False)
+            self.closed = True
+
+    def _check(self, *, finished: bool) -> None:
+        assessment = assess(self.reply(finished=finished), self._rules)
+        # The first cause stands until the whole text can decide.
+        if finished or not self._cause:
+            self._cause, self._findings = assessment.cause, assessment.findings
+        self._recheck = self._recheck or assessment.recheck
+
+
+class Openings:
+    """How the replies to repeated requests at temperature 0 began. It keeps hashes, and no text.
+
+    Damaged weights can give one fluent sentence, which no rule can fault. A client that keeps
+    sending the same request would get it every time, and each would put off the next probe.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, int] = {}  # the latest request last
+
+    def changed(self, request: int, text: str) -> bool:
+        """Whether it began differently last time. If so, the next reply sets the standard anew."""
+        opening = hash(text[:OPENING_CHARS])
+        if self._known.pop(request, opening) != opening:
+            return True
+        self._known[request] = opening
+        if len(self._known) > OPENINGS_MAX:
+            del self._known[next(iter(self._known))]
+        return False
+
+
 class Inspection:
+    """Follows one response from its head to its end, and sums it up for the daemon."""
+
     def __init__(self, target: Target, route: Route, head: h11.Response, *, asked_stream: bool):
         self._status, self._route = head.status_code, route
         kind, encoding = header(head, b"content-type"), header(head, b"content-encoding")
@@ -37,7 +126,7 @@ class Inspection:
         self.sse = b"event-stream" in kind
         self.streamed = not self.failed and (self.sse or b"ndjson" in kind or asked_stream)
         self.cause: Cause | None = None
-        self.doubtful = False
+        self.recheck = False
         self._error = b""
         self._pieces = 0
         self._watch: ReplyWatch | None = None
@@ -45,6 +134,10 @@ class Inspection:
         self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if packed else None
         if route.judged and self._status == 200 and (packed or encoding in {b"", b"identity"}):
             self._watch = ReplyWatch(target, streamed=self.streamed)
+
+    @property
+    def doubtful(self) -> bool:  # FORWARD
+        return self.recheck
 
     @property
     def can_be_held(self) -> bool:
@@ -60,8 +153,8 @@ class Inspection:
 
     @property
     def bad_text(self) -> bool:
-        """Whether the doubt is about what the model wrote, and not about an error."""
-        return self.doubtful and (self.cause is None or self.garbage)
+        """Whether the recheck is for what the model wrote, and not for an error."""
+        return self.recheck and (self.cause is None or self.garbage)
 
     @property
     def outputs(self) -> int:
@@ -70,7 +163,7 @@ class Inspection:
 
     @property
     def model(self) -> str:
-        return model_key(self._watch.model) if self._watch else ""
+        return model_key(label(self._watch.model)) if self._watch else ""
 
     def feed(self, body: bytes) -> None:
         if self.failed:
@@ -82,19 +175,22 @@ class Inspection:
     def end(self, *, whole: bool) -> None:
         """`whole` is false where the client left, or the proxy cut the reply short."""
         if self.failed and whole:
-            self.cause = response_fault(Response(self._status, {}, self._error)).cause
-            self.doubtful = self.cause not in MISTAKES | {Cause.OVERLOADED}
+            assessment = assess(Reply(fault=status_fault(self._status, self._error)), Rules())
+            self.cause, self.recheck = assessment.cause, assessment.recheck
         else:
             self._safely(ReplyWatch.finish if whole else ReplyWatch.abandon)
 
     def compare(self, facts: RequestFacts, openings: Openings) -> None:
-        """A whole reply, with the one that the same request got before."""
-        if facts.greedy_hash is not None and self._watch and self._watch.judged:
-            self.doubtful = self.doubtful or openings.changed(facts.greedy_hash, self._watch.text)
+        """Compare a whole reply with the one that the same request got before."""
+        watch = self._watch
+        if facts.greedy_hash is not None and watch and watch.judged and not self.recheck:
+            text = next((choice.words for choice in watch.reply().choices), "")
+            self.recheck = openings.changed(facts.greedy_hash, text)
 
     def broke_off(self) -> None:
+        """The server has closed the connection part-way."""
         self.end(whole=False)
-        self.cause, self.doubtful = self.cause or Cause.RESET, True
+        self.cause, self.recheck = self.cause or Cause.RESET, True
 
     def summary(self, facts: RequestFacts, parallel: int, *, whole: bool) -> ProxiedReply:
         understood = whole and self._watch is not None and self._watch.judged
@@ -102,7 +198,7 @@ class Inspection:
             model=facts.model or self.model,
             judged=self._route.judged and (understood or self.cause is not None),
             cause=self.cause,
-            sound=understood and not self.doubtful and self.cause is None,
+            sound=understood and not self.recheck and self.cause is None,
             out_of_memory=b"memory" in self._error.lower(),
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},
@@ -131,11 +227,11 @@ class Inspection:
         try:
             read(watch, *args)
         except Exception as error:
-            self._watch, self.cause, self.doubtful = None, None, False
+            self._watch, self.cause, self.recheck = None, None, False
             if not isinstance(error, zlib.error):
                 tell_of_bug(error, "left a reply unjudged")
         else:
-            self.cause, self.doubtful = watch.cause, watch.doubtful
+            self.cause, self.recheck = watch.cause, watch.recheck
 
 
 def tell_of_bug(error: Exception, effect: str) -> None:

@@ -1,7 +1,4 @@
-"""What a server's error means: the one table, for the daemon, the proxy and the client.
-
-It needs only the standard library.
-"""
+"""What an error means: the one table for statuses, servers' messages and socket errors."""
 
 import errno
 import re
@@ -9,9 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from probed.model import Json
-from probed.model.causes import Cause
+from probed.model.causes import Cause, Fault
+from probed.reply.fields import mapping, parse_json, string
+from probed.reply.frames import is_html
+from probed.text import quote, redact, scrub
 
 MESSAGE_MAX_CHARS = 4096  # searched for known wording
+DETAIL_MAX_CHARS = 200
 
 # The patterns are strings, in lower case, so that they compile only when first needed.
 CANNOT_CHAT = r"logits computation|does not support (chat|generate)"
@@ -54,6 +55,12 @@ _STATUSES = {
     429: Cause.OVERLOADED,
     501: Cause.NOT_FOUND,  # the route is switched off
 }
+# What a proxy may send for a server that is down, busy or slow. 520 to 524 are Cloudflare's.
+_GATEWAY_STATUSES = {
+    **dict.fromkeys((502, 520, 521, 522, 523), 502),
+    503: 503,
+    **dict.fromkeys((504, 408, 524), 504),
+}
 # For errors inside a stream that have a name and no status. TGI's `http_status_code` is always 422.
 _NAMES = (
     (429, r"rate_?limit|overloaded|insufficient_quota"),
@@ -90,6 +97,43 @@ _EXCEPTION_NAMES = (
 )
 
 
+def status_fault(status: int, body: bytes) -> Fault:
+    """The fault in a response whose status is not 200."""
+    if 300 <= status < 400:
+        detail = f"HTTP {status}, a redirect; set `url` to where it leads"
+        return Fault(Cause.NOT_A_MODEL_SERVER, detail, status=status)
+    if is_html(body):
+        if classify_error("", status) in {Cause.NOT_FOUND, Cause.BAD_REQUEST}:
+            return web_page_fault(status)
+        return _fault("", status, f"HTTP {status} with a web page, as from a proxy")
+    try:
+        message = error_message(parse_json(body))
+    except Fault:
+        message = ""
+    return _fault(message or body.decode(errors="replace").strip(), status, f"HTTP {status}")
+
+
+def inner_fault(error: Any) -> Fault:
+    """The fault in an error that arrived under status 200."""
+    return _fault(error_message(error), _inner_status(error), "an error inside the reply")
+
+
+def web_page_fault(status: int) -> Fault:
+    detail = f"HTTP {status} with a web page, not a model's API; check `url`"
+    return Fault(Cause.NOT_A_MODEL_SERVER, detail, _GATEWAY_STATUSES.get(status), status)
+
+
+def _fault(message: str, status: int, detail: str) -> Fault:
+    if message := string(message):
+        # Redact before cutting, so that no half of a key is left.
+        safe = scrub(redact(message)[:MESSAGE_MAX_CHARS])
+        detail += f": {quote(safe, DETAIL_MAX_CHARS)}"
+    cause = _worded_cause(message, status)
+    gateway_status = None if cause else _GATEWAY_STATUSES.get(status)
+    cause = cause or _status_cause(status)
+    return Fault(cause, detail, gateway_status, status, message[:MESSAGE_MAX_CHARS])
+
+
 def cause_of(error: Exception) -> Cause | None:
     """What a failed request says about the server, whichever socket or package raised the error.
 
@@ -99,8 +143,7 @@ def cause_of(error: Exception) -> Cause | None:
     body = getattr(error, "body", None) or getattr(error, "error", None)
     status = _http_status(error)
     if body:
-        body = getattr(body, "__dict__", body)  # an error in one of openai's events is an object
-        return classify_error(error_message(body), status or inner_status(body))
+        return classify_error(error_message(body), status or _inner_status(body))
     if status:
         return classify_error(str(error), status)
     if local_errno(error):
@@ -153,10 +196,10 @@ def classify_error(message: str, status: int | None = None) -> Cause:
     words = message[:MESSAGE_MAX_CHARS].lower()
     if status is None and (found := re.search(r"(?:code|status|http)\W{1,3}([45]\d\d)\b", words)):
         status = int(found[1])
-    return worded_cause(message, status) or status_cause(status or 500)
+    return _worded_cause(message, status) or _status_cause(status or 500)
 
 
-def worded_cause(message: str, status: int | None) -> Cause | None:
+def _worded_cause(message: str, status: int | None) -> Cause | None:
     words = message[:MESSAGE_MAX_CHARS].lower()
     if status in {401, 403, 407}:
         return Cause.AUTH
@@ -176,16 +219,16 @@ def worded_cause(message: str, status: int | None) -> Cause | None:
     return None
 
 
-def status_cause(status: int) -> Cause:
+def _status_cause(status: int) -> Cause:
     if 300 <= status < 400:
         return Cause.NOT_A_MODEL_SERVER
     return _STATUSES.get(status, Cause.BAD_REQUEST if 400 <= status < 500 else Cause.SERVER_ERROR)
 
 
-def inner_status(body: Any) -> int:
+def _inner_status(body: Any) -> int:
     """The status that an error under status 200 stands for."""
-    error = _mapping(_mapping(body).get("error")) or _mapping(body)
-    for code in (error.get("code"), error.get("status"), _mapping(body).get("status")):
+    error = _members(_members(body).get("error")) or _members(body)
+    for code in (error.get("code"), error.get("status"), _members(body).get("status")):
         if isinstance(code, int | float | str) and re.fullmatch(r"[45]\d\d(\.0)?", str(code)):
             return int(float(code))
     names = (error.get(key) for key in ("code", "type", "error_type"))
@@ -194,12 +237,14 @@ def inner_status(body: Any) -> int:
 
 
 def error_message(body: Any) -> str:
-    outer = _mapping(body)
+    """The words of an error, wherever its API puts them."""
+    outer = _members(body)
     error = outer.get("error")
-    inner = _mapping(error).get("message")
+    inner = _members(error).get("message")
     places = (inner, outer.get("message"), error, outer.get("detail"), body)
     return next((place for place in places if isinstance(place, str) and place), "")
 
 
-def _mapping(value: Any) -> Json:
-    return value if isinstance(value, dict) else {}
+def _members(value: Any) -> Json:
+    """An error is a dict, or in one of openai's events an object."""
+    return mapping(getattr(value, "__dict__", value))

@@ -13,10 +13,10 @@ from probed.model.causes import Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Residence
 from probed.reply.errors import CANNOT_CHAT, CANNOT_EMBED
 from probed.reply.fields import label, mapping, merged, real
+from probed.reply.shapes import Dialect
 from probed.servers.base import Ask, ProbeReply, Server, Survey
-from probed.servers.endpoint import ABSENT, Deadline, Endpoint, peek
-from probed.servers.errors import is_loading_model
-from probed.servers.reader import ReplyReader
+from probed.servers.endpoint import ABSENT, Deadline, Endpoint, is_loading_model, peek
+from probed.servers.reader import ProbeReader
 from probed.text import duration, quote
 
 FRESH_S = 1.0  # how long a survey vouches that a model is still loaded
@@ -29,7 +29,7 @@ NAMES_SHOWN = 5
 class Adapter(Server):
     chat_path: ClassVar[str]
     embed_path: str
-    reader: ClassVar[type[ReplyReader]]
+    dialect: ClassVar[Dialect]
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -100,13 +100,13 @@ class Adapter(Server):
         self.asked = True
         path = self.chat_path + self.query(ask)
         reply = await self.endpoint.generate(
-            path, body, self.reader(on_token), Deadline(deadline.left_s), ask
+            path, body, ProbeReader(self.dialect, on_token), Deadline(deadline.left_s), ask
         )
         if reply.fault and self.refuses_chat(reply.fault):
             if len(self._cannot_chat) >= MODELS_MAX:
                 self._cannot_chat.pop()
             self._cannot_chat.add((model.name, model.digest))
-            refusal = Fault(Cause.BAD_REQUEST, reply.fault.detail, status=reply.fault.status)
+            refusal = replace(reply.fault, cause=Cause.BAD_REQUEST)
             return replace(reply, fault=refusal)
         return reply
 
@@ -243,7 +243,7 @@ def some(names: Iterable[str]) -> str:
 
 
 def _says(fault: Fault, pattern: str) -> bool:
-    return bool(re.search(pattern, fault.detail.lower()))
+    return bool(re.search(pattern, fault.message.lower()))
 
 
 def numbers(vector: Any, what: str) -> tuple[float, ...]:

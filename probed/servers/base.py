@@ -56,6 +56,7 @@ class ProbeReply:
     text: str = ""
     reasoning: str = ""
     finish_reason: str | None = None
+    non_text: bool = False  # it holds a tool call, an image or audio
     tokens: tuple[Token, ...] = ()  # empty where the server gives no logprobs
     vector: tuple[float, ...] = ()  # an embedding, or the passages' scores; a null is NaN
     first_token_s: float | None = None

@@ -5,17 +5,18 @@ import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from probed.config import SecretError, read_secret
 from probed.config.settings import Target
 from probed.model import Json
 from probed.model.causes import Cause, Fault
+from probed.reply.errors import inner_fault, status_fault, web_page_fault
 from probed.reply.frames import is_html
 from probed.servers.backoff import RouteBackoff
 from probed.servers.base import Ask, ProbeReply
-from probed.servers.errors import inner_fault, is_loading_model, response_fault, web_page_fault
-from probed.servers.reader import ReplyReader, is_error
+from probed.servers.reader import ProbeReader
 from probed.servers.series import METRICS_MAX_BYTES, read_series
 from probed.transport import BODY_MAX_BYTES, Response, StreamingResponse, Transport, tls_context
 
@@ -135,21 +136,21 @@ class Endpoint:
         if is_html(response.body):
             raise web_page_fault(response.status)
         body = response.json()
-        if is_error(body):
+        if isinstance(body, dict) and (body.get("error") or body.get("object") == "error"):
             raise inner_fault(body)
         return body
 
     def fault(self, response: Response) -> Fault:
-        fault = response_fault(response)
+        fault = status_fault(response.status, response.body)
         self.proven |= is_loading_model(fault)
         if fault.cause is not Cause.AUTH:
             return fault
         has_key = self.target.api_key_env or self.target.api_key_file
         fix = "check the API key" if has_key else "set `api_key_env` or `api_key_file`"
-        return Fault(Cause.AUTH, f"{fault.detail}; {fix}", status=fault.status)
+        return replace(fault, detail=f"{fault.detail}; {fix}")
 
     async def generate(
-        self, path: str, body: Json, reader: ReplyReader, deadline: Deadline, ask: Ask
+        self, path: str, body: Json, reader: ProbeReader, deadline: Deadline, ask: Ask
     ) -> ProbeReply:
         """POST `body` and read the answer into `reader`. A failure is the reply's `fault`."""
         max_bytes = BODY_MAX_BYTES + ask.max_tokens * TOKEN_MAX_BYTES
@@ -164,16 +165,15 @@ class Endpoint:
                     if (
                         ask.enough
                         and unfinished
-                        and ask.enough(reader.reply(body, deadline.spent_s))
+                        and ask.enough(reader.probe_reply(body, deadline.spent_s))
                     ):
                         reader.closed = True
             content_type = stream.headers.get("Content-Type", "")
-            reader.end(maybe_foreign=not self.proven, content_type=content_type)
+            reader.require_whole(maybe_foreign=not self.proven, content_type=content_type)
         except Fault as failure:
-            # A traceback would keep the body alive.
-            fault = Fault(failure.cause, failure.detail, failure.gateway_status, failure.status)
+            fault = replace(failure)  # without the traceback, which would keep the body alive
         self.proven |= reader.understood
-        return reader.reply(body, deadline.spent_s, fault)
+        return reader.probe_reply(body, deadline.spent_s, fault)
 
     @asynccontextmanager
     async def _request(
@@ -205,6 +205,11 @@ class Endpoint:
             yield stream
 
 
+def is_loading_model(fault: Fault) -> bool:
+    """Any web service may say that it is starting, but only a model server speaks of a model."""
+    return fault.cause is Cause.LOADING and "model" in fault.message.lower()
+
+
 def peek(response: Response | None) -> Any:
     """The JSON of a 200, else None."""
     try:
@@ -213,8 +218,8 @@ def peek(response: Response | None) -> Any:
         return None
 
 
-async def _feed(reader: ReplyReader, chunk: bytes, now: float) -> None:
+async def _feed(reader: ProbeReader, chunk: bytes, now: float) -> None:
     for start in range(0, len(chunk), SLICE_BYTES):
         if start:
             await asyncio.sleep(0)
-        reader.feed(chunk[start : start + SLICE_BYTES], now)
+        reader.feed_at(chunk[start : start + SLICE_BYTES], now)

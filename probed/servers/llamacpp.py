@@ -210,7 +210,7 @@ class LlamaCpp(OpenAI):
         try:
             await self.endpoint.json("/models/unload", deadline, {"model": model.name})
         except Fault as fault:
-            if "model is not running" not in fault.detail:
+            if "model is not running" not in fault.message:
                 raise
         else:
             self._failures.unloaded(model.name)

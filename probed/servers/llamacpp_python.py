@@ -16,6 +16,10 @@ INTERRUPTS = (
 _OFF = frozenset({"0", "off", "f", "false", "n", "no"})
 
 
+class WouldInterrupt(Fault):
+    """Any request to this server would cut a user's stream, so none is sent."""
+
+
 class LlamaCppPython(OpenAI):
     kind = "llama-cpp-python"
     program = r"llama_cpp[./]server"
@@ -30,7 +34,7 @@ class LlamaCppPython(OpenAI):
     async def look(self, deadline: Deadline) -> Survey:
         if self._interrupts:
             await self.require_answer(deadline)  # a dead server is not merely misconfigured
-            raise Fault(Cause.BAD_REQUEST, INTERRUPTS)
+            raise WouldInterrupt(Cause.BAD_REQUEST, INTERRUPTS)
         # The list never changes, and a request for it waits behind every user's.
         self._survey = self._survey or await super().look(deadline)
         return self._survey

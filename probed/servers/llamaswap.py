@@ -18,7 +18,7 @@ from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
 from probed.servers.endpoint import ASIDE_S, Deadline, Endpoint
 from probed.servers.limiter import LimiterChecks
 from probed.servers.llamacpp import RERANKING_FLAGS
-from probed.servers.llamacpp_python import INTERRUPTS
+from probed.servers.llamacpp_python import WouldInterrupt
 from probed.servers.openai import OpenAI
 
 Recognise = Callable[[Endpoint, Deadline], Awaitable[Server]]
@@ -114,9 +114,9 @@ class LlamaSwap(OpenAI):
                 return None
             server.note_command_lines([string(entry.get("cmd"))])
             models = (await server.survey(deadline.left_s)).models
+        except WouldInterrupt:
+            raise  # a request through llama-swap would do the same harm
         except Fault as fault:
-            if fault.detail == INTERRUPTS:
-                raise  # a request through llama-swap would do the same harm
             if fault.cause not in SILENCE:
                 return None
             self.endpoint.backoff.failed(url)

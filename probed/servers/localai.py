@@ -30,7 +30,7 @@ class LocalAi(OpenAI):
             kinds = {self.wanted: {"capabilities": [self.endpoint.target.probe]}}
         elif kinds is None:
             detail = "LocalAI does not say which models can chat; set `model` and `probe`"
-            raise Fault(Cause.BAD_REQUEST, detail)
+            raise Fault(Cause.BAD_REQUEST, detail, setting="model")
         known: dict[str, Model | None] = {}
         for name, entry in kinds.items():
             residence = Residence.READY if name in backends else Residence.ASLEEP

@@ -13,12 +13,12 @@ from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Residence
 from probed.model.traffic import load_options as load_options  # FORWARD
 from probed.reply.fields import amount, count, label, mapping, mappings, sequence
+from probed.reply.shapes import Dialect, load_seconds
 from probed.servers.abilities import able, no_probe_fits
 from probed.servers.adapter import Adapter, listed, narrowed, unknown_model
 from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
 from probed.servers.openai import TOP_LOGPROBS, penalties
-from probed.servers.reader import ReplyReader
 from probed.servers.reloads import (
     LONG_LOAD_S,
     OVERHEAD_TIMES,
@@ -30,32 +30,6 @@ from probed.text import quote
 from probed.transport import Response
 
 PINNED_S = 10 * 365 * 86400  # `keep_alive: -1` shows as an expiry centuries away
-NANOSECONDS = 1e9
-
-
-class OllamaReplyReader(ReplyReader):
-    def read(self, frame: Json) -> None:
-        self.understood |= isinstance(frame.get("message"), dict) or "done" in frame
-        message = frame.get("message")
-        if not isinstance(message, dict | None):
-            raise Fault(Cause.BAD_BODY, "the reply's message is not an object")
-        message = message or {}
-        self.add(message.get("content"), message.get("thinking"), frame.get("logprobs"))
-        if frame.get("done") is not True:
-            return
-        self.closed = True
-        self.finish_reason = label(frame.get("done_reason")) or None
-        self.prompt_tokens = count(frame.get("prompt_eval_count"))
-        self.completion_tokens = count(frame.get("eval_count"))
-        self.load_s = _load_s(frame)
-        if self.completion_tokens and (eval_ns := count(frame.get("eval_duration"))):
-            self.tokens_per_s = self.completion_tokens * NANOSECONDS / eval_ns
-        if self.finish_reason in {"load", "unload"}:
-            raise Fault(
-                Cause.BAD_REQUEST,
-                f"Ollama took the request as an order to {self.finish_reason} the model; "
-                "check `prompt` and `extra_body`",
-            )
 
 
 class Ollama(Adapter):
@@ -65,7 +39,7 @@ class Ollama(Adapter):
     has_aliases = False
     chat_path = "/api/chat"
     embed_path = "/api/embed"
-    reader = OllamaReplyReader
+    dialect = Dialect.OLLAMA
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
@@ -221,7 +195,7 @@ class Ollama(Adapter):
             return None
 
     def load_s(self, body: Json) -> float | None:
-        return _load_s(body)
+        return load_seconds(body.get("load_duration"))
 
     def chat_body(self, model: Model, ask: Ask) -> Json:
         body = _as_loaded(model, ask)
@@ -269,11 +243,6 @@ def _as_loaded(model: Model, ask: Ask) -> Json:
     if ask.may_load and model.use_mark and not model.expires:
         body["keep_alive"] = -1  # it was seen pinned
     return body
-
-
-def _load_s(body: Json) -> float | None:
-    load_ns = count(body.get("load_duration"))
-    return None if load_ns is None else load_ns / NANOSECONDS
 
 
 def _entries(body: Any) -> dict[str, Json]:

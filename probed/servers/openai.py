@@ -5,37 +5,14 @@ from typing import Any, ClassVar
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model
-from probed.reply.fields import amount, count, label, mapping, mappings, sequence
+from probed.reply.fields import count, label, mapping, mappings, sequence
+from probed.reply.shapes import Dialect
 from probed.servers.adapter import Adapter, numbers, some
 from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.endpoint import ABSENT, Deadline, peek
-from probed.servers.reader import ReplyReader
 
 TOP_LOGPROBS = 5
 UNNAMED = "default"  # the model of a server that lists none
-
-
-class OpenAIReplyReader(ReplyReader):
-    def read(self, frame: Json) -> None:
-        if usage := mapping(frame.get("usage")):
-            self.prompt_tokens = count(usage.get("prompt_tokens"))
-            self.completion_tokens = count(usage.get("completion_tokens"))
-        if timings := mapping(frame.get("timings")):
-            self.tokens_per_s = amount(timings.get("predicted_per_second"))
-        self.understood |= "choices" in frame
-        for choice in mappings(frame.get("choices"))[:1]:
-            delta, message = choice.get("delta"), choice.get("message")
-            part = delta if isinstance(delta, dict) else message
-            if isinstance(part, dict):
-                reasoning = part.get("reasoning_content") or part.get("reasoning")
-                logprobs = mapping(choice.get("logprobs")).get("content")
-                self.add(part.get("content"), reasoning, logprobs)
-                self.closed = part is message  # the server ignored `stream`
-            elif part is not None or delta is not None:
-                raise Fault(Cause.BAD_BODY, "the reply's message is not an object")
-            self.finish_reason = label(choice.get("finish_reason")) or self.finish_reason
-            if self.finish_reason in {"error", "abort"}:
-                raise Fault(Cause.SERVER_ERROR, f"the reply ended with `{self.finish_reason}`")
 
 
 class OpenAI(Adapter):
@@ -43,7 +20,7 @@ class OpenAI(Adapter):
     chat_path = "/v1/chat/completions"
     embed_path = "/v1/embeddings"
     rerank_path = "/v1/rerank"
-    reader = OpenAIReplyReader
+    dialect = Dialect.OPENAI
     # Neither is standard, and a strict server refuses a field that it does not know.
     repetition_field: ClassVar[str | None] = None
     takes_template_kwargs: ClassVar[bool] = False
@@ -60,6 +37,7 @@ class OpenAI(Adapter):
                 Cause.BAD_REQUEST,
                 f"the server lists {len(names)} models and asking one may load it; "
                 f"set `model` to one of {some(names)}",
+                setting="model",
             )
         return Survey(models=tuple(Model(name=name) for name in names))
 

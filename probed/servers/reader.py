@@ -1,177 +1,165 @@
-"""Reads a reply as it arrives, frame by frame. No I/O and no clock."""
+"""Reads a probe's reply: strictly, since probed chose the dialect, and with timings. No I/O."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from probed.detect import Token
 from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Fault
-from probed.reply.fields import label, mappings, parse_json, real, string
-from probed.reply.frames import Frame, FrameParser
+from probed.reply.errors import web_page_fault
+from probed.reply.fields import parse_json, string
+from probed.reply.frames import Frame
+from probed.reply.reader import Choice, ChoiceBuffer, Reader
+from probed.reply.shapes import Chunk, Dialect, read_tokens
 from probed.servers.base import ProbeReply
-from probed.servers.errors import inner_fault, web_page_fault
 from probed.text import duration
 
 TEXT_MAX_CHARS = 65_536
-TOKENS_MAX = 4096  # whose logprobs are kept
-TOP_MAX = 20
+TOKENS_MAX = 4096  # the first, whose logprobs are kept
 SPEED_MIN_S = 0.01  # tokens closer together than this came out of some buffer
 # At the deadline, a silence is a stall if it is longer than both of these.
 STALL_GAPS = 3  # times the longest gap between tokens
 STALL_SHARE = 0.2  # of the time allowed
 
 
-class ReplyReader(ABC):
-    """Times are seconds since the request began. Subclasses read one dialect's frames."""
+class ProbeReader(Reader):
+    """Raises Fault where other readers skip. Times are seconds since the request began."""
 
-    def __init__(self, on_token: Callable[[], None] | None = None) -> None:
-        self.understood = False  # some frame was in this dialect
-        self.closed = False  # the last frame has come
-        self.finish_reason: str | None = None
-        self.prompt_tokens: int | None = None
-        self.completion_tokens: int | None = None
-        self.tokens_per_s: float | None = None
-        self.load_s: float | None = None
+    choices_max = 1
+    kept_chars = TEXT_MAX_CHARS
+    logprobs_max = TOKENS_MAX
+    frame_max_bytes = sys.maxsize  # the transport bounds the whole body
+
+    def __init__(self, dialect: Dialect, on_token: Callable[[], None] | None = None) -> None:
+        super().__init__(streamed=True)
+        self.understood = False  # some frame was in the dialect
+        self._dialect = dialect
         self._on_token = on_token
-        self._parser = FrameParser()
-        self._foreign = False
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
-        self._tokens: list[Token] = []
-        self._chars = self._pieces = 0
+        self._saw_json = False
+        self._prompt_tokens: int | None = None
+        self._tokens_per_s: float | None = None
+        self._load_s: float | None = None
         self._now = self._first = self._last = self._longest_gap = 0.0
 
-    @abstractmethod
-    def read(self, frame: Json) -> None:
-        """Raises Fault."""
+    @property
+    def finish_reason(self) -> str | None:
+        return self.choices[0].finish if self.choices else None
 
-    def feed(self, chunk: bytes, now: float) -> None:
-        """Raises Fault."""
+    def feed_at(self, data: bytes, now: float) -> None:
+        """Take bytes that arrived at `now`. Raises Fault."""
         self._now = now
-        frames = self._parser.feed(chunk)
-        if self._parser.first_byte == b"<":
+        self.feed(data)
+        if self._frames.first_byte == b"<":
             raise web_page_fault(200)
-        self._take(frames)
 
-    def end(self, *, maybe_foreign: bool = False, content_type: str = "") -> None:
-        """The body is over. Raises Fault unless the reply is whole."""
-        self._take(self._parser.close())
+    def require_whole(self, *, maybe_foreign: bool = False, content_type: str = "") -> None:
+        """End the body. Raises Fault unless it held a whole reply."""
+        self.end_body()
         if self.closed or self.finish_reason:
             return
         if self.understood:
             raise Fault(Cause.BAD_BODY, "the reply ended without its last frame")
-        prose = self._parser.first_byte and not ("json" in content_type or "stream" in content_type)
-        if maybe_foreign and (self._foreign or prose):
+        prose = self._frames.first_byte and not ("json" in content_type or "stream" in content_type)
+        if maybe_foreign and (self._saw_json or prose):
             raise Fault(Cause.NOT_A_MODEL_SERVER, "the reply is not a model's; check `url`")
         raise Fault(Cause.BAD_BODY, "the reply holds no completion")
 
-    def add(self, text: Any, reasoning: Any, logprobs: Any) -> None:
-        """One frame's output. A frame without any is not progress."""
-        text, reasoning = _content(text), _content(reasoning)
-        tokens = _tokens(logprobs, TOKENS_MAX - len(self._tokens))
-        if not (text or reasoning or tokens):
-            return
-        room = TEXT_MAX_CHARS - self._chars
-        self._text.append(text[:room])
-        self._reasoning.append(reasoning[:room])
-        self._tokens += tokens
-        self._chars += len(text) + len(reasoning)
-        if self._pieces:
-            self._longest_gap = max(self._longest_gap, self._now - self._last)
-        else:
-            self._first = self._now
-        self._last = self._now
-        self._pieces += 1
-        if self._on_token:
-            self._on_token()
-        if self._chars > TEXT_MAX_CHARS:
-            raise Fault(Cause.BAD_BODY, f"the reply is over {TEXT_MAX_CHARS:,} characters")
-
-    def reply(self, request: Json, now: float, fault: Fault | None = None) -> ProbeReply:
-        if fault and fault.cause in {*SILENCE, Cause.RESET} and self.finish_reason:
+    def probe_reply(self, request: Json, now: float, fault: Fault | None = None) -> ProbeReply:
+        """All that has arrived by `now`, with the `fault` that ended the request, if one did."""
+        choice = next(iter(self.reply().choices), Choice())
+        if fault and fault.cause in {*SILENCE, Cause.RESET} and choice.finish:
             fault = None  # the model had finished; only the trailer is missing
         elif fault and fault.cause is Cause.TIMEOUT:
             fault = self._silence(now)
-        elif fault and self._pieces:
-            # The request had got past any gateway.
-            fault = Fault(fault.cause, fault.detail, status=fault.status)
+        elif fault and self.outputs:
+            fault = replace(fault, gateway_status=None)  # the request had got past any gateway
         return ProbeReply(
             request=request,
             total_s=now,
             fault=fault,
-            text=string("".join(self._text)),
-            reasoning=string("".join(self._reasoning)),
-            finish_reason=self.finish_reason,
-            tokens=tuple(self._tokens),
-            first_token_s=self._first if self._pieces else None,
+            text=string(choice.text),
+            reasoning=string(choice.reasoning),
+            finish_reason=choice.finish,
+            non_text=choice.non_text,
+            tokens=tuple(choice.tokens),
+            first_token_s=self._first if self.outputs else None,
             tokens_per_s=self._speed(),
-            prompt_tokens=self.prompt_tokens,
+            prompt_tokens=self._prompt_tokens,
             completion_tokens=self.completion_tokens,
-            load_s=self.load_s,
+            load_s=self._load_s,
         )
 
-    def _take(self, frames: list[Frame]) -> None:
-        for frame in frames:
-            if self.closed:
-                return
-            if frame.data == b"[DONE]":
-                self.closed = True
-                return
-            body = _parse(frame)
-            if frame.error or is_error(body):
-                raise inner_fault(body)
-            if isinstance(body, dict):
-                self.read(body)
-            self._foreign = bool(body) and not self.understood
+    def add_chunk(self, chunk: Chunk) -> None:
+        # Any web service may have a "text" or a "message", and must not pass for a model server.
+        if chunk.dialect is not self._dialect and (chunk.dialect or chunk.choices):
+            return
+        self.understood |= chunk.dialect is not None
+        outputs = self.outputs
+        super().add_chunk(chunk)
+        self.closed |= chunk.whole  # the server ignored `stream`
+        self._prompt_tokens = chunk.prompt_tokens or self._prompt_tokens
+        self._tokens_per_s = chunk.tokens_per_s or self._tokens_per_s
+        self._load_s = chunk.load_s
+        if self.outputs > outputs:
+            self._note_token()
+        if fault := self._fault_in(chunk):
+            raise fault
+
+    def _fault_in(self, chunk: Chunk) -> Fault | None:
+        if self.fault:
+            return replace(self.fault)  # a copy, or its traceback and this reader form a cycle
+        if chunk.order:
+            return Fault(
+                Cause.BAD_REQUEST,
+                f"Ollama took the request as an order to {chunk.order} the model; "
+                "check `prompt` and `extra_body`",
+            )
+        if self.chars > TEXT_MAX_CHARS:
+            return Fault(Cause.BAD_BODY, f"the reply is over {TEXT_MAX_CHARS:,} characters")
+        for piece in chunk.choices:
+            if piece.malformed:
+                return Fault(Cause.BAD_BODY, piece.malformed)
+            if piece.finish:
+                return Choice(finish=piece.finish).fault
+        return None
+
+    def _parse(self, frame: Frame) -> Any:
+        try:
+            body = parse_json(frame.data)
+        except Fault:
+            if not frame.error:
+                raise
+            return frame.data.decode(errors="replace")
+        self._saw_json = bool(body)
+        return body
+
+    def _add_tokens(self, choice: ChoiceBuffer, entries: Sequence[Any]) -> int:
+        tokens = read_tokens(entries[: TOKENS_MAX - len(choice.tokens)], with_text=True)
+        choice.tokens.extend(tokens)
+        return len(tokens)
+
+    def _note_token(self) -> None:
+        if self.outputs > 1:
+            self._longest_gap = max(self._longest_gap, self._now - self._last)
+        else:
+            self._first = self._now
+        self._last = self._now
+        if self._on_token:
+            self._on_token()
 
     def _silence(self, now: float) -> Fault:
-        if not self._pieces:
+        if not self.outputs:
             return Fault(Cause.TIMEOUT, f"no token in {duration(now)}")
         quiet = now - self._last
-        tokens = f"{self._pieces} token{'s' * (self._pieces > 1)}"
+        tokens = f"{self.outputs} token{'s' * (self.outputs > 1)}"
         if quiet > max(STALL_GAPS * self._longest_gap, STALL_SHARE * now):
             return Fault(Cause.STALLED, f"{tokens}, then nothing for {duration(quiet)}")
         return Fault(Cause.TIMEOUT, f"only {tokens} in {duration(now)}, and still going")
 
     def _speed(self) -> float | None:
-        tokens = self.completion_tokens or self._pieces
+        tokens = self.completion_tokens or self.outputs
         if tokens < 2:
             return None  # servers report absurd speeds for a single token
         span = self._last - self._first
-        return self.tokens_per_s or ((tokens - 1) / span if span >= SPEED_MIN_S else None)
-
-
-def is_error(body: Any) -> bool:
-    return isinstance(body, dict) and bool(body.get("error") or body.get("object") == "error")
-
-
-def _parse(frame: Frame) -> Any:
-    try:
-        return parse_json(frame.data)
-    except Fault:
-        if frame.error:
-            return frame.data.decode(errors="replace")
-        raise
-
-
-def _content(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, list) and (parts := mappings(value)) == value:
-        return "".join(string(part.get("text")) for part in parts)
-    raise Fault(Cause.BAD_BODY, "the reply's content is not text")
-
-
-def _tokens(logprobs: Any, limit: int) -> list[Token]:
-    tokens = []
-    for entry in mappings(logprobs)[:limit]:
-        if chosen := _choice(entry):
-            top = map(_choice, mappings(entry.get("top_logprobs"))[:TOP_MAX])
-            tokens.append(Token(*chosen, tuple(filter(None, top))))
-    return tokens
-
-
-def _choice(entry: Json) -> tuple[str, float] | None:
-    logprob = real(entry.get("logprob", ""))
-    return None if logprob is None else (label(entry.get("token")), logprob)
+        return self._tokens_per_s or ((tokens - 1) / span if span >= SPEED_MIN_S else None)

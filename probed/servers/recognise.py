@@ -6,11 +6,11 @@ from typing import Any
 
 from probed.config.settings import Target
 from probed.model.causes import Cause, Fault
+from probed.reply.errors import web_page_fault
 from probed.reply.fields import label, mapping
 from probed.reply.frames import is_html
 from probed.servers.base import Server
 from probed.servers.endpoint import ABSENT, ASIDE_S, LLAMA_CPP_HEADER, Deadline, Endpoint, peek
-from probed.servers.errors import web_page_fault
 from probed.servers.infinity import Infinity
 from probed.servers.koboldcpp import KoboldCpp
 from probed.servers.lemonade import Lemonade, is_health

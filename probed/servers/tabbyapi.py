@@ -35,7 +35,7 @@ class TabbyApi(OpenAI):
         try:
             card = mapping(await self.endpoint.json(path, deadline))
         except Fault as fault:
-            if _NOTHING_LOADED in fault.detail or (embedding and fault.status == 404):
+            if _NOTHING_LOADED in fault.message or (embedding and fault.status == 404):
                 return None
             raise
         if not (name := label(card.get("id"))):

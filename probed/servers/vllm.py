@@ -78,7 +78,7 @@ class Vllm(OpenAI):
 
     def refuses_chat(self, fault: Fault) -> bool:
         # A pooling model's server has no chat route at all.
-        no_route = fault.cause is Cause.NOT_FOUND and fault.detail.endswith('"Not Found"')
+        no_route = fault.cause is Cause.NOT_FOUND and fault.message == "Not Found"
         return no_route or super().refuses_chat(fault)
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from probed.servers.errors import inner_fault
+from probed.reply.errors import inner_fault
 from tests.support.receiver import Listener
 from tests.unit.client.test_guards import LOOP, Package
 

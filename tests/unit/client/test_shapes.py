@@ -6,7 +6,7 @@ import ollama
 import openai
 import pytest
 
-from probed.client.shapes import CHOICES_MAX, read_content
+from probed.reply.shapes import CHOICES_MAX, read_chunk
 from tests.corpus import rows as corpus
 from tests.support.receiver import Listener
 
@@ -112,7 +112,7 @@ def test_a_whole_reply_gets_its_cause(probed, reply, cause):
     ],
 )
 def test_the_token_limit_has_one_name(reply):
-    assert read_content(reply).choices[0].finish_reason == "length"
+    assert read_chunk(reply).choices[0].finish == "length"
 
 
 def test_interleaved_choices_are_kept_apart(probed):

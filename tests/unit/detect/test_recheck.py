@@ -84,7 +84,7 @@ def test_a_short_start_is_given_time():
 @pytest.mark.parametrize("server", ["llama-server", "ollama"])
 def test_the_share_of_real_replies_that_brings_a_recheck(server, fault, least, most):
     rows = [row for row in CHATS if (row["server"], row["fault"]) == (server, fault)]
-    assert least <= sum(corpus.watched(row).doubtful for row in rows) / len(rows) <= most
+    assert least <= sum(corpus.watched(row).recheck for row in rows) / len(rows) <= most
 
 
 @settings(derandomize=True, deadline=None, database=None)

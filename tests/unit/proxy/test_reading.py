@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probed.client.replies import ReplyBuilder
+from probed.client.replies import CallOutput
 from probed.config import Target
 from probed.detect import Thresholds
-from probed.proxy.reading import DOCUMENT_MAX_BYTES, FRAME_MAX_BYTES, ReplyWatch
+from probed.proxy.inspection import ReplyWatch
+from probed.reply.reader import DOCUMENT_MAX_BYTES, FRAME_MAX_BYTES
 from tests.corpus import rows as corpus
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -45,7 +46,7 @@ def finished(*chunks, **options):
 
 
 def outcome(watch):
-    return watch.judged, watch.cause, watch.doubtful
+    return watch.judged, watch.cause, watch.recheck
 
 
 def state(watch):
@@ -53,7 +54,7 @@ def state(watch):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause", "doubtful"),
+    ("name", "cause", "recheck"),
     [
         ("llama-chat", None, False),
         ("llama-chat-logprobs", None, False),
@@ -72,13 +73,13 @@ def state(watch):
         ("vllm-0.14.1/engine-died", "server_error", True),
     ],
 )
-def test_a_recorded_reply_gets_its_outcome(name, cause, doubtful):
+def test_a_recorded_reply_gets_its_outcome(name, cause, recheck):
     raw = io.BytesIO((WIRE / f"{name}.response").read_bytes())
     response = http.client.HTTPResponse(SimpleNamespace(makefile=lambda _: raw))
     response.begin()
     streamed = "application/json" not in response.getheader("Content-Type")
     watch = finished(response.read(), streamed=streamed)
-    assert outcome(watch) == (True, cause, doubtful)
+    assert outcome(watch) == (True, cause, recheck)
     assert watch.model.startswith("smollm2")
     assert not any(finding.detail for finding in watch.findings)
 
@@ -86,11 +87,11 @@ def test_a_recorded_reply_gets_its_outcome(name, cause, doubtful):
 @pytest.mark.parametrize("row", BODIES, ids=lambda row: "-".join(map(str, [*row.values()][:4])))
 def test_every_api_is_judged_by_its_last_frame_as_the_client_judges_it(row):
     watch = (fed if row["stream"] else finished)(row["body"].encode(), streamed=row["stream"])
-    builder = ReplyBuilder(None, streamed=row["stream"])
+    output = CallOutput(None, streamed=row["stream"])
     for line in row["body"].splitlines():
         if (line := line.removeprefix("data: ")).startswith("{"):
-            builder.add(json.loads(line))
-    cause = builder.build().result(None, None).cause
+            output.add(json.loads(line))
+    cause = output.result(None).cause
     assert outcome(watch) == (True, cause, row["fault"] != "none")
     assert watch.outputs == (16 if row["stream"] else 1)
     assert "smol" in watch.model
@@ -141,22 +142,22 @@ def test_no_body_raises(frames, junk):
 )
 def test_endless_garbage_shows_while_it_streams(frame, within):
     watch = fed(sse(*[frame] * within))
-    assert watch.doubtful
+    assert watch.recheck
     assert watch.cause == watch.findings[0].cause
 
 
-def test_reasoning_that_stutters_is_doubted_soon_and_a_loop_only_if_it_goes_on():
+def test_reasoning_that_stutters_is_rechecked_soon_and_a_loop_only_if_it_goes_on():
     frame = {"type": "response.reasoning_text.delta", "delta": "and again "}
     stutter, endless = fed(sse(*[frame] * 16)), fed(sse(*[frame] * 110))
-    assert (stutter.doubtful, stutter.cause, endless.cause) == (True, None, "loop")
+    assert (stutter.recheck, stutter.cause, endless.cause) == (True, None, "loop")
 
 
 def test_garbage_that_starts_late_shows_too():
     start = [delta(f"Item {number} is {number * 7919}. ") for number in range(500)]
     watch = fed(sse(*start))
-    assert not watch.doubtful
+    assert not watch.recheck
     watch.feed(sse(*[delta(".")] * 400))
-    assert watch.doubtful
+    assert watch.recheck
 
 
 def test_the_whole_text_has_the_last_word_on_the_cause():
@@ -180,7 +181,7 @@ def test_an_error_frame_fits_only_between_frames(frame):
 
 
 @pytest.mark.parametrize(
-    ("frame", "cause", "doubtful"),
+    ("frame", "cause", "recheck"),
     [
         ({"error": "model runner has unexpectedly stopped"}, "server_error", True),
         ({"error": {"code": 400, "message": "no"}}, "bad_request", False),
@@ -190,13 +191,14 @@ def test_an_error_frame_fits_only_between_frames(frame):
         ({"type": "response.failed", "response": {"error": {"code": "x"}}}, "server_error", True),
     ],
 )
-def test_only_the_servers_own_error_is_doubtful(frame, cause, doubtful):
-    assert outcome(finished(sse(frame))) == (True, cause, doubtful)
+def test_only_the_servers_own_error_asks_for_a_recheck(frame, cause, recheck):
+    assert outcome(finished(sse(frame))) == (True, cause, recheck)
 
 
-def test_an_end_that_is_not_the_models_is_doubtful():
-    assert outcome(finished(sse(delta("Hello")))) == (True, None, True)
-    assert outcome(fed(sse(delta("Hello", "abort")), DONE)) == (True, None, True)
+def test_an_end_that_is_not_the_models_is_a_fault():
+    assert outcome(finished(sse(delta("Hello")))) == (True, "bad_body", True)
+    assert outcome(finished(sse(delta("Hello", "stop")))) == (True, None, True)
+    assert outcome(fed(sse(delta("Hello", "abort")), DONE)) == (True, "server_error", True)
 
 
 @pytest.mark.parametrize(

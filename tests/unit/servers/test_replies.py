@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model
 from probed.reply.fields import NAME_MAX_CHARS
+from probed.reply.shapes import Dialect
 from probed.servers.base import Ask
-from probed.servers.ollama import OllamaReplyReader
-from probed.servers.openai import OpenAIReplyReader
-from probed.servers.reader import TEXT_MAX_CHARS
+from probed.servers.reader import TEXT_MAX_CHARS, ProbeReader
 from tests.support.fake_servers import (
     FakeLlama,
     FakeLlamaRouter,
@@ -80,18 +79,18 @@ async def test_a_failed_reply_keeps_its_text(reach, kind, behaviour, cause, text
     [([1], Cause.STALLED), ([1, 2, 3], Cause.STALLED), ([5, 12, 20], "timeout"), ([29], "timeout")],
 )
 def test_tokens_that_still_flow_at_the_deadline_are_no_stall(times, cause):
-    reader = OpenAIReplyReader()
+    reader = ProbeReader(Dialect.OPENAI)
     for now in times:
-        reader.feed(event("a").encode(), now)
-    assert reader.reply({}, 30, Fault(Cause.TIMEOUT, "")).fault.cause == cause
+        reader.feed_at(event("a").encode(), now)
+    assert reader.probe_reply({}, 30, Fault(Cause.TIMEOUT, "")).fault.cause == cause
 
 
 @pytest.mark.parametrize(("times", "speed"), [([1, 1.5, 2], 2), ([1, 1, 1], None), ([1], None)])
 def test_speed_is_measured_only_between_tokens_that_came_apart(times, speed):
-    reader = OpenAIReplyReader()
+    reader = ProbeReader(Dialect.OPENAI)
     for now in times:
-        reader.feed(event("a").encode(), now)
-    assert reader.reply({}, 3).tokens_per_s == speed
+        reader.feed_at(event("a").encode(), now)
+    assert reader.probe_reply({}, 3).tokens_per_s == speed
 
 
 @pytest.mark.virtual_time
@@ -216,17 +215,17 @@ FRAMES = [
 
 
 def read(dialect, chunks):
-    reader = dialect()
+    reader = ProbeReader(dialect)
     try:
         for chunk in chunks:
-            reader.feed(chunk, 1)
-        reader.end()
+            reader.feed_at(chunk, 1)
+        reader.require_whole()
     except Fault as fault:
-        return reader.reply({}, 1, fault)
-    return reader.reply({}, 1)
+        return reader.probe_reply({}, 1, fault)
+    return reader.probe_reply({}, 1)
 
 
-@pytest.mark.parametrize("dialect", [OpenAIReplyReader, OllamaReplyReader])
+@pytest.mark.parametrize("dialect", [Dialect.OPENAI, Dialect.OLLAMA])
 def test_a_wrong_type_anywhere_in_a_frame_gives_a_clean_reply(dialect):
     for frame in (odd for good in FRAMES for odd in spoilt(good)):
         reply = read(dialect, [f"data: {json.dumps(frame)}\n\n".encode()])
@@ -241,8 +240,8 @@ def test_any_text_survives_any_split(tokens, size):
     sse = [json.dumps({"choices": [{"delta": {"content": t}}]}, ensure_ascii=False) for t in tokens]
     lines = [json.dumps({"message": {"content": t}}, ensure_ascii=False) for t in tokens]
     for dialect, text in [
-        (OpenAIReplyReader, "".join(f"data: {frame}\r\n\r\n" for frame in [*sse, "[DONE]"])),
-        (OllamaReplyReader, "\n".join([*lines, '{"done": true}'])),
+        (Dialect.OPENAI, "".join(f"data: {frame}\r\n\r\n" for frame in [*sse, "[DONE]"])),
+        (Dialect.OLLAMA, "\n".join([*lines, '{"done": true}'])),
     ]:
         body = text.encode()
         reply = read(dialect, [body[at : at + size] for at in range(0, len(body), size)])

@@ -4,17 +4,15 @@ from pathlib import Path
 import pytest
 
 from probed.model.causes import Cause
-from probed.reply.errors import classify_error
-from probed.servers.errors import inner_fault, response_fault
+from probed.reply.errors import classify_error, inner_fault, status_fault
 from probed.text import keep_secret
-from probed.transport import Response
 
 ERRORS = Path(__file__).parents[2] / "corpus/errors.jsonl"
 
 
 def test_every_recorded_error_about_bad_output_is_degenerate():
     rows = map(json.loads, ERRORS.read_bytes().splitlines())
-    causes = {response_fault(Response(r["status"], {}, r["body"].encode())).cause for r in rows}
+    causes = {status_fault(r["status"], r["body"].encode()).cause for r in rows}
     assert causes == {Cause.SALAD}
 
 
@@ -87,7 +85,7 @@ def test_an_error_inside_a_200_counts_only_if_it_is_the_servers(body, cause):
 def test_a_detail_is_short_printable_and_has_no_part_of_a_key(padding):
     key = keep_secret("sk-0123456789abcdef")
     body = json.dumps({"error": "x" * padding + key + "\x1b[2J\ud800" + "y" * 100_000})
-    detail = response_fault(Response(500, {}, body.encode())).detail
+    detail = status_fault(500, body.encode()).detail
     assert len(detail) < 250
     assert detail.isprintable()
     assert "sk-0" not in detail
