@@ -294,7 +294,7 @@ class Relay:
                 await self._to_client(raw)
                 return
         self._finish(reply)
-        if reply.doubtful:
+        if reply.recheck:
             self.run = self._guard.run
             self.recheck = self._guard.recheck(self.model, bad_text=reply.bad_text)
         else:
@@ -314,13 +314,13 @@ class Relay:
                 self._finish(reply)
             if self._turn:
                 self._turn.outputs = max(self._turn.outputs, reply.outputs)
-            if reply.doubtful and not asked_recheck:
+            if reply.recheck and not asked_recheck:
                 asked_recheck = True
                 guard.recheck(self.model, bad_text=reply.bad_text)
                 if self._turn:
                     self._turn.suspect = True
             await self._to_client(raw)
-            if reply.doubtful and not self._recorded:
+            if reply.recheck and not self._recorded:
                 fault = confirmed_fault(guard.view(self.model))
                 if fault and await self._end_with_error(reply, fault):
                     return
@@ -342,7 +342,7 @@ class Relay:
             raise ConnectionResetError
         request, guard, rest = self._request, self._guard, self._reader.rest()
         if reply := self._reply:
-            if reply.doubtful and guard.update.shield and not rest:
+            if reply.recheck and guard.update.shield and not rest:
                 fault = confirmed_fault(guard.view(self.model)) or Admission(why=SERVER_FAILED)
                 await self._end_with_error(reply, fault)
             reply.broke_off()

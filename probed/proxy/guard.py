@@ -23,7 +23,7 @@ from probed.activity.proxy_protocol import (
 from probed.config import Target
 from probed.model.traffic import Admission, Admit
 from probed.proxy.decide import BLOCKING, TargetView
-from probed.proxy.openings import Openings
+from probed.proxy.inspection import Openings
 from probed.proxy.request import RequestFacts
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,6 @@
 A bug in here leaves the reply unjudged, and it still reaches the client.
 """
 
-import logging
-import traceback
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,24 +14,20 @@ from probed.config import Target
 from probed.detect import Finding
 from probed.model.causes import Cause, Verdict
 from probed.model.traffic import CHARS_PER_TOKEN, RequestShape
-from probed.proxy.keeping import MESSAGE_MAX_BYTES
-from probed.proxy.messages import header
-from probed.proxy.routes import Route
-from probed.proxy.upload import RequestFacts
+from probed.proxy.errors import log_bug
+from probed.proxy.messages import MESSAGE_MAX_BYTES, header
+from probed.proxy.request import RequestFacts, Route
 from probed.reply.assess import Rules, assess
 from probed.reply.errors import status_fault
 from probed.reply.fields import label
 from probed.reply.reader import Reader, Reply
 from probed.reply.shapes import Chunk
 
-log = logging.getLogger(__name__)
-
 ERROR_MAX_BYTES = 16 << 10
 FIRST_CHECK_CHARS = 16  # a stream's text is checked each time it has doubled
 CHECK_MAX_CHARS = 256  # or has grown by this much for each choice
 OPENING_CHARS = 16  # further in, rounding changes a healthy reply too often
 OPENINGS_MAX = 256
-_bugs_told: set[str] = set()  # by line of code
 
 
 class ReplyWatch(Reader):
@@ -136,10 +130,6 @@ class Inspection:
             self._watch = ReplyWatch(target, streamed=self.streamed)
 
     @property
-    def doubtful(self) -> bool:  # FORWARD
-        return self.recheck
-
-    @property
     def can_be_held(self) -> bool:
         return self.failed or (self._watch is not None and not self.streamed)
 
@@ -229,15 +219,6 @@ class Inspection:
         except Exception as error:
             self._watch, self.cause, self.recheck = None, None, False
             if not isinstance(error, zlib.error):
-                tell_of_bug(error, "left a reply unjudged")
+                log_bug(error, "left a reply unjudged")
         else:
             self.cause, self.recheck = watch.cause, watch.recheck
-
-
-def tell_of_bug(error: Exception, effect: str) -> None:
-    """Once, and without the exception's message, which may quote a user's text."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{type(error).__name__} at {frame.filename}:{frame.lineno}"
-    if place not in _bugs_told:
-        _bugs_told.add(place)
-        log.error("a bug in probed %s: %s", effect, place)

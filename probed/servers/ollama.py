@@ -11,7 +11,6 @@ from typing import Any
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Residence
-from probed.model.traffic import load_options as load_options  # FORWARD
 from probed.reply.fields import amount, count, label, mapping, mappings, sequence
 from probed.reply.shapes import Dialect, load_seconds
 from probed.servers.abilities import able, no_probe_fits

@@ -509,7 +509,7 @@ async def test_a_bug_in_judging_lets_the_reply_through(behind, monkeypatch, capl
         raise ValueError(chunk)
 
     async with FakeLlama() as server, behind(server) as (_, user):
-        monkeypatch.setattr("probed.proxy.reading.ReplyWatch.feed", broken)
+        monkeypatch.setattr("probed.proxy.inspection.ReplyWatch.feed", broken)
         server.text = by_prompt(STORY, HELLO)
         assert [(await user.ask(stream=each)).text for each in (False, True)] == [STORY, STORY]
         assert caplog.text.count("left a reply unjudged") == 1 and "Boat" not in caplog.text

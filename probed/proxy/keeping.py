@@ -1,1 +1,0 @@
-from probed.proxy.messages import MESSAGE_MAX_BYTES as MESSAGE_MAX_BYTES  # FORWARD

@@ -1,1 +1,0 @@
-from probed.proxy.inspection import Openings as Openings  # FORWARD

@@ -1,1 +1,0 @@
-from probed.proxy.inspection import ReplyWatch as ReplyWatch  # FORWARD

@@ -1,1 +1,0 @@
-from probed.proxy.request import Route as Route  # FORWARD

@@ -1,1 +1,0 @@
-from probed.proxy.request import RequestFacts as RequestFacts  # FORWARD
