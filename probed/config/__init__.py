@@ -1,14 +1,14 @@
-"""The settings, and the helpers that need neither YAML nor pydantic.
+"""The settings, and helpers for them.
 
-Reading a file is the heavy part: `from probed.config.loader import load`.
+`loader.load` reads a config file. It is not imported here, so that commands which need no config,
+such as `probed check URL`, start without importing YAML.
 """
 
 from probed.config.errors import ConfigError, Mistake
-from probed.config.paths import default_state_dir
+from probed.config.paths import default_state_dir, find_config
 from probed.config.secrets import SecretError, read_secret, unreadable_secrets
-from probed.config.service import find_config
 from probed.config.settings import Address, Fleet, Receiver, ServerKind, Settings, Target
-from probed.config.spelling import normalize_url, parse_duration
+from probed.config.values import normalize_url, parse_duration
 
 __all__ = [
     "Address",

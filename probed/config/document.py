@@ -1,21 +1,24 @@
-"""YAML to sections, lists and strings that remember where they stood.
+"""The config file as YAML: reads it into a tree with line numbers, and inserts new targets.
 
-The tree is built from the safe parser's events. So nothing is constructed from a tag, size and
-depth are bounded before they cost anything, and every scalar stays as typed: only the key knows
-whether `3.10` is a number or a model.
+Both work on the safe parser's events, not on `yaml.load`. So no tag constructs an object, size and
+depth are limited before they cost anything, and every scalar stays text: only its key tells whether
+`3.10` is a number or a model's name.
 """
 
+import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from probed.config.errors import Mistake, named
+from probed.config.values import Unquoted
+from probed.model import Json
 
 FILE_MAX_BYTES = 4 * 1024 * 1024
 DEPTH_MAX = 64
@@ -29,6 +32,10 @@ _TAGS = {_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffe\uffff]")
 # To YAML, `[::1]:9741` is a list with something after it.
 _BARE_IPV6 = re.compile(r"(?m)^( *(?:listen|url): +)(\[[0-9a-fA-F]*:[0-9a-fA-F:.]+\]\S*)")
+_LINE = re.compile(r"[^\r\n\u2028\u2029]*+(?:\r\n|[\r\n\u2028\u2029]|\Z)")
+
+# A new target, twice: as block-style lines indented by two spaces, and as values for flow style.
+NewTarget = tuple[Sequence[str], Json]
 
 
 class Position(NamedTuple):
@@ -37,7 +44,7 @@ class Position(NamedTuple):
 
 
 class Section(dict[str, Any]):
-    """A mapping. A key that was merged in keeps the place where it was written."""
+    """A YAML mapping that knows where each key was written, also one merged in with `<<`."""
 
     __slots__ = ("aliased", "place", "places")
 
@@ -47,32 +54,21 @@ class Section(dict[str, Any]):
         self.aliased = False
 
 
-class Bare(str):
-    """A scalar without quotes, which in JSON may be a number or a boolean."""
-
-    __slots__ = ()
-
-
 class Unreadable(Exception):
-    """A mistake after which the rest of the file means nothing."""
+    """A mistake that stops the reading of the whole file."""
 
     def __init__(self, line: int, message: str) -> None:
         self.mistake = Mistake(line, "", message)
 
 
 def read_document(path: Path) -> tuple[Any, list[Mistake]]:
-    """The tree, and the mistakes that did not stop the reading."""
+    """The file's tree, and the mistakes that did not stop the reading. Raises Unreadable."""
     text = _as_text(read_bytes(path))
     builder = _Builder(yaml.parse(text, Loader=_LOADER))
     try:
         return builder.document(), builder.mistakes
     except yaml.MarkedYAMLError as error:
-        raise _explain(error, text) from None  # PyYAML's own message quotes the line
-
-
-def parse_events(data: bytes) -> Iterator[Any]:
-    """Of a file that `read_document` accepts."""
-    yield from yaml.parse(_as_text(data), Loader=_LOADER)
+        raise _explain(error, text) from None  # PyYAML's message could quote a secret
 
 
 def read_bytes(path: Path) -> bytes:
@@ -89,7 +85,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def _as_text(data: bytes) -> str:
-    # Undecodable bytes are harmless in a comment, so only a value refuses them.
+    # Undecodable bytes are harmless in a comment, so they are refused only in a value.
     text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
     text = text.lstrip("\ufeff").rstrip("\x1a")  # a second byte order mark; DOS's end of file
     if found := _CONTROL.search(text):
@@ -98,14 +94,14 @@ def _as_text(data: bytes) -> str:
     if found := re.search(r"(?m)^ *\xa0|^[ \w-]+:\xa0", text):
         line = text.count("\n", 0, found.start()) + 1
         raise Unreadable(line, "a no-break space, as pasted from a web page; use plain spaces")
-    # YAML refuses a tab even on a blank line, and the fence that comes along from Markdown.
+    # Empty two kinds of line that YAML refuses: a blank one with a tab, and a Markdown fence.
     text = re.sub(r"(?m)^(?:[ \t]+|```\w* *)$", "", text)
     return _BARE_IPV6.sub(r'\1"\2"', text)
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     context = error.context or ""
-    # What was left open is noticed only further down.
+    # The parser notices an unclosed bracket or quote only later, so point at where it opened.
     left_open = any(word in context for word in ("flow", "quoted", "simple key"))
     mark = error.context_mark if left_open else error.problem_mark
     lines = text.split("\n")
@@ -118,12 +114,16 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
 
 @dataclass(frozen=True, slots=True)
 class _Anchored:
+    """A value with an &anchor, and what each alias of it adds to the size and the depth."""
+
     value: Any
     size: int
     height: int
 
 
 class _Builder:
+    """Builds the tree from the parser's events, within VALUES_MAX and DEPTH_MAX."""
+
     def __init__(self, events: Iterator[Any]) -> None:
         self.mistakes: list[Mistake] = []
         self._events = events
@@ -223,8 +223,110 @@ def _scalar(event: Any) -> str | None:
         raise Unreadable(_place(event).line, "control character U+0000; remove it")
     if event.tag == _STANDARD_TAG + "str" or (event.style and event.tag is None):
         return text
-    return None if text in _NULLS else Bare(text)
+    return None if text in _NULLS else Unquoted(text)
 
 
 def _place(event: Any) -> Position:
     return Position(event.start_mark.line + 1, event.start_mark.column)
+
+
+class CannotExtend(ValueError):
+    """Targets cannot be inserted into this file. The message says why."""
+
+
+@dataclass(slots=True)
+class _Node:
+    """A YAML value and the span of text that it covers."""
+
+    start: Any  # its first event
+    last: Any  # its last event that stands for some text
+    children: list["_Node"] = field(default_factory=list)  # of a mapping: key, value, key, value
+
+    @property
+    def column(self) -> int:
+        """The column of this mapping's keys."""
+        return int(self.children[0].start.start_mark.column)
+
+    @property
+    def is_block(self) -> bool:
+        return isinstance(self.start, yaml.MappingStartEvent) and not self.start.flow_style
+
+
+def with_targets(data: bytes, entries: Mapping[str, NewTarget]) -> bytes:
+    """A valid config with targets inserted, and the operator's own text left as it was.
+
+    The caller must load the result, to check that it means what it should.
+    """
+    root, targets = _find_targets(data)
+    codec = json.detect_encoding(data).removesuffix("-sig")
+    if codec in {"utf-16", "utf-32"}:  # name the byte order, to keep the byte order mark
+        codec += "-le" if data.startswith(codecs.BOM_LE) else "-be"
+    try:
+        text = data.decode(codec, "surrogateescape")
+    except UnicodeError:
+        raise CannotExtend(f"it is not valid {codec}; save it as UTF-8") from None
+    body = text.lstrip("\ufeff").rstrip("\x1a")
+    head, _, tail = text.partition(body)
+    lines = _LINE.findall(body)[:-1]
+    if targets.is_block:
+        _add_lines(lines, root, targets, entries)
+    else:
+        _add_items(lines, targets, entries)
+    return "".join([head, *lines, tail]).encode(codec, "surrogateescape")
+
+
+def _find_targets(data: bytes) -> tuple[_Node, _Node]:
+    events: Iterator[Any] = yaml.parse(_as_text(data), Loader=_LOADER)
+    for event in events:
+        if isinstance(event, yaml.MappingStartEvent):
+            root = _node(event, events)
+            for key, value in zip(root.children[::2], root.children[1::2], strict=True):
+                if getattr(key.start, "value", None) == "targets" and value.children:
+                    return root, value
+    raise CannotExtend("its `targets` come from an alias")
+
+
+def _node(start: Any, events: Iterator[Any]) -> _Node:
+    node = _Node(start, start)
+    if isinstance(start, yaml.CollectionStartEvent):
+        while not isinstance(event := next(events), yaml.CollectionEndEvent):
+            node.children.append(_node(event, events))
+        # A block's end event lies past the next value's comments, so use its last child.
+        node.last = event if start.flow_style else node.children[-1].last
+    return node
+
+
+def _add_lines(
+    lines: list[str], root: _Node, targets: _Node, entries: Mapping[str, NewTarget]
+) -> None:
+    """Append to a block-style `targets`, with the file's own indentation and line ending."""
+    indent, end = targets.column, targets.last.end_mark
+    inner = next((each.column for each in targets.children[1::2] if each.is_block), None)
+    step = inner - indent if inner else indent - root.column
+    at = end.line + bool(end.column)
+    # Comments that are indented as the last target's keys belong to it.
+    for number, line in enumerate(lines[at:], at + 1):
+        if re.match(rf" {{{indent + 1},}}#", line):
+            at = number
+        elif line.strip():
+            break
+
+    new = [] if getattr(targets.last, "style", None) in {"|", ">"} else [""]
+    for block, _ in entries.values():
+        for line in block:
+            new.append(" " * (indent + step * line.startswith(" ")) + line.lstrip())
+        new.append("")
+    new.pop()
+    ending = next((found[0] for line in lines if (found := re.search(r"\r\n|\r|\n", line))), "\n")
+    if lines[at - 1].endswith(("\r", "\n")):
+        lines[at:at] = [line + ending for line in new]
+    else:
+        lines[at:at] = [ending + line for line in new]
+
+
+def _add_items(lines: list[str], targets: _Node, entries: Mapping[str, NewTarget]) -> None:
+    """Append to a flow-style `targets`. Written as JSON, since the whole file may be JSON."""
+    end = targets.children[-1].last.end_mark
+    before, after = lines[end.line][: end.column], lines[end.line][end.column :]
+    items = (f", {json.dumps(name)}: {json.dumps(own)}" for name, (_, own) in entries.items())
+    lines[end.line] = before + " " * before.endswith(":") + "".join(items) + after

@@ -1,4 +1,4 @@
-"""How a config is refused: every mistake at once, each with its line, its key and its fix."""
+"""Config errors. Each mistake gives its line, its key and its fix, and never a secret."""
 
 import re
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class Mistake:
 
 
 class ConfigError(ValueError):
-    """`str()` gives the whole report."""
+    """Every mistake in one file. `str()` gives the whole report."""
 
     def __init__(self, path: Path, problems: Iterable[Mistake]) -> None:
         self.problems = tuple(sorted(problems))
@@ -37,12 +37,12 @@ class ConfigError(ValueError):
 
 
 def may_be_secret(text: str) -> bool:
-    """Whether this looks like a key, or is a URL, which may hold one."""
+    """Whether this looks like an API key, or is a URL, which may hold one."""
     return re.search(_SECRET, text[:256]) is not None
 
 
 def shown(value: object) -> str:
-    """A wrong value as a message may name it. Keys get pasted into the oddest places."""
+    """A wrong value in a form that is safe to show, since it may be a misplaced API key."""
     if isinstance(value, dict):
         return "a section"
     if isinstance(value, list):
@@ -53,7 +53,7 @@ def shown(value: object) -> str:
 
 
 def named(key: str) -> str:
-    """A key as a message may name it. `api_key=…` with no colon is all key."""
+    """A config key in a form that is safe to show. YAML reads `api_key=…` as one long key."""
     return (
         REDACTED
         if may_be_secret(key)
@@ -62,6 +62,7 @@ def named(key: str) -> str:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` is most likely a typo of."""
     from difflib import get_close_matches  # only a bad config pays for it
 
     close = get_close_matches(word[:64].lower().replace("-", "_"), list(known), n=1, cutoff=0.7)

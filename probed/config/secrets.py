@@ -1,4 +1,4 @@
-"""Secrets stay out of the config, and are read at each use so that they can be rotated."""
+"""Reads secrets from the variables and files that the config names, at each use for rotation."""
 
 import json
 import os
@@ -14,12 +14,12 @@ SECRET_MAX_BYTES = 16 * 1024
 
 
 class SecretError(ValueError):
-    """The message gives the fix, and never the secret."""
+    """A secret cannot be read. The message gives the fix, and never the secret."""
 
 
 def read_secret(env: str | None, file: str | None) -> str | None:
     """The secret in the variable or the file, or None if neither is named."""
-    # What stands in place of a name may be the secret itself.
+    # An operator may have pasted the secret in place of its name, so show only plain names.
     if env:
         plain = env.isupper() and not may_be_secret(env)
         source = f"the environment variable {printable(env) if plain else 'that the config names'}"
@@ -63,7 +63,7 @@ def named_secrets(settings: Settings) -> Iterator[tuple[str, str | None, str | N
 
 
 def _read_file(path: Path, source: str) -> str:
-    """The file itself, else the systemd credential of the same name."""
+    """Read the file, or failing that the systemd credential of the same name."""
     places = [path]
     if credentials := os.environ.get("CREDENTIALS_DIRECTORY"):
         places.append(Path(credentials, path.name))

@@ -1,6 +1,6 @@
 """The settings, frozen. Each field is a config key of the same name; durations are seconds.
 
-This module imports neither YAML nor pydantic, so that `probed check URL` starts quickly.
+A field's type, and the `Form` and `Bounds` in its annotation, tell the loader how to check it.
 """
 
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ ServerKind = Literal[
 
 
 class Form(Enum):
-    """How a value is written, where its type does not say. `forms.py` reads each."""
+    """How a value is written, where its type does not say. `values.read_form` parses each."""
 
     ADDRESS = auto()
     COMMAND = auto()
@@ -61,12 +61,14 @@ class Form(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
+    """The range of a number. `above` is exclusive; `least` and `most` are inclusive."""
+
     above: float | None = None
     least: float | None = None
     most: float | None = None
 
 
-Wait = Annotated[float, Form.DURATION]  # 0 is none
+Wait = Annotated[float, Form.DURATION]  # may be 0
 Period = Annotated[float, Form.DURATION, Bounds(above=0)]
 Count = Annotated[int, Bounds(least=1, most=1_000_000)]
 Variable = Annotated[str | None, Form.VARIABLE]
@@ -84,7 +86,7 @@ class Address:
 
     @property
     def url(self) -> str:
-        """Where this machine reaches what listens here. A wildcard address becomes loopback."""
+        """The URL for reaching this listener locally. A wildcard address becomes loopback."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://{Address(host, self.port)}"
 
@@ -137,7 +139,7 @@ class Target:
     recall_tokens: Annotated[int, Bounds(least=0, most=1_000_000)] = 0
     json_probe: bool = False
     deep_interval: Wait = 3600
-    # this and the next: 0 is off
+    # 0 switches either of these two off
     parallel_probes: Annotated[int, Bounds(least=0, most=64)] = 0
     long_reply_tokens: Annotated[int, Bounds(least=0, most=8192)] = 0
 

@@ -16,7 +16,7 @@ from probed.store.ledger import Entry
 from tests.support import fuse
 from tests.support.daemon import Restarter, probed, write_config
 from tests.support.fake_servers import FakeVllm
-from tests.support.forks import Fork, loading_config_in_process
+from tests.support.forks import Fork
 from tests.support.waiting import until
 
 KILLS = 10
@@ -37,7 +37,7 @@ class Relapsing(FakeVllm):
 
 
 async def live_and_die(config, env, stage, step):
-    child = Fork(loading_config_in_process, fuse.run, config, env, stage, step)
+    child = Fork(fuse.run, config, env, stage, step)
     try:
         await until(lambda: child.poll() is not None, what=f"step {step} {stage}", timeout=60)
     finally:

@@ -4,14 +4,12 @@ import multiprocessing
 import os
 import sys
 from contextlib import suppress
-from unittest.mock import patch
 
 from probed.cli import main
-from probed.config.loader import load
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    [__name__, "probed.cli.run", "probed.daemon.run", "tests.support.fuse"]
+    [__name__, "probed.cli.run", "probed.config.loader", "probed.daemon.run", "tests.support.fuse"]
 )
 
 
@@ -43,9 +41,3 @@ def run_probed(args, env, log):
     os.dup2(output, 2)
     sys.argv[1:] = map(str, args)
     main()
-
-
-def loading_config_in_process(function, *args):
-    """Saves the start of a second interpreter, in a test that is not about the config."""
-    with patch("probed.config.apart.load_apart", load):
-        function(*args)

@@ -177,5 +177,5 @@ def test_without_libyaml(read, monkeypatch):
 
 
 def test_the_light_part_is_light():
-    code = "import sys, probed.config; assert not {'yaml', 'pydantic'} & set(sys.modules)"
+    code = "import sys, probed.config; assert 'yaml' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

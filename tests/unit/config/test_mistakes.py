@@ -186,3 +186,35 @@ def test_the_report_is_bounded(read):
 )
 def test_no_message_repeats_a_secret(read, content, secret):
     assert "hunter" not in str(refusal(read, content.replace("SECRET", secret)))
+
+
+@pytest.mark.parametrize(
+    ("key", "meant", "spellings"),
+    [
+        ("max_tokens", 1000, ["1000", "+1000", "01000", "1_000", "1000.00", "' 1000 '"]),
+        ("slow_factor", 1000.5, ["1000.5", "1_000.5", "1.0005e3"]),
+        ("strict", True, ["true", "True", "YES", "y", "on", "t", "1"]),
+        ("strict", False, ["false", "No", "n", "OFF", "f", "0"]),
+    ],
+)
+def test_spellings_of_a_number_or_a_boolean(read, key, meant, spellings):
+    for spelling in spellings:
+        target = read(f"targets: {{a: {{url: h, {key}: {spelling}}}}}").targets["a"]
+        assert repr(getattr(target, key)) == repr(meant)
+
+
+@pytest.mark.parametrize(
+    ("key", "message", "values"),
+    [
+        ("max_tokens", "is not a whole number", ["3.5", "3.", "1e3", "0x10", "٣", "9" * 5000]),
+        ("max_tokens", "is too small; write at least 1", ["0", "-1"]),
+        ("max_tokens", "is too large; write at most 1,000,000", ["1000001", "9" * 30]),
+        ("slow_factor", "is not a finite number", ["nan", "inf", "1e400", "1__0", "٣", "fast"]),
+        ("slow_factor", "is too small; write more than 1", ["1", "0.5"]),
+        ("strict", "is neither true nor false", ["2", "1.0", "maybe"]),
+    ],
+)
+def test_what_is_no_number_or_boolean_or_is_out_of_bounds(read, key, message, values):
+    for value in values:
+        with pytest.raises(ConfigError, match=message):
+            read(f"targets: {{a: {{url: h, {key}: {value}}}}}")

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from probed.config import ConfigError, Fleet, Receiver, Settings, Target
-from probed.config.sections import keys_of
+from probed.config.loader import keys_of
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

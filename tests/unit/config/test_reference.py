@@ -8,8 +8,7 @@ import pytest
 import yaml
 
 from probed.config import Fleet, Receiver, Settings, Target
-from probed.config.loader import load
-from probed.config.sections import keys_of
+from probed.config.loader import keys_of, load
 from probed.detect import Thresholds
 
 ROOT = Path(__file__).parents[3]
