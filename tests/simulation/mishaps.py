@@ -3,12 +3,15 @@
 import asyncio
 import time
 from dataclasses import replace
+from functools import partial
 
+from probed.web.backend import Declined
 from tests.simulation.scenario import DAY, HOUR, MINUTE
 from tests.simulation.servers import STUCK, Fault
 
 BLIP_GAP = 25  # greetings for each target; any closer, and blips would be flakiness
 ENDLESS_S = 3 * HOUR
+DRILL_POLL_S = 2
 
 
 async def fault(world, service, users, rng):
@@ -113,6 +116,28 @@ async def pause(world, service, rng):
         service.referee.resumed()
         await daemon.resume(target)
     await asyncio.sleep(for_s / 2)
+
+
+async def drill(world, service, rng):
+    """An operator runs `probed drill` and watches it to its end. Some call it off."""
+    daemon, target = world.probed.daemon, rng.choice(service.targets).name
+    calls_off = rng.random() < world.scenario.called_off_share
+    if daemon is None:
+        return
+    try:
+        status = daemon.begin_drill(target, dry_run=False)
+    except Declined as why:
+        service.note("drill refused", why)
+        return
+    service.note("drill")
+    watch = partial(daemon.drill, target)
+    service.referee.drill_began(lambda: world.probed.daemon is daemon and watch(call_off=False))
+    while status and status.running:
+        await asyncio.sleep(DRILL_POLL_S)
+        status = world.probed.daemon is daemon and watch(call_off=calls_off)
+        if calls_off and status and not status.incident:  # or it came too late
+            service.referee.drill_called_off()
+    service.referee.drill_ended(status)
 
 
 async def _rename(world, service, old):

@@ -1,10 +1,12 @@
 """Judges probed as a user would: by what is true of a server, and by the alerts that arrive.
 
-It reads the config, and nothing of the daemon.
+It reads the config and what `probed drill` prints, and nothing else of the daemon.
 """
 
 import time
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from tests.simulation.scenario import MINUTE, SHORT_S, WRONG
 
@@ -26,6 +28,15 @@ class Violation(AssertionError):
         self.rule = rule
 
 
+@dataclass
+class AskedDrill:
+    watch: Callable  # gives its status as the operator sees it, unless that probed has crashed
+    began: float
+    invocation: int  # of the server, when it was asked for
+    called_off: bool = False
+    restarted: bool = False
+
+
 class Referee:
     """Of one service."""
 
@@ -43,9 +54,11 @@ class Referee:
         self._futile_least = self._futile_most = 0
         self._failed_models, self._owed = [], Counter()
         self.start_unseen = False  # it may have fallen between two probes
-        self._renamed_at = NEVER
+        self._renamed_at = self._disturbed_at = NEVER
         self._greetings = Counter()  # good ones, by when the probed that got them started
         self._harms = set()
+        self._drill = None
+        self._drill_unconfirmed = False  # no good reply has followed a drill's restart
 
     # What happens in the world.
 
@@ -55,12 +68,14 @@ class Referee:
             self._futile_least = 0  # it helped, and with no model loaded no greeting need follow
 
     def stopped(self):
+        self._disturbed_at = time.monotonic()
         self._futile_least = 0
 
     def resumed(self):
         self.paused_until, self._futile_least = time.monotonic(), 0
 
     def struck(self):
+        self._disturbed_at = time.monotonic()
         self._failed_models = list(self._service.server.loaded())
         self._misanswered, self._uses = None, []
 
@@ -78,6 +93,7 @@ class Referee:
         self._open_alerts = {key: at for key, at in self._open_alerts.items() if key[0] != old}
 
     def greeted(self, model):
+        self._drill_unconfirmed = False
         self._futile_least = 0
         self._greetings[self._world.probed.started] += 1
         self._owed -= Counter([model])
@@ -151,10 +167,13 @@ class Referee:
         """Whether a turn that probed can see has been under way since `due`."""
         if self._declared_by(due):
             return True
+        if self._cuts_turns_short() and now >= due + INDISTINCT_TURNS_S:
+            return False
+        return self._served_since(due, now)
+
+    def _served_since(self, due, now):
         server = self._service.server
         if not server or server.engine.stuck_at:
-            return False
-        if self._cuts_turns_short() and now >= due + INDISTINCT_TURNS_S:
             return False
         return any(
             job.began and job.began < min(due, now - TURN_SEEN_S) and self._shows(job)
@@ -194,6 +213,60 @@ class Referee:
         if futile < self._settings.max_restarts:
             return NEVER
         return self._attempts[-1] + self._settings.restart_window
+
+    # A drill restarts a sound server once, cuts nobody off, and reports what happened. Its restart
+    # is not among `_attempts`, so a probed that charges it to the budget is late with a cure.
+
+    def drill_began(self, watch):
+        self._drill = AskedDrill(watch, time.monotonic(), self._service.invocation)
+
+    def drill_called_off(self):
+        self._drill.called_off = True
+
+    def is_drill(self):
+        """Whether probed tells the operator that the restart it now makes is the drill's."""
+        status = self._drill and not self._drill.restarted and self._drill.watch()
+        return bool(status and status.incident)
+
+    def drill_restart(self):
+        """Returns whether probed may make it."""
+        now, service, drill = time.monotonic(), self._service, self._drill
+        rules = {
+            "stopped": service.stopped or service.exited,
+            "loading": service.job or (service.server and service.server.loading),
+            "paused": now < self.paused_until,
+            "turn": self._declared_by(now) or self._served_since(drill.began, now),
+            "drill": drill.called_off,
+        }
+        for rule in (rule for rule, broken in rules.items() if broken):
+            self._fail(rule, "a drill restarts")
+            return False
+        drill.restarted = self._drill_unconfirmed = True
+        return True
+
+    def drill_ended(self, status):
+        """`status` is its last, or False if probed crashed meanwhile."""
+        service, drill, self._drill = self._service, self._drill, None
+        if not status:
+            return
+        passed = {step.name for step in status.steps if step.ok}
+        service.note(
+            "drill passed" if "reply" in passed else "drill failed", status.steps[-1].detail
+        )
+        if "restart" in passed and not drill.restarted:
+            self._fail("drill", "a drill claims a restart that never came to")
+        if "reply" in passed and self._drill_unconfirmed:
+            self._fail("drill", "a drill passes without a good reply from")
+        if not drill.restarted and not drill.called_off and self._undisturbed_since(drill):
+            self._fail("drill", "nothing holds a drill, yet it does not restart")
+
+    def _undisturbed_since(self, drill):
+        service = self._service
+        if not service.calm or service.invocation != drill.invocation or self.turns:
+            return False
+        used_at = service.server.engine.connected_at()
+        held_at = max(used_at, self.paused_until, self._queued_at, self._disturbed_at)
+        return held_at < drill.began - SLACK_S
 
     # No outage lasts, and none goes untold.
 
@@ -267,10 +340,10 @@ class Referee:
 
     def has_the_box(self, now):
         """Whether probed may still be waiting to see how its last restart turns out."""
-        if not self._futile_most:
+        if not (self._futile_most or self._drill_unconfirmed):
             return False
         fault, settings = self._service.fault, self._settings
-        if fault and fault.since < self._attempts[-1]:
+        if fault and (self._drill_unconfirmed or fault.since < self._attempts[-1]):
             return now < self._noticed_by(max(self._visible_since(), self._blocked_at()))
         return now < self._service.ready + settings.interval or bool(self._service.job)
 

@@ -40,12 +40,14 @@ class Scenario:
     starves_unseen: bool = False
     stops: tuple[str, ...] = ("stop", "stop", "freeze", "failed stop")
     renamed_share: float = 0  # of paused targets
+    called_off_share: float = 0.2  # of drills
 
     fault_every_s: float | None = 2 * HOUR
     visit_every_s: float | None = HOUR
     stop_every_s: float | None = 12 * HOUR
     restart_every_s: float | None = 12 * HOUR  # by somebody else
     pause_every_s: float | None = 8 * HOUR
+    drill_every_s: float | None = None
     reload_every_s: float | None = 8 * HOUR
     crash_every_s: float | None = 8 * HOUR
     clock_step_every_s: float | None = 8 * HOUR

@@ -109,9 +109,10 @@ class Service:
 
     async def restart(self):
         """By probed. False if an operator's stop displaced it."""
-        if not self.referee.attempt():
+        drill = self.referee.is_drill()
+        if not (self.referee.drill_restart() if drill else self.referee.attempt()):
             return False
-        self.note(f"restart of {self.fault.kind}")
+        self.note("restart for a drill" if drill else f"restart of {self.fault.kind}")
         job = self._begin_job(then_start=True)
         self.world.restart_began()
         await asyncio.wait([job])

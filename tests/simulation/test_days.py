@@ -14,7 +14,7 @@ AT_DEFAULTS = Scenario(default_settings=True, server_counts=(1,), target_counts=
 
 
 def scenario_of(seed):
-    return AT_DEFAULTS if seed % 10 == 1 else Scenario()
+    return AT_DEFAULTS if seed % 10 == 1 else Scenario(drill_every_s=6 * HOUR)
 
 
 @pytest.mark.parametrize("seed", range(DAYS), ids="seed{}".format)
@@ -32,6 +32,7 @@ EVENTFUL = Scenario(
     stop_every_s=6 * HOUR,
     restart_every_s=6 * HOUR,
     pause_every_s=6 * HOUR,
+    drill_every_s=3 * HOUR,
     reload_every_s=2 * HOUR,
     crash_every_s=3 * HOUR,
     clock_step_every_s=2 * HOUR,
@@ -49,6 +50,7 @@ EXPECTED = {
     *("stop", "pause", "resume", "reload", "crash", "crash in a restart", "clock step"),
     *("freeze", "failed stop", "restart by hand", "starved", "killed by a probe", "held by doubt"),
     *("overlapping requests", "alert stopped", "alert crashed"),
+    *("restart for a drill", "drill passed", "drill failed", "drill refused"),
     *(f"proxy {status}" for status in (502, 503, 504)),
 }
 

@@ -29,15 +29,6 @@ TIMER_MIN_S = 1e-5
 MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None  # spares the store's fsyncs
 
 
-# Besides the clocks, only these polling periods change. At their real values a day takes too long.
-_PERIODS = {
-    "probed.probe.progress.PERIOD_MAX_S": MINUTE,  # no change at the default `timeout`
-    "probed.servers.reloads.POLL_MAX_S": 5,  # a model takes longer to load
-    "probed.daemon.schedule.CLOCK_CHECK_S": MINUTE,
-    "probed.notify.notifier.REVIEW_EVERY_S": 5 * MINUTE,
-}
-
-
 def simulate(scenario, seed, hours):
     """The world after that long. Raises Violation."""
     with ExitStack() as stack:
@@ -48,8 +39,6 @@ def simulate(scenario, seed, hours):
         stack.enter_context(patch.multiple(log, handlers=[_Log(world)], propagate=False))
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.INFO)
-        for name, period_s in _PERIODS.items():
-            stack.enter_context(patch(name, period_s))
         stack.enter_context(
             patch("probed.host.journal.gpu_faults", world.system.gpu_faults)
         )  # FORWARD
@@ -118,6 +107,8 @@ class World:
                 self._repeat(f"exits {name}", MINUTE, partial(mishaps.idle_exit, service))
             pauses = partial(mishaps.pause, self, service)
             self._repeat(f"pauses {name}", scenario.pause_every_s, pauses)
+            drills = partial(mishaps.drill, self, service)
+            self._repeat(f"drills {name}", scenario.drill_every_s, drills)
         self._repeat("reloads", scenario.reload_every_s, partial(mishaps.reload, self))
         self._repeat("crashes", scenario.crash_every_s, partial(mishaps.crash, self))
         self._repeat("steps", scenario.clock_step_every_s, partial(mishaps.clock_step, self))
