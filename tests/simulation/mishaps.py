@@ -121,7 +121,7 @@ async def pause(world, service, rng):
 async def drill(world, service, rng):
     """An operator runs `probed drill` and watches it to its end. Some call it off."""
     daemon, target = world.probed.daemon, rng.choice(service.targets).name
-    calls_off = rng.random() < world.scenario.called_off_share
+    patience_s = rng.choice([0, 5]) if rng.random() < world.scenario.called_off_share else DAY
     if daemon is None:
         return
     try:
@@ -132,11 +132,12 @@ async def drill(world, service, rng):
     service.note("drill")
     watch = partial(daemon.drill, target)
     service.referee.drill_began(lambda: world.probed.daemon is daemon and watch(call_off=False))
+    call_off_at = time.monotonic() + patience_s
     while status and status.running:
-        await asyncio.sleep(DRILL_POLL_S)
-        status = world.probed.daemon is daemon and watch(call_off=calls_off)
-        if calls_off and status and not status.incident:  # or it came too late
+        if time.monotonic() >= call_off_at and not watch(call_off=True).incident:
             service.referee.drill_called_off()
+        await asyncio.sleep(DRILL_POLL_S)
+        status = world.probed.daemon is daemon and watch(call_off=False)
     service.referee.drill_ended(status)
 
 

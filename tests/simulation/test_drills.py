@@ -1,21 +1,35 @@
 """Drills keep the referee's rules, and the referee notices a drill that does not."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 
 from probed.daemon.drill import Drill
 from probed.model.units import Attempt
 from tests.simulation.referee import Violation
-from tests.simulation.scenario import MINUTE
-from tests.simulation.test_guards import CALM
+from tests.simulation.scenario import MINUTE, Scenario
 from tests.simulation.world import simulate
 
-SEED, HOURS = 0, 2
-IDLE = replace(CALM, drill_every_s=10 * MINUTE, called_off_share=0)
+SEED, HOURS = 0, 1.5
+NO_MISHAPS = {field.name: None for field in fields(Scenario) if field.name.endswith("_every_s")}
+IDLE = Scenario(
+    servers=("llamacpp",),
+    controls=("unit",),
+    fronts=(None,),
+    quirks=(None,),
+    server_counts=(1,),
+    target_counts=(1,),
+    loads=(0.05,),
+    incurable_share=0,
+    endless_share=0,
+    crash_in_restart_share=0,
+    called_off_share=0,
+    **NO_MISHAPS | {"drill_every_s": 10 * MINUTE},
+)
 WORLDS = {
     "idle": IDLE,
-    "in use": replace(IDLE, visit_every_s=MINUTE, called_off_share=0.5),
+    "in use": replace(IDLE, visit_every_s=5 * MINUTE),
+    "called off": replace(IDLE, called_off_share=0.5),
     "faults": replace(IDLE, faults=("garbage",), fault_every_s=40 * MINUTE),
 }
 
@@ -32,7 +46,7 @@ async def at_once(_):
 @pytest.mark.parametrize(
     ("where", "name", "broken", "world", "rule"),
     [
-        (Drill, "call_off", lambda _: None, "in use", "drill"),
+        (Drill, "call_off", lambda _: None, "called off", "drill"),
         (Drill, "_reply", at_once, "idle", "drill"),
         (Drill, "_want", lambda *_: None, "idle", "drill"),
         (Attempt, "counts", True, "faults", "cure"),
