@@ -1,1 +1,12 @@
-"""Who is using a server, and how long its silence is excused. No I/O and no clock."""
+"""Who is using a server, and how long its silence is excused. No I/O and no clock.
+
+Callers collect samples, and the functions here say what the samples show.
+
+    samples         the signals of work at one moment, and whether they moved between two
+    signs           busy or hung: what samples say about a probe that got no answer
+    deadlines       how long each kind of sign excuses a silence
+    usage           which users' turns a restart would interrupt
+    skipping        when a probe must wait, because it would disturb the server's users
+    proxied         the requests that the proxy has reported
+    proxy_protocol  the messages between the proxy and the daemon
+"""

@@ -1,7 +1,8 @@
-"""What the proxy has told of one target's traffic. No I/O but the store's."""
+"""What the proxy has reported of one target's requests."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import inf
 from typing import TypeVar
 
 from probed.activity.proxy_protocol import (
@@ -12,16 +13,13 @@ from probed.activity.proxy_protocol import (
     TrafficUpdate,
     model_key,
 )
-from probed.activity.signs import Relayed
-from probed.config import Target
+from probed.activity.samples import Relayed
 from probed.model import Json
 from probed.model.causes import Cause
-from probed.probe.learned import DocumentStore
-from probed.text import digest, quote
+from probed.text import quote
 
-HEARD_S = 3.0  # the proxy speaks at least once a second
-LOAD_FAILURE_S = 3600.0  # for which one is told, unless the model loads first
-_KIND = "load_options"
+STALE_S = 3.0  # the proxy sends an update at least once a second
+LOAD_FAILURE_S = 3600.0  # how long a failed load is shown, unless the model loads first
 
 V = TypeVar("V")
 
@@ -30,42 +28,41 @@ V = TypeVar("V")
 class _ServerError:
     at: float
     out_of_memory: bool
-    unloaded: bool = False  # a later look did not find the model loaded
+    unloaded: bool = False  # a later survey did not find the model loaded
 
 
 class ProxiedTraffic:
-    """Methods take the server's own names of models. Without a proxy, they tell of nothing."""
+    """Methods take the server's own names of models. Without a proxy, they report no traffic."""
 
-    def __init__(self, target: Target, store: DocumentStore | None) -> None:
+    def __init__(self, options: Mapping[str, Json] | None = None) -> None:
+        self.options = dict(options or {})  # the load options that each model's users last sent
         self.by_model = False  # whether a request's `model` chooses among several
-        self.heard_at = float("-inf")
-        self._store, self._name, self._url = store, target.name, digest(target.url)
+        self.updated_at = -inf
+        self.waiting = 0  # requests and replies that the proxy holds
         self._open: Mapping[str, ModelTraffic] = {}
         self._outputs: dict[str, int] = {}
-        self._ended: dict[str, bool] = {}  # since the last look: whether the latest was sound
+        self._ended: dict[str, bool] = {}  # since the last survey: was the latest reply sound?
         self._errors: dict[str, _ServerError] = {}
-        stored = (store.get(_KIND, target.name) if store else None) or {}
-        self._options: dict[str, Json] = stored["models"] if stored.get("url") == self._url else {}
 
-    def hear(self, news: TrafficUpdate, now: float) -> None:
-        self.heard_at, self._open = now, news.models
-        for key, traffic in news.models.items():
+    def receive(self, update: TrafficUpdate, now: float) -> None:
+        self.updated_at, self._open, self.waiting = now, update.models, update.waiting
+        for key, traffic in update.models.items():
             _put(self._outputs, key, self._outputs.get(key, 0) + traffic.outputs)
-        for reply in news.replies:
+        for reply in update.replies:
             self._note(reply, now)
 
-    def live(self, now: float) -> bool:
-        return now - self.heard_at < HEARD_S
+    def connected(self, now: float) -> bool:
+        return now - self.updated_at < STALE_S
 
     def turns(self, now: float) -> int:
-        return sum(each.turns for each in self.traffic((), now))
+        return sum(each.turns for each in self._current(now).values())
 
     def traffic(self, models: Collection[str], now: float) -> list[ModelTraffic]:
-        """For these models, or with none for all."""
+        """The open requests for these models, or for all if none is given."""
         return [self._open[key] for key in self._keys(self._current(now), models)]
 
     def relayed(self, models: Collection[str], now: float) -> Relayed | None:
-        if not self.live(now):
+        if not self.connected(now):
             return None
         traffic = self.traffic(models, now)
         return Relayed(
@@ -75,41 +72,41 @@ class ProxiedTraffic:
             streams_begun=sum(each.streams_begun for each in traffic),
         )
 
-    def look(self, held: Collection[str], now: float) -> dict[str, bool]:
-        """Of the models that the server holds, those used since the last look.
+    def take_used(self, loaded: Collection[str], now: float) -> dict[str, bool]:
+        """Which of the `loaded` models were used since the last call, and if their reply was sound.
 
-        True: and the latest reply was sound.
+        A model that got a server error and is not among them has failed to load.
         """
         busy = {key: False for key, each in self._current(now).items() if each.turns}
         used, self._ended = busy | self._ended, {}
-        keys = set(map(model_key, held))
+        keys = set(map(model_key, loaded))
         self._errors = {
-            key: _ServerError(error.at, error.out_of_memory, unloaded=True)
+            key: replace(error, unloaded=True)
             for key, error in self._errors.items()
             if key not in keys and now - error.at < LOAD_FAILURE_S
         }
         return {
             name: all(used[key] for key in own)
-            for name in held
+            for name in loaded
             if (own := self._keys(used, [name]))
         }
 
     def among(self, model: str, keys: Iterable[str]) -> bool:
+        """Whether one of the proxy's `keys` stands for this model."""
         return bool(self._keys(keys, [model]))
 
     def load_options(self, model: str, now: float) -> Json | None:
-        """Those that the model will have when a probe sent now is served."""
+        """The options that the model will be loaded with when a probe sent now is served."""
         key = model_key(model)
         newest = self._current(now).get(key, ModelTraffic()).load_options
-        return self._options.get(key) if newest is None else newest
+        return self.options.get(key) if newest is None else newest
 
     def forget_options(self, model: str) -> None:
-        """Somebody has loaded it past the proxy."""
-        if self._options.pop(model_key(model), None) is not None:
-            self._save()
+        """For a model that somebody has loaded without going through the proxy."""
+        self.options.pop(model_key(model), None)
 
     def load_failures(self) -> str:
-        """The `load_failed` warning, or ""."""
+        """The text of the `load_failed` warning, or ""."""
         return "; ".join(
             f"a user's request for {quote(key)} got a server error"
             f"{' about memory' * error.out_of_memory}, and that model is not loaded"
@@ -118,7 +115,7 @@ class ProxiedTraffic:
         )
 
     def _current(self, now: float) -> Mapping[str, ModelTraffic]:
-        return self._open if self.live(now) else {}
+        return self._open if self.connected(now) else {}
 
     def _note(self, reply: ProxiedReply, now: float) -> None:
         key = reply.model
@@ -131,21 +128,16 @@ class ProxiedTraffic:
             known = key in self._errors and self._errors[key].unloaded
             _put(self._errors, key, _ServerError(now, reply.out_of_memory, known))
         options = reply.load_options
-        if options is not None and self.by_model and options != self._options.get(key):
-            _put(self._options, key, options)
-            self._save()
+        if options is not None and self.by_model and options != self.options.get(key):
+            _put(self.options, key, options)
 
     def _keys(self, known: Iterable[str], models: Collection[str]) -> list[str]:
         wanted = {UNNAMED, *map(model_key, models)}
         return [key for key in known if key in wanted or not (self.by_model and models)]
 
-    def _save(self) -> None:
-        if self._store:
-            self._store.put(_KIND, self._name, {"url": self._url, "models": dict(self._options)})
-
 
 def _put(table: dict[str, V], key: str, value: V) -> None:
-    """Users choose the keys, so the stalest goes when the table is full."""
+    """Add to a bounded table. Users choose the keys, so the oldest goes when it is full."""
     table.pop(key, None)
     table[key] = value
     if len(table) > MODELS_MAX + 1:

@@ -1,22 +1,27 @@
-"""Busy or hung? What a series of looks at a server says about its work. No I/O."""
+"""Busy or hung? What samples say about a server that did not answer a probe."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import pairwise
 
+from probed.activity.deadlines import Patience, deadlines
+from probed.activity.samples import HostSignals as HostSignals  # FORWARD
+from probed.activity.samples import (
+    Relayed,
+    WorkSample,
+    counters_rose,
+    cpu_moved,
+    engine_works,
+    reply_streams,
+    starved_of_cpu,
+)
 from probed.model.probes import Signs
-from probed.model.servers import Progress
 
-CPU_MIN_CORES = 0.1  # answering health checks and scrapes takes far less
-CPU_MIN_S = 0.02
-# A server is starved if it waits for a processor this share of the time, and gets little.
-WAIT_MIN_SHARE, WAIT_MIN_SHARE_UNSEEN = 0.3, 0.8  # the second where what it gets is unknown
-# Older llama.cpp answers only between batches, so a slow answer itself means work.
-COUNTERS_PROMPT_S = 0.2
+LOAD_MIN_CORES = 0.02
+LOAD_MIN_BYTES = 1 << 20
 
-
-Flows = Mapping[int, tuple[int, int]]  # bytes sent and received, by connection
+WorkDone = tuple[float, Mapping[str, float]]  # a time, and a unit's CPU time and bytes up to then
 
 
 class Signal(StrEnum):
@@ -28,31 +33,10 @@ class Signal(StrEnum):
     CPU_WAIT = "its time spent waiting for a processor"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Relayed:
-    """Users' requests, as probed's own proxy counts them."""
-
-    outputs: int = 0  # streamed pieces and whole replies so far
-    turns: int = 0
-    streams: int = 0
-    streams_begun: int = 0
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class WorkSample:
-    """Every signal at one moment. None: it could not be read."""
-
-    at: float
-    progress: Progress | None = None
-    progress_took_s: float = 0.0
-    cpu_s: float | None = None
-    cpu_wait_s: float | None = None
-    flows: Flows | None = None
-    relayed: Relayed | None = None
-
-
 @dataclass(frozen=True, slots=True)
 class Activity:
+    """A conclusion about a server's work, and the signals that it rests on."""
+
     signs: Signs = Signs.NONE
     signals: tuple[Signal, ...] = ()  # those that moved, or that stood still
 
@@ -70,6 +54,9 @@ class Activity:
         return self.signs is Signs.COUNTERS or Signal.BYTES in self.signals
 
 
+COUNTERS_MOVED = Activity(Signs.COUNTERS, (Signal.COUNTERS,))
+COUNTERS_STILL = Activity(Signs.STILL, (Signal.COUNTERS,))
+
 _WITHOUT_SIGNALS = {
     Signs.NONE: "there is no sign of progress to read",
     Signs.ALONE: "there is no sign of progress to read, and nobody else is connected",
@@ -80,190 +67,97 @@ _WITHOUT_SIGNALS = {
 
 
 def judge_silence(
-    before: Sequence[WorkSample], during: Sequence[WorkSample], proven: Collection[Signal]
+    before: Sequence[WorkSample], during: Sequence[WorkSample], seen_moving: Collection[Signal]
 ) -> Activity:
     """Judge a request that got no answer.
 
     `before` spans the time since the last silent request, and `during` begins a moment after this
-    one was sent: what moved between the two may be probed's own request. `proven` holds the
-    signals that have been seen moving. Until CPU time has, it is absent and not still. Bytes that
-    stand still never prove anything, since a reply need not be streamed.
+    one was sent: what moved between the two may be probed's own request.
+
+    CPU time that stands still counts only if it is in `seen_moving`, since the server may run
+    outside the unit. Bytes that stand still never count, since a reply need not be streamed.
     """
-    if _engine_works(before, during):
-        return Activity(Signs.COUNTERS, (Signal.COUNTERS,))
+    if engine_works(during, before):
+        return COUNTERS_MOVED
     if _proxy_relays(during):
         return Activity(Signs.COUNTERS, (Signal.PROXY,))
     if len(during) < 2:
         return Activity()
     late = during[-max(3, len(during) // 2 + 1) :]
-    if _starved_of_cpu(late):
+    if starved_of_cpu(late):
         return Activity(Signs.INDIRECT, (Signal.CPU_WAIT,))
-    cpu_readable = Signal.CPU in proven and all(look.cpu_s is not None for look in late)
+    cpu_readable = Signal.CPU in seen_moving and all(sample.cpu_s is not None for sample in late)
     cpu_still = cpu_readable and not cpu_moved(late)
-    if all(map(_prompt, during)):
+    if all(sample.counters_fast for sample in during):
         engine = during[-1].progress
         if engine and engine.per_batch and engine.running != 0 and not cpu_still:
             return Activity(Signs.BATCH)
-        return Activity(Signs.STILL, (Signal.COUNTERS,))
-    if moving := _moving(late):
+        return COUNTERS_STILL
+    if moving := indirect_signals(bytes_moved=reply_streams(late), computed=cpu_moved(late)):
         return Activity(Signs.INDIRECT, moving)
     if cpu_still:
         return Activity(Signs.STILL, (Signal.CPU,))
     return _by_connections(late)
 
 
-def _by_connections(looks: Sequence[WorkSample]) -> Activity:
-    """With no sign of work, what is left is who could be being served."""
-    if all(map(_only_proxied_streams, looks)):
-        last = looks[-1].relayed or Relayed()
+def judge_overload(
+    since: WorkSample | None,
+    sample: WorkSample,
+    seen_moving: Collection[Signal],
+    patience: Patience,
+    timeout_s: float,
+) -> tuple[Activity, WorkSample]:
+    """Judge a server that says it is overloaded: it may be at work, idle, or stuck with a queue.
+
+    Also returns the sample since which its queue has stood still, which is the next `since`.
+    """
+    if sample.progress is None:
+        return Activity(Signs.IDLE if sample.flows == {} else Signs.NONE), sample
+    if since and counters_rose(since, sample):
+        return COUNTERS_MOVED, sample
+    if not sample.engine_has_requests:
+        return Activity(Signs.IDLE if sample.engine_idle else Signs.NONE), sample
+    # A queue that was empty has not stood still, and counters that fell mean a restart.
+    if since is None or not since.engine_has_requests or counters_rose(sample, since):
+        return Activity(), sample
+    signs = judge_silence((), [since, sample], seen_moving).signs
+    stuck = sample.at - since.at >= max(timeout_s, deadlines(signs, patience).queue_stuck)
+    return COUNTERS_STILL if stuck else Activity(), since
+
+
+def is_loading(earlier: WorkDone, later: WorkDone) -> bool:
+    """Whether a server that is not up yet read or computed something between two readings."""
+    (then, done_then), (now, done_now) = earlier, later
+    cpu_min_s = LOAD_MIN_CORES * (now - then)
+    return any(
+        done - done_then.get(name, done) > (cpu_min_s if name == "cpu_s" else LOAD_MIN_BYTES)
+        for name, done in done_now.items()
+    )
+
+
+def indirect_signals(*, bytes_moved: bool, computed: bool) -> tuple[Signal, ...]:
+    return (Signal.BYTES,) * bytes_moved + (Signal.CPU,) * computed
+
+
+def _by_connections(samples: Sequence[WorkSample]) -> Activity:
+    """With no sign of work to read, all that is left is who could be being served."""
+    if all(map(_only_proxied_streams, samples)):
+        last = samples[-1].relayed or Relayed()
         begun = last.streams_begun == last.streams
         return Activity(Signs.STILL if begun else Signs.BATCH, (Signal.PROXY,))
-    if any(look.flows or (look.relayed and look.relayed.turns) for look in looks):
+    if any(sample.flows or (sample.relayed and sample.relayed.turns) for sample in samples):
         return Activity(Signs.CONNECTED)
-    return Activity(Signs.NONE if any(look.flows is None for look in looks) else Signs.ALONE)
+    return Activity(Signs.NONE if any(sample.flows is None for sample in samples) else Signs.ALONE)
 
 
-def _only_proxied_streams(look: WorkSample) -> bool:
-    """Whether every user would show in the proxy's count, if served."""
-    relayed = look.relayed or Relayed()
-    return 0 < relayed.turns == relayed.streams and len(look.flows or {}) <= relayed.turns
+def _only_proxied_streams(sample: WorkSample) -> bool:
+    """Whether all users stream through the proxy, so that any output would show in its count."""
+    relayed = sample.relayed or Relayed()
+    return 0 < relayed.turns == relayed.streams and len(sample.flows or {}) <= relayed.turns
 
 
-def _proxy_relays(looks: Sequence[WorkSample]) -> bool:
-    # Of several engines, the proxy cannot tell which one works.
-    if any(look.progress and look.progress.engines for look in looks):
-        return False
-    counts = [look.relayed.outputs for look in looks if look.relayed]
+def _proxy_relays(samples: Sequence[WorkSample]) -> bool:
+    if any(sample.progress and sample.progress.engines for sample in samples):
+        return False  # the proxy cannot tell which of several engines works
+    counts = [sample.relayed.outputs for sample in samples if sample.relayed]
     return any(later > earlier for earlier, later in pairwise(counts))
-
-
-def judge_turn(looks: Sequence[WorkSample], *, engine_answers: bool) -> Activity:
-    """Judge whether somebody else is being served, while probed itself asks nothing.
-
-    `engine_answers`: it has just replied to a probe, so a request in it is no wedged leftover.
-    """
-    last = looks[-1].progress
-    if _engine_works((), looks) or (last and last.running and engine_answers):
-        return Activity(Signs.COUNTERS, (Signal.COUNTERS,))
-    if engine_idle(looks[-1]) or all(_prompt(look) for look in looks):
-        return Activity(Signs.STILL, (Signal.COUNTERS,))
-    # Threads spin on for a moment after a reply, so CPU time counts in the last interval only.
-    moving = {Signal.BYTES: _bytes_flow(looks), Signal.CPU: cpu_moved(looks[-2:])}
-    signals = tuple(signal for signal, moved in moving.items() if moved)
-    return Activity(Signs.INDIRECT if signals else Signs.NONE, signals)
-
-
-def engine_idle(look: WorkSample) -> bool:
-    return look.progress is not None and look.progress.running == 0 and not look.progress.waiting
-
-
-def counters_rose(earlier: WorkSample, later: WorkSample) -> bool:
-    if earlier.progress is None or later.progress is None:
-        return False
-    old, new = earlier.progress, later.progress
-    # One engine at work is no excuse for another that has requests and stands still.
-    busy = [n for n, e in new.engines.items() if (e.running or e.waiting) and n in old.engines]
-    return all(_rose(old.engines[name], new.engines[name]) for name in busy) and _rose(old, new)
-
-
-def _rose(old: Progress, new: Progress) -> bool:
-    return any(value > old.counters.get(name, value) for name, value in new.counters.items())
-
-
-def earlier_turn(then: Flows | None, now: Flows | None) -> bool | None:
-    """Whether a request from `then` is still being served. None: the connections do not tell."""
-    if then is None or now is None:
-        return None
-    same = [key for key, (_, received) in now.items() if key in then and then[key][1] == received]
-    if any(_awaits_reply(now[key]) or now[key][0] > then[key][0] for key in same):
-        return True
-    return None if same else False  # one that is kept alive looks the same idle or waiting
-
-
-def new_requests(then: Flows, now: Flows) -> int:
-    return sum(received != then.get(key, (0, 0))[1] for key, (_, received) in now.items())
-
-
-def in_flight(then: Flows, now: Flows) -> bool:
-    """Whether a request is waiting for its reply, or has one streaming. A scrape is too quick."""
-    streams = (
-        key in then and sent > then[key][0] and got == then[key][1]
-        for key, (sent, got) in now.items()
-    )
-    return any(map(_awaits_reply, now.values())) or any(streams)
-
-
-def _awaits_reply(flow: tuple[int, int]) -> bool:
-    sent, received = flow
-    return sent <= 1 < received  # the handshake may count as a byte
-
-
-def cpu_moved(looks: Sequence[WorkSample], min_cores: float = CPU_MIN_CORES) -> bool:
-    if len(looks) < 2 or looks[0].cpu_s is None or looks[-1].cpu_s is None:
-        return False
-    used_s = looks[-1].cpu_s - looks[0].cpu_s
-    return used_s >= max(CPU_MIN_S, min_cores * (looks[-1].at - looks[0].at))
-
-
-def _engine_works(before: Sequence[WorkSample], during: Sequence[WorkSample]) -> bool:
-    counted = [look for look in during if look.progress]
-    rises = [counters_rose(*pair) for pair in pairwise(counted)]
-    if counted and counted[-1].progress and counted[-1].progress.running == 0:
-        # Nothing runs, and still no answer: only work that goes on can explain that.
-        return any(rises[-1:])
-    return any(rises) or any(counters_rose(*pair) for pair in pairwise(before))
-
-
-def _prompt(look: WorkSample) -> bool:
-    return look.progress is not None and look.progress_took_s < COUNTERS_PROMPT_S
-
-
-def _moving(looks: Sequence[WorkSample]) -> tuple[Signal, ...]:
-    moved = {Signal.BYTES: _bytes_flow(looks), Signal.CPU: cpu_moved(looks)}
-    return tuple(signal for signal, did in moved.items() if did)
-
-
-def _starved_of_cpu(looks: Sequence[WorkSample]) -> bool:
-    first, last = looks[0], looks[-1]
-    if first.cpu_wait_s is None or last.cpu_wait_s is None:
-        return False
-    share = WAIT_MIN_SHARE_UNSEEN if last.cpu_s is None else WAIT_MIN_SHARE
-    waited = last.cpu_wait_s - first.cpu_wait_s > share * (last.at - first.at)
-    return waited and not cpu_moved(looks)
-
-
-def _bytes_flow(looks: Sequence[WorkSample]) -> bool:
-    """Whether one reply keeps streaming. A scraper's connection also moves, but in both ways."""
-    streaming: set[int] = set()
-    for earlier, later in pairwise(look.flows or {} for look in looks):
-        for key, (sent, received) in later.items():
-            if key in earlier and sent > earlier[key][0] and received == earlier[key][1]:
-                if key in streaming:
-                    return True
-                streaming.add(key)
-            elif key in earlier and received != earlier[key][1]:
-                streaming.discard(key)
-    return False
-
-
-class HostSignals:
-    """What the host shows of a server without the server's help. Here, nothing.
-
-    Where each model has its own unit, `model` chooses it.
-    """
-
-    async def cpu_s(self, model: str) -> float | None:
-        return None
-
-    async def cpu_wait_s(self, model: str) -> float | None:
-        return None
-
-    async def work_done(self, model: str) -> Mapping[str, float]:
-        return {}
-
-    async def flows(self) -> Flows | None:
-        return None
-
-    async def command_lines(self, pattern: str) -> list[str]:
-        """At least those that match `pattern`."""
-        return []

@@ -1,34 +1,35 @@
-"""When a probe would leave a trace, and so has to wait. No I/O."""
+"""When a probe must wait, because it would keep a model loaded or evict a user's cached prompt."""
 
 from dataclasses import dataclass, replace
 
-from probed.config import Target
 from probed.model.probes import Skip
 from probed.model.servers import Model, Residence
-from probed.probe.verdict import Observation
 from probed.text import duration
 
-IDLE_UNKNOWN_S = 3600.0  # assumed of an idle timer whose length cannot be seen
-IDLE_SLACK_S = 3.0  # servers look at their timers about once a second
+IDLE_UNKNOWN_S = 3600.0  # assumed for an idle timer whose length cannot be read
+IDLE_SLACK_S = 3.0  # servers check their timers about once a second
 USES_PER_PROBE = 10  # where a probe evicts a cached prompt
-LOOK_MIN_S = 0.5
+SURVEY_MIN_S = 0.5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Use:
-    """What is known of a model's use since probed last asked it something."""
+    """What is known of a model's use by others since its last probe."""
 
     probed_at: float | None = None
-    mark: str | None = None  # the model's `use_mark` at the last look
+    mark: str | None = None  # the model's `use_mark` in the last survey
     used: bool = False
-    count: int = 0  # of requests, at least
-    used_at: float | None = None  # also before that probe
-    asking: bool = False  # a probe is in flight, so what moves now is probed's own doing
+    count: int = 0  # requests; there may have been more
+    used_at: float | None = None  # the latest use, even if it was before that probe
+    probing: bool = False  # a probe is in flight, so any work now is probed's own
 
 
-def notice(use: Use, model: Model, now: float, *, worked: bool, requests: int = 0) -> Use:
-    """`worked`: the model has just loaded, or the host saw its server work, on new `requests`."""
-    if use.asking:
+def note_use(use: Use, model: Model, now: float, *, worked: bool, requests: int = 0) -> Use:
+    """Update `use` from a survey.
+
+    `worked`: the model has just loaded, or the host saw its server work, on this many `requests`.
+    """
+    if use.probing:
         return use
     marked = use.mark is not None and model.use_mark != use.mark
     if not (worked or marked or model.in_use or _outlived_timer(use, model, now)):
@@ -37,39 +38,44 @@ def notice(use: Use, model: Model, now: float, *, worked: bool, requests: int = 
     return replace(use, mark=model.use_mark, used=True, count=count, used_at=now)
 
 
-def reason_to_wait(
-    use: Use, model: Model, target: Target, now: float, *, asked_at: float | None, evicts: bool
-) -> Observation | None:
-    """`asked_at`: when this target's last probe of it began. `evicts`: a probe costs a cache."""
+def skip_reason(
+    use: Use,
+    model: Model,
+    age_s: float | None,
+    *,
+    evicts_cache: bool,
+    interval_s: float,
+    max_age_s: float,
+) -> tuple[Skip, str] | None:
+    """Why the model is not to be probed now. `age_s` is the time since its last probe began."""
     if model.residence is Residence.ASLEEP:
-        return Observation.skipped(Skip.ASLEEP, "the model is not loaded, and a probe loads none")
-    if asked_at is None:
+        return Skip.ASLEEP, "the model is not loaded, and a probe loads none"
+    if age_s is None:
         return None
     if model.expires and not use.used:
-        why = "unused since the last probe; another would keep it from its idle unload"
-        return Observation.skipped(Skip.IDLE, why)
-    if not evicts:
+        return Skip.IDLE, "unused since the last probe; another would keep it from its idle unload"
+    if not evicts_cache:
         return None
-    # An unused model may be looked at only once an interval, where jitter would cost a whole one.
-    age_s = now - asked_at + (0 if use.used else look_s(target) / 2)
-    if use.used and use.count < USES_PER_PROBE and age_s < target.max_verdict_age:
-        why = (
+    if not use.used:
+        # It may be surveyed only once an interval, so a little jitter would cost a whole one.
+        age_s += survey_interval_s(interval_s) / 2
+    if use.used and use.count < USES_PER_PROBE and age_s < max_age_s:
+        return Skip.IN_USE, (
             f"in use; a probe would evict the cached prompt, so it waits for {USES_PER_PROBE} uses "
-            f"or {duration(target.max_verdict_age - age_s)}"
+            f"or {duration(max_age_s - age_s)}"
         )
-        return Observation.skipped(Skip.IN_USE, why)
-    if age_s < target.interval:
-        return Observation.skipped(Skip.IN_USE, "in use; the next probe is not due yet")
+    if age_s < interval_s:
+        return Skip.IN_USE, "in use; the next probe is not due yet"
     return None
 
 
-def look_s(target: Target) -> float:
-    """The time between two looks at a model in use, so that one interval can show enough uses."""
-    return min(max(target.interval / (USES_PER_PROBE + 2), LOOK_MIN_S), target.interval)
+def survey_interval_s(interval_s: float) -> float:
+    """How often to survey a model in use, so that one `interval` can show enough uses."""
+    return min(max(interval_s / (USES_PER_PROBE + 2), SURVEY_MIN_S), interval_s)
 
 
 def _outlived_timer(use: Use, model: Model, now: float) -> bool:
-    """Still awake after its timer should have run out: somebody else has reset it."""
+    """Whether it is still loaded after its idle timer should have run out, and so was used."""
     if not model.expires or model.use_mark is not None or use.probed_at is None:
         return False
     return now - use.probed_at > (model.idle_s or IDLE_UNKNOWN_S) + IDLE_SLACK_S

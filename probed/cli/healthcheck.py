@@ -1,13 +1,13 @@
 """`probed check --healthcheck`: whether a container's engine should call the server healthy.
 
-One probe can set no deadline for an excuse, so a silent server is busy only if it is seen to work.
+A single probe cannot wait out a deadline, so a silent server is busy only if it is seen to work.
 """
 
 import asyncio
 import time
 from collections.abc import Mapping
 
-from probed.activity.signs import WorkSample, counters_rose, judge_turn
+from probed.activity.samples import WorkSample, counters_rose, reply_streams
 from probed.config import Target
 from probed.model.causes import SILENCE, Cause, Fault
 from probed.model.probes import ProbeResult, Signs
@@ -16,7 +16,7 @@ from probed.servers.recognise import connect
 from probed.transport import Transport
 
 HEALTHY, UNHEALTHY = range(2)  # Docker reserves 2
-WATCH_S, LOOK_S = 3.0, 0.5
+WATCH_S, SAMPLE_S = 3.0, 0.5
 
 
 async def is_healthy(
@@ -42,7 +42,7 @@ async def is_healthy(
 
 async def _queue_stands_still(target: Target, name: str, transport: Transport) -> bool:
     """A hung engine fills its queue, and then says that it is busy."""
-    looks: list[WorkSample] = []
+    samples: list[WorkSample] = []
     try:
         async with asyncio.timeout(WATCH_S):
             server = await connect(target, transport, WATCH_S)
@@ -52,26 +52,26 @@ async def _queue_stands_still(target: Target, name: str, transport: Transport) -
                 (m for m in models if m.name == name and m.residence is Residence.READY), None
             )
             while model and (progress := await server.progress(model, WATCH_S)):
-                looks.append(WorkSample(at=time.monotonic(), progress=progress))
-                if counters_rose(looks[0], looks[-1]):
+                samples.append(WorkSample(at=time.monotonic(), progress=progress))
+                if counters_rose(samples[0], samples[-1]):
                     break
-                await asyncio.sleep(LOOK_S)
+                await asyncio.sleep(SAMPLE_S)
     except (TimeoutError, Fault):
-        idle = looks and looks[-1].progress and looks[-1].progress.running == 0
-        return len(looks) != 1 and not idle
+        idle = samples and samples[-1].progress and samples[-1].progress.running == 0
+        return len(samples) != 1 and not idle
     return False
 
 
 async def _streams_to_others(url: str) -> bool:
     from probed.control.systemd import ports
 
-    looks = []
-    for _ in range(int(WATCH_S / LOOK_S)):
+    samples = []
+    for _ in range(int(WATCH_S / SAMPLE_S)):
         if not (flows := await asyncio.to_thread(ports.flows, url)):
             return False
         counts = {key: (flow.sent, flow.received) for key, flow in flows.items()}
-        looks.append(WorkSample(at=time.monotonic(), flows=counts))
-        if judge_turn(looks, engine_answers=False).serving:
+        samples.append(WorkSample(at=time.monotonic(), flows=counts))
+        if reply_streams(samples):
             return True
-        await asyncio.sleep(LOOK_S)
+        await asyncio.sleep(SAMPLE_S)
     return False

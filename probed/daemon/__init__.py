@@ -1,16 +1,17 @@
-"""The running service: it feeds probes to the state machine, and carries out what that decides.
+"""The running service: it feeds probe results to `probed.recovery`, and does what that decides.
 
-run         start, signals, stop
-reload      reading the config anew
-app         the parts, wired from the settings
+run         start, signals, the watchdog, stop
+app         wires the parts together, and serves the web routes' requests
+reload      reads the config again
+host        the outside world, as the daemon is given it
 schedule    when each target's rounds run
-target      one target's loop: probe, judge, send events
-units       which supervisor a model's unit has
-supervisor  one unit's inbox: step, then act
-control     how a unit is asked and restarted
-host        what this machine shows of a server
+target      one target's loop: probe, judge, send the results to its units
+users       takes in the proxy's updates and applications' reports
+traffic     counts those reports
+units       finds each model's unit, and its supervisor
+supervisor  one unit's loop: step the state machine, then act
 slots       the fleet's restart slots
-leases      the turns that applications declare
+stored      what is kept for the next probed: pauses, runs, and who holds a port
 drill       a restart for practice
 readiness   whether polkit and etcd would allow a restart
 report/     status, log lines, alerts, incidents and outages

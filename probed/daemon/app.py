@@ -1,6 +1,7 @@
 """The daemon's parts, wired from the settings, and what the web routes may ask of them."""
 
 import asyncio
+import secrets
 import socket
 import time
 from collections import Counter
@@ -10,9 +11,10 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import probed
-from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate, model_key
+from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate
+from probed.activity.usage import LEASES_MAX
 from probed.config import Settings
-from probed.daemon import advice, pauses
+from probed.daemon import stored, users
 from probed.daemon.drill import Drill
 from probed.daemon.host import Outside
 from probed.daemon.readiness import Readiness
@@ -22,30 +24,29 @@ from probed.daemon.report.reporter import Reporter
 from probed.daemon.schedule import Schedule
 from probed.daemon.slots import FleetSlots
 from probed.daemon.target import Services, TargetLoop
-from probed.daemon.traffic import judge_report, shape_of
 from probed.daemon.units import Supervisors
 from probed.fleet import FleetGate
 from probed.history.summary import Summary
-from probed.model.causes import MISTAKES, Cause
+from probed.model.causes import Cause
 from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
 from probed.model.traffic import Judged, Report
 from probed.model.units import Incident
 from probed.notify import Notifier
 from probed.tasks import Tasks
 from probed.text import duration
-from probed.web.backend import Declined, UnknownTarget
+from probed.web.backend import Declined, Refused, UnknownTarget
 
 SPREAD_MAX_S = 10.0
 # Probes that begin together wake the processor once, which is a good part of the cost.
 SLOT_S = 0.05
 BATCH = 100  # targets handled between two turns of the event loop
-FIRST_LOOK_S = 3.0
-READINESS_WAIT_S = 10.0  # of a reload, for the word of polkit and etcd
-PROXY_FIRST_S = 1.5  # for a proxy to tell its clients' load options, before the first probe
+FIRST_READ_S = 3.0
+READINESS_WAIT_S = 10.0  # how long a reload waits for polkit and etcd to answer
+PROXY_FIRST_S = 1.5  # for a proxy to send its clients' load options, before the first probe
 
 
 class Daemon:
-    """Fits `probed.web.backend.Backend`."""
+    """It implements `probed.web.backend.Backend`."""
 
     def __init__(
         self,
@@ -87,7 +88,7 @@ class Daemon:
         for name in self._loops.keys() - settings.targets.keys():
             self._loops.pop(name).close()
             self._drills.pop(name, None)
-        pauses.follow_renames(self._store, settings.targets)
+        stored.follow_renames(self._store, settings.targets)
         added = []
         for name, target in settings.targets.items():
             if loop := self._loops.pop(name, None):  # put back in the config's order
@@ -95,12 +96,12 @@ class Daemon:
             else:
                 added.append(loop := TargetLoop(target, self._services, dry_run=settings.dry_run))
             self._loops[name] = loop
-        # So that a unit that is long up does not show as starting. Each first round looks again.
+        # Read the units now, so that one that has long been up is not shown as starting.
         with suppress(TimeoutError):
-            async with asyncio.timeout(FIRST_LOOK_S):
+            async with asyncio.timeout(FIRST_READ_S):
                 for loop in self._loops.values():
                     if not all(unit.observed for unit in loop.units):
-                        await loop.look_at_units()
+                        await loop.read_units()
         began = time.monotonic()
         for index, loop in enumerate(added):
             interval_s = loop.target.interval
@@ -118,7 +119,7 @@ class Daemon:
     async def reload(self) -> None:
         # A caller that leaves must not leave the config half applied.
         await asyncio.shield(self._reloader.reload())
-        await self._readiness.look_anew(READINESS_WAIT_S)
+        await self._readiness.check_again(READINESS_WAIT_S)
 
     async def close(self) -> None:
         self._tasks.cancel()
@@ -133,14 +134,14 @@ class Daemon:
         await self._services.transport.close()
 
     def summary(self) -> str:
-        told = filter(None, map(self._reporter.last_told, self._loops.values()))
-        states = Counter(status.state for status in told)
+        statuses = filter(None, map(self._reporter.last_reported, self._loops.values()))
+        states = Counter(status.state for status in statuses)
         return ", ".join(f"{count} {state}" for state, count in states.most_common())
 
     def alive(self) -> bool:
         """Whether probes are made on time, and come to a verdict on at least one target."""
-        blind = (loop.blind for loop in self._loops.values())
-        return self.schedule.on_time() and not (self._loops and all(blind))
+        failing = (loop.cannot_probe for loop in self._loops.values())
+        return self.schedule.on_time() and not (self._loops and all(failing))
 
     async def snapshot(self) -> Snapshot:
         targets: dict[str, TargetStatus] = {}
@@ -150,7 +151,7 @@ class Daemon:
         for index, loop in enumerate(list(self._loops.values()), 1):
             if self._loops.get(loop.name) is loop:  # a reload may come between two batches
                 targets[loop.name] = self._reporter.status(loop)
-                problems.add(loop.problem)
+                problems.add(loop.internal_error)
             if index % BATCH == 0:
                 await asyncio.sleep(0)
         return Snapshot(
@@ -197,38 +198,32 @@ class Daemon:
         return drill.watch()
 
     def begin_turn(self, name: str, ttl_s: float) -> str:
-        return self._loop(name).leases.begin(ttl_s, time.monotonic())
+        id = secrets.token_hex(8)
+        if not self._loop(name).leases.begin(id, ttl_s, time.monotonic()):
+            raise Refused(f"{LEASES_MAX} turns are open on this target; end some first")
+        return id
 
     def renew_turn(self, name: str, id: str, ttl_s: float) -> bool:
         return self._loop(name).leases.renew(id, ttl_s, time.monotonic())
 
     def end_turn(self, name: str, id: str) -> bool:
         loop = self._loop(name)
-        ended = loop.leases.end(id, time.monotonic())
-        for supervisor in loop.units if ended else ():
-            supervisor.turn_ended()
+        if ended := loop.leases.end(id, time.monotonic()):
+            loop.turn_ended()
         return ended
 
     def report(self, name: str, report: Report) -> Cause | None:
         loop = self._loop(name)
-        judged = judge_report(report, loop.target)
+        judged = users.receive_report(loop, report, time.monotonic())
         self._count(loop, [judged])
-        if not loop.prober.proxied.live(time.monotonic()):  # which counts them itself
-            loop.note_replies(bad=judged.cause not in {None, *MISTAKES})
-        if judged.degenerate:
-            shape = shape_of(report, loop.leases.count(time.monotonic()))
-            loop.prober.follow(model_key(report.model or ""), shape)
-        if judged.cause:
-            loop.rounds.hurry()
         return judged.cause
 
-    def proxy_update(self, name: str, news: TrafficUpdate) -> AdmissionUpdate | None:
+    def proxy_update(self, name: str, update: TrafficUpdate) -> AdmissionUpdate | None:
         loop, now = self._loops.get(name), time.monotonic()
-        if loop is None or loop.target.url != news.url:
+        if loop is None or loop.target.url != update.url:
             return None
-        advice.hear(loop, news, now)
-        self._count(loop, [advice.as_report(loop, each) for each in news.replies if each.judged])
-        return advice.advise(loop, now)
+        self._count(loop, users.receive_update(loop, update, now))
+        return users.admission_update(loop, now)
 
     async def pause(self, name: str, for_s: float, *, mute: bool = False) -> None:
         self._loop(name).pause(time.monotonic() + for_s, mute=mute)
@@ -267,13 +262,13 @@ class Daemon:
         return self._loops[name]
 
     def _probe_all(self) -> None:
-        """After a suspend, which a GPU often does not survive."""
+        """Called after a suspend, which a GPU often does not survive."""
         for loop in self._loops.values():
             loop.rounds.now(urgent=True)
 
 
 def _installed() -> int | None:
-    """Changes when probed is installed anew, whatever its version then says."""
+    """Changes when probed is installed again, whatever its version then says."""
     try:
         return Path(probed.__file__).stat().st_mtime_ns
     except OSError:

@@ -7,15 +7,16 @@ from collections.abc import Awaitable, Callable
 from probed.daemon.supervisor import Supervisor
 from probed.daemon.target import TargetLoop
 from probed.model.status import DrillStatus, DrillStep
-from probed.model.units import Incident, Outcome
+from probed.model.units import Hold, Incident, Outcome
 from probed.notify import Notifier
-from probed.recovery import drills
 from probed.recovery.events import DrillWanted
+from probed.recovery.holds import drill_refusal
+from probed.recovery.view import describe
 from probed.text import duration
 
 POLL_S = 0.05
 PROBE_EVERY_S = 2.0  # while it waits, since only a round brings a restart about
-UNWATCHED_S = 10.0  # nobody expects a restart from a command that was killed
+UNWATCHED_S = 10.0  # then it is called off: nobody expects a restart from a killed command
 ALERTS_WAIT_S = 30.0
 
 
@@ -28,6 +29,7 @@ class Drill:
         self._loop, self._notifier = loop, notifier
         self._steps: list[DrillStep] = []
         self._waiting = ""
+        self._hold: Hold | None = None
         self._watched_at = time.monotonic()
         self._supervisor = min(loop.units, key=lambda each: bool(self._refusal(each)))
         self._earlier = self._supervisor.incident
@@ -46,17 +48,18 @@ class Drill:
             running=self.running,
             steps=tuple(self._steps),
             waiting=self._waiting if self.running else "",
+            hold=self._hold if self.running else None,
             incident=incident.id if incident else None,
         )
 
     def call_off(self) -> None:
-        """Too late once the restart has begun."""
+        """It has no effect once the restart has begun."""
         self._called_off = True
         self._want(False)
 
     async def run(self) -> None:
         try:
-            begun = await self._step("turns", self._clear_the_way)
+            begun = await self._step("turns", self._wait_for_turns)
             if begun and await self._step("restart", self._restart):
                 await self._step("reply", self._reply)
                 await self._step("alerts", self._alerts)
@@ -65,7 +68,7 @@ class Drill:
             self.running = False
 
     async def _step(self, name: str, work: Callable[[], Awaitable[str]]) -> bool:
-        began, self._waiting = time.monotonic(), ""
+        began, self._waiting, self._hold = time.monotonic(), "", None
         try:
             ok, detail = True, await work()
         except _Failed as failure:
@@ -73,14 +76,15 @@ class Drill:
         self._steps.append(DrillStep(name, ok, time.monotonic() - began, detail))
         return ok
 
-    async def _clear_the_way(self) -> str:
+    async def _wait_for_turns(self) -> str:
         supervisor, wait_s = self._supervisor, self._loop.target.turn_wait
         began, probed_at = time.monotonic(), -PROBE_EVERY_S
         self._want(not self._called_off)
         while not self._incident:
             now, held = time.monotonic(), supervisor.unit.waiting
-            self._waiting = held.reason if held else self._waiting
-            if why := self._why_off(now):
+            if held:
+                self._waiting, self._hold = held.reason, held.hold
+            if why := self._why_called_off(now):
                 raise _Failed(f"{why}; nothing was restarted")
             if now - began > wait_s + (0 if self._waiting else self._loop.target.timeout):
                 why = self._waiting or "no probe has been served"
@@ -91,7 +95,7 @@ class Drill:
             await asyncio.sleep(POLL_S)
         return f"waited while {self._waiting}" if self._waiting else "no user's turn is under way"
 
-    def _why_off(self, now: float) -> str:
+    def _why_called_off(self, now: float) -> str:
         member = self._supervisor.unit.members.get(self._loop.name)
         if self._called_off or now - self._watched_at > UNWATCHED_S:
             return "the drill was called off"
@@ -102,7 +106,7 @@ class Drill:
     async def _restart(self) -> str:
         while self._supervisor.unit.acting:
             await asyncio.sleep(POLL_S)
-        await asyncio.sleep(POLL_S)  # for the incident to hear of a refusal
+        await asyncio.sleep(POLL_S)  # for a refusal to reach the incident
         incident = self._incident
         if incident and incident.outcome in {Outcome.DENIED, Outcome.FAILED, Outcome.STOPPED}:
             raise _Failed(incident.outcome_detail)
@@ -129,12 +133,13 @@ class Drill:
 
     @property
     def _incident(self) -> Incident | None:
-        """Its own. One that was denied passes its id on, so the time tells them apart."""
+        """The drill's own. A denied incident's id is used again, so they are compared by time."""
         latest, earlier = self._supervisor.incident, self._earlier
         return latest if latest and latest.drill and latest.at != (earlier and earlier.at) else None
 
     def _refusal(self, supervisor: Supervisor) -> str:
-        return drills.refusal(supervisor.unit, self._loop.name, time.monotonic())
+        unit, now = supervisor.unit, time.monotonic()
+        return drill_refusal(unit, self._loop.name, now, lambda n: describe(unit, n, now).state)
 
     def _want(self, wanted: bool) -> None:
         member = self._supervisor.unit.members.get(self._loop.name)

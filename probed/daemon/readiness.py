@@ -12,8 +12,8 @@ from probed.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-LOOK_EVERY_S = 30.0  # for new units, and again at whatever was refused
-ALLOWED_FOR_S = 600.0  # an answer that was good is not asked for again sooner
+CHECK_EVERY_S = 30.0  # new units, and whatever was refused
+ALLOWED_FOR_S = 600.0  # what was allowed is asked again this often
 
 
 class Readiness:
@@ -32,24 +32,24 @@ class Readiness:
         self._tasks = Tasks()
 
     def start(self) -> None:
-        self._tasks.start(self._keep_looking())
+        self._tasks.start(self._keep_checking())
 
     async def close(self) -> None:
         self._tasks.cancel()
         await self._tasks.wait()
 
-    async def look_anew(self, wait_s: float) -> None:
-        """What takes longer is told when it is known."""
-        await asyncio.wait([self._tasks.start(self._look(anew=True))], timeout=wait_s)
+    async def check_again(self, wait_s: float) -> None:
+        """Wait at most `wait_s`. A later answer is reported when it comes."""
+        await asyncio.wait([self._tasks.start(self._check(again=True))], timeout=wait_s)
 
-    async def _keep_looking(self) -> None:
+    async def _keep_checking(self) -> None:
         while True:
-            await self._look(anew=time.monotonic() - self._allowed_since > ALLOWED_FOR_S)
-            await asyncio.sleep(LOOK_EVERY_S)
+            await self._check(again=time.monotonic() - self._allowed_since > ALLOWED_FOR_S)
+            await asyncio.sleep(CHECK_EVERY_S)
 
-    async def _look(self, *, anew: bool) -> None:
+    async def _check(self, *, again: bool) -> None:
         async with self._lock:
-            if anew:
+            if again:
                 self._allowed, self._allowed_since = set(), time.monotonic()
             await asyncio.gather(self._ask_polkit(), self._ask_etcd())
 

@@ -1,8 +1,8 @@
 """The probe schedule. The only module that knows APScheduler.
 
 APScheduler runs on the wall clock, which can step. So each job's next run is also kept on the
-monotonic clock, which has the last word: no job runs before that time, and after a step, or when
-a job is late, those whose two times differ are put right.
+monotonic clock, which wins: no job runs before that time, and after a step, or when
+a job is late, those whose two times differ are realigned.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from apscheduler.executors.debug import DebugExecutor
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.triggers.base import BaseTrigger
 
+from probed.recovery.planning import HURRY_GAP_S
 from probed.tasks import Tasks
 from probed.text import duration
 
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 CLOCK_CHECK_S = 1.0
 CLOCK_STEP_MIN_S = 0.5
 OVERDUE_S = 30.0  # a job this late means that the scheduler is stuck
-HURRY_GAP_S = 5.0  # any user can cause a bad report, so those cannot bring probes any faster
 
 
 class _Every(BaseTrigger):  # type: ignore[misc]
@@ -51,18 +51,18 @@ class Schedule:
         self._on_wake = on_wake
         self._jobs: dict[str, _Job] = {}
         self._clock_task: asyncio.Task[None] | None = None
-        self._look_due = float("inf")
+        self._check_due = float("inf")
         self._frozen_s = 0.0
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         self._scheduler = AsyncIOScheduler(
             timezone=UTC,  # it raises on a POSIX TZ such as UTC+3
             executors={"default": DebugExecutor()},  # calls in the loop; jobs only start a task
-            job_defaults={"misfire_grace_time": None, "coalesce": True},  # late beats never
+            job_defaults={"misfire_grace_time": None, "coalesce": True},  # run late, and once
         )
 
     def start(self) -> None:
         self._scheduler.start()
-        self._clock_task = asyncio.create_task(self._mind_the_clock())
+        self._clock_task = asyncio.create_task(self._watch_the_clock())
 
     def stop(self) -> None:
         if self._clock_task:
@@ -93,25 +93,25 @@ class Schedule:
         return max(self._jobs[name].due - time.monotonic(), 0)
 
     def on_time(self) -> bool:
-        return self._behind_s() < OVERDUE_S
+        return self._late_s() < OVERDUE_S
 
     def frozen_s(self) -> float:
         """For how long in all probed could not run: stopped, swapped out or blocked."""
-        return self._frozen_s + max(time.monotonic() - self._look_due, 0)
+        return self._frozen_s + max(time.monotonic() - self._check_due, 0)
 
-    def _behind_s(self) -> float:
+    def _late_s(self) -> float:
         return time.monotonic() - min(
             (job.due for job in self._jobs.values()), default=float("inf")
         )
 
-    async def _mind_the_clock(self) -> None:
+    async def _watch_the_clock(self) -> None:
         wall, slept = _offsets()
         while True:
-            self._frozen_s, self._look_due = self.frozen_s(), time.monotonic() + CLOCK_CHECK_S
+            self._frozen_s, self._check_due = self.frozen_s(), time.monotonic() + CLOCK_CHECK_S
             await asyncio.sleep(CLOCK_CHECK_S)
             (wall_was, slept_was), (wall, slept) = (wall, slept), _offsets()
-            if abs(wall - wall_was) >= CLOCK_STEP_MIN_S or self._behind_s() > 0:
-                self._put_right(wall)
+            if abs(wall - wall_was) >= CLOCK_STEP_MIN_S or self._late_s() > 0:
+                self._realign(wall)
             if slept - slept_was >= CLOCK_STEP_MIN_S:
                 log.info("resumed after %s of suspend; probing now", duration(slept - slept_was))
                 self._on_wake()
@@ -119,8 +119,8 @@ class Schedule:
                 way = "forward" if wall > wall_was else "back"
                 log.info("the clock stepped %s %s", way, duration(abs(wall - wall_was)))
 
-    def _put_right(self, wall_offset: float) -> None:
-        """Job by job, since a step may have come and gone between two looks at the clock."""
+    def _realign(self, wall_offset: float) -> None:
+        """Check every job, since a step may have come and gone between two checks of the clock."""
         for entry in self._scheduler.get_jobs():
             due = self._jobs[entry.id].due + wall_offset
             if abs(entry.next_run_time.timestamp() - due) >= CLOCK_STEP_MIN_S:

@@ -1,4 +1,4 @@
-"""One target's loop: probe it, judge what was seen, and send that to its models' units."""
+"""One target's loop: probe it, judge what was seen, and send the results to its models' units."""
 
 import logging
 import math
@@ -6,37 +6,47 @@ import time
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from probed.activity.leases import Leases
-from probed.activity.proxy_protocol import ModelTraffic
+from probed.activity.samples import WorkSample
+from probed.activity.usage import Leases, Usage, reported_usage
 from probed.config import Target
 from probed.control.systemd.names import PLACEHOLDER
-from probed.daemon import pauses
-from probed.daemon.doubts import Doubts
-from probed.daemon.host import LocalSignals, Scanner
-from probed.daemon.identity import ServerIdentity
-from probed.daemon.memory import MemoryWatch
+from probed.daemon import stored
+from probed.daemon.host import LocalSignals
+from probed.daemon.report.incidents import ProbeEvidence
 from probed.daemon.schedule import Rounds, Schedule
-from probed.daemon.supervisor import Supervisor, TargetAccess
+from probed.daemon.supervisor import (
+    CollectEvidence,
+    FinishRound,
+    MeasureUsage,
+    ProbeNow,
+    Supervisor,
+    TargetRequest,
+    Unload,
+)
 from probed.daemon.traffic import TrafficLog
 from probed.daemon.units import Supervisors, UnitChoice
-from probed.model.causes import Cause
+from probed.host import memory
+from probed.host.scanner import Scanner
+from probed.model.causes import Cause, Fault
 from probed.model.probes import SERVER, RoundPlan, Skip, Warn
-from probed.model.units import DOWN_ON_PURPOSE, Policy, Run, Trigger
+from probed.model.units import Outcome, Policy, Trigger
 from probed.probe.models import Uses
 from probed.probe.round import Prober
 from probed.probe.verdict import Observation, judge
-from probed.recovery.admission import recheck_interval_s
-from probed.recovery.events import Event, Paused, Resumed, RoundEnded, RoundFailed
-from probed.recovery.leaks import Leak
-from probed.recovery.planning import next_probe_s, plan_round, route
-from probed.recovery.view import describe
+from probed.recovery import planning
+from probed.recovery.events import Acted, Event, Paused, Resumed, RoundEnded, RoundFailed
+from probed.recovery.leaks import Leak, MemorySeries
+from probed.recovery.preconditions import next_port_facts
 from probed.store import Store
 from probed.transport import LocalError, Transport
 
 log = logging.getLogger(__name__)
 
 _NOT_LOADED = {Cause.LOADING, Cause.REFUSED}
+
+Observed = dict[str, Observation]  # by model
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,71 +63,51 @@ class Services:
 
 class TargetLoop:
     def __init__(self, target: Target, services: Services, *, dry_run: bool) -> None:
-        self.name, self.target = target.name, target
-        self.leases = Leases()
-        self.doubts = Doubts()
-        self.waiting = 0  # requests that the proxy holds
-        self.configured_at = time.monotonic()  # with its present proxy
-        self.traffic = TrafficLog(target, services.store)
+        self.name, self.target, self.dry_run = target.name, target, dry_run
         self.rounds = Rounds(self.name, services.schedule, self._guarded_round)
         self.units: dict[Supervisor, UnitChoice] = {}  # of its models; never empty
-        self.problem = ""  # why the last round gave no verdict, where the fault was probed's
+        self.memory: dict[Supervisor, MemorySeries] = {}
+        self.leases = Leases()
+        self.rechecks = planning.Rechecks()
+        self.traffic = TrafficLog(target, services.store)
+        self.proxy_set_at = time.monotonic()  # when the config named its present proxy
+        self.internal_error = ""  # why the last round gave no verdict, if the fault was probed's
         self.refusal = ""  # why a restart would be refused
-        self._bad_replies: int | None = None  # None: no proxy or application has told of any reply
-        self._services, self.dry_run = services, dry_run
-        self.memory: dict[Supervisor, MemoryWatch] = {}
-        self._doubt_stands = False  # no round has passed since the proxy raised one
-        self._port_run: Run | None = None  # in which the port's holder was last looked up
-        self._meet_server()
-        self._place()
+        self._services = services
+        self._bad_replies: int | None = None  # None: no proxy or application has reported any reply
+        self._recheck_failed = False  # and no round has passed since
+        self._port_read_in: tuple[str, int] | None = None  # a run's id and an epoch
+        self._set_server()
+        self._join_units()
 
     @property
-    def blind(self) -> bool:
+    def cannot_probe(self) -> bool:
         """Whether its rounds keep failing through probed's own fault."""
-        return any(supervisor.unit.members[self.name].blind for supervisor in self.units)
+        return any(supervisor.unit.members[self.name].cannot_probe for supervisor in self.units)
 
     @property
     def pause_mutes(self) -> bool:
-        return pauses.mutes(self._services.store, self.name)
+        return stored.pause_mutes(self._services.store, self.name)
 
-    @property
-    def unit_per_model(self) -> bool:
-        unit = self.target.unit
-        return isinstance(unit, Mapping) or PLACEHOLDER in (unit or "")
-
-    def models_of(self, supervisor: Supervisor) -> list[str]:
-        """Those that run under this unit, or did before its restart."""
-        names = [model.name for model in self.prober.models.last_running]
-        pending = supervisor.unit.pending
-        names += [pending.model] if pending and pending.target == self.name else []
-        return [name for name in names if name and self._unit_of(name) is supervisor]
-
-    def leak(self, supervisor: Supervisor) -> Leak | None:
-        return self.memory[supervisor].leak_in(supervisor.unit.run(self.name))
-
-    def hasty_s(self, now: float) -> float:
-        """From the start of one round to the next, while the proxy wants a verdict."""
-        if not (self.prober.proxied.live(now) and (self.waiting or self._doubt_stands)):
-            return math.inf
-        return min(recheck_interval_s(supervisor.unit, self.name, now) for supervisor in self.units)
+    # From operators and users.
 
     def configure(self, target: Target, *, dry_run: bool) -> None:
         old, self.target, self.dry_run = self.target, target, dry_run
         if (old.url, old.proxy) != (target.url, target.proxy):
-            self.configured_at = time.monotonic()
+            self.proxy_set_at = time.monotonic()
         if (old.url, old.server, old.model) != (target.url, target.server, target.model):
             self.rounds.abandon()
             self.prober.hang_up()
             for supervisor in self.units:
                 supervisor.leave(self.name)  # nothing that was found holds for another server
-            self._meet_server()
+            self._set_server()
         elif target != old:
             self.prober.configure(target)
             if (old.unit, old.container) != (target.unit, target.container):
-                self.prober.progress.forget_proof()
-                self._meet_unit()
+                self.prober.progress.forget_unit()
+                self._set_unit()
         self.traffic.configure(target)
-        self._place(anew=True)
+        self._join_units(again=True)
         if target != old:
             first_s = min(self._services.schedule.due_in_s(self.name), target.retry_interval)
             self.rounds.start(target.interval, first_s)
@@ -132,197 +122,271 @@ class TargetLoop:
             self._services.supervisors.leave(supervisor, self.name)
 
     def pause(self, until: float, *, mute: bool) -> None:
-        pauses.pause(self._services.store, self.target, until, mute=mute)
+        stored.pause(self._services.store, self.target, until, mute=mute)
         self._send(Paused(self.name, until))
 
     def resume(self, *, refill: bool) -> None:
-        pauses.resume(self._services.store, self.name)
+        stored.resume(self._services.store, self.name)
         self._send(Resumed(self.name, refill))
         self.rounds.now()
+
+    def turn_ended(self) -> None:
+        for supervisor in self.units:
+            supervisor.turn_ended()
 
     def note_replies(self, *, bad: int) -> None:
         self._bad_replies = (self._bad_replies or 0) + bad
 
     def take_bad_replies(self) -> int | None:
-        """Those that users met since this was last asked."""
+        """How many bad replies users got since the last call; None if nothing reports them."""
         bad, self._bad_replies = self._bad_replies, self._bad_replies and 0
         return bad
 
-    async def look_at_units(self, *, fresh: bool = False) -> None:
-        """Find the units of the models that run now, and tell each supervisor how its unit is."""
-        for choice in self._choices():
-            await self._services.supervisors.follow_alias(choice)
-        self._place()
-        for supervisor in list(self.units):
-            await supervisor.observe(fresh=fresh)
+    def recheck_interval_s(self, now: float) -> float:
+        """From the start of one round to the next, while the proxy waits for a verdict."""
+        proxied = self.prober.proxied
+        if not (proxied.connected(now) and (proxied.waiting or self._recheck_failed)):
+            return math.inf
+        return min(planning.recheck_interval_s(each.unit, self.name, now) for each in self.units)
 
     # A round.
 
     async def _guarded_round(self, urgent: bool) -> float:
+        """Run a round, and return the seconds until the next. probed's own errors blame nobody."""
         try:
             next_s = await self._round(urgent)
         except LocalError as error:
-            self._spoiled(f"cannot make a probe, through no fault of the server: {error}")
+            self._round_failed(f"cannot make a probe, through no fault of the server: {error}")
         except Exception as error:
-            self._spoiled(f"a bug in probed spoiled a probe: {type(error).__name__}", error)
+            self._round_failed(f"a bug in probed spoiled a probe: {type(error).__name__}", error)
         else:
-            self.problem = ""
+            self.internal_error = ""
             return next_s
         return self.target.retry_interval
 
     async def _round(self, urgent: bool) -> float:
-        await self.look_at_units()
+        await self.read_units()
         for supervisor in list(self.units):
             await supervisor.settled()
-        if self._port_run is None or self._identity.port.socket:
-            await self._look_at_port(answering=False)
+        if self._port_read_in is None or self._identity.port.socket:
+            await self._read_port(answering=False)
 
-        now = time.monotonic()
-        plans = {s: plan_round(s.unit, self.name, now, urgent=urgent) for s in self.units}
-        batch = self.doubts.take(anyway=urgent or any(plan.confirming for plan in plans.values()))
-        observed, answered = None, False
+        began = time.monotonic()
+        plans = {
+            s: planning.plan_round(s.unit, self.name, began, urgent=urgent) for s in self.units
+        }
+        confirming = any(plan.confirming for plan in plans.values())
+        rechecks = self.rechecks.take(probing_anyway=urgent or confirming)
+        in_use = self.leases.count(began) > 0
+        plans = {s: replace(p, rechecks=rechecks.models, in_use=in_use) for s, p in plans.items()}
+        answered = False
         try:
-            in_use = self.leases.count(now) > 0
-            observed = await self._probe(
-                {s: replace(p, doubted=batch.models, in_use=in_use) for s, p in plans.items()}
-            )
+            observed = await self._probe(plans)
             answered = observed is not None and not any(
                 (seen.turned_away or seen.greeting.silent)
-                and self.prober.proxied.among(model, batch.models)
+                and self.prober.proxied.among(model, rechecks.models)
                 for model, seen in observed.items()
             )
         finally:
-            self.doubts.end(batch, judged=answered)
-        if observed is None:
-            return self.target.retry_interval
-        next_s = self._next_s(observed, now)
+            self.rechecks.end(rechecks, answered=answered)
+        next_s = math.inf if observed is None else self._next_round_s(observed, began)
         return next_s if answered else min(next_s, self.target.retry_interval)
 
-    async def _probe(self, plans: Mapping[Supervisor, RoundPlan]) -> dict[str, Observation] | None:
-        """What was seen and sent on, or None if the round came to no verdict."""
-        frozen_s = self._services.schedule.frozen_s()
-        first = next(iter(plans.values()))
-        recycle = await self._to_recycle(first)
-        observed = await self._left_alone(first) or await self.prober.round(
+    async def _probe(self, plans: Mapping[Supervisor, RoundPlan]) -> Observed | None:
+        """Probe, and send the results to the units. Returns None if they had to be dropped."""
+        frozen_s, first = self._services.schedule.frozen_s(), next(iter(plans.values()))
+        leaking = await self._to_restart_for_memory(first)
+        observed = await self._skip_idle_socket(first) or await self.prober.round(
             lambda model: plans.get(self._unit_of(model), first)
         )
         if self.prober.identified:
             self._identity.note_answer()
         failed = not all(seen.passed for seen in observed.values())
         if failed and self._services.schedule.frozen_s() - frozen_s > self.target.timeout / 2:
-            return None  # probed stood still, and the reply may lie unread
+            return None  # probed itself was not running, and the reply may have lain unread
 
-        # Whatever else may have taken the port shows as a failure, or as a new run.
-        look_anew = failed or self._port_run != first.run or self._identity.port.foreign
-        self._port_run = first.run
-        if look_anew and self.target.unit == "auto":
-            await self._services.supervisors.find_owner(self.target)
-        if look_anew:
-            await self._look_at_port(answering=not failed)
-        await self.look_at_units(fresh=failed)
+        # If something else has taken the port, that shows as a failure or as a new run.
+        if failed or not self._port_known(first) or self._identity.port.foreign:
+            self._port_read_in = first.run.id, first.epoch
+            if self.target.unit == "auto":
+                await self._services.supervisors.find_owner(self.target)
+            await self._read_port(answering=not failed)
+        await self.read_units(fresh=failed)
         if failed and not self.units.keys() <= plans.keys():
-            return None  # the failure may have been another process's
-        if any(s in plans and plans[s].run.epoch != s.unit.epoch for s in self.units):
-            self.rounds.now()  # a process changed under the probe, which so says nothing
+            return None  # the failure may have been another unit's
+        if any(s in plans and plans[s].epoch != s.unit.epoch for s in self.units):
+            self.rounds.now()  # the process changed during the probe
             return None
-        self._judge_and_send(observed, recycle)
-        self._doubt_stands = failed and (self._doubt_stands or bool(first.doubted))
+        self._judge_and_send(observed, leaking)
+        self._recheck_failed = failed and (self._recheck_failed or bool(first.rechecks))
         await self._sample_memory(observed)
         return observed
 
-    async def _to_recycle(self, plan: RoundPlan) -> dict[Supervisor, str]:
-        """Why each unit is to be restarted for its memory, or ""."""
-        if Warn.MEMORY not in self.target.restart_on:
-            return {}
-        in_use = plan.in_use or self.prober.proxied.turns(time.monotonic()) > 0
-        return {
-            each: await watch.recycle(each.control, self.target.interval, in_use=in_use)
-            for each, watch in list(self.memory.items())
-        }
-
-    async def _sample_memory(self, observed: Mapping[str, Observation]) -> None:
-        if any(seen.greeting.cause in _NOT_LOADED for seen in observed.values()):
-            return
-        awake = [model.name for model in self.prober.models.awake]
-        for supervisor, watch in list(self.memory.items()):
-            models = frozenset(name for name in awake if self._unit_of(name) is supervisor)
-            run = supervisor.unit.run(self.name)
-            await watch.sample(supervisor.control, run, models, self.target.interval)
-
-    async def _left_alone(self, plan: RoundPlan) -> dict[str, Observation]:
-        """In place of a round, where even a connection would start the server or keep it up."""
-        port, statuses = self._identity.port, [supervisor.unit.status for supervisor in self.units]
-        if port.dormant or any(s.on_demand and s.phase in DOWN_ON_PURPOSE for s in statuses):
-            return {
-                SERVER: Observation.skipped(Skip.ASLEEP, "it is idle, and a probe would start it")
-            }
-        judged = self.prober.models.judged
-        settled = self._port_run == plan.run and not (
-            plan.urgent or plan.doubted or plan.confirming or plan.curing
-        )
-        if port.idle_exit and settled and SERVER not in judged and await self.prober.unused():
+    async def _skip_idle_socket(self, plan: RoundPlan) -> Observed:
+        """Stands in for a probe, if even a connection would start the server or keep it up."""
+        port, judged = self._identity.port, self.prober.models.judged
+        if planning.probe_would_start((each.unit for each in self.units), port):
+            why = "it is idle, and a probe would start it"
+            return {SERVER: Observation.skipped(Skip.ASLEEP, why)}
+        may_skip = port.idle_exit and plan.routine and self._port_known(plan)
+        if may_skip and SERVER not in judged and await self.prober.unused():
             why = "unused since the last probe; another would keep it from its idle exit"
             return {model: Observation.skipped(Skip.IDLE, why) for model in judged}
         return {}
 
-    async def _look_at_port(self, *, answering: bool) -> None:
-        # With a unit for each model, the port is rightly that of something in front of them.
-        one_unit = self.target.unit and not self.unit_per_model
-        control = self._unit_of(SERVER).control
-        port = await control.port_facts(self.target.url)
-        port = port if one_unit else replace(port, foreign=False)
-        works = port.foreign and await self.prober.progress.works_for_probes()
-        self._identity.note_port(port, answering=answering, unit_works=works)
-        self._host.behind_proxy = self._identity.port.forwards or bool(self.target.container)
-
-    def _judge_and_send(
-        self, observed: Mapping[str, Observation], recycle: Mapping[Supervisor, str]
-    ) -> None:
-        runs = {supervisor: supervisor.unit.run(self.name) for supervisor in self.units}
-        readings = {
-            model: judge(model, seen, runs[self._unit_of(model)], self.target)
-            for model, seen in observed.items()
+    def _judge_and_send(self, observed: Observed, leaking: set[Supervisor]) -> None:
+        results = {
+            name: judge(
+                name, seen, self.target, crash_looping=self._unit_of(name).unit.crash_looping
+            )
+            for name, seen in observed.items()
         }
-        self.prober.keep(readings, time.monotonic())
-        on_demand = bool(self.prober.server and self.prober.server.on_demand)
+        self.prober.keep(results, time.monotonic())
         paused = any(model.paused for model in self.prober.models.listed.values())
-        for supervisor, run in runs.items():
-            ours = route(readings, supervisor, self._unit_of)
-            answered, port = self._identity.answered, self._identity.port
-            leak = recycle.get(supervisor, "") if self.leak(supervisor) and not paused else ""
-            supervisor.send(RoundEnded(self.name, run.epoch, ours, on_demand, answered, port, leak))
+        for supervisor in self.units:
+            leak = self.leak(supervisor) if supervisor in leaking and not paused else None
+            ended = RoundEnded(
+                self.name,
+                supervisor.unit.epoch,
+                planning.results_for(supervisor, results, self._unit_of),
+                on_demand=bool(self.prober.server and self.prober.server.on_demand),
+                answered=self._identity.answered,
+                port=self._identity.port,
+                leak=str(leak or ""),
+            )
+            supervisor.send(ended)
 
-    def _next_s(self, observed: Mapping[str, Observation], began: float) -> float:
+    def _next_round_s(self, observed: Observed, began: float) -> float:
         now = time.monotonic()
-        waits = [
-            next_probe_s(s.unit, self.name, describe(s.unit, self.name, now), now, now - began)
-            for s in self.units
-        ]
-        hasty_s = max(self.hasty_s(now) - (now - began), 0)
-        return min(*waits, hasty_s, self.prober.look_again_s(observed))
+        took_s = now - began
+        return min(
+            *(planning.next_probe_s(each.unit, self.name, now, took_s) for each in self.units),
+            max(self.recheck_interval_s(now) - took_s, 0),
+            self.prober.next_round_s(observed),
+        )
 
-    def _spoiled(self, problem: str, bug: Exception | None = None) -> None:
-        if problem != self.problem:
+    def _round_failed(self, problem: str, bug: Exception | None = None) -> None:
+        if problem != self.internal_error:
             log.error("%s: %s", self.name, problem, exc_info=bug, extra={"target": self.name})
-        self.problem = problem
+        self.internal_error = problem
         self._send(RoundFailed(self.name, problem))
 
-    # Its server and its units.
+    # Its units' requests.
 
-    def _meet_server(self) -> None:
+    async def _answer(self, supervisor: Supervisor, request: TargetRequest[Any]) -> object:
+        prober = self.prober
+        match request:
+            case ProbeNow():
+                self.rounds.now()
+            case FinishRound():
+                async with prober.in_round:
+                    pass
+            case MeasureUsage():
+                return await self._measure_usage(supervisor, request)
+            case CollectEvidence(model, since):
+                kind = prober.server.kind if prober.server else ""
+                return ProbeEvidence(kind, prober.version, prober.evidence(model, since))
+            case Unload(model):
+                try:
+                    await prober.unload(model)
+                except Fault as fault:
+                    return Acted(Outcome.FAILED, fault.detail)
+                return Acted()
+        return None
+
+    async def _measure_usage(self, supervisor: Supervisor, request: MeasureUsage) -> Usage:
+        prober, sampled = self.prober, Usage()
+        if request.due_at is not None:
+            activity = await prober.serves_others(request.models)
+            earlier = prober.progress.began_earlier(activity, request.due_at)
+            sampled = Usage(activity=activity, began_earlier=earlier)
+        now = time.monotonic()
+        # Only the requests that this unit's restart would end.
+        models = self.models_of(supervisor) if self.unit_per_model else []
+        proxied, answers = prober.proxied.traffic(models, now), prober.answers(request.models)
+        usage = reported_usage(self.leases, proxied, now, engine_answers=answers)
+        return replace(usage, activity=sampled.activity, began_earlier=sampled.began_earlier)
+
+    # Its units' memory.
+
+    def leak(self, supervisor: Supervisor) -> Leak | None:
+        series = self.memory[supervisor]
+        return series.leak if series.run_id == supervisor.unit.members[self.name].run.id else None
+
+    async def _to_restart_for_memory(self, plan: RoundPlan) -> set[Supervisor]:
+        """Call before a round, whose probe would hide that the server has been quiet."""
+        if Warn.MEMORY not in self.target.restart_on:
+            return set()
+        in_use = plan.in_use or self.prober.proxied.turns(time.monotonic()) > 0
+        return {
+            each
+            for each, series in list(self.memory.items())
+            if series.leak
+            and series.restart_now(await _cpu(each), self.target.interval, in_use=in_use)
+        }
+
+    async def _sample_memory(self, observed: Observed) -> None:
+        if any(seen.greeting.cause in _NOT_LOADED for seen in observed.values()):
+            return
+        awake, now = [model.name for model in self.prober.models.awake], time.monotonic()
+        for supervisor, series in list(self.memory.items()):
+            run_id = supervisor.unit.members[self.name].run.id
+            models = frozenset(name for name in awake if self._unit_of(name) is supervisor)
+            if (series.run_id, series.models) != (run_id, models):
+                self.memory[supervisor] = MemorySeries(run_id, models)
+        for supervisor, series in list(self.memory.items()):
+            wanted = series.wants_sample(now, self.target.interval)
+            if wanted and (use := await supervisor.control.memory()):
+                series.add(now, use.own + use.swapped, memory.room(use))
+            series.cpu_after_round = await _cpu(supervisor) if series.leak else None
+
+    # Its server, its port and its units.
+
+    @property
+    def unit_per_model(self) -> bool:
+        unit = self.target.unit
+        return isinstance(unit, Mapping) or PLACEHOLDER in (unit or "")
+
+    def models_of(self, supervisor: Supervisor) -> list[str]:
+        """The models that run under this unit, or did before its restart."""
+        names = [model.name for model in self.prober.models.last_running]
+        pending = supervisor.unit.pending
+        names += [pending.model] if pending and pending.target == self.name else []
+        return [name for name in names if name and self._unit_of(name) is supervisor]
+
+    async def read_units(self, *, fresh: bool = False) -> None:
+        """Find the units of the models that run now, and have their status read."""
+        for choice in self._choices():
+            await self._services.supervisors.follow_alias(choice)
+        self._join_units()
+        for supervisor in list(self.units):
+            await supervisor.observe(fresh=fresh)
+
+    def _port_known(self, plan: RoundPlan) -> bool:
+        return self._port_read_in == (plan.run.id, plan.epoch)
+
+    async def _read_port(self, *, answering: bool) -> None:
+        found = await self._unit_of(SERVER).control.port_facts(self.target.url)
+        # With a unit for each model, the port rightly belongs to something in front of them.
+        if self.unit_per_model or not self.target.unit:
+            found = replace(found, foreign=False)
+        works = found.foreign and await self.prober.progress.works_for_probes()
+        port = next_port_facts(self._identity.port, found, answering=answering, unit_works=works)
+        self._identity.note_port(port)
+        self._host.behind_proxy = port.forwards or bool(self.target.container)
+
+    def _set_server(self) -> None:
         target, services = self.target, self._services
-        self._host = host = LocalSignals(
-            target.url, lambda m: self._unit_of(m).control, services.scanner
-        )
+        self._host = LocalSignals(target.url, lambda m: self._unit_of(m).control, services.scanner)
         uses = services.uses.setdefault(target.url, Uses())
-        self.prober = Prober(target, services.transport, host, services.store, uses)
-        self._meet_unit()
+        self.prober = Prober(target, services.transport, self._host, services.store, uses)
+        self._set_unit()
 
-    def _meet_unit(self) -> None:
-        self._identity = ServerIdentity(self.target, self._services.store)
-        self._port_run = None
+    def _set_unit(self) -> None:
+        self._identity = stored.ServerIdentity(self.target, self._services.store)
+        self._port_read_in = None
         if self.prober.models.last_running:
-            self._identity.note_answer()  # all that 0.1.0 stored of it
+            self._identity.note_answer()  # a store of 0.1.0 shows it only by these models
 
     def _choices(self) -> list[UnitChoice]:
         named = None if self.target.model == "auto" else self.target.model
@@ -333,22 +397,21 @@ class TargetLoop:
         choose = self._services.supervisors.choose
         return list(dict.fromkeys(choose(self.target, model) for model in models or [named]))
 
-    def _place(self, *, anew: bool = False) -> None:
-        """Be a member of its models' units, and of no others."""
+    def _join_units(self, *, again: bool = False) -> None:
+        """Become a member of its models' units, and of no others. `again`: with new settings."""
         supervisors, old = self._services.supervisors, self.units
         self.units = {supervisors.of(self.target, choice): choice for choice in self._choices()}
-        self.memory = {each: self.memory.get(each) or MemoryWatch() for each in self.units}
+        self.memory = {each: self.memory.get(each) or MemorySeries() for each in self.units}
         for supervisor in old.keys() - self.units.keys():
             supervisors.leave(supervisor, self.name)
-        for supervisor in self.units.keys() - (() if anew else old.keys()):
-            proxied = partial(self._proxied_turns, supervisor)
-            access = TargetAccess(self.prober, self.leases, self.rounds, proxied)
-            supervisor.join(self.name, policy_of(self.target, dry_run=self.dry_run), access)
-            if until := pauses.paused_until(self._services.store, self.name):
+        for supervisor in self.units.keys() - (() if again else old.keys()):
+            policy = policy_of(self.target, dry_run=self.dry_run)
+            supervisor.join(self.target, policy, partial(self._answer, supervisor))
+            if until := stored.paused_until(self._services.store, self.name):
                 supervisor.send(Paused(self.name, until))
 
     def _unit_of(self, model: str) -> Supervisor:
-        """The first stands for the server itself, and for a model that is not running."""
+        """The first unit stands for the server itself, and for a model that is not running."""
         first = next(iter(self.units))
         if len(self.units) == 1 or model == SERVER:
             return first
@@ -356,15 +419,13 @@ class TargetLoop:
         key = supervisors.control(self.target, supervisors.choose(self.target, model)).key
         return next((each for each in self.units if each.unit.key == key), first)
 
-    def _proxied_turns(self, supervisor: Supervisor) -> list[ModelTraffic]:
-        """Those that a restart of this unit would end."""
-        proxied = self.prober.proxied
-        models = self.models_of(supervisor) if self.unit_per_model else []
-        return proxied.traffic(models, time.monotonic())
-
     def _send(self, event: Event) -> None:
         for supervisor in self.units:
             supervisor.send(event)
+
+
+async def _cpu(supervisor: Supervisor) -> WorkSample:
+    return WorkSample(at=time.monotonic(), cpu_s=await supervisor.control.cpu_s())
 
 
 def policy_of(target: Target, *, dry_run: bool) -> Policy:

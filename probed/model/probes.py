@@ -9,13 +9,13 @@ from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Verdict
 from probed.model.units import Attempt, Run
 
-SERVER = ""  # the name of the only track while no model is known
+SERVER = ""  # in place of a model's name: the server as a whole
 
 _NO_ANSWER = SILENCE | {Cause.REFUSED, Cause.RESET, Cause.CRASH_LOOP, Cause.LOADING}
 
 
 class Skip(Enum):
-    """Why a model was left alone."""
+    """Why a model was not probed."""
 
     ASLEEP = auto()
     IDLE = auto()  # a probe would keep it from its idle unload
@@ -29,11 +29,11 @@ class Signs(Enum):
     NONE = auto()  # there was no signal to read
     ALONE = auto()  # the same, but nobody else was connected
     CONNECTED = auto()  # the same, and others were connected
-    STILL = auto()
-    IDLE = auto()  # it turned probed away, with no work at all
+    STILL = auto()  # a signal that would show work stood still
+    IDLE = auto()  # it said that it is overloaded, but has no work at all
     BATCH = auto()  # a request runs, and the counters will not move until its batch ends
-    INDIRECT = auto()  # bytes or CPU time moved, as they also do in a wedge that spins
-    COUNTERS = auto()
+    INDIRECT = auto()  # bytes or CPU time moved, as they also do when a hung server spins
+    COUNTERS = auto()  # the engine's own counters moved
 
 
 AT_WORK = frozenset({Signs.COUNTERS, Signs.INDIRECT})
@@ -114,11 +114,18 @@ class ProbeResult:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RoundPlan:
+    """What recovery asks of one round. A model that it names is probed even if that disturbs it."""
+
     run: Run = field(default_factory=Run)
-    confirming: Collection[str] = ()  # models that do not wait to be used
-    urgent: bool = False  # none of them does
-    doubted: Collection[str] = ()  # nor do these, which the proxy names in its own spelling
+    epoch: int = 0  # the unit's
+    urgent: bool = False  # probe every model
+    confirming: Collection[str] = ()  # models whose failure or cure is to be confirmed
+    rechecks: Collection[str] = ()  # models that the proxy wants probed, in its own spelling
     curing: Attempt | None = None  # its model may be loaded, to confirm the cure
-    paused: bool = False  # no model is loaded for `keep_loaded`
+    paused: bool = False  # load no model for `keep_loaded`
     in_use: bool = False  # an application has a turn open
-    keep_place: bool = True  # a probe stays in the server's queue until the next round
+    keep_place: bool = True  # a probe may stay in the server's queue until the next round
+
+    @property
+    def routine(self) -> bool:
+        return not (self.urgent or self.confirming or self.rechecks or self.curing)

@@ -101,7 +101,7 @@ class TargetStatus:
     traffic: Traffic = field(default_factory=Traffic)
     tally: Tally = Tally()
     proxy: ProxyStatus | None = None
-    gpu_fault: str = ""  # the kernel's last word of one, while restarts have not helped
+    gpu_fault: str = ""  # the kernel's last line about one, while restarts have not helped
     muted: bool = False  # its pause holds back alerts too
     drill: bool = False  # it is `restarting` for one
 
@@ -132,7 +132,8 @@ class DrillStatus:
     unit: str = ""  # what it restarts, in words
     running: bool = False
     steps: tuple[DrillStep, ...] = ()  # those that are over
-    waiting: str = ""  # why the next is not
+    waiting: str = ""  # what the next step is waiting for
+    hold: Hold | None = None  # the kind of that wait, if it is a hold
     incident: str | None = None  # once the restart has begun
 
     @property

@@ -21,7 +21,7 @@ class Hold(StrEnum):
     NO_UNIT = auto()
     DENIED = auto()
     FLEET = auto()
-    PROOF = auto()
+    PROOF = auto()  # a precondition of a restart is not known to hold
     GRACE = auto()
 
 
@@ -66,11 +66,11 @@ class UnitStatus:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PortFacts:
-    """What this machine shows of a URL's port, beside a target's unit. By default, nothing."""
+    """Who holds the port of a target's URL. The defaults mean that nothing is known."""
 
     holder: str = ""  # the unit that listens on it
-    ours: bool = False  # that is the target's unit
-    foreign: bool = False  # another service: no known forwarder, and not tied to the target's unit
+    ours: bool = False  # the holder is the target's unit
+    foreign: bool = False  # the holder is no known forwarder, and not tied to the target's unit
     model_server: bool = False  # the holder runs the program of a known model server
     forwards: bool = False  # a proxy or a container's port, so users may reach the server past it
     socket: bool = False  # systemd holds it, for a service that a connection starts
@@ -110,13 +110,13 @@ class Attempt:
     invocation: str = ""  # the one that failed
     successor: str = ""  # the one that the attempt started
     outcome: Outcome = Outcome.PENDING
-    settled: bool = False  # an `ok` or `probed resume` has since ended its run of attempts
+    settled: bool = False  # a good reply or `probed resume` has come since
     drill: bool = False
     refunded: bool = False  # by `probed resume --refill`
 
     @property
     def counts(self) -> bool:
-        """Towards the budget and the cooldown."""
+        """Whether it counts towards the budget and the cooldown."""
         return not (self.drill or self.refunded)
 
 
@@ -149,6 +149,8 @@ DOWN_ON_PURPOSE = frozenset({Phase.STOPPING, Phase.STOPPED})
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
+    """The settings of a target that recovery needs."""
+
     interval_s: float
     retry_interval_s: float
     failure_threshold: int
@@ -169,10 +171,9 @@ class Policy:
 class Run:
     """One life of a server's process."""
 
-    id: str = ""  # empty where unknown
-    ours: bool = False  # probed started it
-    epoch: int = 0  # the unit's
-    crash_looping: bool = False  # those before it crashed without a good reply
+    id: str = ""  # the service manager's, else invented when the server goes down; "" until then
+    by_probed: bool = False  # probed's own restart began it
+    passed: bool = False  # it has given a good reply
 
 
 GRACE_STRETCH = 3  # visible loading makes grace at most this many times as long

@@ -73,7 +73,7 @@ class Learned:
 
     def after(self, run: Run) -> Self:
         """What still holds in a new run."""
-        if run.ours:
+        if run.by_probed:
             return replace(self, start=run.id)  # the old baseline confirms the cure
         # Flags may have changed: the template, the context size, what made a retry necessary.
         hidden_tokens = self.style.min_tokens if self.style.min_tokens >= HIDDEN_TOKENS else 0

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from random import Random
 
 from probed.activity import skipping
-from probed.activity.signs import Activity, WorkSample
+from probed.activity.samples import WorkSample
+from probed.activity.signs import Activity, WorkDone
 from probed.activity.skipping import Use
 from probed.config import Target
 from probed.model import Json
 from probed.model.causes import Verdict
-from probed.model.probes import Asking, ProbeResult
+from probed.model.probes import Asking, ProbeResult, Skip
 from probed.model.servers import Model, Residence
 from probed.model.units import Run
 from probed.probe.baseline import Baseline
@@ -20,9 +21,8 @@ from probed.probe.followups.deep import DeepProbes
 from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.sequence import ProbeSequence
 from probed.probe.learned import RECORDS_MAX, DocumentStore, Learned, LearnedStore
-from probed.probe.verdict import Observation
 
-TELLS_OF_TIMER = "llama-server|--sleep-idle-seconds"  # the command lines that `idle_timer` reads
+TIMER_PATTERN = "llama-server|--sleep-idle-seconds"  # the command lines that `idle_timer` reads
 _KIND = "residents"
 _SLEEP_FLAG = re.compile(r"--sleep-idle-seconds[=\s]+(-?\d{1,9})\b")
 _SEVERITY = {verdict: rank for rank, verdict in enumerate(Verdict)}
@@ -41,11 +41,11 @@ class ModelState:
     # Signs of work, while it does not answer.
     silence: Activity = field(default_factory=Activity)  # during the latest time-out
     last_silent: WorkSample | None = None
-    turned_away_since: WorkSample | None = None
-    work_done: tuple[float, Mapping[str, float]] | None = None
+    overloaded_since: WorkSample | None = None
+    work_done: WorkDone | None = None
 
     def answered(self) -> None:
-        self.last_silent = self.turned_away_since = self.work_done = None
+        self.last_silent = self.overloaded_since = self.work_done = None
 
 
 class Uses(dict[str, Use]):
@@ -53,16 +53,16 @@ class Uses(dict[str, Use]):
 
 
 class LoadedModels:
-    """With no `store`, what it learns lasts only as long as it does."""
+    """A target's models. Without a `store`, nothing that it learns is saved."""
 
     def __init__(
         self, target: Target, store: DocumentStore | None, uses: Uses, rng: Random = _RNG
     ) -> None:
         self.listed: dict[str, Model] = {}  # by the latest survey
         self.judged: dict[str, ModelState] = {}  # in the latest round
-        self.worst: tuple[ProbeResult, float] | None = None  # of their results, else the last
+        self.worst: tuple[ProbeResult, float] | None = None  # the worst of those, and when
         self.timer_s: float | None = None  # from the server's command line
-        self._states: dict[str, ModelState] = {}  # the most recently wanted last
+        self._states: dict[str, ModelState] = {}  # least recently used first
         self._store, self._uses, self._rng = store, uses, rng
         self._awake: set[str] | None = None  # None: not seen in this run of the server
         self.configure(target)
@@ -86,7 +86,7 @@ class LoadedModels:
         return state
 
     def keep(self, results: Mapping[str, ProbeResult | None], now: float) -> None:
-        """A round's results. A model that was skipped keeps its last, until it is gone."""
+        """Keep a round's results. A model that was skipped keeps its last, until it is gone."""
         for name in self.judged.keys() - results.keys():
             self.judged[name].result = None
         self.judged = {name: self.state(name) for name in results}
@@ -105,8 +105,7 @@ class LoadedModels:
     def awake(self) -> list[Model]:
         return [model for model in self.listed.values() if model.residence is Residence.READY]
 
-    def forget(self) -> None:
-        """The server's run has ended."""
+    def run_ended(self) -> None:
         self._awake = None
         for state in self._states.values():
             state.asked_at = None
@@ -138,7 +137,7 @@ class LoadedModels:
         for name in awake:
             model = self.listed[name]
             used = name in loaded or (worked and model.use_mark is None) or requests is not None
-            use = skipping.notice(
+            use = skipping.note_use(
                 self._use(name), model, now, worked=used or name in proxied, requests=requests or 0
             )
             # Only uses since the last sound reply bring the next probe nearer.
@@ -147,7 +146,7 @@ class LoadedModels:
         return loaded
 
     def refresh(self, models: Sequence[Model]) -> None:
-        """A second survey within one round. Models that are new wait for the next."""
+        """Take in a second survey within one round. New models wait for the next round."""
         found = {model.name: self._with_timer(model) for model in models}
         self.listed = {
             name: found.get(name) or replace(model, residence=Residence.ASLEEP)
@@ -155,11 +154,11 @@ class LoadedModels:
         }
 
     def adopt(self, model: Model) -> None:
-        """probed itself is about to load it, which is no sign of a user."""
+        """List a model that probed is about to load, so that the load is not taken for a use."""
         self.listed[model.name] = model
         self._awake = {model.name}
 
-    # Whether asking would disturb a model.
+    # Whether a probe would disturb a model.
 
     def lately_used(self, now: float) -> bool:
         used = (self._use(model.name).used_at for model in self.awake)
@@ -170,19 +169,24 @@ class LoadedModels:
         """Whether a model has an idle timer, but its server does not show who resets it."""
         return any(model.expires and model.use_mark is None for model in self.listed.values())
 
-    def reason_to_wait(self, model: Model, now: float, evicts_cache: bool) -> Observation | None:
-        use, asked_at = self._use(model.name), self.state(model.name).asked_at
-        return skipping.reason_to_wait(
-            use, model, self._target, now, asked_at=asked_at, evicts=evicts_cache
+    def skip_reason(self, model: Model, now: float, evicts_cache: bool) -> tuple[Skip, str] | None:
+        asked_at = self.state(model.name).asked_at
+        return skipping.skip_reason(
+            self._use(model.name),
+            model,
+            None if asked_at is None else now - asked_at,
+            evicts_cache=evicts_cache,
+            interval_s=self._target.interval,
+            max_age_s=self._target.max_verdict_age,
         )
 
     @contextmanager
-    def asking(self, name: str) -> Iterator[None]:
-        self._uses[name] = replace(self._use(name), asking=True)
+    def probing(self, name: str) -> Iterator[None]:
+        self._uses[name] = replace(self._use(name), probing=True)
         try:
             yield
         finally:
-            self._uses[name] = replace(self._use(name), asking=False)
+            self._uses[name] = replace(self._use(name), probing=False)
 
     def served(self, name: str, began: float, now: float) -> None:
         mark = self.listed[name].use_mark if name in self.listed else None
@@ -190,7 +194,7 @@ class LoadedModels:
         self.state(name).asked_at = began
 
     def asked_since(self, moment: float) -> bool:
-        return any(use.asking or (use.probed_at or 0) > moment for use in self._uses.values())
+        return any(use.probing or (use.probed_at or 0) > moment for use in self._uses.values())
 
     # What was learned of a model.
 
@@ -204,11 +208,12 @@ class LoadedModels:
             state.sequence = ProbeSequence(self._target, record, self._rng)
         sequence = state.sequence
         sequence.record = record
-        sequence.notice(run)
+        sequence.set_run(run)
         try:
             yield sequence
         finally:
-            # Some servers tell a model's kind only by refusing another, anew in each run.
+            # Some servers show a model's kind only by refusing the wrong kind of probe, in each
+            # run. Such a refusal must not replace what was learned with the right kind.
             other_kind = (
                 not record.ever_passed and before.about({**subject, "probe": ""}).ever_passed
             )
@@ -225,7 +230,7 @@ class LoadedModels:
         return self._record(name).asking
 
     def limit_asking(self, name: str, asking: str) -> None:
-        """Go by what another probed has learned."""
+        """Apply what the daemon has learned about harmful requests, for `probed check`."""
         style = RequestOptions().plain() if asking == Asking.PLAIN else RequestOptions()
         record = Learned(style=style, fragile=asking == Asking.PLAIN, reloads=asking == Asking.NONE)
         self.state(name).sequence = ProbeSequence(self._target, record, self._rng)
@@ -235,7 +240,7 @@ class LoadedModels:
         return state.sequence.deep if state and state.sequence else None
 
     def ask_again(self, name: str) -> None:
-        """Its clients' load options are known now, so a probe will reload it no more."""
+        """Resume probes that used to reload the model: its clients' load options are now known."""
         if self.safe_asking(name) is Asking.NONE:
             record = replace(self._record(name), reloads=False)
             self.state(name).sequence = None
@@ -284,7 +289,7 @@ def idle_timer(command_lines: Sequence[str]) -> float | None:
 
 
 def _kept(model: Model) -> Json:
-    """Enough to load it as it was. The mark changes with each use, so only its presence is kept."""
+    """What to store of a model, to load it as it was. `use_mark` changes, so it is blanked."""
     return {
         "name": model.name,
         "embedding": model.embedding,

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
-from probed.activity.signs import HostSignals
+from probed.activity.samples import HostSignals
 from probed.config import Target
 from probed.model import Json
 from probed.model.probes import ProbeResult, RoundPlan, Signs
 from probed.probe.learned import stored_asking
-from probed.probe.models import TELLS_OF_TIMER
+from probed.probe.models import TIMER_PATTERN
 from probed.probe.round import Prober
 from probed.probe.verdict import judge
 from probed.transport import Transport
@@ -17,13 +17,13 @@ ReadLines = Callable[[str, str], list[str]]  # from a URL and a pattern
 
 
 class _CommandLines(HostSignals):
-    """Only a server's flags may show that asking it does harm."""
+    """Reads only command lines, since a server's flags may show that a probe would do harm."""
 
     def __init__(self, url: str, read: ReadLines) -> None:
         self._url, self._read = url, read
 
     async def command_lines(self, pattern: str) -> list[str]:
-        if pattern == TELLS_OF_TIMER:
+        if pattern == TIMER_PATTERN:
             return []  # one probe keeps no model awake
         return await asyncio.to_thread(self._read, self._url, pattern)
 
@@ -35,7 +35,7 @@ async def check_once(
     stored: Mapping[str, Json] | None = None,
     read_lines: ReadLines = lambda *_: [],
 ) -> tuple[str | None, dict[str, ProbeResult]]:
-    """The kind of server, and a reading for each model that it holds, or else one for "".
+    """The kind of server, and a result for each model that it holds, or else one for "".
 
     The daemon may know that a request does harm. `status` is the target's while it runs, and
     `stored` what it learned before it stopped.
@@ -46,10 +46,10 @@ async def check_once(
     for model, asking in (stored_asking(target, stored or {}) | shown).items():
         prober.models.limit_asking(model, asking)
     observed = await prober.round(lambda _: plan)
-    readings = {model: judge(model, seen, plan.run, target) for model, seen in observed.items()}
-    return prober.server.kind if prober.server else None, readings
+    results = {model: judge(model, seen, target) for model, seen in observed.items()}
+    return prober.server.kind if prober.server else None, results
 
 
-def was_busy(reading: ProbeResult) -> bool:
+def was_busy(result: ProbeResult) -> bool:
     """Whether no answer came while the engine worked for somebody else."""
-    return reading.signs is Signs.COUNTERS and not reading.first_token_s
+    return result.signs is Signs.COUNTERS and not result.first_token_s

@@ -1,4 +1,4 @@
-"""One request to a model. While others are served, it keeps its place in the server's queue."""
+"""Requests that can outlive a round: a probe in the server's queue, and a model's load."""
 
 import asyncio
 import time
@@ -6,19 +6,23 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
+from probed.activity.deadlines import deadlines
 from probed.config import Target
+from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.probes import Signs
 from probed.model.servers import Model
+from probed.model.units import GRACE_STRETCH
 from probed.probe.assess import ProbeAssessment
+from probed.probe.followups.options import RequestOptions
+from probed.probe.followups.sequence import PASSAGES
 from probed.probe.models import ModelState
-from probed.probe.progress import ProgressMonitor, Sampler
+from probed.probe.progress import ProgressMonitor, Sampler, patience
 from probed.servers.base import Ask, ProbeKind, ProbeReply, Server
 from probed.tasks import Tasks
 from probed.text import duration
 from probed.transport import LocalError
 
-_OTHERS_ARE_SERVED = {Signs.COUNTERS, Signs.INDIRECT, Signs.CONNECTED}
 _WORKS = {Signs.COUNTERS, Signs.INDIRECT, Signs.BATCH}
 LISTED_POLL_S, UNLISTED_POLL_S = 5.0, 0.5
 DEEP_MAX_S = 300.0  # for one request of a deep probe, unless `timeout` is longer
@@ -29,13 +33,16 @@ class SwappedOut(Exception):
 
 
 class ModelRequest:
-    """It outlives a round, so that each `timeout` of its wait is judged and told."""
+    """One request to a model. While others are served, it keeps its place in the server's queue.
+
+    After each `timeout` of waiting, the round ends with a result, and the next takes it up again.
+    """
 
     def __init__(
         self, progress: ProgressMonitor, state: ModelState, model: Model, target: Target
     ) -> None:
         self._progress, self._state, self._model, self._target = progress, state, model, target
-        self._news = asyncio.Event()  # it has ended, or has waited for another `timeout`
+        self._update = asyncio.Event()  # it has ended, or has waited for another `timeout`
         self._began = time.monotonic()
         self._ended_at: float | None = None
         self._swapped_out = False
@@ -44,9 +51,9 @@ class ModelRequest:
     def send(self, server: Server, ask: Ask, *, kind: ProbeKind, keep_place: bool) -> None:
         self._task = self._tasks.start(self._run(server, ask, kind, keep_place))
 
-    def leave_on_swap(self, server: Server, held: Collection[str]) -> None:
-        """Left in the queue, it would load its model again, and that would pass for a reload."""
-        watch = self._tasks.start(self._watch_for_swap(server, held))
+    def leave_on_swap(self, server: Server, loaded: Collection[str]) -> None:
+        """Hang up if its model is swapped out: served later, it would load that model again."""
+        watch = self._tasks.start(self._watch_for_swap(server, loaded))
         self._task.add_done_callback(lambda _: watch.cancel())
 
     @property
@@ -63,10 +70,10 @@ class ModelRequest:
 
     async def reply(self) -> ProbeReply:
         """Its reply or, while it keeps its place, a time-out."""
-        self._news.clear()
+        self._update.clear()
         try:
             if self.waiting:
-                await self._news.wait()
+                await self._update.wait()
         except asyncio.CancelledError:
             self.hang_up()
             raise
@@ -82,11 +89,11 @@ class ModelRequest:
             raise outcome
         return outcome
 
-    async def _watch_for_swap(self, server: Server, held: Collection[str]) -> None:
-        names = set(held)
-        while self._model.name in names or names <= set(held):
+    async def _watch_for_swap(self, server: Server, loaded: Collection[str]) -> None:
+        names = set(loaded)
+        while self._model.name in names or names <= set(loaded):
             listed = self._model.name in names
-            held = names if listed else held
+            loaded = names if listed else loaded
             await asyncio.sleep(LISTED_POLL_S if listed else UNLISTED_POLL_S)
             with suppress(Fault, LocalError):  # the request itself shows those
                 names = {model.name for model in (await server.survey(self._target.timeout)).models}
@@ -98,11 +105,11 @@ class ModelRequest:
     ) -> ProbeReply | Exception:
         try:
             return await self._exchange(server, ask, kind, keep_place)
-        except Exception as error:  # probed's own, for the round to tell
+        except Exception as error:  # probed's own fault, which the round reports
             return error
         finally:
             self._ended_at = time.monotonic()
-            self._news.set()
+            self._update.set()
 
     async def _exchange(
         self, server: Server, ask: Ask, kind: ProbeKind, keep_place: bool
@@ -110,7 +117,7 @@ class ModelRequest:
         progress, model, target = self._progress, self._model, self._target
         # Hanging up would abort a load, so that gets as long as any other.
         timeout_s = max(target.timeout, target.grace) if ask.may_load else target.timeout
-        proof = await progress.begin_proof(model.name)
+        cpu = await progress.cpu_before_probe(model.name)
         async with progress.watching(self._state, [model], timeout_s) as sampler:
             if keep_place or ask.deep:
                 overtime = self._deep_overtime if ask.deep else self._overtime
@@ -120,10 +127,11 @@ class ModelRequest:
         if ending.silent or ending.cut_off:
             await progress.unanswered(self._state, sampler, [model], ending)
         else:
-            await progress.end_proof(model.name, proof)
+            await progress.cpu_after_probe(model.name, cpu)
         return reply
 
     def _deep_overtime(self, sampler: Sampler) -> float:
+        """A deep probe is long, so it may go on for as long as the server works."""
         target, now = self._target, time.monotonic()
         signs = self._progress.judge_silence(self._state, sampler).signs
         works = now - sampler.token_at < target.timeout / 2 or signs in _WORKS
@@ -131,14 +139,72 @@ class ModelRequest:
         return min(target.timeout, max(self._began + DEEP_MAX_S - now, 0)) if works else 0
 
     def _overtime(self, sampler: Sampler) -> float:
+        """How much longer to wait, now that `timeout` has passed."""
         target, now = self._target, time.monotonic()
         if (first := sampler.first_token_at) is not None:
             # A reply that began late, after a wait in the queue, gets its whole time.
             return first + target.timeout - now if first - self._began > target.timeout / 2 else 0
         signs = self._progress.judge_silence(self._state, sampler).signs
-        limit_s = target.busy_limit if signs in _OTHERS_ARE_SERVED else 0
-        if now - self._began >= (target.turn_wait if signs is Signs.BATCH else limit_s):
+        if now - self._began >= deadlines(signs, patience(target)).leave_queue:
             return 0
         sampler.begin_anew()
-        self._news.set()
+        self._update.set()
         return target.timeout
+
+
+class ModelLoader:
+    """Loads a model for `keep_loaded`, in the background.
+
+    Hanging up would abort the load, and waiting for it would keep every verdict back.
+    """
+
+    def __init__(self) -> None:
+        self._tasks = Tasks()
+        self._request: asyncio.Task[ProbeReply] | None = None
+        self._began = 0.0
+
+    @property
+    def under_way(self) -> bool:
+        """Whether a load has begun whose `outcome` has not been read."""
+        return self._request is not None
+
+    def begin(
+        self, server: Server, model: Model, kind: ProbeKind, options: Json, target: Target
+    ) -> None:
+        plain = RequestOptions().plain().ask(target, target.prompt)
+        ask = replace(plain, max_tokens=1, passages=PASSAGES, load_options=options, may_load=True)
+        limit_s = target.timeout + GRACE_STRETCH * target.grace
+        self._request = self._tasks.start(server.send(kind, model, ask, limit_s))
+        self._began = time.monotonic()
+
+    async def outcome(self, wait_s: float) -> Fault | None:
+        """Why the request has failed, or `loading` while it lasts."""
+        assert self._request
+        await asyncio.wait([request := self._request], timeout=wait_s)
+        if not request.done():
+            waited = duration(time.monotonic() - self._began)
+            return Fault(Cause.LOADING, f"probed has been loading the model for {waited}")
+        self._request = None
+        fault = request.result().fault
+        return fault and Fault(fault.cause, f"the model could not be loaded: {fault.detail}")
+
+    def hang_up(self) -> None:
+        self._tasks.cancel()
+        self._request = None
+
+
+class OpenRequests:
+    """All that a prober has under way in one run of the server. A new run replaces it."""
+
+    def __init__(self, run_id: str = "") -> None:
+        self.run_id = run_id
+        self.queued: dict[str, ModelRequest] = {}  # probes that keep their place, by model
+        self.loader = ModelLoader()
+
+    def leave_queue(self, *, but: Collection[str] = ()) -> None:
+        for name in self.queued.keys() - set(but):
+            self.queued.pop(name).hang_up()
+
+    def hang_up(self) -> None:
+        self.loader.hang_up()
+        self.leave_queue()

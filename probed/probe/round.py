@@ -10,7 +10,9 @@ from functools import partial
 
 from probed.activity import skipping
 from probed.activity.proxied import ProxiedTraffic
-from probed.activity.signs import Activity, HostSignals
+from probed.activity.proxy_protocol import TrafficUpdate
+from probed.activity.samples import HostSignals
+from probed.activity.signs import Activity
 from probed.config import Target
 from probed.model import Json
 from probed.model.causes import MISTAKES, SILENCE, Cause, Fault
@@ -19,14 +21,13 @@ from probed.model.servers import Model, Residence
 from probed.model.traffic import RequestShape
 from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
-from probed.probe.loading import ModelLoader
 from probed.probe.models import LoadedModels, Uses
 from probed.probe.progress import ProgressMonitor
-from probed.probe.request import ModelRequest, SwappedOut
+from probed.probe.request import ModelRequest, OpenRequests, SwappedOut
 from probed.probe.survey import Surveyor
 from probed.probe.verdict import Observation
 from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
-from probed.text import quote
+from probed.text import digest, quote
 from probed.transport import Transport
 
 UNLOAD_WAIT_S = 60.0
@@ -49,6 +50,7 @@ _EVIDENCE_KEYS = {
     "advice",
 }
 _KINDS = tuple(ProbeKind)
+_LOAD_OPTIONS = "load_options"
 _ANOTHER_SERVER = {Cause.REFUSED, Cause.NOT_FOUND, Cause.NOT_A_MODEL_SERVER}
 
 
@@ -65,77 +67,91 @@ class Prober:
     ) -> None:
         self.target = target
         self.models = LoadedModels(target, store, Uses() if uses is None else uses)
-        self.failures: deque[ProbeResult] = deque(maxlen=FAILURES_KEPT)  # for the next incident
         self.in_round = asyncio.Lock()
-        self.proxied = ProxiedTraffic(target, store)
+        self._host, self._store = host, store
+        stored = (store.get(_LOAD_OPTIONS, target.name) if store else None) or {}
+        self._stored_options = stored["models"] if stored.get("url") == digest(target.url) else {}
+        self.proxied = ProxiedTraffic(self._stored_options)
         self.progress = ProgressMonitor(host, self.proxied)
-        self._host = host
         self._surveyor = Surveyor(target, transport, host, self.models, self.progress, self.proxied)
-        self._queued: dict[str, ModelRequest] = {}  # probes that keep their place, by model
-        self._loader = ModelLoader()
-        self._run_id = ""
-        self._loaded_for = ""  # the attempt for which a model was last loaded
+        self._open = OpenRequests()
+        self._failures: deque[tuple[float, ProbeResult]] = deque(maxlen=FAILURES_KEPT)
+        self._loaded_for = ""  # the id of the attempt for which a model was last loaded
 
     def configure(self, target: Target) -> None:
-        """New settings for the same server."""
+        """Take new settings for the same server."""
         self.target = target
         self.hang_up()
         self.models.configure(target)
         self._surveyor.configure(target)
 
+    def hang_up(self) -> None:
+        self._open.hang_up()
+
     async def round(self, plan_for: Callable[[str], RoundPlan]) -> dict[str, Observation]:
-        """What was seen of each model, or of SERVER where there is none."""
+        """Returns what was seen of each model, or of SERVER if there is none."""
         async with self.in_round:
             at = time.time()
             observed = await self._round(plan_for)
-        # A model that a probe is reloading is off the list meanwhile, and only the reply tells.
-        watched = [name for name, r in self._queued.items() if self._swaps and not r.stale]
-        self._leave_queue(but=[*watched, *(model.name for model in self.models.awake)])
+        # A model that a probe is reloading is not listed meanwhile, and only the reply shows it.
+        watched = [name for name, r in self._open.queued.items() if self._swaps and not r.stale]
+        self._open.leave_queue(but=[*watched, *(model.name for model in self.models.awake)])
+        self._save_load_options()
         for seen in observed.values():
             seen.at = seen.at or at
             if seen.greeting.cause in _ANOTHER_SERVER:
-                self._surveyor.recognise_anew()
+                self._surveyor.recognise_again()
             if seen.greeting.cause is Cause.REFUSED:
-                self.models.forget()
+                self.models.run_ended()
         return observed
 
-    def hang_up(self) -> None:
-        self._loader.hang_up()
-        self._leave_queue()
+    def keep(self, results: Mapping[str, ProbeResult], now: float) -> None:
+        """Keep a round's results, for the status and for the next incident."""
+        probed = {name: None if result.skip else result for name, result in results.items()}
+        self.models.keep(probed, now)
+        self._failures += [(now, r) for r in probed.values() if r and (r.cause or r.warnings)]
 
-    def follow(self, model_key: str, shape: RequestShape) -> bool:
-        """A real request got a bad reply. Returns whether deep probes of its shape are now due."""
-        models = [m for m in self.models.awake if self.proxied.among(m.name, [model_key])]
-        deep = self.models.deep(models[0].name) if len(models) == 1 else None
-        return deep is not None and deep.follow(shape, models[0].context_length, time.monotonic())
-
-    def _follows(self, name: str) -> bool:
-        deep = self.models.deep(name)
-        return deep is not None and deep.eager(time.monotonic())
-
-    def _leave_queue(self, *, but: Collection[str] = ()) -> None:
-        for name in self._queued.keys() - set(but):
-            self._queued.pop(name).hang_up()
-
-    def look_again_s(self, observed: Mapping[str, Observation]) -> float:
-        """How soon the next round is wanted, whatever the verdicts."""
+    def next_round_s(self, observed: Mapping[str, Observation]) -> float:
+        """How soon the prober itself wants the next round, whatever the verdicts."""
+        target = self.target
         if any(seen.again for seen in observed.values()):
             return 0
-        if self._queued:
-            return self.target.timeout / 2  # before its reply is stale
-        if any(map(self._follows, observed)):
-            return min(self.target.retry_interval, skipping.look_s(self.target))
-        counts_uses = (
-            self.server and self.server.evicts_cache and self.models.lately_used(time.monotonic())
-        )
-        only_looks = all(seen.passed for seen in observed.values())  # after a failure it would ask
-        return skipping.look_s(self.target) if counts_uses and only_looks else self.target.interval
+        if self._open.queued:
+            return target.timeout / 2  # before its reply is stale
+        survey_s = skipping.survey_interval_s(target.interval)
+        if any(map(self._deep_probe_due, observed)):
+            return min(target.retry_interval, survey_s)
+        evicts_cache = self.server and self.server.evicts_cache
+        counts_uses = evicts_cache and self.models.lately_used(time.monotonic())
+        # After a failure, the next round would probe and not only survey.
+        passed = all(seen.passed for seen in observed.values())
+        return survey_s if counts_uses and passed else target.interval
 
-    def keep(self, readings: Mapping[str, ProbeResult], now: float) -> None:
-        """Note the verdicts of a round."""
-        results = {name: None if reading.skip else reading for name, reading in readings.items()}
-        self.models.keep(results, now)
-        self.failures += [r for r in results.values() if r and (r.cause or r.warnings)]
+    # What users' traffic changes.
+
+    def receive(self, update: TrafficUpdate, now: float) -> None:
+        self.proxied.receive(update, now)
+        self._save_load_options()
+
+    def probe_like(self, model_key: str, shape: RequestShape) -> bool:
+        """Schedule deep probes shaped like a request that got garbage. Returns if any are due."""
+        models = [m for m in self.models.awake if self.proxied.among(m.name, [model_key])]
+        deep = self.models.deep(models[0].name) if len(models) == 1 else None
+        if deep is None:
+            return False
+        return deep.schedule_shaped(shape, models[0].context_length, time.monotonic())
+
+    def _deep_probe_due(self, name: str) -> bool:
+        deep = self.models.deep(name)
+        return deep is not None and deep.urgent(time.monotonic())
+
+    def _save_load_options(self) -> None:
+        if self._store and self.proxied.options != self._stored_options:
+            self._stored_options = dict(self.proxied.options)
+            stored = {"url": digest(self.target.url), "models": self._stored_options}
+            self._store.put(_LOAD_OPTIONS, self.target.name, stored)
+
+    # What is known of the server.
 
     @property
     def server(self) -> Server | None:
@@ -156,42 +172,50 @@ class Prober:
         return bool(self.server and self.server.on_demand and self.server.evicts_cache)
 
     async def unused(self) -> bool:
-        """Whether nobody is connected, and nothing was computed since this was last asked."""
+        """Whether nobody is connected, and nothing was computed since the last call."""
         return not await self._surveyor.used() and not await self._host.flows()
 
-    async def turn(self, names: Collection[str]) -> Activity:
+    async def serves_others(self, names: Collection[str]) -> Activity:
         """Whether one of these models is serving somebody else. SERVER stands for all."""
-        models = [model for model in self.models.awake if SERVER in names or model.name in names]
-        return await self.progress.turn(models, engine_answers=self.answers(names))
+        models = self._awake(names)
+        return await self.progress.serves_others(models, engine_answers=self.answers(names))
 
     def answers(self, names: Collection[str]) -> bool:
-        """Whether these models gave their last probes a token, so that a request is no leftover."""
-        awake = (m.name for m in self.models.awake if SERVER in names or m.name in names)
-        results = [result for name in awake if (result := self.models.state(name).result)]
+        """Whether these models gave their last probes a token, and so are not stuck."""
+        results = [r for model in self._awake(names) if (r := self.models.state(model.name).result)]
         return bool(results) and all(r.first_token_s and r.cause not in SILENCE for r in results)
+
+    def _awake(self, names: Collection[str]) -> list[Model]:
+        return [model for model in self.models.awake if SERVER in names or model.name in names]
+
+    # For a restart.
 
     async def unload(self, name: str) -> None:
         if self.server is None or name not in self.models.listed:
             raise Fault(Cause.NOT_FOUND, f"{quote(name)} is no longer loaded")
         await self.server.unload(self.models.listed[name], UNLOAD_WAIT_S)
 
-    def evidence(self, model: str) -> Json:
+    def evidence(self, model: str, since: float) -> Json:
+        """For an incident: the failures after `since`, the signals and the model's baseline."""
         probes = [
             {key: value for key, value in asdict(result).items() if key in _EVIDENCE_KEYS}
             | {"verdict": result.verdict}
-            for result in self.failures
+            for at, result in self._failures
+            if at > since
         ]
         evidence: Json = {"probes": probes, "signals": self.progress.evidence()}
         if baseline := self.models.baseline(model):
             evidence["baseline"] = baseline.to_json()
         return evidence
 
+    # A round.
+
     async def _round(self, plan_for: Callable[[str], RoundPlan]) -> dict[str, Observation]:
-        if (run_id := plan_for(SERVER).run.id) != self._run_id:
-            self._run_id = run_id
-            self._surveyor.recognise_anew()
-            self.hang_up()
-            self.models.forget()
+        if (run_id := plan_for(SERVER).run.id) != self._open.run_id:
+            self._open.hang_up()
+            self._open = OpenRequests(run_id)
+            self._surveyor.recognise_again()
+            self.models.run_ended()
         began = time.monotonic()
         try:
             server, survey = await self._surveyor.survey()
@@ -204,7 +228,7 @@ class Prober:
             return dict.fromkeys(held or [SERVER], seen)
 
         self.models.state(SERVER).answered()
-        loaded = await self._surveyor.notice_use(server, survey)
+        loaded = await self._surveyor.note_use(server, survey)
         if self.target.keep_loaded and (unloaded := await self._keep_loaded(server, plan_for)):
             return unloaded
         if failed := self._to_reload(server, survey, plan_for):
@@ -228,22 +252,22 @@ class Prober:
     async def _keep_loaded(
         self, server: Server, plan_for: Callable[[str], RoundPlan]
     ) -> dict[str, Observation]:
-        """Load the named model if it is gone. Empty where there was nothing to load."""
+        """Load the configured model if it is gone, and probe it. Empty if nothing was loaded."""
         model = next(iter(self.models.listed.values()), None)
         if model is None:
             return {}
         target, plan, began = self.target, plan_for(model.name), time.monotonic()
-        if not self._loader.under_way:
+        if not self._open.loader.under_way:
             if model.residence is not Residence.ASLEEP or model.paused or plan.paused:
                 return {}
             options = self.proxied.load_options(model.name, began) or {}
-            self._loader.begin(server, model, self._kind(model), options, target)
-        fault = await self._loader.outcome(target.timeout)
-        if not self._loader.under_way:
+            self._open.loader.begin(server, model, self._kind(model), options, target)
+        fault = await self._open.loader.outcome(target.timeout)
+        if not self._open.loader.under_way:
             with suppress(Fault):  # the probe reports it
                 self.models.refresh((await server.survey(target.timeout)).models)
             model = self.models.listed[model.name]
-        ready = model.residence is Residence.READY and not self._loader.under_way
+        ready = model.residence is Residence.READY and not self._open.loader.under_way
         if fault and not ready:
             seen = Observation.unanswered(fault, time.monotonic() - began)
             seen.request_ruled_out = "the plainest request could not load the model"
@@ -254,7 +278,7 @@ class Prober:
     def _to_reload(
         self, server: Server, survey: Survey, plan_for: Callable[[str], RoundPlan]
     ) -> Model | None:
-        """The model that failed, which may be loaded, once it can be, to confirm its cure."""
+        """The model that failed before a restart, if it may now be loaded to confirm the cure."""
         empty = not survey.others and all(m.residence is Residence.ASLEEP for m in survey.models)
         for model in self.models.last_running if server.on_demand and empty else ():
             attempt = plan_for(model.name).curing
@@ -263,6 +287,7 @@ class Prober:
         return None
 
     async def _visit(self, server: Server, name: str, plan: RoundPlan) -> Observation:
+        """Probe one model, unless there is a reason to skip it."""
         model = self.models.listed[name]
         if model.failure:
             return Observation.unanswered(Fault(Cause.SERVER_ERROR, model.failure))
@@ -275,22 +300,23 @@ class Prober:
             and self.models.safe_asking(name) is Asking.NONE
         ):
             return Observation.skipped(Skip.RELOADS, RELOADS)
-        pressing = plan.urgent or name in plan.confirming or self.proxied.among(name, plan.doubted)
-        if model.residence is Residence.READY and not pressing and self._follows(name):
+        pressing = plan.urgent or name in plan.confirming or self.proxied.among(name, plan.rechecks)
+        if model.residence is Residence.READY and not pressing and self._deep_probe_due(name):
             pressing, asked_at = await self._idle(plan), self.models.state(name).asked_at
             if not pressing and asked_at and time.monotonic() < asked_at + self.target.interval:
                 return Observation.skipped(Skip.IN_USE, "in use; a deep probe waits for a gap")
         if model.residence is Residence.ASLEEP or not pressing:
-            wait = self.models.reason_to_wait(model, time.monotonic(), server.evicts_cache)
-            if wait:
-                return wait
-        with self.models.asking(name), suppress(SwappedOut):
+            skip = self.models.skip_reason(model, time.monotonic(), server.evicts_cache)
+            if skip:
+                return Observation.skipped(*skip)
+        with self.models.probing(name), suppress(SwappedOut):
             return await self._ask(server, model, plan)
         return Observation.skipped(Skip.ASLEEP, "the model was swapped out while a probe waited")
 
     async def _ask(
         self, server: Server, model: Model, plan: RoundPlan, *, load: bool = False
     ) -> Observation:
+        """Send the greeting and its follow-ups. `load`: they may load the model."""
         at, began, kind = time.time(), time.monotonic(), self._kind(model)
         subject = {"server": server.kind, "version": self.version, "digest": model.digest}
         subject["probe"] = kind.value
@@ -305,7 +331,7 @@ class Prober:
                 load_options=self.proxied.load_options(model.name, time.monotonic()) or {},
                 enough=ask.enough if server.hang_up_is_harmless and not load else None,
             )
-            request = self._queued.pop(model.name, None)
+            request = self._open.queued.pop(model.name, None)
             if request is None or request.stale:
                 request = ModelRequest(
                     self.progress, self.models.state(model.name), model, self.target
@@ -317,7 +343,7 @@ class Prober:
                     request.leave_on_swap(server, {model.name, *awake})
             reply = await request.reply()
             if request.waiting:
-                self._queued[model.name] = request
+                self._open.queued[model.name] = request
             return reply
 
         with self.models.learning(model.name, subject, plan.run) as sequence:
@@ -327,22 +353,22 @@ class Prober:
                 compute = sequence.rerank if kind is ProbeKind.RERANK else sequence.embed
                 seen = await compute(send, model)
         seen.at = at
-        seen.again |= model.name in self._queued
-        self.progress.forget_requests()
+        seen.again |= model.name in self._open.queued
+        self.progress.discount_own_work()
         if seen.greeting.silent or seen.greeting.cut_off or seen.turned_away:
             # It was not served, so the next probe need not wait for somebody else's use.
             self.models.state(model.name).asked_at = None
         else:
-            await self._surveyor.leave(
+            await self._surveyor.after_probe(
                 server, model, began, refused=seen.greeting.cause is Cause.BAD_REQUEST
             )
             latest = self.models.listed.get(model.name, model)
             if _KINDS.index(self._kind(latest)) > _KINDS.index(kind):
-                return await self._ask(server, latest, plan)  # its refusal told what it is
+                return await self._ask(server, latest, plan)  # its refusal showed which kind it is
         await self._add_activity(seen, model.name, [model])
         excused = seen.again or seen.activity.signs in AT_WORK
         if seen.greeting.silent and kind is ProbeKind.CHAT and not excused:
-            sequence.hung(proven=seen.activity.signs is not Signs.NONE)
+            sequence.record_hang(confirmed=seen.activity.signs is not Signs.NONE)
         return seen
 
     def _kind(self, model: Model) -> ProbeKind:
@@ -354,12 +380,12 @@ class Prober:
 
     async def _add_activity(self, seen: Observation, name: str, models: list[Model]) -> Observation:
         state = self.models.state(name)
-        seen.activity = await self.progress.behind(seen, state, models, self.target)
+        seen.activity = await self.progress.activity_during(seen, state, models, self.target)
         return seen
 
     async def _idle(self, plan: RoundPlan) -> bool:
-        """Whether further requests would hold nobody up. The proxy's doubts await this round."""
-        if plan.in_use or plan.doubted or self.proxied.turns(time.monotonic()):
+        """Whether further requests would delay nobody. Users wait on a round with rechecks."""
+        if plan.in_use or plan.rechecks or self.proxied.turns(time.monotonic()):
             return False
-        seen = await self.progress.turn(self.models.awake, engine_answers=True)
+        seen = await self.progress.serves_others(self.models.awake, engine_answers=True)
         return seen.signs in {Signs.NONE, Signs.STILL}

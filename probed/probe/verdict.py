@@ -1,6 +1,7 @@
-"""The one place that gives a probe its cause. No I/O.
+"""Turns all that a round observed of one model into its result. No I/O.
 
-`assess` reads one reply by itself. `judge` weighs all that a round observed of one model.
+The reply itself has already been assessed. This adds what the follow-up requests and the server's
+signs of work showed, and nothing later changes the cause.
 """
 
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,6 @@ from probed.activity.signs import Activity
 from probed.config.settings import Target
 from probed.model.causes import MISTAKES, SILENCE, Cause, Fault, Verdict
 from probed.model.probes import ProbeResult, Signs, Skip, Warn
-from probed.model.units import Run
 from probed.probe.assess import ProbeAssessment
 from probed.servers.base import ProbeReply
 from probed.text import clip, redact
@@ -34,10 +34,10 @@ class Observation:
 
     # From follow-up requests, each in plain words.
     missed: str = ""  # questions or a deep probe that it used to pass
-    only_deep: bool = False  # and short requests are served soundly
+    only_deep: bool = False  # it missed only a deep probe, and serves short requests well
     schema_problem: str = ""
     misfit: str = ""  # it has never passed, and probed's settings may be why
-    unsettled: str = ""  # the request that would have settled a doubt got no answer
+    unsettled: str = ""  # the follow-up that would have settled its verdict got no answer
     drift: float | None = None
     warnings: dict[Warn, str] = field(default_factory=dict)
     advice: list[str] = field(default_factory=list)
@@ -63,8 +63,9 @@ class Observation:
         return self.greeting.cause is Cause.OVERLOADED or bool(self.unsettled)
 
 
-def judge(model: str, seen: Observation, run: Run, target: Target) -> ProbeResult:
-    """`run` is the server's, as it stands after the round. Nothing later changes the cause."""
+def judge(
+    model: str, seen: Observation, target: Target, *, crash_looping: bool = False
+) -> ProbeResult:
     facts = ProbeResult(
         at=seen.at,
         model=model,
@@ -77,7 +78,7 @@ def judge(model: str, seen: Observation, run: Run, target: Target) -> ProbeResul
         return replace(facts, skip=seen.skip, detail=seen.greeting.detail)
     cause, detail = _cause(seen)
     signs = seen.activity.signs
-    if run.crash_looping and _shows_no_life(cause, signs):
+    if crash_looping and _shows_no_life(cause, signs):
         detail = f"the server keeps crashing before it gives a good reply; now: {detail}"
         cause, signs = Cause.CRASH_LOOP, Signs.NONE
     result = _with_reply(facts, seen, cause, detail)
@@ -95,7 +96,7 @@ def _cause(seen: Observation) -> tuple[Cause | None, str]:
         detail = f"inconclusive: {seen.unsettled}" if seen.unsettled else detail
         fault = seen.greeting.reply.fault
         if seen.activity.signs is Signs.IDLE and fault and fault.status == 500:
-            return Cause.SERVER_ERROR, f"{detail}, yet {seen.activity}"  # it is full of nothing
+            return Cause.SERVER_ERROR, f"{detail}, yet {seen.activity}"  # full, yet with no work
         if seen.activity.signs is not Signs.STILL:
             return Cause.OVERLOADED, detail
         return Cause.STALLED, f"{detail}, yet {seen.activity}"

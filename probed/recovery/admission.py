@@ -1,65 +1,101 @@
-"""What a unit's state means for users' requests, where they come through the proxy.
+"""What a unit's state means for users' requests that come through the proxy.
 
-The words reach whoever asks the proxy, so they hold no reply, unit name or other detail.
+The reasons reach whoever asks the proxy, so they hold no reply, unit name or other detail.
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Mapping
 
-from probed.model.causes import SILENCE, Cause, Verdict
+from probed.activity.proxy_protocol import UNNAMED, AdmissionUpdate, model_key
+from probed.model.causes import SILENCE, Cause
 from probed.model.probes import SERVER
 from probed.model.status import State
 from probed.model.traffic import Admission, Admit
 from probed.model.units import Hold, Method, Phase
-from probed.recovery import evidence, proof
-from probed.recovery.state import Condition, Held, ModelEvidence, Unit
-from probed.recovery.view import View
+from probed.recovery import preconditions
+from probed.recovery.evidence import Condition, ModelEvidence
+from probed.recovery.state import Held, Unit
+from probed.recovery.view import View, describe
 
-POLL_S = 1.0  # between probes, while users wait for a start or for an error to be confirmed
-
-_RESTARTING = Admission(Admit.WAIT, "the server is restarting")
 _ENDS_SOON = {Hold.TURN, Hold.FLEET}
 _ENDS_ON_TIME = {Hold.COOLDOWN, Hold.BUDGET, Hold.GRACE}
+_RESTARTING = "the server is restarting"
 
 
-def admissions(unit: Unit, target: str, view: View, now: float) -> dict[str, Admission]:
-    """By model. SERVER stands for all of the unit's, and what is left out passes."""
+def admit(
+    target: str,
+    units: Iterable[tuple[Unit, Collection[str] | None]],
+    now: float,
+    *,
+    by_model: bool,
+    on_demand: bool,
+) -> AdmissionUpdate:
+    """What the proxy may let pass to a target.
+
+    Each of `units` comes with its own models, or with None if it runs the whole server.
+    `by_model`: a request's `model` chooses among several. `on_demand`: a request loads its model.
+    """
+    found: dict[str, Admission] = {}
+    for unit, own_models in units:
+        view = describe(unit, target, now)
+        if view.state is State.MISCONFIGURED or unit.members[target].policy.dry_run:
+            return AdmissionUpdate(by_model=by_model)  # do not stand in the users' way
+        own = _of_unit(unit, target, view, now)
+        if SERVER in own and own_models is not None:
+            own = dict.fromkeys(own_models, own.pop(SERVER)) | own
+        found |= own
+    if on_demand:  # such a server keeps requests waiting for a load by itself
+        found = {model: each for model, each in found.items() if not _waits_for_load(each)}
+    models = {model_key(name): each for name, each in found.items() if by_model and name != SERVER}
+    return AdmissionUpdate(
+        shield=True,
+        server=found.get(SERVER, Admission()) if by_model else _strictest(found),
+        models=models and {**models, UNNAMED: _strictest(found)},
+        by_model=by_model,
+    )
+
+
+def _of_unit(unit: Unit, target: str, view: View, now: float) -> dict[str, Admission]:
+    """By model. SERVER stands for all of the unit's models, and one that is left out passes."""
     attempt = unit.attempts[-1] if unit.acting else None
-    tracks = unit.members[target].tracks
-    cause = next((track.failure.cause for track in tracks.values() if track.failure), None)
+    models = unit.members[target].models
+    cause = next((model.failure.cause for model in models.values() if model.failure), None)
     if attempt and attempt.method is not Method.UNLOAD:
-        return {SERVER: replace(_RESTARTING, cause=cause)}
+        return {SERVER: Admission(Admit.WAIT, _RESTARTING, cause)}
     if view.state is State.STOPPED:
-        going_down = unit.status.phase is Phase.STOPPING and not view.unexplained
-        stopped = Admission(Admit.TRY, "the server is stopped")
-        return {SERVER: Admission(Admit.WAIT, "the server is stopping") if going_down else stopped}
-    found = {model: _of_track(unit, target, track, view, now) for model, track in tracks.items()}
+        if unit.status.phase is Phase.STOPPING and not view.unexplained:
+            return {SERVER: Admission(Admit.WAIT, "the server is stopping")}
+        return {SERVER: Admission(Admit.TRY, "the server is stopped")}
+    found = {name: _of_model(unit, target, each, view.held, now) for name, each in models.items()}
     if attempt and attempt.target == target:
         found[attempt.model] = Admission(Admit.WAIT, "the model is being unloaded", cause)
-    if all(track.latest.down for track in tracks.values()):
+    if all(model.latest.down for model in models.values()):
         found[SERVER] = next(iter(found.values()))
-    return {model: each for model, each in found.items() if each.admit is not Admit.PASS}
+    return {name: each for name, each in found.items() if each.admit is not Admit.PASS}
 
 
-def _of_track(unit: Unit, target: str, track: ModelEvidence, view: View, now: float) -> Admission:
+def _of_model(
+    unit: Unit, target: str, model: ModelEvidence, held: Held | None, now: float
+) -> Admission:
     restarted = unit.pending and unit.pending.method is not Method.UNLOAD
-    if restarted and track.condition in {Condition.NEW, Condition.LOADING}:
-        return _RESTARTING
-    if _is_starting(track, now):
-        return Admission(Admit.WAIT, "the server is starting", track.latest.cause)
-    cause = track.failure.cause if track.failure and track.failing else None
-    if cause is None:
-        return Admission()  # what `restart_on` holds against it still leaves its replies sound
-    if not evidence.sustained(track, unit.members[target].policy):
-        unsure = track.condition is Condition.FAILING and cause not in SILENCE
+    if restarted and model.condition in {Condition.NEW, Condition.LOADING}:
+        return Admission(Admit.WAIT, _RESTARTING)
+    if model.starting(now):
+        return Admission(Admit.WAIT, "the server is starting", model.latest.cause)
+    failure = model.failure if model.failing else None
+    if failure is None or (cause := failure.cause) is None:
+        return Admission()  # a warning in `restart_on` leaves its replies sound
+    if not model.sustained(unit.members[target].policy):
+        suspect = model.condition is Condition.FAILING and cause not in SILENCE
         # A silence after a wrong answer does not clear the server.
-        unsure |= track.wrong > 0 and track.condition in {Condition.FAILING, Condition.SILENT}
-        return Admission(Admit.CHECK, "a probe has failed", cause) if unsure else Admission()
-    if proof.missing(unit, target, track, now) or _serves_again(track):
+        suspect |= model.wrong > 0 and model.condition in {Condition.FAILING, Condition.SILENT}
+        return Admission(Admit.CHECK, "a probe has failed", cause) if suspect else Admission()
+    serves_again = failure.unanswered and model.condition is Condition.BUSY
+    if serves_again or preconditions.unmet(unit, target, model, now):
         return Admission()
-    if track.failure and track.failure.only_deep and view.held and view.held.hold not in _ENDS_SOON:
-        return Admission()  # refusing everybody would be the greater outage
-    return _broken(cause, view.held, now)
+    if failure.only_deep and held and held.hold not in _ENDS_SOON:
+        return Admission()  # short requests work, so refusing all would be the greater outage
+    return _broken(cause, held, now)
 
 
 def _broken(cause: Cause, held: Held | None, now: float) -> Admission:
@@ -71,29 +107,9 @@ def _broken(cause: Cause, held: Held | None, now: float) -> Admission:
     return Admission(admit, f"{what}, and its restart is held ({held.hold})", cause, due_s)
 
 
-def _is_starting(track: ModelEvidence, now: float) -> bool:
-    return evidence.in_grace(track, now) and (
-        track.latest.down or track.latest.cause is Cause.LOADING
-    )
+def _waits_for_load(admission: Admission) -> bool:
+    return admission.admit is Admit.WAIT and admission.cause is Cause.LOADING
 
 
-def _serves_again(track: ModelEvidence) -> bool:
-    return bool(track.failure and track.failure.unanswered) and track.condition is Condition.BUSY
-
-
-def recheck_interval_s(unit: Unit, target: str, now: float) -> float:
-    """From the start of one probe to the next, while users wait for the verdict.
-
-    Only wrong answers are confirmed sooner. A server that is down may be back in a moment.
-    """
-    member, waits = unit.members[target], [math.inf]
-    for track in member.tracks.values():
-        cause = track.latest.cause
-        unsure = track.condition is Condition.FAILING and not evidence.sustained(
-            track, member.policy
-        )
-        if _is_starting(track, now) or (unit.waiting and not track.latest.unanswered):
-            waits.append(POLL_S)
-        elif cause and unsure and not track.latest.unanswered:
-            waits.append(0 if cause.verdict is Verdict.DEGENERATE else POLL_S)
-    return min(waits)
+def _strictest(found: Mapping[str, Admission]) -> Admission:
+    return max(found.values(), key=lambda each: list(Admit).index(each.admit), default=Admission())

@@ -7,7 +7,8 @@ from probed.history.outages import Downtime, Healer
 from probed.model.probes import Warn
 from probed.model.status import State, TargetStatus
 from probed.model.units import Phase
-from probed.recovery.state import Condition, ModelEvidence, Unit
+from probed.recovery.evidence import Condition, ModelEvidence
+from probed.recovery.state import Unit
 
 _UP = frozenset({State.HEALTHY, State.BUSY, State.ASLEEP})
 
@@ -17,32 +18,32 @@ def is_up(status: TargetStatus) -> bool:
 
 
 def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
-    """None where it is up, or nothing shows either way."""
-    name, member = status.name, unit.members[status.name]
+    """Why the target is down. None if it is up, or if nothing shows either way."""
+    target, member = status.name, unit.members[status.name]
     seen = partial(
-        Downtime, target=name, unit=status.unit, reason=status.reason, confirmed=not status.ok
+        Downtime, target=target, unit=status.unit, reason=status.reason, confirmed=not status.ok
     )
     if status.state is State.STOPPED:
         if status.unexplained:
             return seen(cause=outages.EXIT)
-        return seen(cause=outages.STOPPED, stopped=True) if unit.stopped_for(name) else None
+        return seen(cause=outages.STOPPED, stopped=True) if unit.stopped_for(target) else None
     if status.drill:
         return seen(cause=outages.DRILL)
-    for model, track in member.tracks.items():
-        if track.failing and (failure := track.failure):
+    for name, evidence in member.models.items():
+        if evidence.failing and (failure := evidence.failure):
             cause = _of_crash(unit) or failure.cause or str(failure.fatal_warning)
-            starting_s = now - track.grace.began if track.grace else 0
-            for_s = _failing_s(track, now)
+            starting_s = now - evidence.grace.began if evidence.grace else 0
+            for_s = _failing_s(evidence, now)
             return seen(
-                cause=cause, model=model, for_s=for_s, starting_s=starting_s, hold=status.hold
+                cause=cause, model=name, for_s=for_s, starting_s=starting_s, hold=status.hold
             )
     if status.state is State.RESTARTING and unit.acting:
-        return seen(cause=Warn.MEMORY if member.recycle else outages.RESTART)
-    for track in member.tracks.values():
-        starting = track.condition in {Condition.FAILING, Condition.LOADING}
-        if starting and track.grace and not track.grace.load and track.latest.cause:
-            planned = track.grace.began == unit.status.started  # else the start is only a guess
-            return seen(cause=outages.STOPPED if planned else track.latest.cause)
+        return seen(cause=Warn.MEMORY if member.leak else outages.RESTART)
+    for evidence in member.models.values():
+        starting = evidence.condition in {Condition.FAILING, Condition.LOADING}
+        if starting and evidence.grace and not evidence.grace.load and evidence.latest.cause:
+            planned = evidence.grace.began == unit.status.started  # else the start is only a guess
+            return seen(cause=outages.STOPPED if planned else evidence.latest.cause)
     return None
 
 
@@ -55,12 +56,12 @@ def restarter(before: Unit, after: Unit) -> Healer | None:
         return Healer.SERVICE_MANAGER
     ours = before.pending and not before.pending.successor
     on_demand = new.on_demand or any(member.port.socket for member in after.members.values())
-    anew = new.invocation != old.invocation and not ours and not on_demand
-    return Healer.OPERATOR if anew else None
+    restarted = new.invocation != old.invocation and not ours and not on_demand
+    return Healer.OPERATOR if restarted else None
 
 
 def of_restart(unit: Unit, status: TargetStatus, by: Healer, now: float) -> Downtime:
-    """It may have come and gone between two probes."""
+    """The downtime of somebody else's restart, which may have come and gone between two probes."""
     crashed = by is Healer.SERVICE_MANAGER
     return Downtime(
         target=status.name,
@@ -78,6 +79,6 @@ def _of_crash(unit: Unit) -> str | None:
     return outages.EXIT if unit.status.exited else outages.CRASH
 
 
-def _failing_s(track: ModelEvidence, now: float) -> float:
-    """A silence is excused for a while, and was the same fault all along."""
-    return now - (track.silent_since or now) + track.latest.total_s
+def _failing_s(evidence: ModelEvidence, now: float) -> float:
+    """How long it has been failing, including the time for which its silence was excused."""
+    return now - (evidence.silent_since or now) + evidence.latest.total_s

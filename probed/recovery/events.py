@@ -1,12 +1,14 @@
-"""What the state machine is told, and what it asks for."""
+"""The events that go into `step`, and the actions that come out of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from math import inf
 
+from probed.activity.usage import Usage
 from probed.model.causes import Cause
 from probed.model.probes import ProbeResult
 from probed.model.units import Attempt, Outcome, Policy, PortFacts, UnitStatus
+
+# From the config and the store.
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,12 +17,22 @@ class Joined:
 
     target: str
     policy: Policy
-    passed_in: str | None = None  # as an earlier probed stored it
+    passed_in: str | None = None  # the run in which an earlier probed got a good reply from it
 
 
 @dataclass(frozen=True, slots=True)
 class Left:
     target: str
+
+
+@dataclass(frozen=True, slots=True)
+class Inherited:
+    """Attempts from the stored ledger, under this unit's name or an alias of it."""
+
+    attempts: tuple[Attempt, ...]
+
+
+# From operators.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +53,9 @@ class DrillWanted:
     wanted: bool = True
 
 
+# From watching the server.
+
+
 @dataclass(frozen=True, slots=True)
 class UnitSeen:
     status: UnitStatus
@@ -48,18 +63,15 @@ class UnitSeen:
 
 @dataclass(frozen=True, slots=True)
 class RoundEnded:
-    """A reading for each of the unit's models that the target's server holds now."""
+    """A result for each of the unit's models that the target's server holds now."""
 
     target: str
-    epoch: int  # the unit's, when the probe began
-    readings: Mapping[str, ProbeResult]
+    epoch: int  # the unit's, when the round began
+    results: Mapping[str, ProbeResult]
     on_demand: bool = False  # a model that is gone may be loaded again
-    answered: bool = True  # the URL has, ever, as a model server
+    answered: bool = True  # the URL has, at some time, answered as a model server
     port: PortFacts = field(default_factory=PortFacts)
-    recycle: str = ""  # why the unit is to be restarted now, sound as its replies are
-
-
-Probed = RoundEnded  # its name in 0.1.0, for callers of `step`
+    leak: str = ""  # why the unit is to be restarted now, although its replies are sound
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,58 +82,42 @@ class RoundFailed:
     problem: str
 
 
-@dataclass(frozen=True, slots=True)
-class Inherited:
-    """Attempts that the ledger holds under another name of this unit."""
-
-    attempts: tuple[Attempt, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class Checked:
-    """The answer to `Check`."""
-
-    target: str
-    epoch: int
-    attempt_id: str | None = None  # None: the supervisor is not ready to act on this check
-    turn: str | None = None  # why a user's turn seems to be running
-    queue: str | None = None  # why others must restart first
-    indistinct: bool = False  # that turn cannot be told from those that began later
-    due_at: float = inf  # as in the check
-
-
-@dataclass(frozen=True, slots=True)
-class Acted:
-    """The answer to `Recover`. PENDING means that it was done, and awaits a good reply."""
-
-    outcome: Outcome = Outcome.PENDING
-    detail: str = ""
-
-
-Event = (
-    Joined
-    | Left
-    | Paused
-    | Resumed
-    | DrillWanted
-    | UnitSeen
-    | RoundEnded
-    | RoundFailed
-    | Inherited
-    | Checked
-    | Acted
-)
+# The steps of a restart, in order: each action, and then the event that answers it.
 
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """A restart is due. Take a place in the queue, look for a user's turn, and answer `Checked`."""
+    """A restart is due. Take a restart slot, measure who is using the server, answer `Checked`."""
 
     target: str
     epoch: int
-    mind_turns: bool
-    trust_indirect: bool  # bytes and CPU time have not yet used up their credit
-    due_at: float = inf  # only turns that were under way then hold it
+    due_at: float  # only turns that were under way then hold the restart
+    wait_for_turns: bool  # False once `turn_wait` has run out
+    trust_indirect: bool  # False where bytes and CPU time have already excused it for too long
+
+
+@dataclass(frozen=True, slots=True)
+class Checked:
+    check: Check
+    queue: str | None  # why another unit must restart first
+    usage: Mapping[str, Usage]  # by target
+
+
+@dataclass(frozen=True, slots=True)
+class Prepare:
+    """Nothing holds it. Collect evidence, read the unit's status again, and answer `Prepared`."""
+
+    check: Check
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """Preparing takes time, so this says once more what `Checked` did, without sampling."""
+
+    check: Check
+    queue: str | None
+    usage: Mapping[str, Usage]
+    attempt_id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,17 +127,39 @@ class Recover:
     attempt: Attempt
     cause: Cause | None
     reason: str
-    budget: str  # how much of it this attempt has used, in plain words
-    proofs: Mapping[str, str] = field(default_factory=dict)  # how each is known
+    budget: str  # how much of it is now used, in plain words
+    preconditions: Mapping[str, str] = field(default_factory=dict)  # how each is known to hold
     escalator: str | None = None  # the target whose `escalate_unit` is to be started
 
 
 @dataclass(frozen=True, slots=True)
+class Acted:
+    """PENDING means that it was done, and awaits a good reply."""
+
+    outcome: Outcome = Outcome.PENDING
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Record:
-    """Update the ledger. With a `detail`, the attempt has just ended."""
+    """Update the attempt's line in the ledger. With a `detail`, the attempt has just ended."""
 
     attempt: Attempt
     detail: str = ""
 
 
-Action = Check | Recover | Record
+Event = (
+    Joined
+    | Left
+    | Inherited
+    | Paused
+    | Resumed
+    | DrillWanted
+    | UnitSeen
+    | RoundEnded
+    | RoundFailed
+    | Checked
+    | Prepared
+    | Acted
+)
+Action = Check | Prepare | Recover | Record

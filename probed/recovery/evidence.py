@@ -1,259 +1,323 @@
-"""How one model's readings add up: excuses first, and only then a failure.
+"""How one model's probe results add up to a sustained failure.
 
-An excuse needs a witness and a deadline. Only a good reply erases a failure, though witnessed work
-erases a silence. Grace excuses not answering, and never a wrong answer.
+A result counts as a failure only if nothing excuses it, and every excuse has a deadline. Grace
+excuses not answering, but never a wrong answer. Only a good reply erases a failure, except that
+work which probed saw erases earlier silences.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from math import inf
 
+from probed.activity.deadlines import Deadlines, Patience, deadlines
 from probed.model.causes import MISTAKES, SILENCE, Cause, Verdict
 from probed.model.probes import AT_WORK, ProbeResult, Signs, Skip, Warn
 from probed.model.units import GRACE_STRETCH, Policy
-from probed.recovery.state import Condition, Grace, ModelEvidence
 from probed.text import duration
 
-FLAKY_WINDOW = 20
-GRACE_STEP = 0.25  # of `grace`, from each sign of loading
+FLAKY_WINDOW = 20  # the latest probes, among which `flaky_threshold` counts failures
+GRACE_STEP = 0.25  # each sign of loading leaves at least this share of `grace`
+
+
+class Condition(Enum):
+    """What a model's latest result came to."""
+
+    NEW = auto()  # not probed yet in this run
+    OK = auto()
+    LOADING = auto()
+    FAILING = auto()
+    SILENT = auto()  # no answer, and nothing shows whether it is busy or hung
+    BUSY = auto()
+    ASLEEP = auto()
+    MISTAKE = auto()  # probed's request or config is wrong
+
+
+@dataclass(frozen=True, slots=True)
+class Grace:
+    began: float
+    until: float
+    load: bool = False  # only a model is loading, not the server: any answer ends this grace
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelEvidence:
+    """The evidence about one model."""
+
+    condition: Condition = Condition.NEW
+    latest: ProbeResult = field(default_factory=ProbeResult)
+    # Kept after it runs out, so that a server that never gets going cannot earn another.
+    grace: Grace | None = None
+    streak: int = 0  # failures in a row
+    failure: ProbeResult | None = None  # the last of them
+    wrong: int = 0  # how many of them were wrong answers; the rest got no answer
+    last_wrong: ProbeResult | None = None
+    unanswered_loads: int = 0  # times in a row that it loaded, and left again without an answer
+    recent: tuple[bool, ...] = ()  # the latest probes; True for a failure
+    silent_since: float | None = None
+    busy_since: float | None = None
+
+    @property
+    def sound(self) -> bool:
+        up = self.condition in {Condition.OK, Condition.BUSY, Condition.ASLEEP}
+        return up and not self.failing
+
+    @property
+    def failing(self) -> bool:
+        return self.streak > 0 and self.condition not in {Condition.ASLEEP, Condition.MISTAKE}
+
+    def in_grace(self, now: float) -> bool:
+        return self.grace is not None and now < self.grace.until
+
+    def starting(self, now: float) -> bool:
+        return self.in_grace(now) and (self.latest.down or self.latest.cause is Cause.LOADING)
+
+    def sustained(self, policy: Policy) -> bool:
+        return self.streak >= policy.failure_threshold or sum(self.recent) >= policy.flaky_threshold
+
+    def calls_for_restart(self, policy: Policy) -> bool:
+        """Garbage calls for one even while the server is busy: it may be streaming more of it."""
+        if not self.sustained(policy) or self.latest.skip or self.failure is None:
+            return False
+        up_again = self.failure.unanswered and self.latest.cause is Cause.OVERLOADED
+        return not up_again
+
+    def all_garbage(self, policy: Policy) -> bool:
+        degenerate = self.failure is not None and self.failure.verdict is Verdict.DEGENERATE
+        return degenerate and self.streak >= policy.failure_threshold
+
+    def deadlines(self, policy: Policy) -> Deadlines:
+        return deadlines(self.latest.signs, Patience(policy.turn_wait_s, policy.busy_limit_s))
+
+    def summary(self, policy: Policy) -> str:
+        """Its failure in plain words."""
+        flaky = f"{sum(self.recent)} of the last {len(self.recent)} probes"
+        if (failure := self.failure) is None:
+            return f"{flaky} failed"
+        what = failure.cause.in_words if failure.cause else failure.fatal_warning
+        if not self.sustained(policy):
+            count = f"{self.streak} of {policy.failure_threshold} in a row"
+        elif self.streak < policy.failure_threshold:
+            count = flaky
+        else:
+            count = f"{self.streak} probes in a row" if self.streak > 1 else "1 probe"
+        return f"{what}, {count}: {failure.reason}"
+
+    def starved(self, policy: Policy, now: float) -> str:
+        """The text of the warning `starved`, for a model that only ever seems busy, or ""."""
+        if self.busy_since is None and self.silent_since is None:
+            return ""
+        signs, warn_s = self.latest.signs, self.deadlines(policy).warn
+        if _since(self.busy_since, now) >= policy.busy_limit_s:
+            return "the server has been too busy for a probe for over `busy_limit`"
+        if signs is Signs.IDLE and _since(self.busy_since, now) >= warn_s:
+            return (
+                "requests have been turned away for over `turn_wait`, although the engine is idle"
+            )
+        if signs is Signs.CONNECTED and _since(self.silent_since, now) >= warn_s:
+            return (
+                "no probe has been served for over `turn_wait`; others are connected and no sign "
+                "of work can be read, so a restart waits until `busy_limit`"
+            )
+        return ""
 
 
 def grace_from(began: float, policy: Policy, *, load: bool = False) -> Grace:
     return Grace(began, began + policy.grace_s, load)
 
 
-def in_grace(track: ModelEvidence, now: float) -> bool:
-    return track.grace is not None and now < track.grace.until
-
-
-def sustained(track: ModelEvidence, policy: Policy) -> bool:
-    return track.streak >= policy.failure_threshold or sum(track.recent) >= policy.flaky_threshold
-
-
-def due(track: ModelEvidence, policy: Policy) -> ProbeResult | None:
-    """The failure that calls for a restart now.
-
-    Garbage stays on record while the server is busy: it may be streaming more of it to a user.
-    """
-    if not sustained(track, policy) or track.latest.skip or track.failure is None:
-        return None
-    up_again = track.failure.unanswered and track.latest.cause is Cause.OVERLOADED
-    return None if up_again else track.failure
-
-
-def carried(track: ModelEvidence, policy: Policy) -> ModelEvidence:
-    """What outlives a load or a swap: wrong answers, but one short of a restart.
-
-    So do silences, once load after load has excused them.
-    """
-    mute = track.latest.cause in SILENCE and track.latest.signs not in AT_WORK
-    unanswered_loads = track.unanswered_loads + bool(mute and track.grace and track.grace.load)
-    if unanswered_loads < policy.failure_threshold:
-        track = _without_silences(track)
-    streak, recent = track.streak, track.recent
-    if sustained(track, policy):
-        streak = min(streak, policy.failure_threshold - 1, policy.flaky_threshold - 1)
-        recent = (True,) * streak
-    wrong = min(track.wrong, streak)
-    return ModelEvidence(
-        failure=track.failure if streak else None,
-        streak=streak,
-        wrong=wrong,
-        last_wrong=track.last_wrong if wrong else None,
-        unanswered_loads=unanswered_loads,
-        recent=recent,
-    )
-
-
-def _without_silences(track: ModelEvidence) -> ModelEvidence:
-    """Less the failures of its streak that were for want of an answer."""
-    if track.streak == track.wrong:
-        return track
-    recent = track.recent[: track.wrong - track.streak]
-    return replace(track, failure=track.last_wrong, streak=track.wrong, recent=recent)
-
-
-def all_garbage(track: ModelEvidence, policy: Policy) -> bool:
-    cause = track.failure.cause if track.failure else None
-    degenerate = cause is not None and cause.verdict is Verdict.DEGENERATE
-    return degenerate and track.streak >= policy.failure_threshold
-
-
-def starved(track: ModelEvidence, policy: Policy, now: float) -> str:
-    """Why a person should hear of a model that only ever seems busy; "" while none need."""
-    if _busy_s(track, now) >= policy.busy_limit_s:
-        return "the server has been too busy for a probe for over `busy_limit`"
-    if track.latest.signs is Signs.IDLE and _busy_s(track, now) >= policy.turn_wait_s:
-        return "requests have been turned away for over `turn_wait`, although the engine is idle"
-    if track.latest.signs is Signs.CONNECTED and _silent_s(track, now) >= policy.turn_wait_s:
-        return (
-            "no probe has been served for over `turn_wait`; others are connected and no sign of "
-            "work can be read, so a restart waits until `busy_limit`"
-        )
-    return ""
-
-
-def summary(track: ModelEvidence, policy: Policy) -> str:
-    """A failure in plain words."""
-    failure = track.failure
-    if failure is None:
-        return f"{sum(track.recent)} of the last {len(track.recent)} probes failed"
-    what = failure.cause.in_words if failure.cause else failure.fatal_warning
-    if not sustained(track, policy):
-        count = f"{track.streak} of {policy.failure_threshold} in a row"
-    elif track.streak < policy.failure_threshold:
-        count = f"{sum(track.recent)} of the last {len(track.recent)} probes"
-    else:
-        count = f"{track.streak} probes in a row" if track.streak > 1 else "1 probe"
-    return f"{what}, {count}: {failure.reason}"
-
-
-def observe(
-    track: ModelEvidence,
-    reading: ProbeResult,
+def add_result(
+    evidence: ModelEvidence,
+    result: ProbeResult,
     policy: Policy,
     now: float,
     *,
     may_be_starting: bool = False,
 ) -> ModelEvidence:
-    """`may_be_starting`: a server that is down may have been started anew, unseen."""
-    if reading.skip is Skip.ASLEEP:
-        return _asleep(track, reading, policy, now)
-    track = _notice_load(track, reading, policy, now, may_be_starting)
-    if reading.skip:
-        return _skipped(track, reading)
-    if reading.cause is None and reading.fatal_warning is None:
-        return _passed(track, reading, policy)
+    """The evidence after one more result.
 
-    track = replace(track, latest=reading)
-    if reading.cause is None:
-        return _failed(replace(track, grace=None), reading)  # it did answer, so it has loaded
-    grace = track.grace if in_grace(track, now) else None  # a server that gets this far has loaded
-    if reading.cause in MISTAKES:
-        return replace(
-            carried(track, policy), condition=Condition.MISTAKE, latest=reading, grace=grace
-        )
-    if reading.signs is Signs.COUNTERS:
-        return _busy(replace(track, grace=grace, silent_since=None), policy, now)
-    if reading.cause is Cause.OVERLOADED:
-        return _busy(replace(track, grace=grace), policy, now)
-    if not reading.unanswered:
-        grace = grace if grace and not grace.load else None
-        if track.failure and track.failure.cause in SILENCE and track.failure.signs is Signs.NONE:
-            track = _without_silences(track)  # they never had proof, and this lends them none
-        return _failed(replace(track, grace=grace, silent_since=None), reading)
-    return _unanswered(_stretch_grace(track, policy, now), policy, now)
+    `may_be_starting`: if the server is down, somebody may have restarted it without probed seeing.
+    """
+    if result.skip is Skip.ASLEEP:
+        return _asleep(evidence, result, policy, now)
+    evidence = _notice_load(evidence, result, policy, now, may_be_starting)
+    if result.skip:
+        return _skipped(evidence, result)
+    if result.cause is None and result.fatal_warning is None:
+        return _passed(evidence, result, policy)
+
+    evidence = replace(evidence, latest=result)
+    if result.cause is None:
+        return _failed(replace(evidence, grace=None), result)  # it answered, so it has loaded
+    # Unless the result is no answer at all, the server is up, and may later earn a new grace.
+    grace = evidence.grace if evidence.in_grace(now) else None
+    if result.cause in MISTAKES:
+        kept = after_unload(evidence, policy)
+        return replace(kept, condition=Condition.MISTAKE, latest=result, grace=grace)
+    if result.signs is Signs.COUNTERS:
+        return _busy(replace(evidence, grace=grace, silent_since=None), policy, now)
+    if result.cause is Cause.OVERLOADED:
+        return _busy(replace(evidence, grace=grace), policy, now)
+    if result.unanswered:
+        return _unanswered(_stretch_grace(evidence, policy, now), policy, now)
+
+    earlier = evidence.failure
+    if earlier and earlier.cause in SILENCE and earlier.signs is Signs.NONE:
+        # Those silences may have been a busy server's, and a wrong answer does not prove them.
+        evidence = _without_silences(evidence)
+    grace = grace if grace and not grace.load else None
+    return _failed(replace(evidence, grace=grace, silent_since=None), result)
+
+
+def after_unload(evidence: ModelEvidence, policy: Policy) -> ModelEvidence:
+    """The evidence that outlives an unload or a swap: wrong answers, but one short of a restart.
+
+    Silences are kept too, once load after load has excused them.
+    """
+    silent = evidence.latest.cause in SILENCE and evidence.latest.signs not in AT_WORK
+    in_load = evidence.grace is not None and evidence.grace.load
+    unanswered_loads = evidence.unanswered_loads + (silent and in_load)
+    if unanswered_loads < policy.failure_threshold:
+        evidence = _without_silences(evidence)
+    streak, recent = evidence.streak, evidence.recent
+    if evidence.sustained(policy):
+        streak = min(streak, policy.failure_threshold - 1, policy.flaky_threshold - 1)
+        recent = (True,) * streak
+    wrong = min(evidence.wrong, streak)
+    return ModelEvidence(
+        failure=evidence.failure if streak else None,
+        streak=streak,
+        wrong=wrong,
+        last_wrong=evidence.last_wrong if wrong else None,
+        unanswered_loads=unanswered_loads,
+        recent=recent,
+    )
+
+
+# One function for each kind of result.
+
+
+def _passed(evidence: ModelEvidence, result: ProbeResult, policy: Policy) -> ModelEvidence:
+    recent = (*_outage_as_one(evidence, policy), False)[-FLAKY_WINDOW:]
+    return ModelEvidence(condition=Condition.OK, latest=result, recent=recent)
+
+
+def _failed(evidence: ModelEvidence, result: ProbeResult) -> ModelEvidence:
+    return replace(
+        evidence,
+        condition=Condition.FAILING,
+        failure=result,
+        streak=evidence.streak + 1,
+        wrong=evidence.wrong + (not result.unanswered),
+        last_wrong=evidence.last_wrong if result.unanswered else result,
+        recent=(*evidence.recent, True)[-FLAKY_WINDOW:],
+        busy_since=evidence.busy_since if result.fatal_warning is Warn.STARVED else None,
+    )
+
+
+def _skipped(evidence: ModelEvidence, result: ProbeResult) -> ModelEvidence:
+    if evidence.condition in {Condition.NEW, Condition.LOADING, Condition.ASLEEP}:
+        return replace(evidence, condition=Condition.BUSY, latest=result)
+    if evidence.condition is Condition.OK:
+        return replace(evidence, latest=result)
+    return replace(evidence, latest=replace(evidence.latest, skip=result.skip))  # keep its reason
 
 
 def _asleep(
-    track: ModelEvidence, reading: ProbeResult, policy: Policy, now: float
+    evidence: ModelEvidence, result: ProbeResult, policy: Policy, now: float
 ) -> ModelEvidence:
-    if track.latest.down and not track.streak:
-        track = replace(track, recent=())  # it has started, and no probe will come to say so
-    grace = track.grace if track.grace and in_grace(track, now) and not track.grace.load else None
-    return replace(carried(track, policy), condition=Condition.ASLEEP, latest=reading, grace=grace)
+    if evidence.latest.down and not evidence.streak:
+        evidence = replace(evidence, recent=())  # it has started, and no probe will come to say so
+    grace = evidence.grace
+    grace = grace if grace and evidence.in_grace(now) and not grace.load else None
+    kept = after_unload(evidence, policy)
+    return replace(kept, condition=Condition.ASLEEP, latest=result, grace=grace)
 
 
-def _unanswered(track: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
-    if in_grace(track, now):
-        loading = track.latest.cause is Cause.LOADING
-        return replace(track, condition=Condition.LOADING if loading else Condition.FAILING)
-    if track.latest.cause in SILENCE or track.latest.signs in {Signs.CONNECTED, Signs.BATCH}:
-        return _silent(track, policy, now)
-    return _failed(replace(track, silent_since=None), track.latest)
+def _busy(evidence: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
+    if evidence.busy_since is None:
+        evidence = replace(evidence, busy_since=now)
+    if policy.restart_starved and _since(evidence.busy_since, now) >= policy.busy_limit_s:
+        detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
+        return _failed(evidence, ProbeResult(fatal_warning=Warn.STARVED, detail=detail))
+    if evidence.latest.signs in AT_WORK:
+        evidence = _without_silences(evidence)  # it is up and at work, so they are over
+    return replace(evidence, condition=Condition.BUSY)
+
+
+def _unanswered(evidence: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
+    latest = evidence.latest
+    if evidence.in_grace(now):
+        loading = latest.cause is Cause.LOADING
+        return replace(evidence, condition=Condition.LOADING if loading else Condition.FAILING)
+    if latest.cause in SILENCE or latest.signs in {Signs.CONNECTED, Signs.BATCH}:
+        return _silent(evidence, policy, now)
+    return _failed(replace(evidence, silent_since=None), latest)
+
+
+def _silent(evidence: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
+    if evidence.silent_since is None:
+        evidence = replace(evidence, silent_since=now)
+    signs, silent_s = evidence.latest.signs, _since(evidence.silent_since, now)
+    limit = evidence.deadlines(policy)
+    if silent_s >= limit.fail:
+        return _failed(evidence, evidence.latest)
+    if signs is Signs.INDIRECT and silent_s < limit.restart:
+        return _busy(evidence, policy, now)
+    if signs in {Signs.CONNECTED, Signs.BATCH} and silent_s < limit.restart:
+        return replace(evidence, condition=Condition.BUSY)
+    return replace(evidence, condition=Condition.SILENT)
+
+
+# Grace.
 
 
 def _notice_load(
-    track: ModelEvidence, reading: ProbeResult, policy: Policy, now: float, may_be_starting: bool
+    evidence: ModelEvidence, result: ProbeResult, policy: Policy, now: float, may_be_starting: bool
 ) -> ModelEvidence:
-    """A load begins a grace only if the last one got as far as an answer."""
-    answered = track.failure and not track.failure.unanswered
-    if track.grace and (in_grace(track, now) or not answered):
-        return track
-    loading = reading.cause is Cause.LOADING
-    loaded = reading.just_loaded and track.unanswered_loads < policy.failure_threshold
-    if loaded or (loading and not reading.down):
-        return replace(carried(track, policy), grace=grace_from(now, policy, load=True))
-    # This start is only a guess, so it counts once towards flakiness, which then ends the guessing.
-    recent = (*_without_outage(track, policy), True)[-FLAKY_WINDOW:]
-    if reading.down and (loading or may_be_starting) and sum(recent) < policy.flaky_threshold:
+    """Begin a grace if the result shows a load, unless the last load never led to an answer."""
+    answered = evidence.failure and not evidence.failure.unanswered
+    if evidence.grace and (evidence.in_grace(now) or not answered):
+        return evidence
+    loading = result.cause is Cause.LOADING
+    loaded = result.just_loaded and evidence.unanswered_loads < policy.failure_threshold
+    if loaded or (loading and not result.down):
+        return replace(after_unload(evidence, policy), grace=grace_from(now, policy, load=True))
+    # An unseen start is only a guess. Each counts as one failure, so a flaky server runs out.
+    recent = (*_outage_as_one(evidence, policy), True)[-FLAKY_WINDOW:]
+    if result.down and (loading or may_be_starting) and sum(recent) < policy.flaky_threshold:
         return ModelEvidence(grace=grace_from(now, policy), recent=recent)
-    return track
+    return evidence
 
 
-def _skipped(track: ModelEvidence, reading: ProbeResult) -> ModelEvidence:
-    if track.condition in {Condition.NEW, Condition.LOADING, Condition.ASLEEP}:
-        return replace(track, condition=Condition.BUSY, latest=reading)
-    # The last verdict stands, with its reason.
-    latest = (
-        reading if track.condition is Condition.OK else replace(track.latest, skip=reading.skip)
-    )
-    return replace(track, latest=latest)
+def _stretch_grace(evidence: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
+    """Lengthen the grace of a server that is visibly still loading."""
+    grace, failure = evidence.grace, evidence.failure
+    # One counted failure does not end the stretching, since it takes two samples to see a load.
+    over = evidence.streak > 1 and failure is not None and failure.unanswered
+    if grace is None or over or evidence.latest.signs is not Signs.INDIRECT:
+        return evidence
+    wanted = max(grace.until, now + GRACE_STEP * policy.grace_s)
+    until = min(wanted, grace.began + GRACE_STRETCH * policy.grace_s)
+    return replace(evidence, grace=replace(grace, until=until))
 
 
-def _passed(track: ModelEvidence, reading: ProbeResult, policy: Policy) -> ModelEvidence:
-    recent = (*_without_outage(track, policy), False)[-FLAKY_WINDOW:]
-    return ModelEvidence(condition=Condition.OK, latest=reading, recent=recent)
+# Counting.
 
 
-def _without_outage(track: ModelEvidence, policy: Policy) -> tuple[bool, ...]:
-    """An outage that ended by itself counts once, or the next blip would pass for flakiness."""
-    if track.streak < policy.failure_threshold:
-        return track.recent
-    return (*track.recent[: -track.streak], True)
+def _without_silences(evidence: ModelEvidence) -> ModelEvidence:
+    """Drop from the streak the failures in which no answer came."""
+    if evidence.streak == evidence.wrong:
+        return evidence
+    recent = evidence.recent[: evidence.wrong - evidence.streak]
+    return replace(evidence, failure=evidence.last_wrong, streak=evidence.wrong, recent=recent)
 
 
-def _failed(track: ModelEvidence, reading: ProbeResult) -> ModelEvidence:
-    return replace(
-        track,
-        condition=Condition.FAILING,
-        failure=reading,
-        streak=track.streak + 1,
-        wrong=track.wrong + (not reading.unanswered),
-        last_wrong=track.last_wrong if reading.unanswered else reading,
-        recent=(*track.recent, True)[-FLAKY_WINDOW:],
-        busy_since=track.busy_since if reading.fatal_warning is Warn.STARVED else None,
-    )
+def _outage_as_one(evidence: ModelEvidence, policy: Policy) -> tuple[bool, ...]:
+    """`recent`, with a whole outage as one failure. Else the next blip would pass for flakiness."""
+    if evidence.streak < policy.failure_threshold:
+        return evidence.recent
+    return (*evidence.recent[: -evidence.streak], True)
 
 
-def _busy(track: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
-    if track.busy_since is None:
-        track = replace(track, busy_since=now)
-    if policy.restart_starved and _busy_s(track, now) >= policy.busy_limit_s:
-        detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
-        return _failed(track, ProbeResult(fatal_warning=Warn.STARVED, detail=detail))
-    if track.latest.signs in AT_WORK:
-        track = _without_silences(track)  # it is up and at work, so they are over
-    return replace(track, condition=Condition.BUSY)
-
-
-def _silent(track: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
-    """The weaker the excuse for a silence, the sooner it runs out."""
-    if track.silent_since is None:
-        track = replace(track, silent_since=now)
-    signs, silent_s = track.latest.signs, _silent_s(track, now)
-    if signs is Signs.INDIRECT and silent_s < policy.busy_limit_s:
-        return _busy(track, policy, now)
-    if signs is Signs.CONNECTED and silent_s < policy.busy_limit_s:
-        return replace(track, condition=Condition.BUSY)
-    if signs is Signs.STILL or silent_s >= policy.turn_wait_s:
-        return _failed(track, track.latest)
-    return replace(track, condition=Condition.BUSY if signs is Signs.BATCH else Condition.SILENT)
-
-
-def _silent_s(track: ModelEvidence, now: float) -> float:
-    return -inf if track.silent_since is None else now - track.silent_since
-
-
-def _busy_s(track: ModelEvidence, now: float) -> float:
-    return -inf if track.busy_since is None else now - track.busy_since
-
-
-def _stretch_grace(track: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
-    # Failures that have counted since end it. Not the first, since a load shows only in two looks.
-    over = track.streak > 1 and track.failure is not None and track.failure.unanswered
-    if track.grace is None or over or track.latest.signs is not Signs.INDIRECT:
-        return track
-    began = track.grace.began
-    wanted = max(track.grace.until, now + GRACE_STEP * policy.grace_s)
-    until = min(wanted, began + GRACE_STRETCH * policy.grace_s)
-    return replace(track, grace=replace(track.grace, until=until))
+def _since(moment: float | None, now: float) -> float:
+    return -inf if moment is None else now - moment

@@ -1,22 +1,28 @@
-"""Whether a server's own memory is on course for its limit. No I/O and no clock.
+"""Whether a server's own memory is on course for its limit.
 
-A load is a step and a cache levels off. A leak rises steadily, and is told once it has taken half
-of the room that it had. That holds at any speed, and leaves as long again to act in.
+A load is one step up, and a cache levels off. A leak rises steadily. It is reported once it has
+taken half of the room that it had, which works at any speed, and leaves as long again to act in.
 """
 
 import math
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from probed.activity.samples import WorkSample, cpu_moved
 from probed.text import duration
 
-PARTS = 5  # of a span of samples; the floor must rise from each to the next
-PART_MIN_SAMPLES = 2  # so that one request's peak is no floor
-SHORTER = 0.75  # each span that is tried, against the last
-RISE_MIN_SHARE = 0.25  # of the mean rise, in each part
+PARTS = 5  # a span of samples is cut into these; the lowest size must rise from each to the next
+PART_MIN_SAMPLES = 2  # so that one request's peak is never a part's lowest size
+SHORTER = 0.75  # each span that is tried is this much of the last
+RISE_MIN_SHARE = 0.25  # each part must rise by this much of the mean rise
 GROWTH_MIN_BYTES = 16 << 20
-PRESSING_SHARE = 0.25  # of the growth, is the room that is left
+PRESSING_SHARE = 0.25  # it is pressing once the room left is this much of the growth
+SAMPLES_MAX = 120  # then every other one is dropped, and they are kept half as often
+KEEP_FACTOR = 0.5  # a known leak stays one with less growth, so that the warning does not flap
+QUIET_MAX_CORES = 0.02
+QUIET_MIN_SHARE = 0.5  # of `interval`, that a server must have been quiet for
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +43,48 @@ class Leak:
         )
 
 
+class MemorySeries:
+    """One unit's memory, over one run with the same models loaded."""
+
+    def __init__(self, run_id: str = "", models: frozenset[str] = frozenset()) -> None:
+        self.run_id, self.models = run_id, models
+        self.leak: Leak | None = None
+        self.cpu_after_round: WorkSample | None = None  # read only while there is a leak
+        self._times, self._sizes = array("d"), array("d")
+        self._gap_s = 0.0  # between the samples that are kept
+
+    @property
+    def size(self) -> float:
+        """The latest, in bytes; 0 if unknown."""
+        return self._sizes[-1] if self._sizes else 0
+
+    def wants_sample(self, now: float, interval_s: float) -> bool:
+        return not self._times or now - self._times[-1] >= 0.8 * interval_s
+
+    def add(self, now: float, size: float, room: float) -> None:
+        if len(self._times) > 1 and self._times[-1] - self._times[-2] < self._gap_s:
+            del self._times[-1], self._sizes[-1]  # it only stood in until this one came
+        self._times.append(now)
+        self._sizes.append(size)
+        if len(self._times) > SAMPLES_MAX:
+            self._times, self._sizes = self._times[::2], self._sizes[::2]
+            self._gap_s = 0.9 * (now - self._times[0]) / len(self._times)
+        leak = find_leak(self._times, self._sizes, room * (KEEP_FACTOR if self.leak else 1))
+        self.leak = leak and replace(leak, room=room)
+
+    def restart_now(self, cpu: WorkSample, interval_s: float, *, in_use: bool) -> bool:
+        """Whether the leak is pressing, or the server has computed nothing since the last round."""
+        if self.leak is None or self.leak.pressing:
+            return self.leak is not None
+        before = self.cpu_after_round
+        if in_use or before is None or before.cpu_s is None or cpu.cpu_s is None:
+            return False
+        long_enough = cpu.at - before.at >= QUIET_MIN_SHARE * interval_s
+        return long_enough and not cpu_moved([before, cpu], QUIET_MAX_CORES)
+
+
 def find_leak(times: Sequence[float], sizes: Sequence[float], room: float) -> Leak | None:
-    """`room` is what is left now. The span of steady growth may begin anywhere."""
+    """Look for steady growth in ever shorter spans that end now. `room` is the memory left."""
     count = len(sizes)
     if count == 0 or max(sizes) - min(sizes) < max(room, GROWTH_MIN_BYTES):
         return None
@@ -58,6 +104,6 @@ def find_leak(times: Sequence[float], sizes: Sequence[float], room: float) -> Le
 
 
 def _still_to_come(rises: Sequence[float]) -> float:
-    """If each further rise shrinks as these did."""
+    """How much more it will grow, if each further rise shrinks as these did."""
     ratio: float = (rises[-1] / rises[0]) ** (1 / (len(rises) - 1))
     return math.inf if ratio >= 1 else rises[-1] * ratio / (1 - ratio)

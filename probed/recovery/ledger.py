@@ -1,47 +1,100 @@
-"""The life of an attempt: pending until a good reply from the new process, or another ending."""
+"""The life of an attempt to cure a unit, and the budget that attempts count against.
+
+An attempt is pending until the new process gives a good reply, or until it is known not to have
+helped.
+"""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from probed.model.probes import SERVER
 from probed.model.units import Attempt, Method, Outcome, Phase
-from probed.recovery import evidence, restraint
 from probed.recovery.events import Action, Record, RoundEnded
-from probed.recovery.state import Condition, ModelEvidence, Unit
+from probed.recovery.evidence import Condition, ModelEvidence
+from probed.recovery.state import Unit
+from probed.text import duration
 
 ATTEMPTS_SPARE = 64  # remembered beyond what the budget needs
 
 Step = tuple[Unit, list[Action]]
 
 
+# The budget.
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    cooldown_s: float
+    max_restarts: int
+    window_s: float
+    turn_wait_s: float
+
+
+def limits(unit: Unit) -> Limits:
+    """The unit's limits: where targets share it, the strictest of each."""
+    policies = [member.policy for member in unit.members.values()]
+    return Limits(
+        cooldown_s=max((policy.cooldown_s for policy in policies), default=0),
+        max_restarts=min((policy.max_restarts for policy in policies), default=0),
+        window_s=max((policy.restart_window_s for policy in policies), default=0),
+        turn_wait_s=max((policy.turn_wait_s for policy in policies), default=0),
+    )
+
+
+def spent(unit: Unit, now: float) -> list[Attempt]:
+    """The attempts that count against the budget."""
+    if not unit.attempts:
+        return []
+    window_s = limits(unit).window_s
+    recent = (a for a in unit.attempts if now - a.began < window_s)
+    return [a for a in recent if a.counts and a.method is not Method.ESCALATE]
+
+
+def budget_used(unit: Unit, now: float) -> str:
+    allowed, used = limits(unit), len(spent(unit, now))
+    return f"{used} of {allowed.max_restarts} allowed in {duration(allowed.window_s)}"
+
+
+def escalator(unit: Unit) -> str | None:
+    """The target whose `escalate_unit` is the next step, once restarts have not helped."""
+    if not _out_of_restarts(unit) or unit.tried(Method.ESCALATE) or not unit.tried(Method.RESTART):
+        return None
+    return next((name for name, m in unit.members.items() if m.policy.escalate_unit), None)
+
+
+def gave_up(unit: Unit) -> bool:
+    return _out_of_restarts(unit) and not escalator(unit)
+
+
+def _out_of_restarts(unit: Unit) -> bool:
+    uncured = unit.uncured_attempts
+    return uncured > 0 and not unit.pending and uncured >= limits(unit).max_restarts
+
+
+# An attempt's life.
+
+
 def begin(unit: Unit, attempt: Attempt) -> Unit:
-    keep = restraint.limits(unit).max_restarts + ATTEMPTS_SPARE
+    keep = limits(unit).max_restarts + ATTEMPTS_SPARE
     return replace(unit, attempts=(*unit.attempts[-keep:], attempt))
 
 
 def inherit(unit: Unit, attempts: Iterable[Attempt]) -> Unit:
-    """A denied attempt touched nothing, and is left out."""
+    """Add stored attempts. A denied one touched nothing, and is left out."""
     by_id = {a.id: a for a in (*attempts, *unit.attempts) if a.outcome is not Outcome.DENIED}
     return replace(unit, attempts=tuple(sorted(by_id.values(), key=lambda a: a.began)))
 
 
-def amend(unit: Unit, attempt: Attempt, detail: str = "") -> Step:
-    """Replace the latest attempt. One that was denied touched nothing, and is forgotten."""
-    kept = () if attempt.outcome is Outcome.DENIED else (attempt,)
-    return replace(unit, attempts=unit.attempts[:-1] + kept), [Record(attempt, detail)]
-
-
 def end(unit: Unit, outcome: Outcome, detail: str) -> Step:
-    settled = outcome in {Outcome.CURED, Outcome.STOPPED, Outcome.DENIED}
     attempt = unit.attempts[-1]
+    settled = outcome in {Outcome.CURED, Outcome.STOPPED, Outcome.DENIED} or attempt.drill
     # Where no model had failed, a server that answers again is all the cure there can be.
     settled |= outcome is Outcome.ASLEEP and attempt.model == SERVER
-    settled |= attempt.drill  # it never counts as futile
-    return amend(unit, replace(attempt, outcome=outcome, settled=settled), detail)
+    return _amend(unit, replace(attempt, outcome=outcome, settled=settled), detail)
 
 
 def settle(unit: Unit, *, refund: bool = False) -> Step:
-    """End the run of futile attempts. They still count against the budget, unless refunded."""
+    """Stop counting ended attempts as uncured. They still use the budget, unless refunded."""
     attempts = tuple(
         replace(a, settled=a.settled or a is not unit.pending, refunded=a.refunded or refund)
         for a in unit.attempts
@@ -51,7 +104,7 @@ def settle(unit: Unit, *, refund: bool = False) -> Step:
 
 
 def follow_unit(unit: Unit) -> Step:
-    """What the unit's status says about the pending attempt."""
+    """Update the pending attempt from the unit's status."""
     attempt, status = unit.pending, unit.status
     if attempt is None or status.phase in {Phase.UNKNOWN, Phase.STOPPING}:
         return unit, []
@@ -62,59 +115,63 @@ def follow_unit(unit: Unit) -> Step:
     if attempt.method is Method.UNLOAD:
         return unit, []
     if status.invocation not in {attempt.invocation, attempt.successor}:
-        return amend(unit, replace(attempt, successor=status.invocation))
-    if not unit.acting and not _replaced(attempt):
+        return _amend(unit, replace(attempt, successor=status.invocation))
+    if not unit.acting and not _process_replaced(attempt):
         return end(unit, Outcome.FAILED, "the unit still has the process that failed")
     return unit, []
 
 
-def follow_probe(unit: Unit, probed: RoundEnded, now: float) -> Step:
-    """What a probe says about the latest attempt. Only the model that failed can confirm a cure."""
-    if not unit.futile:
+def follow_round(unit: Unit, round: RoundEnded, now: float) -> Step:
+    """Update the latest attempt from a round. Only the model that failed can confirm a cure."""
+    if (attempt := unit.last_uncured) is None:
         return unit, []
-    attempt = unit.attempts[-1]
-    if attempt.target not in unit.members:
-        attempt = replace(attempt, target=probed.target)  # its target has left the config
-    if attempt.target != probed.target:
+    # Another target can confirm it only if its own has left the config.
+    if attempt.target != round.target and attempt.target in unit.members:
         return unit, []
 
-    member = unit.members[probed.target]
-    tracks = _witnesses(attempt, member.tracks, probed.on_demand)
-    if tracks and all(track.condition is Condition.OK for track in tracks):
+    member = unit.members[round.target]
+    models = _can_confirm(attempt, member.models, round.on_demand)
+    if models and all(model.condition is Condition.OK for model in models):
         return _cure(unit)
     if not unit.pending:
         return unit, []
-    if all(track.condition is Condition.ASLEEP for track in tracks):
+    if all(model.condition is Condition.ASLEEP for model in models):
         return end(unit, Outcome.ASLEEP, "the model is not loaded, so nothing confirms the cure")
-    for track in tracks:
-        unjudged = track.condition in {Condition.BUSY, Condition.MISTAKE}
-        if evidence.sustained(track, member.policy) and not evidence.in_grace(track, now):
-            return end(unit, Outcome.NOT_CURED, f"it still fails: {track.latest.reason}")
-        if unjudged and now - attempt.began > unit.grace_s + member.policy.turn_wait_s:
-            return end(unit, Outcome.NOT_CURED, f"no good reply came: {track.latest.reason}")
+    overdue = now - attempt.began > unit.grace_s + member.policy.turn_wait_s
+    for model in models:
+        if model.sustained(member.policy) and not model.in_grace(now):
+            return end(unit, Outcome.NOT_CURED, f"it still fails: {model.latest.reason}")
+        if overdue and model.condition in {Condition.BUSY, Condition.MISTAKE}:
+            return end(unit, Outcome.NOT_CURED, f"no good reply came: {model.latest.reason}")
     return unit, []
 
 
-def _witnesses(
-    attempt: Attempt, tracks: Mapping[str, ModelEvidence], on_demand: bool
+def _amend(unit: Unit, attempt: Attempt, detail: str = "") -> Step:
+    """Replace the latest attempt. One that was denied touched nothing, and is forgotten."""
+    kept = () if attempt.outcome is Outcome.DENIED else (attempt,)
+    return replace(unit, attempts=unit.attempts[:-1] + kept), [Record(attempt, detail)]
+
+
+def _can_confirm(
+    attempt: Attempt, models: Mapping[str, ModelEvidence], on_demand: bool
 ) -> list[ModelEvidence]:
-    if attempt.model in tracks:
-        return [tracks[attempt.model]]
-    if on_demand and attempt.model and SERVER not in tracks:
+    if attempt.model in models:
+        return [models[attempt.model]]
+    if on_demand and attempt.model and SERVER not in models:
         return []  # other models' health says nothing about this one
-    return list(tracks.values())
+    return list(models.values())
 
 
 def _cure(unit: Unit) -> Step:
     actions: list[Action] = []
     if unit.pending:
-        if not _replaced(unit.pending):
+        if not _process_replaced(unit.pending):
             return unit, []
         unit, actions = end(unit, Outcome.CURED, "a good reply confirmed it")
     unit, settled = settle(unit)
     return unit, actions + settled
 
 
-def _replaced(attempt: Attempt) -> bool:
-    """Only a unit's restart has an invocation to compare. The rest are taken at their word."""
+def _process_replaced(attempt: Attempt) -> bool:
+    """Only a unit's restart has an invocation to compare. Others are taken to have worked."""
     return attempt.method is not Method.RESTART or not attempt.invocation or bool(attempt.successor)

@@ -1,9 +1,10 @@
 """Every transition of a unit's recovery.
 
-A restart takes three steps, so that the last look at the world comes just before it:
+A restart takes several steps, so that the last check of the world comes just before it:
 
-    RoundEnded -> Check     the failure is sustained and proven, and nothing holds the restart
-    Checked    -> Recover   no user's turn is running, and nobody else is restarting
+    RoundEnded -> Check     a restart is due, and `decide` finds nothing that holds it
+    Checked    -> Prepare   no user's turn is under way, and no other unit is restarting
+    Prepared   -> Recover   all of that still holds
     Acted                   it is done, and pending until the new process gives a good reply
 """
 
@@ -11,10 +12,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 
+from probed.activity.usage import OpenTurn, certain_turn, open_turn
 from probed.model.causes import Cause
-from probed.model.probes import SERVER, ProbeResult, Signs, Warn
-from probed.model.units import DOWN_ON_PURPOSE, Attempt, Hold, Method, Outcome, Phase, Policy
-from probed.recovery import drills, evidence, ledger, proof, restraint, runs
+from probed.model.probes import SERVER, ProbeResult, Signs
+from probed.model.units import Attempt, Hold, Method, Outcome, Phase, Policy
+from probed.recovery import holds, ledger, preconditions, runs
 from probed.recovery.events import (
     Acted,
     Check,
@@ -25,19 +27,23 @@ from probed.recovery.events import (
     Joined,
     Left,
     Paused,
+    Prepare,
+    Prepared,
     Recover,
     Resumed,
     RoundEnded,
     RoundFailed,
     UnitSeen,
 )
+from probed.recovery.evidence import Condition, Grace, ModelEvidence, add_result, after_unload
+from probed.recovery.holds import Due, Motive, decide
 from probed.recovery.ledger import Step
-from probed.recovery.runs import with_member
-from probed.recovery.state import Condition, Grace, Held, Member, ModelEvidence, Unit
+from probed.recovery.state import Held, Member, Unit
 from probed.text import duration
 
 UNLOADED_MAX = 64  # for each target
-INDISTINCT_TURNS_S = 30.0  # later turns would hold a restart for ever, and each gets garbage
+# The wait for turns of unknown age, on a server that gives each of them garbage.
+UNKNOWN_TURNS_S = 30.0
 
 
 def step(unit: Unit, event: Event, now: float) -> Step:
@@ -45,257 +51,225 @@ def step(unit: Unit, event: Event, now: float) -> Step:
         case Joined():
             return runs.join(unit, event, now), []
         case Left(target):
-            members = {name: member for name, member in unit.members.items() if name != target}
-            return runs.with_longest_grace(replace(unit, members=members)), []
-        case Paused() | Resumed() | DrillWanted():
-            return _operated(unit, event)
+            return runs.leave(unit, target), []
+        case Inherited(attempts):
+            return ledger.inherit(unit, attempts), []
+        case Paused(target, until):
+            return unit.with_member(target, paused_until=until), []
+        case Resumed(target, refill):
+            lost_at = None if refill else unit.ledger_lost_at
+            unit = replace(unit, denied=None, ledger_lost_at=lost_at)
+            return ledger.settle(unit.with_member(target, paused_until=None), refund=refill)
+        case DrillWanted(target, wanted):
+            return unit.with_member(target, drill=wanted), []
         case UnitSeen(status):
             return ledger.follow_unit(runs.unit_seen(unit, status, now))
         case RoundEnded():
-            return _probed(unit, event, now)
+            return _round_ended(unit, event, now)
         case RoundFailed(target, problem):
-            member = unit.members[target]
-            return with_member(
-                unit, target, replace(member, spoiled=member.spoiled + 1, problem=problem)
-            ), []
-        case Inherited(attempts):
-            return ledger.inherit(unit, attempts), []
-        case Checked():
+            errors = unit.members[target].internal_errors + 1
+            return unit.with_member(target, internal_errors=errors, internal_error=problem), []
+        case Checked() | Prepared():
             return _checked(unit, event, now)
         case Acted():
             return _acted(unit, event, now)
 
 
-def _operated(unit: Unit, event: Paused | Resumed | DrillWanted) -> Step:
-    member = unit.members[event.target]
-    match event:
-        case Paused(target, until):
-            return with_member(unit, target, replace(member, paused_until=until)), []
-        case DrillWanted(target, wanted):
-            return with_member(unit, target, replace(member, drill=wanted)), []
-        case Resumed(target, refill):
-            unit = with_member(unit, target, replace(member, paused_until=None))
-            ledger_lost_at = None if refill else unit.ledger_lost_at
-            unit = replace(unit, denied=None, ledger_lost_at=ledger_lost_at)
-            return ledger.settle(unit, refund=refill)
+# A round of probes.
 
 
-def _probed(unit: Unit, probed: RoundEnded, now: float) -> Step:
-    if not _current(unit, probed.target, probed.epoch) or unit.status.phase is Phase.STOPPING:
+def _round_ended(unit: Unit, round: RoundEnded, now: float) -> Step:
+    target = round.target
+    if not _is_current(unit, target, round.epoch) or unit.status.phase is Phase.STOPPING:
         return unit, []
-    member = replace(unit.members[probed.target], answered=probed.answered, port=probed.port)
-    grace = _grace_of_start(member, now)
-    returning = {model: replace(track, grace=grace) for model, track in member.unloaded.items()}
-    known = {**returning, **member.tracks}
-    unnamed = member.tracks.get(SERVER) or ModelEvidence(grace=grace)
-    tracks = {
-        model: _observe(unit, probed, known.get(model, unnamed), reading, now)
-        for model, reading in probed.readings.items()
-    }
-    refused = any(reading.cause is Cause.REFUSED for reading in probed.readings.values())
-    down_at = now if refused else member.down_at
-    passed = any(track.condition is Condition.OK for track in tracks.values())
-    member = replace(
-        member,
-        tracks=tracks,
-        unloaded=_unloaded(known, tracks, member.policy),
-        passed_in=unit.status.invocation if passed else member.passed_in,
-        down_at=down_at,
-        spoiled=0,
-        recycle=probed.recycle,
-    )
-    unit = with_member(unit, probed.target, member)
+    unit = _with_results(unit, round, now)
     if unit.status.phase is Phase.STOPPED:
         return unit, []
-    if unit.crashes and any(
-        t.condition in {Condition.OK, Condition.ASLEEP} for t in tracks.values()
-    ):
+    conditions = (model.condition for model in unit.members[target].models.values())
+    if unit.crashes and not {Condition.OK, Condition.ASLEEP}.isdisjoint(conditions):
         unit = replace(unit, crashes=0)
 
-    unit, actions = ledger.follow_probe(unit, probed, now)
-    if culprit := _culprit(unit, probed.target, now):
-        wait_s = restraint.limits(unit).turn_wait_s
-        due_at = now if unit.turn_since is None else unit.turn_since
-        due_at = inf if culprit[1] is drills.READING else due_at  # every turn holds a drill
-        spinning = culprit[1].signs is Signs.INDIRECT
-        actions.append(
-            Check(probed.target, unit.epoch, now < due_at + wait_s, not spinning, due_at)
-        )
-        return unit, actions
-    return _stop_waiting(unit, probed.target, now), actions
+    unit, actions = ledger.follow_round(unit, round, now)
+    if due := decide(unit, target, now).to_try:
+        return unit, [*actions, _check(unit, target, due, now)]
+    return _stop_waiting(unit, target, now), actions
+
+
+def _with_results(unit: Unit, round: RoundEnded, now: float) -> Unit:
+    member = unit.members[round.target]
+    grace = _grace_of_start(member, now)
+    returning = {name: replace(each, grace=grace) for name, each in member.unloaded.items()}
+    known = {**returning, **member.models}
+    unnamed = member.models.get(SERVER) or ModelEvidence(grace=grace)
+    models = {
+        name: _add_result(unit, round, known.get(name, unnamed), result, now)
+        for name, result in round.results.items()
+    }
+    refused = any(result.cause is Cause.REFUSED for result in round.results.values())
+    run = runs.next_run(member.run, unit, now, went_down=refused)
+    if not run.passed and any(model.condition is Condition.OK for model in models.values()):
+        run = replace(run, passed=True)
+    return unit.with_member(
+        round.target,
+        run=run,
+        models=models,
+        unloaded=_unloaded(known, models, member.policy),
+        answered=round.answered,
+        port=round.port,
+        internal_errors=0,
+        leak=round.leak,
+    )
+
+
+def _add_result(
+    unit: Unit, round: RoundEnded, evidence: ModelEvidence, result: ProbeResult, now: float
+) -> ModelEvidence:
+    status, policy = unit.status, unit.policy(round.target)
+    if unit.stopped_for(round.target):
+        return add_result(ModelEvidence(), result, policy, now)  # it is meant to be down
+    if status.phase is Phase.CRASHED or unit.crash_looping:  # a dead process is not loading
+        evidence = replace(evidence, grace=Grace(now, now))
+        return add_result(evidence, result, replace(policy, grace_s=0), now)
+    # A unit that keeps running may have restarted the server inside it. If the unit held the port
+    # itself, that would show as work.
+    said_to_run = status.phase is Phase.RUNNING and not status.assumed and round.answered
+    unseen = result.signs is Signs.INDIRECT or not round.port.ours
+    return add_result(evidence, result, policy, now, may_be_starting=said_to_run and unseen)
 
 
 def _grace_of_start(member: Member, now: float) -> Grace | None:
-    """It is the server's, so it also covers a model that comes later."""
-    tracks = member.tracks.values()
-    if any(track.condition is Condition.OK for track in tracks):
+    """The grace of the server's start, which also covers a model that appears later."""
+    models = member.models.values()
+    if any(model.condition is Condition.OK for model in models):
         return None
-    graces = (track.grace for track in tracks if evidence.in_grace(track, now))
+    graces = (model.grace for model in models if model.in_grace(now))
     return next((grace for grace in graces if grace and not grace.load), None)
 
 
 def _unloaded(
-    known: Mapping[str, ModelEvidence], tracks: Mapping[str, ModelEvidence], policy: Policy
+    known: Mapping[str, ModelEvidence], present: Mapping[str, ModelEvidence], policy: Policy
 ) -> dict[str, ModelEvidence]:
     """The evidence against models that have left, for when they come back."""
-    gone = (model for model in known if model != SERVER and model not in tracks)
-    kept = [(model, evidence.carried(known[model], policy)) for model in gone]
-    return dict(
-        [(model, track) for model, track in kept if any(track.recent) or track.unanswered_loads][
-            -UNLOADED_MAX:
-        ]
-    )
+    gone = (name for name in known if name != SERVER and name not in present)
+    kept = ((name, after_unload(known[name], policy)) for name in gone)
+    failed = [(name, each) for name, each in kept if any(each.recent) or each.unanswered_loads]
+    return dict(failed[-UNLOADED_MAX:])
 
 
 def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:
-    """Drop the holds of a restart that is no longer due."""
+    """Drop what the last try found, once there is no restart to try."""
     if not (unit.waiting or unit.denied or unit.turn_since is not None):
         return unit
-    if any(_culprit(unit, name, now) for name in unit.members):
+    if any(decide(unit, name, now).to_try for name in unit.members):
         return unit
-    if not _any_sustained(unit):
+    members = unit.members.values()
+    if not any(model.sustained(each.policy) for each in members for model in each.models.values()):
         return replace(unit, waiting=None, denied=None, turn_since=None)
     # Between the failures of a flaky server, the wait for a turn runs on. Under a hold it does not.
-    held = restraint.restrain(unit, target, now)
+    held = holds.of_unit(unit, target, now)
     return replace(unit, waiting=None, turn_since=None if held else unit.turn_since)
 
 
-def _observe(
-    unit: Unit, probed: RoundEnded, track: ModelEvidence, reading: ProbeResult, now: float
-) -> ModelEvidence:
-    status, policy = unit.status, unit.policy(probed.target)
-    if unit.stopped_for(probed.target):
-        return evidence.observe(ModelEvidence(), reading, policy, now)  # it is meant to be down
-    if status.phase is Phase.CRASHED or unit.crash_looping:
-        # A dead process is not loading.
-        track = replace(track, grace=Grace(now, now))
-        return evidence.observe(track, reading, replace(policy, grace_s=0), now)
-    # It is said to run, so what is in it may have been restarted. In a unit that held the port
-    # itself, a load would show.
-    said_to_run = status.phase is Phase.RUNNING and not status.assumed and probed.answered
-    unseen = reading.signs is Signs.INDIRECT or not probed.port.ours
-    return evidence.observe(track, reading, policy, now, may_be_starting=said_to_run and unseen)
+# A restart.
 
 
-def _checked(unit: Unit, checked: Checked, now: float) -> Step:
-    if not _current(unit, checked.target, checked.epoch):
+def _check(unit: Unit, target: str, due: Due, now: float) -> Check:
+    due_at = now if unit.turn_since is None else unit.turn_since
+    if due.motive is Motive.DRILL:
+        due_at = inf  # every turn holds a drill
+    return Check(
+        target,
+        unit.epoch,
+        due_at,
+        wait_for_turns=now < due_at + ledger.limits(unit).turn_wait_s,
+        trust_indirect=due.result.signs is not Signs.INDIRECT,
+    )
+
+
+def _checked(unit: Unit, event: Checked | Prepared, now: float) -> Step:
+    check = event.check
+    if not _is_current(unit, check.target, check.epoch):
         return unit, []
-    culprit = _culprit(unit, checked.target, now)
-    if culprit is None:
+    if (due := decide(unit, check.target, now).to_try) is None:
         return unit, []
-    if checked.queue:
-        return replace(unit, waiting=Held(Hold.FLEET, checked.queue), denied=None), []
-    model, failure = culprit
-    drill = failure is drills.READING
-    if drill and checked.turn:
-        return replace(unit, waiting=Held(Hold.TURN, checked.turn)), []
-    if drill and checked.due_at != inf:
-        return unit, []  # that look was for a fault, and passed over later turns
-    member = unit.members[checked.target]
-    since = min(checked.due_at, now) if unit.turn_since is None else unit.turn_since
-    until = since + restraint.limits(unit).turn_wait_s
-    track = member.tracks.get(model) or ModelEvidence()
-    if checked.indistinct and evidence.all_garbage(track, member.policy):
-        until = min(until, since + INDISTINCT_TURNS_S)
-    if checked.turn and now < until:
-        waiting = Held(Hold.TURN, checked.turn, until)
-        return replace(unit, waiting=waiting, denied=None, turn_since=since), []
-    if checked.attempt_id is None:
-        # The wait has run out, so ask for the last look.
-        check = Check(
-            checked.target, checked.epoch, mind_turns=False, trust_indirect=False, due_at=since
-        )
-        return replace(unit, turn_since=since), [check]
+    if event.queue:
+        return replace(unit, waiting=Held(Hold.FLEET, event.queue), denied=None), []
 
-    escalator = restraint.escalator(unit)
+    if isinstance(event, Checked) and unit.status.phase is not Phase.CRASHED:
+        turn = open_turn(event.usage, check.due_at, trust_indirect=check.trust_indirect)
+    else:
+        turn = certain_turn(event.usage, check.due_at)
+    if due.motive is Motive.DRILL and turn:
+        return replace(unit, waiting=Held(Hold.TURN, turn.reason)), []
+    if due.motive is Motive.DRILL and check.due_at != inf:
+        return unit, []  # that check was for a failure, and ignored later turns
+    if turn:
+        since = min(check.due_at, now) if unit.turn_since is None else unit.turn_since
+        unit = replace(unit, turn_since=since)
+        if now < (until := since + _turn_wait_s(unit, check.target, due, turn)):
+            return replace(unit, waiting=Held(Hold.TURN, turn.reason, until), denied=None), []
+
+    if isinstance(event, Checked):
+        return unit, [Prepare(check)]
+    return _recover(unit, check.target, due, event.attempt_id, now)
+
+
+def _turn_wait_s(unit: Unit, target: str, due: Due, turn: OpenTurn) -> float:
+    member, wait_s = unit.members[target], ledger.limits(unit).turn_wait_s
+    evidence = member.models.get(due.model) or ModelEvidence()
+    if turn.age_unknown and evidence.all_garbage(member.policy):
+        return min(wait_s, UNKNOWN_TURNS_S)
+    return wait_s
+
+
+def _recover(unit: Unit, target: str, due: Due, attempt_id: str, now: float) -> Step:
+    member, escalator = unit.members[target], ledger.escalator(unit)
     attempt = Attempt(
-        id=checked.attempt_id,
+        id=attempt_id,
         unit=unit.key,
-        target=checked.target,
-        model=model,
-        method=_method(unit, member, model, failure),
+        target=target,
+        model=due.model,
+        method=Method.ESCALATE if escalator else _gentlest_method(unit, member, due),
         began=now,
         invocation=unit.status.invocation,
-        drill=drill,
+        drill=due.motive is Motive.DRILL,
     )
-    waited = unit.turn_since is not None or checked.turn
-    turn = f"the turns under way had {duration(now - since)}" if waited else None
-    sound = drill or failure.fatal_warning is Warn.MEMORY
-    track = replace(track, failure=failure) if sound else track
-    proofs = proof.known(unit, checked.target, track, turn)
-    unit = with_member(ledger.begin(unit, attempt), checked.target, replace(member, drill=False))
+    evidence = replace(member.models.get(due.model) or ModelEvidence(), failure=due.result)
+    reason = evidence.summary(member.policy) if due.motive is Motive.FAILURE else due.result.reason
+    waited = None
+    if unit.turn_since is not None:
+        waited = f"the turns under way had {duration(now - unit.turn_since)}"
+    known = preconditions.explain(unit, target, evidence, waited)
+
+    unit = ledger.begin(unit, attempt).with_member(target, drill=False)
     unit = replace(unit, acting=True, waiting=None, turn_since=None)
-    reason = failure.reason if sound else evidence.summary(track, member.policy)
-    budget = "a drill" if drill else restraint.budget_used(unit, now)
-    return unit, [Recover(attempt, failure.cause, reason, budget, proofs, escalator)]
+    budget = "a drill" if attempt.drill else ledger.budget_used(unit, now)
+    return unit, [Recover(attempt, due.result.cause, reason, budget, known, escalator)]
+
+
+def _gentlest_method(unit: Unit, member: Member, due: Due) -> Method:
+    """Unload first, where that spares models that work."""
+    others_fail = any(each.failing for name, each in member.models.items() if name != due.model)
+    gentle = due.result.can_unload and not unit.last_uncured and not others_fail
+    return Method.UNLOAD if gentle else Method.RESTART
 
 
 def _acted(unit: Unit, acted: Acted, now: float) -> Step:
     attempt = unit.attempts[-1]
     unit = replace(unit, acting=False, denied=None, epoch=unit.epoch + 1)
-    if acted.outcome is Outcome.DENIED and attempt.drill:
-        return ledger.end(unit, acted.outcome, acted.detail)
     if acted.outcome is Outcome.DENIED:
-        # Ask again later: the operator may have mended the rule by then.
-        intervals = [member.policy.interval_s for member in unit.members.values()]
-        wait_s = max([restraint.limits(unit).cooldown_s, *intervals])
-        unit = replace(unit, denied=Held(Hold.DENIED, acted.detail, now + wait_s))
+        if not attempt.drill:  # try again later: the operator may have granted the right by then
+            intervals = [member.policy.interval_s for member in unit.members.values()]
+            wait_s = max([ledger.limits(unit).cooldown_s, *intervals])
+            unit = replace(unit, denied=Held(Hold.DENIED, acted.detail, now + wait_s))
     elif attempt.method is Method.RESTART and not attempt.invocation:
-        # Even a command that failed may have restarted the server.
-        unit = runs.forget(unit, now, now)
+        unit = runs.begin_anew(unit, now, now)  # even a command that failed may have restarted it
     elif attempt.method is Method.ESCALATE and acted.outcome is Outcome.PENDING:
-        unit = runs.forget(unit, now, now)  # its cure may take a moment to show
+        unit = runs.begin_anew(unit, now, now)  # its cure may take a moment to show
     if acted.outcome is Outcome.PENDING:
         return ledger.follow_unit(unit)
     return ledger.end(unit, acted.outcome, acted.detail)
 
 
-def _culprit(unit: Unit, target: str, now: float) -> tuple[str, ProbeResult] | None:
-    """The model whose failure calls for a restart that nothing here holds."""
-    if unit.pending or unit.status.phase in DOWN_ON_PURPOSE:
-        return None
-    member = unit.members[target]
-    for model, track in member.tracks.items():
-        failure = evidence.due(track, member.policy)
-        if (
-            failure
-            and not evidence.in_grace(track, now)
-            and not proof.missing(unit, target, track, now)
-        ):
-            return None if restraint.restrain(unit, target, now) else (model, failure)
-    if member.recycle and _may_recycle(unit, target, now):
-        request_ruled_out = "the kernel counts its memory, and no file cache is in that"
-        detail = f"memory: {member.recycle}"
-        return SERVER, ProbeResult(
-            warning=Warn.MEMORY, detail=detail, request_ruled_out=request_ruled_out
-        )
-    if member.drill and not drills.refusal(unit, target, now):
-        return drills.model(member), drills.READING
-    return None
-
-
-def _may_recycle(unit: Unit, target: str, now: float) -> bool:
-    """Only a server that is up and sound: any other has its own way to a restart."""
-    held = unit.futile or proof.wrong_unit(unit, target) or restraint.restrain(unit, target, now)
-    return unit.sound and not held
-
-
-def _method(unit: Unit, member: Member, model: str, failure: ProbeResult) -> Method:
-    """Unload first, where that spares models that work."""
-    if restraint.escalator(unit):
-        return Method.ESCALATE
-    others_fail = any(track.failing for name, track in member.tracks.items() if name != model)
-    gentle = failure.can_unload and not unit.futile and not others_fail
-    return Method.UNLOAD if gentle else Method.RESTART
-
-
-def _current(unit: Unit, target: str, epoch: int) -> bool:
+def _is_current(unit: Unit, target: str, epoch: int) -> bool:
     return target in unit.members and epoch == unit.epoch and not unit.acting
-
-
-def _any_sustained(unit: Unit) -> bool:
-    return any(
-        evidence.sustained(track, member.policy)
-        for member in unit.members.values()
-        for track in member.tracks.values()
-    )

@@ -1,17 +1,23 @@
-"""What a unit's state means for a target's rounds: when, for which models, and who hears of it."""
+"""When a target's next round is due, which models it must ask, and which unit gets each result."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from math import inf
 from typing import TypeVar
 
-from probed.model.causes import SILENCE
+from probed.model.causes import SILENCE, Verdict
 from probed.model.probes import SERVER, ProbeResult, RoundPlan, Skip
 from probed.model.status import State
-from probed.model.units import Hold
-from probed.recovery.state import Condition, Unit
-from probed.recovery.view import View, describe
+from probed.model.units import DOWN_ON_PURPOSE, Hold, PortFacts
+from probed.recovery.evidence import Condition
+from probed.recovery.state import Unit
+from probed.recovery.view import describe
 
 K = TypeVar("K")
+
+POLL_S = 1.0  # between probes, while users wait for a start or for an error to be confirmed
+HURRY_GAP_S = 5.0  # any user can cause a bad reply, so those bring probes no faster than this
+RECHECK_BURST = 3  # so that a fault just after a false alarm is still checked at once
 
 _SHORT_HOLDS = {Hold.TURN, Hold.FLEET, Hold.PROOF, Hold.GRACE}
 _UNSETTLED = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
@@ -19,50 +25,128 @@ _NONE_LOADED = ProbeResult(skip=Skip.ASLEEP, detail="none of its models is loade
 
 
 def plan_round(unit: Unit, target: str, now: float, *, urgent: bool) -> RoundPlan:
-    tracks = unit.members[target].tracks
+    member = unit.members[target]
     confirming = {
-        model
-        for model, track in tracks.items()
-        if track.failing or track.condition in {Condition.FAILING, Condition.SILENT}
+        name
+        for name, model in member.models.items()
+        if model.failing or model.condition in {Condition.FAILING, Condition.SILENT}
     }
-    # A cure stays to be confirmed while its model fails, also if it fails to load.
-    last = unit.attempts[-1] if unit.futile else None
-    curing = (
-        last
-        if last and last.target == target and (unit.pending or last.model in confirming)
-        else None
-    )
-    confirming |= {curing.model} if curing else set()
-    # Under a long hold nothing is confirmed, so that a broken model may reach its idle unload.
+    # A cure remains to be confirmed for as long as its model fails, even if it fails to load.
+    last, curing = unit.last_uncured, None
+    if last and last.target == target and (unit.pending or last.model in confirming):
+        curing = last
+        confirming.add(last.model)
     held = describe(unit, target, now).held if confirming else None
     if held and held.hold not in _SHORT_HOLDS | {Hold.COOLDOWN}:
-        confirming = set()
+        confirming = set()  # no restart is near, so let a broken model reach its idle unload
     if held and held.hold is Hold.PAUSED:
         curing = None
-    paused = now < (unit.members[target].paused_until or now)
     return RoundPlan(
-        run=unit.run(target), confirming=confirming, urgent=urgent, curing=curing, paused=paused
+        run=member.run,
+        epoch=unit.epoch,
+        confirming=confirming,
+        urgent=urgent,
+        curing=curing,
+        paused=now < (member.paused_until or now),
     )
 
 
-def next_probe_s(unit: Unit, target: str, view: View, now: float, took_s: float = 0) -> float:
-    """The wait after a probe that took `took_s`."""
-    policy = unit.members[target].policy
-    soon_s = min(policy.retry_interval_s, policy.interval_s)
+def probe_would_start(units: Iterable[Unit], port: PortFacts) -> bool:
+    """Whether the server is socket-activated and idle, so that even a connection would start it."""
+    statuses = (unit.status for unit in units)
+    return port.dormant or any(s.on_demand and s.phase in DOWN_ON_PURPOSE for s in statuses)
+
+
+def next_probe_s(unit: Unit, target: str, now: float, took_s: float = 0) -> float:
+    """How long to wait after a round that took `took_s`."""
+    member, view = unit.members[target], describe(unit, target, now)
+    interval_s = member.policy.interval_s
+    soon_s = min(member.policy.retry_interval_s, interval_s)
     if view.held and view.held.hold not in _SHORT_HOLDS:
-        left_s = policy.interval_s if view.held.until is None else view.held.until - now
-        return min(max(left_s, soon_s), policy.interval_s)
-    tracks = unit.members[target].tracks.values()
-    if view.state is State.SUSPECT and not any(t.latest.cause in SILENCE for t in tracks):
+        left_s = interval_s if view.held.until is None else view.held.until - now
+        return min(max(left_s, soon_s), interval_s)
+    models = member.models.values()
+    if view.state is State.SUSPECT and not any(each.latest.cause in SILENCE for each in models):
         return max(soon_s - took_s, 0)  # start to start; only a time-out is followed by a rest
-    return soon_s if view.state in _UNSETTLED else policy.interval_s
+    return soon_s if view.state in _UNSETTLED else interval_s
 
 
-def route(
-    readings: Mapping[str, ProbeResult], unit: K, unit_of: Callable[[str], K]
+def recheck_interval_s(unit: Unit, target: str, now: float) -> float:
+    """From the start of one probe to the next, while users wait in the proxy for the verdict.
+
+    Only wrong answers are confirmed sooner than usual. A server that is down may be back soon.
+    """
+    member, waits = unit.members[target], [inf]
+    for model in member.models.values():
+        latest = model.latest
+        unconfirmed = model.condition is Condition.FAILING and not model.sustained(member.policy)
+        if model.starting(now) or (unit.waiting and not latest.unanswered):
+            waits.append(POLL_S)
+        elif latest.cause and unconfirmed and not latest.unanswered:
+            waits.append(0 if latest.verdict is Verdict.DEGENERATE else POLL_S)
+    return min(waits)
+
+
+def results_for(
+    unit: K, results: Mapping[str, ProbeResult], unit_of: Callable[[str], K]
 ) -> dict[str, ProbeResult]:
-    """The readings that are evidence about `unit`: its own models', and the server's."""
-    ours = {m: reading for m, reading in readings.items() if m == SERVER or unit_of(m) == unit}
-    if len(ours) == 1 < len(readings):  # its restart takes no other model down
-        return {model: replace(reading, can_unload=False) for model, reading in ours.items()}
+    """The results that are evidence about `unit`: its own models', and the server's."""
+    ours = {name: each for name, each in results.items() if name == SERVER or unit_of(name) == unit}
+    if len(ours) == 1 < len(results):  # its restart takes no other model down
+        return {name: replace(result, can_unload=False) for name, result in ours.items()}
     return ours or {SERVER: _NONE_LOADED}
+
+
+@dataclass(frozen=True, slots=True)
+class RecheckBatch:
+    """The rechecks that one round answers."""
+
+    instance: str = ""
+    models: frozenset[str] = frozenset()
+    up_to: int = 0
+
+
+class Rechecks:
+    """The proxy's requests for a probe, each after a suspicious reply. The proxy numbers them.
+
+    Only a probe that begins after the request answers it.
+    """
+
+    def __init__(self) -> None:
+        self.checked = 0  # the highest number that has been answered
+        self._instance = ""  # of the proxy; a new one numbers them from the start
+        self._open: Mapping[str, int] = {}  # the latest number, by model
+        self._taken = 0  # the highest that a round has begun to answer
+        self._allowed = False  # the rate limit lets the next round answer them
+        self._refilled_at = -inf  # when the whole burst is available again
+
+    @property
+    def deferred(self) -> bool:
+        """Whether one is waiting for the rate limit."""
+        return bool(self._untaken()) and not self._allowed
+
+    def receive(self, instance: str, open: Mapping[str, int], now: float) -> bool:
+        """Returns whether a round should begin now."""
+        if instance != self._instance:
+            self._instance, self.checked, self._taken = instance, 0, 0
+        self._open = open
+        if not self.deferred or self._refilled_at - now > (RECHECK_BURST - 1) * HURRY_GAP_S:
+            return False
+        self._allowed, self._refilled_at = True, max(self._refilled_at, now) + HURRY_GAP_S
+        return True
+
+    def take(self, *, probing_anyway: bool) -> RecheckBatch:
+        """Call at the start of a round."""
+        untaken = self._untaken() if self._allowed or probing_anyway else {}
+        self._allowed = False
+        self._taken = max(untaken.values(), default=self._taken)
+        return RecheckBatch(self._instance, frozenset(untaken), self._taken)
+
+    def end(self, batch: RecheckBatch, *, answered: bool) -> None:
+        """Call at its end. If its probe got no answer, the batch is left for the next round."""
+        if batch.instance == self._instance:
+            self.checked = self._taken = batch.up_to if answered else self.checked
+            self._allowed |= bool(batch.models) and not answered
+
+    def _untaken(self) -> dict[str, int]:
+        return {model: number for model, number in self._open.items() if number > self._taken}

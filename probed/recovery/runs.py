@@ -1,67 +1,86 @@
-"""How a unit's targets and runs begin and end, and what grace each then has."""
+"""When a new run of a server begins, and the grace that it gets.
+
+A run is one life of the server's process. Evidence is dropped with the run, except in a crash loop.
+"""
 
 from dataclasses import replace
 
 from probed.model.probes import SERVER
-from probed.model.units import DOWN_ON_PURPOSE, Outcome, Phase, Policy, UnitStatus
-from probed.recovery import evidence
+from probed.model.units import DOWN_ON_PURPOSE, Method, Outcome, Phase, Policy, Run, UnitStatus
 from probed.recovery.events import Joined
-from probed.recovery.state import Member, ModelEvidence, Unit
+from probed.recovery.evidence import ModelEvidence, grace_from
+from probed.recovery.state import Member, Unit
+
+
+def next_run(run: Run, unit: Unit, now: float, *, went_down: bool = False) -> Run:
+    """The run that follows `run`, or the same one if nothing shows a new process.
+
+    The service manager's invocation id names a run. Without one, a run ends whenever the server
+    `went_down`.
+    """
+    if invocation := unit.status.invocation:
+        return run if invocation == run.id else Run(invocation, _started_by_probed(unit))
+    return Run(f"after {now}", by_probed=unit.last_uncured is not None) if went_down else run
+
+
+def passed_before(run: Run, status: UnitStatus) -> bool:
+    """Whether it has given a good reply, and the unit's status agrees that this is the same run."""
+    return run.passed and run.id == status.invocation
 
 
 def join(unit: Unit, joined: Joined, now: float) -> Unit:
     target, policy = joined.target, joined.policy
     if target in unit.members:
-        member = replace(unit.members[target], policy=policy)
+        unit = unit.with_member(target, policy=policy)
     else:
+        stored = Run(joined.passed_in or "", passed=joined.passed_in is not None)
+        run = next_run(stored, unit, now)
         longest = replace(policy, grace_s=max(policy.grace_s, unit.grace_s))
-        track = _first_track(unit.status, joined.passed_in, longest, now)
-        member = Member(policy=policy, tracks={SERVER: track}, passed_in=joined.passed_in)
-    unit = with_member(unit, target, member)
+        models = {SERVER: _first_evidence(run, unit.status, longest, now)}
+        member = Member(policy=policy, run=run, models=models)
+        unit = replace(unit, members={**unit.members, target: member})
     return unit if policy.grace_s == unit.grace_s else with_longest_grace(unit)
 
 
+def leave(unit: Unit, target: str) -> Unit:
+    members = {name: member for name, member in unit.members.items() if name != target}
+    return with_longest_grace(replace(unit, members=members))
+
+
 def with_longest_grace(unit: Unit) -> Unit:
-    """A restart ends every member's load, so each gets the longest, also a grace under way."""
+    """Give every member the longest grace of any, since a restart would end all their loads."""
     grace_s = max((member.policy.grace_s for member in unit.members.values()), default=0)
 
-    def longer(track: ModelEvidence) -> ModelEvidence:
-        if track.grace is None:
-            return track
-        until = max(track.grace.until, track.grace.began + grace_s)
-        return replace(track, grace=replace(track.grace, until=until))
+    def longer(evidence: ModelEvidence) -> ModelEvidence:
+        if (grace := evidence.grace) is None:
+            return evidence
+        until = max(grace.until, grace.began + grace_s)
+        return replace(evidence, grace=replace(grace, until=until))
 
     members = unit.members
     if grace_s > unit.grace_s:
         members = {
-            name: replace(member, tracks={model: longer(t) for model, t in member.tracks.items()})
+            name: replace(member, models={model: longer(e) for model, e in member.models.items()})
             for name, member in members.items()
         }
     return replace(unit, members=members, grace_s=grace_s)
 
 
 def unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
+    """Take in what the service manager says: a stop, a crash, or a new process."""
     old = unit.status
     if status.phase is Phase.UNKNOWN:
-        return replace(unit, status=replace(old, phase=status.phase, detail=status.detail))
-    status = _as_it_came_about(unit, status)
-    # systemd forgets the invocation of a stopped unit.
-    unit = replace(unit, status=replace(status, invocation=status.invocation or old.invocation))
-    if status.phase in {Phase.STOPPED, Phase.RUNNING}:
-        stopped = status.phase is Phase.STOPPED and not status.unasked
-        unit = replace(
-            unit,
-            stopped_invocation=(unit.status.invocation or unit.stopped_invocation)
-            if stopped
-            else "",
-        )
+        status = replace(old, phase=status.phase, detail=status.detail, fix=status.fix)
+        return replace(unit, status=status)
+    status = _stop_or_crash(unit, status)
+    unit = _with_status(unit, status, now)
 
     if status.phase in DOWN_ON_PURPOSE:
         if status.phase is old.phase:
             return unit
         if status.phase is Phase.STOPPING:
             return replace(unit, epoch=unit.epoch + 1, stopping_since=now)
-        return forget(replace(unit, crashes=0, was_stopped=True), None, now)
+        return begin_anew(replace(unit, crashes=0, was_stopped=True), None, now)
 
     revived = unit.was_stopped and status.phase is Phase.RUNNING
     unit = replace(unit, was_stopped=unit.was_stopped and not revived)
@@ -71,63 +90,67 @@ def unit_seen(unit: Unit, status: UnitStatus, now: float) -> Unit:
     unit = replace(unit, crashes=unit.crashes + crashed if status.auto_restarts else 0)
     if unit.crash_looping:
         return unit  # the loop is the fault, so its evidence outlives each process
-    return forget(unit, now if status.started is None else status.started, now)
+    return begin_anew(unit, now if status.started is None else status.started, now)
 
 
-def _as_it_came_about(unit: Unit, status: UnitStatus) -> UnitStatus:
-    """A stop can end in a failure, and a failure can look like a stop."""
-    if status.phase is Phase.CRASHED and status.invocation == (unit.stopped_invocation or None):
-        return replace(status, phase=Phase.STOPPED)
-    if status.phase is not Phase.STOPPED or not status.unasked or status.on_demand:
-        return status
-    # A whole run may lie between two looks, and a stop that was seen explains only its own.
-    ran_again = unit.status.started and status.started and status.started > unit.status.started
-    same_run = status.invocation in {"", unit.stopped_invocation} and not ran_again
-    if unit.stopped_invocation and same_run:
-        return replace(status, unasked=False)
-    last = unit.attempts[-1] if unit.futile else None
-    # Only a service manager would have shown an operator's stop meanwhile.
-    left_down = status.name and last and last.outcome in {Outcome.PENDING, Outcome.FAILED}
-    wanted = status.exited and any(m.policy.restart_exited for m in unit.members.values())
-    return replace(status, phase=Phase.CRASHED) if left_down or wanted else status
-
-
-def forget(unit: Unit, started: float | None, now: float) -> Unit:
+def begin_anew(unit: Unit, started: float | None, now: float) -> Unit:
     """Drop the evidence about a process that is gone. `started` is when the next began, if any."""
     status, members = replace(unit.status, started=started), {}
     for name, member in unit.members.items():
-        same_run = started is not None and member.passed_in == (status.invocation or None)
-        passed_in = member.passed_in if same_run else None
-        track = (
-            ModelEvidence()
-            if started is None
-            else _first_track(status, passed_in, unit.policy(name), now)
-        )
+        run = next_run(member.run, unit, now, went_down=True)
+        if started is None:
+            run, evidence = replace(run, passed=False), ModelEvidence()
+        else:
+            evidence = _first_evidence(run, status, unit.policy(name), now)
         members[name] = replace(
-            member,
-            tracks={SERVER: track},
-            unloaded={},
-            passed_in=passed_in,
-            down_at=now,
-            recycle="",
-            drill=False,
+            member, run=run, models={SERVER: evidence}, unloaded={}, leak="", drill=False
         )
     return replace(unit, members=members, epoch=unit.epoch + 1, waiting=None, turn_since=None)
 
 
-def _first_track(
-    status: UnitStatus, passed_in: str | None, policy: Policy, now: float
-) -> ModelEvidence:
-    """A grace that a good reply has ended stays ended."""
+def _with_status(unit: Unit, status: UnitStatus, now: float) -> Unit:
+    invocation = status.invocation or unit.status.invocation  # systemd forgets it at a stop
+    stopped_run = unit.stopped_run
+    if status.phase is Phase.STOPPED and not status.unasked:
+        stopped_run = invocation or stopped_run
+    elif status.phase in {Phase.STOPPED, Phase.RUNNING}:
+        stopped_run = ""
+    unit = replace(unit, status=replace(status, invocation=invocation), stopped_run=stopped_run)
+    members = {name: replace(m, run=next_run(m.run, unit, now)) for name, m in unit.members.items()}
+    return replace(unit, members=members)
+
+
+def _stop_or_crash(unit: Unit, status: UnitStatus) -> UnitStatus:
+    """Correct the phase by what came before: a stop can end as `failed`, and a crash as a stop."""
+    if status.phase is Phase.CRASHED and status.invocation == (unit.stopped_run or None):
+        return replace(status, phase=Phase.STOPPED)
+    if status.phase is not Phase.STOPPED or not status.unasked or status.on_demand:
+        return status
+    # A whole run may lie between two readings, and a stop that was seen explains only its own run.
+    ran_again = unit.status.started and status.started and status.started > unit.status.started
+    if unit.stopped_run and status.invocation in {"", unit.stopped_run} and not ran_again:
+        return replace(status, unasked=False)
+    # probed's own attempt left it down, if a service manager is there to rule out an operator.
+    last = unit.last_uncured
+    left_down = status.name and last and last.outcome in {Outcome.PENDING, Outcome.FAILED}
+    wanted_up = status.exited and any(m.policy.restart_exited for m in unit.members.values())
+    return replace(status, phase=Phase.CRASHED) if left_down or wanted_up else status
+
+
+def _started_by_probed(unit: Unit) -> bool:
+    invocation, pending = unit.status.invocation, unit.pending
+    if pending and pending.method is not Method.UNLOAD and invocation != pending.invocation:
+        return True
+    return any(attempt.successor == invocation for attempt in unit.attempts)
+
+
+def _first_evidence(run: Run, status: UnitStatus, policy: Policy, now: float) -> ModelEvidence:
+    """A run begins in grace, unless it has already given a good reply."""
     began = now if status.started is None else status.started
-    if passed_in != status.invocation:
-        grace = evidence.grace_from(began, policy)
+    if not passed_before(run, status):
+        grace = grace_from(began, policy)
     elif status.invocation:
         return ModelEvidence()
-    else:  # nothing tells whether it was started anew while probed was down
-        grace = evidence.grace_from(began, policy, load=True)
+    else:  # nothing shows whether it was started again while probed was down
+        grace = grace_from(began, policy, load=True)
     return ModelEvidence(grace=grace if now < grace.until else None)
-
-
-def with_member(unit: Unit, target: str, member: Member) -> Unit:
-    return replace(unit, members={**unit.members, target: member})

@@ -1,11 +1,10 @@
-"""What recovery remembers about a unit, the targets that share it, and their models."""
+"""What recovery remembers about a unit and the targets that share it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from itertools import takewhile
+from typing import Any, Self
 
-from probed.model.probes import ProbeResult
 from probed.model.units import (
     Attempt,
     Hold,
@@ -17,55 +16,9 @@ from probed.model.units import (
     Run,
     UnitStatus,
 )
+from probed.recovery.evidence import Condition, ModelEvidence
 
 CRASH_LOOP_CRASHES = 3
-
-
-class Condition(Enum):
-    """What a model's latest reading came to."""
-
-    NEW = auto()
-    OK = auto()
-    LOADING = auto()
-    FAILING = auto()
-    SILENT = auto()  # and nothing tells whether it is busy or hung
-    BUSY = auto()
-    ASLEEP = auto()
-    MISTAKE = auto()
-
-
-@dataclass(frozen=True, slots=True)
-class Grace:
-    began: float
-    until: float
-    load: bool = False  # of a model only: it excuses not answering yet, and holds no restart
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ModelEvidence:
-    """The evidence about one model."""
-
-    condition: Condition = Condition.NEW
-    latest: ProbeResult = field(default_factory=ProbeResult)
-    # Kept after it runs out, so that a server that never gets going cannot earn another.
-    grace: Grace | None = None
-    failure: ProbeResult | None = None  # the last of the current streak
-    streak: int = 0
-    wrong: int = 0  # of that streak, the wrong answers
-    last_wrong: ProbeResult | None = None
-    unanswered_loads: int = 0  # times in a row that it loaded, and left again without an answer
-    recent: tuple[bool, ...] = ()  # True for a failure
-    silent_since: float | None = None
-    busy_since: float | None = None
-
-    @property
-    def sound(self) -> bool:
-        up = self.condition in {Condition.OK, Condition.BUSY, Condition.ASLEEP}
-        return up and not self.failing
-
-    @property
-    def failing(self) -> bool:
-        return self.streak > 0 and self.condition not in {Condition.ASLEEP, Condition.MISTAKE}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,88 +26,102 @@ class Member:
     """A target, as its unit sees it."""
 
     policy: Policy
-    tracks: Mapping[str, ModelEvidence]
+    run: Run
+    models: Mapping[str, ModelEvidence]  # SERVER is the only key while no model is known
+    unloaded: Mapping[str, ModelEvidence] = field(default_factory=dict)  # failed, and then left
     paused_until: float | None = None
-    unloaded: Mapping[str, ModelEvidence] = field(
-        default_factory=dict
-    )  # models that failed, and left
-    passed_in: str | None = None  # the invocation in which it has given a good reply
-    answered: bool = True  # its URL has, ever, as a model server
+    answered: bool = True  # its URL has, at some time, answered as a model server
     port: PortFacts = field(default_factory=PortFacts)
-    down_at: float | None = None  # when its server was last known to end a run
-    spoiled: int = 0  # rounds in a row that gave no verdict, through probed's own fault
-    problem: str = ""  # what spoiled the last
-    recycle: str = ""  # as in its latest round
+    internal_errors: int = 0  # rounds in a row that gave no verdict, through probed's own fault
+    internal_error: str = ""  # the last of them
+    leak: str = ""  # why it is to be restarted for its memory, as of its latest round
     drill: bool = False  # an operator wants one, and it has not begun
 
     @property
-    def blind(self) -> bool:
-        return self.spoiled >= self.policy.failure_threshold
+    def cannot_probe(self) -> bool:
+        return self.internal_errors >= self.policy.failure_threshold
+
+    @property
+    def unprobed(self) -> bool:
+        return all(model.condition is Condition.NEW for model in self.models.values())
+
+    @property
+    def sound(self) -> bool:
+        return all(model.sound for model in self.models.values())
 
 
 @dataclass(frozen=True, slots=True)
 class Held:
+    """One reason not to restart now."""
+
     hold: Hold
     reason: str
     until: float | None = None
+    # The last try at a restart found it, and only another try can show that it has ended.
+    from_last_try: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Unit:
+    """The thing that is restarted: a systemd unit, a container or a `restart_command`."""
+
     key: str
     name: str | None  # None: there is nothing to restart, and probed only watches
     members: Mapping[str, Member] = field(default_factory=dict)
-    status: UnitStatus = field(default_factory=lambda: UnitStatus(phase=Phase.UNKNOWN))
-    # Moves on whenever the process may have changed. A probe from an earlier epoch says nothing.
-    epoch: int = 0
-    crashes: int = 0  # since the last `ok`
-    was_stopped: bool = False  # and has not been seen running since
-    attempts: tuple[Attempt, ...] = ()  # oldest first
-    acting: bool = False
-    denied: Held | None = None
-    waiting: Held | None = None  # for a turn, or for others to restart first
-    turn_since: float | None = None
-    ledger_lost_at: float | None = None  # restarts before this may be missing from the ledger
     grace_s: float = 0  # the longest of its members'
+
+    # Its process, as the service manager shows it.
+    status: UnitStatus = field(default_factory=lambda: UnitStatus(phase=Phase.UNKNOWN))
+    # Goes up whenever the process may have changed, or a model was unloaded. The result of a probe
+    # that began in an earlier epoch is dropped.
+    epoch: int = 0
+    crashes: int = 0  # since the last good reply
     stopping_since: float | None = None
-    stopped_invocation: str = ""  # seen stopped on purpose, however it looks later
+    was_stopped: bool = False  # and has not been seen running since
+    stopped_run: str = ""  # the id of a run that was seen stopped on purpose
+
+    # probed's own attempts to cure it.
+    attempts: tuple[Attempt, ...] = ()  # oldest first
+    ledger_lost_at: float | None = None  # attempts before this may be missing
+    acting: bool = False  # the latest is being carried out
+    denied: Held | None = None  # the latest was refused
+    waiting: Held | None = None  # the next waits for a user's turn, or for another unit's restart
+    turn_since: float | None = None  # when it began to wait for a turn
 
     @property
     def pending(self) -> Attempt | None:
+        """The attempt that awaits a good reply."""
         if self.attempts and self.attempts[-1].outcome is Outcome.PENDING:
             return self.attempts[-1]
         return None
 
     @property
-    def futile(self) -> int:
-        """Attempts in a row that no `ok` has followed."""
+    def uncured_attempts(self) -> int:
+        """How many attempts in a row no good reply has followed."""
         return sum(1 for _ in takewhile(lambda a: not a.settled, reversed(self.attempts)))
 
     @property
-    def sound(self) -> bool:
-        return all(t.sound for member in self.members.values() for t in member.tracks.values())
+    def last_uncured(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts and not self.attempts[-1].settled else None
 
     def tried(self, method: Method) -> bool:
-        """Whether one of those attempts was of this kind."""
-        return any(a.method is method for a in self.attempts[len(self.attempts) - self.futile :])
+        """Whether one of the uncured attempts was of this kind."""
+        uncured = self.attempts[len(self.attempts) - self.uncured_attempts :]
+        return any(attempt.method is method for attempt in uncured)
 
     @property
     def crash_looping(self) -> bool:
         return self.crashes + (self.status.phase is Phase.CRASHED) >= CRASH_LOOP_CRASHES
 
+    def stopped_for(self, target: str) -> bool:
+        """Targets that share a `restart_command` may be stopped one by one."""
+        return self.status.phase is Phase.STOPPED and target not in self.status.running_targets
+
     def policy(self, target: str) -> Policy:
+        """The target's policy, with the unit's grace."""
         policy = self.members[target].policy
         return policy if policy.grace_s >= self.grace_s else replace(policy, grace_s=self.grace_s)
 
-    def run(self, target: str) -> Run:
-        """Without systemd's word, runs are told apart by the moments when the server was down."""
-        if id := self.status.invocation:
-            ours = any(attempt.successor == id for attempt in self.attempts)
-        else:
-            down_at = self.members[target].down_at
-            id, ours = "" if down_at is None else f"after {down_at}", self.futile > 0
-        return Run(id, ours, self.epoch, self.crash_looping)
-
-    def stopped_for(self, target: str) -> bool:
-        """Targets that share a restart command may be stopped one by one."""
-        return self.status.phase is Phase.STOPPED and target not in self.status.running_targets
+    def with_member(self, target: str, **changes: Any) -> Self:
+        member = replace(self.members[target], **changes)
+        return replace(self, members={**self.members, target: member})

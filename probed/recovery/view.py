@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 
 from probed.model.status import State
-from probed.model.units import Attempt, Hold, Method, Outcome, Phase, Policy
-from probed.recovery import evidence, proof, restraint
-from probed.recovery.state import Condition, Held, ModelEvidence, Unit
+from probed.model.units import Attempt, Method, Outcome, Phase, Policy
+from probed.recovery import ledger, preconditions, runs
+from probed.recovery.evidence import Condition, ModelEvidence
+from probed.recovery.holds import decide
+from probed.recovery.state import Held, Member, Unit
 from probed.text import duration, quote
 
 STOPPING_MAX_S = 240.0  # systemd's usual time-outs end a stop within 180 s
@@ -22,7 +24,7 @@ _WORST_FIRST = (
     State.HEALTHY,
     State.ASLEEP,
 )
-_PLAIN = {
+_STATE_OF = {
     Condition.OK: State.HEALTHY,
     Condition.BUSY: State.BUSY,
     Condition.ASLEEP: State.ASLEEP,
@@ -35,36 +37,43 @@ class View:
     state: State
     reason: str
     held: Held | None = None
-    starved: bool = False
-    starved_why: str = ""
-    unexplained: bool = False  # stopped, and nobody was seen to ask for that
-    passed_before: bool = False  # not probed yet, but this run has given a good reply before
+    starved: str = ""  # the text of that warning
+    unexplained: bool = False  # it is stopped, and nobody was seen to ask for that
+    passed_before: bool = False  # not probed yet, but this run gave an earlier probed a good reply
+
+    @property
+    def rank(self) -> int:
+        """The worst state has the lowest."""
+        return _WORST_FIRST.index(self.state)
 
 
 def describe(unit: Unit, target: str, now: float) -> View:
-    view = _of_models(unit, target, now)
-    phase = unit.status.phase
+    member, phase = unit.members[target], unit.status.phase
     if not unit.acting and (phase is Phase.STOPPING or unit.stopped_for(target)):
-        return _of_stopped(unit, target, now)
-    if (member := unit.members[target]).blind:
-        return View(State.MISCONFIGURED, f"probed cannot tell how it is: {member.problem}")
-    wrong = proof.wrong_unit(unit, target)
-    if view.state is State.UNHEALTHY and (never := proof.never_answered(unit, target)):
+        return _of_stopped(unit, member, now)
+    if member.cannot_probe:
+        return View(State.MISCONFIGURED, f"probed cannot tell how it is: {member.internal_error}")
+
+    view = _of_models(member, now)
+    wrong = preconditions.wrong_unit(unit, target)
+    if view.state is State.UNHEALTHY and (never := preconditions.never_answered(unit, target)):
         wrong = wrong or f"{never}; {view.reason}"
     if wrong and not unit.acting:
         return View(State.MISCONFIGURED, wrong)
-    if recovery := _of_recovery(unit, target, view, now):
-        return recovery
-    if view.state is State.UNHEALTHY:
-        return _held(view, _hold(unit, target, now))
+
+    view = _of_attempts(unit, target, view) or view
+    if view.state in {State.UNHEALTHY, State.GAVE_UP}:
+        return replace(view, held=decide(unit, target, now).held)
+    if view.state is State.RESTARTING:
+        return view
     if phase is Phase.MISSING:
-        return View(State.MISCONFIGURED, unit.status.detail)
-    unprobed = all(track.condition is Condition.NEW for track in member.tracks.values())
-    passed_before = unprobed and member.passed_in == unit.status.invocation
-    return replace(view, passed_before=True) if passed_before else view
+        return View(State.MISCONFIGURED, unit.status.explanation)
+    if member.unprobed and runs.passed_before(member.run, unit.status):
+        return replace(view, passed_before=True)
+    return view
 
 
-def named(attempt: Attempt, unit: str | None) -> str:
+def attempt_in_words(attempt: Attempt, unit: str | None) -> str:
     return {
         Method.RESTART: f"the restart of {unit}",
         Method.UNLOAD: f"the unload of {quote(attempt.model)}",
@@ -72,48 +81,40 @@ def named(attempt: Attempt, unit: str | None) -> str:
     }[attempt.method]
 
 
-def severity(view: View) -> int:
-    """The worst is the lowest."""
-    return _WORST_FIRST.index(view.state)
-
-
-def _of_models(unit: Unit, target: str, now: float) -> View:
-    member = unit.members[target]
-    views = {model: _of_track(track, member.policy, now) for model, track in member.tracks.items()}
-    model = min(views, key=lambda name: severity(views[name]))
-    view = views[model]
+def _of_models(member: Member, now: float) -> View:
+    """The state of the target's worst model."""
+    views = {name: _of_model(each, member.policy, now) for name, each in member.models.items()}
+    name = min(views, key=lambda name: views[name].rank)
+    view = views[name]
     if len(views) == 1:
         return view
-    reason = view.reason if view.state is State.HEALTHY else f"{quote(model)}: {view.reason}"
-    why = max(each.starved_why for each in views.values())
-    return replace(view, reason=reason, starved=bool(why), starved_why=why)
+    reason = view.reason if view.state is State.HEALTHY else f"{quote(name)}: {view.reason}"
+    return replace(view, reason=reason, starved=max(each.starved for each in views.values()))
 
 
-def _of_track(track: ModelEvidence, policy: Policy, now: float) -> View:
-    detail = track.latest.reason
-    why = evidence.starved(track, policy, now)
-    if track.condition is not Condition.MISTAKE and evidence.sustained(track, policy):
-        return View(
-            State.UNHEALTHY, evidence.summary(track, policy), starved=bool(why), starved_why=why
-        )
-    if track.condition is Condition.BUSY and track.streak:
-        reason = f"{evidence.summary(track, policy)}; now busy: {detail}"
-        return View(State.SUSPECT, reason, starved=bool(why), starved_why=why)
-    if track.condition in _PLAIN:
-        return View(_PLAIN[track.condition], detail, starved=bool(why), starved_why=why)
-    if track.grace and evidence.in_grace(track, now):
-        left = duration(track.grace.until - now)
+def _of_model(evidence: ModelEvidence, policy: Policy, now: float) -> View:
+    condition, detail = evidence.condition, evidence.latest.reason
+    starved = evidence.starved(policy, now)
+    if condition is not Condition.MISTAKE and evidence.sustained(policy):
+        return View(State.UNHEALTHY, evidence.summary(policy), starved=starved)
+    if condition is Condition.BUSY and evidence.streak:
+        reason = f"{evidence.summary(policy)}; now busy: {detail}"
+        return View(State.SUSPECT, reason, starved=starved)
+    if condition in _STATE_OF:
+        return View(_STATE_OF[condition], detail, starved=starved)
+    if evidence.grace and evidence.in_grace(now):
+        left = duration(evidence.grace.until - now)
         return View(State.STARTING, f"{detail or 'not probed yet'}; {left} of grace left")
-    if track.streak:
-        return View(State.SUSPECT, evidence.summary(track, policy))
-    if track.condition is Condition.SILENT:
+    if evidence.streak:
+        return View(State.SUSPECT, evidence.summary(policy))
+    if condition is Condition.SILENT:
         wait = duration(policy.turn_wait_s)
         return View(State.SUSPECT, f"{detail}; it may be busy, so this counts only after {wait}")
     return View(State.STARTING, detail or "not probed yet")
 
 
-def _of_stopped(unit: Unit, target: str, now: float) -> View:
-    if unit.status.on_demand or unit.members[target].port.dormant:
+def _of_stopped(unit: Unit, member: Member, now: float) -> View:
+    if unit.status.on_demand or member.port.dormant:
         return View(State.ASLEEP, f"{unit.name} is idle, and a probe would start it")
     if unit.status.phase is Phase.STOPPING:
         stopping_s = now - (unit.stopping_since or now)
@@ -121,67 +122,37 @@ def _of_stopped(unit: Unit, target: str, now: float) -> View:
             reason = f"{unit.name} has been stopping for {duration(stopping_s)}"
             return View(State.STOPPED, reason, unexplained=True)
         return View(State.STOPPED, f"{unit.name} is stopping")
-    tracks = unit.members[target].tracks.values()
-    if any(track.condition is Condition.OK or track.latest.skip for track in tracks):
+    if any(each.condition is Condition.OK or each.latest.skip for each in member.models.values()):
         reason = f"the server answers although {unit.name} is stopped; name the unit that runs it"
         return View(State.MISCONFIGURED, reason)
-    paused = any(now < (member.paused_until or now) for member in unit.members.values())
-    if unit.futile and unit.attempts[-1].method is Method.ESCALATE:
-        return View(
-            State.STOPPED, f"{unit.name} is stopped since the escalation", unexplained=not paused
-        )
-    reason = unit.status.detail or f"{unit.name} is stopped, and probed leaves it so"
+    paused = any(now < (each.paused_until or now) for each in unit.members.values())
+    if unit.last_uncured and unit.last_uncured.method is Method.ESCALATE:
+        reason = f"{unit.name} is stopped since the escalation"
+        return View(State.STOPPED, reason, unexplained=not paused)
+    reason = unit.status.explanation or f"{unit.name} is stopped, and probed leaves it so"
     return View(State.STOPPED, reason, unexplained=unit.status.unasked and not paused)
 
 
-def _of_recovery(unit: Unit, target: str, view: View, now: float) -> View | None:
-    """The states that come from probed's own attempts."""
-    if not unit.futile:
+def _of_attempts(unit: Unit, target: str, view: View) -> View | None:
+    """`restarting` and `gave_up`, the states that come from probed's own attempts."""
+    if (attempt := unit.last_uncured) is None:
         return None
-    attempt = unit.attempts[-1]
-    mine = attempt.target == target
-    unload = attempt.method is Method.UNLOAD
-    what = named(attempt, unit.name)
-    if unit.acting and (mine or not unload):
+    mine, what = attempt.target == target, attempt_in_words(attempt, unit.name)
+    if unit.acting and (mine or attempt.method is not Method.UNLOAD):
         return View(State.RESTARTING, f"{what} is under way")
     if view.state is State.MISCONFIGURED:
         return None  # nothing can confirm a cure, and the server may well be fine
-    if (
-        unit.pending
-        and view.state is not State.UNHEALTHY
-        and (mine or view.state is State.STARTING)
-    ):
+    awaited = view.state is not State.UNHEALTHY if mine else view.state is State.STARTING
+    if unit.pending and awaited:
         return View(State.RESTARTING, f"waiting for a good reply to confirm {what}")
     if mine and attempt.outcome is Outcome.FAILED and view.state is State.STARTING:
         return View(State.RESTARTING, f"{what} reported a failure; {view.reason}")
 
-    troubled = {State.UNHEALTHY, State.SUSPECT, State.STARTING} if mine else {State.UNHEALTHY}
-    unprobed = mine and all(
-        t.condition is Condition.NEW for t in unit.members[target].tracks.values()
-    )
-    if restraint.gave_up(unit) and (view.state in troubled or unprobed):
+    unconfirmed = view.state in {State.SUSPECT, State.STARTING} or unit.members[target].unprobed
+    if ledger.gave_up(unit) and (view.state is State.UNHEALTHY or (mine and unconfirmed)):
         escalated = unit.tried(Method.ESCALATE)
-        restarts = unit.futile - escalated
+        restarts = unit.uncured_attempts - escalated
         count = "1 restart" if restarts == 1 else f"{restarts} restarts in a row"
         count += " and the escalation" * escalated
-        view = View(State.GAVE_UP, f"{count} did not help; {view.reason}")
-        return _held(view, _hold(unit, target, now))
+        return View(State.GAVE_UP, f"{count} did not help; {view.reason}")
     return None
-
-
-def _hold(unit: Unit, target: str, now: float) -> Held | None:
-    held = restraint.restrain(unit, target, now)
-    member = unit.members[target]
-    failing = [t for t in member.tracks.values() if evidence.sustained(t, member.policy)]
-    ends = [t.grace.until for t in failing if t.grace and evidence.in_grace(t, now)]
-    longer = held and (held.hold is Hold.NO_UNIT or (held.until or now) > min(ends, default=now))
-    if ends and len(ends) == len(failing) and not longer:
-        return Held(Hold.GRACE, "the server started only lately, and may yet come right", min(ends))
-    doubts = (proof.doubt(unit, target, track, now) for track in failing)
-    return held or next(filter(None, doubts), None) or unit.waiting or unit.denied
-
-
-def _held(view: View, held: Held | None) -> View:
-    if held is None:
-        return view
-    return replace(view, held=held)

@@ -41,7 +41,7 @@ async def test_a_target_whose_every_round_raises_is_not_ok(tmp_path, monkeypatch
 @pytest.mark.parametrize(
     "where",
     [
-        "probed.daemon.report.log.tell",
+        "probed.daemon.report.log.status_changed",
         "probed.daemon.report.log.attempt_began",
         "probed.notify.Notifier.observe",
         "probed.probe.round.Prober.evidence",

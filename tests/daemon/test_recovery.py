@@ -313,11 +313,11 @@ async def test_slow_evidence_does_not_block_the_restart_and_is_added_later(
 ):
     answer = asyncio.Event()
 
-    async def gpu():
+    async def gpu(_):
         await answer.wait()
         return "GPU 0 has fallen off the bus"
 
-    monkeypatch.setattr("probed.daemon.report.incidents._gpu", gpu)
+    monkeypatch.setattr("probed.control.system.LocalSystem.gpu_report", gpu)
     server.text = GARBAGE
     async with watch(grace=0, extra_body={"api_key": "hunter2"}) as daemon:
         await daemon.reaches("healthy", restarts=1)

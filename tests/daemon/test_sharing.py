@@ -67,7 +67,7 @@ async def test_a_server_that_shares_its_command_with_a_stopped_one_is_still_watc
             await daemon.reaches("healthy", "b")
             running.text = GARBAGE
             status = await daemon.reaches("unhealthy", "b", hold="paused")
-    assert ("status_command of a" in status.reason, never.count) == (True, 0)
+    assert ("status_command of a" in status.hold_reason, never.count) == (True, 0)
 
 
 async def test_a_cached_status_does_not_overtake_the_last_look(tmp_path, monkeypatch):

@@ -44,7 +44,7 @@ async def known(taught):
     server, memory = taught
     server.restart()
     async with watching(server.url, memory=copy.deepcopy(memory)) as watch:
-        watch.run = Run("second", ours=True)
+        watch.run = Run("second", by_probed=True)
         result = await watch.probe()
         assert (result.cause, result.warnings, len(watch.asks)) == (None, {}, 1)
         yield server, watch

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from probed.activity import signs, skipping
-from probed.daemon import pauses, supervisor
+from probed.daemon import stored, supervisor
 from probed.daemon.target import TargetLoop
+from probed.model.probes import Signs
 from probed.model.units import Phase
 from probed.notify import rules
 from probed.notify.channels import Channel
@@ -16,7 +17,8 @@ from probed.probe import request
 from probed.probe.assess import ProbeAssessment
 from probed.probe.followups import greeting
 from probed.probe.progress import ProgressMonitor
-from probed.recovery import evidence, proof, restraint, runs, state
+from probed.recovery import evidence, holds, ledger, machine, preconditions, runs, state
+from probed.recovery.evidence import ModelEvidence
 from probed.servers import llamacpp
 from probed.store.ledger import Ledger
 from tests.simulation.referee import Violation
@@ -135,23 +137,23 @@ def blind_to_stops(unit, status, now, real=runs.unit_seen):
     return real(unit, replace(status, phase=Phase.CRASHED) if stopped else status, now)
 
 
-def waiting_for_turns(wait_s, real=restraint.limits):
+def waiting_for_turns(wait_s, real=ledger.limits):
     return lambda unit: replace(real(unit), turn_wait_s=wait_s)
 
 
-def busy_is_a_failure(track, *_):
-    return evidence._failed(track, track.latest)
+def busy_is_a_failure(model, *_):
+    return evidence._failed(model, model.latest)
 
 
-def erasing_failures(track, policy, now, real=evidence._busy):
-    return real(replace(track, failure=None, streak=0, recent=()), policy, now)
+def erasing_failures(model, policy, now, real=evidence._busy):
+    return real(replace(model, failure=None, streak=0, recent=()), policy, now)
 
 
-def excusing_garbage(track, reading, real=evidence._failed):
-    return track if evidence.in_grace(track, time.monotonic()) else real(track, reading)
+def excusing_garbage(model, result, real=evidence._failed):
+    return model if model.in_grace(time.monotonic()) else real(model, result)
 
 
-def ignoring_exits(unit, status, real=runs._as_it_came_about):
+def ignoring_exits(unit, status, real=runs._stop_or_crash):
     return real(unit, replace(status, exited=False))
 
 
@@ -159,8 +161,12 @@ def as_if_asked(unit, status):
     return replace(status, unasked=False)
 
 
-def waiting_for_a_lull(use, *args, real=skipping.reason_to_wait, **options):
+def waiting_for_a_lull(use, *args, real=skipping.skip_reason, **options):
     return real(replace(use, count=0), *args, **options)
+
+
+def leaving_the_queue(*args, real=request.deadlines):
+    return real(*args)._replace(leave_queue=0)
 
 
 def always(*_):
@@ -171,11 +177,11 @@ def nothing(*_):
     return None
 
 
-def never_guessing(*args, real=evidence.observe, **_):
+def never_guessing(*args, real=evidence.add_result, **_):
     return real(*args)
 
 
-def forgetting_stops(*, stopped_invocation, **fields):
+def forgetting_stops(*, stopped_run, **fields):
     return state.Unit(**fields)
 
 
@@ -183,49 +189,55 @@ async def send_nothing(*_):
     pass
 
 
-STILL_IF_CONNECTED = SimpleNamespace(**state.Signs.__members__ | {"CONNECTED": state.Signs.STILL})
+STILL_IF_CONNECTED = SimpleNamespace(**Signs.__members__ | {"CONNECTED": Signs.STILL})
 PER_TOKEN = replace(llamacpp._GAUGES, per_batch=False)
 
 # Where the guard is, what takes its place, the world, and the rule that is then broken.
 GUARDS = {
-    "grace": (evidence, "in_grace", nothing, "loads", "loading"),
+    "grace": (ModelEvidence, "in_grace", nothing, "loads", "loading"),
     "visible loading": (evidence, "_stretch_grace", lambda t, *_: t, "slow loads", "loading"),
-    "confirmation": (evidence, "sustained", lambda t, _: t.streak > 0, "blips", "healthy"),
+    "confirmation": (ModelEvidence, "sustained", lambda t, _: t.streak > 0, "blips", "healthy"),
     "busy": (evidence, "_busy", busy_is_a_failure, "crowds", "healthy"),
-    "cooldown": (restraint, "_cooldown", nothing, "incurable", "cooldown"),
-    "doubling": (restraint, "DOUBLINGS_MAX", 0, "incurable", "cooldown"),
-    "budget": (restraint, "_budget", nothing, "relapses", "budget"),
-    "giving up": (restraint, "_last_resort", nothing, "incurable, short window", "gave up"),
+    "cooldown": (holds, "_cooldown", nothing, "incurable", "cooldown"),
+    "doubling": (holds, "DOUBLINGS_MAX", 0, "incurable", "cooldown"),
+    "budget": (holds, "_budget", nothing, "relapses", "budget"),
+    "giving up": (holds, "_gave_up", nothing, "incurable, short window", "gave up"),
     "ledger": (Ledger, "merge", lambda *_: {}, "crashes of probed", "cooldown"),
     "operator's stop": (runs, "unit_seen", blind_to_stops, "stops", "stopped"),
-    "pause": (restraint, "_pause", nothing, "pauses", "paused"),
-    "turn": (restraint, "limits", waiting_for_turns(0), "endless replies", "turn"),
-    "bound on turns": (restraint, "limits", waiting_for_turns(DAY), "endless replies", "cure"),
+    "pause": (holds, "_pause", nothing, "pauses", "paused"),
+    "turn": (ledger, "limits", waiting_for_turns(0), "endless replies", "turn"),
+    "bound on turns": (ledger, "limits", waiting_for_turns(DAY), "endless replies", "cure"),
     "flakiness": (evidence, "FLAKY_WINDOW", 1, "flaky", "untold"),
     "crash loop": (state, "CRASH_LOOP_CRASHES", float("inf"), "crash loops", "untold"),
     "alerts": (Channel, "send", send_nothing, "incurable", "untold"),
-    "wrong unit": (proof, "wrong_unit", nothing, "wrong unit", "wrong unit"),
-    "never answered": (proof, "never_answered", nothing, "wrong port", "healthy"),
-    "doubt": (proof, "doubt", nothing, "unstreamed, behind a proxy", "healthy"),
+    "wrong unit": (preconditions, "wrong_unit", nothing, "wrong unit", "wrong unit"),
+    "never answered": (preconditions, "never_answered", nothing, "wrong port", "healthy"),
+    "may be serving": (
+        preconditions,
+        "may_be_serving",
+        nothing,
+        "unstreamed, behind a proxy",
+        "healthy",
+    ),
     "connections": (signs, "Signs", STILL_IF_CONNECTED, "unstreamed", "healthy"),
     "gateway": (ProbeAssessment, "gateway_status", None, "crowds behind a proxy", "healthy"),
     "batch": (llamacpp, "_GAUGES", PER_TOKEN, "batches", "healthy"),
-    "wait for a processor": (signs, "_starved_of_cpu", nothing, "starved", "healthy"),
-    "guessed grace": (evidence, "observe", never_guessing, "restarts by hand", "loading"),
+    "wait for a processor": (signs, "starved_of_cpu", nothing, "starved", "healthy"),
+    "guessed grace": (machine, "add_result", never_guessing, "restarts by hand", "loading"),
     "longest grace": (runs, "with_longest_grace", lambda unit: unit, "two graces", "loading"),
     "plain request": (greeting, "_kept_plain", lambda record: record, "dies on logprobs", "trace"),
     "template": (greeting, "before_leak", nothing, "leaks", "healthy"),
     "freeze": (runs, "unit_seen", blind_to_stops, "freezes", "stopped"),
     "stored stop": (supervisor, "Unit", forgetting_stops, "failed stops", "stopped"),
-    "idle socket": (TargetLoop, "_left_alone", send_nothing, "socket", "trace"),
-    "renamed pause": (pauses, "follow_renames", nothing, "renames", "paused"),
+    "idle socket": (TargetLoop, "_skip_idle_socket", send_nothing, "socket", "trace"),
+    "renamed pause": (stored, "follow_renames", nothing, "renames", "paused"),
     "truth in grace": (evidence, "_failed", excusing_garbage, "long grace", "untold"),
     "evidence past a 429": (evidence, "_busy", erasing_failures, "500s and 429s", "untold"),
-    "witness of a stop": (runs, "_as_it_came_about", as_if_asked, "exits", "untold"),
-    "restart on exit": (runs, "_as_it_came_about", ignoring_exits, "exits, restart_on", "cure"),
-    "place in the queue": (request, "_OTHERS_ARE_SERVED", (), "overlaps", "untold"),
-    "later turns": (ProgressMonitor, "earlier_turn", always, "overlaps", "cure"),
-    "ten uses": (skipping, "reason_to_wait", waiting_for_a_lull, "Ollama in use", "untold"),
+    "witness of a stop": (runs, "_stop_or_crash", as_if_asked, "exits", "untold"),
+    "restart on exit": (runs, "_stop_or_crash", ignoring_exits, "exits, restart_on", "cure"),
+    "place in the queue": (request, "deadlines", leaving_the_queue, "overlaps", "untold"),
+    "later turns": (ProgressMonitor, "began_earlier", always, "overlaps", "cure"),
+    "ten uses": (skipping, "skip_reason", waiting_for_a_lull, "Ollama in use", "untold"),
     "proven cure": (rules, "_cured", always, "incurable", "false cure"),
 }
 

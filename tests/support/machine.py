@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from probed.activity.usage import Usage
 from probed.model.causes import Cause
 from probed.model.probes import ProbeResult, Signs, Skip
 from probed.model.units import Outcome, Phase, Policy, UnitStatus
@@ -10,6 +11,8 @@ from probed.recovery.events import (
     Check,
     Checked,
     Joined,
+    Prepare,
+    Prepared,
     Record,
     Recover,
     RoundEnded,
@@ -48,7 +51,7 @@ class Machine:
     def __init__(self, targets=("chat",), attempts=(), **policy):
         self.now = 100_000.0
         self.unit = Unit(key="key", name="llm.service", attempts=attempts)
-        self.turn = self.queue = None
+        self.turn, self.queue = False, None
         self.acted = Acted()
         self.recoveries, self.ledger = [], {}
         self._starts = 0
@@ -72,11 +75,11 @@ class Machine:
         new = UnitStatus(phase=Phase.RUNNING, invocation=str(self._starts), started=started)
         self.apply(UnitSeen(replace(new, **status)))
 
-    def probe(self, *readings, target="chat", after=0, on_demand=False):
-        """Each of `readings` is one probe: a ProbeResult, or a ProbeResult for each model."""
-        for reading in readings:
+    def probe(self, *results, target="chat", after=0, on_demand=False):
+        """Each of `results` is one probe: a ProbeResult, or a ProbeResult for each model."""
+        for result in results:
             self.now += after
-            by_model = reading if isinstance(reading, dict) else {"model": reading}
+            by_model = result if isinstance(result, dict) else {"model": result}
             for action in self.apply(RoundEnded(target, self.unit.epoch, by_model, on_demand)):
                 if isinstance(action, Check):
                     self._check(action)
@@ -93,9 +96,14 @@ class Machine:
     def outcomes(self):
         return [attempt.outcome for attempt in self.ledger.values()]
 
+    @property
+    def usage(self):
+        return {"chat": Usage(leased_at=0)} if self.turn else {}
+
     def _check(self, check):
-        checked = Checked(check.target, check.epoch, str(len(self.ledger)), self.turn, self.queue)
-        for action in self.apply(checked):
+        if self.apply(Checked(check, self.queue, self.usage)) != [Prepare(check)]:
+            return
+        for action in self.apply(Prepared(check, self.queue, self.usage, str(len(self.ledger)))):
             self.recoveries.append(action)
             if self.acted.outcome is Outcome.PENDING and action.attempt.method == "restart":
                 self.start()

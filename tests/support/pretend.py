@@ -151,7 +151,7 @@ class Watch:
                 seen = await sequence.embed(self.send, model)
             else:
                 seen = await sequence.chat(self.send, model, self._idle, self.now)
-        return judge(model.name, seen, self.run, self.target)
+        return judge(model.name, seen, self.target)
 
     async def probes(self, count):
         return [await self.probe() for _ in range(count)]

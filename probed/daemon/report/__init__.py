@@ -1,1 +1,1 @@
-"""Telling people. Nothing here can stop or cause a restart."""
+"""Status, logs, alerts and history. Nothing here can stop or cause a restart."""

@@ -19,10 +19,10 @@ from probed.store import Store
 
 @dataclass(slots=True)
 class _Watch:
-    at: float  # of the last look, on the monotonic clock
+    at: float  # of the last update, on the monotonic clock
     up_at: float  # no outage began before this, on the same clock
     outage: Outage | None = None
-    rated: bool = False  # the time since the last look counts towards availability
+    rated: bool = False  # the time since the last update counts towards availability
     bad_replies: int = 0  # since the last good probe, and in no outage yet
 
 
@@ -63,12 +63,12 @@ class History:
             else:
                 wall = moment
         if status.state is not State.MISCONFIGURED:
-            self._look(watch, loop, status, step, wall, counted=bad is not None)
+            self._update_outage(watch, loop, status, step, wall, counted=bad is not None)
         if watch.outage is None and good:
             watch.up_at, watch.bad_replies = now, 0
         watch.rated = status.state is not State.MISCONFIGURED
 
-    def _look(
+    def _update_outage(
         self,
         watch: _Watch,
         loop: TargetLoop,
@@ -88,7 +88,7 @@ class History:
                 self._close(watch, ended)
         if outage is None:
             return
-        outage = _touched(replace(outage, healer=by or outage.healer), status, step)
+        outage = _with_attempts(replace(outage, healer=by or outage.healer), status, step)
         news = before is None or outage != replace(before, until=outage.until)
         bad_replies = known_sum(outage.bad_replies, watch.bad_replies if counted else None)
         outage = replace(outage, until=wall, bad_replies=bad_replies)
@@ -115,8 +115,8 @@ def _downtime(loop: TargetLoop, status: TargetStatus) -> Downtime | None:
     return next(filter(None, (downtime(each.unit, status, now) for each in loop.units)), None)
 
 
-def _touched(outage: Outage, status: TargetStatus, step: Transition) -> Outage:
-    """With what probed's own attempts have just done."""
+def _with_attempts(outage: Outage, status: TargetStatus, step: Transition) -> Outage:
+    """The outage, with what probed's own attempts have just done."""
     event, restarting = step.event, status.state is State.RESTARTING
     if restarting and isinstance(event, Acted) and event.outcome is Outcome.PENDING:
         outage = replace(outage, healer=Healer.PROBED)
@@ -124,8 +124,8 @@ def _touched(outage: Outage, status: TargetStatus, step: Transition) -> Outage:
         if isinstance(action, Recover) and restarting:
             outage = outages.with_incident(outage, action.attempt.id)
         elif isinstance(action, Record) and action.detail and outage.healer is Healer.PROBED:
-            futile = action.attempt.outcome in {Outcome.NOT_CURED, Outcome.FAILED}
-            outage = replace(outage, healer=Healer.ITSELF) if futile else outage
+            uncured = action.attempt.outcome in {Outcome.NOT_CURED, Outcome.FAILED}
+            outage = replace(outage, healer=Healer.ITSELF) if uncured else outage
     return outage
 
 
@@ -133,7 +133,7 @@ def _good_results(name: str, step: Transition) -> list[ProbeResult]:
     event = step.event
     if not isinstance(event, RoundEnded) or event.target != name:
         return []
-    return [result for result in event.readings.values() if not (result.skip or result.cause)]
+    return [result for result in event.results.values() if not (result.skip or result.cause)]
 
 
 def _part_of_day(
@@ -152,5 +152,5 @@ def _part_of_day(
         bad_replies=bad_replies,
         first_token_s=sum((Mean.of(result.first_token_s) for result in good), Mean()),
         tokens_per_s=sum((Mean.of(result.tokens_per_s) for result in good), Mean()),
-        memory_bytes=sum(watch.size for watch in loop.memory.values()),
+        memory_bytes=sum(series.size for series in loop.memory.values()),
     )

@@ -4,18 +4,15 @@ import asyncio
 import logging
 import re
 import secrets
-import shutil
 import time
 from collections.abc import Awaitable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from probed.control.kinds import Control
-from probed.host import command, journal
 from probed.model import Json
 from probed.model.units import Attempt, Incident, Outcome
 from probed.notify.wording import GPU_ADVICE
-from probed.probe.round import Prober
 from probed.recovery.events import Recover
 from probed.store import Store
 from probed.text import REDACTED, scrub
@@ -23,8 +20,16 @@ from probed.text import REDACTED, scrub
 log = logging.getLogger(__name__)
 
 CATCH_UP_ATTEMPTS = 5
-GPU_WAIT_S = 10.0  # nvidia-smi hangs on the very faults that it is wanted for
 _SECRET_KEY = re.compile(r"(?i)(api.?key|password|secret|authorization|(\b|_)token)$")
+
+
+@dataclass(frozen=True, slots=True)
+class ProbeEvidence:
+    """A target's part of an incident."""
+
+    server: str
+    version: str
+    evidence: Json
 
 
 class Incidents:
@@ -33,12 +38,12 @@ class Incidents:
         self.latest: Incident | None = None
 
     def next_id(self) -> str:
-        """A denied attempt is overwritten by the next, so that a missing rule fills no table."""
+        """A denied attempt's id is used again, so that a missing polkit rule fills no table."""
         if self.latest and self.latest.outcome is Outcome.DENIED:
             return self.latest.id
         return secrets.token_hex(4)
 
-    def open(self, action: Recover, unit: str | None, prober: Prober) -> None:
+    def open(self, action: Recover, unit: str | None) -> None:
         attempt = action.attempt
         self._save(
             Incident(
@@ -47,16 +52,20 @@ class Incidents:
                 target=attempt.target,
                 unit=unit or "restart_command",
                 model=attempt.model,
-                server=prober.server.kind if prober.server else "",
-                server_version=prober.version,
+                server="",
+                server_version="",
                 method=attempt.method,
                 cause=action.cause,
                 reason=action.reason,
                 drill=attempt.drill,
-                evidence={"proofs": dict(action.proofs)},
+                evidence={"proofs": dict(action.preconditions)},
             )
         )
-        self.add(attempt.id, prober.evidence(attempt.model))
+
+    def add_probes(self, found: ProbeEvidence) -> None:
+        if self.latest:
+            self.latest = replace(self.latest, server=found.server, server_version=found.version)
+            self.add(self.latest.id, found.evidence)
 
     def add(self, incident_id: str, evidence: Json) -> None:
         if self.latest and self.latest.id == incident_id:
@@ -75,7 +84,7 @@ class Incidents:
             )
 
     async def catch_up(self, attempts: Sequence[Attempt]) -> None:
-        """A crash may have come after the ledger heard of an ending, and before its incident."""
+        """Close incidents whose attempt ended in the ledger just before probed crashed."""
         for attempt in attempts[-CATCH_UP_ATTEMPTS:]:
             if attempt.outcome is not Outcome.PENDING:
                 incident = await self._store.incident(attempt.id)
@@ -98,7 +107,7 @@ async def collect_from_host(control: Control, into: Json) -> None:
             log.debug("no %s for the incident: %s", key, error)
 
     async def kernel() -> list[str]:
-        if lines := await journal.gpu_faults():
+        if lines := await control.system.gpu_faults():
             into["advice"] = GPU_ADVICE
         return lines
 
@@ -106,7 +115,7 @@ async def collect_from_host(control: Control, into: Json) -> None:
         add("unit", control.describe()),
         add("journal", control.journal()),
         add("kernel", kernel()),
-        add("gpu", _gpu()),
+        add("gpu", control.system.gpu_report()),
     )
 
 
@@ -119,8 +128,3 @@ def scrubbed(value: Any, key: object = "") -> Any:
     if isinstance(value, list | tuple):
         return [scrubbed(item) for item in value]
     return value
-
-
-async def _gpu() -> str | None:
-    program = shutil.which("nvidia-smi")
-    return (await command.run([program], GPU_WAIT_S)).output if program else None

@@ -9,7 +9,7 @@ from probed.model.status import State, TargetStatus
 from probed.model.units import Attempt, Method, Outcome, Phase, UnitStatus
 from probed.notify.wording import GPU_ADVICE
 from probed.recovery.events import Recover
-from probed.recovery.view import named
+from probed.recovery.view import attempt_in_words
 from probed.text import duration, quote
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ _ENDINGS = {
 }
 
 
-def tell(before: TargetStatus | None, now: TargetStatus) -> None:
+def status_changed(before: TargetStatus | None, now: TargetStatus) -> None:
     """Log what differs between two statuses of one target."""
-    # `attempt_began` and `attempt_ended` tell of a restart.
+    # `attempt_began` and `attempt_ended` log a restart.
     if _headline(now) not in (None, _headline(before)) and now.state is not State.RESTARTING:
         level = logging.ERROR if now.unexplained else _LEVELS.get(now.state, logging.INFO)
         log.log(
@@ -72,7 +72,7 @@ def attempt_began(status: TargetStatus, control: Control, action: Recover) -> No
 
 def attempt_ended(attempt: Attempt, control: Control, detail: str, took_s: float) -> None:
     level, words = _ENDINGS[attempt.outcome]
-    what = named(attempt, control.name)
+    what = attempt_in_words(attempt, control.name)
     verdict = "ok" if attempt.outcome is Outcome.CURED else None
     log.log(
         level,
@@ -107,7 +107,7 @@ def _headline(status: TargetStatus | None) -> object:
     if status is None or (
         not status.last_probe and status.state in {State.HEALTHY, State.STARTING}
     ):
-        return None  # nothing to tell before the first probe
+        return None  # nothing to log before the first probe
     if status.state in {State.STARTING, State.STOPPED, State.BUSY, State.ASLEEP}:
         return status.state, status.unexplained
     return status.state, status.hold, status.last_probe and status.last_probe.verdict

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Reported:
-    status: TargetStatus | None = None  # as the log and the alerts last heard it
+    status: TargetStatus | None = None  # as the log and the alerts last got it
     tally: Tally = field(default_factory=Tally)
 
 
@@ -45,17 +45,17 @@ class Reporter:
     def status(self, loop: TargetLoop) -> TargetStatus:
         return status_of(loop, self._of(loop).tally)
 
-    def last_told(self, loop: TargetLoop) -> TargetStatus | None:
+    def last_reported(self, loop: TargetLoop) -> TargetStatus | None:
         return self._of(loop).status
 
     def transition(self, step: Transition) -> None:
-        """A part that fails keeps no other from telling."""
+        """Report one step. A part that fails does not stop the others."""
         for part in (
             self._count,
             self._log,
-            self._tell_targets,
+            self._refresh_targets,
             self._alert_on_restart,
-            self._tell_of_crashes,
+            self._report_crashes,
             self._keep_history,
         ):
             try:
@@ -64,23 +64,23 @@ class Reporter:
                 self._blame_probed(error)
 
     def refresh(self, loop: TargetLoop) -> None:
-        """Tell what has changed about a target."""
+        """Log and alert on what has changed about a target."""
         reported = self._of(loop)
         before, status = reported.status, self.status(loop)
         if status.hold and status.hold != (before and before.hold):
             reported.tally = replace(reported.tally, holds=plus(reported.tally.holds, status.hold))
         reported.status = status
         try:
-            lines.tell(before, status)
+            lines.status_changed(before, status)
         finally:
             self._notifier.observe(status)
 
     def _count(self, step: Transition) -> None:
         if isinstance(step.event, RoundEnded) and (loop := self._loops.get(step.event.target)):
             reported = self._of(loop)
-            for reading in step.event.readings.values():
-                if not reading.skip:
-                    reported.tally = counted(reported.tally, reading)
+            for result in step.event.results.values():
+                if not result.skip:
+                    reported.tally = counted(reported.tally, result)
         elif loop := self._restarted(step):
             reported = self._of(loop)
             attempts = plus(reported.tally.attempts, step.before.attempts[-1].method)
@@ -103,24 +103,24 @@ class Reporter:
         if isinstance(event, RoundEnded | Joined) and step.after.attempts is step.before.attempts:
             names = [event.target]
         loops = filter(None, map(self._loops.get, names))
-        spoiled = isinstance(event, RoundFailed)
-        return [loop for loop in loops if spoiled or all(unit.observed for unit in loop.units)]
+        failed = isinstance(event, RoundFailed)
+        return [loop for loop in loops if failed or all(unit.observed for unit in loop.units)]
 
     def _keep_history(self, step: Transition) -> None:
         for loop in self._affected(step):
-            if status := self.last_told(loop):
+            if status := self.last_reported(loop):
                 self.history.follow(loop, status, step)
 
-    def _tell_targets(self, step: Transition) -> None:
+    def _refresh_targets(self, step: Transition) -> None:
         event = step.event
         for loop in self._affected(step):
             self.refresh(loop)
-        if isinstance(event, RoundEnded) and any(not r.skip for r in event.readings.values()):
+        if isinstance(event, RoundEnded) and any(not r.skip for r in event.results.values()):
             self._add_sample(event.target)
 
     def _add_sample(self, name: str) -> None:
         loop = self._loops.get(name)
-        if loop and (status := self.last_told(loop)) and (probe := status.last_probe):
+        if loop and (status := self.last_reported(loop)) and (probe := status.last_probe):
             sample = Sample(
                 at=time.time(),
                 state=status.state,
@@ -136,8 +136,8 @@ class Reporter:
             incident = replace(step.incident, outcome=acted.outcome, outcome_detail=acted.detail)
             self._notifier.restarted(self.status(loop), incident)
 
-    def _tell_of_crashes(self, step: Transition) -> None:
-        """Those that the service manager healed, perhaps between two probes."""
+    def _report_crashes(self, step: Transition) -> None:
+        """Report crashes that the service manager healed, perhaps between two probes."""
         before, after = step.before.status, step.after.status
         if not before.invocation or (count := after.auto_restarts - before.auto_restarts) <= 0:
             return

@@ -17,8 +17,8 @@ from probed.model.status import (
     TargetStatus,
 )
 from probed.probe.followups.sequence import RELOADS
-from probed.recovery import restraint
-from probed.recovery.view import describe, severity
+from probed.recovery import ledger
+from probed.recovery.view import describe
 from probed.text import duration
 
 PROXY_DOWN_S = 60.0
@@ -29,16 +29,16 @@ K = TypeVar("K")
 def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
     name, prober, now = loop.name, loop.prober, time.monotonic()
     views = {supervisor: describe(supervisor.unit, name, now) for supervisor in loop.units}
-    worst = min(views, key=lambda supervisor: severity(views[supervisor]))
+    worst = min(views, key=lambda supervisor: views[supervisor].rank)
     view, unit = views[worst], loop.units[worst].name
     named = unit and len(views) > 1 and view.state is not State.HEALTHY
 
-    def on_the_wall(until: float | None) -> float | None:
+    def wall_time(until: float | None) -> float | None:
         return time.time() + until - now if until is not None and until > now else None
 
     states = prober.models.judged
     warnings = {k: v for s in states.values() if s.result for k, v in s.result.warnings.items()}
-    if why := max(each.starved_why for each in views.values()):
+    if why := max(each.starved for each in views.values()):
         warnings[Warn.STARVED] = why
     asking = {model: prober.models.safe_asking(model) for model in states if model != SERVER}
     # Also while a user's own reload has it off the list.
@@ -55,7 +55,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         warnings[Warn.MEMORY] = str(leak)
     if loop.refusal:
         warnings[Warn.CANNOT_RESTART] = loop.refusal
-    paused_until, pending = on_the_wall(worst.unit.members[name].paused_until), worst.unit.pending
+    paused_until, pending = wall_time(worst.unit.members[name].paused_until), worst.unit.pending
     shown, shown_at = prober.models.worst or (None, 0)
     running = prober.models.last_running
     model = shown.model if shown and shown.model in states else None
@@ -69,7 +69,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         passed_before=all(each.passed_before for each in views.values()),
         hold=view.held.hold if view.held else None,
         hold_reason=view.held.reason if view.held else "",
-        hold_until=on_the_wall(view.held.until) if view.held else None,
+        hold_until=wall_time(view.held.until) if view.held else None,
         warnings=warnings,
         paused_until=paused_until,
         muted=paused_until is not None and loop.pause_mutes,
@@ -81,7 +81,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         asking=asking,
         server=prober.server.kind if prober.server else None,
         server_version=prober.version or None,
-        restarts=sum(len(restraint.spent(supervisor.unit, now)) for supervisor in views),
+        restarts=sum(len(ledger.spent(supervisor.unit, now)) for supervisor in views),
         last_probe=shown,
         last_probe_age_s=now - shown_at if shown else None,
         baseline_first_token_s=baseline.first_token_s if baseline else None,
@@ -96,15 +96,17 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
 def _proxy_status(loop: TargetLoop, now: float) -> ProxyStatus | None:
     if loop.target.proxy is None:
         return None
-    live = loop.prober.proxied.live(now)
-    return ProxyStatus(address=str(loop.target.proxy), connected=live, waiting=loop.waiting * live)
+    live = loop.prober.proxied.connected(now)
+    return ProxyStatus(
+        address=str(loop.target.proxy), connected=live, waiting=loop.prober.proxied.waiting * live
+    )
 
 
 def _proxy_warnings(loop: TargetLoop, now: float) -> dict[Warn, str]:
     proxied, warnings = loop.prober.proxied, {}
     if failures := proxied.load_failures():
         warnings[Warn.LOAD_FAILED] = failures
-    if loop.target.proxy and now - max(proxied.heard_at, loop.configured_at) > PROXY_DOWN_S:
+    if loop.target.proxy and now - max(proxied.updated_at, loop.proxy_set_at) > PROXY_DOWN_S:
         warnings[Warn.PROXY_DOWN] = (
             f"nothing has been heard from the proxy on {loop.target.proxy} for over "
             f"{duration(PROXY_DOWN_S)}; `probed proxy` is not running, or has another config"

@@ -68,11 +68,11 @@ class ProbeSequence:
         if self.record.start:
             self._timed_reply.new_run()
         self.record = self.record.after(run)
-        self.deep.new_run(ours=run.ours)
+        self.deep.new_run(ours=run.by_probed)
         self._samples.clear()
         self._greeter.new_run()
         self._verify_at = -math.inf
-        if run.ours:
+        if run.by_probed:
             # Keep the failures and test them again at once: a pass confirms the cure.
             self._quiz.make_due()
             self._speed.make_due()

@@ -146,7 +146,7 @@ async def test_a_new_subject_begins_a_new_baseline(change):
         lambda watch: setattr(watch, "version", ""),
         lambda watch: setattr(watch, "model", Model(name="smol", digest="now known")),
         lambda watch: setattr(watch, "run", Run()),
-        lambda watch: setattr(watch, "run", Run("second", ours=True)),
+        lambda watch: setattr(watch, "run", Run("second", by_probed=True)),
         reconfigure(interval=5),
     ],
 )
@@ -158,7 +158,7 @@ async def test_the_baseline_stands_through(change):
 
 async def test_its_own_restart_is_remembered_as_such():
     watch = await Watch().settle()
-    watch.run = Run("second", ours=True)
+    watch.run = Run("second", by_probed=True)
     await watch.probe()
     watch.restart_probed()
     watch.run = Run("second")

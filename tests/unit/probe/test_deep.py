@@ -57,7 +57,7 @@ async def test_a_deep_probe_that_used_to_pass_fails_until_it_passes_again(settin
     watch.idle = False  # confirming waits for nobody
     assert (await watch.probe(1)).cause is Cause.WRONG_ANSWER
 
-    watch.run, fault.bad = Run("second", ours=True), fails(Cause.TIMEOUT)
+    watch.run, fault.bad = Run("second", by_probed=True), fails(Cause.TIMEOUT)
     assert (await watch.probe()).cause is Cause.OVERLOADED
     fault.bad = None
     assert (await watch.probe()).cause is None
@@ -117,7 +117,7 @@ async def test_what_crashes_or_hangs_the_server_is_not_sent_at_every_start(setti
     Faulty(watch).bad = fails(cause)
     result = await watch.probe(HOUR)
     assert (result.cause, Warn.DEEP in result.warnings) == (None, cause is Cause.RESET)
-    for watch.run in (Run("second"), Run("third", ours=True)):
+    for watch.run in (Run("second"), Run("third", by_probed=True)):
         await watch.probe()
         assert not deep(watch)
 
@@ -132,7 +132,7 @@ async def test_an_error_that_may_have_killed_the_engine_is_not_risked_again(shap
     )
     follow(watch, **shape)
     assert Warn.DEEP in (await watch.probe()).warnings
-    watch.run = Run("second", ours=True)
+    watch.run = Run("second", by_probed=True)
     for after in (1, HOUR, 1):
         follow(watch, **shape)
         await watch.probe(after)

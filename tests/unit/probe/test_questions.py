@@ -84,9 +84,9 @@ async def test_a_poisoned_cache_fails_though_fresh_prompts_pass():
 async def test_the_old_baseline_and_questions_confirm_a_cure():
     watch = await damaged()
     await watch.probe()
-    watch.run = Run("second", ours=True)
+    watch.run = Run("second", by_probed=True)
     assert [result.cause for result in await watch.probes(4)] == [Cause.WRONG_ANSWER] * 4
-    watch.run, watch.send.shift = Run("third", ours=True), 0
+    watch.run, watch.send.shift = Run("third", by_probed=True), 0
     result = await watch.probe()
     assert (result.cause, result.warnings, len(watch.asks)) == (None, {}, 1)
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from probed.activity.proxied import ProxiedTraffic
-from probed.activity.signs import HostSignals
+from probed.activity.samples import HostSignals
 from probed.config import Target
 from probed.model.servers import Model
 from probed.probe.models import ModelState
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.virtual_time
 
 
 class Queueing:
-    send = Server.send
-
     """Answers after 20 s, and lists `names` meanwhile."""
+
+    send = Server.send
 
     def __init__(self, names):
         self.names, self.answered = names, False
@@ -37,7 +37,7 @@ class Queueing:
 def ask(server):
     target = Target(name="chat", url="http://127.0.0.1:8001")
     request = ModelRequest(
-        ProgressMonitor(HostSignals(), ProxiedTraffic(target, None)),
+        ProgressMonitor(HostSignals(), ProxiedTraffic()),
         ModelState(),
         Model(name="a"),
         target,

@@ -58,7 +58,7 @@ async def test_the_ladder_is_bounded_and_climbed_once_for_each_start():
     assert (await watch.probe()).cause is Cause.LOOP
     assert len(watch.asks) == 1
 
-    watch.run = Run("second", ours=True)
+    watch.run = Run("second", by_probed=True)
     await watch.probe()
     assert len(watch.asks) == 8
     await watch.probe(after=OPINIONS_AGAIN_S)
@@ -94,7 +94,7 @@ async def test_a_model_that_used_to_pass_is_broken_after_one_request(reply):
     await watch.probe()
     watch.restart_probed()
     watch.send.quirk = lambda ask: reply if ask.logprobs and not ask.temperature else None
-    for start in (watch.run, Run("second", ours=True)):
+    for start in (watch.run, Run("second", by_probed=True)):
         watch.run = start
         assert (await watch.probe()).cause is not None
         assert len(watch.asks) == 1

@@ -71,7 +71,7 @@ async def test_jitter_in_a_very_quick_reply_costs_no_further_request():
 async def test_a_restart_that_leaves_the_server_slow_shows_at_once():
     watch = await Watch().settle()
     await slow_at(watch, 5, 5)
-    watch.run = Run("second", ours=True)
+    watch.run = Run("second", by_probed=True)
     assert await slow_at(watch, 5) == [True]
 
 
@@ -118,7 +118,7 @@ async def test_one_runs_timed_reply_does_not_count_against_the_next():
     watch = await greets_in_one_token()
     watch.send.speed = 5
     assert Warn.SLOW in (await watch.probe(3600)).warnings
-    watch.run, watch.idle = Run("second", ours=True), False
+    watch.run, watch.idle = Run("second", by_probed=True), False
     assert await slow_at(watch, 5) == [False]
     watch.idle = True
     assert await slow_at(watch, 5) == [True]

@@ -123,7 +123,11 @@ def test_three_crashes_are_a_crash_loop_and_not_more_grace():
     for crashes in (3, 4, 5):
         machine.start(auto_restarts=crashes)
         seen = Observation.unanswered(Fault(Cause.REFUSED, "refused"))
-        machine.probe(judge("model", seen, machine.unit.run("chat"), Target(name="chat", url="")))
+        machine.probe(
+            judge(
+                "model", seen, Target(name="chat", url=""), crash_looping=machine.unit.crash_looping
+            )
+        )
     assert [recovery.cause for recovery in machine.recoveries] == [Cause.CRASH_LOOP]
 
 
@@ -153,7 +157,7 @@ def test_moving_counters_are_busy_for_ever_and_starved_past_the_limit():
     machine = Machine()
     assert not machine.probe(*[silence(Signs.COUNTERS)] * 30, after=60).starved
     view = machine.probe(*[silence(Signs.COUNTERS)] * 1000, after=60)
-    assert (view.state, view.starved, machine.restarts) == ("busy", True, 0)
+    assert (view.state, bool(view.starved), machine.restarts) == ("busy", True, 0)
 
 
 def test_starved_restarts_where_opted_in():

@@ -5,34 +5,20 @@ from random import Random
 
 import pytest
 
-from probed.daemon.memory import SAMPLES_MAX, MemoryWatch
-from probed.host import memory
-from probed.host.memory import MemoryUse
-from probed.model.units import Run
+from probed.recovery.leaks import SAMPLES_MAX, MemorySeries
 
 MB = 10**6
 
 
-async def first_warning(monkeypatch, size_at, limit, samples=3000):
+def first_warning(size_at, limit, samples=3000):
     """The share of the limit that was in use then, or None."""
-
-    class Unit:
-        async def memory(self):
-            return MemoryUse(size * MB, limit * MB)
-
-        async def cpu_s(self):
-            return None
-
-    watch = MemoryWatch()
-    monkeypatch.setattr(memory, "room", lambda use: use.limit - use.own)
+    series = MemorySeries()
     for n in range(samples):
         size = size_at(n)
         assert size < limit, "it ran out with no warning"
-        with monkeypatch.context() as patch:
-            patch.setattr("time.monotonic", lambda n=n: 30.0 * n)
-            await watch.sample(Unit(), Run("one"), frozenset(), 30)
-        assert len(watch._times) <= SAMPLES_MAX
-        if watch.leak:
+        series.add(30.0 * n, size * MB, (limit - size) * MB)
+        assert len(series._times) <= SAMPLES_MAX
+        if series.leak:
             return size / limit
     return None
 
@@ -64,10 +50,10 @@ NO_LEAKS = {
 
 
 @pytest.mark.parametrize("name", LEAKS)
-async def test_a_leak_is_told_with_room_to_spare(monkeypatch, name):
-    assert 0.5 < await first_warning(monkeypatch, LEAKS[name], 9000) < 0.8
+def test_a_leak_is_told_with_room_to_spare(name):
+    assert 0.5 < first_warning(LEAKS[name], 9000) < 0.8
 
 
 @pytest.mark.parametrize("name", NO_LEAKS)
-async def test_what_is_no_leak(monkeypatch, name):
-    assert await first_warning(monkeypatch, NO_LEAKS[name], 9000, samples=600) is None
+def test_what_is_no_leak(name):
+    assert first_warning(NO_LEAKS[name], 9000, samples=600) is None

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from probed.activity.skipping import Use, notice, reason_to_wait
-from probed.config import Target
+from probed.activity.skipping import Use, note_use, skip_reason
 from probed.model.probes import Skip
 from probed.model.servers import Model, Residence
 from probed.probe.models import idle_timer
@@ -15,14 +14,14 @@ OLLAMA = Model(name="m", expires=True, use_mark="ours")
 
 
 def skips(model, *steps, visit=PROBED, evicts=False):
-    """Each step is the time of a look, and what has changed in the model by then."""
+    """Each step is the time of a survey, and what has changed in the model by then."""
     found = []
     for now, changes in steps:
         model = replace(model, **changes)
-        visit = notice(visit, model, now, worked=False)
-        target = Target(name="chat", url="")
-        wait = reason_to_wait(visit, model, target, now, asked_at=visit.probed_at, evicts=evicts)
-        found.append(wait and wait.skip)
+        visit = note_use(visit, model, now, worked=False)
+        age_s = None if visit.probed_at is None else now - visit.probed_at
+        skip = skip_reason(visit, model, age_s, evicts_cache=evicts, interval_s=30, max_age_s=300)
+        found.append(skip and skip[0])
     return found
 
 

@@ -2,7 +2,9 @@
 
 import pytest
 
-from probed.activity.signs import Signal, WorkSample, judge_silence, judge_turn
+from probed.activity.samples import WorkSample
+from probed.activity.signs import Signal, judge_silence
+from probed.activity.usage import serves_others
 from probed.model.probes import Signs
 from probed.model.servers import Progress
 
@@ -79,4 +81,4 @@ def test_counters_that_moved_as_the_probe_arrived_are_not():
     ],
 )
 def test_turn(seen, engine_answers, signs):
-    assert judge_turn(seen, engine_answers=engine_answers).signs is signs
+    assert serves_others(seen, engine_answers=engine_answers).signs is signs

@@ -7,8 +7,8 @@ import pytest
 from probed.model.causes import Cause
 from probed.model.probes import Signs
 from probed.model.units import Outcome, Phase
-from probed.recovery import restraint
-from probed.recovery.events import Acted, Checked, Joined, Left, Paused, Resumed
+from probed.recovery import holds, ledger
+from probed.recovery.events import Acted, Check, Checked, Joined, Left, Paused, Prepare, Resumed
 from probed.recovery.planning import next_probe_s
 from tests.support.machine import ASLEEP, GARBAGE, OK, POLICY, REFUSED, Machine, silence
 
@@ -38,7 +38,7 @@ def test_the_cooldown_doubles_then_probed_gives_up_and_tries_once_a_window():
     assert restart_times(machine) == [0, 120, 360, 3960, 7560]
     assert view.state == "gave_up"
     assert machine.probe(OK).state == "healthy"
-    assert machine.unit.futile == 0
+    assert machine.unit.uncured_attempts == 0
 
 
 def test_restarts_that_help_still_spend_the_budget():
@@ -85,7 +85,58 @@ def test_a_lost_ledger_costs_one_cooldown():
 def test_dry_run_only_says_what_it_would_do():
     view = Machine(dry_run=True).probe(*BROKEN)
     assert hold(view) == ("unhealthy", "dry_run")
-    assert "would restart llm.service" in view.reason
+    assert "would restart llm.service" in view.held.reason
+
+
+def in_grace(**policy):
+    machine = Machine(**policy)
+    machine.start()
+    return machine
+
+
+def all_holds(machine):
+    return [held.hold for held in holds.decide(machine.unit, "chat", machine.now).holds]
+
+
+def test_grace_is_shown_when_a_restart_follows_at_its_end():
+    machine = in_grace()
+    held = machine.probe(*BROKEN).held
+    assert (held.hold, held.until) == ("grace", machine.now + POLICY.grace_s)
+    assert machine.probe(GARBAGE, after=POLICY.grace_s).state == "restarting"
+
+
+@pytest.mark.parametrize(
+    ("policy", "shown"), [({"dry_run": True}, "dry_run"), ({"max_restarts": 0}, "budget")]
+)
+def test_a_hold_without_end_is_shown_before_grace(policy, shown):
+    machine = in_grace(**policy)
+    held = machine.probe(*BROKEN).held
+    assert (held.hold, held.until) == (shown, None)
+    assert all_holds(machine) == [shown, "grace"]
+
+
+def test_a_unit_out_of_reach_is_shown_before_grace():
+    machine = in_grace()
+    machine.see(phase=Phase.UNKNOWN, detail="the bus is down")
+    assert hold(machine.probe(*BROKEN)) == ("unhealthy", "denied")
+
+
+@pytest.mark.parametrize(
+    ("pause_s", "order"), [(60, ["grace", "paused"]), (6000, ["paused", "grace"])]
+)
+def test_of_a_pause_and_grace_the_one_that_ends_last_is_shown(pause_s, order):
+    machine = in_grace()
+    machine.apply(Paused("chat", machine.now + pause_s))
+    machine.probe(*BROKEN)
+    assert all_holds(machine) == order
+
+
+def test_a_drill_of_a_stopped_unit_is_refused_with_a_reason():
+    machine = Machine()
+    machine.probe(OK)
+    assert holds.drill_refusal(machine.unit, "chat", machine.now) == ""
+    machine.see(phase=Phase.STOPPED)
+    assert holds.drill_refusal(machine.unit, "chat", machine.now) == "llm.service is stopped"
 
 
 def test_a_stopped_unit_stays_stopped_and_gets_grace_when_started():
@@ -110,7 +161,7 @@ def test_a_unit_out_of_reach_says_what_to_do(phase, held):
     machine.see(phase=phase, detail="do this")
     view = machine.probe(*BROKEN)
     assert hold(view) == ("unhealthy", held)
-    assert view.reason.endswith("do this")
+    assert view.held.reason == "do this"
 
 
 def test_a_refusal_costs_no_budget_and_is_tried_again():
@@ -118,14 +169,14 @@ def test_a_refusal_costs_no_budget_and_is_tried_again():
     machine.acted = Acted(Outcome.DENIED, "polkit says no")
     view = machine.probe(*BROKEN * 3)
     assert (hold(view), machine.restarts) == (("unhealthy", "denied"), 1)
-    assert restraint.spent(machine.unit, machine.now) == []
+    assert ledger.spent(machine.unit, machine.now) == []
     machine.acted = Acted()
     assert machine.probe(GARBAGE, after=120).state == "restarting"
 
 
 def test_a_turn_holds_a_restart_until_turn_wait_even_if_it_holds_the_only_slot():
     machine = Machine()
-    machine.turn = "a user's turn"
+    machine.turn = True
     assert hold(machine.probe(*BROKEN)) == ("unhealthy", "turn")
     assert hold(machine.probe(silence(Signs.COUNTERS), after=299)) == ("unhealthy", "turn")
     assert machine.probe(silence(Signs.COUNTERS), after=1).state == "restarting"
@@ -133,7 +184,7 @@ def test_a_turn_holds_a_restart_until_turn_wait_even_if_it_holds_the_only_slot()
 
 def test_each_failure_waits_for_turns_anew():
     machine = Machine()
-    machine.turn = "a user's turn"
+    machine.turn = True
     machine.probe(*BROKEN, OK)
     assert hold(machine.probe(*BROKEN, after=1000)) == ("unhealthy", "turn")
 
@@ -172,14 +223,14 @@ def test_one_broken_model_is_unloaded_first_and_its_unit_restarted_second():
     one_broken = {"a": replace(GARBAGE, can_unload=True), "b": OK}
     machine.probe(*[one_broken] * 3, {"b": OK}, {"b": OK}, *[one_broken] * 3, on_demand=True)
     assert [recovery.attempt.method for recovery in machine.recoveries] == ["unload", "restart"]
-    assert len(restraint.spent(machine.unit, machine.now)) == 2
+    assert len(ledger.spent(machine.unit, machine.now)) == 2
 
 
 def test_the_box_is_free_once_the_model_answers_and_the_fleet_once_it_is_cured():
     machine = Machine(grace_s=0)
 
     def needs():
-        return restraint.is_loading(machine.unit, machine.now), restraint.needs_fleet_slot(
+        return holds.is_loading(machine.unit, machine.now), holds.needs_fleet_slot(
             machine.unit, machine.now
         )
 
@@ -194,8 +245,8 @@ def test_the_box_is_free_once_the_model_answers_and_the_fleet_once_it_is_cured()
 def test_a_failure_is_confirmed_at_the_retry_interval():
     machine = Machine(dry_run=True)
     waits = [
-        next_probe_s(machine.unit, "chat", view, machine.now)
-        for view in map(machine.probe, [OK, *BROKEN, replace(REFUSED, cause=Cause.AUTH)])
+        next_probe_s(machine.unit, "chat", machine.now)
+        for _ in map(machine.probe, [OK, *BROKEN, replace(REFUSED, cause=Cause.AUTH)])
     ]
     assert waits == [30, 5, 5, 30, 30]
 
@@ -203,23 +254,24 @@ def test_a_failure_is_confirmed_at_the_retry_interval():
 @pytest.mark.parametrize(("failure", "wait_s"), [(GARBAGE, 3), (silence(Signs.STILL), 5)])
 def test_retries_run_from_start_to_start_except_after_a_timeout(failure, wait_s):
     machine = Machine()
-    view = machine.probe(failure)
-    assert next_probe_s(machine.unit, "chat", view, machine.now, took_s=2) == wait_s
+    machine.probe(failure)
+    assert next_probe_s(machine.unit, "chat", machine.now, took_s=2) == wait_s
 
 
 def test_a_check_that_outlasts_turn_wait_begins_nothing_that_nobody_would_carry_out():
     machine = Machine()
-    machine.turn = "a user's turn"
+    machine.turn = True
     machine.probe(*BROKEN)
     machine.now += 301
-    [check] = machine.apply(Checked("chat", machine.unit.epoch, turn=machine.turn))
-    assert (check.mind_turns, machine.unit.acting) == (False, False)
+    check = Check("chat", machine.unit.epoch, machine.unit.turn_since, True, True)
+    assert machine.apply(Checked(check, None, machine.usage)) == [Prepare(check)]
+    assert not machine.unit.acting
     assert machine.probe(GARBAGE).state == "restarting"
 
 
 def test_a_turn_gets_its_whole_wait_after_a_pause():
     machine = Machine()
-    machine.turn = "a user's turn"
+    machine.turn = True
     machine.probe(*BROKEN)
     machine.apply(Paused("chat", machine.now + 1000))
     assert hold(machine.probe(GARBAGE, GARBAGE, after=600)) == ("unhealthy", "turn")
@@ -227,7 +279,7 @@ def test_a_turn_gets_its_whole_wait_after_a_pause():
 
 def test_a_flaky_target_shows_no_hold_once_no_restart_is_due():
     machine = Machine()
-    machine.turn = "a user's turn"
+    machine.turn = True
     assert hold(machine.probe(*[OK, GARBAGE] * 5)) == ("unhealthy", "turn")
     assert machine.probe(OK).held is None
 
@@ -236,7 +288,7 @@ def test_restarts_of_a_server_that_held_no_model_do_not_add_up_to_giving_up():
     machine = Machine()
     for _ in range(4):
         machine.probe(*[{"": REFUSED}] * 3, {"": ASLEEP}, after=3600, on_demand=True)
-    assert (machine.restarts, machine.unit.futile) == (4, 0)
+    assert (machine.restarts, machine.unit.uncured_attempts) == (4, 0)
 
 
 def test_a_wrong_unit_or_key_drains_no_pool():

@@ -1,0 +1,75 @@
+"""What users' traffic does to a target: it can bring a probe forward and shape it, and no more.
+
+The traffic is known from the proxy's updates and from applications' reports.
+"""
+
+from dataclasses import replace
+
+from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate, model_key
+from probed.daemon.target import TargetLoop
+from probed.daemon.traffic import judge_report, shape_of
+from probed.model.causes import MISTAKES
+from probed.model.traffic import Judged, Report, generation_params
+from probed.recovery.admission import admit
+
+
+def receive_report(loop: TargetLoop, report: Report, now: float) -> Judged:
+    judged = judge_report(report, loop.target)
+    if not loop.prober.proxied.connected(now):  # a proxy counts the bad replies itself
+        loop.note_replies(bad=judged.cause not in {None, *MISTAKES})
+    if judged.degenerate:
+        shape = shape_of(report, loop.leases.count(now))
+        loop.prober.probe_like(model_key(report.model or ""), shape)
+    if judged.cause:
+        loop.rounds.hurry()
+    return judged
+
+
+def receive_update(loop: TargetLoop, update: TrafficUpdate, now: float) -> list[Judged]:
+    """Take in the proxy's update, and return the replies in it that count as reports."""
+    prober = loop.prober
+    turns_before = prober.proxied.turns(now)
+    prober.receive(update, now)
+    loop.note_replies(bad=update.bad_replies)
+    for reply in update.replies:
+        if reply.shape and prober.probe_like(reply.model, reply.shape):
+            loop.rounds.within(loop.target.retry_interval)
+    rechecks = {model: each.recheck for model, each in update.models.items() if each.recheck}
+    if loop.rechecks.receive(update.instance, rechecks, now):
+        loop.rounds.now()
+    elif update.waiting:
+        loop.rounds.within(loop.recheck_interval_s(now))
+    if update.replies or prober.proxied.turns(now) < turns_before:
+        loop.turn_ended()
+
+    # A user can put any words in `model`, so only the server's own names are kept.
+    listed = {model_key(name): name for name in prober.models.listed}
+    return [
+        Judged(
+            cause=reply.cause,
+            findings=reply.findings,
+            model=listed.get(reply.model, ""),
+            params=generation_params(reply.params),
+        )
+        for reply in update.replies
+        if reply.judged
+    ]
+
+
+def admission_update(loop: TargetLoop, now: float) -> AdmissionUpdate:
+    """The answer to the proxy's update."""
+    server, by_model = loop.prober.server, loop.prober.proxied.by_model
+    units = [
+        (supervisor.unit, loop.models_of(supervisor) if loop.unit_per_model else None)
+        for supervisor in loop.units
+    ]
+    on_demand = bool(server and server.on_demand)
+    running = (model_key(model.name) for model in loop.prober.models.last_running)
+    return replace(
+        admit(loop.name, units, now, by_model=by_model, on_demand=on_demand),
+        names=tuple(running) if by_model and server and server.has_aliases else None,
+        checked=loop.rechecks.checked,
+        deferred=loop.rechecks.deferred,
+        run=sum(unit.epoch for unit, _ in units),
+        kind=server.kind if server else "",
+    )
