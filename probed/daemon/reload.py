@@ -1,4 +1,4 @@
-"""Reading the config anew. One that is broken changes nothing."""
+"""Reloads the config. A broken one changes nothing."""
 
 import asyncio
 import logging
@@ -14,6 +14,8 @@ _FIXED_AT_START = ("listen", "state_dir", "retention", "fleet")
 
 
 class Reloader:
+    """Runs one reload at a time. `problem` tells the status what is left to do after the last."""
+
     def __init__(
         self,
         settings: Settings,
@@ -26,7 +28,7 @@ class Reloader:
         self._lock = asyncio.Lock()
 
     async def reload(self) -> None:
-        """Raises Declined, after logging why."""
+        """Read the config and apply it. On failure, logs why and raises Declined."""
         if self._read is None:
             log.warning("there is no config to reload")
             raise Declined("probed was started without a config; restart it with one")
@@ -52,5 +54,6 @@ class Reloader:
 
 
 def watched(settings: Settings) -> str:
+    """For the log, such as "2 targets in dry run"."""
     count = len(settings.targets)
     return f"{count} target{'' if count == 1 else 's'}{' in dry run' if settings.dry_run else ''}"

@@ -1,7 +1,7 @@
 """One outage, from its first failure to its cure, whoever cured it.
 
-Times are on the wall clock. An outage ends at the first good reply, since no earlier moment is
-known.
+Times are on the wall clock. An outage ends at the first good reply, because probed cannot know
+how much earlier the server recovered.
 """
 
 from collections.abc import Iterable, Iterator
@@ -10,43 +10,46 @@ from enum import StrEnum, auto
 
 from probed.model.units import Hold, Incident, Outcome
 
-# Causes beside those of a probe, and the names of warnings.
+# An outage's cause is a probe's cause, a warning's name, or one of these.
 CRASH = "crash"
-EXIT = "exit"  # it stopped, and nobody was seen to ask for that
-STOPPED = "stopped"  # or started anew, on purpose
+EXIT = "exit"  # the server stopped, with no sign that anybody asked it to
+STOPPED = "stopped"  # stopped or restarted on purpose
 DRILL = "drill"
-RESTART = "restart"  # of its unit, for another target
+RESTART = "restart"  # its unit was restarted because of another target
 PLANNED = frozenset({STOPPED, DRILL})
 
-# After this long, a stop is no longer part of a repair, and a gap in the watch ends an outage.
+# A stop that lasts longer than this is not part of a repair, and a longer gap in watching ends an
+# outage.
 BREAK_S = 900.0
-INCIDENTS_MAX = 20  # named by one outage
+INCIDENTS_MAX = 20  # listed by one outage
 
 
 class Healer(StrEnum):
+    """Who ended an outage."""
+
     PROBED = auto()
     SERVICE_MANAGER = auto()
     OPERATOR = auto()
     ITSELF = auto()  # no restart was seen
-    UNKNOWN = auto()  # probed lost sight of it
+    UNKNOWN = auto()  # probed stopped watching before it ended
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outage:
     target: str
-    began: float  # with the target, its identity
-    until: float  # its end, or when it was last seen to last
+    began: float  # `target` and `began` identify an outage
+    until: float  # its end, or while it is open, the latest time that the target was seen down
     cause: str
     reason: str = ""
     unit: str | None = None
     model: str = ""
     ended: bool = False
     healer: Healer = Healer.ITSELF  # who last touched the server
-    notice_s: float | None = None  # until it was confirmed, and people were told
+    notice_s: float | None = None  # from its beginning until it was confirmed and alerted
     holds: tuple[Hold, ...] = ()
     incidents: tuple[str, ...] = ()
-    bad_replies: int | None = None  # None: no proxy or application reports them
-    stopped_at: float | None = None  # since when it has been stopped on purpose
+    bad_replies: int | None = None  # users' bad replies; None if nothing reports them
+    stopped_at: float | None = None  # when an operator stopped the server, if it is stopped now
 
     @property
     def down_s(self) -> float:
@@ -59,13 +62,13 @@ class Outage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Downtime:
-    """One look at a target that is down."""
+    """One observation of a target that is down."""
 
     target: str
     cause: str
     reason: str
-    for_s: float = 0.0  # how long it has been so, as far as is known
-    starting_s: float = 0.0  # since its server started, if that has given no good reply
+    for_s: float = 0.0  # how long it is known to have been down
+    starting_s: float = 0.0  # the server's uptime, if it has given no good reply since it started
     unit: str | None = None
     model: str = ""
     confirmed: bool = False
@@ -74,14 +77,17 @@ class Downtime:
 
 
 def still_down(outage: Outage | None, seen: Downtime, now: float) -> tuple[Outage | None, Outage]:
-    """An outage that has ended with this look, if any, and the one that is open."""
+    """Begin or extend an outage. Returns any outage that this ends, and the one now open.
+
+    A planned outage ends where a real failure begins, and a real one where a long stop begins.
+    """
     if outage is None:
-        return None, _followed(_begun(seen, now - seen.for_s), seen, now)
+        return None, _extend(_begin(seen, now - seen.for_s), seen, now)
     if outage.planned and seen.cause not in PLANNED and seen.confirmed:
-        return _parted(outage, seen, now - max(seen.for_s, seen.starting_s), now)
+        return _split(outage, seen, now - max(seen.for_s, seen.starting_s), now)
     if outage.stopped_at and seen.stopped and now - outage.stopped_at > BREAK_S:
-        return _parted(outage, seen, outage.stopped_at, now)
-    return None, _followed(outage, seen, now)
+        return _split(outage, seen, outage.stopped_at, now)
+    return None, _extend(outage, seen, now)
 
 
 def end(outage: Outage, at: float) -> Outage:
@@ -89,7 +95,7 @@ def end(outage: Outage, at: float) -> Outage:
 
 
 def lost_sight(outage: Outage) -> Outage:
-    """probed stopped watching, so the outage ends where it was last seen."""
+    """End an outage that probed stopped watching, at the time it was last seen."""
     return replace(end(outage, outage.until), healer=Healer.UNKNOWN)
 
 
@@ -98,12 +104,12 @@ def with_incident(outage: Outage, id: str) -> Outage:
     return replace(outage, incidents=ids[-INCIDENTS_MAX:])
 
 
-def _parted(outage: Outage, seen: Downtime, at: float, now: float) -> tuple[Outage, Outage]:
-    at = max(at, outage.began + 0.001)  # no two begin together
-    return end(outage, at), _followed(_begun(seen, at), seen, now)
+def _split(outage: Outage, seen: Downtime, at: float, now: float) -> tuple[Outage, Outage]:
+    at = max(at, outage.began + 0.001)  # `began` must differ, since it is the key
+    return end(outage, at), _extend(_begin(seen, at), seen, now)
 
 
-def _begun(seen: Downtime, at: float) -> Outage:
+def _begin(seen: Downtime, at: float) -> Outage:
     return Outage(
         target=seen.target,
         began=at,
@@ -116,8 +122,8 @@ def _begun(seen: Downtime, at: float) -> Outage:
     )
 
 
-def _followed(outage: Outage, seen: Downtime, now: float) -> Outage:
-    """The cause is the one that was confirmed, and not what a restart then looks like."""
+def _extend(outage: Outage, seen: Downtime, now: float) -> Outage:
+    """Add an observation. The cause is fixed once confirmed, so a restart cannot overwrite it."""
     outage = replace(outage, until=max(now, outage.until))
     if outage.planned:
         return outage
@@ -133,7 +139,7 @@ def _followed(outage: Outage, seen: Downtime, now: float) -> Outage:
 
 
 def from_incidents(incidents: Iterable[Incident]) -> Iterator[Outage]:
-    """What a store that kept no outages tells of them. `incidents` come oldest first."""
+    """Reconstruct outages from incidents, oldest first, for a store of format 1."""
     uncured: dict[str, Outage] = {}
     for incident in incidents:
         outage = uncured.pop(incident.target, None)
@@ -161,7 +167,7 @@ def from_incidents(incidents: Iterable[Incident]) -> Iterator[Outage]:
 
 
 def _first_failure(incident: Incident) -> float:
-    """The evidence also holds failures from long before, which a good reply has since erased."""
+    """When the incident's failures began. Its evidence may also hold much older ones."""
     began = incident.at
     for probe in reversed(incident.evidence.get("probes") or []):
         at = probe.get("at") if isinstance(probe, dict) else None

@@ -1,13 +1,15 @@
-"""All that probed knows about one model on one target, what outdates it, and where it is kept."""
+"""What probed has learned about one model on one target, when it expires, and its storage."""
 
 import hashlib
 import json
 import logging
 import time
 from collections.abc import Container, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 from urllib.parse import quote
+
+import msgspec
 
 from probed.config.settings import Target
 from probed.model import Json
@@ -15,10 +17,9 @@ from probed.model.probes import Asking
 from probed.model.servers import MODELS_MAX
 from probed.model.units import Run
 from probed.probe.baseline import Baseline
-from probed.probe.followups.deep import Passes
+from probed.probe.followups.deep import Depth, Passes, Trial
 from probed.probe.followups.options import HIDDEN_TOKENS, RequestOptions
 from probed.probe.followups.questions import Calibration
-from probed.probe.followups.trials import Depth, Trial
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,8 @@ RECORDS_MAX = 2 * MODELS_MAX  # per target
 
 
 class DocumentStore(Protocol):
+    """The part of the store that a prober uses."""
+
     def get(self, kind: str, key: str) -> Json | None: ...
     def put(self, kind: str, key: str, value: Json) -> None: ...
     def delete(self, kind: str, key: str) -> None: ...
@@ -35,19 +38,21 @@ class DocumentStore(Protocol):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Learned:
-    # The server's kind and version, the model's digest, and how it is probed.
+    """One model's record. The field names are its keys in the store, so they must not change."""
+
+    # What was probed: the server's kind and version, the model's digest, and the kind of probe.
     subject: Mapping[str, str] = field(default_factory=dict)
-    start: str = ""  # the id of the run in which it was last asked
-    style: RequestOptions = field(default_factory=RequestOptions)
-    style_passed: bool = False  # since the last start that probed did not cause
-    passed_greedy: bool = False  # ever, at temperature 0
+    start: str = ""  # the id of the server's run in which it was last probed
+    style: RequestOptions = field(default_factory=RequestOptions)  # how to ask it
+    style_passed: bool = False  # `style` passed since the last start that probed did not cause
+    passed_greedy: bool = False  # it has passed at temperature 0 at some time
     baseline: Baseline | None = None
-    renewing: bool = False  # the baseline's reply is out of date, though not its speed
-    calibration: Calibration = field(default_factory=dict)
+    renewing: bool = False  # the baseline's reply must be learned again; its speed still holds
+    calibration: Calibration = field(default_factory=dict)  # which test questions it can answer
     deep_passes: Passes = field(default_factory=dict)
-    fragile: bool = False  # probed's options may kill or hang it, so `style` outlives a run
-    leaks: bool = False  # from its first probe, it has run on past the end of its turn
-    reloads: bool = False  # a probe makes the server load it anew
+    fragile: bool = False  # probed's request options may crash or hang it, so `style` is kept
+    leaks: bool = False  # it has always generated past the end of its turn, so that is no fault
+    reloads: bool = False  # a probe makes the server reload it, so it is not probed
 
     @property
     def ever_passed(self) -> bool:
@@ -63,7 +68,7 @@ class Learned:
         return Asking.NONE if self.reloads else Asking.PLAIN if self.fragile else Asking.FULL
 
     def about(self, subject: Mapping[str, str]) -> Self:
-        """This record, or a blank one for a new subject. What is unknown just now is no change."""
+        """This record, or a blank one if the subject changed. An empty value is not a change."""
         known = {key: value for key, value in subject.items() if value}
         if any(self.subject.get(key, value) != value for key, value in known.items()):
             return type(self)(subject=known)
@@ -72,10 +77,10 @@ class Learned:
         return replace(self, subject={**self.subject, **known})
 
     def after(self, run: Run) -> Self:
-        """What still holds in a new run."""
+        """The part of this record that still holds after the server has restarted."""
         if run.by_probed:
-            return replace(self, start=run.id)  # the old baseline confirms the cure
-        # Flags may have changed: the template, the context size, what made a retry necessary.
+            return replace(self, start=run.id)  # keep the baseline, to confirm the cure with
+        # Someone else restarted it, perhaps with another template, context size or other flags.
         hidden_tokens = self.style.min_tokens if self.style.min_tokens >= HIDDEN_TOKENS else 0
         return replace(
             self,
@@ -87,69 +92,57 @@ class Learned:
         )
 
     def styled(self, style: RequestOptions) -> Self:
-        """Other options give another reply, though more tokens only give more of it."""
+        """With new request options. Any change but more tokens outdates the baseline's reply."""
         same_reply = replace(style, min_tokens=0) == replace(self.style, min_tokens=0)
         renewing = self.renewing or (self.baseline is not None and not same_reply)
         return replace(self, style=style, style_passed=False, renewing=renewing)
 
     def passed(self) -> Self:
+        """After a probe has passed with the current options."""
         greedy = self.passed_greedy or self.style.temperature == 0
         return replace(self, style_passed=True, passed_greedy=greedy)
 
     def learned(self, new: Baseline) -> Self:
+        """With a new baseline. If there was one before, its speed is kept."""
         baseline = self.baseline.renewed(new) if self.baseline else new
         return replace(self, baseline=baseline, renewing=False)
-
-    def to_json(self) -> Json:
-        recalls = [n for key, n in self.deep_passes.items() if key.startswith(Depth.RECALL)]
-        return asdict(self) | {
-            "baseline": self.baseline and self.baseline.to_json(),
-            "recalls": max(recalls, default=0),
-        }
-
-    @classmethod
-    def from_json(cls, stored: Json, recall_tokens: int = 0) -> Self:
-        fields = dict(stored)
-        if recalls := fields.pop("recalls", 0):  # all that 0.1.0 kept of deep probes
-            fields.setdefault("deep_passes", {Trial(Depth.RECALL, recall_tokens).key: recalls})
-        style, baseline = fields.pop("style"), fields.pop("baseline")
-        return cls(
-            style=RequestOptions(**style),
-            baseline=Baseline.from_json(baseline) if baseline else None,
-            **fields,
-        )
 
 
 class LearnedStore:
     """One target's records in the store."""
 
-    def __init__(self, target: Target, memory: DocumentStore) -> None:
-        self._memory, self._recall_tokens = memory, target.recall_tokens
-        self._prefix, self._request = _prefix(target), _request(target)
+    def __init__(self, target: Target, store: DocumentStore) -> None:
+        self._store, self._recall_tokens = store, target.recall_tokens
+        self._prefix, self._request = _prefix(target), _request_hash(target)
 
     def load(self, model: str) -> Learned:
-        stored = self._memory.get(KIND, self._prefix + model)
+        stored = self._store.get(KIND, self._prefix + model)
         return _parsed(stored, self._request, model, self._recall_tokens)
 
     def save(self, model: str, record: Learned, in_use: Container[str]) -> None:
-        stored = {"request": self._request, "at": time.time(), "record": record.to_json()}
-        self._memory.put(KIND, self._prefix + model, stored)
+        """Store a record. Beyond RECORDS_MAX, the oldest go first, and those `in_use` last."""
+        stored = {
+            "request": self._request,
+            "at": time.time(),
+            "record": msgspec.to_builtins(record),
+        }
+        self._store.put(KIND, self._prefix + model, stored)
 
-        def worth(key: str) -> tuple[bool, float]:
-            at = (self._memory.get(KIND, key) or {}).get("at", 0)
+        def priority(key: str) -> tuple[bool, float]:
+            at = (self._store.get(KIND, key) or {}).get("at", 0)
             return key.removeprefix(self._prefix) in in_use, at
 
-        for key in sorted(self._memory.keys(KIND, self._prefix), key=worth)[:-RECORDS_MAX]:
-            self._memory.delete(KIND, key)
+        for key in sorted(self._store.keys(KIND, self._prefix), key=priority)[:-RECORDS_MAX]:
+            self._store.delete(KIND, key)
 
     def clear(self) -> None:
-        for key in self._memory.keys(KIND, self._prefix):
-            self._memory.delete(KIND, key)
+        for key in self._store.keys(KIND, self._prefix):
+            self._store.delete(KIND, key)
 
 
 def stored_asking(target: Target, documents: Mapping[str, Json]) -> dict[str, Asking]:
-    """What each of a target's models can be asked, by the documents of this module's KIND."""
-    prefix, request = _prefix(target), _request(target)
+    """How each of a target's models may be probed, from the store's documents of KIND."""
+    prefix, request = _prefix(target), _request_hash(target)
     ours = {key.removeprefix(prefix): d for key, d in documents.items() if key.startswith(prefix)}
     return {model: _parsed(stored, request, model).asking for model, stored in ours.items()}
 
@@ -158,18 +151,22 @@ def _prefix(target: Target) -> str:
     return quote(target.name, safe="") + "/"
 
 
-def _request(target: Target) -> str:
-    """A hash, since extra_body may hold a secret."""
+def _request_hash(target: Target) -> str:
+    """Identifies the probe's request. It is a hash, since extra_body may hold a secret."""
     request = [target.url, target.prompt, target.max_tokens, target.extra_body]
     spelled = json.dumps(request, sort_keys=True, default=str)
     return hashlib.sha256(spelled.encode()).hexdigest()[:16]
 
 
 def _parsed(stored: Json | None, request: str, model: str, recall_tokens: int = 0) -> Learned:
+    """The stored record, or a blank one if it is damaged or was learned with another request."""
     if not stored or stored.get("request") != request:
         return Learned()
     try:
-        return Learned.from_json(stored["record"], recall_tokens)
-    except (KeyError, TypeError, ValueError) as error:
+        record = dict(stored["record"])
+        if recalls := record.get("recalls"):  # all that 0.1.0 stored about deep probes
+            record.setdefault("deep_passes", {Trial(Depth.RECALL, recall_tokens).key: recalls})
+        return msgspec.convert(record, Learned, strict=False)
+    except (KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
         log.warning("the baseline of %s is unreadable (%r); learning anew", model, error)
         return Learned()

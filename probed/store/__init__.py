@@ -1,23 +1,14 @@
-"""What probed remembers: the restart ledger, small documents, history, outages and incidents.
+"""What probed keeps on disk: restarts, small documents, probe history, outages and incidents.
 
-store      what the daemon calls; answers from memory
-writer     the one thread that touches the disk
-disk       what that thread does, also when the disk fails
-backlog    what is not yet written
-database   the SQLite file: its format and its tables
-past       the tables of outages and days
-salvage    a corrupt file set aside
-folder     the state folder and its lock
-ledger     attempts, and their times across reboots
-moments    other times across reboots, such as the end of a pause
-spare      the ledger's copy in systemd's runtime folder
-documents  small JSON documents
-records    incidents and JSON as text
-offline    incidents and outages for the CLI while no daemon runs
+store     the interface for the daemon, and direct reads for commands
+disk      the writer thread, the folder's lock, and recovery from a failing disk or a corrupt file
+database  the SQLite file: its format and its tables
+memory    the documents, and the writes that are not yet on disk
+ledger    restart attempts, their times across reboots, and their spare copy
+records   converts values to and from stored text
 """
 
-from probed.store.folder import StoreError
-from probed.store.offline import read_incident, read_incidents
-from probed.store.store import Store
+from probed.store.database import StoreError
+from probed.store.store import Store, read_documents, read_incident, read_incidents, read_past
 
-__all__ = ["Store", "StoreError", "read_incident", "read_incidents"]
+__all__ = ["Store", "StoreError", "read_documents", "read_incident", "read_incidents", "read_past"]

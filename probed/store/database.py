@@ -8,30 +8,42 @@ import json
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
-from probed.history.outages import from_incidents
+from probed.history.outages import Outage, from_incidents
+from probed.history.summary import DAY_S, Day, Summary, summarise
 from probed.model.causes import Cause
 from probed.model.status import Sample, State
 from probed.model.units import Incident
-from probed.store.backlog import TARGET_SAMPLES_MAX, Backlog
-from probed.store.documents import Name
-from probed.store.folder import StoreError, private
 from probed.store.ledger import Entry
-from probed.store.past import TABLES, PastTables
-from probed.store.records import UNDECODABLE, IncidentRow, from_blob, to_blob, to_incident
+from probed.store.memory import TARGET_SAMPLES_MAX, Backlog, Name
+from probed.store.records import (
+    FIELD_MAX_CHARS,
+    JSON_ERRORS,
+    IncidentRow,
+    from_blob,
+    from_text,
+    to_blob,
+    to_incident,
+    to_text,
+)
+from probed.text import clip
 
 FILE_NAME = "probed.db"
 FORMAT = 2
 INCIDENTS_MAX = 1000
 SAMPLES_MAX = 300_000  # shared among the targets that are being probed
+OUTAGES_MAX = 20_000
+DAYS_MAX = 400_000  # of all targets: over a year for 1,000
 BUSY_WAIT_S = 2
 FULL_CHECK_MAX_BYTES = 32 * 1024 * 1024  # above this, start-up checks only the ledger
 
 _MAGIC = b"SQLite format 3\0"
-# A new file begins as format 1 too, so that every write goes the way of a migration.
+# A new file is created in format 1 and migrated, so there is only one path to each format.
 _FORMAT_1 = """
 BEGIN;
 CREATE TABLE ledger (id BLOB PRIMARY KEY, entry TEXT NOT NULL);
@@ -45,14 +57,24 @@ CREATE TABLE samples (
 PRAGMA user_version = 1;
 COMMIT;
 """
+_ADDED_IN_FORMAT_2 = (
+    "CREATE TABLE outages (target BLOB, began REAL, until REAL, ended INTEGER, "
+    "body TEXT NOT NULL, PRIMARY KEY (target, began))",
+    "CREATE TABLE days (target BLOB, number INTEGER, body TEXT NOT NULL, "
+    "PRIMARY KEY (target, number))",
+)
+
+
+class StoreError(Exception):
+    """This probed must not or cannot use the store. The message gives the fix."""
 
 
 class Corrupt(Exception):
-    pass
+    """The file is damaged, or is not probed's."""
 
 
-# All that a call here can raise, StoreError apart.
-TROUBLE = (OSError, sqlite3.Error, Corrupt, *UNDECODABLE)
+# Everything but StoreError that a call here can raise.
+DATABASE_ERRORS = (OSError, sqlite3.Error, Corrupt, *JSON_ERRORS)
 
 
 def is_corruption(error: Exception) -> bool:
@@ -67,7 +89,10 @@ def is_corruption(error: Exception) -> bool:
 
 
 def check_format(path: Path) -> None:
-    """Decided without SQLite opening the file, which could change it."""
+    """Raise StoreError for a newer format, and Corrupt for a file that is not a store.
+
+    It reads the header itself, because SQLite may change a file when it opens it.
+    """
     with path.open("rb") as file:
         header = file.read(100)
     if len(header) < 100 or not header.startswith(_MAGIC):
@@ -105,14 +130,14 @@ class Database:
     def create(cls, path: Path) -> "Database":
         for leftover in (path, Path(f"{path}-journal")):
             leftover.unlink(missing_ok=True)
-        open(path, "xb", opener=private).close()
+        path.touch(0o600, exist_ok=False)
         with closing(cls(path)) as database:
             database._sql.executescript(_FORMAT_1)
         return cls(path)
 
     @classmethod
     def damaged(cls, path: Path) -> "Database":
-        """Opened so that nothing is written, and a file that was cut short is still read."""
+        """Open a corrupt file for salvage: nothing is written, and a truncated file is read."""
         database = cls(path, "mode=ro&immutable=1")
         database._sql.execute("PRAGMA writable_schema = ON")
         return database
@@ -123,9 +148,9 @@ class Database:
     def format(self) -> int:
         return int(self._sql.execute("PRAGMA user_version").fetchone()[0])
 
-    def past(self) -> PastTables | None:
-        """None in a file of format 1 that has not been written to since, as on a full disk."""
-        return PastTables(self._sql) if self.format() > 1 else None
+    def report_tables(self) -> "ReportTables | None":
+        """The tables of outages and days. None until the first write migrates format 1."""
+        return ReportTables(self._sql) if self.format() > 1 else None
 
     def check(self, *, ledger_only: bool = False) -> None:
         ledger_only = ledger_only or self._path.stat().st_size > FULL_CHECK_MAX_BYTES
@@ -135,7 +160,7 @@ class Database:
 
     def entries(self) -> Iterator[Entry]:
         for (text,) in self._sql.execute("SELECT entry FROM ledger"):
-            yield Entry.from_text(text)
+            yield from_text(text, Entry)
 
     def documents(self) -> Iterator[tuple[Name, str]]:
         for kind, key, text in self._sql.execute("SELECT * FROM documents ORDER BY rowid"):
@@ -172,23 +197,23 @@ class Database:
             )
 
     def write(self, backlog: Backlog, expire_before: float | None = None) -> None:
-        """All or nothing, and on the disk when this returns."""
+        """Write the backlog in one transaction, which is synced before this returns."""
         self._sql.execute("PRAGMA synchronous = EXTRA")
         self._sql.execute("BEGIN IMMEDIATE")
         with self._sql:
-            past = self.past() or self._migrate()
-            # A real write even for an empty backlog, so that success shows the disk to work.
+            tables = self.report_tables() or self._migrate()
+            # A real write even for an empty backlog, so that success proves that the disk works.
             self._sql.execute(f"PRAGMA user_version = {FORMAT}")
             if expire_before is not None:
                 self._sql.execute("DELETE FROM samples WHERE at < ?", (expire_before,))
                 self._sql.execute("DELETE FROM incidents WHERE at < ?", (expire_before,))
-                past.expire(expire_before)
-            past.write(backlog.outages.values(), backlog.days)
+                tables.expire(expire_before)
+            tables.write(backlog.outages.values(), backlog.days)
             for id, entry in backlog.ledger.items():
                 self._sql.execute("DELETE FROM ledger WHERE id = ?", (to_blob(id),))
                 if entry:
                     self._sql.execute(
-                        "INSERT INTO ledger VALUES (?, ?)", (to_blob(id), entry.to_text())
+                        "INSERT INTO ledger VALUES (?, ?)", (to_blob(id), to_text(entry))
                     )
             for (kind, key), text in backlog.documents.items():
                 name = to_blob(kind), to_blob(key)
@@ -201,14 +226,14 @@ class Database:
                 keep = min(TARGET_SAMPLES_MAX, SAMPLES_MAX // len(backlog.samples))
                 self._write_samples(to_blob(target), samples[-keep:], keep)
 
-    def _migrate(self) -> PastTables:
-        """From format 1, whose only word of outages is in its incidents."""
-        for table in TABLES:
+    def _migrate(self) -> "ReportTables":
+        """Migrate from format 1, and reconstruct its outages from its incidents."""
+        for table in _ADDED_IN_FORMAT_2:
             self._sql.execute(table)
         rows = self._sql.execute("SELECT body FROM incidents ORDER BY at")
-        past = PastTables(self._sql)
-        past.write(list(from_incidents(to_incident(text) for (text,) in rows)), {})
-        return past
+        tables = ReportTables(self._sql)
+        tables.write(list(from_incidents(to_incident(text) for (text,) in rows)), {})
+        return tables
 
     def _write_incident(self, row: IncidentRow) -> None:
         self._sql.execute(
@@ -235,3 +260,98 @@ class Database:
                 for number, s in enumerate(samples, last + 1)
             ),
         )
+
+
+class ReportTables:
+    """The tables of outages and daily figures, which `probed report` reads."""
+
+    def __init__(self, sql: sqlite3.Connection) -> None:
+        self._sql = sql
+
+    def outages(self, target: str | None, since: float) -> Iterator[Outage]:
+        """The outages that lasted until `since` or later, and all open ones."""
+        rows = self._sql.execute(
+            "SELECT body FROM outages WHERE (until >= :since OR NOT ended) "
+            "AND (:target IS NULL OR target = :target)",
+            {"since": since, "target": None if target is None else to_blob(target)},
+        )
+        return (from_text(text, Outage) for (text,) in rows)
+
+    def complete_since(self) -> float:
+        """The time before which outages may have been dropped to make room."""
+        query = "SELECT count(*), min(began) FROM outages WHERE ended"
+        count, oldest = self._sql.execute(query).fetchone()
+        return float(oldest) if count >= OUTAGES_MAX else 0.0
+
+    def targets(self) -> list[str]:
+        rows = self._sql.execute("SELECT target FROM days UNION SELECT target FROM outages")
+        return [from_blob(name) for (name,) in rows]
+
+    def days(self, target: str, since: float) -> Iterator[Day]:
+        query = "SELECT body FROM days WHERE target = ? AND number >= ?"
+        return (
+            from_text(text, Day)
+            for (text,) in self._sql.execute(query, (to_blob(target), since // DAY_S))
+        )
+
+    def write(self, outages: Iterable[Outage], days: Mapping[tuple[str, int], Day]) -> None:
+        any_ended = False
+        for outage in outages:
+            any_ended |= outage.ended
+            body = to_text(replace(outage, reason=clip(outage.reason, FIELD_MAX_CHARS)))
+            self._sql.execute(
+                "INSERT OR REPLACE INTO outages VALUES (?, ?, ?, ?, ?)",
+                (to_blob(outage.target), outage.began, outage.until, outage.ended, body),
+            )
+        if any_ended:
+            self._keep_latest("outages", "ended", OUTAGES_MAX)
+        for (target, number), day in days.items():
+            key = to_blob(target), number
+            found = self._sql.execute("SELECT body FROM days WHERE target = ? AND number = ?", key)
+            whole = sum((from_text(text, Day) for (text,) in found), day)
+            self._sql.execute(
+                "INSERT OR REPLACE INTO days VALUES (?, ?, ?)", (*key, to_text(whole))
+            )
+
+    def expire(self, before: float) -> None:
+        self._sql.execute("DELETE FROM outages WHERE until < ?", (before,))
+        self._sql.execute("DELETE FROM days WHERE number < ?", (before // DAY_S,))
+        self._keep_latest("days", "1", DAYS_MAX)
+
+    def _keep_latest(self, table: str, condition: str, count: int) -> None:
+        self._sql.execute(
+            f"DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} WHERE {condition} "
+            f"ORDER BY rowid DESC LIMIT -1 OFFSET {count})"
+        )
+
+
+def read_summary(
+    tables: ReportTables | None, held: Backlog, names: Collection[str], since: float, until: float
+) -> Summary:
+    """Summarise what is stored plus what is still `held` in the backlog.
+
+    Days are read for one target at a time, to bound memory.
+    """
+    since = max(since, tables.complete_since() if tables else 0)
+    only = next(iter(names)) if len(names) == 1 else None
+    found = {(o.target, o.began): o for o in (tables.outages(only, since) if tables else ())}
+    outages = [o for o in (found | held.outages).values() if o.until >= since and o.target in names]
+    by_target = defaultdict(list)
+    for outage in outages:
+        by_target[outage.target].append(outage)
+    held_days = defaultdict(list)
+    for (name, _), day in held.days.items():
+        held_days[name].append(day)
+
+    def days(name: str) -> list[Day]:
+        merged: dict[int, Day] = {}
+        for day in (*(tables.days(name, since) if tables else ()), *held_days[name]):
+            merged[day.number] = merged[day.number] + day if day.number in merged else day
+        return [day for _, day in sorted(merged.items()) if day.last >= since]
+
+    return Summary(
+        since=since,
+        until=until,
+        targets={name: summarise(by_target[name], days(name), since) for name in names},
+        outages=sorted(outages, key=lambda outage: outage.began, reverse=True),
+    )

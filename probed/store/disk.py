@@ -1,61 +1,102 @@
-"""Keeps the database in step with memory, through whatever the disk does. Every call blocks."""
+"""Keeps the database in step with memory, on one thread, so that a slow disk never delays a probe.
 
+When the disk fails, probed goes on from memory and retries. When the file is corrupt, what can be
+read is copied into a new one. Everything but `Writer`'s coroutines blocks.
+"""
+
+import asyncio
+import fcntl
 import logging
 import os
+import queue
 import threading
+import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from itertools import count
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from probed.store.backlog import Backlog
-from probed.store.database import FILE_NAME, TROUBLE, Database, check_format, is_corruption
-from probed.store.documents import Documents
-from probed.store.folder import Folder, StoreError
-from probed.store.ledger import Clock, Ledger
-from probed.store.salvage import salvage, start_anew
+from probed.store.database import (
+    DATABASE_ERRORS,
+    FILE_NAME,
+    Database,
+    StoreError,
+    check_format,
+    is_corruption,
+)
+from probed.store.ledger import Clock
+from probed.store.memory import HELD_INCIDENTS_MAX, Backlog, SharedState
+from probed.store.records import incident_row
 from probed.text import printable
 
+WAIT_MAX_S = 10.0  # for any one answer from the disk
+JOBS_MAX = 4096
+TICK_S = 1.0  # documents and incidents wait this long at most
+HISTORY_EVERY_S = 60.0
+HISTORY_BATCH = 10_000  # a backlog of this many samples is written at once
+RETRY_EVERY_S = 15.0
 EXPIRE_EVERY_S = 3600
+
+_SQLITE_SIDE_FILES = ("-wal", "-shm", "-journal")
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class SharedState:
-    """All that the event loop and the writer share. Nobody holds the lock across I/O."""
+class FolderLock:
+    """Keeps a second probed out of the state folder.
 
-    def __init__(self, clock: Clock) -> None:
-        self.lock = threading.Lock()
-        self.ledger = Ledger(clock)
-        self.documents = Documents()
-        self.backlog = Backlog()
+    The lock is on the folder itself, so it needs no write and ends with the process.
+    """
 
-    def take_in(self, stored: Backlog) -> None:
-        """Add what was read from a file, and queue whatever that file lacks."""
-        with self.lock:
-            backlog, ledger = self.backlog, self.ledger
-            backlog.ledger |= ledger.merge(filter(None, stored.ledger.values()))
-            for id, entry in ledger.entries.items():
-                if stored.ledger.get(id) != entry:
-                    backlog.ledger[id] = entry
-            for name, text in stored.documents.items():
-                if name not in backlog.documents and self.documents.get(*name) is None:
-                    edits = self.documents.set(*name, text)
-                    backlog.documents |= {evicted: None for evicted in edits if evicted != name}
-            for name, text in self.documents.everything().items():
-                if stored.documents.get(name) != text:
-                    backlog.documents[name] = text
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def claim(self) -> None:
+        """Create and lock the folder, unless this very folder is already held."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._descriptor is not None:
+            if os.path.samestat(os.fstat(self._descriptor), self.path.stat()):
+                return
+            self.release()
+        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise StoreError(
+                f"{self.path} is in use by another probed; stop that one, "
+                "or give this one its own state_dir"
+            ) from None
+        except OSError:
+            pass  # NFS cannot lock a folder, and a store without a lock beats none
+        self._descriptor = descriptor
+
+    def sync(self) -> None:
+        """Make a rename durable."""
+        if self._descriptor is not None:
+            os.fsync(self._descriptor)
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
 
 
 class Disk:
+    """Reads and writes the database, and turns failures into `failure` and `damage`."""
+
     def __init__(
         self, state_dir: Path, memory: SharedState, clock: Clock, retention_s: float
     ) -> None:
         self._retention_s = retention_s
         self.failure: str | None = None  # why writes fail
-        self.damage: str | None = None  # said until the operator removes the corrupt file
-        self.read_whole: bool | None = None  # whether the first look found the whole ledger
-        self._folder = Folder(state_dir)
+        self.damage: str | None = None  # shown until the operator removes the corrupt file
+        self.ledger_complete: bool | None = None  # whether the first read got all of it
+        self._folder = FolderLock(state_dir)
         self._path = state_dir / FILE_NAME
         self._memory = memory
         self._clock = clock
@@ -66,23 +107,23 @@ class Disk:
         self._aside: Path | None = None
 
     def claim(self) -> None:
-        """Raises StoreError, before anything is changed, if the store is not ours to use."""
+        """Lock the folder. Raises StoreError, with nothing changed, if it must not be used."""
         try:
             self._folder.claim()
             check_format(self._path)
         except StoreError:
             self._folder.release()
             raise
-        except TROUBLE:
+        except DATABASE_ERRORS:
             if _is_absent(self._path):
-                self.read_whole = True  # there is nothing to lose
+                self.ledger_complete = True  # there is nothing to lose
 
     def write(self) -> None:
-        """Write the backlog, or keep it and say why not."""
+        """Write the backlog. If that fails, keep it and set `failure`."""
         was_open = self._database is not None
         error = self._try_write()
         if error and (was_open or is_corruption(error)):
-            error = self._try_write()  # which opens the file anew, or replaces it
+            error = self._try_write()  # this reopens the file, or replaces it
         if error:
             reason = getattr(error, "strerror", None) or error
             self.fail(str(reason))
@@ -91,19 +132,19 @@ class Disk:
             log.warning("%s works again, and what was held back is written", self._path)
 
     def fail(self, reason: str) -> None:
-        said_before = self.failure
+        already_failing = self.failure
         self.failure = printable(
             f"cannot write {self._path}: {reason}; probed works from memory and keeps trying; "
             "check the folder's free space, mount and owner"
         )
-        if not said_before:
+        if not already_failing:
             log.error("%s", self.failure)
 
     def read(self, query: Callable[[Database], Iterable[T]]) -> list[T]:
-        """Nothing, where the database cannot be read."""
+        """The query's rows, or none if the database cannot be read."""
         try:
             return list(query(self._connect()))
-        except (StoreError, *TROUBLE) as error:
+        except (StoreError, *DATABASE_ERRORS) as error:
             self._disconnect(error)
             if not self.failure:
                 self.write()
@@ -124,7 +165,7 @@ class Disk:
             with memory.lock:
                 batch, memory.backlog = memory.backlog, batch
             database.write(batch, self._expire_before())
-        except (StoreError, *TROUBLE) as error:
+        except (StoreError, *DATABASE_ERRORS) as error:
             self._disconnect(error)
             with memory.lock:
                 batch.extend(memory.backlog)
@@ -141,7 +182,7 @@ class Disk:
         return min(self._clock.wall(), self._boot_wall + now) - self._retention_s
 
     def _disconnect(self, error: Exception | None) -> None:
-        """The next use opens the file anew, since it may have been remounted or replaced."""
+        """Close the file. The next use reopens it, in case it was remounted or replaced."""
         if error and is_corruption(error):
             self._corruption = error
         if self._database:
@@ -153,25 +194,26 @@ class Disk:
             return self._database
         self._folder.claim()
         if self._corruption or not self._path.exists():
-            self._start_anew()
+            self._rebuild()
         check_format(self._path)
         database = self._database = Database(self._path)
         database.check(ledger_only=self.failure is not None)  # retries must stay cheap
         stored = Backlog(documents=dict(database.documents()))
         stored.ledger = {entry.attempt.id: entry for entry in database.entries()}
-        self._memory.take_in(stored)
-        if self.read_whole is None:
-            self.read_whole = True
+        self._memory.merge_stored(stored)
+        if self.ledger_complete is None:
+            self.ledger_complete = True
         return database
 
-    def _start_anew(self) -> None:
-        found, whole = salvage(self._path)
-        if self.read_whole is None:
-            self.read_whole = whole
-        self._memory.take_in(found)
+    def _rebuild(self) -> None:
+        """Replace a corrupt or missing file with what memory and salvage can give."""
+        found, whole = _salvage(self._path)
+        if self.ledger_complete is None:
+            self.ledger_complete = whole
+        self._memory.merge_stored(found)
         with self._memory.lock:
             found.ledger = dict(self._memory.ledger.entries)
-        aside = start_anew(self._path, found)
+        aside = _replace_file(self._path, found)
         corruption, self._corruption = self._corruption, None
         if aside:
             self._aside = aside
@@ -184,9 +226,130 @@ class Disk:
 
 
 def _is_absent(path: Path) -> bool:
-    """For certain: a file in a folder that cannot be searched may well be there."""
+    """Whether the file is certainly missing. A folder that cannot be searched may hold it."""
     try:
         path.lstat()
     except OSError as error:
         return isinstance(error, FileNotFoundError | NotADirectoryError)
     return False
+
+
+def _salvage(path: Path) -> tuple[Backlog, bool]:
+    """What can still be read from a corrupt file, and whether that includes the whole ledger."""
+    found, whole = Backlog(), False
+    with suppress(*DATABASE_ERRORS), closing(Database.damaged(path)) as database:
+        with suppress(*DATABASE_ERRORS):
+            for entry in database.entries():
+                found.ledger[entry.attempt.id] = entry
+            database.check(ledger_only=True)
+            whole = not Path(f"{path}-wal").exists()
+        with suppress(*DATABASE_ERRORS):
+            found.documents.update(database.documents())
+        with suppress(*DATABASE_ERRORS):
+            for incident in database.incidents(None, "", HELD_INCIDENTS_MAX):
+                found.incidents = {incident.id: incident_row(incident)} | found.incidents
+        with suppress(*DATABASE_ERRORS):
+            for outage in tables.outages(None, 0) if (tables := database.report_tables()) else ():
+                found.add_outage(outage)
+    return found, whole
+
+
+def _replace_file(path: Path, contents: Backlog) -> Path | None:
+    """Put a new database at `path`, and return where the old one went, if there was one.
+
+    The new one is complete before it takes the name, so that a crash leaves one or the other.
+    """
+    draft = Path(f"{path}.new")
+    with closing(Database.create(draft)) as database:
+        database.write(contents)
+    stem = f"{path}.corrupt-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
+    aside = next(name for n in count(1) if not (name := Path(f"{stem}-{n}")).exists())
+    existed = path.exists()
+    if existed:
+        try:
+            os.link(path, aside)
+        except OSError:  # a file system without hard links
+            path.rename(aside)
+    for suffix in _SQLITE_SIDE_FILES:  # SQLite would apply them to the new file
+        with suppress(FileNotFoundError):
+            Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
+    draft.replace(path)
+    return aside if existed else None
+
+
+class Writer:
+    """The only thread that touches the disk. It runs jobs, and flushes the backlog when due."""
+
+    def __init__(self, disk: Disk, memory: SharedState) -> None:
+        self._disk = disk
+        self._memory = memory
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._written_at = time.monotonic()
+        self._running = True
+        self.closed = False
+        # A daemon thread: one that is stuck on a dead disk must not keep the process alive.
+        threading.Thread(target=self._run, name="store", daemon=True).start()
+
+    async def call(self, job: Callable[[], T]) -> T | None:
+        """Run a job on the thread. Gives None after WAIT_MAX_S, though the job may still run."""
+        if self.closed or self._jobs.qsize() >= JOBS_MAX:
+            return None
+        return await self._submit(job)
+
+    async def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            await self._submit(self._stop)
+
+    async def _submit(self, job: Callable[[], T]) -> T | None:
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()  # a cancelled caller must not cancel a write
+        self._jobs.put((job, result))
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(result), WAIT_MAX_S)
+        except TimeoutError:
+            self._disk.fail(f"no answer in {WAIT_MAX_S:g}s")
+            return None
+
+    def flush(self) -> None:
+        """A job that writes the backlog. Of several in the queue, only the first has work."""
+        if not self._memory.backlog.empty or self._disk.failure:
+            self._disk.write()
+            self._written_at = time.monotonic()
+
+    def _stop(self) -> None:
+        """The last job: flush, close the database, and end the thread."""
+        self.flush()
+        self._disk.close()
+        self._running = False
+
+    def _run(self) -> None:
+        while self._running:
+            try:
+                job, result = self._jobs.get(timeout=TICK_S)
+            except queue.Empty:
+                self._guarded(self._tick)
+            else:
+                result.set_result(self._guarded(job))
+                if self._running and time.monotonic() - self._written_at > TICK_S:
+                    self._guarded(self._tick)  # a stream of reads must not hold writes back
+
+    def _tick(self) -> None:
+        self._disk.forget_removed_damage()
+        backlog, waited_s = self._memory.backlog, time.monotonic() - self._written_at
+        if self._disk.failure:
+            due = waited_s >= RETRY_EVERY_S
+        else:
+            batch_is_full = backlog.sample_count >= HISTORY_BATCH
+            due = backlog.urgent or batch_is_full or waited_s >= HISTORY_EVERY_S
+        if due:
+            self.flush()
+
+    def _guarded(self, job: Callable[[], T]) -> T | None:
+        try:
+            return job()
+        except Exception as error:
+            if not self._disk.failure:
+                log.exception("a bug in probed's store")
+            self._disk.fail(repr(error))
+            return None

@@ -1,23 +1,31 @@
-"""Values as stored text. It is ASCII, so lone surrogates survive, as do NaN and infinity."""
+"""Converts values to and from the JSON text in the store. A record's keys are its field names.
+
+The text goes through the standard `json`, not `msgspec.json`, which refuses the NaN, infinities
+and lone surrogates that stores hold.
+"""
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
-from typing import Any, NamedTuple
+from dataclasses import is_dataclass, replace
+from types import NoneType
+from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 
-from probed.model.causes import Cause
-from probed.model.units import Incident, Method, Outcome
+import msgspec
+
+from probed.model import Json
+from probed.model.units import Incident
 from probed.text import clip
 
 INCIDENT_MAX_BYTES = 128 * 1024
-MATCHES_MAX = 100  # incidents looked at for the start of an id
-FIELD_MAX_CHARS = 1000  # of an incident's own fields, beside the evidence
+FIELD_MAX_CHARS = 1000  # of a record's text fields, other than an incident's evidence
 
-# What reading damaged text can raise.
-UNDECODABLE = (ValueError, TypeError, KeyError, RecursionError)
-# Ever tighter limits on the evidence: characters per text, and items per list or object.
+# What damaged text can raise when it is read, or an odd value when it is written.
+JSON_ERRORS = (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError)
+# Tried in turn until the evidence fits: characters per text, and items per list or object.
 _TRIMS = ((8000, 200), (2000, 100), (500, 50), (100, 20))
 _TRIM_DEPTH_MAX = 16
+
+T = TypeVar("T")
 
 
 class IncidentRow(NamedTuple):
@@ -28,7 +36,37 @@ class IncidentRow(NamedTuple):
 
 
 def to_text(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"), default=_plain)
+    return json.dumps(value, separators=(",", ":"), default=_to_builtins)
+
+
+def _to_builtins(value: Any) -> Any:
+    return msgspec.to_builtins(
+        value, enc_hook=lambda odd: dict(odd) if isinstance(odd, Mapping) else str(odd)
+    )
+
+
+def from_text(text: str, cls: type[T]) -> T:
+    """Read a stored record. Raises one of JSON_ERRORS if it is damaged."""
+    record: T = _convert(json.loads(text), cls)
+    return record
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    """`msgspec.convert`, except that a field which can be empty is emptied if its type is wrong.
+
+    An unreadable record gets the whole file set aside, which is too much for one such field.
+    """
+    try:
+        return msgspec.convert(value, hint, strict=False)
+    except msgspec.ValidationError:
+        if isinstance(hint, type) and is_dataclass(hint) and isinstance(value, dict):
+            hints = get_type_hints(hint)
+            return hint(**{key: _convert(item, hints[key]) for key, item in value.items()})
+        if hint in (str, bool, Json):
+            return hint()
+        if NoneType in get_args(hint):
+            return None
+        raise
 
 
 def to_blob(name: str) -> bytes:
@@ -40,36 +78,29 @@ def from_blob(blob: bytes) -> str:
     return str(blob, "utf-8", "surrogatepass")
 
 
-def _plain(value: Any) -> Any:
-    if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, Mapping):
-        return dict(value)
-    return list(value) if isinstance(value, set | frozenset) else str(value)
-
-
 def incident_row(incident: Incident) -> IncidentRow:
+    """The incident as stored, cut down to INCIDENT_MAX_BYTES."""
     record = {
         key: clip(value, FIELD_MAX_CHARS) if isinstance(value, str) else value
-        for key, value in _plain(incident).items()
+        for key, value in _to_builtins(replace(incident, evidence={})).items()
     }
-    return IncidentRow(incident.id, incident.target, incident.at, _fit(record))
+    return IncidentRow(incident.id, incident.target, incident.at, _fit(record, incident.evidence))
 
 
-def _fit(record: dict[str, Any]) -> str:
-    evidence = record["evidence"]
+def _fit(record: Json, evidence: Json) -> str:
+    """The record's text, with as much of the evidence as fits."""
     for limits in (None, *_TRIMS):
         try:
-            text = to_text(record | {"evidence": _trim(evidence, *limits)} if limits else record)
-        except UNDECODABLE:
+            text = to_text(record | {"evidence": _trim(evidence, *limits) if limits else evidence})
+        except JSON_ERRORS:
             continue
         if len(text) <= INCIDENT_MAX_BYTES:
             return text
-    return to_text(record | {"evidence": {}})
+    return to_text(record)
 
 
 def _trim(value: Any, chars: int, items: int, depth: int = 0) -> Any:
-    """Lists keep their end: the latest probes and journal lines tell the most."""
+    """A shortened copy. Lists keep their end, where the latest probes and journal lines are."""
     if isinstance(value, str):
         return clip(value, chars)
     if depth > _TRIM_DEPTH_MAX:
@@ -83,16 +114,5 @@ def _trim(value: Any, chars: int, items: int, depth: int = 0) -> Any:
 
 
 def to_incident(text: str, *, evidence: bool = True) -> Incident:
-    record = json.loads(text)
-    if not evidence:
-        record["evidence"] = {}
-    record["method"] = Method(record["method"])
-    record["outcome"] = Outcome(record["outcome"])
-    record["cause"] = record["cause"] and Cause(record["cause"])
-    return Incident(**record)
-
-
-def named_by(prefix: str, matches: list[Incident]) -> Incident | None:
-    """The incident with this very id, else the only one whose id begins so."""
-    exact = [incident for incident in matches if incident.id == prefix]
-    return (exact or matches)[0] if exact or (prefix and len(matches) == 1) else None
+    incident = from_text(text, Incident)
+    return incident if evidence else replace(incident, evidence={})

@@ -1,42 +1,44 @@
-"""The store as the daemon sees it. Once it is open, no call raises and none blocks on the disk."""
+"""The store's interface: `Store` for the daemon, and functions for commands that read the file."""
 
 import json
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
 
-from probed.history.days import Day
 from probed.history.outages import Outage
-from probed.history.summary import Summary
+from probed.history.summary import Day, Summary
 from probed.model import Json
 from probed.model.status import Sample
 from probed.model.units import Attempt, Incident
-from probed.store import moments
-from probed.store.backlog import TARGET_SAMPLES_MAX, Backlog
-from probed.store.database import Database
-from probed.store.disk import Disk, SharedState
-from probed.store.documents import DOCUMENT_MAX_BYTES
-from probed.store.ledger import Clock
-from probed.store.past import read_summary
-from probed.store.records import (
-    MATCHES_MAX,
-    UNDECODABLE,
-    incident_row,
-    named_by,
-    to_incident,
-    to_text,
+from probed.store.database import (
+    DATABASE_ERRORS,
+    FILE_NAME,
+    Database,
+    StoreError,
+    check_format,
+    read_summary,
 )
-from probed.store.spare import Spare
-from probed.store.writer import Writer
+from probed.store.disk import Disk, Writer
+from probed.store.ledger import Clock, Spare
+from probed.store.memory import DOCUMENT_MAX_BYTES, TARGET_SAMPLES_MAX, Backlog, SharedState
+from probed.store.records import JSON_ERRORS, incident_row, to_incident, to_text
 from probed.text import quote
 
 log = logging.getLogger(__name__)
 
-_LOST = ("ledger", "lost")
+MATCHES_MAX = 100  # incidents read when one is looked up by the start of its id
+
+_LOST = ("ledger", "lost")  # the document that says when the ledger was last lost
+
+T = TypeVar("T")
 
 
 class Store:
+    """The daemon's store. Once it is open, no call raises and none blocks on the disk."""
+
     def __init__(
         self, disk: Disk, memory: SharedState, spare: Spare, clock: Clock, *, ledger_lost: bool
     ) -> None:
@@ -46,7 +48,7 @@ class Store:
         self._spare = spare
         self._refused_kinds: set[str] = set()
         self._clock = clock
-        if ledger_lost:  # the next start finds a sound database, and must still know
+        if ledger_lost:  # the next start will find a healthy database, and must know this too
             self.put_moment(*_LOST, clock.monotonic())
             disk.write()
         self.ledger_lost_at = self.get_moment(*_LOST)
@@ -65,11 +67,11 @@ class Store:
         disk.write()
 
         entries = list(memory.ledger.entries.values())
-        whole = bool(spare_is_whole or disk.read_whole)
+        whole = bool(spare_is_whole or disk.ledger_complete)
         if disk.failure and spare_is_whole is False:
             whole = False
         spare.rewrite(entries, whole=whole)
-        # Where neither can be written, the run before this one kept its attempts in memory only.
+        # If neither can be written, the previous run may have kept its attempts only in memory.
         if disk.failure and not spare.working and not spare_is_whole:
             whole = False
         if not whole:
@@ -87,13 +89,13 @@ class Store:
         await self._writer.close()
 
     async def record(self, attempt: Attempt) -> None:
-        """Insert or update. On return it is on the disk, or `problem` says why not."""
+        """Insert or update an attempt. On return it is on disk, or `problem` says why not."""
         memory = self._memory
         with memory.lock:
             memory.backlog.ledger |= memory.ledger.record(attempt)
             entry = memory.ledger.entries.get(attempt.id)
             entries = list(memory.ledger.entries.values())
-        # Not left to the writer, which may be stuck on the disk. The runtime folder is memory.
+        # Written here, since the writer may be stuck on the disk. The spare is in RAM, so is quick.
         if entry and not self._writer.closed:
             self._spare.append(entry, entries, whole=not self.ledger_lost)
         await self.flush()
@@ -113,7 +115,7 @@ class Store:
             text = to_text(value)
             if len(text) > DOCUMENT_MAX_BYTES:
                 raise ValueError(f"it is larger than {DOCUMENT_MAX_BYTES} bytes")
-        except UNDECODABLE as error:
+        except JSON_ERRORS as error:
             if kind not in self._refused_kinds:
                 self._refused_kinds.add(kind)
                 log.warning("cannot remember %s %s: %s", kind, quote(key), error)
@@ -121,12 +123,12 @@ class Store:
             self._set(kind, key, text)
 
     def get_moment(self, kind: str, key: str) -> float | None:
-        """On the monotonic clock, so that a step of the wall clock does not move it."""
+        """A time from `put_moment`, on this boot's monotonic clock."""
         stored = self.get(kind, key)
-        return moments.from_stored(stored, self._clock) if stored else None
+        return self._clock.from_stored(stored) if stored else None
 
     def put_moment(self, kind: str, key: str, moment: float) -> None:
-        self.put(kind, key, moments.to_stored(moment, self._clock))
+        self.put(kind, key, self._clock.to_stored(moment))
 
     def delete(self, kind: str, key: str) -> None:
         self._set(kind, key, None)
@@ -144,7 +146,7 @@ class Store:
             self._memory.backlog.add_sample(target, sample)
 
     async def history(self, target: str, since: float) -> list[Sample]:
-        """Oldest first, from the wall-clock time `since`."""
+        """A target's probe samples from the wall-clock time `since`, oldest first."""
 
         def held() -> list[Sample]:
             with self._memory.lock:
@@ -157,31 +159,32 @@ class Store:
         return (held() if found is None else found)[-TARGET_SAMPLES_MAX:]
 
     def save_outage(self, outage: Outage, *, news: bool = True) -> None:
-        """Insert or update. What is no `news` waits for the next write of history."""
+        """Insert or update. With `news` false, only its length changed, and the write can wait."""
         with self._memory.lock:
             self._memory.backlog.add_outage(outage)
-            self._memory.backlog.outage_news |= news
+            self._memory.backlog.outage_changed |= news
 
     def add_day(self, target: str, part: Day) -> None:
         with self._memory.lock:
             self._memory.backlog.add_day(target, part)
 
     async def open_outages(self) -> list[Outage]:
-        """Those that an earlier probed did not see end."""
+        """The outages that were still open when probed last stopped."""
 
         def query(database: Database) -> list[Outage]:
-            return list(past.outages(None, math.inf)) if (past := database.past()) else []
+            tables = database.report_tables()
+            return list(tables.outages(None, math.inf)) if tables else []
 
         return await self._writer.call(lambda: self._disk.read(query)) or []
 
     async def summary(self, names: Collection[str], since: float, until: float) -> Summary | None:
-        """None where the disk cannot be read, since no outages would pass for good news."""
+        """The report for a range. None if the disk cannot be read: an empty one would mislead."""
 
         def query(database: Database) -> list[Summary]:
             with self._memory.lock:
                 backlog = self._memory.backlog
                 held = Backlog(outages=dict(backlog.outages), days=dict(backlog.days))
-            return [read_summary(database.past(), held, names, since, until)]
+            return [read_summary(database.report_tables(), held, names, since, until)]
 
         found = await self._writer.call(lambda: self._disk.read(query))
         return found[0] if found else None
@@ -199,9 +202,9 @@ class Store:
         return await self._find_incidents(target, "", limit, evidence=evidence)
 
     async def incident(self, id_or_prefix: str) -> Incident | None:
-        """None also where the prefix fits several."""
+        """The incident, or None if the prefix matches none or several."""
         matches = await self._find_incidents(None, id_or_prefix, MATCHES_MAX, evidence=True)
-        return named_by(id_or_prefix, matches)
+        return _pick_by_id(id_or_prefix, matches)
 
     async def _find_incidents(
         self, target: str | None, prefix: str, limit: int, *, evidence: bool
@@ -220,3 +223,60 @@ class Store:
 
         found = await self._writer.call(lambda: with_held(self._disk.read(query)))
         return with_held([]) if found is None else found
+
+
+def read_incidents(
+    state_dir: Path, target: str | None = None, limit: int = 100, *, evidence: bool = True
+) -> list[Incident]:
+    """Newest first; none where there is no store. Raises StoreError if it cannot be read."""
+    return _read(state_dir, lambda db: list(db.incidents(target, "", limit, evidence=evidence)))
+
+
+def read_incident(state_dir: Path, id_or_prefix: str) -> Incident | None:
+    matches = _read(state_dir, lambda db: list(db.incidents(None, id_or_prefix, MATCHES_MAX)))
+    return _pick_by_id(id_or_prefix, matches)
+
+
+def read_past(state_dir: Path, target: str | None, since: float, until: float) -> Summary:
+    """The report of one target, or of all on record. Raises StoreError."""
+
+    def query(database: Database) -> list[Summary]:
+        if (tables := database.report_tables()) is None:
+            return []
+        names = dict.fromkeys(name for name in tables.targets() if target in (None, name))
+        return [read_summary(tables, Backlog(), names, since, until)]
+
+    if found := _read(state_dir, query):
+        return found[0]
+    raise StoreError(f"{state_dir} has no record of outages yet; start probed, which makes one")
+
+
+def read_documents(state_dir: Path, kind: str) -> dict[str, Json]:
+    """The documents of one kind, by key. Empty if the store is missing or cannot be read."""
+    try:
+        check_format(state_dir / FILE_NAME)
+        with closing(Database(state_dir / FILE_NAME, "mode=ro")) as database:
+            return {key: json.loads(text) for (of, key), text in database.documents() if of == kind}
+    except (OSError, StoreError, *DATABASE_ERRORS):
+        return {}
+
+
+def _read(state_dir: Path, query: Callable[[Database], list[T]]) -> list[T]:
+    """Query the file directly, without locking the folder or writing, beside any daemon."""
+    path = state_dir / FILE_NAME
+    try:
+        check_format(path)
+        with closing(Database(path, "mode=ro")) as database:
+            return query(database)
+    except FileNotFoundError:
+        return []
+    except PermissionError:
+        raise StoreError(f"cannot read {path}; run this with sudo, or as probed's user") from None
+    except DATABASE_ERRORS as error:
+        raise StoreError(f"cannot read {path}: {error}; start probed, which repairs it") from None
+
+
+def _pick_by_id(prefix: str, matches: list[Incident]) -> Incident | None:
+    """The incident with exactly this id, or else the only one whose id starts with it."""
+    exact = [incident for incident in matches if incident.id == prefix]
+    return (exact or matches)[0] if exact or (prefix and len(matches) == 1) else None

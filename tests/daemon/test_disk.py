@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from probed.store import writer
+from probed.store import disk
 from probed.store.database import Database
 from tests.support.daemon import Restarter, probed
 from tests.support.fake_servers import FakeVllm
@@ -135,7 +135,7 @@ async def test_a_disk_that_hangs_stops_no_cure(tmp_path, server, restarter, chat
     answers, write = threading.Event(), Database.write
     async with probed(tmp_path, chat=chat) as daemon:
         try:
-            monkeypatch.setattr(writer, "WAIT_MAX_S", 0.2)
+            monkeypatch.setattr(disk, "WAIT_MAX_S", 0.2)
             monkeypatch.setattr(Database, "write", lambda *args: answers.wait() and write(*args))
             await break_and_heal(daemon, server, restarts=1)
             await break_and_heal(daemon, server, restarts=2)

@@ -13,6 +13,7 @@ import pytest
 from probed.model.units import Outcome
 from probed.store import Store
 from probed.store.ledger import Entry
+from probed.store.records import from_text
 from tests.support import fuse
 from tests.support.daemon import Restarter, probed, write_config
 from tests.support.fake_servers import FakeVllm
@@ -57,7 +58,7 @@ async def ledger_in(state):
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         rows = database.execute("SELECT entry FROM ledger").fetchall()
     shutil.rmtree(copy)
-    attempts = [Entry.from_text(text).attempt for (text,) in rows]
+    attempts = [from_text(text, Entry).attempt for (text,) in rows]
     return {attempt.id: attempt for attempt in attempts}, incidents
 
 

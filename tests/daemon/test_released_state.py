@@ -145,6 +145,7 @@ async def test_what_was_learned_is_read_and_written_again_with_the_same_values(t
             store.delete("baseline", key)
             records.save(model, learned, {model})
             del old["at"], old["record"]["recalls"]  # `deep_passes` has taken its place
+            assert "recalls" not in store.get("baseline", key)["record"]
             assert_keeps(old, store.get("baseline", key), key)
 
 

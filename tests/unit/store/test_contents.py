@@ -10,7 +10,7 @@ from unittest.mock import Mock
 from probed.history.outages import Outage
 from probed.model.causes import Cause
 from probed.model.units import Method, Outcome
-from probed.store import backlog, database, documents, past, read_incident, read_incidents, records
+from probed.store import database, memory, read_incident, read_incidents, records
 from probed.store.ledger import Clock
 from tests.support.waiting import until
 from tests.unit.store.records import UNIT, attempt, clock, incident, sample
@@ -37,12 +37,12 @@ async def test_documents(reopen):
 
 
 async def test_documents_are_bounded(reopen, monkeypatch, caplog):
-    monkeypatch.setattr(documents, "KIND_DOCUMENTS_MAX", 2)
+    monkeypatch.setattr(memory, "KIND_DOCUMENTS_MAX", 2)
     store = await reopen()
     store.put("pause", "chat", {})
     for key in "abac":
         store.put("baseline", key, {})
-    store.put("baseline", "huge", {"x": "x" * documents.DOCUMENT_MAX_BYTES})
+    store.put("baseline", "huge", {"x": "x" * memory.DOCUMENT_MAX_BYTES})
     store.put("baseline", "odd", {(1, 2): 3})
     monkeypatch.undo()
     store = await reopen()
@@ -72,7 +72,7 @@ async def test_the_file_stops_growing(reopen, state):
         sizes.append((state / "probed.db").stat().st_size)
     assert sizes[-1] <= sizes[4] * 1.05
     history = await store.history("a", 0)
-    assert len(history) == backlog.TARGET_SAMPLES_MAX >= 86400 / 30
+    assert len(history) == memory.TARGET_SAMPLES_MAX >= 86400 / 30
     assert history[-1].at == now + 11 * 1000 + 999
 
 
@@ -86,12 +86,12 @@ async def test_many_targets_share_one_bound_on_history(reopen, monkeypatch):
 
 
 def test_the_backlog_is_bounded():
-    held = backlog.Backlog()
+    held = memory.Backlog()
     for n in range(60_000):
         held.add_sample(str(n % 100), sample(n))
     for n in range(200):
         held.add_incident(records.incident_row(incident(str(n))))
-    assert sum(map(len, held.samples.values())) == backlog.HELD_SAMPLES_MAX
+    assert sum(map(len, held.samples.values())) == memory.HELD_SAMPLES_MAX
     assert held.samples["99"][-1].at == 59_999
     assert list(held.incidents) == [str(n) for n in range(100, 200)]
 
@@ -192,7 +192,7 @@ async def test_a_migration_that_fails_leaves_format_1_whole(reopen, state, monke
     fixture = Path(__file__).parent / "fixtures/format-1.db"
     shutil.copy(fixture, state / "probed.db")
     with monkeypatch.context() as patched:
-        patched.setattr(past.PastTables, "write", Mock(side_effect=fail_as_full))
+        patched.setattr(database.ReportTables, "write", Mock(side_effect=fail_as_full))
         store = await reopen(clock=clock("another boot", 50, NOON + 1000))
         assert "disk is full" in store.problem and len(store.attempts(UNIT)) == 2
         assert (state / "probed.db").read_bytes() == fixture.read_bytes()
@@ -201,7 +201,7 @@ async def test_a_migration_that_fails_leaves_format_1_whole(reopen, state, monke
 
 
 async def test_outages_are_bounded_and_the_range_shrinks_with_them(reopen, monkeypatch):
-    monkeypatch.setattr(past, "OUTAGES_MAX", 3)
+    monkeypatch.setattr(database, "OUTAGES_MAX", 3)
     store = await reopen(retention_s=1e10)
     for began in range(10, 60, 10):
         store.save_outage(Outage(target=ODD, began=began, until=began + 1, cause="nan", ended=True))

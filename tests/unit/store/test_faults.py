@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from probed.model.units import Outcome
-from probed.store import Store, StoreError, database, read_incidents, writer
+from probed.store import Store, StoreError, database, disk, read_incidents
 from tests.support.waiting import until
 from tests.unit.store.records import UNIT, attempt, ids, incident, sample
 
@@ -149,8 +149,8 @@ async def test_a_folder_that_is_deleted_is_written_anew(used, reopen, state):
 async def test_without_a_folder_it_works_from_memory_and_catches_up(
     reopen, state, monkeypatch, caplog
 ):
-    monkeypatch.setattr(writer, "RETRY_EVERY_S", 0)
-    monkeypatch.setattr(writer, "TICK_S", 0.01)
+    monkeypatch.setattr(disk, "RETRY_EVERY_S", 0)
+    monkeypatch.setattr(disk, "TICK_S", 0.01)
     state.write_text("in the way")
     store = await reopen()
     assert str(state) in store.problem
@@ -203,7 +203,7 @@ async def test_a_hung_disk_holds_up_nothing(reopen, monkeypatch):
     write = database.Database.write
     monkeypatch.setattr(database.Database, "write", lambda *args: released.wait() and write(*args))
     with monkeypatch.context() as impatient:
-        impatient.setattr(writer, "WAIT_MAX_S", 0.05)
+        impatient.setattr(disk, "WAIT_MAX_S", 0.05)
         await store.record(attempt())
         store.add_sample("chat", sample(1))
         assert await store.history("chat", 0) == [sample(1)]
@@ -226,3 +226,27 @@ async def test_a_cancelled_record_is_still_written(reopen):
     await asyncio.sleep(0)
     task.cancel()
     assert ids(await reopen()) == ["a"]
+
+
+def edit_record(state, table, column, path, value):
+    with closing(sqlite3.connect(state / "probed.db")) as sql, sql:
+        sql.execute(f"UPDATE {table} SET {column} = json_set({column}, ?, ?)", (path, value))
+
+
+async def test_a_field_of_the_wrong_type_costs_only_that_field(used, reopen, state):
+    edit_record(state, "ledger", "entry", "$.attempt.model", None)
+    edit_record(state, "incidents", "body", "$.reason", 3)
+    edit_record(state, "incidents", "body", "$.recover_s", "soon")
+    store = await reopen()
+    [found] = await store.incidents()
+    assert (store.problem, store.ledger_lost) == (None, False)
+    assert store.attempts(UNIT) == [attempt(model="")]
+    assert found == incident(at=found.at, reason="")
+
+
+@pytest.mark.parametrize("path", ["$.attempt.began", "$.attempt.outcome", "$.attempt"])
+async def test_an_attempt_that_cannot_be_counted_means_a_lost_ledger(used, reopen, state, path):
+    edit_record(state, "ledger", "entry", path, "damaged")
+    store = await reopen()
+    assert (store.ledger_lost, "corrupt" in store.problem) == (True, True)
+    assert len(await store.incidents()) == 1

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from probed.model.units import Outcome
-from probed.store import ledger, spare
+from probed.store import ledger
 from tests.unit.store.records import UNIT, attempt, clock, ids
 
 NOON = 1_800_000_000
@@ -87,7 +87,7 @@ async def test_pruning_drops_denied_attempts_first_and_spares_quiet_units(reopen
 
 
 async def test_the_spare_stays_small(reopen, runtime, monkeypatch):
-    monkeypatch.setattr(spare, "LINES_SPARE", 4)
+    monkeypatch.setattr(ledger, "LINES_SPARE", 4)
     store = await reopen()
     for _ in range(30):
         await store.record(attempt())
