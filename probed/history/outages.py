@@ -76,7 +76,9 @@ class Downtime:
     hold: Hold | None = None
 
 
-def still_down(outage: Outage | None, seen: Downtime, now: float) -> tuple[Outage | None, Outage]:
+def begin_or_extend(
+    outage: Outage | None, seen: Downtime, now: float
+) -> tuple[Outage | None, Outage]:
     """Begin or extend an outage. Returns any outage that this ends, and the one now open.
 
     A planned outage ends where a real failure begins, and a real one where a long stop begins.
@@ -94,7 +96,7 @@ def end(outage: Outage, at: float) -> Outage:
     return replace(outage, until=max(at, outage.began), ended=True, stopped_at=None)
 
 
-def lost_sight(outage: Outage) -> Outage:
+def end_unwatched(outage: Outage) -> Outage:
     """End an outage that probed stopped watching, at the time it was last seen."""
     return replace(end(outage, outage.until), healer=Healer.UNKNOWN)
 
@@ -145,7 +147,7 @@ def from_incidents(incidents: Iterable[Incident]) -> Iterator[Outage]:
         outage = uncured.pop(incident.target, None)
         began = _first_failure(incident)
         if outage and began - outage.until > BREAK_S:
-            yield lost_sight(outage)
+            yield end_unwatched(outage)
             outage = None
         outage = outage or Outage(
             target=incident.target,
@@ -163,7 +165,7 @@ def from_incidents(incidents: Iterable[Incident]) -> Iterator[Outage]:
             yield end(outage, incident.at + (incident.recover_s or 0))
         else:
             uncured[incident.target] = outage
-    yield from map(lost_sight, uncured.values())
+    yield from map(end_unwatched, uncured.values())
 
 
 def _first_failure(incident: Incident) -> float:

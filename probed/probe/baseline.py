@@ -1,17 +1,13 @@
 """A healthy model's usual reply and speed, and how far a new reply drifts from them. No I/O."""
 
-import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import combinations
 from statistics import median
 from typing import NamedTuple, Self
 
-import msgspec
-
 from probed.detect import logprob_distance
-from probed.model import Json
 from probed.servers.base import ProbeReply
 from probed.text import clip, quote, redact
 
@@ -92,13 +88,6 @@ class Baseline:
     def renewed(self, new: Self) -> Self:
         """Take the new reply but keep the old speed: a reboot onto the CPU is not normal."""
         return replace(self, fingerprint=new.fingerprint, noise=new.noise, repeats=new.repeats)
-
-    def to_json(self) -> Json:  # FORWARD
-        return dict(json.loads(json.dumps(asdict(self))))
-
-    @classmethod
-    def from_json(cls, stored: Json) -> Self:  # FORWARD
-        return msgspec.convert(stored, cls)
 
 
 def learn(

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 
+import msgspec
+
 from probed.activity import skipping
 from probed.activity.proxied import ProxiedTraffic
 from probed.activity.proxy_protocol import TrafficUpdate
@@ -205,7 +207,7 @@ class Prober:
         ]
         evidence: Json = {"probes": probes, "signals": self.progress.evidence()}
         if baseline := self.models.baseline(model):
-            evidence["baseline"] = baseline.to_json()
+            evidence["baseline"] = msgspec.to_builtins(baseline)
         return evidence
 
     # A round.

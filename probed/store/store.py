@@ -158,11 +158,11 @@ class Store:
         )
         return (held() if found is None else found)[-TARGET_SAMPLES_MAX:]
 
-    def save_outage(self, outage: Outage, *, news: bool = True) -> None:
-        """Insert or update. With `news` false, only its length changed, and the write can wait."""
+    def save_outage(self, outage: Outage, *, urgent: bool = True) -> None:
+        """Insert or update. A change that is not `urgent` waits for the next batch."""
         with self._memory.lock:
             self._memory.backlog.add_outage(outage)
-            self._memory.backlog.outage_changed |= news
+            self._memory.backlog.outage_changed |= urgent
 
     def add_day(self, target: str, part: Day) -> None:
         with self._memory.lock:

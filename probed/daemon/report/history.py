@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from probed.daemon.supervisor import Transition
 from probed.daemon.target import TargetLoop
 from probed.history import outages
-from probed.history.days import DAY_S, Day, Mean, known_sum
 from probed.history.outages import BREAK_S, Downtime, Healer, Outage
+from probed.history.summary import DAY_S, Day, Mean, known_sum
 from probed.model.probes import ProbeResult
 from probed.model.status import State, TargetStatus
 from probed.model.units import Outcome
@@ -43,7 +43,7 @@ class History:
                     at = time.monotonic() - gap_s
                     self._watches[outage.target] = _Watch(at, at, outage, rated=True)
                 else:
-                    self._store.save_outage(outages.lost_sight(outage))
+                    self._store.save_outage(outages.end_unwatched(outage))
         for name in self._watches.keys() - set(names):
             self._drop(name)
 
@@ -59,7 +59,7 @@ class History:
             # Its length comes from the monotonic clock, whatever the wall clock does meanwhile.
             moment = watch.outage.until + passed_s
             if abs(moment - wall) > BREAK_S or status.state is State.MISCONFIGURED:
-                self._close(watch, outages.lost_sight(watch.outage))
+                self._close(watch, outages.end_unwatched(watch.outage))
             else:
                 wall = moment
         if status.state is not State.MISCONFIGURED:
@@ -83,13 +83,13 @@ class History:
         seen = of_restart(step.after, status, by, watch.at) if by else _downtime(loop, status)
         if seen:
             seen = replace(seen, for_s=min(seen.for_s, watch.at - watch.up_at))
-            ended, outage = outages.still_down(outage, seen, wall)
+            ended, outage = outages.begin_or_extend(outage, seen, wall)
             if ended:
                 self._close(watch, ended)
         if outage is None:
             return
         outage = _with_attempts(replace(outage, healer=by or outage.healer), status, step)
-        news = before is None or outage != replace(before, until=outage.until)
+        urgent = before is None or outage != replace(before, until=outage.until)
         bad_replies = known_sum(outage.bad_replies, watch.bad_replies if counted else None)
         outage = replace(outage, until=wall, bad_replies=bad_replies)
         watch.bad_replies = 0
@@ -97,7 +97,7 @@ class History:
             self._close(watch, outages.end(outage, wall))
         else:
             watch.outage = outage
-            self._store.save_outage(outage, news=news)
+            self._store.save_outage(outage, urgent=urgent)
 
     def _close(self, watch: _Watch, ended: Outage) -> None:
         watch.outage, watch.up_at = None, watch.at
@@ -105,7 +105,7 @@ class History:
 
     def _drop(self, name: str) -> None:
         if (watch := self._watches.pop(name, None)) and watch.outage:
-            self._store.save_outage(outages.lost_sight(watch.outage))
+            self._store.save_outage(outages.end_unwatched(watch.outage))
 
 
 def _downtime(loop: TargetLoop, status: TargetStatus) -> Downtime | None:
