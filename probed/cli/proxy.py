@@ -10,9 +10,9 @@ from pathlib import Path
 
 import click
 
-from probed.cli.errors import Problem
+from probed.cli import Problem
 from probed.cli.locate import locate_by
-from probed.cli.options import NO_CONFIG, config_option, refusal, say_config
+from probed.cli.options import NO_CONFIG, announce_config, config_option, config_problem
 from probed.config import ConfigError, Settings, find_config
 from probed.config.paths import TOKEN_FILE
 from probed.model.causes import Fault
@@ -39,7 +39,7 @@ def proxy(config: Path | None, verbose: bool) -> None:
     setup_logging(verbose, native=False)
     if (path := find_config(config)) is None:
         raise Problem(NO_CONFIG)
-    say_config(config, path)
+    announce_config(config, path)
     try:
         settings = load_apart(path)
         if not any(target.proxy for target in settings.targets.values()):
@@ -50,7 +50,7 @@ def proxy(config: Path | None, verbose: bool) -> None:
         targets = settings.targets.values()
         asyncio.Runner().run(serve(targets, find, lambda: load_apart(path).targets.values()))
     except ConfigError as error:
-        raise refusal(path, error) from None
+        raise config_problem(path, error) from None
     except (BindError, Fault) as error:
         raise Problem(str(error)) from None
     # A normal exit would wait for any thread that is stuck in a name lookup.

@@ -3,23 +3,16 @@
 import json
 import logging
 import traceback
-from enum import Enum, auto
 from http import HTTPStatus
 
 from probed.model import Json
+from probed.reply.shapes import Dialect
 
 log = logging.getLogger(__name__)
 
 RETRY_AFTER_MIN_S, RETRY_AFTER_MAX_S = 10, 3600
 
 _logged_bugs: set[str] = set()  # by line of code
-
-
-class Dialect(Enum):
-    OPENAI = auto()
-    RESPONSES = auto()
-    ANTHROPIC = auto()
-    OLLAMA = auto()
 
 
 class Refusal(Exception):

@@ -36,7 +36,7 @@ from probed.proxy.decide import (
     withholds_stream,
 )
 from probed.proxy.errors import Refusal, last_frame
-from probed.proxy.guard import Guard, OpenTurn
+from probed.proxy.guard import Guard, ProxiedTurn
 from probed.proxy.inspection import Inspection
 from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
 from probed.proxy.request import SLOW_CLIENT_S, ClientRequest
@@ -179,7 +179,7 @@ class Relay:
         self._reader = MessageReader.of_response(server, request.head)
         self._held = Copy(budget)
         self._reply: Inspection | None = None
-        self._turn: OpenTurn | None = None
+        self._turn: ProxiedTurn | None = None
         self._upload_refusal: Refusal | None = None
         self._client_left = self._recorded = self._chunked = False
 

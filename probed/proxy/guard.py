@@ -34,7 +34,7 @@ LOG_LOCAL_FAILURE_EVERY_S = 60.0
 
 
 @dataclass(slots=True, eq=False)
-class OpenTurn:
+class ProxiedTurn:
     """A request to a model that the server is working on."""
 
     facts: RequestFacts
@@ -56,7 +56,7 @@ class Guard:
         self._on_traffic = on_traffic
         self._instance = secrets.token_hex(8)
         self._waiting = 0
-        self._turns: set[OpenTurn] = set()
+        self._turns: set[ProxiedTurn] = set()
         self._outputs: Counter[str] = Counter()  # of turns that have ended, by model
         self._replies: deque[ProxiedReply] = deque(maxlen=REPLIES_MAX)
         self._replies_sent = self._bad_replies_sent = 0  # in the message that is under way
@@ -118,14 +118,14 @@ class Guard:
         if names is not None and model not in names and len(self._aliases) < MODELS_MAX:
             self._aliases.add(model)
 
-    def begin_turn(self, facts: RequestFacts) -> OpenTurn:
-        self._turns.add(turn := OpenTurn(facts, time.monotonic()))
+    def begin_turn(self, facts: RequestFacts) -> ProxiedTurn:
+        self._turns.add(turn := ProxiedTurn(facts, time.monotonic()))
         for each in self._turns:
             each.parallel = max(each.parallel, len(self._turns))
         self._on_traffic(False)
         return turn
 
-    def end_turn(self, turn: OpenTurn) -> None:
+    def end_turn(self, turn: ProxiedTurn) -> None:
         if turn in self._turns:
             self._turns.remove(turn)
             if turn.outputs > turn.outputs_sent:
@@ -225,7 +225,7 @@ def _bounded_key(table: Collection[str], model: str) -> str:
     return model if model in table or len(table) < MODELS_MAX else UNNAMED
 
 
-def _add_turn(traffic: ModelTraffic, turn: OpenTurn, now: float, quiet_max_s: float) -> None:
+def _add_turn(traffic: ModelTraffic, turn: ProxiedTurn, now: float, quiet_max_s: float) -> None:
     """Count a turn, oldest first. It is being served for `quiet_max_s` after its last output."""
     if turn.outputs > turn.outputs_sent:
         traffic.outputs += turn.outputs - turn.outputs_sent

@@ -9,10 +9,11 @@ from probed.activity.proxy_protocol import UNNAMED, model_key
 from probed.model import Json
 from probed.model.causes import Fault
 from probed.model.traffic import generation_params, load_options
-from probed.proxy.errors import Dialect, Refusal
+from probed.proxy.errors import Refusal
 from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
 from probed.proxy.tcp import BUFFER_BYTES, Peer
 from probed.reply.fields import mapping, parse_json, string
+from probed.reply.shapes import Dialect
 from probed.text import duration
 
 STALL_S = 30.0  # for which a client may send nothing in the middle of its request

@@ -16,13 +16,14 @@ from probed.config import Address, ConfigError, Target
 from probed.host.limits import raise_file_limit
 from probed.model.causes import Fault
 from probed.proxy import errors
-from probed.proxy.errors import Dialect, Refusal
+from probed.proxy.errors import Refusal
 from probed.proxy.exchange import Exchange, Upstream
 from probed.proxy.guard import Guard
 from probed.proxy.link import AskDaemon, DaemonLink, DaemonOverHttp, FindDaemon
 from probed.proxy.messages import HEAD_MAX_BYTES, CopyBudget, Malformed, MessageReader
 from probed.proxy.request import SLOW_CLIENT_S, ClientRequest, Upload, route_of
 from probed.proxy.tcp import BindError, Peer, ProxyNetwork, TcpNetwork, passed_sockets
+from probed.reply.shapes import Dialect
 from probed.tasks import Tasks
 from probed.text import duration
 from probed.transport import Transport, tls_context
