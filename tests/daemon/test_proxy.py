@@ -565,6 +565,18 @@ async def test_and_while_its_probe_is_turned_away(behind):
         assert (await held).text == HELLO
 
 
+@pytest.mark.xfail(strict=True, reason="a busy server counts as cleared, even after a failed probe")
+async def test_and_while_the_probes_after_a_failed_one_are_turned_away(behind):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        asked = len(greetings(server))
+        server.text = GARBAGE
+        server.error = lambda _: (429, "busy") if len(greetings(server)) > asked + 1 else None
+        held = asyncio.create_task(user.ask())
+        await asyncio.sleep(20)
+        server.error = None
+        assert (await held).text == HELLO
+
+
 async def test_on_a_server_too_busy_for_a_probe_a_sound_reply_clears_a_false_alarm(behind):
     async with FakeLlama() as server, behind(server) as (_, user):
         server.text = by_prompt(LOOP, STORY)

@@ -59,4 +59,5 @@ class Probed:
 
     def _cancel_its_tasks(self):
         for task in asyncio.all_tasks() - self._world.tasks.keys():
-            task.cancel()
+            if not self._world.proxy.owns(task):
+                task.cancel()

@@ -21,6 +21,7 @@ class Scenario:
     fronts: tuple[str | None, ...] = (None, None, None, "proxy", "side proxy")  # see fronts.py
     # Without "thinks" and "load options", which probed does not always get right.
     quirks: tuple[str | None, ...] = (None, None, *QUIRKS)
+    proxied: bool = False  # users go through `probed proxy`, whose polling is costly to simulate
     mistake: str | None = None  # in the config: "wrong port" or "wrong unit"
     server_counts: tuple[int, ...] = (1, 1, 2)
     target_counts: tuple[int, ...] = (1, 1, 2)  # on each server
@@ -35,6 +36,7 @@ class Scenario:
     overlapping_share: float = 0.1  # of visits: short requests follow each other without a gap
     overlapping_s: float = HOUR / 2
     streamed_share: float = 0.6  # of users
+    looping_share: float = 0.1  # of requests through the proxy: they prompt a sound model to loop
     starved_share: float = 0.1  # of visits: a neighbour takes the processor instead
     # Off, since probed cannot read that wait in a container, or behind a proxy without a unit.
     starves_unseen: bool = False
@@ -44,6 +46,7 @@ class Scenario:
 
     fault_every_s: float | None = 2 * HOUR
     visit_every_s: float | None = HOUR
+    chat_every_s: float | None = None  # one short request, whatever else goes on
     stop_every_s: float | None = 12 * HOUR
     restart_every_s: float | None = 12 * HOUR  # by somebody else
     pause_every_s: float | None = 8 * HOUR
@@ -55,6 +58,27 @@ class Scenario:
 
     default_settings: bool = False
     settings: Mapping[str, float] = field(default_factory=dict)  # in place of the seed's choice
+
+
+# Users go through the proxy. Much happens in an hour, and most faults can be cured at once.
+PROXIED = Scenario(
+    proxied=True,
+    fronts=(None,),
+    server_counts=(1,),
+    loads=(0.02, 0.05, 0.2),
+    faults=(*FAULTS, "garbage", "garbage", "garbage"),
+    incurable_share=0.03,
+    overlapping_share=0.3,
+    overlapping_s=5 * MINUTE,
+    fault_every_s=8 * MINUTE,
+    visit_every_s=10 * MINUTE,
+    chat_every_s=20,
+    stop_every_s=6 * HOUR,
+    restart_every_s=4 * HOUR,
+    crash_every_s=2 * HOUR,
+    default_settings=True,
+    settings={"cooldown": MINUTE, "max_restarts": 6},
+)
 
 
 def choose_settings(scenario, rng):

@@ -73,20 +73,20 @@ class Server:
 
     async def generate(self, job):
         """What a request comes to: ok, garbage, errors, full or reset."""
-        if self.engine.full or self._fault_of(job) == "wedged":
+        if self.engine.full or self.fault_of(job) == "wedged":
             return "full"
-        if self._fault_of(job) == "mixed":
+        if self.fault_of(job) == "mixed":
             self.service.fault.requests += 1
             if self.service.fault.requests % 3 == 0:
                 return "full"
-        if self._fault_of(job) in {"errors", "mixed"}:
+        if self.fault_of(job) in {"errors", "mixed"}:
             self.job_ended(job)
             return "errors"
         if not await self.engine.serve(job):
             return "reset"
         # A fault also hits the requests that were waiting when it came.
         outcomes = {"garbage": "garbage", "errors": "errors", "mixed": "errors"}
-        return outcomes.get(self._fault_of(job), "ok")
+        return outcomes.get(self.fault_of(job), "ok")
 
     async def answer(self, path, body):
         """A request by probed."""
@@ -142,7 +142,7 @@ class Server:
         }
         return Reply(f"data: {json.dumps(frame)}\n\ndata: [DONE]\n\n")
 
-    def _fault_of(self, job):
+    def fault_of(self, job):
         fault = self.service.fault
         return fault.kind if fault and fault.model in (None, job.model) else None
 

@@ -5,14 +5,16 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from probed.config import Target
+from probed.config import Address, Target
 from probed.model.units import Trigger
 from tests.simulation.fronts import FRONTS, Published
+from tests.simulation.proxy_referee import ProxyReferee
 from tests.simulation.referee import Referee
 from tests.simulation.servers import KINDS, STUCK
 
 BYSTANDER = "bystander.service"  # a healthy unit that has nothing to do with any port
 STOP_MAX_S = 60
+PROXY_PORT_OFFSET = 200
 CRASH_AFTER_S, RESTART_SEC = 35, 5
 # No unit shows such a load's progress, so `grace` must cover it.
 UNSEEN_LOAD_MAX = 0.6
@@ -38,7 +40,7 @@ class Service:
         self.restarts_on_exit = rng.random() < scenario.restart_on_exit_share
         self.targets = self._configure(settings)
         self.settings = self.targets[0]
-        self.referee = Referee(self)
+        self.referee, self.proxy_referee = Referee(self), ProxyReferee(self)
 
         self.server = None  # while no process runs
         self.fault = None
@@ -48,6 +50,7 @@ class Service:
         self.job = None  # a stop or a restart that is under way
         self.invocation = self.auto_restarts = 0
         self.started = self.ready = 0.0
+        self.disturbed_at = 0.0  # when it last started, thawed, failed a probe or lost a fault
         self.greetings = Counter()  # by target
         self.blip_at = None  # the number of the greeting that fails
         self._crashes = None
@@ -100,6 +103,7 @@ class Service:
         self.server.engine.stick()
         await asyncio.sleep(for_s)
         self.stopped = self.frozen = False
+        self.disturbed_at = time.monotonic()
         self.server.engine.resume()
 
     async def restart_by_hand(self):
@@ -137,6 +141,7 @@ class Service:
         self.greetings[target] += 1
         if self.greetings.total() == self.blip_at:
             self.note("fault blip")
+            self.disturbed_at = time.monotonic()
             return "reset"
         if self.fault and self.fault.kind == "flaky" and self.greetings[target] % 2:
             return "garbage"
@@ -160,11 +165,13 @@ class Service:
             for each in names
         )
         grace = first.grace * self.rng.choice(scenario.second_graces)
+        if scenario.proxied:
+            first = replace(first, proxy=Address("127.0.0.1", self.port + PROXY_PORT_OFFSET))
         return [first, *(replace(other, grace=grace) for other in others)]
 
     def _cure(self):
         self.note("fault over", self.fault.kind)
-        self.fault = None
+        self.fault, self.disturbed_at = None, time.monotonic()
 
     def _take_effect(self):
         if self.fault.kind in STUCK:
@@ -188,6 +195,7 @@ class Service:
         self.server = self.kind(self, share * self.settings.grace)
         self.invocation += 1
         self.started, self.ready = self.server.started, self.server.ready
+        self.disturbed_at = self.ready
         slow = self.ready - self.started > self.settings.grace
         self.note("slow load" if slow else "load", f"{self.ready - self.started:.0f}s")
 

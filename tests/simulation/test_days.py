@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.simulation.scenario import FAULTS, HOUR, Scenario
+from tests.simulation.scenario import FAULTS, HOUR, PROXIED, Scenario
 from tests.simulation.world import simulate
 
 DAYS = int(os.environ.get("SIMULATED_DAYS", 3))
@@ -21,6 +21,11 @@ def scenario_of(seed):
 def test_no_harm_is_done_and_every_outage_is_told_and_cured_in_time(seed):
     world = simulate(scenario_of(seed), seed, hours=24)
     assert all(service.greetings for service in world.services.values())
+
+
+@pytest.mark.parametrize("seed", range(DAYS // 10 or 1), ids="seed{}".format)
+def test_the_same_holds_for_an_hour_behind_the_proxy(seed):
+    simulate(PROXIED, seed, hours=1)
 
 
 EVENTFUL = Scenario(

@@ -32,6 +32,11 @@ class Users:
             await self._crowd(longest_s)
         await asyncio.sleep(3 * (service.settings.interval + service.settings.timeout))
 
+    async def chat(self, rng):
+        """One short request, from a user who waits long enough to see what the proxy does."""
+        model, streams = rng.choice(self._service.kind.names), rng.random() < 0.4
+        await self.ask(model, rng.uniform(1, 25), patience_s=10 * MINUTE, streams=streams)
+
     async def _starve(self, for_s):
         """Their work is a neighbour's, and takes every processor."""
         service = self._service
@@ -75,9 +80,12 @@ class Users:
         service = self._service
         if service.front.on_demand and service.stopped and not service.job:
             service.start()
-        if not service.up:
+        if not (service.up or service.settings.proxy):
             return "down"
         job = Job(model, needs_s, next(self._connections), streams)
+        if service.settings.proxy:
+            loops = self._rng.random() < self._world.scenario.looping_share
+            return await self._world.proxy.ask(service, job, patience_s=patience_s, loops=loops)
         with suppress(TimeoutError):
             async with asyncio.timeout(needs_s + patience_s):
                 return await service.server.generate(job)

@@ -16,6 +16,7 @@ from tests.simulation import mishaps
 from tests.simulation.daemon import Probed
 from tests.simulation.host import SimulatedSystem
 from tests.simulation.network import WEBHOOK_PORT
+from tests.simulation.proxy import SimulatedProxy
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import HOUR, MINUTE, choose_settings
 from tests.simulation.service import STOP_MAX_S, Service
@@ -69,7 +70,7 @@ class World:
         self.history = []  # what happened in the world
         self.story = []  # the same, with probed's log in between
         self.failure = None
-        self.tasks = {}  # the world's own, in order; any other task is probed's
+        self.tasks = {}  # the world's own, in order; any other is the daemon's or the proxy's
         self._began = time.monotonic()
         self._over = asyncio.Event()
         self._rng = rng = self.rng("world")
@@ -81,6 +82,7 @@ class World:
             for n in range(rng.choice(scenario.server_counts))
         }
         self.system = SimulatedSystem(self)
+        self.proxy = SimulatedProxy(self)
         self.probed = Probed(
             self,
             Settings(
@@ -98,6 +100,7 @@ class World:
             service.start()
             users, name = Users(self, service), service.name
             self._repeat(f"visits {name}", scenario.visit_every_s, lambda _, u=users: u.visit())
+            self._repeat(f"chats {name}", scenario.chat_every_s, users.chat)
             faults = partial(mishaps.fault, self, service, users)
             self._repeat(f"faults {name}", scenario.fault_every_s, faults)
             self._repeat(f"stops {name}", scenario.stop_every_s, partial(mishaps.stop, service))
@@ -113,6 +116,8 @@ class World:
         self._repeat("crashes", scenario.crash_every_s, partial(mishaps.crash, self))
         self._repeat("steps", scenario.clock_step_every_s, partial(mishaps.clock_step, self))
         self.spawn(self.probed.keep_running())
+        if scenario.proxied:
+            self.spawn(self.proxy.keep_running())
         self.spawn(self._audit())
 
         asyncio.get_running_loop().call_later(for_s, self._over.set)
@@ -188,9 +193,9 @@ class _Log(logging.Handler):
         self._world = world
 
     def emit(self, record):
-        if self._world.probed.connected:
+        if self._world.probed.connected or record.name.startswith("probed.proxy."):
             self._world.tell(f"    probed: {record.getMessage()[:200]}")
-            if record.exc_info:
+            if record.exc_info or record.funcName == "log_bug":
                 violation = Violation("bug", record.getMessage())
-                violation.__cause__ = record.exc_info[1]
+                violation.__cause__ = record.exc_info and record.exc_info[1]
                 self._world.fail(violation)

@@ -1,0 +1,91 @@
+"""Each rule of the proxy's referee is broken by a proxy with one thing wrong."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from probed.proxy import decide, exchange
+from probed.proxy.decide import Refuse, Release, Resend, Wait, Withheld
+from probed.proxy.tcp import Peer
+from tests.simulation.referee import Violation
+from tests.simulation.scenario import MINUTE, PROXIED
+from tests.simulation.world import simulate
+
+SEED, HOURS = 0, 0.25
+SOUND = replace(
+    PROXIED,
+    servers=("llamacpp",),
+    controls=("unit",),
+    quirks=(None,),
+    target_counts=(1,),
+    slots=(2,),
+    loads=(0.02,),
+    incurable_share=0,
+    endless_share=0,
+    looping_share=0.3,
+    chat_every_s=5,
+    fault_every_s=None,
+    visit_every_s=None,
+    stop_every_s=None,
+    restart_every_s=None,
+    crash_every_s=None,
+    crash_in_restart_share=0,
+)
+GARBAGE = replace(SOUND, faults=("garbage",), fault_every_s=MINUTE)
+WORLDS = {
+    "sound": SOUND,
+    "garbage": GARBAGE,
+    "slow cure": replace(GARBAGE, faults=("dead",), loads=(0.5,)),
+}
+
+
+def deciding(kind, instead):
+    """Wherever `decide` gives a `kind`, the proxy does `instead(state)` if that gives anything."""
+
+    def wrong(target, state, now):
+        decision = decide.decide(target, state, now)
+        return (isinstance(decision, kind) and instead(state)) or decision
+
+    return exchange, "decide", wrong
+
+
+def sending(old, new, send=Peer.send):
+    return Peer, "send", lambda peer, data, timeout_s: send(peer, data.replace(old, new), timeout_s)
+
+
+def release_at_once(state):
+    return isinstance(state.stage, Withheld) and Release()
+
+
+# By the rule that it breaks: the world, and what is wrong with the proxy.
+BREAKAGES = {
+    "garbage passed": ("garbage", deciding(Wait, release_at_once)),
+    "held too long": ("slow cure", deciding(Refuse, lambda _: Wait(MINUTE))),
+    "sent too often": ("sound", deciding(Release, lambda state: state.sends < 3 and Resend())),
+    "sound server": ("sound", deciding(Release, lambda _: Refuse(503, "it looked odd"))),
+    "unanswered": ("slow cure", (exchange.Exchange, "_refusal", lambda *_: ConnectionResetError())),
+    "request changed": ("sound", sending(b"Tell me", b"Tell us")),
+    "reply changed": ("sound", sending(b"sorry", b"Sorry")),
+}
+
+
+@pytest.mark.parametrize("rule", BREAKAGES)
+def test_a_broken_proxy_breaks_the_rule(rule, monkeypatch):
+    world, breakage = BREAKAGES[rule]
+    monkeypatch.setattr(*breakage)
+    with pytest.raises(Violation) as caught:
+        simulate(WORLDS[world], SEED, HOURS)
+    assert caught.value.rule == rule
+
+
+def test_the_real_proxy_breaks_none_in_the_same_worlds():
+    seen = sum((simulate(world, SEED, HOURS).seen for world in WORLDS.values()), Counter())
+    expected = ("sound server", "loop released", "garbage withheld", "waited", "refused")
+    assert [what for what in expected if not seen[f"proxy: {what}"]] == []
+
+
+def test_a_seed_gives_the_same_history_again():
+    first, again = (simulate(GARBAGE, SEED, HOURS / 2).history for _ in range(2))
+    assert any("restart of" in line for line in first)
+    assert first == again
