@@ -1,1 +1,1 @@
-"""How a unit is read and restarted: through systemd, a container engine or a command."""
+"""Read and restart units through systemd, a container engine or a command."""

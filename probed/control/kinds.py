@@ -1,4 +1,4 @@
-"""The kinds of unit: a systemd unit, a container, a restart command, and nothing at all."""
+"""One interface to whatever runs a server: systemd, a container engine, a command or nothing."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from probed.config import Target
-from probed.control.containers.engine import Engine
+from probed.control.engine import Engine
 from probed.control.errors import RecoveryError
 from probed.control.system import LocalSystem
 from probed.control.systemd.manager import Manager
@@ -19,7 +19,7 @@ from probed.text import digest, duration, quote, scrub
 RESTART_COMMAND_S = 300.0
 STATUS_COMMAND_S = 10.0
 JOURNAL_LINES = 40
-WRAP_LOOKS = 6  # for a unit's container after each start; later, only when a probe fails
+CONTAINER_SEARCHES = 6  # for a unit's container after each start; later, only when a probe fails
 
 _RUNNING = UnitStatus(phase=Phase.RUNNING)
 _ASSUMED = UnitStatus(phase=Phase.RUNNING, assumed=True)
@@ -34,11 +34,11 @@ class Control(ABC):
     @property
     @abstractmethod
     def key(self) -> str:
-        """Targets with the same key share their state, and their lines in the ledger."""
+        """Identifies the unit. Targets with the same key share its state and restart budget."""
 
     @property
     def name(self) -> str | None:
-        """For a sentence. None where there is nothing to restart."""
+        """What messages call it. None if there is nothing to restart."""
         return self.unit
 
     @property
@@ -50,10 +50,10 @@ class Control(ABC):
 
     @abstractmethod
     async def restart(self, invocation: str) -> None:
-        """Raises RecoveryError."""
+        """Restart it, if that invocation is still the current one. Raises RecoveryError."""
 
     async def refusal(self, escalate_unit: str | None) -> str:
-        """Why a restart or the escalation would be refused; "" unless that is known."""
+        """Why a restart or the escalation would be refused, or "" if nothing says so."""
         return ""
 
     async def cpu_s(self) -> float | None:
@@ -83,7 +83,7 @@ class Control(ABC):
 
 @dataclass
 class NoUnit(Control):
-    """probed only watches."""
+    """For a target that probed only watches."""
 
     target: str
     why: str
@@ -101,9 +101,11 @@ class NoUnit(Control):
 
 @dataclass
 class ContainerControl(Control):
+    """A Docker or Podman container."""
+
     _engine: Engine
     _container: str
-    _cgroup: tuple[str, str] = field(default=("", ""), compare=False)  # with the container's id
+    _cgroup: tuple[str, str] = field(default=("", ""), compare=False)  # container id, cgroup
 
     @property
     def key(self) -> str:
@@ -150,13 +152,13 @@ class ContainerControl(Control):
 
 @dataclass
 class SystemdControl(Control):
-    """A unit that wraps a container is restarted by systemd, and has the container's signals."""
+    """A systemd unit. If it wraps a container, the readings are the container's."""
 
     _manager: Manager
     _unit: str
     _wrapped: ContainerControl | None = field(default=None, compare=False)
     _invocation: str | None = field(default=None, compare=False)
-    _looks_left: int = field(default=0, compare=False)
+    _searches_left: int = field(default=0, compare=False)
     _has_process: bool = field(default=True, compare=False)
     _cgroup: str = field(default="", compare=False)
 
@@ -171,17 +173,25 @@ class SystemdControl(Control):
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
         status = await self._manager.status(self.unit, fresh=fresh)
         if status.invocation != self._invocation:
-            self._invocation, self._wrapped, self._looks_left = status.invocation, None, WRAP_LOOKS
+            self._invocation, self._wrapped, self._searches_left = (
+                status.invocation,
+                None,
+                CONTAINER_SEARCHES,
+            )
             self._cgroup = ""
-        if status.phase is Phase.RUNNING and not self._wrapped and (fresh or self._looks_left > 0):
-            self._looks_left -= 1
+        if (
+            status.phase is Phase.RUNNING
+            and not self._wrapped
+            and (fresh or self._searches_left > 0)
+        ):
+            self._searches_left -= 1
             self._wrapped = await self._find_container(targets)
         if self._wrapped is None or status.phase not in {Phase.RUNNING, Phase.CRASHED}:
             return status
         inner = await self._wrapped.status((), fresh=fresh)
         if status.phase is Phase.CRASHED and inner.phase not in {Phase.STOPPING, Phase.STOPPED}:
             return status  # a stop of the container also fails the client that waits on it
-        # Where a process of the unit waits on the container, its end tells why that is gone.
+        # If a process of the unit waits on the container, its exit will show why that is gone.
         if inner.phase is Phase.MISSING and not self._has_process:
             return replace(status, phase=Phase.STOPPED, detail=f"{self._wrapped.name} was removed")
         if inner.phase in {Phase.MISSING, Phase.UNKNOWN}:
@@ -191,6 +201,7 @@ class SystemdControl(Control):
             phase=inner.phase,
             started=inner.started,
             detail=inner.detail,
+            fix=inner.fix,
             unasked=inner.unasked,
             exited=inner.exited,
         )
@@ -237,7 +248,7 @@ class SystemdControl(Control):
         return await self._manager.logs(self.unit, JOURNAL_LINES)
 
     async def _find_container(self, targets: Iterable[Target]) -> ContainerControl | None:
-        """Only one that has been seen running, since at the unit's start there is none yet."""
+        """The container that the unit wraps, once it runs. At the unit's start there is none."""
         target = next((t for t in targets if t.container or t.container_socket), None)
         engine = self.system.engine(target.container_socket if target else None)
         lines = await self._manager.command_lines(self.unit)
@@ -250,12 +261,14 @@ class SystemdControl(Control):
 
 @dataclass
 class CommandControl(Control):
+    """A `restart_command`, with the `status_command` of each target that shares it."""
+
     _restart: tuple[str, ...] = field(repr=False)
     _last: UnitStatus | None = field(default=None, compare=False)
 
     @property
     def key(self) -> str:
-        # It is stored, and a command line may hold a secret.
+        # A digest, since the key is stored and a command line may hold a secret.
         return f"command:{digest(self._restart)}"
 
     @property
@@ -263,7 +276,7 @@ class CommandControl(Control):
         return "the server"
 
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
-        # While all is well, no process is started for each probe.
+        # While it runs and probes pass, do not start a process for each probe.
         if fresh or self._last is None or self._last.phase is not Phase.RUNNING:
             self._last = await self._status_of(list(targets))
         return self._last
@@ -272,7 +285,7 @@ class CommandControl(Control):
         try:
             done = await self.system.run(self._restart, RESTART_COMMAND_S)
         except OSError as error:
-            detail = _cannot_run("restart_command", self._restart, error)
+            detail = _cannot_run("restart_command", self._restart, error).explanation
             raise RecoveryError(Outcome.DENIED, detail) from error
         if done.code is None:
             detail = f"restart_command was killed after {duration(RESTART_COMMAND_S)}"
@@ -282,16 +295,16 @@ class CommandControl(Control):
             raise RecoveryError(Outcome.FAILED, f"restart_command exited with {done.code}{output}")
 
     async def _status_of(self, targets: list[Target]) -> UnitStatus:
-        """The restart would start every server, so one that is stopped holds it."""
+        """STOPPED if any target is, since the shared command would start that server too."""
         commands = list({target.status_command for target in targets if target.status_command})
         if not commands:
             return _ASSUMED
-        said = dict(zip(commands, await asyncio.gather(*map(self._ask, commands)), strict=True))
+        statuses = dict(zip(commands, await asyncio.gather(*map(self._ask, commands)), strict=True))
         stopped = [
-            t for t in targets if said.get(t.status_command, _RUNNING).phase is Phase.STOPPED
+            t for t in targets if statuses.get(t.status_command, _RUNNING).phase is Phase.STOPPED
         ]
         if not stopped:
-            return next((status for status in said.values() if status != _RUNNING), _RUNNING)
+            return next((status for status in statuses.values() if status != _RUNNING), _RUNNING)
         urls = {target.url for target in stopped}
         return UnitStatus(
             phase=Phase.STOPPED,
@@ -304,14 +317,13 @@ class CommandControl(Control):
         try:
             done = await self.system.run(argv, STATUS_COMMAND_S)
         except OSError as error:
-            return UnitStatus(
-                phase=Phase.UNKNOWN, detail=_cannot_run("status_command", argv, error)
-            )
+            return _cannot_run("status_command", argv, error)
         if done.code is None:
             detail = f"status_command did not end within {duration(STATUS_COMMAND_S)}"
             return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
         return UnitStatus(phase=Phase.STOPPED) if done.code else _RUNNING
 
 
-def _cannot_run(key: str, argv: tuple[str, ...], error: OSError) -> str:
-    return f"cannot run {key} {quote(argv[0])}: {error.strerror}; check its path and permissions"
+def _cannot_run(key: str, argv: tuple[str, ...], error: OSError) -> UnitStatus:
+    detail = f"cannot run {key} {quote(argv[0])}: {error.strerror}"
+    return UnitStatus(phase=Phase.UNKNOWN, detail=detail, fix="check its path and permissions")

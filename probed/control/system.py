@@ -4,7 +4,7 @@ import asyncio
 import shutil
 from collections.abc import Sequence
 
-from probed.control.containers.engine import Engine
+from probed.control.engine import Engine
 from probed.control.port_owner import PortOwners
 from probed.control.systemd.manager import Managers
 from probed.host import command, journal

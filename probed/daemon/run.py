@@ -1,4 +1,4 @@
-"""The life of the process: start, signals, the watchdog, and stop."""
+"""Start and stop the daemon, handle signals, and ping systemd's watchdog."""
 
 import asyncio
 import gc
@@ -13,8 +13,8 @@ from probed.config.paths import ADDRESS_FILE
 from probed.daemon.app import Daemon
 from probed.daemon.host import Outside
 from probed.daemon.reload import watched
-from probed.host.limits import raise_file_limit
 from probed.host.notify import ServiceNotifier
+from probed.host.processes import raise_file_limit
 from probed.store import Store
 from probed.web.access import load_token
 from probed.web.backend import Declined
@@ -22,11 +22,11 @@ from probed.web.server import WebServer
 
 log = logging.getLogger(__name__)
 
-BEAT_S = 5.0
-# New objects between two collections. With Python's 700 for 1,000 targets, probes in flight pass
-# for old, and full collections stop them all. With many for few targets, failed replies linger.
+HEARTBEAT_S = 5.0
+# Scales the garbage collector's threshold. At Python's 700 with 1,000 targets, probes in flight
+# reach the old generation and cause long full collections. A high fixed value would waste memory.
 OBJECTS_PER_TARGET = 10
-_BEAT = "/beat"  # no target can have this name
+_HEARTBEAT_JOB = "/beat"  # no target can have this name
 
 
 async def serve(settings: Settings, reload: Callable[[], Settings] | None = None) -> None:
@@ -47,9 +47,9 @@ async def serve(settings: Settings, reload: Callable[[], Settings] | None = None
         await asyncio.wait([starting])
         if not starting.cancelled():
             daemon, _ = starting.result()
-            beat_s = min(BEAT_S, (service.watchdog_s or float("inf")) / 4)
-            daemon.schedule.add(_BEAT, lambda: _beat(daemon, service), beat_s, 0)
-            gc.freeze()  # what start-up made stays, so collections need not walk it
+            heartbeat_s = min(HEARTBEAT_S, (service.watchdog_s or float("inf")) / 4)
+            daemon.schedule.add(_HEARTBEAT_JOB, lambda: _heartbeat(daemon, service), heartbeat_s, 0)
+            gc.freeze()  # objects from start-up live on, so collections need not walk them
             gc.set_threshold(max(gc.get_threshold()[0], OBJECTS_PER_TARGET * len(settings.targets)))
             service.ready()
             reloads = asyncio.create_task(_reload_on(hangup, daemon, service))
@@ -78,15 +78,15 @@ async def running(
         stack.push_async_callback(web.close)
 
         url = Address(settings.listen.host, web.port).url
-        with suppress(OSError):  # the store has already said so, and commands can read the config
+        with suppress(OSError):  # the store logs a bad state_dir, and commands can use the config
             (settings.state_dir / ADDRESS_FILE).write_text(f"{url}\n")
         log.info("probed %s watches %s; status at %s", __version__, watched(settings), url)
         daemon.start()
         yield daemon, url
 
 
-def _beat(daemon: Daemon, service: ServiceNotifier) -> None:
-    """It is a job of the scheduler, so the ping stops when the probes do."""
+def _heartbeat(daemon: Daemon, service: ServiceNotifier) -> None:
+    """Ping the watchdog. The probes' own scheduler runs this, so the pings stop if they do."""
     if daemon.alive():
         service.watchdog()
     service.status(daemon.summary())

@@ -1,4 +1,4 @@
-"""Which unit a model belongs to, and the one supervisor of each unit."""
+"""Choose the unit that runs a model, and keep one supervisor for each unit."""
 
 import asyncio
 from collections.abc import Callable
@@ -31,6 +31,8 @@ class UnitChoice:
 
 
 class Supervisors:
+    """The supervisors of all units. Targets on one unit share its supervisor."""
+
     def __init__(
         self,
         store: Store,
@@ -61,13 +63,13 @@ class Supervisors:
         return UnitChoice(None, why_none=why)
 
     async def find_owner(self, target: Target) -> None:
-        """For `unit: auto`. It is remembered, because a dead server holds no port."""
+        """Find the unit for `unit: auto`. It is stored, because a dead server holds no port."""
         listener = await self._system.ports.owner(target.url)
         if listener is None:
             return
         known = self._store.get(_OWNER, target.name)
         if known and known["unit"] and (known["url"], known["unit"]) == (target.url, listener.unit):
-            return  # a stalled bus hides what runs in it, which is no reason to disown it
+            return  # keep it, even if a stalled bus now hides what runs in it
         owner = {
             "url": target.url,
             "unit": listener.unit if listener.restartable else None,
@@ -114,14 +116,14 @@ class Supervisors:
         return supervisor
 
     def leave(self, supervisor: Supervisor, target: str) -> None:
-        """The ledger has what must outlive a unit that no target uses."""
+        """Take a target off a unit. An unused supervisor goes, but its restarts stay stored."""
         supervisor.leave(target)
         if supervisor.idle:
             self._by_key.pop(supervisor.unit.key, None)
 
     def problems(self) -> set[str]:
         statuses = (each.unit.status for each in self._by_key.values() if each.unit.members)
-        return {s.detail for s in statuses if s.phase is Phase.UNKNOWN and s.detail}
+        return {s.explanation for s in statuses if s.phase is Phase.UNKNOWN and s.detail}
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close(CLOSE_WAIT_S) for each in self._by_key.values()))

@@ -1,1 +1,1 @@
-"""What this machine shows: /proc, control groups, sockets, the journal and other programs."""
+"""Read this machine: /proc, control groups, sockets, the journal and other programs."""

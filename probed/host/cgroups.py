@@ -1,4 +1,4 @@
-"""Control groups: where one is, what runs in it, and which unit it belongs to."""
+"""Find a cgroup, read its processes and counters, and tell which unit it belongs to."""
 
 import os
 import re
@@ -24,7 +24,7 @@ class CgroupOwner(NamedTuple):
 
 
 def owner_of(cgroup: str) -> CgroupOwner:
-    """The outermost unit counts: those below it are a container's, whatever they are called."""
+    """The unit that a cgroup belongs to: the outermost, as any below it are a container's."""
     # systemd puts `_` before a name that could be taken for one of the kernel's files.
     names = [name.removeprefix("_") for name in cgroup.split("/") if name]
     units = [name for name in names if not name.endswith(".slice")]
@@ -37,7 +37,7 @@ def owner_of(cgroup: str) -> CgroupOwner:
 
 
 def manager_of(init_scope: str) -> CgroupOwner:
-    """Whose service manager runs in that cgroup. It is in no unit."""
+    """Which service manager runs in an `init.scope`. It has a unit only if it is a container's."""
     manager = _USER_MANAGER.fullmatch(owner_of(init_scope).unit or "")
     if manager:
         return CgroupOwner(None, "user", int(manager[1]))
@@ -45,7 +45,7 @@ def manager_of(init_scope: str) -> CgroupOwner:
 
 
 def paths(ids: Collection[int]) -> dict[int, str]:
-    """A cgroup's id is the inode of its folder."""
+    """Find cgroups by id, which is the inode of their folder. It walks the whole tree."""
     mount = _mount()
     found: dict[int, str] = {}
     for folder, _, _ in islice(os.walk(mount), CGROUPS_MAX) if mount and ids else ():
@@ -66,7 +66,7 @@ def pids(cgroup: str) -> list[int]:
 
 
 def cpu_wait_s(cgroup: str) -> float | None:
-    """For how long some of its threads were ready to run and did not; None without PSI."""
+    """The seconds for which some of its threads waited for a CPU. None without PSI."""
     with suppress(OSError):
         pressure = Path(_mount() + cgroup, "cpu.pressure").read_text()
         if some := re.match(r"some .*total=(\d+)", pressure):
@@ -75,7 +75,7 @@ def cpu_wait_s(cgroup: str) -> float | None:
 
 
 def frozen(cgroup: str) -> bool | None:
-    """Whether it has been told to freeze; None where unreadable."""
+    """Whether it has been told to freeze. None if unreadable."""
     with suppress(OSError):
         return Path(_mount() + cgroup, "cgroup.freeze").read_bytes().startswith(b"1")
     return None

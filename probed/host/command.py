@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 OUTPUT_MAX_BYTES = 64 * 1024
-# A server that the command leaves running holds the pipe open, so its end may never come.
+# A server that the command leaves running holds the pipe open, so do not wait for end of file.
 DRAIN_S = 0.25
 REAP_S = 2.0  # a process stuck in a GPU driver outlives even SIGKILL
 
-# These are addressed to probed. A child that saw them would take them for its own.
+# systemd sets these for probed. A child that inherited them would take them for its own.
 _NOT_INHERITED = frozenset({"NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM"})
 
 
@@ -40,14 +40,14 @@ class _Collector(asyncio.SubprocessProtocol):
         self.exited.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        # Only now: closing the pipe sooner would kill, by SIGPIPE, what the command left running.
+        # Closing the pipe sooner would kill, by SIGPIPE, what the command left running.
         if self.transport:
             self.transport.close()
         self.drained.set()
 
 
 async def run(argv: Sequence[str], timeout_s: float) -> Completed:
-    """Kills the command's process group on time-out or cancel. OSError: it could not start."""
+    """Run it, and kill its process group on time-out or cancel. OSError if it cannot start."""
     # Shielded: cancelled halfway, asyncio would kill the command and leave its children.
     starting = asyncio.ensure_future(_start(argv))
     try:

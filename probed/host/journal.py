@@ -56,7 +56,7 @@ def setup_logging(verbose: bool = False, *, native: bool = True) -> None:
 
 
 def _stderr_is_journal() -> bool:
-    # The variable alone proves nothing: a terminal that a unit started inherits it.
+    # Compare the stream itself, since a terminal that a unit started inherits the variable.
     try:
         stat = os.fstat(sys.stderr.fileno())
     except (OSError, ValueError):
@@ -96,7 +96,7 @@ def _priority(level: int) -> int:
 
 
 class JournalHandler(logging.Handler):
-    """Never blocks. What journald cannot take now is kept, up to BACKLOG_MAX, and sent later."""
+    """Sends to journald without blocking. Up to BACKLOG_MAX entries wait while it is busy."""
 
     def __init__(self, path: str = SOCKET) -> None:
         super().__init__()
@@ -127,7 +127,7 @@ class JournalHandler(logging.Handler):
             self._send_backlog()
         except OSError:
             if self._retry is None and self._socket.fileno() >= 0:
-                wait_s = BURST_RETRY_S if self._moving else RETRY_S
+                wait_s = BURST_RETRY_S if self._draining else RETRY_S
                 self._retry = threading.Timer(wait_s, self._flush_again)
                 self._retry.daemon = True
                 self._retry.start()
@@ -135,15 +135,15 @@ class JournalHandler(logging.Handler):
             self.release()
 
     def close(self) -> None:
-        # At exit no timer will fire, and the last entries are the ones that say why.
-        while self._backlog and self._moving:
+        # At exit no timer will fire, and the last entries explain the exit.
+        while self._backlog and self._draining:
             time.sleep(BURST_RETRY_S)
             self.flush()
         self._socket.close()
         super().close()
 
     @property
-    def _moving(self) -> bool:
+    def _draining(self) -> bool:
         return time.monotonic() - self._sent_at < RETRY_S
 
     def _flush_again(self) -> None:
@@ -170,21 +170,21 @@ def _entry(level: int, message: str, fields: Mapping[str, str]) -> bytes:
 
 
 async def tail(unit: str, scope: Scope, lines: int, timeout_s: float) -> list[str]:
-    """A unit's last lines, printable and without secrets; [] where they cannot be read."""
+    """A unit's last lines, printable and without secrets. [] if they cannot be read."""
     match = f"--user-unit={unit}" if scope == "user" else f"--unit={unit}"
     found = await _journalctl([match, f"--lines={lines}", "--output=short-iso"], timeout_s) or []
     return [clip(printable(scrub(line)), TAIL_LINE_MAX_CHARS) for line in found[-lines:]]
 
 
 async def gpu_faults() -> list[str]:
-    """The kernel's recent lines about a failing GPU, oldest first; [] where unreadable."""
+    """The kernel's recent lines about a failing GPU, oldest first. [] if unreadable."""
     options = ["--dmesg", f"--since={GPU_SINCE}", f"--grep={GPU_FAULT}", "--output=short-iso"]
     found = await _journalctl(options, GPU_WAIT_S) or []
     return [clip(printable(scrub(line)), TAIL_LINE_MAX_CHARS) for line in found[-GPU_LINES:]]
 
 
 async def history(unit: str, scope: Scope) -> list[Json] | None:
-    """The manager's last entries about a unit in this boot, oldest first; None where unreadable."""
+    """The manager's last entries about a unit in this boot, oldest first. None if unreadable."""
     prefix = "USER_" if scope == "user" else ""
     # Anyone can write to the journal, so ask for the manager's own entries.
     author = f"_UID={os.getuid()}" if scope == "user" else "_PID=1"
@@ -205,6 +205,6 @@ async def _journalctl(arguments: list[str], timeout_s: float) -> list[str] | Non
     if done.code != 0:
         return None
     lines = done.output.split("\n")
-    # Where the output was cut, its first line may be the bare second half of a secret.
+    # If the output was cut, its first line may be half of a secret, which `scrub` would miss.
     cut = len(done.output.encode()) >= command.OUTPUT_MAX_BYTES
     return [line for line in lines[cut:] if line]

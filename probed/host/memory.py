@@ -1,4 +1,4 @@
-"""A control group's own memory and its limit, on cgroup v2 or v1, and what the box has left."""
+"""Read a cgroup's memory use and limit, on cgroup v2 or v1, and how much more it can take."""
 
 import os
 import re
@@ -15,13 +15,13 @@ NO_LIMIT = float("inf")
 
 
 class MemoryUse(NamedTuple):
-    own: float  # bytes that the kernel cannot just drop, as it can a file's cache
+    own: float  # bytes, without the file cache, which the kernel can drop
     limit: float = NO_LIMIT
     swapped: float = 0
 
 
 def of_cgroup(cgroup: str) -> MemoryUse | None:
-    """None where nothing counts its memory."""
+    """A cgroup's memory, with the lowest limit above it. None if memory is not accounted."""
     path = PurePosixPath(cgroup.lstrip("/"))
     if (use := of_stat(_numbers(_mount() / path / "memory.stat"))) is None:
         return None
@@ -31,7 +31,7 @@ def of_cgroup(cgroup: str) -> MemoryUse | None:
 
 
 def of_stat(stat: dict[str, int]) -> MemoryUse | None:
-    """From the keys of memory.stat, which Docker also passes on."""
+    """Memory use from the keys of memory.stat, which Docker also passes on."""
     if "anon" in stat:
         return MemoryUse(stat["anon"] + stat.get("shmem", 0))
     if "total_rss" not in stat:
@@ -42,7 +42,7 @@ def of_stat(stat: dict[str, int]) -> MemoryUse | None:
 
 
 def cgroup_of_container(container_id: str) -> str:
-    """Every engine names it after the id, as `ID`, `docker-ID.scope` or `libpod-ID`."""
+    """Find a container's cgroup, which is named `ID`, `docker-ID.scope` or `libpod-ID`."""
     own = re.compile(rf"(docker-|libpod-(payload-)?)?{re.escape(container_id)}(\.scope)?")
     mount = _mount()
     for folder, _, _ in islice(os.walk(mount), CGROUPS_MAX):
@@ -52,7 +52,7 @@ def cgroup_of_container(container_id: str) -> str:
 
 
 def room(use: MemoryUse) -> float:
-    """Until its limit or the box's, whichever comes first."""
+    """The bytes left until its limit or the machine's, whichever comes first."""
     available_kb = _numbers(MEMINFO).get("MemAvailable:", NO_LIMIT)
     return max(min(use.limit - use.own, available_kb * 1024), 0)
 

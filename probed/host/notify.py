@@ -9,12 +9,12 @@ import sdnotify
 from probed.text import redact
 
 STATUS_MAX_CHARS = 1000  # systemd ignores a whole message that is over 4 kB
-# These must arrive, and are rare, so they may wait this long for room in systemd's queue.
+# Changes of state are rare and must arrive, so they wait this long for room in systemd's queue.
 STATE_WAIT_S = 1.0
 
 
 class ServiceNotifier:
-    """Does nothing outside systemd, and never raises."""
+    """Sends sd_notify messages. It does nothing outside systemd, and never raises."""
 
     def __init__(self) -> None:
         self._wanted = bool(os.environ.get("NOTIFY_SOCKET"))
@@ -23,7 +23,7 @@ class ServiceNotifier:
         self.watchdog_s = _watchdog_s()  # systemd's limit: call `watchdog` well within it
 
     def ready(self) -> None:
-        # Alone in its message, so that no status text can take it down.
+        # Sent alone, since systemd ignores a whole message if its status text is invalid.
         self._ready_unsent = not self._send("READY=1", STATE_WAIT_S)
 
     def reloading(self) -> None:

@@ -1,9 +1,10 @@
-"""Read processes from /proc. Every call blocks, and command lines may hold secrets.
+"""Read processes from /proc, and raise this one's limits. Command lines may hold secrets.
 
-A process that has exited, or that /proc hides from this user, is left out.
+Every call blocks. A process that has exited, or that /proc hides from this user, is left out.
 """
 
 import os
+import resource
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import islice
@@ -13,6 +14,15 @@ from probed.host import cgroups
 
 COMMAND_LINE_MAX_BYTES = 32 * 1024
 THREADS_MAX = 4096
+FILES_WANTED = 16_384  # a socket for each of 1,000 targets, and two for each client
+
+
+def raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = FILES_WANTED if hard == resource.RLIM_INFINITY else min(hard, FILES_WANTED)
+    # The shipped unit sets the limit itself, and its sandbox forbids this call.
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def pids_near(cgroup: str) -> list[int]:

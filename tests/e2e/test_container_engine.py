@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from probed.control.containers.engine import Engine
+from probed.control.engine import Engine
 from probed.control.errors import RecoveryError
 from probed.host.processes import command_line
 from probed.model.units import Outcome, Phase
@@ -105,7 +105,7 @@ async def test_the_restart_policys_restarts_are_counted(podman, engine):
 async def test_a_removed_container_is_missing(engine):
     status = await engine.status("llm")
     assert status.phase is Phase.MISSING
-    assert "`run --rm` and `compose down`" in status.detail
+    assert "`run --rm` and `compose down`" in status.fix
     assert await refusal(engine, "") is Outcome.DENIED
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from probed.control.containers.engine import Engine
+from probed.control.engine import Engine
 from tests.support.box import QUICK
 from tests.support.podman import Podman, answering
 from tests.support.ports import free_port

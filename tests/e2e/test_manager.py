@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from probed.control.errors import RecoveryError
-from probed.control.systemd import restart, units
+from probed.control.systemd import units
+from probed.control.systemd.jobs import Jobs
 from probed.control.systemd.manager import Manager
 from probed.host import cgroups, journal
 from probed.model.units import Outcome, Phase
@@ -117,7 +118,7 @@ def as_user(box, user, code, scope="system"):
     """Run async `code` inside the box with `manager` at hand, and return the JSON it prints."""
     program = (
         "import asyncio, json\nfrom probed.control.systemd.manager import Manager\n"
-        "from probed.control.systemd.errors import RecoveryError\n"
+        "from probed.control.errors import RecoveryError\n"
         f"async def main(manager):\n try:\n  {code}\n"
         " except RecoveryError as error:\n  print(json.dumps([error.outcome, error.detail]))\n"
         f"asyncio.run(main(Manager({scope!r})))"
@@ -253,7 +254,7 @@ async def test_a_start_that_exits_1_is_a_crash_if_seen_or_logged(shared_box, con
 
     blind = await connect(shared_box).status(service.name)
     assert blind.phase is Phase.STOPPED
-    assert f"systemctl start {service.name}" in blind.detail
+    assert f"systemctl start {service.name}" in blind.fix
 
     code = f"print(json.dumps((await manager.status({service.name!r})).phase))"
     await until(lambda: as_user(shared_box, None, code) == "crashed")  # root reads the journal
@@ -262,7 +263,9 @@ async def test_a_start_that_exits_1_is_a_crash_if_seen_or_logged(shared_box, con
 async def test_the_journal_shows_a_stop_during_the_start(shared_box):
     service = await Service(shared_box, NEVER_READY + RUDE).start()
     service("stop")
-    code = f"s = await manager.status({service.name!r}); print(json.dumps([s.phase, s.detail]))"
+    code = (
+        f"s = await manager.status({service.name!r}); print(json.dumps([s.phase, s.explanation]))"
+    )
     await until(lambda: as_user(shared_box, None, code) == ["stopped", ""])
 
 
@@ -308,7 +311,7 @@ async def test_a_stop_between_the_check_and_the_call_wins(shared_box, manager, m
     if race == "queued":  # behind the stop of a unit that depends on it
         needs = f"[Unit]\nRequires={service.name}\nAfter={service.name}"
         slow = await Service(shared_box, SLOW_TO_STOP + needs).start()
-    queue_job = restart._queue_job
+    queue_job = Jobs._queue_job
 
     async def stop_first(*args):
         service("stop", *([] if race.startswith("done") else ["--no-block"]))
@@ -317,7 +320,7 @@ async def test_a_stop_between_the_check_and_the_call_wins(shared_box, manager, m
         finally:
             slow.file("go").touch()
 
-    monkeypatch.setattr(restart, "_queue_job", stop_first)
+    monkeypatch.setattr(Jobs, "_queue_job", stop_first)
     error = await refusal(manager, service.name, service.show("InvocationID"))
     assert error.outcome is Outcome.STOPPED
     await service.reaches("dead", "failed")
@@ -449,9 +452,9 @@ async def test_a_unit_that_cannot_run_says_what_to_do(shared_box, manager, unit,
     shared_box.systemctl("mask", "masked.service")
     shared_box.add_unit("invalid.service", "[Service]\nType=simple", start=False)
     status = await manager.status(unit)
-    assert (status.phase, fix in status.detail) == (Phase.MISSING, True)
+    assert (status.phase, fix in status.explanation) == (Phase.MISSING, True)
     error = await refusal(manager, unit, "")
-    assert (error.outcome, error.detail) == (Outcome.DENIED, status.detail)
+    assert (error.outcome, error.detail) == (Outcome.DENIED, status.explanation)
 
 
 async def test_what_a_unit_is_doing(shared_box, manager):
@@ -614,9 +617,9 @@ async def test_a_frozen_unit_is_stopped_until_it_thaws(shared_box, manager, monk
     running = await phase_becomes(manager, service.name, Phase.RUNNING)
     service("freeze")
     frozen = await phase_becomes(manager, service.name, Phase.STOPPED)
-    assert f"thaw {service.name}" in frozen.detail
+    assert f"thaw {service.name}" in frozen.fix
     refused = await refusal(manager, service.name, running.invocation)
-    assert (refused.outcome, refused.detail) == (Outcome.STOPPED, frozen.detail)
+    assert (refused.outcome, refused.detail) == (Outcome.STOPPED, frozen.explanation)
     service("thaw")
     assert await phase_becomes(manager, service.name, Phase.RUNNING) == running
 

@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from tests.support import small_units
 from tests.support.box import UNITS
 from tests.support.ports import free_port
 from tests.support.waiting import wait_for
@@ -113,6 +114,14 @@ def test_a_socket_maps_to_its_service_without_starting_it(box, program, restarta
     found = look_up(box, port)
     assert (found["unit"], found["restartable"]) == (service, restartable)
     assert box.show(service, "ActiveState") == "inactive"
+
+
+def test_a_users_socket_maps_to_its_service_for_that_user_only(box):
+    port = small_units.on_demand(box, "lazy", "alice")
+    found = look_up_as(box, "alice", port)
+    assert (found["unit"], found["scope"], found["restartable"]) == ("lazy.service", "user", True)
+    assert not look_up(box, port)["restartable"]
+    assert box.show("lazy.service", "ActiveState", "alice") == "inactive"
 
 
 def test_a_socket_with_a_service_for_each_connection_has_no_one_unit(box):

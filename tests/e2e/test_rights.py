@@ -19,7 +19,7 @@ POOLED = r"pool@qwen2.5\x2d7b:q4.service"
 # Each argument is METHOD:UNIT. Prints what came of them.
 ASK = """
     import asyncio, json, sys
-    from probed.control.systemd.errors import RecoveryError
+    from probed.control.errors import RecoveryError
     from probed.control.systemd.manager import Manager
 
     async def ask(manager, method, unit):

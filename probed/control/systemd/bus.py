@@ -19,8 +19,8 @@ from dbus_next.errors import AuthError
 from dbus_next.message import Message
 from dbus_next.signature import Variant
 
-from probed.control.systemd import errors
-from probed.control.systemd.errors import BusError, BusRefused, Unanswered
+from probed.control import errors
+from probed.control.errors import BusError, BusRefused, BusUnanswered
 from probed.model import Json
 from probed.model.units import Scope
 from probed.text import duration
@@ -47,13 +47,13 @@ SignalHandler = Callable[[str, str, list[Any]], None]  # path, member, body
 def bus_address(scope: Scope) -> str:
     if scope == "system":
         return os.environ.get("DBUS_SYSTEM_BUS_ADDRESS") or "unix:path=/run/dbus/system_bus_socket"
-    # As for systemctl. A system service that runs as the user has neither variable.
+    # The same defaults as systemctl's: a system service with `User=` has neither variable.
     runtime_dir = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
     return os.environ.get("DBUS_SESSION_BUS_ADDRESS") or f"unix:path={runtime_dir}/bus"
 
 
 class _Connection(MessageBus):
-    """dbus-next 0.2.3, with its traps closed. Each override is of a private method."""
+    """Works around bugs in dbus-next 0.2.3, by overriding its private methods."""
 
     def __init__(self, address: str) -> None:
         self.matches: set[str] = set()
@@ -162,11 +162,11 @@ class Bus:
                 timeout.reschedule(asyncio.get_running_loop().time() + CALL_TIMEOUT_S)
                 return await self._exchange(sent_on, message)
         except TimeoutError:
-            why = errors.no_bus(self._scope, f"no answer in {duration(CALL_TIMEOUT_S)}")
+            why = f"no answer in {duration(CALL_TIMEOUT_S)}"
             if sent_on is None:
-                raise BusError(why) from None
+                raise errors.no_bus(self._scope, why) from None
             sent_on.close()  # or unanswered calls would pile up in it
-            raise Unanswered(why) from None
+            raise errors.no_bus(self._scope, why, BusUnanswered) from None
 
     async def _connect(self) -> _Connection:
         async with self._connecting:
@@ -174,7 +174,7 @@ class Bus:
                 try:
                     self._connection = await self._open()
                 except (OSError, EOFError, ValueError, AuthError, BusError) as error:
-                    raise BusError(errors.no_bus(self._scope, _reason(error))) from error
+                    raise errors.no_bus(self._scope, _reason(error)) from error
                 self.connections += 1
             return self._connection
 
@@ -194,14 +194,14 @@ class Bus:
         try:
             reply = await connection.call(message)
         except Exception as error:  # dbus-next passes on whatever ended the connection
-            raise Unanswered(f"the connection to systemd was lost: {_reason(error)}") from error
+            raise BusUnanswered(f"the connection to systemd was lost: {_reason(error)}") from error
         assert reply is not None
         if reply.sender != _DBUS:
             self.answered_at = time.monotonic()
         if reply.message_type is not MessageType.ERROR:
             return list(reply.body)
         if reply.error_name == errors.NO_REPLY:
-            raise Unanswered("systemd left the bus before it answered")
+            raise BusUnanswered("systemd left the bus before it answered")
         if reply.error_name in errors.NO_MANAGER:
             raise BusError("systemd is not on the bus")
         raise BusRefused(reply.error_name, str(reply.body[0]) if reply.body else "")

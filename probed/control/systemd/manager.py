@@ -1,4 +1,7 @@
-"""systemd as the rest of probed sees it. Only restarts and starts raise, or wait out a stall."""
+"""The interface to systemd for the rest of probed.
+
+A read never raises, and gives an empty result if systemd stalls. Restarts and starts wait.
+"""
 
 import asyncio
 import logging
@@ -7,24 +10,22 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from probed.control.systemd import errors, escalate
+from probed.control.errors import BusError, BusRefused, no_bus
 from probed.control.systemd.bus import MANAGER, ROOT, SERVICE, SOCKET, UNIT, bus_address
-from probed.control.systemd.errors import BusError, BusRefused
+from probed.control.systemd.jobs import RESTART_VERBS, Jobs, refusal_text
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL
 from probed.control.systemd.phase import INFINITY
-from probed.control.systemd.restart import restart
-from probed.control.systemd.rights import RESTART_VERBS
 from probed.control.systemd.units import UnitReader
 from probed.host import cgroups, journal
 from probed.model import Json
-from probed.model.units import Phase, Scope, UnitStatus
+from probed.model.units import Scope, UnitStatus
 from probed.text import clip, printable, scrub
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-STALL_S = 1.5  # after this long without any answer, questions stop waiting until one comes
-STALL_RETRY_S = 0.1  # but for one question at a time, which waits this long
+STALL_S = 1.5  # after this long without any answer, reads stop waiting until one comes
+STALL_RETRY_S = 0.1  # during a stall, one read at a time waits this long
 REFUSAL_WAIT_S = 10.0
 LOGS_WAIT_S = 5.0
 COMMAND_LINES_MAX = 256
@@ -36,7 +37,7 @@ _COUNTERS = {
     "memory_bytes": ("MemoryCurrent", 1),
     "read_bytes": ("IOReadBytes", 1),
 }
-# Not Environment: it holds secrets.
+# The properties that an incident records. Environment is left out, as it holds secrets.
 _DESCRIBED = (
     *("Id", "Description", "LoadState", "ActiveState", "SubState", "Result", "StatusText"),
     *("Type", "Restart", "NRestarts", "MainPID", "ExecMainCode", "ExecMainStatus"),
@@ -50,7 +51,7 @@ class Manager:
     def __init__(self, scope: Scope, address: str | None = None) -> None:
         self.scope = scope
         self._units = UnitReader(scope, address or bus_address(scope))
-        self._bus = self._units.bus
+        self._bus, self._jobs = self._units.bus, Jobs(self._units)
         self._questions: dict[object, asyncio.Future[Any]] = {}
         self._stalled_after: float | None = None  # the last answer before a stall
 
@@ -60,28 +61,28 @@ class Manager:
         self._bus.close()
 
     async def status(self, unit: str, *, fresh: bool = False) -> UnitStatus:
-        """Unless `fresh`, this costs no bus traffic while the unit does not change."""
-        if not fresh and (kept := self._units.kept(unit)):
-            return kept
+        """The unit's status. Unless `fresh`, it comes from a cache while the unit is unchanged."""
+        if not fresh and (cached := self._units.cached(unit)):
+            return cached
         try:
             if fresh:
                 return (await self._ask(lambda: self._units.read(unit))).status
             return await self._ask(lambda: self._units.current(unit), shared_as=unit)
         except BusError as error:
-            return UnitStatus(phase=Phase.UNKNOWN, detail=str(error))
+            return error.status
 
     async def restart(self, unit: str, invocation: str) -> None:
-        """Return once systemd has started a new invocation in place of that one, ready or not.
+        """Replace that invocation, and return once the new one has started, ready or not.
 
         It also starts a unit that is stopped and `unasked`, for which `invocation` may be "".
         Raises RecoveryError: STOPPED if the unit was or is being stopped on purpose, else DENIED
         if nothing was touched, else FAILED.
         """
-        await restart(self._units, unit, invocation)
+        await self._jobs.restart(unit, invocation)
 
     async def start(self, unit: str) -> None:
-        """Return once its start job is done. Raises RecoveryError."""
-        await escalate.start(self._units, unit)
+        """Start a unit, and wait until its job is done. Raises RecoveryError."""
+        await self._jobs.start(unit)
 
     async def refusal(self, unit: str, *, start: bool = False) -> str:
         """Why this process may not restart, or start, a unit or a `{model}` template, with the fix.
@@ -92,8 +93,8 @@ class Manager:
         example = unit.replace(PLACEHOLDER, SOME_MODEL)
         with suppress(BusError, TimeoutError):
             async with asyncio.timeout(REFUSAL_WAIT_S):
-                if error := await self._units.rights.refusal(example, verbs):
-                    return errors.refused(verbs[-1], unit, error)
+                if error := await self._jobs.refusal(example, verbs):
+                    return refusal_text(verbs[-1], unit, error)
         return ""
 
     async def cpu_s(self, unit: str) -> float | None:
@@ -101,7 +102,7 @@ class Manager:
         return counters.get("cpu_s")
 
     async def cpu_wait_s(self, unit: str) -> float | None:
-        """A rising count of the seconds for which the unit wanted a CPU and had none."""
+        """A rising count of the seconds that the unit has waited for a CPU."""
         cgroup = await self.cgroup(unit)
         return cgroups.cpu_wait_s(cgroup) if cgroup else None
 
@@ -112,15 +113,15 @@ class Manager:
         return await self._ask_or(read, "")
 
     async def work_done(self, unit: str) -> Mapping[str, float]:
-        """`cpu_s`, `memory_bytes` and `read_bytes`, each where systemd counts it."""
+        """`cpu_s`, `memory_bytes` and `read_bytes`, each only if systemd counts it."""
         return await self._ask_or(lambda: self._counters(unit, *_COUNTERS), {})
 
     async def describe(self, unit: str) -> Json:
-        """The unit's state under systemd's own names, without secrets; {} where unreadable."""
+        """The unit's state under systemd's own names, without secrets. {} if unreadable."""
         return await self._ask_or(lambda: self._describe(unit), {})
 
     async def command_lines(self, unit: str) -> list[str]:
-        """Of every process in the unit. They may hold secrets."""
+        """The command line of each process in the unit. They may hold secrets."""
         found: list[Any] = await self._ask_or(
             lambda: self._bus.call(ROOT, MANAGER, "GetUnitProcesses", unit), [[]]
         )
@@ -152,7 +153,7 @@ class Manager:
         return await self._ask_or(read, {})
 
     async def socket_units(self, port: int) -> list[str] | None:
-        """The active ones that listen on a TCP port; None where unreadable."""
+        """The active socket units that listen on a TCP port. None if unreadable."""
 
         async def read() -> list[str] | None:
             [units] = await self._bus.call(
@@ -200,8 +201,10 @@ class Manager:
             return default
 
     async def _ask(self, question: Callable[[], Awaitable[T]], shared_as: str | None = None) -> T:
-        """Wait for the answer while systemd answers anyone. A question that is given up on stays
-        open in the background, and its answer is how the end of a stall is noticed.
+        """Wait for the answer for as long as systemd keeps answering any call.
+
+        A call that is given up on stays open, and its late answer shows that the stall is over.
+        Callers with the same `shared_as` share one call.
         """
         if not (self._stalled and self._questions):
             answer = self._open(question, shared_as or object())
@@ -214,7 +217,7 @@ class Manager:
                     self._stalled_after = last
             if answer.done() and not answer.cancelled():
                 return answer.result()
-        raise BusError(errors.no_bus(self.scope, "it does not answer"))
+        raise no_bus(self.scope, "it does not answer")
 
     @property
     def _stalled(self) -> bool:

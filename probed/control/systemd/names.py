@@ -1,4 +1,4 @@
-"""From a target's `unit` setting and a model's name to a unit's name."""
+"""Work out a unit's name from a target's `unit` setting and a model's name."""
 
 import string
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _PLAIN = frozenset(string.ascii_letters + string.digits + ":_.")
 
 
 def resolve_unit(unit: str | Mapping[str, str], model: str | None) -> str | None:
-    """The unit that serves `model`, or None where that cannot be said."""
+    """The unit that serves `model`, or None if the setting names none for it."""
     name = unit if isinstance(unit, str) else _look_up(unit, model)
     if name and PLACEHOLDER in name:
         name = name.replace(PLACEHOLDER, escape(model[:NAME_MAX])) if model else None
@@ -20,7 +20,7 @@ def resolve_unit(unit: str | Mapping[str, str], model: str | None) -> str | None
 
 
 def escape(text: str) -> str:
-    """As `systemd-escape` does. The result has no `@`, `/`, space or glob character."""
+    """Escape as `systemd-escape` does. The result has no `@`, `/`, space or glob character."""
     escaped = "".join(_escape_byte(byte) for byte in text.encode(errors="surrogatepass"))
     return r"\x2e" + escaped[1:] if escaped.startswith(".") else escaped
 
@@ -35,6 +35,6 @@ def _escape_byte(byte: int) -> str:
 def _look_up(units: Mapping[str, str], model: str | None) -> str | None:
     if model:
         return next((name for glob, name in units.items() if fnmatchcase(model, glob)), None)
-    # Even "*" would be a guess, unless there is nothing else to choose.
+    # With no model known, even "*" would be a guess, unless all globs name the same unit.
     names = set(units.values())
     return names.pop() if len(names) == 1 else None

@@ -1,23 +1,29 @@
-"""Read units from systemd, and keep each reading until a signal says that it is out of date."""
+"""Read units from systemd, and cache each reading until a D-Bus signal says that it has changed."""
 
 import asyncio
 import time
+from collections import deque
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from probed.control.systemd import ending, errors, relatives, unasked
+from probed.control import errors
+from probed.control.errors import BusRefused
+from probed.control.systemd import phase as rules
 from probed.control.systemd.bus import JOB, MANAGER, PROPERTIES, ROOT, SERVICE, UNIT, Bus, plain
-from probed.control.systemd.ending import Ending, LastRun
-from probed.control.systemd.errors import BusRefused
-from probed.control.systemd.phase import frozen, phase_of, started_at
-from probed.control.systemd.rights import Rights
-from probed.control.systemd.signals import UnitSignals
+from probed.control.systemd.phase import (
+    DOWN_STATES,
+    LINKED_UNITS_MAX,
+    Ending,
+    LastRun,
+    frozen,
+    phase_of,
+)
 from probed.host import cgroups, journal
 from probed.model import Json
 from probed.model.units import Phase, Scope, UnitStatus
 from probed.text import quote
 
-# Signals come in order, so one answer from systemd vouches for every reading that is kept.
+# Signals and answers arrive in order, so any recent answer shows that no signal is outstanding.
 SILENCE_MAX_S = 10.0
 RUNNING_MAX_AGE_S = 600.0
 DOWN_MAX_AGE_S = 10.0  # a unit file can appear or go without any signal
@@ -25,17 +31,112 @@ UNITS_MAX = 4096  # a server can make up model names, and so unit names, without
 UNIT_MATCHES_MAX = 256  # the system bus allows a connection 512 match rules
 JOURNAL_READS_MAX = 4  # at once
 JOURNAL_RETRY_S = 60.0
-BOUND_DEPTH_MAX = 4
+BOUND_DEPTH_MAX = 4  # of a chain of `BindsTo=`
+JOBS_KEPT = 16
 
 _CHANGES = f"interface='{PROPERTIES}',member='PropertiesChanged'"
 _JOB_ENDS = f"interface='{MANAGER}',member='JobRemoved'"
 _RELOADS = f"interface='{MANAGER}',member='Reloading'"
 
+_TRACKED = (
+    *("ActiveState", "InvocationID", "Job", "ExecMainCode", "ConditionTimestampMonotonic"),
+    *("InactiveExitTimestampMonotonic", "InactiveEnterTimestampMonotonic"),
+    "ActiveExitTimestampMonotonic",
+)
+
+
+@dataclass(slots=True)
+class UnitSignals:
+    """Follows one unit's signals, to learn how its runs and jobs end. No I/O."""
+
+    rule: str  # the D-Bus match rule that delivers them
+    changes: int = 0
+    connection: int = 0
+    run: LastRun | None = None  # if its end was seen, and no signal has been lost since
+    stopped: str = ""  # the last invocation that was seen to be stopped
+    jobs: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=JOBS_KEPT))
+    _unit: Json = field(default_factory=dict)
+    _start_job: str = ""  # the last job that tried to start it
+    _idle_job: str = ""  # the last job that was queued while it was down
+    _stop_cancelled: bool = False
+    _stays_loaded: bool = False  # it is inactive, and systemd has not unloaded it
+
+    def follow(self, connection: int) -> None:
+        """Forget the unit's state after a reconnect, since signals may have been lost."""
+        if connection != self.connection:
+            self.connection, self.run, self._unit = connection, None, {}
+
+    def read(self, properties: Json) -> None:
+        """Take in a full reading, as the base for the signals that follow."""
+        self._stays_loaded = properties["ActiveState"] == "inactive" and any(
+            properties["InvocationID"]
+        )
+        if "ActiveState" not in self._unit:
+            self._keep(properties)
+
+    def changed(self, properties: Json) -> None:
+        before = dict(self._unit)
+        self._keep(properties)
+        if "ActiveState" not in properties or "ActiveState" not in before:
+            return
+        was, state, job = before["ActiveState"], properties["ActiveState"], self._job
+        if job and was in DOWN_STATES and self._unit["Job"] != before.get("Job"):
+            self._idle_job = job
+        checked = properties.get("ConditionTimestampMonotonic")
+        if checked and checked != before.get("ConditionTimestampMonotonic"):
+            self._start_job, self._stop_cancelled = job, False
+        if state not in DOWN_STATES:
+            self.run, self._stays_loaded = None, False
+        elif job or self._stop_cancelled:
+            return  # `job_ended` will decide
+        elif was not in DOWN_STATES:
+            self._end(Ending.FAILED if state == "failed" else Ending.EXITED)
+        elif (was, state) == ("failed", "inactive"):
+            self._end(Ending.STOP, found_down=True)
+
+    def job_ended(self, job: str, result: str) -> None:
+        # systemd announces the unit's new state first, so it is known as the job left it.
+        self.jobs.append((job, result))
+        state = self._unit.get("ActiveState")
+        self._stop_cancelled |= result == "canceled" and state == "deactivating"
+        # A job with no effect, such as `try-restart` of a unit that is down, never shows in `Job`.
+        # Nor does the stop of an unloaded unit, so for such a unit both count as a stop.
+        shown = "Job" not in self._unit or job == self._job
+        if state not in DOWN_STATES or (not shown and (state == "failed" or self._stays_loaded)):
+            return
+        if result == "done" and job != self._start_job:
+            self._end(Ending.STOP, found_down=job == self._idle_job or not shown)
+        elif result == "failed":
+            self._end(Ending.FAILED)
+        elif result in {"done", "dependency", "assert", "timeout"}:
+            self._end(Ending.NOT_STARTED)
+
+    def result_of(self, job: str) -> str | None:
+        return dict(self.jobs).get(job)
+
+    @property
+    def _job(self) -> str:
+        number, path = self._unit.get("Job", (0, ""))
+        return str(path) if number else ""
+
+    def _keep(self, properties: Json) -> None:
+        # An unloaded unit has forgotten its last run, so empty values replace nothing.
+        self._unit |= {name: properties[name] for name in _TRACKED if properties.get(name)}
+
+    def _end(self, ending: Ending, *, found_down: bool = False) -> None:
+        run = rules.run_from_properties(ending, self._unit)
+        self.run = replace(run, left=0) if found_down else run
+        self.stopped = run.invocation if ending is Ending.STOP else ""
+
+
+# The units that a reading depends on, each with its count of changes from before it was read.
 _Changes = list[tuple[UnitSignals, int]]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UnitReading:
+    """A unit's status, and what a restart needs to know besides."""
+
     status: UnitStatus
     path: str = ""
     down: bool = False
@@ -47,34 +148,40 @@ class UnitReading:
 
 
 @dataclass(frozen=True, slots=True)
-class _Kept:
+class _CachedStatus:
     status: UnitStatus
     until: float
-    epoch: tuple[int, int]
-    changes: _Changes  # of the unit and those around it, from before they were read
+    epoch: tuple[int, int]  # counts of connections and of systemd's reloads
+    changes: _Changes
     cgroup: str
     frozen: bool
 
 
+class _JournalRun(NamedTuple):
+    version: tuple[int, int]  # the connection, and the unit's count of changes
+    until: float
+    run: LastRun | None
+
+
 class UnitReader:
+    """Reads the units of one manager. Its methods raise BusError."""
+
     def __init__(self, scope: Scope, address: str) -> None:
         self.scope = scope
         self.bus = Bus(scope, address, self._on_signal)
-        self.rights = Rights(self.bus, system=scope == "system")
         self._watches: dict[str, UnitSignals] = {}  # by object path
-        self._kept: dict[str, _Kept] = {}  # by name, which may be an alias
+        self._cache: dict[str, _CachedStatus] = {}  # by name, which may be an alias
         self._reloads = 0
-        # What the journal said, by name: for which connection and change, and until when.
-        self._logged: dict[str, tuple[tuple[int, int], float, LastRun | None]] = {}
+        self._logged: dict[str, _JournalRun] = {}  # by name
         self._journal_reads = asyncio.Semaphore(JOURNAL_READS_MAX)
 
-    def kept(self, unit: str) -> UnitStatus | None:
-        """The last reading, if it is known to be still true."""
-        heard = time.monotonic() - self.bus.answered_at < SILENCE_MAX_S
-        return self._unchanged(unit) if heard else None
+    def cached(self, unit: str) -> UnitStatus | None:
+        """The cached status, if it is known to be still true without asking systemd."""
+        recent = time.monotonic() - self.bus.answered_at < SILENCE_MAX_S
+        return self._unchanged(unit) if recent else None
 
     async def current(self, unit: str) -> UnitStatus:
-        """`kept`, at the least cost in bus traffic."""
+        """The unit's status. If the cached one still holds, that costs only a ping."""
         if self._unchanged(unit):
             await self.bus.call(ROOT, "org.freedesktop.DBus.Peer", "Ping")
         return self._unchanged(unit) or (await self.read(unit)).status
@@ -89,14 +196,14 @@ class UnitReader:
         except BusRefused as error:
             if error.name != errors.INVALID_NAME:
                 raise
-            detail = f"{quote(unit)} is not a unit's name; write one such as llama.service"
-            return UnitReading(status=UnitStatus(phase=Phase.MISSING, detail=detail))
+            detail, fix = f"{quote(unit)} is not a unit's name", "write one such as llama.service"
+            return UnitReading(status=UnitStatus(phase=Phase.MISSING, detail=detail, fix=fix))
 
         epoch = self._epoch
         changes: _Changes = []
         reading, properties = await self._read(path, changes, ())
         max_age_s = RUNNING_MAX_AGE_S if reading.status.phase is Phase.RUNNING else DOWN_MAX_AGE_S
-        self._kept[unit] = _Kept(
+        self._cache[unit] = _CachedStatus(
             reading.status,
             time.monotonic() + max_age_s,
             epoch,
@@ -109,16 +216,16 @@ class UnitReader:
     async def _read(
         self, path: str, changes: _Changes, bound: tuple[str, ...]
     ) -> tuple[UnitReading, Json]:
-        """`bound` are the units that led here by `BindsTo=`."""
+        """Read a unit, and those that explain its state. `bound` led here by `BindsTo=`."""
         watch, properties = await self._watched(path, changes)
         job = properties["Job"][1] if properties["Job"][0] else ""
         job_type = await self._job_type(job) if job else ""
         status, run = await self._status(properties, job_type, watch)
         if run.ending is Ending.STOP and (
-            name := await self._lost(properties, run, changes, bound)
+            name := await self._fallen_dependency(properties, run, changes, bound)
         ):
             seen = f"went down with {name}, which it is bound to and which nobody stopped"
-            status = unasked.unasked(properties, self.scope, seen)
+            status = rules.unasked_status(properties, self.scope, seen)
         on_demand = await self._has_active_socket(properties, changes)
         if status.unasked and on_demand:
             status = UnitStatus(phase=Phase.STOPPED)
@@ -133,14 +240,14 @@ class UnitReader:
             name=properties["Id"],
             invocation=properties["InvocationID"].hex()
             or (run.invocation if status.unasked else ""),
-            started=started_at(properties, status.phase),
+            started=rules.started_at(properties, status.phase),
             auto_restarts=properties.get("NRestarts", 0),
             on_demand=on_demand,
         )
         reading = UnitReading(
             status=status,
             path=path,
-            down=properties["ActiveState"] in {"inactive", "failed"},
+            down=properties["ActiveState"] in DOWN_STATES,
             left=properties["ActiveExitTimestampMonotonic"] or run.left,
             transient=properties["Transient"],
             job=job,
@@ -163,17 +270,17 @@ class UnitReader:
         return self.bus.connections, self._reloads
 
     def _unchanged(self, unit: str) -> UnitStatus | None:
-        kept = self._kept.get(unit)
-        if not kept or not self.bus.connected or kept.epoch != self._epoch:
+        cached = self._cache.get(unit)
+        if not cached or not self.bus.connected or cached.epoch != self._epoch:
             return None
-        changed = any(watch.changes != changes for watch, changes in kept.changes)
+        changed = any(watch.changes != changes for watch, changes in cached.changes)
         # systemd 252 sends no signal on a freeze or a thaw.
-        if kept.cgroup and cgroups.frozen(kept.cgroup) not in {None, kept.frozen}:
+        if cached.cgroup and cgroups.frozen(cached.cgroup) not in {None, cached.frozen}:
             return None
-        return None if changed or time.monotonic() > kept.until else kept.status
+        return None if changed or time.monotonic() > cached.until else cached.status
 
     async def _properties(self, path: str) -> Json:
-        # A service's own properties take three times as long to parse, so only trouble gets them.
+        # A service's own properties take three times as long to parse, so skip them while it runs.
         properties = await self.bus.get_all(path, UNIT)
         state = properties["ActiveState"]
         if state == "failed" or (state == "inactive" and properties["InvocationID"]):
@@ -182,7 +289,7 @@ class UnitReader:
             properties["NRestarts"] = await self.bus.get(path, SERVICE, "NRestarts")
             if properties["ActiveState"] != "inactive":
                 properties["ControlGroup"] = await self.bus.get(path, SERVICE, "ControlGroup")
-        # With RestartMode=direct, only they show when an automatic restart began.
+        # With RestartMode=direct, only the service's own show when an automatic restart began.
         if properties.get("NRestarts"):
             return await self.bus.get_all(path)
         return properties
@@ -191,26 +298,27 @@ class UnitReader:
         try:
             return str(await self.bus.get(job, JOB, "JobType"))
         except BusRefused:
-            return "finished"  # just now, and the signal of that will expire this reading
+            return "finished"  # it ended just now, and its signal will expire this reading
 
     async def _status(
         self, unit: Json, job_type: str, watch: UnitSignals
     ) -> tuple[UnitStatus, LastRun]:
         name, state, phase = unit["Id"], unit["ActiveState"], phase_of(unit, job_type)
-        if state in {"inactive", "failed"} and phase not in {Phase.MISSING, Phase.STOPPING}:
+        if state in DOWN_STATES and phase not in {Phase.MISSING, Phase.STOPPING}:
             run = await self._last_run(unit, watch)
-            judge = unasked.while_failed if state == "failed" else unasked.while_inactive
+            judge = rules.failed_status if state == "failed" else rules.inactive_status
             if not unit["SubState"].endswith("auto-restart"):
                 return judge(unit, self.scope, run), run
-        detail = ""
+        status = UnitStatus(phase=phase or Phase.STOPPED)
         if phase is Phase.MISSING:
-            detail = errors.not_loaded(name, unit["LoadState"], self.scope)
+            status = rules.missing_status(unit, self.scope)
         elif phase is Phase.STOPPED:
-            detail = f"{name} is frozen; `{errors.systemctl(self.scope)} thaw {name}` ends that"
-        return UnitStatus(phase=phase or Phase.STOPPED, detail=detail), LastRun(Ending.UNKNOWN)
+            fix = f"`{errors.systemctl(self.scope)} thaw {name}` ends that"
+            status = replace(status, detail=f"{name} is frozen", fix=fix)
+        return status, LastRun(Ending.UNKNOWN)
 
     async def _last_run(self, unit: Json, watch: UnitSignals) -> LastRun:
-        """Of a unit that is down: by its signals, else the journal, else the order of events."""
+        """How a unit went down: by its signals, else the journal, else the order of events."""
         invocation, failed = unit["InvocationID"].hex(), unit["ActiveState"] == "failed"
         seen = watch.run
         if (
@@ -227,64 +335,67 @@ class UnitReader:
         if logged and not invocation:
             return logged
         if logged and logged.invocation == invocation and logged.ending is not Ending.UNKNOWN:
-            return ending.of_properties(logged.ending, unit)
-        return ending.of_properties(Ending.UNKNOWN, unit) if failed else ending.by_order(unit)
+            return rules.run_from_properties(logged.ending, unit)
+        return (
+            rules.run_from_properties(Ending.UNKNOWN, unit)
+            if failed
+            else rules.run_from_order(unit)
+        )
 
     async def _logged_run(self, unit: str, watch: UnitSignals) -> LastRun | None:
-        key = self.bus.connections, watch.changes
-        kept_for, until, run = self._logged.get(unit, (None, 0.0, None))
-        if kept_for == key and time.monotonic() < until:
-            return run
+        version, logged = (self.bus.connections, watch.changes), self._logged.get(unit)
+        if logged and logged.version == version and time.monotonic() < logged.until:
+            return logged.run
         async with self._journal_reads:
             entries = await journal.history(unit, self.scope)
-        run = None if entries is None else ending.by_journal(entries)
-        # journald may have yet to write the end of a run.
+        run = None if entries is None else rules.run_from_journal(entries)
+        # Do not cache a run without an ending, which journald may not have written yet.
         if not (run and run.invocation and run.ending is Ending.UNKNOWN):
-            self._logged[unit] = key, time.monotonic() + JOURNAL_RETRY_S, run
+            self._logged[unit] = _JournalRun(version, time.monotonic() + JOURNAL_RETRY_S, run)
         return run
 
-    async def _lost(
+    async def _fallen_dependency(
         self, unit: Json, run: LastRun, changes: _Changes, bound: tuple[str, ...]
     ) -> str:
-        """The `BindsTo=` dependency whose own end made systemd stop this unit; "" if none."""
+        """The `BindsTo=` dependency that went down by itself and took this unit along, or ""."""
         if not run.left or len(bound) >= BOUND_DEPTH_MAX:
             return ""
-        for name in unit["BindsTo"][: relatives.RELATIVES_MAX]:
+        for name in unit["BindsTo"][:LINKED_UNITS_MAX]:
             if name in bound:
                 continue
             other, _ = await self._read(_path_of(name), changes, (*bound, unit["Id"]))
             status = other.status
-            healed = status.phase is Phase.RUNNING and status.auto_restarts
-            by_itself = status.phase is Phase.CRASHED or status.unasked or healed
+            came_back = status.phase is Phase.RUNNING and status.auto_restarts
+            by_itself = status.phase is Phase.CRASHED or status.unasked or came_back
             if by_itself and run.began <= other.left <= run.left:
                 return str(name)
         return ""
 
     async def _stopped_since(self, unit: Json, run: LastRun, changes: _Changes) -> str:
-        """What would have stopped a unit that is down, had it been running; "" if nothing."""
+        """What has happened since the unit went down that would have stopped it anyway, or ""."""
         if await self.bus.get(ROOT, MANAGER, "SystemState") == "stopping":
             return "the system began to shut down"
-        if unit["ActiveState"] not in {"inactive", "failed"}:
+        if unit["ActiveState"] not in DOWN_STATES:
             return ""  # while it waits for `Restart=`, a stop does reach it
         crashed_at = unit["InactiveEnterTimestampMonotonic"] or run.left
-        # A stop is dropped at every failed unit on its way, so look beyond those too.
+        # A stop does not propagate past a failed unit, so follow the links of those too.
         failed, seen = [unit], {unit["Id"]}
-        while failed and len(seen) < relatives.RELATIVES_MAX:
+        while failed and len(seen) < LINKED_UNITS_MAX:
             dependent = failed.pop()
-            for name in relatives.relatives(dependent):
+            for name in rules.linked_units(dependent):
                 if name in seen:
                     continue
                 seen.add(name)
                 watch, other = await self._watched(_path_of(name), changes)
                 unloaded = other["ActiveState"] == "inactive" and not other["InvocationID"]
-                if unloaded and not relatives.is_rival(dependent, name):
+                if unloaded and not rules.conflicts(dependent, name):
                     last = await self._last_run(other, watch)
                     if last.ending is Ending.STOP:
                         other["ActiveExitTimestampMonotonic"] = last.left
                 job_type = await self._job_type(other["Job"][1]) if other["Job"][0] else ""
-                if why := relatives.why_stopped(dependent, other, job_type, crashed_at):
+                if why := rules.why_stopped(dependent, other, job_type, crashed_at):
                     return why
-                if other["ActiveState"] == "failed" and not relatives.is_rival(dependent, name):
+                if other["ActiveState"] == "failed" and not rules.conflicts(dependent, name):
                     failed.append(other)
         return ""
 
@@ -301,10 +412,10 @@ class UnitReader:
         if path not in self._watches:
             if len(self._watches) >= UNITS_MAX:
                 self._watches.clear()
-                self._kept.clear()
+                self._cache.clear()
                 self._logged.clear()
-                self.bus.close()  # and its match rules with it
-            # Parsing is slow, so hear only of our own units, while they are few enough to list.
+                self.bus.close()  # which drops its match rules
+            # Parsing is slow, so subscribe to single units for as long as the bus allows that.
             few = len(self._watches) < UNIT_MATCHES_MAX
             self._watches[path] = UnitSignals(
                 f"{_CHANGES},path='{path}'" if few else f"{_CHANGES},arg0='{UNIT}'"
@@ -328,7 +439,7 @@ class UnitReader:
 
 
 def _path_of(unit: str) -> str:
-    """systemd's own encoding of a unit's real name."""
+    """The object path for a unit's real name, encoded as systemd does."""
     label = "".join(
         char if char.isalpha() or (char.isdigit() and index) else f"_{ord(char):02x}"
         for index, char in enumerate(unit)

@@ -78,7 +78,7 @@ async def test_a_broken_bus_gives_an_answer_and_leaks_nothing(
         before = sockets_open()
         systemd = Manager("system", f"unix:path={tmp_path}/b")
         status = await systemd.status("a.service")
-        assert (status.phase, "systemctl status dbus" in status.detail) == (Phase.UNKNOWN, True)
+        assert (status.phase, "systemctl status dbus" in status.fix) == (Phase.UNKNOWN, True)
         with pytest.raises(RecoveryError) as raised:
             await systemd.restart("a.service", "")
         assert raised.value.outcome is Outcome.DENIED
@@ -111,7 +111,7 @@ async def test_a_silent_bus_is_asked_one_question_at_a_time(tmp_path, monkeypatc
 @pytest.mark.parametrize("address", ["unix:path={}/none", "nonsense", "unix:path={}/a b", "unix:"])
 async def test_without_a_bus_every_question_has_an_answer(tmp_path, address):
     systemd = Manager("user", address.format(tmp_path))
-    assert "run probed as that user" in (await systemd.status("a.service")).detail
+    assert "run probed as that user" in (await systemd.status("a.service")).fix
     assert await systemd.cpu_s("a.service") is None
     assert await systemd.work_done("a.service") == {}
     assert await systemd.describe("a.service") == {}

@@ -1,11 +1,11 @@
 """The engine against what Docker documents, and against replies that are no engine's."""
 
 import asyncio
+import errno
 
 import pytest
 
-from probed.control.containers import api
-from probed.control.containers.engine import Engine
+from probed.control.engine import BODY_MAX_BYTES, Engine
 from probed.control.errors import RecoveryError
 from probed.model.units import Outcome, Phase
 from tests.support.fake_docker import ID, FakeDocker
@@ -50,7 +50,7 @@ async def test_a_stop_is_told_from_a_crash(docker, engine, code, events, state, 
     docker.exited(code, *events, **state)
     status = await engine.status("llm")
     assert status.phase is phase
-    assert said in status.detail
+    assert said in status.explanation
     assert status.unasked is (said in {"cannot tell", "nobody stopped it"})
     assert status.exited is (said == "nobody stopped it")
 
@@ -106,7 +106,7 @@ async def test_a_restart_that_failed_half_way_is_not_a_stop_on_purpose(docker, e
     "answer",
     [
         *((200, body) for body in (b"<html>", b"[]", b"null", b'{"Id": 1, "State": []}')),
-        (200, b" " * (api.BODY_MAX_BYTES + 1)),
+        (200, b" " * (BODY_MAX_BYTES + 1)),
         (404, b"page not found"),
         (500, b"\xff"),
     ],
@@ -138,7 +138,9 @@ async def test_a_missing_socket_is_named_with_its_fix(tmp_path):
     status = await engine.status("llm")
     await engine.close()
     assert status.phase is Phase.UNKNOWN
-    assert f"no socket at {tmp_path}/none; start Docker" in status.detail
+    assert status.detail == f"there is no socket at {tmp_path}/none"
+    assert status.fix.startswith("start Docker")
+    assert not status.no_access
 
 
 async def test_the_key_is_the_same_however_the_path_is_spelled(docker, tmp_path, monkeypatch):
@@ -152,6 +154,16 @@ async def test_the_key_is_the_same_however_the_path_is_spelled(docker, tmp_path,
 async def test_a_terminals_log_has_no_frames(docker, engine):
     docker.answers["logs"] = 200, b"one\r\n\x1b[2Jpassword=hunter2\r\n" + b"x" * 5000
     assert await engine.logs("llm", 2) == ["\\x1b[2Jpassword=[redacted]", "x" * 999 + "…"]
+
+
+async def test_a_socket_that_this_user_may_not_open(engine, monkeypatch):
+    async def refuse(*_, **__):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "create_unix_connection", refuse)
+    status = await engine.status("llm")
+    assert (status.phase, status.no_access) == (Phase.UNKNOWN, True)
+    assert "sudo probed install" in status.fix
 
 
 def listed(name, id_=ID, **labels):

@@ -5,9 +5,7 @@ import signal
 
 import pytest
 
-from probed.control.systemd.ending import Ending, LastRun
-from probed.control.systemd.phase import phase_of, started_at
-from probed.control.systemd.unasked import while_failed
+from probed.control.systemd.phase import Ending, LastRun, failed_status, phase_of, started_at
 from probed.model.units import Phase
 
 S = 1_000_000
@@ -54,10 +52,10 @@ def test_phase_of(changes, expected):
 
 def test_the_last_job_outweighs_the_order_of_events():
     assert (
-        while_failed(KILLED_AFTER_SIGTERM, "system", LastRun(Ending.FAILED)).phase is Phase.CRASHED
+        failed_status(KILLED_AFTER_SIGTERM, "system", LastRun(Ending.FAILED)).phase is Phase.CRASHED
     )
     out_of_memory = {**KILLED_AFTER_SIGTERM, "Result": "oom-kill"}
-    assert while_failed(out_of_memory, "system", LastRun(Ending.STOP)).phase is Phase.STOPPED
+    assert failed_status(out_of_memory, "system", LastRun(Ending.STOP)).phase is Phase.STOPPED
 
 
 def ran(started, exited):

@@ -1,5 +1,6 @@
 """The kernel's view of this test's own sockets. Units are in tests/e2e/test_ports.py."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from probed.control import port_owner
 from probed.host import sockets
 from probed.host.cgroups import CgroupOwner, owner_of
+from probed.host.processes import command_line
 from probed.host.programs import why_not_restartable
 from probed.host.scanner import port_command_lines
 from tests.support.ports import free_port
@@ -49,6 +51,14 @@ def test_owner_is_the_socket_that_a_connection_would_reach(bound, dual_stack, as
         port = server.getsockname()[1]
         owner = port_owner.owner(f"http://{asked}:{port}/prefix")
     assert (owner and (owner.host, owner.port)) == ((bound, port) if found else None)
+
+
+def test_the_processes_of_a_port_are_those_that_hold_it():
+    with listen("127.0.0.1") as server, subprocess.Popen(["sleep", "60"]) as bystander:
+        listener = port_owner.owner(f"http://127.0.0.1:{server.getsockname()[1]}")
+        found = port_owner.processes_of(listener)
+        bystander.kill()
+    assert found == (port_owner.PortProcess(command_line(os.getpid()), command_line(os.getppid())),)
 
 
 def test_another_machines_port_is_not_ours(monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 
-from probed.control.containers import replies
+from probed.control import container_state
 from probed.host import memory
 from probed.host.memory import MemoryUse
 
@@ -53,5 +53,5 @@ def test_a_containers_cgroup_is_found_by_its_id(write, name):
 
 def test_dockers_own_figures_leave_out_the_file_cache():
     stats = {"usage": 9300, "limit": 10_000, "stats": {"anon": 300, "file": 9000, "shmem": "x"}}
-    container_id, stat, limit = replies.memory({"id": "abc", "memory_stats": stats})
+    container_id, stat, limit = container_state.memory({"id": "abc", "memory_stats": stats})
     assert (container_id, memory.of_stat(stat).own, limit) == ("abc", 300, 10_000)
