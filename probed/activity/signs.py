@@ -6,7 +6,6 @@ from enum import StrEnum
 from itertools import pairwise
 
 from probed.activity.deadlines import Patience, deadlines
-from probed.activity.samples import HostSignals as HostSignals  # FORWARD
 from probed.activity.samples import (
     Relayed,
     WorkSample,

@@ -63,11 +63,11 @@ async def _queue_stands_still(target: Target, name: str, transport: Transport) -
 
 
 async def _streams_to_others(url: str) -> bool:
-    from probed.control.systemd import ports
+    from probed.host import sockets
 
     samples = []
     for _ in range(int(WATCH_S / SAMPLE_S)):
-        if not (flows := await asyncio.to_thread(ports.flows, url)):
+        if not (flows := await asyncio.to_thread(sockets.flows, url)):
             return False
         counts = {key: (flow.sent, flow.received) for key, flow in flows.items()}
         samples.append(WorkSample(at=time.monotonic(), flows=counts))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from probed.activity.signs import HostSignals
+from probed.activity.samples import HostSignals
 from probed.control.kinds import Control
 from probed.control.system import LocalSystem
-from probed.host.scanner import Scanner as Scanner  # FORWARD
+from probed.host.scanner import Scanner
 from probed.model.probes import SERVER
 from probed.store import Store
 from probed.transport import Transport

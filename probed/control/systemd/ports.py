@@ -1,1 +1,0 @@
-from probed.host.sockets import flows as flows  # FORWARD
