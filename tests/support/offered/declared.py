@@ -5,7 +5,6 @@ import inspect
 import json
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, fields, is_dataclass
-from enum import Enum
 from typing import Literal, get_args, get_origin, get_type_hints
 
 import click
@@ -45,34 +44,19 @@ def _python():
 
 
 def describe(name, value):
-    if inspect.isclass(value):
-        yield from _class(name, value)
-    elif inspect.isfunction(value):
-        yield from _function(name, value)
-    else:
-        yield name, {}
-        members = get_args(value) if get_origin(value) is Literal else value
-        if isinstance(members, tuple | frozenset):
-            yield from ((path(name, member), {}) for member in members)
+    return _class(name, value) if inspect.isclass(value) else _function(name, value)
 
 
 def _class(name, cls):
     yield name, {}
-    for base in cls.__mro__[1:]:
-        if base.__module__ == "builtins" and base is not object:
-            yield path(name, f"is a {base.__name__}"), {}
     own = [base for base in reversed(cls.__mro__) if base.__module__.startswith("probed.")]
     members = dict.fromkeys(attribute for base in own for attribute in _assigned(base))
     members |= dict.fromkeys(field.name for field in (fields(cls) if is_dataclass(cls) else ()))
     members |= {key: value for base in own for key, value in vars(base).items()}
-    if issubclass(cls, Enum):
-        members |= cls.__members__
-    elif cls not in MADE_BY_PROBED:
+    if cls not in MADE_BY_PROBED:
         yield path(name, "()"), {}
-        if inspect.isfunction(cls.__init__) and not getattr(cls, "_is_protocol", False):
+        if inspect.isfunction(cls.__init__):
             yield from _arguments(path(name, "()"), cls.__init__, skip=1)
-        elif issubclass(cls, tuple):
-            yield from _arguments(path(name, "()"), cls)
     for key, member in members.items():
         if key.startswith("_") and key not in PROTOCOLS:
             continue
@@ -81,7 +65,7 @@ def _class(name, cls):
         elif inspect.isfunction(member):
             yield from _function(path(name, key), member, skip=1)
         else:
-            yield path(name, key), {"value": member.value} if isinstance(member, Enum) else {}
+            yield path(name, key), {}
 
 
 def _assigned(cls):

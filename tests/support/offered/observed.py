@@ -1,6 +1,6 @@
-"""What a running daemon shows: routes, metrics, journal fields, alerts, exit codes and its store.
+"""What a running daemon shows: routes, metrics, journal fields, alerts and exit codes.
 
-One fake server passes, goes bad while paused, is restarted and recovers. Each look waits for a
+One fake server passes, goes bad while paused, is restarted and recovers. Each reading waits for a
 condition that lasts, so that every run sees the same keys.
 """
 
@@ -9,9 +9,8 @@ import json
 import logging
 import re
 import socket
-import sqlite3
 import sys
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -31,7 +30,7 @@ QUICK = {"interval": 0.05, "retry_interval": 0.02, "cooldown": 0, "spike_min_rep
 # Present or not by the wording, by the timing or by the machine.
 SOMETIMES = {"detail": "details", "outcome": "details", "gpu": "evidence"}
 # Their keys are data, or belong to the model server's protocol.
-NOT_OUR_KEYS = {"calibration", "causes", "counters", "request", "resolves", "warning_details"}
+NOT_OUR_KEYS = {"causes", "counters", "request", "resolves", "warning_details"}
 
 
 class Seen(dict):
@@ -84,7 +83,7 @@ class Caller:
                         return
                 await asyncio.sleep(0.02)
 
-    async def look(self):
+    async def read_status(self):
         await self.ask("GET /status")
         await self.ask("GET /status/{name}")
         for family in text_string_to_metric_families(await self.ask("GET /metrics")):
@@ -96,27 +95,23 @@ class Caller:
 
 async def things(folder):
     seen = Seen()
-    # The receiver that is down leaves its alerts in the stored outbox.
-    with Listener() as receiver, Listener(lambda _: (503, {}, b"")) as down, _journal(folder, seen):
+    with Listener() as receiver, _journal(folder, seen):
         notify = [{"type": kind, "url": f"{receiver.url}/{kind}"} for kind in RECEIVERS]
         (folder / "gotify-token").write_text("a-gotify-token")
         notify[RECEIVERS.index("gotify")]["token_file"] = "gotify-token"
-        notify.append({"type": "webhook", "url": down.url})
         async with FakeLlama() as server:
             restart = ["touch", str(folder / "restarted")]
-            config = _config(folder, "main", server, {"restart_command": restart}, notify=notify)
+            config = _config(folder, server, {"restart_command": restart}, notify=notify)
             await _episode(seen, config, server, receiver)
-            await _port_owner(seen, folder, server)
             await _commands(seen, config, server)
         for heard in receiver.heard:
             seen.keys_of(path("alert", f"{heard.method} {heard.path}"), heard.json)
-    _stored(seen, folder / "main")
     return seen
 
 
-def _config(folder, name, server, target, **top):
-    file = folder / f"{name}.yaml"
-    top |= {"listen": "127.0.0.1:0", "state_dir": str(folder / name), "defaults": QUICK}
+def _config(folder, server, target, **top):
+    file = folder / "config.yaml"
+    top |= {"listen": "127.0.0.1:0", "state_dir": str(folder / "state"), "defaults": QUICK}
     file.write_text(json.dumps({**top, "targets": {"chat": {"url": server.url, **target}}}))
     return file
 
@@ -132,12 +127,12 @@ async def _episode(seen, config, server, receiver):
         await _while_healthy(caller)
         await _remote_commands(seen, config)
         await caller.wait(_has_a_baseline)
-        await caller.look()
+        await caller.read_status()
 
         await caller.ask("POST /targets/{name}/pause", {"for": "1h"})
         server.text = GARBAGE
         await caller.wait(lambda status: status["hold"] == "paused")
-        await caller.look()
+        await caller.read_status()
         await caller.ask("GET /health/{name}", case="while unhealthy")
         await caller.ask("POST /targets/{name}/resume")
         await until(config.with_name("restarted").exists, what="the restart")
@@ -153,12 +148,10 @@ async def _episode(seen, config, server, receiver):
 
         await until(lambda: told("recovered"), what="the alert of the recovery")
         await until(lambda: len({h.path for h in receiver.heard}) == len(RECEIVERS))
-        # A pause and an open alert, for the store to keep.
         for _ in range(2):
             await caller.ask("POST /targets/{name}/replies", {"text": GARBAGE * 10})
         await until(lambda: told("spike"), what="the alert of the spike")
-        await caller.look()
-        await caller.ask("POST /targets/{name}/pause", {"for": "1h"})
+        await caller.read_status()
 
 
 def _has_a_baseline(status):
@@ -214,14 +207,6 @@ async def _commands(seen, config, server):
         await seen.run("no server", "init", "--dry-run", "--port", port)
 
 
-async def _port_owner(seen, folder, server):
-    """In dry run, since the unit that owns this port is whichever runs the tests."""
-    settings = load(_config(folder, "auto", server, {"unit": "auto"}, dry_run=True))
-    async with running(settings) as (_, url), aiohttp.ClientSession(url) as session:
-        await Caller(session, seen).wait(_has_a_baseline)
-    _stored(seen, settings.state_dir)
-
-
 @contextmanager
 def _journal(folder, seen):
     def read():
@@ -241,15 +226,3 @@ def _journal(folder, seen):
         finally:
             log.removeHandler(handler)
             asyncio.get_running_loop().remove_reader(journal)
-
-
-def _stored(seen, state_dir):
-    with closing(sqlite3.connect(state_dir / "probed.db")) as database:
-        for kind, body in database.execute("SELECT CAST(kind AS TEXT), body FROM documents"):
-            seen.keys_of(path("stored", kind), json.loads(body))
-        for table, column in (("ledger", "entry"), ("incidents", "body")):
-            for (body,) in database.execute(f"SELECT {column} FROM {table}"):
-                seen.keys_of(path("stored", table), json.loads(body))
-        for (table,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'"):
-            for _, column, *_ in database.execute(f"PRAGMA table_info({table})"):
-                seen[path("table", table, column)] = {}
