@@ -106,7 +106,8 @@ class FakeOllama(FakeServer):
                 yield _line(error="failed to encode response: json: unsupported value: NaN")
                 return
             count += 1
-            message = {"content": "", "thinking": token} if thinking else {"content": token}
+            text = {"content": "", "thinking": token} if thinking else {"content": token}
+            message = {"role": "assistant", **text}
             yield _line(message=message, done=False, **({"logprobs": [entry]} if entry else {}))
         if model.stream_error:
             yield _line(error=model.stream_error[1])

@@ -1,10 +1,8 @@
-"""The client's other ends: a probed with the real judge, and a model server with a script."""
+"""A stand-in for the probed that the client talks to, with the real judge."""
 
 import json
-import threading
-import time
 from collections import Counter
-from itertools import count, cycle
+from itertools import count
 
 import pytest
 
@@ -51,67 +49,10 @@ class Daemon(Listener):
         return 200, {}, json.dumps(answer).encode()
 
 
-class Model(Listener):
-    """Speaks as llama-server under /v1 and as Ollama under /api.
-
-    Each entry of `script` answers one request: a message, or an error's (status, text).
-    A message with `endless` streams until the caller hangs up.
-    """
-
-    def __init__(self):
-        super().__init__(self._reply)
-        self.script = []
-        self.stopped = threading.Event()
-
-    def _reply(self, heard):
-        native, message = heard.path.startswith("/api"), self.script.pop(0)
-        headers = {"Content-Type": "application/json"}
-        if isinstance(message, tuple):
-            status, text = message
-            error = text if native else {"code": status, "message": text}
-            return status, headers, json.dumps({"error": error}).encode()
-        if heard.json.get("stream"):
-            return 200, {"Content-Type": "text/event-stream"}, self._stream(native, message)
-        return 200, headers, _frame(native, "message", message, "stop")
-
-    def _stream(self, native, message):
-        wrap = (lambda frame: frame + b"\n") if native else (lambda frame: b"data: %s\n\n" % frame)
-        key = "content" if "content" in message else "thinking" if native else "reasoning_content"
-        words = message.get("content", message.get("thinking", "")).splitlines(keepends=True)
-        for word in cycle(words) if message.get("endless") else words:
-            if self.stopped.is_set():
-                return
-            yield wrap(_frame(native, "delta", {key: word}, None))
-            time.sleep(0.001)
-        if error := message.get("error"):
-            yield wrap(json.dumps({"error": error if native else {"message": error}}).encode())
-            return
-        last = {"content": "", "tool_calls": message.get("tool_calls")}
-        yield wrap(_frame(native, "delta", last, "stop"))
-        if not native:
-            yield wrap(b'{"choices": [], "usage": {"completion_tokens": 2}}') + wrap(b"[DONE]")
-
-
-def _frame(native, key, message, finish):
-    message = {"role": "assistant", **message}
-    if native:
-        frame = {"message": message, "done": bool(finish), "done_reason": finish}
-    else:
-        frame = {"choices": [{"index": 0, key: message, "finish_reason": finish}]}
-    return json.dumps(frame).encode()
-
-
 @pytest.fixture
 def daemon():
     with Daemon() as daemon:
         yield daemon
-
-
-@pytest.fixture
-def model():
-    with Model() as model:
-        yield model
-        model.stopped.set()
 
 
 @pytest.fixture(params=["up", "down"])

@@ -8,13 +8,17 @@ import openai
 import pytest
 
 from probed.client import Probed
+from tests.support.fake_servers import FakeLlama, FakeOllama, in_thread
 from tests.support.ports import free_port
 from tests.support.waiting import until
 
 ASK = {"model": "smol", "messages": [{"role": "user", "content": "a private question"}]}
-GOOD = {"content": "Paris is\nthe capital."}
-LOOP = {"content": "and then she said it again\n" * 30}
-TOOL = {"content": "", "tool_calls": [{"function": {"name": "weather", "arguments": {}}}]}
+GOOD = "Paris is\nthe capital."
+LINE = "and then she said it again\n"
+LOOP_TEXT = LINE * 30
+LOOP = {"content": LOOP_TEXT}  # as a message
+TOOL = {"text": "", "tool_calls": [{"function": {"name": "weather", "arguments": {}}}]}
+ENDLESS = 100_000  # tokens, a millisecond apart: longer than any test waits
 
 
 class Package:
@@ -52,26 +56,43 @@ class Package:
 
 
 @pytest.fixture(params=["openai", "async openai", "ollama", "async ollama"])
-def package(request, model):
-    return Package(request.param, model.url)
+def package_name(request):
+    return request.param
+
+
+@pytest.fixture
+def model(package_name):
+    with in_thread(FakeOllama() if "ollama" in package_name else FakeLlama()) as server:
+        server.text = GOOD
+        yield server
+
+
+@pytest.fixture
+def package(package_name, model):
+    return Package(package_name, model.url)
+
+
+def behave(model, **behaviour):
+    for name, value in behaviour.items():
+        setattr(model, name, value)
 
 
 async def test_an_answer_comes_back_whole(package, model, probed):
-    model.script = [GOOD]
     result = await package.call(probed)
-    assert (result.outcome, result.text, result.attempts) == ("ok", GOOD["content"], 1)
+    assert (result.outcome, result.text, result.attempts) == ("ok", GOOD, 1)
     message = result.reply.message if package.native else result.reply.choices[0].message
-    assert message.content == GOOD["content"]
+    assert message.content == GOOD
 
 
 async def test_a_loop_is_retried_with_looser_sampling(package, model, daemon):
-    model.script = [LOOP, LOOP, GOOD]
+    replies = iter([LOOP_TEXT, LOOP_TEXT, GOOD])
+    model.text = lambda _: next(replies)
     sampling = {"temperature": 0, "presence_penalty": 1.5, "top_p": 0.9}
     result = await package.call(
         daemon.client(), **({"options": ollama.Options(**sampling)} if package.native else sampling)
     )
     assert (result.ok, result.attempts) == (True, 3)
-    sent = [body["options"] if package.native else body for body in model.bodies]
+    sent = [chat.json["options"] if package.native else chat.json for chat in model.chats]
     assert [each["temperature"] for each in sent] == [0, 0.3, 0.6]
     assert [each.get("frequency_penalty") for each in sent] == [None, 0.4, 0.8]
     assert {(each["presence_penalty"], each["top_p"]) for each in sent} == {(1.5, 0.9)}
@@ -81,7 +102,7 @@ async def test_a_loop_is_retried_with_looser_sampling(package, model, daemon):
 
 
 async def test_garbage_is_never_returned(package, model, probed):
-    model.script = [LOOP] * 3
+    model.text = LOOP_TEXT
     result = await package.call(probed)
     assert (result.outcome, result.cause, result.attempts) == ("unavailable", "loop", 3)
     assert (result.text, result.reply) == ("", None)
@@ -91,22 +112,22 @@ async def test_garbage_is_never_returned(package, model, probed):
     ("reply", "cause"),
     [
         (TOOL, None),
-        ({"content": "", "thinking": "Let me see.", "reasoning_content": "Let me see."}, None),
-        ({"content": ""}, "empty"),
-        ((500, "Compute error."), "server_error"),
-        ((400, "messages is required"), "bad_request"),
-        ((429, "slow down"), "overloaded"),
+        ({"text": "", "reasoning": "Let me see."}, None),
+        ({"text": ""}, "empty"),
+        ({"error": (500, "Compute error.")}, "server_error"),
+        ({"error": (400, "messages is required")}, "bad_request"),
+        ({"error": (429, "slow down")}, "overloaded"),
     ],
 )
 async def test_other_replies_get_their_cause_and_no_retry(package, model, probed, reply, cause):
-    model.script = [reply]
+    behave(model, **reply)
     result = await package.call(probed)
     assert (result.cause, result.attempts) == (cause, 1)
-    assert (result.error is not None) == isinstance(reply, tuple)
+    assert (result.error is not None) == ("error" in reply)
 
 
 async def test_probed_reads_an_errors_wording(package, model, daemon):
-    model.script = [(400, "Failed to parse grammar")]
+    model.error = (400, "Failed to parse grammar")
     assert (await package.call(daemon.client())).cause == "grammar"
     assert daemon.causes == {"grammar": 1}
 
@@ -129,8 +150,7 @@ async def test_a_target_known_to_be_unhealthy_is_not_called(package, model, daem
     result = await package.call(daemon.client())
     stream, seen = await package.stream(daemon.client())
     assert (result.cause, result.attempts, stream.result, seen) == ("nan", 0, result, 0)
-    assert model.heard == daemon.reports == []
-    model.script = [GOOD]
+    assert model.requests == daemon.reports == []
     assert (await package.call(daemon.client(fail_fast=False))).ok
 
 
@@ -143,29 +163,33 @@ def test_a_sound_model_beside_a_broken_one_is_still_called(daemon):
 
 @pytest.mark.parametrize(
     ("reply", "cause"),
-    [(GOOD, None), (TOOL, None), (GOOD | {"error": "Compute error."}, "server_error")],
+    [
+        ({"text": GOOD}, None),
+        (TOOL, None),
+        ({"stream_error": (500, "Compute error.")}, "server_error"),
+    ],
 )
 async def test_a_stream_is_judged_at_its_end(package, model, probed, reply, cause):
-    model.script = [reply]
+    behave(model, **reply)
     stream, seen = await package.stream(probed)
     assert seen > 0
-    assert (stream.result.cause, stream.result.text) == (cause, "" if cause else reply["content"])
+    assert (stream.result.cause, stream.result.text) == (cause, "" if cause else reply["text"])
 
 
-@pytest.mark.parametrize("field", ["content", "thinking"])
+@pytest.mark.parametrize("field", ["text", "reasoning"])
 async def test_a_looping_stream_is_cut_off_and_counted_once(package, model, daemon, field):
-    model.script = [{field: "and then she said it again\n", "endless": True}]
+    behave(model, **{field: [LINE] * ENDLESS}, drip_s=0.001)
     stream, seen = await package.stream(daemon.client())
     assert stream.result.cause == "loop"
     assert seen < 50
     assert daemon.causes == {"loop": 1}
-    await until(model.hung_up.is_set)
+    await until(lambda: not model.in_flight)
 
 
 async def test_leaving_a_stream_early_hangs_up_and_reports_nothing(package, model, daemon):
-    model.script = [GOOD | {"endless": True}]
+    behave(model, text=[GOOD] * ENDLESS, drip_s=0.001)
     stream, _ = await package.stream(daemon.client(), leave_after=1)
-    await until(model.hung_up.is_set)
+    await until(lambda: not model.in_flight)
     assert (stream.result, daemon.reports) == (None, [])
 
 
@@ -174,9 +198,9 @@ def test_any_function_is_retried_with_only_what_it_accepts(probed):
         return next(replies)
 
     def tunable(prompt, temperature=0.0):
-        return "Hello." if temperature else LOOP["content"]
+        return "Hello." if temperature else LOOP_TEXT
 
-    replies = iter([LOOP["content"], "Hello."])
+    replies = iter([LOOP_TEXT, "Hello."])
     assert probed.call(plain, "hi").attempts == 2
     assert probed.call(functools.partial(tunable, "hi")).attempts == 2
     assert list(probed.stream(iter, ["Hel", "lo."])) == ["Hel", "lo."]
