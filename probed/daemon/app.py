@@ -34,7 +34,7 @@ from probed.model.units import Incident
 from probed.notify import Notifier
 from probed.tasks import Tasks
 from probed.text import duration
-from probed.web.backend import Declined, Refused, UnknownTarget
+from probed.web.backend import Declined, Rejected, UnknownTarget
 
 SPREAD_MAX_S = 10.0
 # Probes that begin together wake the processor once, which is a good part of the cost.
@@ -200,7 +200,7 @@ class Daemon:
     def begin_turn(self, name: str, ttl_s: float) -> str:
         id = secrets.token_hex(8)
         if not self._loop(name).leases.begin(id, ttl_s, time.monotonic()):
-            raise Refused(f"{LEASES_MAX} turns are open on this target; end some first")
+            raise Rejected(429, f"{LEASES_MAX} turns are open on this target; end some first")
         return id
 
     def renew_turn(self, name: str, id: str, ttl_s: float) -> bool:

@@ -23,10 +23,6 @@ class UnknownTarget(LookupError):
     """The config has no target of that name. Any method may raise it. Answered with 404."""
 
 
-class Refused(Exception):
-    """A bound has been reached. The message says which."""
-
-
 class Declined(Exception):
     """An operator's action cannot be carried out. Answered with 409 and the message."""
 

@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from probed.config.settings import Address
 from probed.text import quote, redact
 from probed.web.access import Access, Permission
-from probed.web.backend import Backend, Declined, Refused, Rejected, UnknownTarget
+from probed.web.backend import Backend, Declined, Rejected, UnknownTarget
 from probed.web.bodies import json_response
 from probed.web.routes import Route, Routes
 
@@ -141,8 +141,6 @@ def _error_response(request: web.Request, error: Exception) -> web.Response:
             status, message = 404, f"unknown target {quote(name)}"
         case Declined():
             status, message = 409, redact(str(error))
-        case Refused():
-            status, message = 429, str(error)
         case web.HTTPMethodNotAllowed():
             headers["Allow"] = ", ".join(sorted(error.allowed_methods))
             status, message = 405, f"this route takes {headers['Allow']}"

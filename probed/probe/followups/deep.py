@@ -137,8 +137,6 @@ class DeepProbes:
         waits = any(state.due == -math.inf for state in self._trials.values())
         return waits and now < self._shaped_at + SHAPED_URGENT_S
 
-    follow, eager = schedule_shaped, urgent  # FORWARD
-
     async def run(
         self,
         found: Observation,

@@ -83,11 +83,6 @@ class ProbeSequence:
         """The last probe got no answer. `confirmed`: signals show that it was not just busy."""
         self._greeter.record_hang(self.record, confirmed=confirmed)
 
-    notice = set_run  # FORWARD
-
-    def hung(self, *, proven: bool) -> None:  # FORWARD
-        self.record_hang(confirmed=proven)
-
     async def embed(self, send: Send, model: Model) -> Observation:
         ask = Ask(prompt=self._target.prompt, max_tokens=0, extra_body=self._target.extra_body)
         found = Observation(assess_embedding(await send(ask)))

@@ -14,10 +14,10 @@ from probed.model.probes import ProbeResult, Warn
 from probed.model.status import Histogram, Snapshot, State, Tally, TargetStatus
 from probed.model.traffic import Traffic
 from probed.model.units import Hold, Incident, Method, Outcome
-from probed.store.backlog import Backlog
-from probed.store.past import read_summary
+from probed.store.database import read_summary
+from probed.store.memory import Backlog
 from probed.store.records import to_text
-from probed.web.backend import Refused, UnknownTarget
+from probed.web.backend import Rejected, UnknownTarget
 from probed.web.server import WebServer
 
 TOKEN = "the-operators-token-0123456789"
@@ -156,7 +156,7 @@ class FakeBackend:
     def begin_turn(self, name, ttl_s):
         self._note("begin_turn", name, ttl_s)
         if len(self.turns) >= TURNS_MAX:
-            raise Refused("too many open turns")
+            raise Rejected(429, "too many open turns")
         id = f"turn{len(self.calls)}"
         self.turns[id] = ttl_s
         return id

@@ -1,3 +1,0 @@
-from probed.detect.recheck import recheck_reason  # FORWARD
-
-doubt = recheck_reason  # FORWARD

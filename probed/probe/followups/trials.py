@@ -1,2 +1,0 @@
-from probed.probe.followups.deep import Depth as Depth  # FORWARD
-from probed.probe.followups.deep import Trial as Trial  # FORWARD
