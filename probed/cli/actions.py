@@ -167,7 +167,7 @@ def _confirm_drill(name: str, unit: str) -> None:
 
 def _follow_drill(remote: Remote, path: str, progress: Json) -> Json:
     """Print each step as it ends, and return the final state."""
-    printed, waiting = 0, ""
+    printed, waiting = 0, None
     while True:
         for step in progress["steps"][printed:]:
             word, took = "ok" if step["ok"] else "FAIL", duration(step["took_s"])
@@ -175,9 +175,9 @@ def _follow_drill(remote: Remote, path: str, progress: Json) -> Json:
         printed = len(progress["steps"])
         if not progress["running"]:
             return progress
-        # The figures after a colon change with every poll.
-        if (why := progress["waiting"].partition(":")[0]) and why != waiting:
-            click.echo(f"{'':<5} waiting: {printable(why)}")
-            waiting = why
+        # The sentence has figures that change at every poll, so print it once for each hold.
+        if progress["waiting"] and waiting != (printed, progress["hold"]):
+            click.echo(f"{'':<5} waiting: {printable(progress['waiting'])}")
+            waiting = (printed, progress["hold"])
         time.sleep(DRILL_POLL_S)
         progress = remote.ask("GET", path)

@@ -16,7 +16,7 @@ from probed.cli import USAGE_ERROR, Problem
 from probed.cli import healthcheck as health
 from probed.cli.options import as_root, config_option, load_config, service_variables
 from probed.config import Target, find_config, normalize_url, parse_duration
-from probed.config.service import installed
+from probed.config.paths import installed
 from probed.model import Json
 from probed.model.probes import ProbeResult
 from probed.probe import learned
@@ -150,7 +150,7 @@ def _known_to_daemon(config: Path | None) -> tuple[Json, Json]:
     Returns the targets' status if the daemon answers, or else the documents in its store.
     """
     from probed.cli.remote import STATUS, Remote
-    from probed.store.offline import read_documents
+    from probed.store.store import read_documents
 
     remote = Remote(find_config(config), None, DAEMON_WAIT_S, quiet=True)
     try:

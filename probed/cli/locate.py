@@ -10,9 +10,8 @@ from urllib.parse import urlsplit
 from probed.cli import Problem
 from probed.cli.options import is_closed, read_config
 from probed.config import Address, Settings, default_state_dir, find_config
-from probed.config.paths import ADDRESS_FILE, SYSTEM_CONFIG, SYSTEM_STATE_DIR
-from probed.config.service import service_of
-from probed.config.spelling import base_url
+from probed.config.paths import ADDRESS_FILE, SYSTEM_CONFIG, SYSTEM_STATE_DIR, service_of
+from probed.config.values import base_url
 
 
 @dataclass(frozen=True, slots=True)

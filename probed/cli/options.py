@@ -10,8 +10,8 @@ import click
 
 from probed.cli import Problem
 from probed.config import ConfigError, Settings, find_config, parse_duration
+from probed.config.paths import service_of
 from probed.config.secrets import named_secrets
-from probed.config.service import service_of
 from probed.text import printable
 
 NO_CONFIG = "no config found; name one with -c FILE, or write one with `probed init`"
@@ -117,7 +117,3 @@ def service_variables(path: Path, settings: Settings) -> dict[str, str | None] |
     if service is None or service.variables is None:
         return None
     return {name: service.variables.get(name) for name in names}
-
-
-refusal = config_problem  # FORWARD
-say_config = announce_config  # FORWARD

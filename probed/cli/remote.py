@@ -21,8 +21,7 @@ from probed.client.api import (
     is_status,
 )
 from probed.config import unreadable_secrets
-from probed.config.paths import TOKEN_FILE
-from probed.config.service import service_of
+from probed.config.paths import TOKEN_FILE, service_of
 from probed.model import Json
 from probed.text import clip, printable
 

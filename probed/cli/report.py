@@ -87,7 +87,7 @@ def report(
 
 
 def _from_store(state_dir: Path, name: str | None, since_s: float, limit: int) -> Json:
-    from probed.store.offline import read_past
+    from probed.store.store import read_past
 
     now = time.time()
     summary = read_past(state_dir, name, now - since_s, now)

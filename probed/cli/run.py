@@ -31,7 +31,7 @@ def run(config: Path | None, verbose: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     import asyncio
 
-    from probed.config.apart import load_apart
+    from probed.config.loader import load_with_timeout
     from probed.daemon.run import serve
     from probed.host.journal import setup_logging
     from probed.store import StoreError
@@ -42,8 +42,8 @@ def run(config: Path | None, verbose: bool) -> None:
     if path and config is None:
         log.info("the config is %s", config_name(path))
     try:
-        settings = load_apart(path) if path else _discovered()
-        asyncio.Runner().run(serve(settings, partial(load_apart, path) if path else None))
+        settings = load_with_timeout(path) if path else _discovered()
+        asyncio.Runner().run(serve(settings, partial(load_with_timeout, path) if path else None))
     except ConfigError as error:
         raise config_problem(path or Path(), error) from None
     except StoreError as error:

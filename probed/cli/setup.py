@@ -14,9 +14,9 @@ import click
 from probed.cli import USAGE_ERROR, Problem
 from probed.cli.options import NO_CONFIG, as_root, config_file_option, config_name, read_config
 from probed.config import ConfigError, Target
-from probed.config.extend import CannotExtend
+from probed.config.document import CannotExtend
 from probed.config.loader import load
-from probed.config.service import installed, service_of
+from probed.config.paths import installed, service_of
 from probed.setup import SetupError
 from probed.setup.discover import discover, starter
 from probed.setup.doctor import Doctor

@@ -17,9 +17,8 @@ from probed.cli.options import (
     service_variables,
 )
 from probed.config import Settings, find_config, unreadable_secrets
-from probed.config.paths import user_config
+from probed.config.paths import environment, installed, service_of, user_config
 from probed.config.secrets import named_secrets
-from probed.config.service import environment, installed, service_of
 from probed.text import printable
 
 

@@ -13,8 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from probed.client.api import Api
-from probed.client.api import Request as Request  # FORWARD
+from probed.client.api import Api, Request
 from probed.model import Json
 
 log = logging.getLogger(__name__)

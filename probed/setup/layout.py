@@ -10,8 +10,13 @@ from pathlib import Path
 
 import probed
 from probed.config import find_config
-from probed.config.paths import SYSTEM_CONFIG, SYSTEM_STATE_DIR, user_config_home, user_state_dir
-from probed.config.service import UNIT
+from probed.config.paths import (
+    SYSTEM_CONFIG,
+    SYSTEM_STATE_DIR,
+    UNIT,
+    user_config_home,
+    user_state_dir,
+)
 from probed.model.units import Scope
 
 SERVICE = UNIT

@@ -11,10 +11,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from probed.control.systemd import errors, helper
-from probed.control.systemd.errors import BusError, BusRefused
+from probed.control import errors
+from probed.control.errors import BusError, BusRefused
+from probed.control.systemd import jobs
+from probed.control.systemd.jobs import RESTART_VERBS, TEST_CALLS
 from probed.control.systemd.names import PLACEHOLDER
-from probed.control.systemd.rights import QUESTIONS, RESTART_VERBS
 from probed.setup.steps import capture
 
 ACTION = "org.freedesktop.systemd1.manage-units"
@@ -77,7 +78,7 @@ def allows(user: str, unit: str, verbs: Collection[str] = RESTART_VERBS) -> bool
     if account.pw_uid == 0:
         return True  # systemd does not ask polkit about root
     with suppress(OSError, BusError):
-        theirs = helper.SOCKET.stat().st_uid == account.pw_uid
+        theirs = jobs.HELPER_SOCKET.stat().st_uid == account.pw_uid
         if theirs and all(asyncio.run(_helper_allows(unit, verb)) for verb in verbs):
             return True
     groups = os.getgrouplist(user, account.pw_gid)
@@ -97,9 +98,9 @@ def allows(user: str, unit: str, verbs: Collection[str] = RESTART_VERBS) -> bool
 
 
 async def _helper_allows(unit: str, verb: str) -> bool:
-    method, mode = QUESTIONS[verb]
+    method, mode = TEST_CALLS[verb]
     try:
-        await helper.call(method, unit, mode)
+        await jobs.call_helper(method, unit, mode)
     except BusRefused as error:
         return error.name not in errors.NOT_PERMITTED
     return False  # systemd always refuses this test call, so no helper is listening

@@ -9,7 +9,7 @@ from itertools import combinations
 from pathlib import Path
 
 from probed.config import Address, Settings, Target
-from probed.config.spelling import parse_address, url_address
+from probed.config.values import parse_address, url_address
 from probed.control import port_owner
 from probed.control.port_owner import Listener
 from probed.host.sockets import local_addresses

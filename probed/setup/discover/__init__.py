@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from probed.config import Target
-from probed.control.containers.paths import usual_sockets
+from probed.control.engine import usual_sockets
 from probed.control.port_owner import Listener
 from probed.control.systemd.manager import Manager
 from probed.model.causes import Cause, Fault

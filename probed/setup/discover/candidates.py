@@ -13,9 +13,9 @@ from pathlib import Path
 
 from probed.config import Address
 from probed.control import port_owner
-from probed.control.containers.api import EngineError
-from probed.control.containers.engine import Engine
-from probed.control.containers.listing import RunningContainer, runs_container_tool, wrapped
+from probed.control.container_state import RunningContainer, runs_container_tool, wrapped
+from probed.control.engine import Engine
+from probed.control.errors import EngineError
 from probed.control.port_owner import Listener, PortProcess
 from probed.host import cgroups
 from probed.host.cgroups import CgroupOwner

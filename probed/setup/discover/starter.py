@@ -11,13 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from probed.config import Address, ConfigError, Settings, Target
-from probed.config.document import read_document
-from probed.config.extend import CannotExtend, with_targets
-from probed.config.forms import read_form
+from probed.config.document import CannotExtend, read_document, with_targets
 from probed.config.loader import load
 from probed.config.settings import Form
-from probed.config.spelling import url_address
-from probed.control.containers.paths import DOCKER
+from probed.config.values import read_form, url_address
+from probed.control.engine import DOCKER
 from probed.host import sockets
 from probed.model import Json
 from probed.model.causes import Cause
@@ -149,7 +147,7 @@ def _remarks(found: Found) -> Iterator[tuple[str, str]]:
     if cause is Cause.LOADING or any(m.residence is Residence.LOADING for m in found.models):
         yield "It is still loading. If that takes over 10m, raise `grace`.", "grace: 30m"
     elif found.fault and cause is Cause.BAD_REQUEST:
-        setting = "model: NAME" if "`model`" in found.fault.detail else ""
+        setting = "model: NAME" if found.fault.setting == "model" else ""
         yield f"It cannot be probed yet: {clip(found.fault.detail, 300)}", setting
     elif found.fault and cause is not Cause.AUTH:
         yield f"It failed to answer: {quote(found.fault.detail, 160)}", ""

@@ -29,7 +29,7 @@ from probed.setup.doctor.proxy import ProxyChecks
 from probed.setup.doctor.restart import RestartChecks, as_root
 from probed.setup.layout import with_sudo
 from probed.setup.service import Service, daemon_status, daemon_url
-from probed.store.offline import read_documents
+from probed.store.store import read_documents
 from probed.text import quote
 from probed.transport import Transport
 

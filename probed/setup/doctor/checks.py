@@ -6,8 +6,8 @@ from enum import IntEnum
 
 from probed.client.api import VersionMatch, compare_versions
 from probed.config import Address, Target
+from probed.control.errors import systemctl
 from probed.control.port_owner import Listener, may_serve
-from probed.control.systemd.errors import systemctl
 from probed.control.systemd.names import PLACEHOLDER
 from probed.model import Json
 from probed.model.causes import Cause

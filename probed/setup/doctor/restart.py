@@ -10,12 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from probed.config import Settings, Target
-from probed.control.containers.api import EngineError
-from probed.control.containers.engine import Engine
+from probed.control.engine import Engine
+from probed.control.errors import EngineError
 from probed.control.port_owner import Listener, related_units
+from probed.control.systemd.jobs import RESTART_VERBS
 from probed.control.systemd.manager import Manager, Managers
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL, resolve_unit
-from probed.control.systemd.rights import RESTART_VERBS
 from probed.model.units import Outcome, Phase, Scope
 from probed.setup import named, polkit
 from probed.setup.doctor import checks

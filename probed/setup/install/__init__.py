@@ -6,9 +6,9 @@ This module has the checks that come before and after the steps.
 
 import time
 
-from probed.control.systemd.errors import no_bus
+from probed.control.errors import no_bus
+from probed.control.systemd.jobs import RESTART_VERBS
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL
-from probed.control.systemd.rights import RESTART_VERBS
 from probed.setup import SetupError, polkit, proxy, service
 from probed.setup.install.facts import Facts
 from probed.setup.layout import HELPER_SOCKET, PROXY_SERVICE, Layout
@@ -21,7 +21,7 @@ POLL_S = 0.2
 def require_systemd(layout: Layout) -> None:
     code, output = capture(layout.systemctl("show", "--property=Version"))
     if code:
-        raise SetupError(no_bus(layout.scope, output.strip().partition("\n")[0]))
+        raise SetupError(str(no_bus(layout.scope, output.strip().partition("\n")[0])))
 
 
 def verify(facts: Facts) -> None:

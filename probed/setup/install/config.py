@@ -11,7 +11,7 @@ from pathlib import Path
 
 from probed.config import Settings
 from probed.config.loader import load
-from probed.config.service import environment, installed
+from probed.config.paths import environment, installed
 from probed.setup import SetupError, named
 from probed.setup.discover import discover, starter
 from probed.setup.layout import Layout, operators_config

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probed.config import Settings
-from probed.control.containers.listing import runs_container_tool
-from probed.control.containers.paths import find_socket
+from probed.control.container_state import runs_container_tool
+from probed.control.engine import find_socket
 from probed.control.systemd.manager import Manager
 from probed.control.systemd.names import PLACEHOLDER
 from probed.setup import named

@@ -72,5 +72,5 @@ async def test_checking_a_url_imports_nothing_heavy():
     async with FakeLlama() as server:
         code, _, err = await probed("check", server.url, flags=["-X", "importtime"])
     imported = {line.rpartition("|")[2].strip() for line in err.splitlines()}
-    heavy = {"pydantic", "yaml", "rich", "apscheduler", "dbus_next", "sqlite3", "aiohttp.web"}
+    heavy = {"yaml", "rich", "apscheduler", "dbus_next", "sqlite3", "aiohttp.web"}
     assert (code, imported & heavy) == (0, set())

@@ -20,7 +20,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr("probed.cli.locate.SYSTEM_STATE_DIR", tmp_path / "var-lib")
     for module in ("probed.cli.locate", "probed.config.paths"):
         monkeypatch.setattr(f"{module}.SYSTEM_CONFIG", tmp_path / "etc.yaml")
-    monkeypatch.setattr("probed.config.service.SYSTEM_UNIT_DIRS", (tmp_path / "units",))
+    monkeypatch.setattr("probed.config.paths.SYSTEM_UNIT_DIRS", (tmp_path / "units",))
     monkeypatch.setattr("probed.config.paths.SYSTEM_STATE_DIR", tmp_path / "var-lib")
     exchange = Remote._exchange
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from click.testing import CliRunner
 
@@ -67,3 +69,17 @@ def test_a_drill_asks_first(url, backend, flags, typed, ok, code, restarts):
     result = CliRunner().invoke(cli, ["drill", "chat", *flags], input=typed)
     assert (result.exit_code, len(backend.calls)) == (code, restarts)
     assert ("restart       7s  \\x1b[2J" in result.stdout) == bool(restarts)
+
+
+def test_a_drill_says_once_what_it_waits_for(url, backend):
+    polls = iter(
+        [
+            DrillStatus(running=True, hold=Hold.COOLDOWN, waiting="cooling down: 9s more"),
+            DrillStatus(running=True, hold=Hold.COOLDOWN, waiting="cooling down: 8s more"),
+            DrillStatus(running=True, hold=Hold.GRACE, waiting="still loading"),
+            DrillStatus(steps=(DrillStep("restart", True, 7, ""),)),
+        ]
+    )
+    backend.begin_drill = backend.drill = lambda *_, **__: next(polls)
+    shown = probed("drill", "chat", "--yes").stdout
+    assert re.findall("waiting: (.*)", shown) == ["cooling down: 9s more", "still loading"]

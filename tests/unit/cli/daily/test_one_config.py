@@ -9,7 +9,7 @@ import pytest
 
 from probed.cli.options import load_config
 from probed.config import find_config
-from probed.config.service import config_in
+from probed.config.paths import config_in
 from probed.setup.layout import shipped
 from tests.support.ports import free_port
 from tests.unit.cli.daily.shell import probed, state_folder

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from probed.history.days import DAY_S, Day, Mean
 from probed.history.outages import Healer, Outage
+from probed.history.summary import DAY_S, Day, Mean
 from probed.model.units import Hold
 from probed.store import Store
 from tests.support.ports import free_port

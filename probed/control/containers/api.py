@@ -1,1 +1,0 @@
-from probed.control.errors import EngineError as EngineError  # FORWARD

@@ -1,1 +1,0 @@
-from probed.control.engine import Engine as Engine  # FORWARD

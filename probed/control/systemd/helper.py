@@ -1,3 +1,0 @@
-from probed.control.systemd import jobs
-
-SOCKET, call = jobs.HELPER_SOCKET, jobs.call_helper  # FORWARD
