@@ -21,7 +21,7 @@ from yarl import URL
 from probed import __version__
 from probed.model.causes import Cause, Fault
 from probed.reply.errors import cause_of, local_errno
-from probed.reply.fields import parse_json as parse_json  # FORWARD
+from probed.reply.fields import parse_json as parse_json
 from probed.text import duration, keep_secret
 
 BODY_MAX_BYTES = 1 << 20

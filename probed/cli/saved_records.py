@@ -3,6 +3,7 @@
 What an API's shapes mean is left to probed.reply.
 """
 
+import dataclasses
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +30,6 @@ _CALL_KEYS = ("tool_calls", "function_call")
 _ID_KEYS = ("custom_id", "id", "question_id", "uid")
 _ITEMS = ("message", "reasoning", "function_call")  # of the output of OpenAI's Responses
 _NOT_THE_MODEL = ("user", "human", "system", "developer", "tool", "function")
-_NO_CHOICE = Choice()
 _UNFINISHED = {
     Cause.BAD_BODY: "the stream ends without its last frame",
     Cause.SERVER_ERROR: "the server broke the reply off",
@@ -41,7 +41,7 @@ class Saved:
     """One reply, or why it could not be read to its end."""
 
     place: str  # such as `line 3`; empty where the file is the reply
-    choice: Choice = _NO_CHOICE
+    choice: Choice = dataclasses.field(default_factory=Choice)
     id: str | None = None
     error: str = ""
 

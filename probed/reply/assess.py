@@ -21,7 +21,7 @@ _NOT_THE_SERVERS_FAULT = MISTAKES | {Cause.OVERLOADED}
 _RULE_CHARS = LAYOUT.replace(".", "")  # a reply may open with a horizontal rule of these
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Rules:
     """How closely to judge."""
 
@@ -32,7 +32,7 @@ class Rules:
     needs_text: bool = False  # as a probe does, which learns nothing from a reply without any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Assessment:
     """What is wrong with a reply, if anything. Of several choices, the worst stands for all."""
 
@@ -67,7 +67,9 @@ class Assessment:
 def assess(reply: Reply, rules: Rules) -> Assessment:
     """Judge a reply. An unfinished one fails only for what no later text could excuse."""
     judge = _assess_finished if reply.finished else _assess_so_far
-    each = (judge(reply, choice, rules) for choice in reply.choices or [Choice()])
+    if len(reply.choices) <= 1:
+        return judge(reply, reply.choices[0] if reply.choices else Choice(), rules)
+    each = (judge(reply, choice, rules) for choice in reply.choices)
     # A loop comes first, since the other choices were cut off on its account.
     return min(each, key=lambda one: (not one.choice.loop, not one.degenerate, not one.cause))
 
@@ -85,11 +87,13 @@ def with_reasoning(choice: Choice) -> str:
 def _assess_finished(reply: Reply, choice: Choice, rules: Rules) -> Assessment:
     """Garbage outranks an error, which it often leads to. An error outranks an empty text."""
     findings = _findings(choice, rules)
+    fault = reply.fault or choice.fault
+    if not (findings or fault or choice.loop):
+        return Assessment(reply, choice)
     # Tokens that print as nothing may still have logprobs that show why.
     garbage = next((each for each in findings if each.cause not in ("", Cause.EMPTY)), None)
     if not garbage and choice.loop:
         garbage, findings = choice.loop, (choice.loop, *findings)
-    fault = reply.fault or choice.fault
     if fault and not (garbage and len(choice.words) >= PARTIAL_MIN_CHARS):
         return Assessment(reply, choice, fault.cause)
     empty = next((each for each in findings if each.cause == Cause.EMPTY), None)

@@ -1,4 +1,4 @@
-"""Reading JSON that a server sent, in which any value may be missing or of the wrong type."""
+"""Reads JSON that a server sent, in which any value may be missing or of the wrong type."""
 
 import json
 import math
@@ -12,13 +12,15 @@ NAME_MAX_CHARS = 512
 COUNT_MAX = 2**53
 JSON_MAX_VALUES = 200_000  # once parsed, `{},` takes over 20 times its size
 
+_decode = json.JSONDecoder().decode
+
 
 def parse_json(raw: bytes) -> Any:
     """Parse a body, or raise Fault. Invalid UTF-8 becomes U+FFFD, so it can still be judged."""
     if len(raw) > JSON_MAX_VALUES and sum(map(raw.count, b",[{")) > JSON_MAX_VALUES:
         raise Fault(Cause.BAD_BODY, f"the reply has over {JSON_MAX_VALUES:,} JSON values")
     try:
-        return json.loads(raw.decode(errors="replace").removeprefix("\ufeff"))
+        return _decode(raw.decode("utf-8", "replace").removeprefix("\ufeff"))
     except (ValueError, RecursionError):
         raise Fault(Cause.BAD_BODY, "the reply is not valid JSON") from None
 
@@ -45,7 +47,9 @@ def string(value: Any) -> str:
 
 
 def label(value: Any) -> str:
-    """A name, a version or the like."""
+    """A name, a version or the like, cut to a safe length."""
+    if type(value) is str and len(value) <= NAME_MAX_CHARS and value.isascii():
+        return value
     return clip(string(value), NAME_MAX_CHARS)
 
 

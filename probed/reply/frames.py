@@ -1,8 +1,11 @@
-"""Bytes in, frames out. Any split into chunks gives the same frames, in linear time."""
+"""Splits a stream into frames, in linear time. Any split of the bytes gives the same frames."""
 
+import re
 from typing import NamedTuple
 
 _PADDING = b" \t\r\n\xef\xbb\xbf"  # white space and a byte order mark
+_CR = ord("\r")
+_ONE_EVENT = re.compile(rb"data:(.*+)\n\n")
 
 
 class Frame(NamedTuple):
@@ -13,7 +16,7 @@ class Frame(NamedTuple):
 class _Lines:
     def __init__(self) -> None:
         self._partial = bytearray()
-        self._after_cr = False
+        self.after_cr = False
 
     @property
     def between_lines(self) -> bool:
@@ -22,8 +25,8 @@ class _Lines:
     def feed(self, chunk: bytes) -> list[bytes]:
         if not chunk:
             return []
-        split_crlf = self._after_cr and chunk.startswith(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
+        split_crlf = self.after_cr and chunk.startswith(b"\n")
+        self.after_cr = chunk.endswith(b"\r")
         lines = chunk[split_crlf:].splitlines()
         rest = b"" if chunk.endswith((b"\r", b"\n")) else lines.pop()
         if lines and self._partial:
@@ -46,6 +49,10 @@ class SseParser:
         return self._lines.between_lines and not (self._data or self._event)
 
     def feed(self, chunk: bytes) -> list[Frame]:
+        # Most reads are exactly one event of one line.
+        if (one := _ONE_EVENT.fullmatch(chunk)) and _CR not in chunk and self.between_frames:
+            self._lines.after_cr = False
+            return [Frame(data)] if (data := one[1].strip()) else []
         frames = []
         for line in self._lines.feed(chunk):
             field, _, value = line.partition(b":")
@@ -92,7 +99,7 @@ class NdjsonParser:
 
 
 class FrameParser:
-    """Either of the two, chosen by the first byte: servers are careless with Content-Type."""
+    """Parses SSE or NDJSON, chosen by the first byte: servers are careless with Content-Type."""
 
     def __init__(self) -> None:
         self.first_byte = b""

@@ -26,7 +26,7 @@ STRIDE_BYTES = 16 << 10
 _decode = json.JSONDecoder(strict=False).decode
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Choice:
     """One of the answers in a reply."""
 
@@ -55,7 +55,7 @@ class Choice:
         return None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reply:
     """What a server answered to one request, whole or so far."""
 
@@ -242,12 +242,13 @@ class Reader:
 
     def _new_choice(self, index: int) -> ChoiceBuffer:
         # Reasoning stutters and recovers, so it is allowed as much repetition as code.
-        text, reasoning = (
-            _TextTail(LoopWatcher(each, self._thresholds) if each else None, self.kept_chars)
-            for each in (self._profile, self._profile and "code")
-        )
+        text, reasoning = self._new_text(self._profile), self._new_text(self._profile and "code")
         self.choices[index] = ChoiceBuffer(text, reasoning, deque(maxlen=self.logprobs_max))
         return self.choices[index]
+
+    def _new_text(self, profile: str | None) -> _TextTail:
+        watcher = LoopWatcher(profile, self._thresholds) if profile else None
+        return _TextTail(watcher, self.kept_chars)
 
     def _extend(self, choice: ChoiceBuffer, piece: ChoiceChunk) -> bool:
         """Add a piece to its choice, and say whether it held any output."""

@@ -111,7 +111,7 @@ def read_chunk(reply: Any, choices_max: int = CHOICES_MAX) -> Chunk | None:
 
 
 def read_tokens(entries: Sequence[Any], *, with_text: bool) -> list[Token]:
-    """The logprobs of a chunk. `with_text` adds each token's text and its likeliest rivals."""
+    """The logprobs of a chunk. `with_text`, for parsed JSON, adds each token's text and rivals."""
     tokens = []
     for entry in entries:
         if (logprob := _logprob(entry)) is None:
@@ -119,10 +119,12 @@ def read_tokens(entries: Sequence[Any], *, with_text: bool) -> list[Token]:
         if not with_text:
             tokens.append(Token("", logprob))
             continue
-        get = _getter(entry)
-        rivals = ((_logprob(each), each) for each in _sequence(get("top_logprobs"))[:TOP_MAX])
-        top = [(label(_getter(each)("token")), n) for n, each in rivals if n is not None]
-        tokens.append(Token(label(get("token")), logprob, tuple(top)))
+        top = [
+            (label(rival.get("token")), number)
+            for rival in _sequence(entry.get("top_logprobs"))[:TOP_MAX]
+            if (number := _logprob(rival)) is not None
+        ]
+        tokens.append(Token(label(entry.get("token")), logprob, tuple(top)))
     return tokens
 
 
@@ -145,12 +147,13 @@ def _openai(get: _Getter, name: Any, choices: Sequence[Any], choices_max: int) -
         # Where only one choice is wanted, the first is taken, however it is numbered.
         index = get_each("index")
         index = index if type(index) is int and choices_max > 1 else position
-        if get_each("delta") is None:
-            whole = whole or get_each("message") is not None
-        elif not get_each("message"):
+        delta, message = get_each("delta"), get_each("message")
+        if delta is None:
+            whole = whole or message is not None
+        elif not message:
             streamed = True
         if 0 <= index < choices_max:
-            read.append(_choice(get_each, index))
+            read.append(_choice(get_each, delta or message, index))
     chunk = Chunk(read, _string(get("model")), Dialect.OPENAI, streamed, whole)
     chunk.continues = name == "text_completion"
     return _with_usage(chunk, get)
@@ -170,7 +173,9 @@ def _ollama(get: _Getter) -> Chunk | None:
         return None if get("usage") is None else _with_usage(Chunk(model=model), get)
     native = done is not None or isinstance(get("message"), dict)
     dialect = Dialect.OLLAMA if native else None
-    chunk = Chunk([_choice(get, 0)], model, dialect, partial=done is False, last=done is True)
+    chunk = Chunk(
+        [_choice(get, message, 0)], model, dialect, partial=done is False, last=done is True
+    )
     if done is not False:
         chunk.completion_tokens = count(get("eval_count"))
         chunk.prompt_tokens = count(get("prompt_eval_count"))
@@ -180,32 +185,32 @@ def _ollama(get: _Getter) -> Chunk | None:
     return chunk
 
 
-def _choice(get: _Getter, index: int) -> ChoiceChunk:
-    message = get("delta") or get("message")
-    inner = _getter(message) if message else get
+def _choice(get: _Getter, message: Any, index: int) -> ChoiceChunk:
+    """Read a choice, whose output is in `message` or, without one, in the choice itself."""
     choice = ChoiceChunk(index)
-    if message and isinstance(message, _NOT_OBJECTS):
+    if type(message) is dict and len(message) == 1 and type(text := message.get("content")) is str:
+        choice.text = text  # nearly every chunk of a stream is just this
+    elif message and isinstance(message, _NOT_OBJECTS):
         choice.malformed = "the reply's message is not an object"
-    text = inner("content") or inner("refusal") or inner("text") or inner("response")
-    if isinstance(text, str):
-        choice.text = text
-    elif text:
-        _add_blocks(choice, text)
-    if reasoning := inner("reasoning_content") or inner("reasoning") or inner("thinking"):
-        choice.reasoning += _reasoning(reasoning)
-    if (
-        inner("tool_calls")
-        or inner("function_call")
-        or inner("audio")
-        or inner("images")
-        or inner("image")
-    ):
-        choice.non_text = True
+    else:
+        _add_message(choice, _getter(message) if message else get)
     if reason := get("finish_reason") or get("done_reason"):
         choice.finish = finish_reason(reason)
     if logprobs := get("logprobs"):
         choice.logprobs = _logprobs(logprobs)
     return choice
+
+
+def _add_message(choice: ChoiceChunk, get: _Getter) -> None:
+    text = get("content") or get("refusal") or get("text") or get("response")
+    if isinstance(text, str):
+        choice.text = text
+    elif text:
+        _add_blocks(choice, text)
+    if reasoning := get("reasoning_content") or get("reasoning") or get("thinking"):
+        choice.reasoning += _reasoning(reasoning)
+    if get("tool_calls") or get("function_call") or get("audio") or get("images") or get("image"):
+        choice.non_text = True
 
 
 def _anthropic(get: _Getter, kind: str) -> Chunk | None:

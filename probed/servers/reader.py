@@ -37,9 +37,7 @@ class ProbeReader(Reader):
         self._dialect = dialect
         self._on_token = on_token
         self._saw_json = False
-        self._prompt_tokens: int | None = None
-        self._tokens_per_s: float | None = None
-        self._load_s: float | None = None
+        self._counts = Chunk()  # the server's own figures, from whichever chunks had them
         self._now = self._first = self._last = self._longest_gap = 0.0
 
     @property
@@ -85,9 +83,9 @@ class ProbeReader(Reader):
             tokens=tuple(choice.tokens),
             first_token_s=self._first if self.outputs else None,
             tokens_per_s=self._speed(),
-            prompt_tokens=self._prompt_tokens,
+            prompt_tokens=self._counts.prompt_tokens,
             completion_tokens=self.completion_tokens,
-            load_s=self._load_s,
+            load_s=self._counts.load_s,
         )
 
     def add_chunk(self, chunk: Chunk) -> None:
@@ -98,9 +96,10 @@ class ProbeReader(Reader):
         outputs = self.outputs
         super().add_chunk(chunk)
         self.closed |= chunk.whole  # the server ignored `stream`
-        self._prompt_tokens = chunk.prompt_tokens or self._prompt_tokens
-        self._tokens_per_s = chunk.tokens_per_s or self._tokens_per_s
-        self._load_s = chunk.load_s
+        counts = self._counts
+        counts.prompt_tokens = chunk.prompt_tokens or counts.prompt_tokens
+        counts.tokens_per_s = chunk.tokens_per_s or counts.tokens_per_s
+        counts.load_s = chunk.load_s
         if self.outputs > outputs:
             self._note_token()
         if fault := self._fault_in(chunk):
@@ -162,4 +161,4 @@ class ProbeReader(Reader):
         if tokens < 2:
             return None  # servers report absurd speeds for a single token
         span = self._last - self._first
-        return self._tokens_per_s or ((tokens - 1) / span if span >= SPEED_MIN_S else None)
+        return self._counts.tokens_per_s or ((tokens - 1) / span if span >= SPEED_MIN_S else None)
