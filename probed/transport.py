@@ -45,7 +45,7 @@ class Response:
         return self.body.decode(errors="replace")
 
     def json(self) -> Any:
-        """Raises Fault."""
+        """The parsed body. Raises Fault."""
         return parse_json(self.body)
 
 
@@ -91,7 +91,7 @@ class StreamingResponse:
 
 
 class _Resolver(aiohttp.ThreadedResolver):
-    """Knows what it is waiting for, so that a silent name server is not blamed on the target."""
+    """Tracks its pending look-ups, so that a silent name server is not blamed on the target."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -169,9 +169,9 @@ class Transport:
         tls: ssl.SSLContext | None = None,
         overtime: Callable[[], float] | None = None,
     ) -> AsyncIterator[StreamingResponse]:
-        """`timeout_s` bounds the whole block, unless `overtime` then grants more seconds.
+        """Send a request, and yield its response. Leaving the block hangs up.
 
-        Leaving the block hangs up.
+        `timeout_s` bounds the whole block, unless `overtime` then grants more seconds.
         """
         address, login = _split_login(url)
         try:
@@ -241,7 +241,10 @@ class Transport:
 
 
 class _TimeLimit:
-    """Not a closure, whose cycle would keep each request alive until the next collection."""
+    """A timeout that `overtime` can extend.
+
+    It is a class because a closure's cycle would keep each request alive until a collection.
+    """
 
     def __init__(self, timeout_s: float, overtime: Callable[[], float]) -> None:
         self._timeout_s, self._overtime = timeout_s, overtime
@@ -269,7 +272,7 @@ class _TimeLimit:
 def tls_context(
     ca_file: str | None = None, cert_file: str | None = None, key_file: str | None = None
 ) -> ssl.SSLContext:
-    """Trusts `ca_file`, else the system's authorities. Raises Fault for an unusable file."""
+    """A context that trusts `ca_file`, or else the system. Raises Fault for an unusable file."""
     path = ca_file
     try:
         context = ssl.create_default_context(cafile=ca_file)

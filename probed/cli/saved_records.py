@@ -85,7 +85,7 @@ def read_all(record: Any) -> Chunk | None:
 
 
 def replies_in(place: str, record: Any, field: str | None) -> list[Saved]:
-    """Empty only for a message that is not the model's."""
+    """The replies in a record, or an error. Empty only for a message that is not the model's."""
     if field is not None:
         found = list(_at(record, field, "", 0))
     elif isinstance(record, dict):
@@ -98,7 +98,7 @@ def replies_in(place: str, record: Any, field: str | None) -> list[Saved]:
 
 
 def placed(place: str, record: Any, found: Sequence[Saved]) -> list[Saved]:
-    """Where a record has several replies, the path to each tells them apart."""
+    """Give a record's replies its place and id. Several are told apart by their paths."""
     ids = map(record.get, _ID_KEYS) if isinstance(record, dict) else ()
     name = next((str(each) for each in ids if isinstance(each, str | int)), None)
     return [
@@ -120,7 +120,7 @@ def _not_found(path: str, value: Any, field: str | None = None) -> Saved:
 
 
 def _at(value: Any, field: str, path: str, depth: int) -> Iterator[Saved]:
-    """A number in the path picks from a list. Any other step is taken in each of its items."""
+    """Follow `--field`. In a list, a number picks an item, and any other step enters each."""
     step, _, rest = field.partition(".")
     if isinstance(value, list) and depth < DEPTH_MAX:
         for index, item in enumerate(value):
@@ -154,7 +154,7 @@ def _in_value(value: Any, path: str, depth: int) -> Iterator[Saved]:
 
 
 def _in_object(record: Json, path: str, depth: int) -> Iterator[Saved]:
-    """Every key that may hold the reply is read, since one of them may hold the question."""
+    """Read every key that may hold the reply, since one of them may hold the question."""
     response = SavedResponse(record)
     if _is_response(record) or response.fault:
         yield from response.replies(path)
@@ -214,7 +214,7 @@ def _is_response(record: Json) -> bool:
 
 
 def _is_prompt(record: Json) -> bool:
-    """A row may also name the role in which its reply was asked for."""
+    """Whether it is a message to the model. A data set's row may name a role and hold a reply."""
     role = record.get("role") or record.get("from")
     is_row = "output" in record or "response" in record
     return isinstance(role, str) and role.lower() in _NOT_THE_MODEL and not is_row

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import click
 
 from probed.cli.errors import USAGE_ERROR, Problem
-from probed.cli.saved import read_saved
+from probed.cli.saved_files import read_saved
 from probed.cli.saved_records import AS_TEXT, Saved
 from probed.detect import Finding
 from probed.model.causes import Cause, Fault

@@ -15,7 +15,7 @@ _PROMPT_KEYS = ("system", "messages", "prompt", "input", "tools")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RequestShape:
-    """0 is unknown."""
+    """The size of a user's request, for a deep probe to copy. 0 is unknown."""
 
     prompt_tokens: int = 0
     reply_tokens: int = 0
@@ -23,6 +23,7 @@ class RequestShape:
 
 
 def prompt_tokens(request: Mapping[str, object]) -> int:
+    """A rough count of the tokens in a request."""
     return sum(len(str(request.get(key, ""))) for key in _PROMPT_KEYS) // CHARS_PER_TOKEN
 
 
@@ -32,7 +33,7 @@ class Admit(StrEnum):
     PASS = auto()
     TRY = auto()  # the server is thought to be down, so a failed connection needs no probe
     CHECK = auto()  # wait for the verdict, then pass unless it is bad
-    WAIT = auto()  # for the cure
+    WAIT = auto()  # until a restart or an unload has cured it
     REFUSE = auto()
 
 
@@ -59,7 +60,7 @@ class Report:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Traffic:
-    """Reports about real traffic."""
+    """Counts of the replies that users got."""
 
     ok: int = 0  # this and `causes` count from probed's start
     causes: Mapping[Cause, int] = field(default_factory=dict)  # of `unavailable` replies
@@ -96,7 +97,7 @@ _LOAD_OPTIONS = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Judged:
-    """What may be said about a report. It holds users' words only with `keep_report_text`."""
+    """A judged reply, fit to log and count. It holds users' words only with `keep_report_text`."""
 
     cause: Cause | None
     findings: tuple[Finding, ...] = ()
@@ -110,7 +111,7 @@ class Judged:
 
 
 def generation_params(params: Json) -> dict[str, float]:
-    """Only known numbers: the rest of a request can hold a user's messages."""
+    """A request's sampling settings. Nothing else is kept, since it can hold a user's messages."""
     options = params.get("options")  # where Ollama keeps them
     merged = {**params, **options} if isinstance(options, dict) else params
     return {name: merged[name] for name in GENERATION_PARAMS if _is_number(merged.get(name))}

@@ -1,10 +1,10 @@
-"""What all adapters share. Each adds how to look at its server and how to word a request."""
+"""What all adapters share. Each adds how to list its server's models, and how to word a request."""
 
 import asyncio
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -15,26 +15,33 @@ from probed.reply.errors import CANNOT_CHAT, CANNOT_EMBED
 from probed.reply.fields import label, mapping, merged, real
 from probed.reply.shapes import Dialect
 from probed.servers.base import Ask, ProbeReply, Server, Survey
-from probed.servers.endpoint import ABSENT, Deadline, Endpoint, is_loading_model, peek
+from probed.servers.endpoint import ABSENT, Deadline, Endpoint, is_loading_model, json_or_none
 from probed.servers.reader import ProbeReader
 from probed.text import duration, quote
 
-FRESH_S = 1.0  # how long a survey vouches that a model is still loaded
-VERSION_S = 60  # between looks at a version that has a route of its own
+FRESH_S = 1.0  # after a survey, its models are taken to be loaded for this long
+VERSION_S = 60  # between requests for a version that has a route of its own
 UNLOAD_POLL_S = 0.2
 VECTOR_MAX = 65_536
 NAMES_SHOWN = 5
 
+_RERANKS = frozenset({"rerank", "reranker", "reranking"})
+_EMBEDS = frozenset({"embed", "embedding", "embeddings"})
+_CHATS = frozenset({"chat", "llm"})
+
 
 class Adapter(Server):
+    """A server that is reached over HTTP."""
+
     chat_path: ClassVar[str]
     embed_path: str
     dialect: ClassVar[Dialect]
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+        # The one model that the config names, if any.
         self.wanted = None if endpoint.target.model == "auto" else endpoint.target.model
-        self.asked = False  # for a reply or an embedding
+        self.requested = False  # a chat, an embedding or a ranking has been sent
         self._cannot_chat: set[tuple[str, str]] = set()  # names and digests
         self._surveyed = float("-inf")
         self._descriptions: dict[str, Json] = {}  # the last good answer, by route
@@ -42,8 +49,8 @@ class Adapter(Server):
         self._version_due = float("-inf")
 
     @abstractmethod
-    async def look(self, deadline: Deadline) -> Survey:
-        """The survey, as the server tells it."""
+    async def fetch_survey(self, deadline: Deadline) -> Survey:
+        """Ask the server which models it holds. Raises Fault."""
 
     @abstractmethod
     def chat_body(self, model: Model, ask: Ask) -> Json: ...
@@ -56,27 +63,28 @@ class Adapter(Server):
         return {"model": model.name, "input": ask.prompt}
 
     def load_s(self, body: Json) -> float | None:
-        """How long the model took to load, by an embedding's reply."""
+        """How long the model took to load, where an embedding's reply says so."""
         return None
 
     def query(self, ask: Ask) -> str:
+        """The query string to add to a probe's path."""
         return ""
 
     def refuses_chat(self, fault: Fault) -> bool:
         """Whether this is how the server says that a model can only embed."""
-        return fault.cause is Cause.BAD_REQUEST and _says(fault, CANNOT_CHAT)
+        return fault.cause is Cause.BAD_REQUEST and _message_matches(fault, CANNOT_CHAT)
 
     @property
     def identified(self) -> bool:
-        return self.endpoint.proven
+        return self.endpoint.identified
 
     @property
-    def loads_unasked(self) -> bool:
-        """Whether nothing in a request can forbid loading its model."""
+    def always_loads(self) -> bool:
+        """Whether a request loads its model, with no option to forbid that."""
         return self.on_demand
 
     async def survey(self, timeout_s: float) -> Survey:
-        survey = await self.look(Deadline(timeout_s))
+        survey = await self.fetch_survey(Deadline(timeout_s))
         self._surveyed = time.monotonic()
         if not self._cannot_chat:
             return survey
@@ -97,7 +105,7 @@ class Adapter(Server):
         except Fault as fault:
             return ProbeReply(request={}, total_s=deadline.spent_s, fault=fault)
         body = merged(self.chat_body(model, ask), ask.extra_body)
-        self.asked = True
+        self.requested = True
         path = self.chat_path + self.query(ask)
         reply = await self.endpoint.generate(
             path, body, ProbeReader(self.dialect, on_token), Deadline(deadline.left_s), ask
@@ -112,11 +120,11 @@ class Adapter(Server):
 
     async def embed(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         def read(answer: Any) -> tuple[float, ...]:
-            return numbers(self.vector(mapping(answer)), "embedding")
+            return required_numbers(self.vector(mapping(answer)), "embedding")
 
         reply = await self.compute(model, ask, timeout_s, self.embed_path, self.embed_body, read)
         if (fault := reply.fault) and (
-            fault.cause is Cause.NOT_FOUND or _says(fault, CANNOT_EMBED)
+            fault.cause is Cause.NOT_FOUND or _message_matches(fault, CANNOT_EMBED)
         ):
             self._cannot_chat.discard((model.name, model.digest))
         return reply
@@ -127,21 +135,21 @@ class Adapter(Server):
         ask: Ask,
         timeout_s: float,
         path: str,
-        word: Callable[[Model, Ask], Json],
+        make_body: Callable[[Model, Ask], Json],
         read: Callable[[Any], tuple[float, ...]],
     ) -> ProbeReply:
-        """One request whose answer is a list of numbers."""
+        """Send one request whose answer is a list of numbers: an embedding or a ranking."""
         deadline = Deadline(timeout_s)
         body: Json = {}
         try:
             model = await self.still_loaded(model, ask, deadline)
-            body = merged(word(model, ask), ask.extra_body)
-            self.asked = True
+            body = merged(make_body(model, ask), ask.extra_body)
+            self.requested = True
             answer = await self.endpoint.json(path + self.query(ask), deadline, body)
             vector = read(answer)
         except Fault as fault:
             return ProbeReply(request=body, total_s=deadline.spent_s, fault=fault)
-        self.endpoint.proven = True
+        self.endpoint.identified = True
         spent_s = deadline.spent_s
         load_s = self.load_s(mapping(answer))
         return ProbeReply(
@@ -150,20 +158,20 @@ class Adapter(Server):
 
     async def still_loaded(self, model: Model, ask: Ask, deadline: Deadline) -> Model:
         """The model as it is now, so that a request does not load what has since left."""
-        if ask.may_load or not self.loads_unasked or time.monotonic() < self._surveyed + FRESH_S:
+        if ask.may_load or not self.always_loads or time.monotonic() < self._surveyed + FRESH_S:
             return model
         return await self.current(model, deadline)
 
     async def current(self, model: Model, deadline: Deadline) -> Model:
-        """Raises Fault if it is no longer loaded."""
+        """The model in a fresh survey. Raises Fault if it is no longer loaded."""
         for current in (await self.survey(deadline.left_s)).models:
             if current.name == model.name and current.residence is Residence.READY:
                 return current
-        raise gone(model)
+        raise unloaded_fault(model)
 
     async def await_unloaded(self, model: Model, deadline: Deadline) -> None:
         while True:
-            models = (await self.look(deadline)).models
+            models = (await self.fetch_survey(deadline)).models
             if not any(
                 m.name == model.name and m.residence is not Residence.ASLEEP for m in models
             ):
@@ -174,23 +182,23 @@ class Adapter(Server):
             await asyncio.sleep(UNLOAD_POLL_S)
 
     async def version(self, path: str, deadline: Deadline, key: str = "version") -> str:
-        """From a route of its own, which is asked now and then."""
+        """The server's version, from a route that is asked at most once in VERSION_S."""
         due = time.monotonic() >= self._version_due
-        if due and (response := await self.endpoint.aside(path, deadline)):
-            self._version = label(mapping(peek(response)).get(key)) or self._version
+        if due and (response := await self.endpoint.get_optional(path, deadline)):
+            self._version = label(mapping(json_or_none(response)).get(key)) or self._version
             self._version_due = time.monotonic() + VERSION_S
         return self._version
 
     async def description(
         self, path: str, deadline: Deadline, valid: Callable[[Any], bool]
     ) -> Json:
-        """What a route says of the server's one engine, or last said; empty if it never has.
+        """GET a route that describes the server. If it fails, give its last good answer, or {}.
 
         Raises Fault only if the whole server is loading, down, silent or refusing the key.
         """
-        response = await self.endpoint.attempt(path, deadline)
-        if valid(body := peek(response)):
-            self.endpoint.proven = True
+        response = await self.endpoint.try_request(path, deadline)
+        if valid(body := json_or_none(response)):
+            self.endpoint.identified = True
             self._descriptions[path] = body
         elif response and response.status in ABSENT:
             self._descriptions.pop(path, None)
@@ -205,13 +213,13 @@ class Adapter(Server):
         return self._descriptions.get(path, {})
 
     async def require_answer(self, deadline: Deadline) -> None:
-        """Tells one broken route from a broken server. A GET of the chat route runs no model."""
+        """Raise Fault if the whole server is broken. A GET of the chat route runs no model."""
         response = await self.endpoint.get(self.chat_path, deadline)
         if response.status == 401 or response.status > 501:
             raise self.endpoint.fault(response)
 
 
-def narrowed(held: list[Model], wanted: Model | None, version: str = "") -> Survey:
+def make_survey(held: list[Model], wanted: Model | None, version: str = "") -> Survey:
     """A survey of all that the server holds, or of the one model that the config names."""
     if wanted is None:
         return Survey(
@@ -221,34 +229,70 @@ def narrowed(held: list[Model], wanted: Model | None, version: str = "") -> Surv
     return Survey(models=(wanted,), version=version, others=others)
 
 
-def listed(body: Any, key: str) -> Any:
-    """The list that a route must give. Go writes an empty one as null."""
+def required_list(body: Any, key: str) -> Any:
+    """The list under `key`, or Fault if it is missing. Go writes an empty one as null."""
     if not isinstance(mapping(body).get(key, ""), list | None):
         raise Fault(Cause.NOT_A_MODEL_SERVER, "the list of models is missing; check `server`")
     return body[key]
 
 
 def unknown_model(name: str, known: Iterable[str]) -> Fault:
-    return Fault(Cause.NOT_FOUND, f"the server has no model {quote(name)}; it has {some(known)}")
+    return Fault(
+        Cause.NOT_FOUND, f"the server has no model {quote(name)}; it has {name_list(known)}"
+    )
 
 
-def gone(model: Model) -> Fault:
+def unloaded_fault(model: Model) -> Fault:
     return Fault(Cause.LOADING, f"{quote(model.name)} was unloaded during the probe")
 
 
-def some(names: Iterable[str]) -> str:
+def name_list(names: Iterable[str]) -> str:
     names = list(names)
     more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
     return ", ".join(map(quote, names[:NAMES_SHOWN])) + more or "none"
 
 
-def _says(fault: Fault, pattern: str) -> bool:
+def _message_matches(fault: Fault, pattern: str) -> bool:
     return bool(re.search(pattern, fault.message.lower()))
 
 
-def numbers(vector: Any, what: str) -> tuple[float, ...]:
+def required_numbers(vector: Any, what: str) -> tuple[float, ...]:
     if isinstance(vector, list) and len(vector) <= VECTOR_MAX:
         found = tuple(number for number in map(real, vector) if number is not None)
         if len(found) == len(vector):
             return found
     raise Fault(Cause.BAD_BODY, f"the reply holds no {what}")
+
+
+def with_kind(model: Model, abilities: Iterable[Any]) -> Model | None:
+    """The model with its kind, or None if no probe fits it.
+
+    Chat comes last, because servers that guess give that ability to nearly every model.
+    """
+    words = set(map(label, abilities))
+    if words & _RERANKS:
+        return replace(model, reranks=True)
+    if words & _EMBEDS:
+        return replace(model, embedding=True)
+    return model if words & _CHATS else None
+
+
+def probeable_survey(
+    known: Mapping[str, Model | None], wanted: str | None, version: str = ""
+) -> Survey:
+    """A survey without the models that no probe fits. `known` has None for those."""
+    held = [model for model in known.values() if model and model.residence is not Residence.ASLEEP]
+    if wanted is None:
+        return make_survey(held, None, version)
+    if wanted not in known:
+        raise unknown_model(wanted, known)
+    if known[wanted] is None:
+        raise no_probe_fits([wanted])
+    return make_survey(held, known[wanted], version)
+
+
+def no_probe_fits(names: Iterable[str]) -> Fault:
+    detail = (
+        f"no probe fits {name_list(names)}: probed asks local models that chat, embed or rerank"
+    )
+    return Fault(Cause.BAD_REQUEST, detail)

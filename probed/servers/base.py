@@ -1,4 +1,4 @@
-"""The one interface behind which every kind of model server stands."""
+"""The interface to every kind of model server, and the types that cross it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ class Survey:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Ask:
-    """A request in no server's dialect."""
+    """A probe's request, before an adapter words it in its server's dialect."""
 
     prompt: str
     max_tokens: int
@@ -68,7 +68,7 @@ class ProbeReply:
 
 
 class ProbeKind(StrEnum):
-    """What a model is asked to do. A refusal leads only to a later one."""
+    """What a model is asked to do. If it rejects one kind, only a later kind is tried."""
 
     CHAT = auto()
     EMBEDDINGS = auto()
@@ -76,8 +76,10 @@ class ProbeKind(StrEnum):
 
 
 class Server(ABC):
+    """One model server, as the prober sees it."""
+
     kind: ClassVar[str]
-    # A probe replaces the user's cached prompt, so it is made seldom.
+    # A probe replaces the user's cached prompt, so probes are sent seldom.
     evicts_cache: ClassVar[bool] = False
     # Hanging up ends the generation, and does nothing else.
     hang_up_is_harmless: ClassVar[bool] = False
@@ -102,13 +104,13 @@ class Server(ABC):
 
     @abstractmethod
     async def survey(self, timeout_s: float) -> Survey:
-        """Look without loading, waking or resetting a timer. Raises Fault."""
+        """List the models, without loading or waking one or resetting its timer. Raises Fault."""
 
     @abstractmethod
     async def chat(
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
     ) -> ProbeReply:
-        """One streamed request, bounded in time and bytes. A failure is the reply's `fault`."""
+        """Send one streamed request, bounded in time and bytes. A failure is in `fault`."""
 
     @abstractmethod
     async def embed(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
@@ -134,10 +136,10 @@ class Server(ABC):
         )
 
     def note_command_lines(self, lines: Sequence[str]) -> None:  # noqa: B027
-        """Of the server's processes, before each survey, where they can be seen."""
+        """Receive the command lines that match `program`, before each survey, where visible."""
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
-        """None where there are no counters or they do not answer. May reset an idle timer."""
+        """The engine's work counters, or None if unreadable. It may reset an idle timer."""
         return None
 
     async def unload(self, model: Model, timeout_s: float) -> None:

@@ -12,21 +12,45 @@ from probed.config import SecretError, read_secret
 from probed.config.settings import Target
 from probed.model import Json
 from probed.model.causes import Cause, Fault
+from probed.model.servers import Progress
 from probed.reply.errors import inner_fault, status_fault, web_page_fault
 from probed.reply.frames import is_html
-from probed.servers.backoff import RouteBackoff
 from probed.servers.base import Ask, ProbeReply
+from probed.servers.metrics import METRICS_MAX_BYTES, Gauges, read_series
 from probed.servers.reader import ProbeReader
-from probed.servers.series import METRICS_MAX_BYTES, read_series
 from probed.transport import BODY_MAX_BYTES, Response, StreamingResponse, Transport, tls_context
+
+# How long a route is skipped after each failure in a row. The first may have been chance.
+BACKOFF_S = (0, 30, 60, 120, 300)
+BACKOFF_ROUTES_MAX = 128
 
 LISTING_MAX_BYTES = 4 << 20  # of a list of models
 TOKEN_MAX_BYTES = 2048  # a frame with its logprobs; a reply may have this much more per token
 SLICE_BYTES = 16 << 10  # parsed before other targets get a turn
 LLAMA_CPP_HEADER = "llama.cpp"
-ASIDE_S = 5.0  # the longest that a survey waits for something it can do without
+OPTIONAL_S = 5.0  # the longest that a survey waits for something it can do without
 ABSENT_S = 300  # how long a missing route is left alone
 ABSENT = frozenset({404, 405, 501})
+
+
+class RouteBackoff:
+    """Skips a failing route for a while, so that it does not slow every round."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, tuple[int, float]] = {}  # how many, and when to ask again
+
+    def due(self, route: str) -> bool:
+        return route not in self._failures or time.monotonic() >= self._failures[route][1]
+
+    def failed(self, route: str) -> None:
+        count, _ = self._failures.pop(route, (0, 0))
+        if len(self._failures) >= BACKOFF_ROUTES_MAX:
+            del self._failures[next(iter(self._failures))]
+        wait_s = BACKOFF_S[min(count, len(BACKOFF_S) - 1)]
+        self._failures[route] = count + 1, time.monotonic() + wait_s
+
+    def clear(self, route: str) -> None:
+        self._failures.pop(route, None)
 
 
 class Deadline:
@@ -45,27 +69,29 @@ class Deadline:
         return max(self._timeout_s - self.spent_s, 0)
 
     def part(self, most_s: float) -> "Deadline":
-        """For a request that must leave time for the next."""
+        """A shorter limit, for a request that must leave time for the next."""
         return Deadline(min(self.left_s / 2, most_s))
 
 
 class Endpoint:
+    """Sends requests to one server, and remembers which of its routes are missing or failing."""
+
     def __init__(self, target: Target, transport: Transport) -> None:
         self.target = target
         self.transport = transport
-        self.proven = False  # a model server has answered here
+        self.identified = False  # a model server has answered here
         self.backoff = RouteBackoff()
         self._tls: ssl.SSLContext | None = None
         self._absent_until: dict[str, float] = {}
 
     async def get(self, path: str, deadline: Deadline, series: tuple[str, ...] = ()) -> Response:
-        """Whatever the status. With `series`, only the lines of those metrics are kept."""
+        """GET, whatever the status. With `series`, only the lines of those metrics are kept."""
         max_bytes = METRICS_MAX_BYTES if series else LISTING_MAX_BYTES
         async with self._request(path, None, deadline, max_bytes) as stream:
             return await (read_series(stream, series) if series else stream.whole())
 
     async def post(self, path: str, deadline: Deadline, body: Json) -> Response:
-        """Whatever the status."""
+        """POST, whatever the status."""
         async with self._request(path, body, deadline, LISTING_MAX_BYTES) as stream:
             return await stream.whole()
 
@@ -74,12 +100,12 @@ class Endpoint:
         request = self.get(path, deadline) if body is None else self.post(path, deadline, body)
         return self.checked(await request)
 
-    async def optional(
+    async def get_counters(
         self, path: str, deadline: Deadline, series: tuple[str, ...] = ()
     ) -> Response | None:
         """GET counters that this server may lack or hide. None unless the status is 200.
 
-        Silence raises Fault and is not held against the route: a busy engine causes it too.
+        A timeout raises Fault and starts no backoff, since a busy engine causes it too.
         """
         if self._is_absent(path):
             return None
@@ -88,28 +114,35 @@ class Endpoint:
         except Fault as fault:
             if fault.cause is not Cause.BAD_BODY:
                 raise
-        self.leave_alone(path)
+        self.mark_absent(path)
         return None
 
-    async def aside(
+    async def read_gauges(self, gauges: Gauges, timeout_s: float) -> Progress | None:
+        """The engine's counters from /metrics, or None if they cannot be read."""
+        with suppress(Fault):
+            if response := await self.get_counters("/metrics", Deadline(timeout_s), gauges.names):
+                return gauges.read(response.body)
+        return None
+
+    async def get_optional(
         self, path: str, deadline: Deadline, series: tuple[str, ...] = ()
     ) -> Response | None:
         """GET what a survey can do without. None unless the status is 200."""
         if self._is_absent(path):
             return None
-        return self._present(path, await self.attempt(path, deadline, series=series))
+        return self._present(path, await self.try_request(path, deadline, series=series))
 
-    async def attempt(
+    async def try_request(
         self,
         path: str,
         deadline: Deadline,
         body: Json | None = None,
         series: tuple[str, ...] = (),
     ) -> Response | None:
-        """GET, or POST `body`, in a part of the time. None if it fails, or has lately failed."""
+        """GET, or POST `body`, in part of the time left. None on failure or in backoff."""
         if not self.backoff.due(path):
             return None
-        part, response = deadline.part(ASIDE_S), None
+        part, response = deadline.part(OPTIONAL_S), None
         with suppress(Fault):
             response = await (self.post(path, part, body) if body else self.get(path, part, series))
         if response and (response.status < 500 or response.status in ABSENT):
@@ -118,7 +151,7 @@ class Endpoint:
             self.backoff.failed(path)
         return response
 
-    def leave_alone(self, path: str) -> None:
+    def mark_absent(self, path: str) -> None:
         self._absent_until[path.partition("?")[0]] = time.monotonic() + ABSENT_S
 
     def _is_absent(self, path: str) -> bool:
@@ -126,7 +159,7 @@ class Endpoint:
 
     def _present(self, path: str, response: Response | None) -> Response | None:
         if response and response.status in ABSENT:
-            self.leave_alone(path)
+            self.mark_absent(path)
         return response if response and response.status == 200 else None
 
     def checked(self, response: Response) -> Any:
@@ -141,8 +174,9 @@ class Endpoint:
         return body
 
     def fault(self, response: Response) -> Fault:
+        """The fault in a response whose status is not 200."""
         fault = status_fault(response.status, response.body)
-        self.proven |= is_loading_model(fault)
+        self.identified |= is_loading_model(fault)
         if fault.cause is not Cause.AUTH:
             return fault
         has_key = self.target.api_key_env or self.target.api_key_file
@@ -169,10 +203,10 @@ class Endpoint:
                     ):
                         reader.closed = True
             content_type = stream.headers.get("Content-Type", "")
-            reader.require_whole(maybe_foreign=not self.proven, content_type=content_type)
+            reader.require_whole(maybe_foreign=not self.identified, content_type=content_type)
         except Fault as failure:
             fault = replace(failure)  # without the traceback, which would keep the body alive
-        self.proven |= reader.understood
+        self.identified |= reader.understood
         return reader.probe_reply(body, deadline.spent_s, fault)
 
     @asynccontextmanager
@@ -201,7 +235,7 @@ class Endpoint:
             tls=self._tls,
             overtime=overtime,
         ) as stream:
-            self.proven |= stream.headers.get("Server") == LLAMA_CPP_HEADER
+            self.identified |= stream.headers.get("Server") == LLAMA_CPP_HEADER
             yield stream
 
 
@@ -210,7 +244,7 @@ def is_loading_model(fault: Fault) -> bool:
     return fault.cause is Cause.LOADING and "model" in fault.message.lower()
 
 
-def peek(response: Response | None) -> Any:
+def json_or_none(response: Response | None) -> Any:
     """The JSON of a 200, else None."""
     try:
         return response.json() if response and response.status == 200 else None

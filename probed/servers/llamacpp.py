@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 from urllib.parse import urlencode
@@ -11,14 +11,12 @@ from urllib.parse import urlencode
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Progress, Residence
-from probed.reply.fields import amount, count, label, mapping, sequence, string
-from probed.servers.adapter import narrowed, unknown_model
+from probed.reply.fields import amount, count, label, mapping, mappings, real, sequence, string
+from probed.servers.adapter import make_survey, unknown_model
 from probed.servers.base import Ask, ProbeReply, Survey
-from probed.servers.children import ChildFailures
-from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
+from probed.servers.endpoint import ABSENT, OPTIONAL_S, Deadline, Endpoint, json_or_none
 from probed.servers.metrics import Gauges
 from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
-from probed.servers.slots import SlotCounters
 
 DRY_MULTIPLIER = 0.8  # the usual strength of llama.cpp's penalty on repeated sequences
 
@@ -41,6 +39,11 @@ _RESIDENCES = {
 _EMBEDDING_FLAGS = frozenset({"--embedding", "--embeddings"})
 _DOWNLOADS = frozenset({"downloading", "downloaded"})
 RERANKING_FLAGS = r"\s--(rerank(ing)?|pooling[=\s]+rank)(\s|$)"
+
+NEVER_STARTED = 10  # the exit code that some builds give a preset that has not run
+KILLED = 1  # also that of a child which was too slow to obey an unload
+
+SLOTS_MAX = 1024
 
 
 class LlamaCpp(OpenAI):
@@ -68,10 +71,10 @@ class LlamaCpp(OpenAI):
         return self._router
 
     @property
-    def loads_unasked(self) -> bool:
+    def always_loads(self) -> bool:
         return False
 
-    async def look(self, deadline: Deadline) -> Survey:
+    async def fetch_survey(self, deadline: Deadline) -> Survey:
         props = {} if self._router else await self.description("/props", deadline, _describes)
         name = self.wanted or label(props.get("model_alias"))
         if not props or props.get("role") == "router":
@@ -103,15 +106,15 @@ class LlamaCpp(OpenAI):
         failures = self._failures.read(entries, {model.name for model in held})
         if not self.wanted:
             failed = [replace(_child(n, entries[n]), failure=why) for n, why in failures.items()]
-            return narrowed(held + failed, None, version)
+            return make_survey(held + failed, None, version)
         for name, entry in entries.items():
             if self.wanted in (name, *sequence(entry.get("aliases"))):
                 child = replace(_child(name, entry), failure=failures.get(name, ""))
-                return narrowed(held, child, version)
+                return make_survey(held, child, version)
         raise unknown_model(self.wanted, entries)
 
     def chat_body(self, model: Model, ask: Ask) -> Json:
-        # A cached prompt shifts the logprobs, and keeps NaN after its source is gone.
+        # A cached prompt shifts the logprobs, and keeps NaN after the fault has passed.
         body = super().chat_body(model, ask) | {"cache_prompt": False}
         if ask.block_ngrams:
             body["dry_multiplier"] = DRY_MULTIPLIER
@@ -140,13 +143,15 @@ class LlamaCpp(OpenAI):
         return await self._unless_reranker(model, await super().embed(model, ask, timeout_s))
 
     async def _unless_reranker(self, model: Model, reply: ProbeReply) -> ProbeReply:
-        """A reranker answers other requests with nonsense, and no GET shows that it is one."""
+        """Replace a reranker's nonsense reply with a fault. No GET shows that it is one."""
         answered = not reply.fault or reply.fault.cause is Cause.BAD_REQUEST or bool(reply.text)
         known = self._router or (self._reranks and self._reranks[0] == model.digest)
         if answered and not known:
             # With no query it computes nothing: a reranker asks for one, and any other gives 501.
             body = {"model": model.name}
-            response = await self.endpoint.attempt(self.rerank_path, Deadline(2 * ASIDE_S), body)
+            response = await self.endpoint.try_request(
+                self.rerank_path, Deadline(2 * OPTIONAL_S), body
+            )
             if response and (response.status < 429 or response.status in ABSENT):
                 self._reranks = model.digest, response.status == 400 and b"query" in response.body
         if not answered or not (model.reranks or self._reranks == (model.digest, True)):
@@ -179,13 +184,13 @@ class LlamaCpp(OpenAI):
                 self._metrics(query, deadline), self._slots(query, deadline)
             )
             if slots and not metrics:
-                self.endpoint.leave_alone("/metrics")
+                self.endpoint.mark_absent("/metrics")
             return metrics or slots
         return await self._metrics(query, deadline) or await self._slots(query, deadline)
 
     async def _metrics(self, query: str, deadline: Deadline) -> Progress | None:
         try:
-            response = await self.endpoint.optional(f"/metrics{query}", deadline, _GAUGES.names)
+            response = await self.endpoint.get_counters(f"/metrics{query}", deadline, _GAUGES.names)
         except Fault:
             self._metrics_failed = True
             return None
@@ -196,7 +201,7 @@ class LlamaCpp(OpenAI):
         if not deadline.left_s:
             return None
         try:
-            body = peek(await self.endpoint.optional(f"/slots{query}", deadline))
+            body = json_or_none(await self.endpoint.get_counters(f"/slots{query}", deadline))
         except Fault:
             return None
         counters = self._slot_counters.pop(query, None) or SlotCounters()
@@ -217,7 +222,7 @@ class LlamaCpp(OpenAI):
         await self.await_unloaded(model, deadline)
 
 
-def is_props(body: Any) -> bool:
+def is_llamacpp_props(body: Any) -> bool:
     return {"default_generation_settings", "build_info"} <= mapping(body).keys()
 
 
@@ -251,4 +256,93 @@ def _child(name: str, entry: Json) -> Model:
         context_length=count(mapping(entry.get("meta")).get("n_ctx")),
         expires=bool(idle_s),
         idle_s=idle_s or None,
+    )
+
+
+class ChildFailures:
+    """Which children of a router have crashed. Its `failed` flag is set for unloaded ones too."""
+
+    def __init__(self) -> None:
+        self._held: set[str] = set()  # at the last survey
+        self._unloaded: set[str] = set()  # on purpose, and not held since
+
+    def unloaded(self, name: str) -> None:
+        self._unloaded.add(name)
+
+    def loading(self, name: str) -> None:
+        self._unloaded.discard(name)
+
+    def read(self, entries: dict[str, Json], held: set[str]) -> dict[str, str]:
+        """A sentence for each child that has failed, by name."""
+        self._unloaded -= held - self._held
+        made_room = self._held - held if held - self._held else set()
+        self._held = held
+        failures = {}
+        for name, entry in entries.items():
+            status = mapping(entry.get("status"))
+            code = real(status.get("exit_code", ""))
+            if name in made_room and code == KILLED:
+                self._unloaded.add(name)
+            if name in held or not _failed(entry) or code == NEVER_STARTED:
+                continue
+            if name not in self._unloaded:
+                how = "" if code is None else f" with exit code {code:.0f}"
+                failures[name] = f"the router says that the model's process failed{how}"
+        self._unloaded &= {name for name in entries if name in held or _failed(entries[name])}
+        return failures
+
+
+def _failed(entry: Json) -> bool:
+    return mapping(entry.get("status")).get("failed") is True
+
+
+@dataclass(frozen=True, slots=True)
+class _SlotReading:
+    task: float
+    prompt: float
+    decoded: float
+    running: bool
+    finished: bool  # idle, and its reply was not broken off
+
+
+class SlotCounters:
+    """Progress from /slots, whose counts begin again with each task.
+
+    It counts only tasks that did work, since a hung server's task ids also rise, with retries.
+    """
+
+    def __init__(self) -> None:
+        self._slots: list[_SlotReading] = []
+        self._tasks = 0
+
+    def read(self, body: Any) -> Progress | None:
+        slots = [_slot(entry) for entry in mappings(body)[:SLOTS_MAX]]
+        if not slots:
+            return None
+        self._tasks += sum(map(_new_task_worked, self._slots, slots))
+        self._slots = slots
+        counters: dict[str, float] = {"tasks": self._tasks}
+        for index, slot in enumerate(slots):
+            counters[f"slot{index}.prompt"] = slot.prompt
+            counters[f"slot{index}.decoded"] = slot.decoded
+        return Progress(counters, sum(slot.running for slot in slots), per_batch=True)
+
+
+def _new_task_worked(old: _SlotReading, new: _SlotReading) -> bool:
+    # A task that has done nothing shows zero, or the counts that the one before it left.
+    counted = new.prompt not in {0, old.prompt} or new.decoded not in {0, old.decoded}
+    return new.task != old.task and (counted or new.finished)
+
+
+def _slot(entry: Json) -> _SlotReading:
+    token = entry.get("next_token")
+    token = next(iter(mappings(token)), mapping(token))  # an object in older builds
+    decoded = amount(token.get("n_decoded")) or 0
+    running = entry.get("is_processing") is True or entry.get("state") == 1  # ik_llama.cpp
+    return _SlotReading(
+        task=amount(entry.get("id_task")) or 0,
+        prompt=amount(entry.get("n_prompt_tokens_processed")) or 0,
+        decoded=decoded,
+        running=running,
+        finished=not running and decoded > 0 and token.get("has_next_token") is not True,
     )

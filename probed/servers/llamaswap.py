@@ -1,30 +1,38 @@
-"""llama-swap. A request through it swaps its model in and resets `ttl`, so probed goes round it."""
+"""llama-swap. A request through it swaps its model in and resets `ttl`, so probed bypasses it."""
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from urllib.parse import quote, urlsplit
+from weakref import WeakKeyDictionary
 
 from probed.config.settings import Target
 from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Progress, Residence
 from probed.reply.fields import amount, label, mapping, mappings, string
-from probed.servers.adapter import gone, listed, narrowed, unknown_model
+from probed.servers.adapter import make_survey, required_list, unknown_model, unloaded_fault
 from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
-from probed.servers.endpoint import ASIDE_S, Deadline, Endpoint
-from probed.servers.limiter import LimiterChecks
+from probed.servers.endpoint import OPTIONAL_S, Deadline, Endpoint
 from probed.servers.llamacpp import RERANKING_FLAGS
-from probed.servers.llamacpp_python import WouldInterrupt
 from probed.servers.openai import OpenAI
+from probed.servers.others import WouldInterrupt
+from probed.transport import Transport
 
 Recognise = Callable[[Endpoint, Deadline], Awaitable[Server]]
 
 LIMITER_S = 2.0  # it refuses at once
 _RESIDENCES = {"ready": Residence.READY, "starting": Residence.LOADING}
+
+TTL_SLACK_S = 3.0  # llama-swap looks at its timers once a second
+
+# When probed last reset each `ttl`, by URL and model. Targets share it, or each would take the
+# other's check for a user, and together they would keep the model loaded.
+_RESETS: WeakKeyDictionary[Transport, dict[tuple[str, str], float]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,15 +67,17 @@ class LlamaSwap(OpenAI):
     def can_unload(self) -> bool:
         return True
 
-    async def look(self, deadline: Deadline) -> Survey:
+    async def fetch_survey(self, deadline: Deadline) -> Survey:
         running = await self._running(deadline)
         held = [_model(name, entry) for name, entry in running.items()]
         self._limiter.update(held)
         wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
-        survey = narrowed(held, wanted)
+        survey = make_survey(held, wanted)
         ready = [m.name for m in survey.models if m.residence is Residence.READY]
-        aside = deadline.part(ASIDE_S)
-        found = await asyncio.gather(*(self._reach(name, running[name], aside) for name in ready))
+        optional = deadline.part(OPTIONAL_S)
+        found = await asyncio.gather(
+            *(self._connect_upstream(name, running[name], optional) for name in ready)
+        )
         self._upstreams = {name: up for name, up in zip(ready, found, strict=True) if up}
         models = tuple(
             replace(up.model, name=m.name, upstream=up.url)
@@ -78,8 +88,8 @@ class LlamaSwap(OpenAI):
         return replace(survey, models=models)
 
     async def _running(self, deadline: Deadline) -> dict[str, Json]:
-        entries = mappings(listed(await self.endpoint.json("/running", deadline), "running"))
-        self.endpoint.proven = True
+        entries = mappings(required_list(await self.endpoint.json("/running", deadline), "running"))
+        self.endpoint.identified = True
         named = ((label(entry.get("model")), entry) for entry in entries[: 2 * MODELS_MAX])
         return {name: e for name, e in named if name and label(e.get("state")) in _RESIDENCES}
 
@@ -96,8 +106,10 @@ class LlamaSwap(OpenAI):
         name = self._aliased or wanted
         return running.get(name) or Model(name=name, residence=Residence.ASLEEP)
 
-    async def _reach(self, name: str, entry: Json, deadline: Deadline) -> _Upstream | None:
-        """None where the model can be asked only through llama-swap."""
+    async def _connect_upstream(
+        self, name: str, entry: Json, deadline: Deadline
+    ) -> _Upstream | None:
+        """Connect to a model's own server. None if it can be asked only through llama-swap."""
         url = direct_url(self.endpoint.target.url, label(entry.get("proxy")))
         if url is None or self._needs_key:
             return None
@@ -110,7 +122,7 @@ class LlamaSwap(OpenAI):
         endpoint = Endpoint(target, self.endpoint.transport)
         try:
             server = known.server if known else await self._recognise(endpoint, deadline)
-            if isinstance(server, LlamaSwap) or not (known or endpoint.proven):
+            if isinstance(server, LlamaSwap) or not (known or endpoint.identified):
                 return None
             server.note_command_lines([string(entry.get("cmd"))])
             models = (await server.survey(deadline.left_s)).models
@@ -133,7 +145,7 @@ class LlamaSwap(OpenAI):
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
     ) -> ProbeReply:
         deadline = Deadline(timeout_s)
-        if reply := await self._direct(
+        if reply := await self._send_direct(
             ProbeKind.CHAT, self.chat_path, model, ask, deadline, on_token
         ):
             return reply
@@ -143,15 +155,15 @@ class LlamaSwap(OpenAI):
 
     async def embed(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         deadline = Deadline(timeout_s)
-        reply = await self._direct(ProbeKind.EMBEDDINGS, self.embed_path, model, ask, deadline)
+        reply = await self._send_direct(ProbeKind.EMBEDDINGS, self.embed_path, model, ask, deadline)
         return reply or await super().embed(model, ask, deadline.left_s)
 
     async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         deadline = Deadline(timeout_s)
-        reply = await self._direct(ProbeKind.RERANK, self.rerank_path, model, ask, deadline)
+        reply = await self._send_direct(ProbeKind.RERANK, self.rerank_path, model, ask, deadline)
         return reply or await super().rerank(model, ask, deadline.left_s)
 
-    async def _direct(
+    async def _send_direct(
         self,
         kind: ProbeKind,
         path: str,
@@ -168,7 +180,7 @@ class LlamaSwap(OpenAI):
         if reply.fault is None:
             whole = reply.vector or (reply.finish_reason and (reply.text or reply.reasoning))
             # The text stays, so that a refusal cannot hide garbage.
-            return replace(reply, fault=await self._refusal(model, path)) if whole else reply
+            return replace(reply, fault=await self._limiter_fault(model, path)) if whole else reply
         if reply.fault.cause in SILENCE:
             return reply
         if reply.fault.cause is Cause.AUTH:
@@ -176,12 +188,14 @@ class LlamaSwap(OpenAI):
             return None
         # llama-swap does not know of a direct request, and may have stopped the model under it.
         with suppress(Fault):
-            if model.name not in await self._running(Deadline(ASIDE_S)):
-                return ProbeReply(request=reply.request, total_s=reply.total_s, fault=gone(model))
+            if model.name not in await self._running(Deadline(OPTIONAL_S)):
+                return ProbeReply(
+                    request=reply.request, total_s=reply.total_s, fault=unloaded_fault(model)
+                )
         return reply
 
-    async def _refusal(self, model: Model, path: str) -> Fault | None:
-        """The 429 that users get from llama-swap itself, which a direct request never meets."""
+    async def _limiter_fault(self, model: Model, path: str) -> Fault | None:
+        """Check for the 429 that users get from llama-swap, which a direct request never meets."""
         if not self._limiter.due(model.name):
             return None
         fault = None
@@ -193,8 +207,8 @@ class LlamaSwap(OpenAI):
             body = {"model": model.name, "max_tokens": 1}
             response = await self.endpoint.post(path, Deadline(LIMITER_S), body)
             if response.status == 429:
-                said = self.endpoint.fault(response).detail
-                detail = f"the model answers, but llama-swap turns requests away: {said}"
+                refusal = self.endpoint.fault(response).detail
+                detail = f"the model answers, but llama-swap turns requests away: {refusal}"
                 fault = Fault(Cause.OVERLOADED, detail, status=429)
         self._limiter.asked(model.name, refused=fault is not None)
         return fault
@@ -248,3 +262,56 @@ def _model(name: str, entry: Json) -> Model:
         expires=ttl_s != 0,  # older versions do not show `ttl`, so there may be one
         idle_s=ttl_s or None,
     )
+
+
+@dataclass(slots=True)
+class _Ready:
+    model: Model  # with llama-swap's timer, not the upstream's
+    since: float
+    just_used: bool  # somebody has loaded it since the survey before
+    checked: bool = False  # since the last survey
+    refused: bool = False
+
+
+class LimiterChecks:
+    """When to test the concurrency limit. A request that passes it resets the model's `ttl`."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._url = endpoint.target.url
+        self._resets = _RESETS.setdefault(endpoint.transport, {})
+        self._ready: dict[str, _Ready] = {}
+        self._surveyed = False
+
+    def update(self, held: list[Model]) -> None:
+        before, self._ready = self._ready, {}
+        for model in held:
+            if model.residence is Residence.READY:
+                old = before.pop(model.name, None)
+                self._ready[model.name] = (
+                    _Ready(model, old.since, just_used=False, refused=old.refused)
+                    if old
+                    else _Ready(model, time.monotonic(), just_used=self._surveyed)
+                )
+        for name in before:
+            self._resets.pop((self._url, name), None)
+        self._surveyed = True
+
+    def due(self, name: str) -> bool:
+        ready = self._ready.get(name)
+        if ready is None or (ready.checked and not ready.refused):
+            return False
+        if ready.refused or ready.just_used or not ready.model.expires:
+            return True
+        reset_at = max(ready.since, self._resets.get((self._url, name), ready.since))
+        ttl_s = ready.model.idle_s
+        return ttl_s is not None and time.monotonic() > reset_at + ttl_s + TTL_SLACK_S
+
+    def refuses(self, name: str) -> bool:
+        return name in self._ready and self._ready[name].refused
+
+    def asked(self, name: str, *, refused: bool) -> None:
+        """Note a test. A refused request never reaches the model, so it resets no timer."""
+        if ready := self._ready.get(name):
+            ready.checked, ready.refused = True, refused
+            if not refused:
+                self._resets[self._url, name] = time.monotonic()

@@ -6,9 +6,9 @@ from typing import Any
 from probed.model import Json
 from probed.model.servers import Model, Residence
 from probed.reply.fields import amount, count, label, mapping, mappings
-from probed.servers.adapter import listed, narrowed, unknown_model
+from probed.servers.adapter import make_survey, required_list, unknown_model
 from probed.servers.base import Survey
-from probed.servers.endpoint import Deadline, Endpoint, peek
+from probed.servers.endpoint import Deadline, Endpoint, json_or_none
 from probed.servers.openai import OpenAI, is_model_listing
 
 DEFAULT_TTL_S = 3600.0  # of a model that was loaded on demand
@@ -30,14 +30,14 @@ class LmStudio(OpenAI):
     def can_unload(self) -> bool:
         return self._has_v1
 
-    async def look(self, deadline: Deadline) -> Survey:
+    async def fetch_survey(self, deadline: Deadline) -> Survey:
         known = await self._known(deadline)
         held = [model for _, model in known if model.residence is not Residence.ASLEEP]
         if not self.wanted:
-            return narrowed(held, None)
+            return make_survey(held, None)
         for key, model in known:
             if self.wanted.lower() in {key.lower(), model.name.lower()}:
-                return narrowed(held, model)
+                return make_survey(held, model)
         raise unknown_model(self.wanted, (key for key, _ in known))
 
     async def _known(self, deadline: Deadline) -> list[tuple[str, Model]]:
@@ -46,12 +46,12 @@ class LmStudio(OpenAI):
             response = await self.endpoint.get("/api/v1/models", deadline)
             if response.status not in {200, 404}:
                 raise self.endpoint.fault(response)
-            if is_v1_listing(body := peek(response)):
-                self.endpoint.proven = True
+            if is_v1_listing(body := json_or_none(response)):
+                self.endpoint.identified = True
                 return [pair for entry in mappings(body["models"]) for pair in _from_v1(entry)]
         body = await self.endpoint.json("/api/v0/models", deadline)
-        entries = listed(body, "data")
-        self.endpoint.proven |= is_model_listing(body)
+        entries = required_list(body, "data")
+        self.endpoint.identified |= is_model_listing(body)
         self._has_v1 = False
         return [(model.name, model) for model in map(_from_v0, mappings(entries)) if model.name]
 

@@ -1,14 +1,18 @@
-"""The few numbers that probed needs from an engine's /metrics."""
+"""Reads the few numbers that probed needs from an engine's /metrics, without holding the page."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
-from probed.model.causes import Fault
 from probed.model.servers import Progress
-from probed.servers.endpoint import Deadline, Endpoint
-from probed.servers.series import series_lines
+from probed.transport import Response, StreamingResponse
+
+METRICS_MAX_BYTES = 64 << 20
+SERIES_MAX = 256
+LINE_MAX_BYTES = 2048
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -46,14 +50,6 @@ class Gauges:
         requests = None if running is None else int(running)
         return Progress(totals, requests, int(waiting), self.per_batch)
 
-    async def scrape(
-        self, endpoint: Endpoint, deadline: Deadline, query: str = ""
-    ) -> Progress | None:
-        with suppress(Fault):
-            if response := await endpoint.optional(f"/metrics{query}", deadline, self.names):
-                return self.read(response.body)
-        return None
-
 
 def samples(text: bytes, names: Iterable[str]) -> Iterator[tuple[str, dict[str, str], float]]:
     """Name, labels and value of each series. Only their lines reach the slow, full parser."""
@@ -65,3 +61,21 @@ def samples(text: bytes, names: Iterable[str]) -> Iterator[tuple[str, dict[str, 
                 for sample in family.samples:
                     if math.isfinite(sample.value):
                         yield sample.name, sample.labels, float(sample.value)
+
+
+def series_lines(text: bytes, names: Iterable[str]) -> Iterator[bytes]:
+    wanted = b"|".join(re.escape(name.encode()) for name in names)
+    lines = re.finditer(rb"\n((?:%b)[{ ].{1,%d})(?!.)" % (wanted, LINE_MAX_BYTES), b"\n" + text)
+    return (line[1] for line in islice(lines, SERIES_MAX))
+
+
+async def read_series(stream: StreamingResponse, names: tuple[str, ...]) -> Response:
+    """The response, with only the lines of these series as its body."""
+    kept: list[bytes] = []
+    partial = b""
+    while len(kept) < SERIES_MAX and (chunk := await stream.read()):
+        whole, _, partial = (partial + chunk).rpartition(b"\n")
+        partial = partial[: 2 * LINE_MAX_BYTES]  # still too long to match
+        kept += series_lines(whole, names)
+    kept += series_lines(partial, names)
+    return Response(stream.status, stream.headers, b"\n".join(kept[:SERIES_MAX]))

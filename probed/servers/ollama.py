@@ -1,9 +1,10 @@
 """Ollama, through its native API: /v1 cannot keep the context size, and drops errors."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -13,22 +14,27 @@ from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Residence
 from probed.reply.fields import amount, count, label, mapping, mappings, sequence
 from probed.reply.shapes import Dialect, load_seconds
-from probed.servers.abilities import able, no_probe_fits
-from probed.servers.adapter import Adapter, listed, narrowed, unknown_model
-from probed.servers.base import Ask, ProbeReply, Survey
-from probed.servers.endpoint import ABSENT, ASIDE_S, Deadline, Endpoint, peek
-from probed.servers.openai import TOP_LOGPROBS, penalties
-from probed.servers.reloads import (
-    LONG_LOAD_S,
-    OVERHEAD_TIMES,
-    ListingWatch,
-    OwnUse,
-    waited_for_load,
+from probed.servers.adapter import (
+    Adapter,
+    make_survey,
+    no_probe_fits,
+    required_list,
+    unknown_model,
+    with_kind,
 )
+from probed.servers.base import Ask, ProbeReply, Survey
+from probed.servers.endpoint import ABSENT, OPTIONAL_S, Deadline, Endpoint, json_or_none
+from probed.servers.openai import TOP_LOGPROBS, penalties
 from probed.text import quote
 from probed.transport import Response
 
 PINNED_S = 10 * 365 * 86400  # `keep_alive: -1` shows as an expiry centuries away
+
+POLL_MIN_S = 0.1
+POLL_MAX_S = 0.5
+POLL_QUEUED_S = 10.0  # past its time limit, a request may wait in a queue for half an hour
+LONG_LOAD_S = 1.0
+OVERHEAD_TIMES = 4  # a reload takes this much longer than reading the model's metadata
 
 
 class Ollama(Adapter):
@@ -44,7 +50,7 @@ class Ollama(Adapter):
         super().__init__(endpoint)
         self._abilities: dict[tuple[str, str], list[Any]] = {}  # by name and digest
         self._last_named: Model | None = None
-        self._held: set[str] = set()  # at the last look
+        self._held: set[str] = set()  # at the last survey
         self._own_use = OwnUse()
 
     @property
@@ -55,16 +61,16 @@ class Ollama(Adapter):
     def can_unload(self) -> bool:
         return True
 
-    async def look(self, deadline: Deadline) -> Survey:
+    async def fetch_survey(self, deadline: Deadline) -> Survey:
         response = await self._ps(deadline)
         now = _server_time(response)
         entries = _entries(self.endpoint.checked(response))
-        self.endpoint.proven = True
+        self.endpoint.identified = True
         held = [_loaded(name, entry, now) for name, entry in entries.items() if _local(entry)]
         self._held = set(entries)
         self._own_use.update(held)
         wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
-        survey = narrowed(held, wanted, await self.version("/api/version", deadline))
+        survey = make_survey(held, wanted, await self.version("/api/version", deadline))
         models = await self._with_abilities(survey.models, deadline)
         if wanted and not models:
             raise no_probe_fits([wanted.name])
@@ -73,7 +79,7 @@ class Ollama(Adapter):
 
     async def _ps(self, deadline: Deadline) -> Response:
         try:
-            return await self.endpoint.get("/api/ps", deadline.part(ASIDE_S))
+            return await self.endpoint.get("/api/ps", deadline.part(OPTIONAL_S))
         except Fault as fault:
             if fault.cause is not Cause.TIMEOUT:
                 raise
@@ -85,7 +91,7 @@ class Ollama(Adapter):
             if full_name(model.name) == full_name(wanted):
                 self._last_named = model
                 return model
-        tags = peek(await self.endpoint.aside("/api/tags", deadline))
+        tags = json_or_none(await self.endpoint.get_optional("/api/tags", deadline))
         if not isinstance(mapping(tags).get("models", ""), list | None):
             last = self._last_named or Model(name=wanted)
             return Model(
@@ -106,17 +112,17 @@ class Ollama(Adapter):
     ) -> tuple[Model, ...]:
         keys = [(model.name, model.digest) for model in models]
         self._abilities = {key: self._abilities[key] for key in keys if key in self._abilities}
-        aside = deadline.part(2 * ASIDE_S)
+        optional = deadline.part(2 * OPTIONAL_S)
         for name, digest in set(keys) - self._abilities.keys():
-            shown = await self.endpoint.attempt("/api/show", aside, {"model": name})
+            shown = await self.endpoint.try_request("/api/show", optional, {"model": name})
             if shown is None or shown.status not in {200, *ABSENT}:
                 continue
-            said = mapping(peek(shown)).get("capabilities")
+            claimed = mapping(json_or_none(shown)).get("capabilities")
             # Older versions do not say. Ollama refuses chat to a model that cannot.
-            chats = not isinstance(said, list) or "completion" in said
-            embeds = "embedding" in sequence(said)
+            chats = not isinstance(claimed, list) or "completion" in claimed
+            embeds = "embedding" in sequence(claimed)
             self._abilities[name, digest] = ["chat"] if chats else ["embedding"] if embeds else []
-        found = (able(m, self._abilities.get((m.name, m.digest), ["chat"])) for m in models)
+        found = (with_kind(m, self._abilities.get((m.name, m.digest), ["chat"])) for m in models)
         return tuple(filter(None, found))
 
     async def chat(
@@ -149,6 +155,10 @@ class Ollama(Adapter):
         timeout_s: float,
         request: Callable[[Model, float, Callable[[], None]], Awaitable[ProbeReply]],
     ) -> ProbeReply:
+        """Send a request, and mark its reply if it made Ollama reload the model.
+
+        The options that a model was loaded with cannot be read, so that shows only afterwards.
+        """
         if ask.may_load:
             return await request(model, timeout_s, lambda: None)
         deadline = Deadline(timeout_s)
@@ -178,7 +188,7 @@ class Ollama(Adapter):
         if reply.load_s is None or reply.load_s < LONG_LOAD_S:
             return False
         # The list never showed a gap, so a slow machine or another model's load may explain it.
-        deadline = Deadline(ASIDE_S)
+        deadline = Deadline(OPTIONAL_S)
         with suppress(Fault):
             # With `system`, Ollama reads the model's file as for a chat, and not its cache.
             await self.endpoint.post("/api/show", deadline, {"model": model.name, "system": "."})
@@ -189,7 +199,7 @@ class Ollama(Adapter):
 
     async def _loaded_names(self) -> set[str] | None:
         try:
-            return set(_entries(await self.endpoint.json("/api/ps", Deadline(ASIDE_S))))
+            return set(_entries(await self.endpoint.json("/api/ps", Deadline(OPTIONAL_S))))
         except Fault:
             return None
 
@@ -233,19 +243,22 @@ def full_name(name: str) -> str:
 
 
 def _as_loaded(model: Model, ask: Ask) -> Json:
-    """Any other context size reloads the model, and any `keep_alive` replaces the user's."""
+    """The start of a request's body that leaves the model as it is loaded.
+
+    Any other context size would reload it, and any `keep_alive` would replace the user's.
+    """
     body: Json = {"model": model.name, "options": dict(ask.load_options)}
     if "shift" in body["options"]:
         body["shift"] = body["options"].pop("shift")
     if model.context_length:
         body["options"]["num_ctx"] = model.context_length
     if ask.may_load and model.use_mark and not model.expires:
-        body["keep_alive"] = -1  # it was seen pinned
+        body["keep_alive"] = -1  # it was pinned when last seen
     return body
 
 
 def _entries(body: Any) -> dict[str, Json]:
-    entries = mappings(listed(body, "models"))
+    entries = mappings(required_list(body, "models"))
     return {name: e for e in entries if (name := label(e.get("name") or e.get("model")))}
 
 
@@ -271,8 +284,73 @@ def _loaded(name: str, entry: Json, now: float) -> Model:
 
 
 def _server_time(response: Response) -> float:
-    """By the clock that wrote the expiry times, which need not agree with ours."""
+    """The time by the server's clock, which wrote the expiry times and may differ from ours."""
     try:
         return parsedate_to_datetime(response.headers.get("Date", "")).timestamp()
     except (ValueError, OverflowError):
         return time.time()
+
+
+class ListingWatch:
+    """Polls the loaded models until a request's first token, to see if its model vanishes."""
+
+    def __init__(
+        self, name: str, read: Callable[[], Awaitable[set[str] | None]], timeout_s: float
+    ) -> None:
+        self._overtime_at = time.monotonic() + timeout_s
+        self.vanished = False
+        self._name, self._read = name, read
+        self._task = asyncio.create_task(self._poll())
+
+    def stop(self) -> None:
+        if not self._task.cancel() and not self._task.cancelled():
+            self._task.result()  # it ended early, which only a bug can make it do
+
+    async def _poll(self) -> None:
+        wait_s = POLL_MIN_S
+        while True:
+            await asyncio.sleep(wait_s)
+            queued = time.monotonic() > self._overtime_at
+            wait_s = min(1.25 * wait_s, POLL_QUEUED_S if queued else POLL_MAX_S)
+            if (names := await self._read()) is not None:
+                self.vanished |= self._name not in names
+
+
+@dataclass(slots=True)
+class _UseMarks:
+    before: str | None  # the use mark before probed's request
+    after: str | None = None
+
+
+class OwnUse:
+    """Which models nobody has used since probed did. They still have probed's load options."""
+
+    def __init__(self) -> None:
+        self._marks: dict[str, _UseMarks] = {}
+
+    def __contains__(self, name: str) -> bool:
+        marks = self._marks.get(name)
+        return marks is not None and marks.after not in {None, marks.before}
+
+    def asked(self, model: Model) -> None:
+        self._marks[model.name] = _UseMarks(model.use_mark)
+
+    def update(self, held: Iterable[Model]) -> None:
+        kept = {}
+        for model in held:
+            if marks := self._marks.get(model.name):
+                if marks.after in {None, marks.before}:
+                    marks.after = model.use_mark
+                if marks.after == model.use_mark:
+                    kept[model.name] = marks
+        self._marks = kept
+
+
+def waited_for_load(reply: ProbeReply) -> bool:
+    """Whether a model that left the list was reloading. A crash takes it off the list too."""
+    if reply.load_s is not None:
+        return reply.load_s >= POLL_MIN_S
+    # A large model may take longer to load than the probe waits.
+    return reply.first_token_s is not None or bool(
+        reply.fault and reply.fault.cause is Cause.TIMEOUT
+    )

@@ -7,9 +7,9 @@ from probed.model.causes import Cause, Fault
 from probed.model.servers import Model
 from probed.reply.fields import count, label, mapping, mappings, sequence
 from probed.reply.shapes import Dialect
-from probed.servers.adapter import Adapter, numbers, some
+from probed.servers.adapter import Adapter, name_list, required_numbers
 from probed.servers.base import Ask, ProbeReply, Survey
-from probed.servers.endpoint import ABSENT, Deadline, peek
+from probed.servers.endpoint import ABSENT, Deadline, json_or_none
 
 TOP_LOGPROBS = 5
 UNNAMED = "default"  # the model of a server that lists none
@@ -25,9 +25,9 @@ class OpenAI(Adapter):
     repetition_field: ClassVar[str | None] = None
     takes_template_kwargs: ClassVar[bool] = False
 
-    async def look(self, deadline: Deadline) -> Survey:
+    async def fetch_survey(self, deadline: Deadline) -> Survey:
         if self.wanted:
-            if self.asked and not self.identified:
+            if self.requested and not self.identified:
                 await self.optional_listing(deadline)  # it may show that a model server is here
             return Survey(models=(Model(name=self.wanted),))
         entries = await self.listing(deadline)
@@ -36,7 +36,7 @@ class OpenAI(Adapter):
             raise Fault(
                 Cause.BAD_REQUEST,
                 f"the server lists {len(names)} models and asking one may load it; "
-                f"set `model` to one of {some(names)}",
+                f"set `model` to one of {name_list(names)}",
                 setting="model",
             )
         return Survey(models=tuple(Model(name=name) for name in names))
@@ -46,14 +46,14 @@ class OpenAI(Adapter):
         response = await self.endpoint.get("/v1/models", deadline)
         if response.status != 200 and response.status not in ABSENT:
             raise self.endpoint.fault(response)
-        body = peek(response)
-        self.endpoint.proven |= is_model_listing(body)
+        body = json_or_none(response)
+        self.endpoint.identified |= is_model_listing(body)
         return model_entries(body)
 
     async def optional_listing(self, deadline: Deadline) -> dict[str, Json] | None:
-        """The same, but also None where the route fails."""
-        body = peek(await self.endpoint.aside("/v1/models", deadline))
-        self.endpoint.proven |= is_model_listing(body)
+        """Like `listing`, but also None where the route fails."""
+        body = json_or_none(await self.endpoint.get_optional("/v1/models", deadline))
+        self.endpoint.identified |= is_model_listing(body)
         return model_entries(body)
 
     def chat_body(self, model: Model, ask: Ask) -> Json:
@@ -89,14 +89,16 @@ class OpenAI(Adapter):
 
 
 def _scores(answer: Any, passages: int) -> tuple[float, ...]:
-    """In the passages' order. Servers sort by score, and SGLang and TEI give a bare list."""
+    """The scores in the passages' order. Servers sort them, and SGLang and TEI give a bare list."""
     results = sequence(mapping(answer).get("results", answer))
     scores = {
         count(result.get("index")): result.get("relevance_score", result.get("score", ""))
         for result in mappings(results)
     }
     in_order = [scores.get(index, "") for index in range(passages)]
-    return numbers(in_order if len(results) == passages else None, "score for each passage")
+    return required_numbers(
+        in_order if len(results) == passages else None, "score for each passage"
+    )
 
 
 def model_entries(body: Any) -> dict[str, Json] | None:
@@ -107,13 +109,13 @@ def model_entries(body: Any) -> dict[str, Json] | None:
 
 
 def is_model_listing(body: Any) -> bool:
-    """An empty `data` alone could come from any API."""
+    """Whether this is /v1/models. An empty `data` alone could come from any API."""
     entries = model_entries(body)
     return entries is not None and (bool(entries) or body.get("object") == "list")
 
 
 def penalties(ask: Ask, repetition_field: str | None) -> Json:
-    """Only those that are not neutral, so that the server's own defaults stand."""
+    """The request's penalties. Neutral ones are left out, so that the server's defaults stand."""
     fields = {}
     if ask.frequency_penalty:
         fields["frequency_penalty"] = ask.frequency_penalty

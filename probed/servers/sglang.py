@@ -4,7 +4,7 @@ from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Progress, Residence
 from probed.reply.fields import count, label, mapping
 from probed.servers.base import Survey
-from probed.servers.endpoint import Deadline, Endpoint, peek
+from probed.servers.endpoint import Deadline, Endpoint, json_or_none
 from probed.servers.metrics import Gauges
 from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
 
@@ -28,15 +28,15 @@ class Sglang(OpenAI):
         self._started = False
         self._described: tuple[str, bool] | None = None  # a model, and whether it only embeds
 
-    async def look(self, deadline: Deadline) -> Survey:
+    async def fetch_survey(self, deadline: Deadline) -> Survey:
         paused = await self._is_paused(deadline)
         listing = await self.description("/v1/models", deadline, is_model_listing)
         self._started = True
         served, entry = next(iter((model_entries(listing) or {}).items()), (UNNAMED, {}))
         if not self._described or self._described[0] != served:
-            response = await self.endpoint.aside("/model_info", deadline)
-            response = response or await self.endpoint.aside("/get_model_info", deadline)
-            embeds = mapping(peek(response)).get("is_generation") is False
+            response = await self.endpoint.get_optional("/model_info", deadline)
+            response = response or await self.endpoint.get_optional("/get_model_info", deadline)
+            embeds = mapping(json_or_none(response)).get("is_generation") is False
             self._described = (served, embeds) if response else None
         model = Model(
             name=self.wanted or served,  # it answers to any name
@@ -49,14 +49,14 @@ class Sglang(OpenAI):
         return Survey(models=(model,))
 
     async def _is_paused(self, deadline: Deadline) -> bool:
-        """Raises Fault while it starts."""
-        response = await self.endpoint.attempt("/ready", deadline)
+        """Whether somebody has paused the engine. Raises Fault while it is starting."""
+        response = await self.endpoint.try_request("/ready", deadline)
         # A 503 with a page or a message may be a gateway's, for this route alone.
         if not response or response.status != 503 or response.body.strip():
             return False
         self.endpoint.backoff.clear("/ready")
         # /ready also fails for a server that is starting or broken, but then so does /ping.
-        ping = await self.endpoint.attempt("/ping", deadline)
+        ping = await self.endpoint.try_request("/ping", deadline)
         if ping and ping.status == 503:
             self.endpoint.backoff.clear("/ping")
         paused = bool(ping and ping.status == 200)
@@ -65,4 +65,4 @@ class Sglang(OpenAI):
         return paused
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
-        return await _GAUGES.scrape(self.endpoint, Deadline(timeout_s))
+        return await self.endpoint.read_gauges(_GAUGES, timeout_s)

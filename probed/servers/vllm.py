@@ -4,9 +4,9 @@ from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Progress, Residence
 from probed.reply.fields import count, label, mapping
-from probed.servers.adapter import listed, unknown_model
+from probed.servers.adapter import required_list, unknown_model
 from probed.servers.base import Survey
-from probed.servers.endpoint import Deadline, Endpoint, peek
+from probed.servers.endpoint import Deadline, Endpoint, json_or_none
 from probed.servers.metrics import Gauges, samples
 from probed.servers.openai import OpenAI, is_model_listing, model_entries
 
@@ -32,7 +32,7 @@ class Vllm(OpenAI):
         self._listing: Json = {}
         self._asleep = False
 
-    async def look(self, deadline: Deadline) -> Survey:
+    async def fetch_survey(self, deadline: Deadline) -> Survey:
         entries = await self._entries(deadline)
         # There is one engine: later entries are other names for it, or its LoRA adapters.
         name = self.wanted or next(iter(entries or {}), None)
@@ -57,23 +57,23 @@ class Vllm(OpenAI):
             body = await self.description("/v1/models", deadline, is_model_listing)
         else:  # a chat needs the model's name
             body = await self.endpoint.json("/v1/models", deadline)
-            listed(body, "data")
-            self.endpoint.proven |= is_model_listing(body)
+            required_list(body, "data")
+            self.endpoint.identified |= is_model_listing(body)
         self._listing = body or self._listing
         return model_entries(self._listing)
 
     async def _sleep_state(self, deadline: Deadline) -> bool | None:
         """None if no route tells. A request would hang a sleeping engine, or crash it."""
-        answer = mapping(peek(await self.endpoint.aside("/is_sleeping", deadline)))
+        answer = mapping(json_or_none(await self.endpoint.get_optional("/is_sleeping", deadline)))
         if "is_sleeping" in answer:
             return answer["is_sleeping"] is True or await self._is_paused(deadline)
-        metrics = await self.endpoint.aside("/metrics", deadline, _SLEEP_SERIES)
+        metrics = await self.endpoint.get_optional("/metrics", deadline, _SLEEP_SERIES)
         states = samples(metrics.body, _SLEEP_SERIES) if metrics else ()
         awake = [value for _, labels, value in states if labels.get("sleep_state") == "awake"]
         return not all(awake) if awake else None
 
     async def _is_paused(self, deadline: Deadline) -> bool:
-        answer = mapping(peek(await self.endpoint.aside("/is_paused", deadline)))
+        answer = mapping(json_or_none(await self.endpoint.get_optional("/is_paused", deadline)))
         return answer.get("is_paused") is True
 
     def refuses_chat(self, fault: Fault) -> bool:
@@ -82,7 +82,7 @@ class Vllm(OpenAI):
         return no_route or super().refuses_chat(fault)
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
-        return await _GAUGES.scrape(self.endpoint, Deadline(timeout_s))
+        return await self.endpoint.read_gauges(_GAUGES, timeout_s)
 
 
 class LmDeploy(Vllm):

@@ -8,7 +8,7 @@ import pytest
 from probed.model.causes import Cause
 from probed.model.servers import Residence
 from probed.servers.base import Ask
-from probed.servers.slots import SlotCounters
+from probed.servers.llamacpp import SlotCounters
 from tests.support.fake_servers import (
     FakeLlama,
     FakeLlamaRouter,
