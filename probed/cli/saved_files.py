@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import click
 
-from probed.cli.errors import Problem
+from probed.cli import Problem
 from probed.cli.saved_records import (
     AS_TEXT,
     REPLY_KEYS,

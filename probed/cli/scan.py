@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import click
 
-from probed.cli.errors import USAGE_ERROR, Problem
+from probed.cli import USAGE_ERROR, Problem
 from probed.cli.saved_files import read_saved
 from probed.cli.saved_records import AS_TEXT, Saved
 from probed.detect import Finding

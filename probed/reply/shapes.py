@@ -150,8 +150,8 @@ def _openai(get: _Getter, name: Any, choices: Sequence[Any], choices_max: int) -
         delta, message = get_each("delta"), get_each("message")
         if delta is None:
             whole = whole or message is not None
-        elif not message:
-            streamed = True
+        elif streamed or not message:
+            streamed, message = True, None  # a message beside a delta repeats the stream so far
         if 0 <= index < choices_max:
             read.append(_choice(get_each, delta or message, index))
     chunk = Chunk(read, _string(get("model")), Dialect.OPENAI, streamed, whole)

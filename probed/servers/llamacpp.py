@@ -40,7 +40,8 @@ _EMBEDDING_FLAGS = frozenset({"--embedding", "--embeddings"})
 _DOWNLOADS = frozenset({"downloading", "downloaded"})
 RERANKING_FLAGS = r"\s--(rerank(ing)?|pooling[=\s]+rank)(\s|$)"
 
-NEVER_STARTED = 10  # the exit code that some builds give a preset that has not run
+# Exit codes of a router's children.
+NEVER_STARTED = 10  # some builds give it to a preset that has not run
 KILLED = 1  # also that of a child which was too slow to obey an unload
 
 SLOTS_MAX = 1024

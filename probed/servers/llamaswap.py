@@ -74,9 +74,9 @@ class LlamaSwap(OpenAI):
         wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
         survey = make_survey(held, wanted)
         ready = [m.name for m in survey.models if m.residence is Residence.READY]
-        optional = deadline.part(OPTIONAL_S)
+        part = deadline.part(OPTIONAL_S)
         found = await asyncio.gather(
-            *(self._connect_upstream(name, running[name], optional) for name in ready)
+            *(self._connect_upstream(name, running[name], part) for name in ready)
         )
         self._upstreams = {name: up for name, up in zip(ready, found, strict=True) if up}
         models = tuple(

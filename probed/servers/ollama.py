@@ -112,15 +112,15 @@ class Ollama(Adapter):
     ) -> tuple[Model, ...]:
         keys = [(model.name, model.digest) for model in models]
         self._abilities = {key: self._abilities[key] for key in keys if key in self._abilities}
-        optional = deadline.part(2 * OPTIONAL_S)
+        part = deadline.part(2 * OPTIONAL_S)
         for name, digest in set(keys) - self._abilities.keys():
-            shown = await self.endpoint.try_request("/api/show", optional, {"model": name})
+            shown = await self.endpoint.try_request("/api/show", part, {"model": name})
             if shown is None or shown.status not in {200, *ABSENT}:
                 continue
-            claimed = mapping(json_or_none(shown)).get("capabilities")
+            capabilities = mapping(json_or_none(shown)).get("capabilities")
             # Older versions do not say. Ollama refuses chat to a model that cannot.
-            chats = not isinstance(claimed, list) or "completion" in claimed
-            embeds = "embedding" in sequence(claimed)
+            chats = not isinstance(capabilities, list) or "completion" in capabilities
+            embeds = "embedding" in sequence(capabilities)
             self._abilities[name, digest] = ["chat"] if chats else ["embedding"] if embeds else []
         found = (with_kind(m, self._abilities.get((m.name, m.digest), ["chat"])) for m in models)
         return tuple(filter(None, found))

@@ -30,6 +30,10 @@ from tests.support.fake_servers import (
 
 HELLO = Ask(prompt="Say hello in one word", max_tokens=32)
 JSON = {"Content-Type": "application/json"}
+RECAP = {
+    "object": "chat.completion.chunk",
+    "choices": [{"delta": {}, "message": {"content": "Hi"}, "finish_reason": "stop"}],
+}
 ODD_VALUES = [None, True, -1, 10**400, float("nan"), "", "\ud800", "x" * 5000, [], [[]], {"a": {}}]
 
 
@@ -133,6 +137,8 @@ async def test_an_endless_reply_is_cut_off(reach, chunk):
         ({"choices": [{"message": {"content": [{"type": "text", "text": "Hi"}]}}]}, "Hi"),
         ({"choices": [{"message": {"content": None}}], "error": None}, ""),
         (event("Hi") + "data: [DONE]", "Hi"),
+        (event("H", index=1) + event("i", index=2, finish_reason="stop"), "Hi"),
+        (event("Hi") + f"data: {json.dumps(RECAP)}\n\n", "Hi"),
         (event("\ud83d") + event("\udc4b", finish_reason="stop"), "👋"),
         (event("a\ud800", finish_reason="stop"), "a\ufffd"),
         (b'{"choices": [{"message": {"content": "a\xff"}}]}', "a\ufffd"),
@@ -150,6 +156,8 @@ async def test_unusual_but_readable_replies(reach, body, text):
         (Response("<html>Not Found</html>", 404), Cause.NOT_A_MODEL_SERVER),
         (Response("", 307, {"Location": "/login"}), Cause.NOT_A_MODEL_SERVER),
         (Response({"status": "ok"}), Cause.NOT_A_MODEL_SERVER),
+        (Response({"text": "ok"}), Cause.NOT_A_MODEL_SERVER),
+        (Response({"message": {"content": "ok"}, "done": True}), Cause.NOT_A_MODEL_SERVER),
         (Response("It works!"), Cause.NOT_A_MODEL_SERVER),
         (Response("<html>Bad Gateway</html>", 502), Cause.SERVER_ERROR),
         (Response("<html>Gateway Time-out</html>", 504), Cause.SERVER_ERROR),
