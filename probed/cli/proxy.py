@@ -31,7 +31,7 @@ def proxy(config: Path | None, verbose: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     import asyncio
 
-    from probed.config.apart import load_apart
+    from probed.config.loader import load_with_timeout
     from probed.host.journal import setup_logging
     from probed.proxy.run import serve
     from probed.proxy.tcp import BindError
@@ -41,14 +41,14 @@ def proxy(config: Path | None, verbose: bool) -> None:
         raise Problem(NO_CONFIG)
     announce_config(config, path)
     try:
-        settings = load_apart(path)
+        settings = load_with_timeout(path)
         if not any(target.proxy for target in settings.targets.values()):
             raise Problem(
                 f"no target in {path} has `proxy`; add one, as in `proxy: 127.0.0.1:8080`"
             )
         find = partial(_daemons, settings, path)
         targets = settings.targets.values()
-        asyncio.Runner().run(serve(targets, find, lambda: load_apart(path).targets.values()))
+        asyncio.Runner().run(serve(targets, find, lambda: load_with_timeout(path).targets.values()))
     except ConfigError as error:
         raise config_problem(path, error) from None
     except (BindError, Fault) as error:

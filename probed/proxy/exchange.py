@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 import h11
 
 from probed.activity.proxy_protocol import ProxiedReply
-from probed.config.spelling import url_address
+from probed.config.values import url_address
 from probed.model.causes import MISTAKES, Cause
 from probed.model.traffic import Admission
 from probed.proxy.decide import (

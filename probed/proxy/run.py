@@ -13,7 +13,7 @@ import h11
 
 from probed import __version__
 from probed.config import Address, ConfigError, Target
-from probed.host.limits import raise_file_limit
+from probed.host.processes import raise_file_limit
 from probed.model.causes import Fault
 from probed.proxy import errors
 from probed.proxy.errors import Refusal

@@ -119,7 +119,7 @@ def test_a_prompted_loop_is_delivered_and_restarts_nothing(proxied):
         )
         assert through == direct
         assert through.startswith("Ha" + " ha" * 25)
-    wait_for(lambda: proxied.probe_time() != probed, what="the probe that the doubt brings")
+    wait_for(lambda: proxied.probe_time() != probed, what="the probe that the recheck brings")
     assert (proxied.wait_healthy()["restarts"], server.starts) == (restarts, starts)
 
 

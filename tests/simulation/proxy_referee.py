@@ -59,9 +59,10 @@ class ProxyReferee:
 
     def _count(self, trip, held_s):
         seen, sends = self._world.seen, trip.sends
+        wrote_garbage = any(send.outcome == "garbage" for send in sends)
         happened = {
             "proxy: sound server": self._was_sound(trip) and not trip.gave_up,
-            "proxy: garbage withheld": sends[1:] and sends[0].outcome == "garbage",
+            "proxy: garbage withheld": wrote_garbage and trip.outcome in {"ok", "refused"},
             "proxy: resent after a crash": sends[1:] and sends[0].outcome == "reset",
             "proxy: loop released": trip.loops and trip.outcome == "ok" and not trip.job.streams,
             "proxy: stream cut": trip.refused and trip.received.startswith(b"HTTP/1.1 200"),

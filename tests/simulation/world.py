@@ -40,10 +40,6 @@ def simulate(scenario, seed, hours):
         stack.enter_context(patch.multiple(log, handlers=[_Log(world)], propagate=False))
         stack.callback(log.setLevel, log.level)
         log.setLevel(logging.INFO)
-        stack.enter_context(
-            patch("probed.host.journal.gpu_faults", world.system.gpu_faults)
-        )  # FORWARD
-        stack.enter_context(patch("probed.host.command.run", world.system.run))  # FORWARD
         with asyncio.Runner(loop_factory=partial(_new_loop, clock)) as runner:
             runner.run(world.run(hours * HOUR))
     if world.failure:

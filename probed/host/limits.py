@@ -1,1 +1,0 @@
-from probed.host.processes import raise_file_limit as raise_file_limit  # FORWARD
