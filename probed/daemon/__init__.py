@@ -10,7 +10,6 @@ users       takes in the proxy's updates and applications' reports
 traffic     counts those reports
 units       finds each model's unit, and its supervisor
 supervisor  one unit's loop: step the state machine, then act
-slots       the fleet's restart slots
 stored      what is kept for the next probed: pauses, runs, and who holds a port
 drill       a restart for practice
 readiness   whether polkit and etcd would allow a restart

@@ -22,7 +22,7 @@ from probed.daemon.reload import Reloader
 from probed.daemon.report import log as lines
 from probed.daemon.report.reporter import Reporter
 from probed.daemon.schedule import Schedule
-from probed.daemon.slots import FleetSlots
+from probed.daemon.supervisor import FleetSlots
 from probed.daemon.target import Services, TargetLoop
 from probed.daemon.units import Supervisors
 from probed.fleet import FleetGate

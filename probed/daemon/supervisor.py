@@ -20,7 +20,7 @@ from probed.control.errors import RecoveryError
 from probed.control.kinds import Control
 from probed.daemon import stored
 from probed.daemon.report.incidents import Incidents, ProbeEvidence, collect_from_host
-from probed.daemon.slots import FleetSlots
+from probed.fleet import FleetGate
 from probed.model import Json
 from probed.model.units import Hold, Incident, Method, Outcome, Phase, Policy, UnitStatus
 from probed.recovery import holds
@@ -102,6 +102,44 @@ class Transition:
     actions: list[Action]
     at: float
     incident: Incident | None  # the unit's latest
+
+
+class FleetSlots:
+    """The fleet's restart slots that this box holds."""
+
+    def __init__(self, fleet: FleetGate | None) -> None:
+        self._fleet = fleet
+        self._held: set[str] = set()  # or asked for; by the unit's key
+        self._lock = asyncio.Lock()  # keeps a release from overtaking the next acquire
+        self._tasks = Tasks()
+
+    async def acquire(self, key: str) -> str | None:
+        """Returns why no slot could be had, or None."""
+        self._held.add(key)
+        return await self._acquire(key)
+
+    def keep(self, key: str, *, needed: bool) -> None:
+        """Give back a slot that is no longer needed, or take up one that an earlier probed held."""
+        if needed != (key in self._held):
+            self._held ^= {key}
+            self._tasks.start(self._acquire(key) if needed else self._release(key))
+
+    async def close(self) -> None:
+        await self._tasks.wait()
+        if self._fleet:
+            await self._fleet.close()
+
+    async def _acquire(self, key: str) -> str | None:
+        async with self._lock:
+            refusal = await self._fleet.acquire(key) if self._fleet else None
+        if refusal:
+            self._held.discard(key)
+        return refusal
+
+    async def _release(self, key: str) -> None:
+        async with self._lock:
+            if self._fleet:
+                await self._fleet.release(key)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,7 @@ from probed.config import Target
 from probed.control.kinds import CommandControl, ContainerControl, Control, NoUnit, SystemdControl
 from probed.control.system import LocalSystem
 from probed.control.systemd.names import resolve_unit
-from probed.daemon.slots import FleetSlots
-from probed.daemon.supervisor import Box, Supervisor, Transition
+from probed.daemon.supervisor import Box, FleetSlots, Supervisor, Transition
 from probed.model.units import Phase, Scope
 from probed.store import Store
 from probed.text import quote

@@ -17,6 +17,7 @@ from probed.recovery.evidence import Condition, ModelEvidence
 from probed.recovery.state import Held, Unit
 from probed.recovery.view import View, describe
 
+# Users wait out the first kind of hold, and the second if it ends in time. Others are refused.
 _ENDS_SOON = {Hold.TURN, Hold.FLEET}
 _ENDS_ON_TIME = {Hold.COOLDOWN, Hold.BUDGET, Hold.GRACE}
 _RESTARTING = "the server is restarting"

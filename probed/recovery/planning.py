@@ -19,6 +19,7 @@ POLL_S = 1.0  # between probes, while users wait for a start or for an error to 
 HURRY_GAP_S = 5.0  # any user can cause a bad reply, so those bring probes no faster than this
 RECHECK_BURST = 3  # so that a fault just after a false alarm is still checked at once
 
+# Under these, probes go on at `retry_interval`, since the restart may follow at any moment.
 _SHORT_HOLDS = {Hold.TURN, Hold.FLEET, Hold.PROOF, Hold.GRACE}
 _UNSETTLED = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
 _NONE_LOADED = ProbeResult(skip=Skip.ASLEEP, detail="none of its models is loaded")
