@@ -17,7 +17,7 @@ from tests.support.ports import free_port
 from tests.support.rig import http
 from tests.support.waiting import require, wait_for
 
-STAND_IN = Path(__file__).resolve().parents[2] / "probed/demo/standin.py"
+STAND_IN = Path(__file__).resolve().parents[2] / "probed/cli/standin.py"
 IDLE = ("sh", "-c", "trap 'exit 1' TERM; sleep 1000 & wait")  # exits on a stop as on a crash
 
 
