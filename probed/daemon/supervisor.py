@@ -74,7 +74,6 @@ class MeasureUsage(TargetRequest[Usage]):
 @dataclass(frozen=True)
 class CollectEvidence(TargetRequest[ProbeEvidence]):
     model: str
-    since: float
 
 
 @dataclass(frozen=True)
@@ -306,12 +305,11 @@ class Supervisor:
                 await self._recover(action, evidence)
 
     async def _recover(self, action: Recover, host_evidence: Json) -> None:
-        attempt, earlier = action.attempt, self.unit.attempts[-2:-1]
+        attempt = action.attempt
         member = self._members[action.escalator or attempt.target]
         try:
             self._incidents.open(action, self.control.unit)
-            # Failures before the previous attempt were another process's.
-            request = CollectEvidence(attempt.model, since=earlier[0].began if earlier else -inf)
+            request = CollectEvidence(attempt.model)
             self._incidents.add_probes(await self._members[attempt.target].ask(request))
             self._incidents.add(attempt.id, host_evidence)
         except Exception:

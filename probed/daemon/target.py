@@ -283,7 +283,11 @@ class TargetLoop:
                     pass
             case MeasureUsage():
                 return await self._measure_usage(supervisor, request)
-            case CollectEvidence(model, since):
+            case CollectEvidence(model):
+                # Failures from before an earlier attempt belong to that attempt's incident.
+                attempts = (attempt for each in self.units for attempt in each.unit.attempts)
+                earlier = (a.began for a in attempts if a is not supervisor.unit.pending)
+                since = max(earlier, default=-math.inf)
                 kind = prober.server.kind if prober.server else ""
                 return ProbeEvidence(kind, prober.version, prober.evidence(model, since))
             case Unload(model):

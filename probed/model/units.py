@@ -172,7 +172,7 @@ class Run:
     """One life of a server's process."""
 
     id: str = ""  # the service manager's, else invented when the server goes down; "" until then
-    by_probed: bool = False  # probed's own restart began it
+    by_probed: bool = False  # probed's own restart began it; `current_run` fills this in
     passed: bool = False  # it has given a good reply
 
 

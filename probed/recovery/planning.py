@@ -10,6 +10,7 @@ from probed.model.probes import SERVER, ProbeResult, RoundPlan, Skip
 from probed.model.status import State
 from probed.model.units import DOWN_ON_PURPOSE, Hold, PortFacts
 from probed.recovery.evidence import Condition
+from probed.recovery.runs import current_run
 from probed.recovery.state import Unit
 from probed.recovery.view import describe
 
@@ -43,7 +44,7 @@ def plan_round(unit: Unit, target: str, now: float, *, urgent: bool) -> RoundPla
     if held and held.hold is Hold.PAUSED:
         curing = None
     return RoundPlan(
-        run=member.run,
+        run=current_run(unit, target),
         epoch=unit.epoch,
         confirming=confirming,
         urgent=urgent,

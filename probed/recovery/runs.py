@@ -6,7 +6,7 @@ A run is one life of the server's process. Evidence is dropped with the run, exc
 from dataclasses import replace
 
 from probed.model.probes import SERVER
-from probed.model.units import DOWN_ON_PURPOSE, Method, Outcome, Phase, Policy, Run, UnitStatus
+from probed.model.units import DOWN_ON_PURPOSE, Outcome, Phase, Policy, Run, UnitStatus
 from probed.recovery.events import Joined
 from probed.recovery.evidence import ModelEvidence, grace_from
 from probed.recovery.state import Member, Unit
@@ -19,8 +19,18 @@ def next_run(run: Run, unit: Unit, now: float, *, went_down: bool = False) -> Ru
     `went_down`.
     """
     if invocation := unit.status.invocation:
-        return run if invocation == run.id else Run(invocation, _started_by_probed(unit))
-    return Run(f"after {now}", by_probed=unit.last_uncured is not None) if went_down else run
+        return run if invocation == run.id else Run(invocation)
+    return Run(f"after {now}") if went_down else run
+
+
+def current_run(unit: Unit, target: str) -> Run:
+    """The target's run, with whether probed began it, as the ledger now has it."""
+    run = unit.members[target].run
+    if invocation := unit.status.invocation:
+        by_probed = any(attempt.successor == invocation for attempt in unit.attempts)
+    else:
+        by_probed = unit.last_uncured is not None
+    return replace(run, by_probed=True) if by_probed else run
 
 
 def passed_before(run: Run, status: UnitStatus) -> bool:
@@ -135,13 +145,6 @@ def _stop_or_crash(unit: Unit, status: UnitStatus) -> UnitStatus:
     left_down = status.name and last and last.outcome in {Outcome.PENDING, Outcome.FAILED}
     wanted_up = status.exited and any(m.policy.restart_exited for m in unit.members.values())
     return replace(status, phase=Phase.CRASHED) if left_down or wanted_up else status
-
-
-def _started_by_probed(unit: Unit) -> bool:
-    invocation, pending = unit.status.invocation, unit.pending
-    if pending and pending.method is not Method.UNLOAD and invocation != pending.invocation:
-        return True
-    return any(attempt.successor == invocation for attempt in unit.attempts)
 
 
 def _first_evidence(run: Run, status: UnitStatus, policy: Policy, now: float) -> ModelEvidence:
