@@ -7,19 +7,17 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 
 from probed.activity.proxy_protocol import UNNAMED, AdmissionUpdate, model_key
-from probed.model.causes import SILENCE, Cause
+from probed.model.causes import SILENCE, Cause, Verdict
 from probed.model.probes import SERVER
 from probed.model.status import State
 from probed.model.traffic import Admission, Admit
-from probed.model.units import Hold, Method, Phase
+from probed.model.units import Method, Phase
 from probed.recovery import preconditions
 from probed.recovery.evidence import Condition, ModelEvidence
+from probed.recovery.holds import USERS_WAIT, USERS_WAIT_IF_IN_TIME
 from probed.recovery.state import Held, Unit
 from probed.recovery.view import View, describe
 
-# Users wait out the first kind of hold, and the second if it ends in time. Others are refused.
-_ENDS_SOON = {Hold.TURN, Hold.FLEET}
-_ENDS_ON_TIME = {Hold.COOLDOWN, Hold.BUDGET, Hold.GRACE}
 _RESTARTING = "the server is restarting"
 
 
@@ -90,21 +88,24 @@ def _of_model(
         suspect = model.condition is Condition.FAILING and cause not in SILENCE
         # A silence after a wrong answer does not clear the server.
         suspect |= model.wrong > 0 and model.condition in {Condition.FAILING, Condition.SILENT}
+        # Nor does being too busy for a probe, after garbage.
+        garbage = model.last_wrong is not None and model.last_wrong.verdict is Verdict.DEGENERATE
+        suspect |= garbage and model.condition is Condition.BUSY
         return Admission(Admit.CHECK, "a probe has failed", cause) if suspect else Admission()
     serves_again = failure.unanswered and model.condition is Condition.BUSY
     if serves_again or preconditions.unmet(unit, target, model, now):
         return Admission()
-    if failure.only_deep and held and held.hold not in _ENDS_SOON:
+    if failure.only_deep and held and held.hold not in USERS_WAIT:
         return Admission()  # short requests work, so refusing all would be the greater outage
     return _broken(cause, held, now)
 
 
 def _broken(cause: Cause, held: Held | None, now: float) -> Admission:
     what = f"the server fails its probes ({cause})"
-    if held is None or held.hold in _ENDS_SOON:
+    if held is None or held.hold in USERS_WAIT:
         return Admission(Admit.WAIT, f"{what}, and is being restarted", cause)
     due_s = 0 if held.until is None else max(math.ceil(held.until - now), 0)
-    admit = Admit.WAIT if held.hold in _ENDS_ON_TIME and held.until else Admit.REFUSE
+    admit = Admit.WAIT if held.hold in USERS_WAIT_IF_IN_TIME and held.until else Admit.REFUSE
     return Admission(admit, f"{what}, and its restart is held ({held.hold})", cause, due_s)
 
 

@@ -1,8 +1,11 @@
 """Which restart is due, and what holds it.
 
-The restart itself, the status, the proxy and the schedule all read one `Decision`. To add a hold,
-name it in `model.units.Hold`, write a function that returns its `Held`, and list that in
-`_forbidding` (it holds drills too), `_pacing` (it follows from earlier restarts) or `_of_model`.
+The restart itself reads this `Decision`. So do the status, the proxy and the schedule, through
+`view.describe`. Each hold is a function below, in one of three lists:
+
+    _forbidding   holds every restart, even a drill
+    _pacing       holds restarts for failures and leaks, but no drill or escalation
+    _model_holds  holds only the restart for one model's failure
 """
 
 from collections.abc import Callable, Iterable
@@ -19,6 +22,14 @@ from probed.text import duration
 
 DOUBLINGS_MAX = 32  # of the cooldown; it only keeps the number finite
 IDLE_START_S = 60.0  # how long a start that shows no work keeps other units waiting
+
+# What else follows from a hold. One that is in no set is taken to last long: probes slow down to
+# `interval`, a broken model may reach its idle unload, and the proxy refuses requests to it.
+PROBES_AT_RETRY_INTERVAL = {Hold.TURN, Hold.FLEET, Hold.PROOF, Hold.GRACE}
+PROBES_FAILING_MODELS = PROBES_AT_RETRY_INTERVAL | {Hold.COOLDOWN}  # even if that keeps them loaded
+USERS_WAIT = {Hold.TURN, Hold.FLEET}
+USERS_WAIT_IF_IN_TIME = {Hold.COOLDOWN, Hold.BUDGET, Hold.GRACE}  # if it ends within `proxy_wait`
+KEEPS_FLEET_SLOT = {Hold.COOLDOWN, Hold.BUDGET}  # between two attempts at one cure
 
 _DRILL = ProbeResult(detail="an operator asked for a drill", request_ruled_out="nothing failed")
 
@@ -49,7 +60,7 @@ class Decision:
 
     @property
     def to_try(self) -> Due | None:
-        """The restart, if it is due and nothing holds it that a new try could not lift."""
+        """The due restart, if its only holds came from the last try and must be checked again."""
         return self.due if all(held.from_last_try for held in self.holds) else None
 
 
@@ -61,9 +72,9 @@ def decide(unit: Unit, target: str, now: float) -> Decision:
 
     # Of several models, the one whose own holds end first speaks for the target.
     curable = [name for name, each in failing.items() if each.calls_for_restart(member.policy)]
-    own = {name: _of_model(unit, target, failing[name], now) for name in curable or failing}
+    own = {name: _model_holds(unit, target, failing[name], now) for name in curable or failing}
     model = min(own, key=lambda name: max(map(_end, own[name]), default=-inf), default=SERVER)
-    holds = _in_order(of_unit(unit, target, now), own.get(model, []))
+    holds = _in_order(unit_holds(unit, target, now), own.get(model, []))
     from_last_try = _from_last_try(unit, now)
 
     if unit.pending or unit.status.phase in DOWN_ON_PURPOSE:
@@ -75,17 +86,17 @@ def decide(unit: Unit, target: str, now: float) -> Decision:
     return Decision(None, holds + from_last_try)
 
 
-def of_unit(unit: Unit, target: str, now: float) -> list[Held]:
+def unit_holds(unit: Unit, target: str, now: float) -> list[Held]:
     """The holds that do not depend on which model failed."""
     return _standing([*_forbidding(unit, target), unit.denied, *_pacing(unit, now)], now)
 
 
-def _in_order(unit_holds: list[Held], model_holds: list[Held]) -> tuple[Held, ...]:
-    """Grace is shown only if a restart can follow when it ends."""
-    grace = [held for held in model_holds if held.hold is Hold.GRACE]
+def _in_order(of_unit: list[Held], of_model: list[Held]) -> tuple[Held, ...]:
+    """The order for display: `denied` and what outlasts grace, then grace, then the rest."""
+    grace = [held for held in of_model if held.hold is Hold.GRACE]
     ends = grace[0].until if grace else None
-    longer = [h for h in unit_holds if ends is None or h.hold is Hold.DENIED or _end(h) > ends]
-    return tuple(dict.fromkeys([*longer, *grace, *unit_holds, *model_holds]))
+    longer = [h for h in of_unit if ends is None or h.hold is Hold.DENIED or _end(h) > ends]
+    return tuple(dict.fromkeys([*longer, *grace, *of_unit, *of_model]))
 
 
 def _standing(holds: Iterable[Held | None], now: float) -> list[Held]:
@@ -105,11 +116,11 @@ def _forbidding(unit: Unit, target: str) -> list[Held | None]:
 
 
 def _pacing(unit: Unit, now: float) -> list[Held | None]:
-    """The holds that space restarts out. An escalation is not one more restart, and has none."""
+    """The budget and the cooldown. They do not apply when the next step is `escalate_unit`."""
     return [] if ledger.escalator(unit) else [_gave_up(unit), _budget(unit, now), _cooldown(unit)]
 
 
-def _of_model(unit: Unit, target: str, evidence: ModelEvidence, now: float) -> list[Held]:
+def _model_holds(unit: Unit, target: str, evidence: ModelEvidence, now: float) -> list[Held]:
     """The holds that depend on one model's evidence."""
     holds = (_grace(evidence, now), preconditions.unmet(unit, target, evidence, now))
     return _standing(holds, now)
@@ -198,7 +209,7 @@ def _leak(unit: Unit, target: str, now: float) -> Due | None:
     if not (leak := unit.members[target].leak):
         return None
     sound = not unit.last_uncured and all(member.sound for member in unit.members.values())
-    if not sound or preconditions.wrong_unit(unit, target) or of_unit(unit, target, now):
+    if not sound or preconditions.wrong_unit(unit, target) or unit_holds(unit, target, now):
         return None
     result = ProbeResult(
         fatal_warning=Warn.MEMORY,
@@ -216,7 +227,7 @@ def _drill(unit: Unit, target: str, now: float) -> Due | None:
 
 
 def drill_refusal(
-    unit: Unit, target: str, now: float, state_of: Callable[[str], str] = lambda _: "not"
+    unit: Unit, target: str, now: float, state_of: Callable[[str], str] = lambda _: "not sound"
 ) -> str:
     """Why there may be no drill, or "". The budget and the cooldown are for faults only.
 
@@ -282,5 +293,5 @@ def needs_fleet_slot(unit: Unit, now: float) -> bool:
         return False
     models = unit.members[attempt.target].models.values()
     failing = any(model.failing or model.condition is Condition.NEW for model in models)
-    holds = of_unit(unit, attempt.target, now)
-    return failing and all(held.hold in {Hold.COOLDOWN, Hold.BUDGET} for held in holds)
+    holds = unit_holds(unit, attempt.target, now)
+    return failing and all(held.hold in KEEPS_FLEET_SLOT for held in holds)

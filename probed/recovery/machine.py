@@ -42,7 +42,7 @@ from probed.recovery.state import Held, Member, Unit
 from probed.text import duration
 
 UNLOADED_MAX = 64  # for each target
-# The wait for turns of unknown age, on a server that gives each of them garbage.
+# Caps `turn_wait` when a turn's start is unknown, and every probe gets garbage.
 UNKNOWN_TURNS_S = 30.0
 
 
@@ -130,8 +130,8 @@ def _add_result(
     if status.phase is Phase.CRASHED or unit.crash_looping:  # a dead process is not loading
         evidence = replace(evidence, grace=Grace(now, now))
         return add_result(evidence, result, replace(policy, grace_s=0), now)
-    # A unit that keeps running may have restarted the server inside it. If the unit held the port
-    # itself, that would show as work.
+    # A refused connection may mean a restart inside a unit that keeps running. Assume so, unless
+    # the unit holds the port itself and shows no work.
     said_to_run = status.phase is Phase.RUNNING and not status.assumed and round.answered
     unseen = result.signs is Signs.INDIRECT or not round.port.ours
     return add_result(evidence, result, policy, now, may_be_starting=said_to_run and unseen)
@@ -166,7 +166,7 @@ def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:
     if not any(model.sustained(each.policy) for each in members for model in each.models.values()):
         return replace(unit, waiting=None, denied=None, turn_since=None)
     # Between the failures of a flaky server, the wait for a turn runs on. Under a hold it does not.
-    held = holds.of_unit(unit, target, now)
+    held = holds.unit_holds(unit, target, now)
     return replace(unit, waiting=None, turn_since=None if held else unit.turn_since)
 
 

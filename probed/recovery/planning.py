@@ -10,6 +10,7 @@ from probed.model.probes import SERVER, ProbeResult, RoundPlan, Skip
 from probed.model.status import State
 from probed.model.units import DOWN_ON_PURPOSE, Hold, PortFacts
 from probed.recovery.evidence import Condition
+from probed.recovery.holds import PROBES_AT_RETRY_INTERVAL, PROBES_FAILING_MODELS
 from probed.recovery.runs import current_run
 from probed.recovery.state import Unit
 from probed.recovery.view import describe
@@ -20,8 +21,6 @@ POLL_S = 1.0  # between probes, while users wait for a start or for an error to 
 HURRY_GAP_S = 5.0  # any user can cause a bad reply, so those bring probes no faster than this
 RECHECK_BURST = 3  # so that a fault just after a false alarm is still checked at once
 
-# Under these, probes go on at `retry_interval`, since the restart may follow at any moment.
-_SHORT_HOLDS = {Hold.TURN, Hold.FLEET, Hold.PROOF, Hold.GRACE}
 _UNSETTLED = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
 _NONE_LOADED = ProbeResult(skip=Skip.ASLEEP, detail="none of its models is loaded")
 
@@ -39,7 +38,7 @@ def plan_round(unit: Unit, target: str, now: float, *, urgent: bool) -> RoundPla
         curing = last
         confirming.add(last.model)
     held = describe(unit, target, now).held if confirming else None
-    if held and held.hold not in _SHORT_HOLDS | {Hold.COOLDOWN}:
+    if held and held.hold not in PROBES_FAILING_MODELS:
         confirming = set()  # no restart is near, so let a broken model reach its idle unload
     if held and held.hold is Hold.PAUSED:
         curing = None
@@ -64,12 +63,12 @@ def next_probe_s(unit: Unit, target: str, now: float, took_s: float = 0) -> floa
     member, view = unit.members[target], describe(unit, target, now)
     interval_s = member.policy.interval_s
     soon_s = min(member.policy.retry_interval_s, interval_s)
-    if view.held and view.held.hold not in _SHORT_HOLDS:
+    if view.held and view.held.hold not in PROBES_AT_RETRY_INTERVAL:
         left_s = interval_s if view.held.until is None else view.held.until - now
         return min(max(left_s, soon_s), interval_s)
     models = member.models.values()
     if view.state is State.SUSPECT and not any(each.latest.cause in SILENCE for each in models):
-        return max(soon_s - took_s, 0)  # start to start; only a time-out is followed by a rest
+        return max(soon_s - took_s, 0)  # from the probe's start; after a time-out, from its end
     return soon_s if view.state in _UNSETTLED else interval_s
 
 

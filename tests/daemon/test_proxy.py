@@ -565,7 +565,6 @@ async def test_and_while_its_probe_is_turned_away(behind):
         assert (await held).text == HELLO
 
 
-@pytest.mark.xfail(strict=True, reason="a busy server counts as cleared, even after a failed probe")
 async def test_and_while_the_probes_after_a_failed_one_are_turned_away(behind):
     async with FakeLlama() as server, behind(server) as (_, user):
         asked = len(greetings(server))
