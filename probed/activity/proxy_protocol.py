@@ -77,14 +77,14 @@ class TrafficUpdate:
 class AdmissionUpdate:
     """From the daemon, about one target. The defaults let everything pass."""
 
-    shield: bool = False  # whether anything may be held or cut
+    shield: bool = False  # the proxy may withhold replies and cut streams; not in a dry run
     server: Admission = field(default_factory=Admission)  # for a model that `models` does not name
     models: Mapping[str, Admission] = field(default_factory=dict)
     by_model: bool = False  # a request's `model` chooses among several
     names: tuple[str, ...] | None = None  # of the running models, if other names may be aliases
     checked: int = 0  # rechecks up to this number have had their probe
     deferred: bool = False  # the next recheck waits for the rate limit
-    run: int = 0  # changes whenever the server's process may have, or a model was unloaded
+    epoch: int = 0  # changes whenever the server's process may have, or a model was unloaded
     kind: str = ""  # of server, for the shape of errors
 
     def admission(self, model: str) -> Admission:

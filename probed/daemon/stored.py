@@ -71,7 +71,7 @@ def stopped_run(store: Store, unit_key: str) -> str:
     return str((store.get(_STOP, unit_key) or {}).get("invocation", ""))
 
 
-def passed_in(store: Store, unit_key: str, target: str) -> str | None:
+def passed_run(store: Store, unit_key: str, target: str) -> str | None:
     """The run in which the target last gave a good reply; "" where runs have no lasting id."""
     return (store.get(_PASSED, f"{unit_key}/{target}") or {}).get("invocation")
 
@@ -81,11 +81,11 @@ def save_runs(store: Store, before: Unit, after: Unit, targets: Iterable[str]) -
     if after.stopped_run != before.stopped_run:
         store.put(_STOP, after.key, {"invocation": after.stopped_run})
     for name in targets:
-        if name in before.members and _passed_in(before, name) != _passed_in(after, name):
-            store.put(_PASSED, f"{after.key}/{name}", {"invocation": _passed_in(after, name)})
+        if name in before.members and _passed_run(before, name) != _passed_run(after, name):
+            store.put(_PASSED, f"{after.key}/{name}", {"invocation": _passed_run(after, name)})
 
 
-def _passed_in(unit: Unit, target: str) -> str | None:
+def _passed_run(unit: Unit, target: str) -> str | None:
     return unit.status.invocation if unit.members[target].run.passed else None
 
 

@@ -226,8 +226,8 @@ class Supervisor:
         self, target: Target, policy: Policy, answer: Callable[[TargetRequest[Any]], Awaitable[Any]]
     ) -> None:
         self._members[target.name] = _Member(target, answer)
-        passed_in = stored.passed_in(self._box.store, self.unit.key, target.name)
-        self.send(Joined(target.name, policy, passed_in))
+        passed_run = stored.passed_run(self._box.store, self.unit.key, target.name)
+        self.send(Joined(target.name, policy, passed_run))
 
     def leave(self, name: str) -> None:
         if self._members.pop(name, None):

@@ -72,7 +72,7 @@ class TargetLoop:
         self.traffic = TrafficLog(target, services.store)
         self.proxy_set_at = time.monotonic()  # when the config named its present proxy
         self.internal_error = ""  # why the last round gave no verdict, if the fault was probed's
-        self.refusal = ""  # why a restart would be refused
+        self.refusal = ""  # the text of the warning `cannot_restart`, which `readiness` sets
         self._services = services
         self._bad_replies: int | None = None  # None: no proxy or application has reported any reply
         self._recheck_failed = False  # and no round has passed since

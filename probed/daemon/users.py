@@ -70,6 +70,6 @@ def admission_update(loop: TargetLoop, now: float) -> AdmissionUpdate:
         names=tuple(running) if by_model and server and server.has_aliases else None,
         checked=loop.rechecks.checked,
         deferred=loop.rechecks.deferred,
-        run=sum(unit.epoch for unit, _ in units),
+        epoch=sum(unit.epoch for unit, _ in units),
         kind=server.kind if server else "",
     )

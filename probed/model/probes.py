@@ -27,8 +27,8 @@ class Signs(Enum):
     """What showed of the server's work while it did not answer."""
 
     NONE = auto()  # there was no signal to read
-    ALONE = auto()  # the same, but nobody else was connected
-    CONNECTED = auto()  # the same, and others were connected
+    ALONE = auto()  # no signal to read, and nobody else was connected
+    CONNECTED = auto()  # no signal to read, and others were connected
     STILL = auto()  # a signal that would show work stood still
     IDLE = auto()  # it said that it is overloaded, but has no work at all
     BATCH = auto()  # a request runs, and the counters will not move until its batch ends

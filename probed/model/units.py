@@ -21,7 +21,7 @@ class Hold(StrEnum):
     NO_UNIT = auto()
     DENIED = auto()
     FLEET = auto()
-    PROOF = auto()  # a precondition of a restart is not known to hold
+    PROOF = auto()  # probed cannot rule out that a restart would be wrong
     GRACE = auto()
 
 
@@ -47,7 +47,7 @@ class UnitStatus:
     phase: Phase
     name: str = ""  # the unit's real name, which differs for an alias; empty where unknown
     invocation: str = ""  # changes with every start; empty where unknown
-    started: float | None = None  # on the monotonic clock
+    started: float | None = None  # when its current process began, on the monotonic clock
     auto_restarts: int = 0  # systemd's NRestarts
     on_demand: bool = False  # a connection to its port would start it
     detail: str = ""  # why it cannot be restarted

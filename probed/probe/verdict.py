@@ -36,7 +36,7 @@ class Observation:
     missed: str = ""  # questions or a deep probe that it used to pass
     only_deep: bool = False  # it missed only a deep probe, and serves short requests well
     schema_problem: str = ""
-    misfit: str = ""  # it has never passed, and probed's settings may be why
+    settings_problem: str = ""  # it has never passed, and probed's settings may be why
     unsettled: str = ""  # the follow-up that would have settled its verdict got no answer
     drift: float | None = None
     warnings: dict[Warn, str] = field(default_factory=dict)
@@ -60,6 +60,7 @@ class Observation:
 
     @property
     def turned_away(self) -> bool:
+        """Whether the server was overloaded, or a deciding follow-up got no answer."""
         return self.greeting.cause is Cause.OVERLOADED or bool(self.unsettled)
 
 
@@ -106,8 +107,8 @@ def _cause(seen: Observation) -> tuple[Cause | None, str]:
         return Cause.OVERLOADED, f"{detail}, while {seen.activity}"
     if seen.greeting.gateway_status == 503:
         return Cause.LOADING, detail
-    if seen.misfit:
-        return Cause.BAD_REQUEST, seen.misfit
+    if seen.settings_problem:
+        return Cause.BAD_REQUEST, seen.settings_problem
     if seen.missed:
         return Cause.WRONG_ANSWER, seen.missed
     if seen.schema_problem:

@@ -51,7 +51,7 @@ class Recheck:
     """A probe that the proxy has asked for, to learn whether a failure was the server's fault."""
 
     number: int  # answered once `AdmissionUpdate.checked` reaches it
-    run: int | None  # of the server that failed, if the daemon had named one
+    epoch: int | None  # the server's when it failed, if the daemon had sent one
     after_bad_text: bool = False  # `TargetView.bad_text`, when the wait began
 
 
@@ -235,7 +235,7 @@ def _is_broken(
     update, admit = target.update, target.admission.admit
     if not update.shield:
         return False
-    if admit in BLOCKING or recheck.run not in (None, update.run):
+    if admit in BLOCKING or recheck.epoch not in (None, update.epoch):
         return True
     if request.wait_left_s <= 0:
         return admit is Admit.CHECK

@@ -113,13 +113,13 @@ class Exchange:
         return self._relay.model if self._relay else self._request.upload.facts.model
 
     async def _forward(self) -> bool:
-        request, run = self._request, self._guard.run
+        request, epoch = self._request, self._guard.epoch
         try:
             # A connection for each request: none is ever stale, or shared between users.
             async with asyncio.timeout(CONNECT_S):
                 server = await self._network.connect(url_address(self._guard.target.url), self._tls)
         except OSError as error:
-            await self._connect_failed(error, run)
+            await self._connect_failed(error, epoch)
             return False
         relay = self._relay = Relay(request, server, self._guard, self._budget)
         await relay.send()
@@ -127,10 +127,10 @@ class Exchange:
             return True
         sends, repeatable = self._state.sends + 1, request.upload.repeatable
         self._state = replace(self._state, sends=sends, failed_connects=0, repeatable=repeatable)
-        self._enter(Withheld(self._recheck(relay.recheck, relay.run)))
+        self._enter(Withheld(self._recheck(relay.recheck, relay.epoch)))
         return False
 
-    async def _connect_failed(self, error: OSError, run: int | None) -> None:
+    async def _connect_failed(self, error: OSError, epoch: int | None) -> None:
         self._state = replace(self._state, failed_connects=self._state.failed_connects + 1)
         if (cause := cause_of(error)) is None:
             reason = os.strerror(local_errno(error) or 0)
@@ -140,7 +140,9 @@ class Exchange:
             self._enter(ConnectFailed(cause, None))
         else:
             await self._request.read_ahead()
-            self._enter(ConnectFailed(cause, self._recheck(self._guard.recheck(self._model), run)))
+            self._enter(
+                ConnectFailed(cause, self._recheck(self._guard.recheck(self._model), epoch))
+            )
 
     async def _wait(self, limit_s: float) -> None:
         client_ended = self._request.client.ended
@@ -159,8 +161,8 @@ class Exchange:
             refuse.status, refuse.message, refuse.due_s, servers_fault=refuse.servers_fault
         )
 
-    def _recheck(self, number: int, run: int | None) -> Recheck:
-        return Recheck(number, run, after_bad_text=self._guard.view(self._model).bad_text)
+    def _recheck(self, number: int, epoch: int | None) -> Recheck:
+        return Recheck(number, epoch, after_bad_text=self._guard.view(self._model).bad_text)
 
     def _enter(self, stage: Stage) -> None:
         self._state = replace(self._state, stage=stage, since=time.monotonic(), waited=False)
@@ -173,7 +175,7 @@ class Relay:
         self, request: ClientRequest, server: Peer, guard: Guard, budget: CopyBudget
     ) -> None:
         self.recheck = 0  # the number of the recheck for which the reply is withheld
-        self.run = guard.run
+        self.epoch = guard.epoch
         self.model = request.upload.facts.model
         self._request, self._server, self._guard = request, server, guard
         self._reader = MessageReader.of_response(server, request.head)
@@ -295,7 +297,7 @@ class Relay:
                 return
         self._finish(reply)
         if reply.recheck:
-            self.run = self._guard.run
+            self.epoch = self._guard.epoch
             self.recheck = self._guard.recheck(self.model, bad_text=reply.bad_text)
         else:
             await self.release()

@@ -1,6 +1,6 @@
 """The proxy's record of one target: its traffic, and what the daemon last said may pass.
 
-Requests write the first and read the second. `link.py` exchanges the two with the daemon.
+Requests record traffic and read admissions. `link.py` exchanges the two with the daemon.
 """
 
 import asyncio
@@ -61,7 +61,7 @@ class Guard:
         self._replies: deque[ProxiedReply] = deque(maxlen=REPLIES_MAX)
         self._replies_sent = self._bad_replies_sent = 0  # in the message that is under way
         self._rechecks: dict[str, int] = {}  # the number of each model's latest unanswered one
-        self._bad_text: dict[str, int] = {}  # those about text, until a sound reply follows
+        self._bad_text: dict[str, int] = {}  # the same for suspect text, until a sound reply
         self._last_recheck = 0
         self._aliases: set[str] = set()
         self._local_failure_logged_at = float("-inf")
@@ -76,9 +76,9 @@ class Guard:
         return not (update.models or self._bad_text) and update.server.admit is Admit.PASS
 
     @property
-    def run(self) -> int | None:
-        """The server's current run, if the daemon has named one."""
-        return self.update.run if self.update.shield else None
+    def epoch(self) -> int | None:
+        """A number that changes when the server is restarted, if the daemon has sent one."""
+        return self.update.epoch if self.update.shield else None
 
     def view(self, model: str) -> TargetView:
         model = self._known_as(model)

@@ -17,7 +17,7 @@ class Joined:
 
     target: str
     policy: Policy
-    passed_in: str | None = None  # the run in which an earlier probed got a good reply from it
+    passed_run: str | None = None  # the run in which an earlier probed got a good reply from it
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +93,7 @@ class Check:
     epoch: int
     due_at: float  # only turns that were under way then hold the restart
     wait_for_turns: bool  # False once `turn_wait` has run out
-    trust_indirect: bool  # False where bytes and CPU time have already excused it for too long
+    trust_indirect: bool  # count CPU time and bytes as a turn; not if the failed probe saw those
 
 
 @dataclass(frozen=True, slots=True)

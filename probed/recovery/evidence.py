@@ -72,6 +72,7 @@ class ModelEvidence:
         return self.in_grace(now) and (self.latest.down or self.latest.cause is Cause.LOADING)
 
     def sustained(self, policy: Policy) -> bool:
+        """Whether enough probes have failed: in a row, or among the recent ones."""
         return self.streak >= policy.failure_threshold or sum(self.recent) >= policy.flaky_threshold
 
     def calls_for_restart(self, policy: Policy) -> bool:
@@ -169,9 +170,9 @@ def add_result(
 
 
 def after_unload(evidence: ModelEvidence, policy: Policy) -> ModelEvidence:
-    """The evidence that outlives an unload or a swap: wrong answers, but one short of a restart.
+    """What outlives an unload or a swap: wrong answers, capped at one below the threshold.
 
-    Silences are kept too, once load after load has excused them.
+    Time-outs are kept too, after `failure_threshold` loads in a row that gave no answer.
     """
     silent = evidence.latest.cause in SILENCE and evidence.latest.signs not in AT_WORK
     in_load = evidence.grace is not None and evidence.grace.load

@@ -43,7 +43,7 @@ def join(unit: Unit, joined: Joined, now: float) -> Unit:
     if target in unit.members:
         unit = unit.with_member(target, policy=policy)
     else:
-        stored = Run(joined.passed_in or "", passed=joined.passed_in is not None)
+        stored = Run(joined.passed_run or "", passed=joined.passed_run is not None)
         run = next_run(stored, unit, now)
         longest = replace(policy, grace_s=max(policy.grace_s, unit.grace_s))
         models = {SERVER: _first_evidence(run, unit.status, longest, now)}

@@ -28,7 +28,8 @@ class Member:
     policy: Policy
     run: Run
     models: Mapping[str, ModelEvidence]  # SERVER is the only key while no model is known
-    unloaded: Mapping[str, ModelEvidence] = field(default_factory=dict)  # failed, and then left
+    # Against models that failed and were then unloaded, kept for their return.
+    unloaded: Mapping[str, ModelEvidence] = field(default_factory=dict)
     paused_until: float | None = None
     answered: bool = True  # its URL has, at some time, answered as a model server
     port: PortFacts = field(default_factory=PortFacts)
@@ -83,9 +84,9 @@ class Unit:
     # probed's own attempts to cure it.
     attempts: tuple[Attempt, ...] = ()  # oldest first
     ledger_lost_at: float | None = None  # attempts before this may be missing
-    acting: bool = False  # the latest is being carried out
-    denied: Held | None = None  # the latest was refused
-    waiting: Held | None = None  # the next waits for a user's turn, or for another unit's restart
+    acting: bool = False  # the latest attempt is being carried out
+    denied: Held | None = None  # the latest attempt was refused
+    waiting: Held | None = None  # the next attempt waits for a user's turn, or for another unit
     turn_since: float | None = None  # when it began to wait for a turn
 
     @property

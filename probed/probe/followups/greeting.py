@@ -256,7 +256,7 @@ class Greeter:
     ) -> None:
         empty = "the reply is empty, perhaps through hidden reasoning"
         if not record.ever_passed:
-            found.misfit = f"{empty}, and this model has never passed"
+            found.settings_problem = f"{empty}, and this model has never passed"
             found.advice.append(
                 "raise max_tokens and timeout, or switch thinking off in extra_body"
             )

@@ -103,7 +103,9 @@ class ProbeSequence:
         if found.passed:
             self.record = self.record.passed()
         elif found.greeting.cause is Cause.WRONG_ANSWER and not self.record.ever_passed:
-            found.misfit = f"it {found.greeting.detail}, and has never ranked them rightly"
+            found.settings_problem = (
+                f"it {found.greeting.detail}, and has never ranked them rightly"
+            )
             found.advice.append("check that the model is a reranker, converted with its head")
         return found
 

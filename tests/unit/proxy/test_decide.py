@@ -26,7 +26,7 @@ from probed.proxy.decide import (
     withholds_stream,
 )
 
-RUN, NUMBER = 7, 3
+EPOCH, NUMBER = 7, 3
 STOPPED = Admission(Admit.TRY, "stopped")
 SUSPECT = Admission(Admit.CHECK, "a probe has failed", Cause.LOOP)
 STARTING = Admission(Admit.WAIT, "starting")
@@ -36,7 +36,7 @@ HOPELESS = Admission(Admit.REFUSE, "broken", Cause.LOOP)
 
 
 def target(server=None, *, bad_text=False, waiting=0, **update):
-    update = {"shield": True, "run": RUN, "server": server or Admission(), **update}
+    update = {"shield": True, "epoch": EPOCH, "server": server or Admission(), **update}
     return TargetView(
         update=AdmissionUpdate(**update),
         model="m",
@@ -55,12 +55,12 @@ def queued(**more):
     return request(Queued(), **more)
 
 
-def withheld(*, run=RUN, bad_text=False, sends=1, **more):
-    return request(Withheld(Recheck(NUMBER, run, bad_text)), sends=sends, **more)
+def withheld(*, epoch=EPOCH, bad_text=False, sends=1, **more):
+    return request(Withheld(Recheck(NUMBER, epoch, bad_text)), sends=sends, **more)
 
 
 def unreachable(failed_connects=1, **more):
-    stage = ConnectFailed(Cause.REFUSED, Recheck(NUMBER, RUN))
+    stage = ConnectFailed(Cause.REFUSED, Recheck(NUMBER, EPOCH))
     return request(stage, failed_connects=failed_connects, **more)
 
 
@@ -105,15 +105,20 @@ WITHHELD = {
     "little time left": (target(), withheld(wait_left_s=2), 118, Wait(2)),
     "the probe passed": (target(checked=NUMBER), withheld(), 0, Release()),
     "one probe failed": (target(SUSPECT, checked=NUMBER), withheld(), 0, Wait(5)),
-    "the daemon left": (target(shield=False, run=0), withheld(), 0, Release()),
+    "the daemon left": (target(shield=False, epoch=0), withheld(), 0, Release()),
     "no verdict in time": (target(), withheld(wait_left_s=0), 120, Release()),
     "still suspect in the end": (target(SUSPECT), withheld(wait_left_s=0), 120, Resend()),
     "a sound reply, early": (target(), withheld(bad_text=True), 4, Wait(5)),
     "a sound reply, later": (target(), withheld(bad_text=True), 5, Release()),
     "no sound reply": (target(bad_text=True), withheld(bad_text=True), 5, Wait(5)),
     "broken": (target(BROKEN), withheld(), 0, Resend()),
-    "restarted meanwhile": (target(run=RUN + 1, checked=NUMBER), withheld(), 0, Resend()),
-    "its run is unknown": (target(run=RUN + 1, checked=NUMBER), withheld(run=None), 0, Release()),
+    "restarted meanwhile": (target(epoch=EPOCH + 1, checked=NUMBER), withheld(), 0, Resend()),
+    "its epoch is unknown": (
+        target(epoch=EPOCH + 1, checked=NUMBER),
+        withheld(epoch=None),
+        0,
+        Release(),
+    ),
     "too large": (
         target(BROKEN),
         withheld(repeatable=False),
@@ -121,7 +126,7 @@ WITHHELD = {
         not_resent("broken", "it is too large"),
     ),
     "sent twice": (
-        target(run=RUN + 1),
+        target(epoch=EPOCH + 1),
         withheld(sends=2),
         0,
         not_resent("the server failed while it had this request", "it failed again after the cure"),

@@ -37,7 +37,7 @@ def test_a_later_probed_knows_that_the_run_was_its_own_and_has_passed():
     machine.probe(*[GARBAGE] * 3, OK)
     run = run_of(machine)
     machine.apply(Left("chat"))
-    machine.apply(Joined("chat", POLICY, passed_in=run.id))
+    machine.apply(Joined("chat", POLICY, passed_run=run.id))
     assert run_of(machine) == run
 
 
