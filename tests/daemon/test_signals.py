@@ -240,7 +240,7 @@ sys.addaudithook(
 
 MOMENTS = {
     "imports": ("import", "aiohttp.client_reqrep"),
-    "reading the config": ("subprocess.Popen", "config.yaml"),
+    "reading the config": ("open", "config.yaml"),
     "opening the store": ("sqlite3.connect", "probed.db"),
     "binding the port": ("socket.bind", ""),
 }
