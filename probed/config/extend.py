@@ -1,2 +1,0 @@
-from probed.config.document import CannotExtend as CannotExtend  # FORWARD
-from probed.config.document import with_targets as with_targets  # FORWARD

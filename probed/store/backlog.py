@@ -1,1 +1,0 @@
-from probed.store.memory import Backlog as Backlog  # FORWARD

@@ -1,1 +1,0 @@
-from probed.store.database import read_summary as read_summary  # FORWARD
