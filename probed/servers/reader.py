@@ -131,6 +131,8 @@ class ProbeReader(Reader):
                 raise
             return frame.data.decode(errors="replace")
         self._saw_json = bool(body)
+        if self._dialect is Dialect.OLLAMA and type(body) is dict:
+            body.pop("choices", None)  # a frame worded for both APIs is read in the one asked for
         return body
 
     def _add_tokens(self, choice: ChoiceBuffer, entries: Sequence[Any]) -> int:
