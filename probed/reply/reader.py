@@ -226,7 +226,7 @@ class Reader:
             self.add_chunk(Chunk(last=True))
             return
         body = self._parse(frame)
-        chunk = read_chunk(body, self.choices_max) if type(body) is dict else None
+        chunk = read_chunk(body, self.choices_max) if body and type(body) is dict else None
         if frame.error and not (chunk and chunk.error is not None):
             chunk = Chunk(error=body or "", last=True)
         if chunk:
