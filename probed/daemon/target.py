@@ -242,7 +242,7 @@ class TargetLoop:
             for name, seen in observed.items()
         }
         self.prober.keep(results, time.monotonic())
-        paused = any(model.paused for model in self.prober.models.listed.values())
+        paused = any(model.cannot_wake for model in self.prober.models.listed.values())
         for supervisor in self.units:
             leak = self.leak(supervisor) if supervisor in leaking and not paused else None
             ended = RoundEnded(

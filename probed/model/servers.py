@@ -22,7 +22,7 @@ class Model:
     digest: str = ""  # changes when the weights behind the name do
     embedding: bool = False  # it cannot chat
     reranks: bool = False  # it can only rank passages; this outranks `embedding`
-    paused: bool = False  # it is ASLEEP, and no request can wake or load it
+    cannot_wake: bool = False  # it is ASLEEP, and no request can wake or load it
     context_length: int | None = None
     vram_share: float | None = None
     upstream: str | None = None  # where a proxy runs it

@@ -63,7 +63,7 @@ class ProbeAssessment:
         return reset or self.gateway_status in {502, 503}
 
     @property
-    def broke(self) -> bool:
+    def engine_error(self) -> bool:
         """Whether the request itself may have caused an exception or a crash in the engine."""
         errors = {Cause.SERVER_ERROR, Cause.BAD_BODY, Cause.RESET}
         return self.cause in errors and self.gateway_status in {None, 502}
@@ -75,7 +75,7 @@ class ProbeAssessment:
         return Cause.NAN not in causes and not causes.isdisjoint({Cause.LOOP, Cause.CHAR_RUN})
 
     @property
-    def hidden(self) -> bool:
+    def reasoning_hidden(self) -> bool:
         """Whether every token may have gone on reasoning that the server does not show."""
         reply = self.reply
         return (

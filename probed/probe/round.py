@@ -260,7 +260,7 @@ class Prober:
             return {}
         target, plan, began = self.target, plan_for(model.name), time.monotonic()
         if not self._open.loader.under_way:
-            if model.residence is not Residence.ASLEEP or model.paused or plan.paused:
+            if model.residence is not Residence.ASLEEP or model.cannot_wake or plan.paused:
                 return {}
             options = self.proxied.load_options(model.name, began) or {}
             self._open.loader.begin(server, model, self._kind(model), options, target)

@@ -11,7 +11,7 @@ from probed.servers.adapter import no_probe_fits, probeable_survey, required_lis
 from probed.servers.base import Ask, Survey
 from probed.servers.endpoint import Deadline
 from probed.servers.metrics import Gauges
-from probed.servers.openai import UNNAMED, OpenAI, model_entries
+from probed.servers.openai import DEFAULT_MODEL, OpenAI, model_entries
 
 _TGI_GAUGES = Gauges(
     steps="tgi_batch_inference_success", running="tgi_batch_current_size", waiting="tgi_queue_size"
@@ -29,7 +29,7 @@ class Tgi(OpenAI):
     async def fetch_survey(self, deadline: Deadline) -> Survey:
         info = await self.description("/info", deadline, is_tgi_info)
         model = Model(
-            name=self.wanted or label(info.get("model_id")) or UNNAMED,
+            name=self.wanted or label(info.get("model_id")) or DEFAULT_MODEL,
             digest=label(info.get("model_sha") or info.get("model_id")),
             context_length=count(info.get("max_total_tokens")),
         )
@@ -63,7 +63,7 @@ class Tei(OpenAI):
         info = await self.description("/info", deadline, is_tei_info)
         kinds = mapping(info.get("model_type"))
         model = Model(
-            name=self.wanted or label(info.get("model_id")) or UNNAMED,
+            name=self.wanted or label(info.get("model_id")) or DEFAULT_MODEL,
             digest=label(info.get("model_sha") or info.get("model_id")),
             context_length=count(info.get("max_input_length")),
         )

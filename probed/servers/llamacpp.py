@@ -16,7 +16,7 @@ from probed.servers.adapter import make_survey, unknown_model
 from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.endpoint import ABSENT, OPTIONAL_S, Deadline, Endpoint, json_or_none
 from probed.servers.metrics import Gauges
-from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
+from probed.servers.openai import DEFAULT_MODEL, OpenAI, is_model_listing, model_entries
 
 DRY_MULTIPLIER = 0.8  # the usual strength of llama.cpp's penalty on repeated sequences
 
@@ -87,10 +87,10 @@ class LlamaCpp(OpenAI):
             if self._router:
                 version = await self.version("/props", deadline, "build_info")
                 return self._routed(entries, version)
-            name = name or next(iter(entries), UNNAMED)
+            name = name or next(iter(entries), DEFAULT_MODEL)
         elif not name:
             listing = await self.description("/v1/models", deadline, is_model_listing)
-            name = next(iter(model_entries(listing) or {}), UNNAMED)
+            name = next(iter(model_entries(listing) or {}), DEFAULT_MODEL)
         self._has_metrics = props.get("endpoint_metrics") is not False
         digest = label(props.get("model_path"))
         model = Model(
@@ -253,7 +253,7 @@ def _child(name: str, entry: Json) -> Model:
         # A chat model may have the flag too, and without pooling it cannot embed.
         embedding=bool(_EMBEDDING_FLAGS & set(args)) and values.get("--pooling", "none") != "none",
         reranks=bool(re.search(RERANKING_FLAGS, " ".join(args))),
-        paused=_status(entry) in _DOWNLOADS,
+        cannot_wake=_status(entry) in _DOWNLOADS,
         context_length=count(mapping(entry.get("meta")).get("n_ctx")),
         expires=bool(idle_s),
         idle_s=idle_s or None,

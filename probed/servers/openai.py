@@ -12,7 +12,7 @@ from probed.servers.base import Ask, ProbeReply, Survey
 from probed.servers.endpoint import ABSENT, Deadline, json_or_none
 
 TOP_LOGPROBS = 5
-UNNAMED = "default"  # the model of a server that lists none
+DEFAULT_MODEL = "default"  # the model of a server that lists none
 
 
 class OpenAI(Adapter):
@@ -31,7 +31,7 @@ class OpenAI(Adapter):
                 await self.optional_listing(deadline)  # it may show that a model server is here
             return Survey(models=(Model(name=self.wanted),))
         entries = await self.listing(deadline)
-        names = [UNNAMED] if entries is None else list(entries)
+        names = [DEFAULT_MODEL] if entries is None else list(entries)
         if len(names) > 1:
             raise Fault(
                 Cause.BAD_REQUEST,

@@ -12,7 +12,7 @@ from probed.reply.fields import count, label, mapping, mappings, sequence
 from probed.servers.adapter import no_probe_fits, probeable_survey, required_list, with_kind
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline
-from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
+from probed.servers.openai import DEFAULT_MODEL, OpenAI, is_model_listing, model_entries
 
 _KOBOLD_NO_MODEL = "inactive"
 
@@ -78,7 +78,7 @@ class KoboldCpp(OpenAI):
         if self.wanted in others:
             model = Model(name=self.wanted, residence=Residence.ASLEEP)
         elif loaded == _KOBOLD_NO_MODEL:
-            model = Model(name=self.wanted or loaded, residence=Residence.ASLEEP, paused=True)
+            model = Model(name=self.wanted or loaded, residence=Residence.ASLEEP, cannot_wake=True)
         else:
             model = Model(name=self.wanted or loaded, digest=loaded, expires=self._router)
         return Survey(models=(model,), version=version)
@@ -142,7 +142,7 @@ def _lemonade_installed(name: str, entry: Json) -> Model | None:
         return None
     model = Model(name=name, residence=Residence.ASLEEP, expires=True)
     # Without a label, its kind shows only once somebody else has loaded it.
-    return with_kind(model, sequence(entry.get("labels"))) or replace(model, paused=True)
+    return with_kind(model, sequence(entry.get("labels"))) or replace(model, cannot_wake=True)
 
 
 class WouldInterrupt(Fault):
@@ -230,7 +230,9 @@ class TabbyApi(OpenAI):
         model = (
             await self._loaded("/v1/model", deadline, embedding=False)
             or await self._loaded("/v1/model/embedding", deadline, embedding=True)
-            or Model(name=self.wanted or UNNAMED, residence=Residence.ASLEEP, paused=True)
+            or Model(
+                name=self.wanted or DEFAULT_MODEL, residence=Residence.ASLEEP, cannot_wake=True
+            )
         )
         self.endpoint.identified = True
         return Survey(models=(model,))

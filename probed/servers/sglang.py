@@ -6,7 +6,7 @@ from probed.reply.fields import count, label, mapping
 from probed.servers.base import Survey
 from probed.servers.endpoint import Deadline, Endpoint, json_or_none
 from probed.servers.metrics import Gauges
-from probed.servers.openai import UNNAMED, OpenAI, is_model_listing, model_entries
+from probed.servers.openai import DEFAULT_MODEL, OpenAI, is_model_listing, model_entries
 
 # The other token totals move only when a request ends.
 _GAUGES = Gauges(
@@ -32,7 +32,7 @@ class Sglang(OpenAI):
         paused = await self._is_paused(deadline)
         listing = await self.description("/v1/models", deadline, is_model_listing)
         self._started = True
-        served, entry = next(iter((model_entries(listing) or {}).items()), (UNNAMED, {}))
+        served, entry = next(iter((model_entries(listing) or {}).items()), (DEFAULT_MODEL, {}))
         if not self._described or self._described[0] != served:
             response = await self.endpoint.get_optional("/model_info", deadline)
             response = response or await self.endpoint.get_optional("/get_model_info", deadline)
@@ -41,7 +41,7 @@ class Sglang(OpenAI):
         model = Model(
             name=self.wanted or served,  # it answers to any name
             residence=Residence.ASLEEP if paused else Residence.READY,
-            paused=paused,
+            cannot_wake=paused,
             digest=label(entry.get("root")),
             embedding=bool(self._described and self._described[1]),
             context_length=count(entry.get("max_model_len")),

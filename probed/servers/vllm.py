@@ -46,7 +46,7 @@ class Vllm(OpenAI):
         model = Model(
             name=name,
             residence=Residence.ASLEEP if self._asleep else Residence.READY,
-            paused=self._asleep,
+            cannot_wake=self._asleep,
             digest=label(entry.get("root")),
             context_length=count(entry.get("max_model_len")),
         )

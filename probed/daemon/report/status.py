@@ -47,7 +47,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
     if spike := loop.traffic.spike:
         warnings[Warn.SPIKE] = spike
     warnings |= _proxy_warnings(loop, now)
-    if loop.target.keep_loaded and any(m.paused for m in prober.models.listed.values()):
+    if loop.target.keep_loaded and any(m.cannot_wake for m in prober.models.listed.values()):
         warnings[Warn.LOAD_FAILED] = (
             "`keep_loaded` is set, but no request can load or wake the model"
         )

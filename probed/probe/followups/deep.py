@@ -360,7 +360,7 @@ def _miss_in_answer(answer: Answer) -> Miss | None:
 def _miss_in_reply(assessed: ProbeAssessment) -> Miss | None:
     if assessed.cause is None:
         return None
-    if assessed.hidden or not (assessed.degenerate or assessed.broke):
+    if assessed.reasoning_hidden or not (assessed.degenerate or assessed.engine_error):
         raise NoEvidence(assessed.detail, silent=assessed.silent)
     if assessed.cause is Cause.RESET or assessed.cut_off:
         return Miss(Flaw.CRASH, assessed.detail)

@@ -67,9 +67,9 @@ class SecondOpinion:
         if self.assessed.cause is Cause.BAD_REQUEST:
             await self._drop_refused_options()
         for tokens in (HIDDEN_TOKENS, HIDDEN_TOKENS_MAX)[: 1 + never_passed]:
-            if self.assessed.hidden:
+            if self.assessed.reasoning_hidden:
                 await self._allow_more_tokens(tokens)
-        if self.assessed.broke and self.assessed.cause is not Cause.RESET:
+        if self.assessed.engine_error and self.assessed.cause is not Cause.RESET:
             # Take few steps: each request that still has an option could crash it again.
             steps = [] if self.style.is_plain else [self.style.plain()]
             if options and self.style.logprobs and self.style.thinking_off:
@@ -114,10 +114,10 @@ class SecondOpinion:
 
     async def _adopt(self, style: RequestOptions, retry: ProbeAssessment) -> None:
         """Switch to `style`, unless the old options now pass too (an intermittent fault)."""
-        died = self.assessed.broke and (retry.reply.load_s or 0) > RELOAD_S
+        died = self.assessed.engine_error and (retry.reply.load_s or 0) > RELOAD_S
         if (
             not died
-            and (await self._retry(self.style, may_break=self.assessed.broke)).cause is None
+            and (await self._retry(self.style, may_break=self.assessed.engine_error)).cause is None
         ):
             self.passed_on_repeat = True
             raise NoEvidence("the same request then passed")
@@ -131,7 +131,7 @@ class SecondOpinion:
         ask = style.ask(self._target, prompt or self._target.prompt)
         assessed = assess(await self._send(ask), ask.prompt, self._target)
         unanswered = assessed.cause in _UNANSWERED or assessed.gateway_status
-        if unanswered and not (may_break and assessed.broke):
+        if unanswered and not (may_break and assessed.engine_error):
             raise NoEvidence(f"a retry {style} got no answer: {assessed.detail}")
         return assessed
 
@@ -214,8 +214,10 @@ class Greeter:
         opinion = SecondOpinion(send, target, leak or first, before.style)
         unanswered = await self._seek_opinion(opinion, before, now)
         if opinion.style != before.style:
-            record = replace(before.styled(opinion.style), fragile=before.fragile or first.broke)
-        elif first.broke and not (
+            record = replace(
+                before.styled(opinion.style), fragile=before.fragile or first.engine_error
+            )
+        elif first.engine_error and not (
             before.style_passed or before.style.is_plain or opinion.passed_on_repeat
         ):
             record = _kept_plain(before)
@@ -226,7 +228,7 @@ class Greeter:
             found.warnings[Warn.TEMPLATE] = f"{_LEAKS}: {quote(first.reply.text)}"
         if found.passed:
             record = self._record_pass(found, record)
-        elif found.greeting.hidden:
+        elif found.greeting.reasoning_hidden:
             self._explain_hidden(found, record, unanswered, now)
         else:
             found.advice.append(_loop_advice(found.greeting))
@@ -245,7 +247,7 @@ class Greeter:
                 never_passed=not record.ever_passed,
             )
         except NoEvidence as reason:
-            if opinion.assessed.hidden and not record.ever_passed:
+            if opinion.assessed.reasoning_hidden and not record.ever_passed:
                 self._opinions_due[cause] = now + HIDDEN_AGAIN_S
             return reason
         self._opinions_due[cause] = now + OPINIONS_AGAIN_S
@@ -291,7 +293,7 @@ def _request_ruled_out(first: ProbeAssessment, record: Learned) -> str:
         return "no request reached the engine"
     if record.style.is_plain:
         return "the request was of the plainest kind"
-    if first.broke or (first.degenerate and not record.style_passed):
+    if first.engine_error or (first.degenerate and not record.style_passed):
         return "a plain request did no better"
     passed = record.style_passed
     return "the same request used to pass" if passed else "no reply came that an option could spoil"

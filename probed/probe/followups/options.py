@@ -106,7 +106,10 @@ class Asker:
     @property
     def saw_fault(self) -> bool:
         """Whether a reply was garbage or an error, as if the model broke after the greeting."""
-        return any((each.degenerate and not each.hidden) or each.broke for each in self.replies)
+        return any(
+            (each.degenerate and not each.reasoning_hidden) or each.engine_error
+            for each in self.replies
+        )
 
     @property
     def spent_s(self) -> float:

@@ -70,7 +70,7 @@ class Answer:
     @property
     def unfinished(self) -> bool:
         """Whether the model was still thinking when its tokens ran out."""
-        return self.assessed.hidden or not (self.assessed.cause or self.text)
+        return self.assessed.reasoning_hidden or not (self.assessed.cause or self.text)
 
     def __str__(self) -> str:
         return f"{quote(self.question.prompt)} got {quote(self.text)}"

@@ -16,7 +16,7 @@ from probed.model.causes import Cause, Fault
 from probed.model.servers import Model
 from probed.model.units import Phase
 from probed.servers.endpoint import Deadline, Endpoint
-from probed.servers.openai import UNNAMED
+from probed.servers.openai import DEFAULT_MODEL
 from probed.servers.recognise import connect
 from probed.setup.discover.candidates import (
     IS_A_GATEWAY,
@@ -110,7 +110,7 @@ async def _survey(candidate: Candidate, transport: Transport) -> Found | LeftOut
         if fault.cause in _INCONCLUSIVE:
             why += f"; if it is one, pass --port {port.number}"
         return LeftOut(port.url, why)
-    if server.kind == "openai" and all(model.name == UNNAMED for model in survey.models):
+    if server.kind == "openai" and all(model.name == DEFAULT_MODEL for model in survey.models):
         return LeftOut(port.url, "it lists no model at /v1/models")
     return replace(found, kind=server.kind, version=survey.version, models=survey.models)
 

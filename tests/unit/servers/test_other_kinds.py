@@ -33,7 +33,7 @@ async def test_a_model_is_paused_if_no_request_can_wake_it(reach, kind, state, p
     async with kind() as fake:
         fake.model.state = state
         [model] = (await (await reach(fake, model="smol")).survey(30)).models
-    assert (model.residence, model.paused) == (Residence.ASLEEP, paused)
+    assert (model.residence, model.cannot_wake) == (Residence.ASLEEP, paused)
 
 
 @pytest.mark.parametrize(("busy", "running"), [(None, 0), ("moving", 1)])
