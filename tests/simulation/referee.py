@@ -197,10 +197,10 @@ class Referee:
         service = self._service
         return service.counters or service.has_unit or (job.streams and service.front.shows_users)
 
-    def _cooldown_ends(self, futile):
+    def _cooldown_ends(self, uncured):
         if not self._attempts:
             return NEVER
-        doubled_s = self._settings.cooldown * 2 ** min(max(futile - 1, 0), 20)
+        doubled_s = self._settings.cooldown * 2 ** min(max(uncured - 1, 0), 20)
         return self._attempts[-1] + min(doubled_s, self._settings.restart_window)
 
     def _budget_returns(self):
@@ -209,8 +209,8 @@ class Referee:
             return NEVER
         return self._attempts[-allowed] + self._settings.restart_window
 
-    def _last_resort(self, futile):
-        if futile < self._settings.max_restarts:
+    def _last_resort(self, uncured):
+        if uncured < self._settings.max_restarts:
             return NEVER
         return self._attempts[-1] + self._settings.restart_window
 
@@ -303,7 +303,7 @@ class Referee:
             "budget": self._budget_returns(),
             "giving up": self._last_resort(self._futile_most),
             "another restart": self._queued_at,
-            "doubt": self._doubt_ends(visible),
+            "precondition": self._precondition_met_at(visible),
         }
         if self._told:
             for hold in (hold for hold, until in holds.items() if now <= until):
@@ -323,7 +323,7 @@ class Referee:
         if not told and now > since + self._probes_s():
             self._fail("untold", f"nobody has heard of the {self._world.scenario.mistake} of")
 
-    def _doubt_ends(self, visible):
+    def _precondition_met_at(self, visible):
         """A silence that shows no signal may hide users, if any are or could be connected."""
         service = self._service
         if service.fault.kind not in SILENT or service.counters or self._cpu_known():
