@@ -87,8 +87,9 @@ class PortOwners:
         """
         target = CgroupOwner(unit, scope, os.getuid() if scope == "user" else None)
         facts = PortFacts()
+        limit = asyncio.timeout(FACTS_WAIT_S)
         with suppress(OSError, ValueError):  # a time-out is an OSError
-            async with asyncio.timeout(FACTS_WAIT_S):
+            async with limit:
                 if found := await self._scanner.listening(url):
                     async for known in self._owner_facts(*found, target):
                         facts = known
@@ -97,7 +98,7 @@ class PortOwners:
                     if sockets := await _socket_units_of(self._managers[scope], unit):
                         ports = await self._ports_of(target, [unit, *sockets])
                         facts = replace(facts, unit_ports=ports)
-        return facts
+        return replace(facts, timed_out=limit.expired())
 
     async def _owner_facts(
         self, sock: TcpSocket, cgroup: str, target: CgroupOwner

@@ -20,11 +20,14 @@ class LocalSystem:
     def __init__(self) -> None:
         self.scanner = Scanner()
         self.managers = Managers()
-        self.ports = PortOwners(self.scanner, self.managers)
+        # A thread of its own, so that one target's slow scan hides no other's port owner.
+        self._port_scanner = Scanner()
+        self.ports = PortOwners(self._port_scanner, self.managers)
         self._engines: dict[str | None, Engine] = {}
 
     async def close(self) -> None:
         self.scanner.close()
+        self._port_scanner.close()
         self.managers.close()
         await asyncio.gather(*(engine.close() for engine in set(self._engines.values())))
 

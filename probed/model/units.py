@@ -77,6 +77,7 @@ class PortFacts:
     dormant: bool = False  # and that service is not running
     idle_exit: bool = False  # and it exits when nobody has connected for a while
     unit_ports: tuple[int, ...] = ()  # on which the target's unit listens
+    timed_out: bool = False  # the lookup did, so the rest may be incomplete
 
 
 class Method(StrEnum):

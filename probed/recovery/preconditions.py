@@ -72,6 +72,8 @@ def next_port_facts(
 
     `unit_works`: the unit's CPU time has been seen to move with probed's requests.
     """
+    if found.timed_out and known.foreign and not found.ours:
+        return known  # a slow lookup does not show that the other server has gone
     if not (found.holder or answering):  # a dead server holds no port, so keep its last holder
         found = replace(known, unit_ports=found.unit_ports, socket=False, dormant=False)
     if found.foreign and unit_works and not found.model_server:

@@ -75,6 +75,15 @@ async def test_a_unit_that_has_nothing_to_do_with_the_port_is_never_restarted(wa
         assert ((await after(30, daemon)).state, unit.restarts) == ("misconfigured", 0)
 
 
+@pytest.mark.parametrize(("timed_out", "state"), [(True, "misconfigured"), (False, "healthy")])
+async def test_only_a_finished_lookup_clears_the_wrong_unit(watch, systemd, timed_out, state):
+    systemd.port = PortFacts(holder="other.service", foreign=True)
+    async with FakeVllm() as server, watch(server) as daemon:
+        await daemon.reaches("misconfigured")
+        systemd.port = PortFacts(timed_out=timed_out)
+        assert (await after(2, daemon)).state == state
+
+
 @pytest.mark.parametrize(("model_server", "restarts"), [(False, 1), (True, 0)])
 async def test_an_unknown_proxy_is_told_by_the_unit_doing_the_work(
     watch, systemd, unit, model_server, restarts
