@@ -6,7 +6,7 @@ from typing import Any, Literal
 from probed.model import Json
 from probed.model.causes import Cause, Fault, cause_named
 from probed.reply.assess import Assessment, Rules, assess, may_be_empty, with_reasoning
-from probed.reply.errors import cause_of, error_message
+from probed.reply.errors import cause_of, error_message, lacks_resources
 from probed.reply.reader import TEXT_MAX_CHARS, Reader
 from probed.reply.shapes import ChoiceChunk, Chunk, read_chunk
 
@@ -80,7 +80,8 @@ class CallOutput:
         """
         assessment = self._assess()
         choice, fault = assessment.choice, assessment.fault
-        if self.error and not assessment.finding and cause_of(self.error) is None:
+        # Blocking clients raise only the last address's error, which without IPv6 hides a refusal.
+        if self.error and not assessment.finding and lacks_resources(self.error):
             return None
         if assessment.cause is Cause.NAN:  # a report has no logprobs, and they outrank the text
             return {"text": "", "error": Cause.NAN, "finish_reason": choice.finish}

@@ -83,9 +83,10 @@ def judge_text(
         _EMPTY if empty else None,
     ]
     for part in () if empty else parts:
-        findings += _character_rules(part, thresholds, truncated=truncated, strict=strict)
+        last = part is answer or _is_blank(answer)
+        findings += _character_rules(part, thresholds, truncated=truncated and last, strict=strict)
         # Thinking may repeat itself, as long as an answer follows.
-        if part is answer or _is_blank(answer):
+        if last:
             findings += loops.text_loops(part, thresholds, code=code, finish_reason=finish_reason)
         else:
             findings.append(loops.stuck_word(part, thresholds))

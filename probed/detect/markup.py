@@ -68,6 +68,11 @@ def split_thinking(text: str) -> tuple[str, str]:
     return "\n".join(thinking), "".join(answer)
 
 
+def as_thinking(text: str) -> str:
+    """Wrap a text in thinking tags. Tags inside become opening ones, so none ends it early."""
+    return f"<think>{re.sub(_THINKING_TAG, '<think>', text)}</think>"
+
+
 def ends_in_thinking(piece: str, *, was: bool) -> bool:
     """Whether a stream is thinking after this piece, given whether it was before."""
     tags = re.findall(_THINKING_TAG, piece)

@@ -6,6 +6,7 @@ from probed.detect import Finding, Thresholds, judge_probe, judge_text
 from probed.detect.garbage import sole_character, special_run
 from probed.detect.judge import LAYOUT
 from probed.detect.logprobs import flat_logprobs, nan_logprobs
+from probed.detect.markup import as_thinking
 from probed.detect.recheck import recheck_reason
 from probed.detect.types import DEFAULTS
 from probed.model.causes import MISTAKES, Cause, Fault, Verdict
@@ -81,7 +82,7 @@ def may_be_empty(choice: Choice) -> bool:
 
 def with_reasoning(choice: Choice) -> str:
     """The choice as one text, in the form in which the detectors tell reasoning from the answer."""
-    return f"<think>{choice.reasoning}</think>{choice.text}" if choice.reasoning else choice.text
+    return as_thinking(choice.reasoning) + choice.text if choice.reasoning else choice.text
 
 
 def _assess_finished(reply: Reply, choice: Choice, rules: Rules) -> Assessment:

@@ -165,6 +165,11 @@ def local_errno(error: Exception) -> int | None:
     return min(_errnos(error) & local, default=None)
 
 
+def lacks_resources(error: Exception) -> bool:
+    """Whether the fault is this machine's, whichever addresses were tried."""
+    return cause_of(error) is None and not _errnos(error).isdisjoint(_LOCAL_ERRNOS)
+
+
 def _errnos(error: Exception) -> set[int]:
     codes: set[int] = set()
     for link in _chain(error):

@@ -47,8 +47,23 @@ def test_a_fault_keeps_the_servers_message_beyond_what_it_shows():
     assert "not running" not in f"{fault} {fault!r}"
 
 
-@pytest.mark.parametrize(("code", "reported"), [(errno.EMFILE, False), (errno.ECONNREFUSED, True)])
+@pytest.mark.parametrize(
+    ("code", "reported"),
+    [(errno.EMFILE, False), (errno.ECONNREFUSED, True), (errno.EADDRNOTAVAIL, True)],
+)
 def test_the_client_does_not_report_its_own_machines_fault(code, reported):
     output = CallOutput(None)
     output.error = OSError(code, "no connection")
     assert (output.result(None).cause, output.report() is not None) == ("refused", reported)
+
+
+def test_reasoning_that_mentions_its_tags_is_still_reasoning():
+    mention = "The format has <think> and </think> tags. "
+    assert cause(reasoning=mention + CIRCLES * 2, text=ANSWER, finish="stop") is None
+    assert cause(reasoning="</think>" * 40, text=ANSWER, finish="stop") == "special_tokens"
+
+
+@pytest.mark.parametrize("reasoning", ["Compute 10**20 = 1" + "0" * 20, "OK.\n" + "-" * 40])
+def test_the_token_limit_cuts_only_the_last_part(reasoning):
+    assert cause(reasoning=reasoning, text=ANSWER, finish="length") is None
+    assert cause(reasoning=reasoning, finish="length") == "char_run"
