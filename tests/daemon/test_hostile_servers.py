@@ -101,7 +101,8 @@ async def test_a_hostile_reply(tmp_path, good, kind):
         hostile = {"openai": openai, "ollama": ollama, "everywhere": everywhere}
         quick = {"timeout": 1, "interval": 0.3, "turn_wait": 0, "failure_threshold": 2}
         targets = {name: {"url": server.url, **quick} for name, server in hostile.items()}
-        targets["openai"] |= {"max_restarts": 1, **restarter.config}
+        # A flood may leave no time to see that nobody else is connected, which holds the restart.
+        targets["openai"] |= {"max_restarts": 1, "busy_limit": 1, **restarter.config}
         targets["good"] = {"url": good.url, **never.config}
         async with Process(tmp_path, **targets) as daemon:
             await daemon.call("POST", "/targets/openai/pause")
