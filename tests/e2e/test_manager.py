@@ -536,11 +536,13 @@ async def test_a_steady_unit_costs_at_most_a_ping(shared_box, manager, monkeypat
 async def test_a_thousand_units_at_once(box, connect, monkeypatch):
     # This is about the number of calls. On a loaded machine, systemd can pause like a stall.
     monkeypatch.setattr("probed.control.systemd.manager.STALL_S", 60)
+    monkeypatch.setattr("probed.control.systemd.bus.CALL_TIMEOUT_S", 240)
     box.add_unit("many@.service", "[Service]\n" + AFTER_PRE, start=False)
     box.systemctl("start", "many@999.service")
     manager, names = connect(box), [f"many@{number}.service" for number in range(1000)]
     statuses = await asyncio.gather(*map(manager.status, names))
-    assert [status.phase for status in statuses] == [Phase.STOPPED] * 999 + [Phase.RUNNING]
+    assert {status.phase for status in statuses[:-1]} == {Phase.STOPPED}
+    assert statuses[-1].phase is Phase.RUNNING
 
     box.systemctl("stop", names[-1])  # one that is past the bus's limit on match rules
     await phase_becomes(manager, names[-1], Phase.STOPPED)
