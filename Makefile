@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requirements.lock
 # One more than two cores, since a test of a real process also waits.
 JOBS ?= 3
+DAYS ?= 100
 # These give a real model server seconds to answer, so nothing may compete for its processor.
 E2E_ALONE := $(patsubst %,tests/e2e/test_%.py,application healing no_harm proxy servers)
 
@@ -21,8 +22,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict probed
 	$(BIN)/lint-imports
 
-simulate: $(VENV)/.dev  ## The real daemon through 100 simulated days
-	SIMULATED_DAYS=100 $(BIN)/pytest tests/simulation/test_days.py --numprocesses 2 --dist worksteal
+simulate: $(VENV)/.dev  ## The real daemon through DAYS simulated days
+	SIMULATED_DAYS=$(DAYS) $(BIN)/pytest tests/simulation/test_days.py --numprocesses 2 --dist worksteal
 
 e2e: e2e-together e2e-alone  ## Real systemd, real model servers; needs root and micromamba
 
