@@ -8,6 +8,8 @@ import pytest
 from tests.simulation.scenario import FAULTS, HOUR, PROXIED, Scenario
 from tests.simulation.world import simulate
 
+pytestmark = pytest.mark.timeout(1800)  # in CI it gets only the CPU that other tests leave
+
 DAYS = int(os.environ.get("SIMULATED_DAYS", 3))
 # A probe every 30 s makes a day dear, so that box is small and one seed in ten has it.
 AT_DEFAULTS = Scenario(default_settings=True, server_counts=(1,), target_counts=(1,))
