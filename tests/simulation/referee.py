@@ -266,7 +266,7 @@ class Referee:
             return False
         used_at = service.server.engine.connected_at()
         held_at = max(used_at, self.paused_until, self._queued_at, self._disturbed_at)
-        return held_at < drill.began - SLACK_S
+        return max(held_at, service.disturbed_at) < drill.began - SLACK_S
 
     # No outage lasts, and none goes untold.
 
