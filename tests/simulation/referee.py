@@ -264,6 +264,8 @@ class Referee:
         service = self._service
         if not service.calm or service.invocation != drill.invocation or self.turns:
             return False
+        if not service.server.loaded():
+            return False  # no reply could confirm the restart
         used_at = service.server.engine.connected_at()
         held_at = max(used_at, self.paused_until, self._queued_at, self._disturbed_at)
         return max(held_at, service.disturbed_at) < drill.began - SLACK_S
