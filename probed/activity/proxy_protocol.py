@@ -13,7 +13,7 @@ import msgspec
 from probed.detect import Finding
 from probed.model import Json
 from probed.model.causes import Cause
-from probed.model.traffic import Admission, RequestShape
+from probed.model.traffic import Admission, RequestShape, Suspicion
 
 MODELS_MAX = 64  # named in one message, for each target
 NAME_MAX_CHARS = 200
@@ -44,6 +44,7 @@ class ModelTraffic:
     unseen_s: float | None = None  # the age of the oldest turn that has had no output yet
     load_options: Json | None = None  # of the newest turn
     recheck: int = 0  # the number of the latest recheck that no probe has answered, or 0
+    suspicion: Suspicion = Suspicion.ODD  # the gravest behind those rechecks
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,7 +59,9 @@ class ProxiedReply:
     findings: tuple[Finding, ...] = ()  # without their details, which quote the reply
     params: Json = field(default_factory=dict)
     load_options: Json | None = None  # None: unknown, or the request was refused
-    shape: RequestShape | None = None  # where the reply was garbage
+    garbage: bool = False  # its text failed a rule
+    shape: RequestShape | None = None  # where the server answered in full, or with garbage
+    status: int = 0  # of the server's response; 0 if it gave none
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,6 +87,7 @@ class AdmissionUpdate:
     names: tuple[str, ...] | None = None  # of the running models, if other names may be aliases
     checked: int = 0  # rechecks up to this number have had their probe
     deferred: bool = False  # the next recheck waits for the rate limit
+    stops: int = 0  # changes when the server is stopped or restarted on purpose
     epoch: int = 0  # changes whenever the server's process may have, or a model was unloaded
     kind: str = ""  # of server, for the shape of errors
 

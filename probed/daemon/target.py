@@ -39,6 +39,7 @@ from probed.recovery import planning
 from probed.recovery.events import Acted, Event, Paused, Resumed, RoundEnded, RoundFailed
 from probed.recovery.leaks import Leak, MemorySeries
 from probed.recovery.preconditions import next_port_facts
+from probed.recovery.rechecks import Rechecks
 from probed.store import Store
 from probed.transport import LocalError, Transport
 
@@ -68,7 +69,7 @@ class TargetLoop:
         self.units: dict[Supervisor, UnitChoice] = {}  # of its models; never empty
         self.memory: dict[Supervisor, MemorySeries] = {}
         self.leases = Leases()
-        self.rechecks = planning.Rechecks()
+        self.rechecks = Rechecks()
         self.traffic = TrafficLog(target, services.store)
         self.proxy_set_at = time.monotonic()  # when the config named its present proxy
         self.internal_error = ""  # why the last round gave no verdict, if the fault was probed's

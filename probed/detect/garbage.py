@@ -9,6 +9,7 @@ from probed.detect.markup import END_OF_TURN, FILLER_TOKEN, SPECIAL_TOKEN, witho
 from probed.detect.types import Finding, Thresholds
 
 SHORT_RUN = 4  # of a character that is the whole reply, or of any character when strict
+CERTAIN_RUN = 8  # of a character or special token that is the whole reply
 RULER_MAX_CHARS = 120
 LINE_BREAK_WEIGHT = 3  # a line break takes a token, while a token may hold many spaces
 
@@ -26,6 +27,14 @@ def sole_character(text: str, *, truncated: bool) -> Finding | None:
     if not truncated and text[0] != "\ufffd" and _is_emoji(text[0]):
         return None
     return _char_run(text[0], len(text), SHORT_RUN)
+
+
+def is_flood(text: str) -> bool:
+    """Whether the text is nothing but one character or one special token, over and over."""
+    text = text.strip() or text
+    token = re.match(SPECIAL_TOKEN, text)
+    unit = token[0] if token else text[:1]
+    return bool(unit) and text.count(unit) >= CERTAIN_RUN and not text.replace(unit, "").strip()
 
 
 def final_run(text: str, limits: Thresholds, *, truncated: bool) -> Finding | None:

@@ -91,6 +91,8 @@ class ProbeResult:
     signs: Signs = Signs.NONE
     down: bool = False  # no model server took the request, as while one starts
     request_ruled_out: str = ""  # how probed knows that its own request is not to blame
+    certain: bool = False  # its reply is garbage from any model, as NaN is
+    never_passed: bool = False  # no probe of this model is known to have passed, in any run
     just_loaded: bool = False
     can_unload: bool = False  # unloading this model would spare others a restart
     only_deep: bool = False  # it failed a deep probe, and answers short requests well

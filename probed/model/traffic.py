@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum, auto
+from enum import IntEnum, StrEnum, auto
 
 from probed.detect import Finding
 from probed.model import Json
@@ -25,6 +25,14 @@ class RequestShape:
 def prompt_tokens(request: Mapping[str, object]) -> int:
     """A rough count of the tokens in a request."""
     return sum(len(str(request.get(key, ""))) for key in _PROMPT_KEYS) // CHARS_PER_TOKEN
+
+
+class Suspicion(IntEnum):
+    """How much a user's reply says against the server. Listed from mildest to gravest."""
+
+    ODD = auto()  # unusual text, or an error that the request may have caused
+    FAILED = auto()  # it failed a rule, such as a loop, which a user can also ask for
+    CERTAIN = auto()  # garbage from any model, or a crash
 
 
 class Admit(StrEnum):

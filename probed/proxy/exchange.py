@@ -39,8 +39,9 @@ from probed.proxy.errors import Refusal, last_frame
 from probed.proxy.guard import Guard, ProxiedTurn
 from probed.proxy.inspection import Inspection
 from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
+from probed.proxy.peer import BUFFER_BYTES, Peer, pipe
 from probed.proxy.request import SLOW_CLIENT_S, ClientRequest
-from probed.proxy.tcp import BUFFER_BYTES, Peer, ProxyNetwork, pipe
+from probed.proxy.tcp import ProxyNetwork
 from probed.reply.errors import cause_of, local_errno
 from probed.text import duration
 

@@ -193,7 +193,9 @@ class Inspection:
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},
             load_options=None if self.failed else facts.load_options,
-            shape=self._shape(facts, parallel) if self.garbage else None,
+            garbage=self.garbage,
+            shape=self._shape(facts, parallel) if self.garbage or understood else None,
+            status=self._status,
         )
 
     def _shape(self, facts: RequestFacts, parallel: int) -> RequestShape:

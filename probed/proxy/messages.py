@@ -7,7 +7,7 @@ from typing import Self
 
 import h11
 
-from probed.proxy.tcp import Peer
+from probed.proxy.peer import Peer
 
 HEAD_MAX_BYTES = 64 << 10
 MESSAGE_MAX_BYTES = 4 << 20  # of one copy

@@ -11,7 +11,7 @@ from probed.model.causes import Fault
 from probed.model.traffic import generation_params, load_options
 from probed.proxy.errors import Refusal
 from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
-from probed.proxy.tcp import BUFFER_BYTES, Peer
+from probed.proxy.peer import BUFFER_BYTES, Peer
 from probed.reply.fields import mapping, parse_json, string
 from probed.reply.shapes import Dialect
 from probed.text import duration

@@ -21,8 +21,9 @@ from probed.proxy.exchange import Exchange, Upstream
 from probed.proxy.guard import Guard
 from probed.proxy.link import AskDaemon, DaemonLink, DaemonOverHttp, FindDaemon
 from probed.proxy.messages import HEAD_MAX_BYTES, CopyBudget, Malformed, MessageReader
+from probed.proxy.peer import Peer
 from probed.proxy.request import SLOW_CLIENT_S, ClientRequest, Upload, route_of
-from probed.proxy.tcp import BindError, Peer, ProxyNetwork, TcpNetwork, passed_sockets
+from probed.proxy.tcp import BindError, ProxyNetwork, TcpNetwork, passed_sockets
 from probed.reply.shapes import Dialect
 from probed.tasks import Tasks
 from probed.text import duration

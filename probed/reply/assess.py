@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from probed.detect import Finding, Thresholds, judge_probe, judge_text
-from probed.detect.garbage import sole_character, special_run
+from probed.detect.garbage import is_flood, sole_character, special_run
 from probed.detect.judge import LAYOUT
 from probed.detect.logprobs import flat_logprobs, nan_logprobs
 from probed.detect.markup import as_thinking
@@ -46,6 +46,12 @@ class Assessment:
     @property
     def degenerate(self) -> bool:
         return self.cause is not None and self.cause.verdict is Verdict.DEGENERATE
+
+    @property
+    def certain(self) -> bool:
+        """Whether it is garbage from any model: NaN, or one character or token over and over."""
+        flood = self.degenerate and is_flood(self.choice.reasoning + self.choice.text)
+        return flood or self.cause is Cause.NAN
 
     @property
     def fault(self) -> Fault | None:

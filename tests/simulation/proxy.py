@@ -9,8 +9,8 @@ from random import Random
 
 from probed.activity.proxy_protocol import DaemonAnswer, decode_answer, decode_message, encode
 from probed.proxy.link import NoDaemon
+from probed.proxy.peer import Peer
 from probed.proxy.run import running
-from probed.proxy.tcp import Peer
 from tests.simulation.engine import Job
 from tests.simulation.servers import GARBAGE, SENTENCE
 

@@ -7,7 +7,7 @@ import pytest
 
 from probed.proxy import decide, exchange
 from probed.proxy.decide import Refuse, Release, Resend, Wait, Withheld
-from probed.proxy.tcp import Peer
+from probed.proxy.peer import Peer
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import MINUTE, PROXIED
 from tests.simulation.world import simulate
