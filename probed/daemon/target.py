@@ -238,7 +238,11 @@ class TargetLoop:
     def _judge_and_send(self, observed: Observed, leaking: set[Supervisor]) -> None:
         results = {
             name: judge(
-                name, seen, self.target, crash_looping=self._unit_of(name).unit.crash_looping
+                name,
+                seen,
+                self.target,
+                crash_looping=self._unit_of(name).unit.crash_looping,
+                never_passed=self.prober.models.never_passed(name),
             )
             for name, seen in observed.items()
         }

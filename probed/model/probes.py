@@ -108,6 +108,11 @@ class ProbeResult:
         return fatal or self.detail
 
     @property
+    def unproven(self) -> bool:
+        """Whether it failed a rule that this model may always fail, as a completion model does."""
+        return self.never_passed and self.verdict is Verdict.DEGENERATE and not self.certain
+
+    @property
     def unanswered(self) -> bool:
         """Whether it failed for want of an answer, and not by a wrong one."""
         cut_short = self.cause is Cause.RESET and self.first_token_s is not None

@@ -41,6 +41,7 @@ class ProbeAssessment:
     cause: Cause | None = None
     detail: str = ""
     findings: tuple[Finding, ...] = ()
+    certain: bool = False  # it is garbage from any model
 
     @property
     def degenerate(self) -> bool:
@@ -115,7 +116,7 @@ def assess(reply: ProbeReply, prompt: str, target: Target) -> ProbeAssessment:
         detail = f"replied {quote(answer)}"
     else:
         detail = f"spent its tokens thinking: {quote(said)}"
-    return ProbeAssessment(reply, cause, detail, found.findings)
+    return ProbeAssessment(reply, cause, detail, found.findings, found.certain)
 
 
 def _fault_cause(fault: Fault, request: Json) -> Cause:
@@ -148,9 +149,8 @@ def assess_embedding(reply: ProbeReply) -> ProbeAssessment:
     if reply.fault:
         return ProbeAssessment(reply, reply.fault.cause, reply.fault.detail)
     if broken := sum(not math.isfinite(value) for value in vector):
-        return ProbeAssessment(
-            reply, Cause.NAN, f"{broken} of the embedding's {size} values are not finite"
-        )
+        detail = f"{broken} of the embedding's {size} values are not finite"
+        return ProbeAssessment(reply, Cause.NAN, detail, certain=True)
     if not any(vector):
         detail = (
             f"all {size} values of the embedding are zero" if size else "the embedding is empty"
@@ -166,7 +166,7 @@ def assess_ranking(reply: ProbeReply) -> ProbeAssessment:
     irrelevant, relevant = reply.vector
     scores = f"scored a relevant passage {relevant:.3g} and an irrelevant one {irrelevant:.3g}"
     if not all(map(math.isfinite, reply.vector)):
-        return ProbeAssessment(reply, Cause.NAN, scores)
+        return ProbeAssessment(reply, Cause.NAN, scores, certain=True)
     return ProbeAssessment(reply, None if relevant > irrelevant else Cause.WRONG_ANSWER, scores)
 
 

@@ -113,7 +113,7 @@ class LearnedStore:
 
     def __init__(self, target: Target, store: DocumentStore) -> None:
         self._store, self._recall_tokens = store, target.recall_tokens
-        self._prefix, self._request = _prefix(target), _request_hash(target)
+        self._prefix, self._request = _prefix(target), request_hash(target)
 
     def load(self, model: str) -> Learned:
         stored = self._store.get(KIND, self._prefix + model)
@@ -142,7 +142,7 @@ class LearnedStore:
 
 def stored_asking(target: Target, documents: Mapping[str, Json]) -> dict[str, Asking]:
     """How each of a target's models may be probed, from the store's documents of KIND."""
-    prefix, request = _prefix(target), _request_hash(target)
+    prefix, request = _prefix(target), request_hash(target)
     ours = {key.removeprefix(prefix): d for key, d in documents.items() if key.startswith(prefix)}
     return {model: _parsed(stored, request, model).asking for model, stored in ours.items()}
 
@@ -151,7 +151,7 @@ def _prefix(target: Target) -> str:
     return quote(target.name, safe="") + "/"
 
 
-def _request_hash(target: Target) -> str:
+def request_hash(target: Target) -> str:
     """Identifies the probe's request. It is a hash, since extra_body may hold a secret."""
     request = [target.url, target.prompt, target.max_tokens, target.extra_body]
     spelled = json.dumps(request, sort_keys=True, default=str)

@@ -13,7 +13,7 @@ from probed.activity.skipping import Use
 from probed.config import Target
 from probed.model import Json
 from probed.model.causes import Verdict
-from probed.model.probes import Asking, ProbeResult, Skip
+from probed.model.probes import SERVER, Asking, ProbeResult, Skip
 from probed.model.servers import Model, Residence
 from probed.model.units import Run
 from probed.probe.baseline import Baseline
@@ -21,6 +21,7 @@ from probed.probe.followups.deep import DeepProbes
 from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.sequence import ProbeSequence
 from probed.probe.learned import RECORDS_MAX, DocumentStore, Learned, LearnedStore
+from probed.probe.passes import PassedModels
 
 TIMER_PATTERN = "llama-server|--sleep-idle-seconds"  # the command lines that `idle_timer` reads
 _KIND = "residents"
@@ -75,6 +76,7 @@ class LoadedModels:
     def configure(self, target: Target) -> None:
         self._target = target
         self._learned = LearnedStore(target, self._store) if self._store else None
+        self._passed = PassedModels(target, self._store)
         for state in self._states.values():
             state.sequence = None
 
@@ -203,6 +205,7 @@ class LoadedModels:
         """The model's sequence of requests. What it learns within the block is stored."""
         state = self.state(name)
         before, earlier = self._record(name), state.sequence
+        self._note_pass(name, before)  # a store of 0.2.0 or older shows it only by this record
         record = before.about(subject)
         if state.sequence is None or not before.subject.items() <= record.subject.items():
             state.sequence = ProbeSequence(self._target, record, self._rng)
@@ -222,6 +225,16 @@ class LoadedModels:
                 state.sequence = earlier
             elif state.sequence is sequence and self._learned and sequence.record != before:
                 self._learned.save(name, sequence.record, in_use=self._states)
+                self._note_pass(name, sequence.record)
+
+    def never_passed(self, name: str) -> bool:
+        """Whether no probe of this model is known to have passed. SERVER stands for all."""
+        if name == SERVER:
+            running = (model.name for model in self.last_running if model.name != SERVER)
+            return not self._passed and all(map(self.never_passed, running))
+        digest = self.listed[name].digest if name in self.listed else ""
+        record = self._record(name).about({"digest": digest})
+        return not (record.ever_passed or self._passed.has(name, digest))
 
     def baseline(self, name: str) -> Baseline | None:
         return self._record(name).baseline
@@ -250,8 +263,13 @@ class LoadedModels:
     def rebaseline(self) -> None:
         """Forget what was learned of every model."""
         self.configure(self._target)
+        self._passed.clear()
         if self._learned:
             self._learned.clear()
+
+    def _note_pass(self, name: str, record: Learned) -> None:
+        if record.ever_passed:
+            self._passed.add(name, record.subject.get("digest", ""))
 
     def _record(self, name: str) -> Learned:
         if (state := self._states.get(name)) and state.sequence:

@@ -65,7 +65,12 @@ class Observation:
 
 
 def judge(
-    model: str, seen: Observation, target: Target, *, crash_looping: bool = False
+    model: str,
+    seen: Observation,
+    target: Target,
+    *,
+    crash_looping: bool = False,
+    never_passed: bool = False,
 ) -> ProbeResult:
     facts = ProbeResult(
         at=seen.at,
@@ -74,6 +79,8 @@ def judge(
         can_unload=seen.can_unload,
         request_ruled_out=seen.request_ruled_out,
         only_deep=seen.only_deep,
+        certain=seen.greeting.certain,
+        never_passed=never_passed,
     )
     if seen.skip:
         return replace(facts, skip=seen.skip, detail=seen.greeting.detail)

@@ -38,6 +38,7 @@ class View:
     reason: str
     held: Held | None = None
     starved: str = ""  # the text of that warning
+    never_passed: str = ""  # likewise; if it is `misconfigured` too, this is the only reason
     unexplained: bool = False  # it is stopped, and nobody was seen to ask for that
     passed_before: bool = False  # not probed yet, but this run gave an earlier probed a good reply
 

@@ -16,9 +16,11 @@ import pytest
 from probed.config import Receiver, Settings, Target
 from probed.daemon.app import Daemon
 from probed.daemon.host import Outside
+from probed.model.probes import SERVER
 from probed.model.units import Phase
 from probed.notify import Notifier
 from probed.probe.learned import LearnedStore
+from probed.probe.models import LoadedModels, Uses
 from probed.store import Store
 from tests.support.waiting import until
 
@@ -147,6 +149,13 @@ async def test_what_was_learned_is_read_and_written_again_with_the_same_values(t
             del old["at"], old["record"]["recalls"]  # `deep_passes` has taken its place
             assert "recalls" not in store.get("baseline", key)["record"]
             assert_keeps(old, store.get("baseline", key), key)
+
+
+@every_release
+async def test_a_model_that_has_passed_is_known_to_have(tmp_path, release):
+    async with store_in(tmp_path, release) as store:
+        models = LoadedModels(TARGETS[release]["chat"], store, Uses())
+        assert [models.never_passed(name) for name in ("smol", SERVER, "new")] == [0, 0, 1]
 
 
 async def test_the_state_of_0_1_0(tmp_path):

@@ -212,7 +212,9 @@ async def test_the_stored_baselines_are_bounded_and_spare_the_models_in_use():
     for number in range(RECORDS_MAX + 10):
         for watch.model in (Model(name=f"guest-{number}"), Model(name="smol")):
             await watch.probe()
-    assert len(watch.memory.pages) == RECORDS_MAX
+    [passed] = watch.memory.keys("passed_models")
+    assert len(watch.memory.get("passed_models", passed)) == RECORDS_MAX
+    assert len(watch.memory.pages) == RECORDS_MAX + 1
     watch.restart_probed()
     assert watch.baseline
 
