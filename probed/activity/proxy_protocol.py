@@ -17,6 +17,7 @@ from probed.model.traffic import Admission, RequestShape, Suspicion
 
 MODELS_MAX = 64  # named in one message, for each target
 NAME_MAX_CHARS = 200
+PROBLEM_MAX_CHARS = 1000
 UNNAMED = ""  # stands for any model, where a request's is unknown
 
 T = TypeVar("T")
@@ -74,6 +75,7 @@ class TrafficUpdate:
     replies: tuple[ProxiedReply, ...] = ()  # since the last message
     waiting: int = 0  # requests and replies that are being held
     bad_replies: int = 0  # garbage and errors that clients got, since the last message
+    draining: bool = False  # this process takes no new clients
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -100,6 +102,8 @@ class ProxyMessage:
     """The body of the request."""
 
     targets: Mapping[str, TrafficUpdate]
+    followed: float = 0.0  # the daemon's `loaded_at` after which the proxy last read the config
+    problem: str = ""  # why the proxy does not run the config as it then was
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +111,7 @@ class DaemonAnswer:
     """The body of the response. It leaves out any target that the daemon does not watch."""
 
     targets: Mapping[str, AdmissionUpdate]
-    reloaded_at: float = 0.0  # of the last `probed reload`, after which the proxy reloads too
+    loaded_at: float = 0.0  # when the daemon last read the config; the proxy then reads it too
 
 
 def encode(message: ProxyMessage | DaemonAnswer) -> Json:
@@ -117,8 +121,9 @@ def encode(message: ProxyMessage | DaemonAnswer) -> Json:
 
 def decode_message(body: object) -> ProxyMessage:
     """Raises ValueError."""
-    targets = _convert(body, ProxyMessage).targets
-    return ProxyMessage({name: _bounded(update) for name, update in targets.items()})
+    message = _convert(body, ProxyMessage)
+    targets = {name: _bounded(update) for name, update in message.targets.items()}
+    return ProxyMessage(targets, message.followed, message.problem[:PROBLEM_MAX_CHARS])
 
 
 def decode_answer(body: object) -> DaemonAnswer:

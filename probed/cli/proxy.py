@@ -18,15 +18,20 @@ from probed.config.paths import TOKEN_FILE
 from probed.model.causes import Fault
 
 
-@click.command()
+@click.group(invoke_without_command=True)
 @config_option
 @click.option("-v", "--verbose", is_flag=True, help="Log details too.")
-def proxy(config: Path | None, verbose: bool) -> None:
+@click.pass_context
+def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
     """Stand in front of each target that has `proxy`, and shield its users.
 
     Requests pass whether or not the daemon runs. SIGHUP reloads the config; SIGTERM lets open
     requests end, and stops.
     """
+    if context.invoked_subcommand:
+        if config:
+            raise Problem(f"put -c after `{context.invoked_subcommand}`, if that takes it")
+        return
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     import asyncio

@@ -8,8 +8,10 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from probed.activity.proxy_protocol import (
+    PROBLEM_MAX_CHARS,
     AdmissionUpdate,
     DaemonAnswer,
     ProxyMessage,
@@ -32,7 +34,7 @@ TRAFFIC_DELAY_S = 0.02  # lets a new request reach the server before the daemon 
 
 # Sends one message and returns the answer. Raises NoDaemon.
 AskDaemon = Callable[[ProxyMessage], Awaitable[DaemonAnswer]]
-# The URLs at which the daemon may be, each with its token. It reads small local files.
+# The URLs at which the daemon may be, each with the proxy's token. It reads small local files.
 FindDaemon = Callable[[], Iterable[tuple[str, str]]]
 
 
@@ -72,10 +74,12 @@ class DaemonOverHttp:
 class DaemonLink:
     def __init__(self, guards: Mapping[str, Guard], ask: AskDaemon) -> None:
         self.tried = asyncio.Event()  # set after the first message, answered or not
-        self.on_reload: Callable[[], None] = lambda: None  # called after a `probed reload`
+        self.on_reload: Callable[[], None] = lambda: None  # the daemon has read the config anew
+        self.draining = False  # this process takes no new clients
         self._guards, self._ask = guards, ask
         self._connected = False
-        self._reloaded_at: float | None = None
+        self._loaded_at = self._followed = 0.0
+        self._config_problem = ""
         self._traffic, self._urgent = asyncio.Event(), asyncio.Event()
         self._problem: str | None = None  # as last logged; empty while all is well
 
@@ -83,6 +87,11 @@ class DaemonLink:
         self._traffic.set()
         if urgent:
             self._urgent.set()
+
+    def reloaded(self, problem: str) -> None:
+        """Tell the daemon why the config could not be put in force, or "" if it was."""
+        self._followed, self._config_problem = self._loaded_at, problem[:PROBLEM_MAX_CHARS]
+        self.send_soon(True)
 
     async def run(self) -> None:
         while True:
@@ -111,9 +120,11 @@ class DaemonLink:
         try:
             share = REPLIES_MAX // (len(guards) or 1) or 1
             traffic = {name: guard.take_traffic(now, share) for name, guard in guards.items()}
-            answer = await self._ask(ProxyMessage(traffic))
+            if self.draining:
+                traffic = {name: replace(each, draining=True) for name, each in traffic.items()}
+            answer = await self._ask(ProxyMessage(traffic, self._followed, self._config_problem))
             self._connected, updates = True, answer.targets
-            self._follow_reload(answer.reloaded_at)
+            self._follow_reload(answer.loaded_at)
             unknown = ", ".join(guards.keys() - updates.keys())
             self._log_problem(unknown and f"probed does not watch {unknown} at the same `url`")
         except NoDaemon as problem:
@@ -123,9 +134,11 @@ class DaemonLink:
         for name, guard in guards.items():
             guard.receive(updates.get(name))
 
-    def _follow_reload(self, reloaded_at: float) -> None:
-        before, self._reloaded_at = self._reloaded_at, reloaded_at
-        if reloaded_at and before not in (None, reloaded_at):
+    def _follow_reload(self, loaded_at: float) -> None:
+        before, self._loaded_at = self._loaded_at, loaded_at
+        if not before:
+            self._followed = loaded_at  # it has read the config at its own start
+        elif before != loaded_at and not self.draining:
             self.on_reload()
 
     def _log_problem(self, problem: str) -> None:
