@@ -1,0 +1,87 @@
+"""After its restart, the old proxy finishes its open requests beside the new one.
+
+Its traffic is added to the new proxy's updates, so the rest of the daemon sees a single proxy.
+Only the new one counts as a sign of life, and only its rechecks are heard.
+"""
+
+from dataclasses import replace
+
+from probed.activity.proxied import STALE_S
+from probed.activity.proxy_protocol import AdmissionUpdate, ModelTraffic, TrafficUpdate
+
+LEAVING_MAX = 16  # old proxies that are heard at once
+REPLIES_MAX = 400  # of each, kept until the new proxy's next update
+
+
+class Handover:
+    """What one target's old proxies have reported."""
+
+    def __init__(self) -> None:
+        self._leaving: dict[str, tuple[TrafficUpdate, float]] = {}  # by instance, with its time
+
+    def keep(self, update: TrafficUpdate, now: float) -> None:
+        """Keep an old proxy's update for `add_to`."""
+        if earlier := self._leaving.pop(update.instance, None):
+            update = _add(update, _ended_part(earlier[0]))
+        self._leaving[update.instance] = replace(update, replies=update.replies[-REPLIES_MAX:]), now
+        if len(self._leaving) > LEAVING_MAX:
+            del self._leaving[next(iter(self._leaving))]
+
+    def add_to(self, update: TrafficUpdate, now: float) -> TrafficUpdate:
+        """The new proxy's update, with the old proxies' traffic in it."""
+        for instance, (old, at) in list(self._leaving.items()):
+            if now - at < STALE_S:
+                update = _add(update, old)
+                self._leaving[instance] = _open_part(old), at
+            else:
+                update = _add(update, _ended_part(old))
+                del self._leaving[instance]
+        return update
+
+
+def answer_to_leaving(update: TrafficUpdate, admission: AdmissionUpdate) -> AdmissionUpdate:
+    """No probe answers an old proxy's rechecks, so it must not wait for one."""
+    latest = max((each.recheck for each in update.models.values()), default=0)
+    return replace(admission, checked=latest, deferred=False)
+
+
+def _open_part(update: TrafficUpdate) -> TrafficUpdate:
+    """What holds until the proxy says otherwise."""
+    models = {name: replace(each, outputs=0) for name, each in update.models.items()}
+    return replace(update, models=models, replies=(), bad_replies=0)
+
+
+def _ended_part(update: TrafficUpdate) -> TrafficUpdate:
+    """What is to be counted once."""
+    models = {n: ModelTraffic(outputs=m.outputs) for n, m in update.models.items() if m.outputs}
+    return replace(update, models=models, waiting=0)
+
+
+def _add(update: TrafficUpdate, old: TrafficUpdate) -> TrafficUpdate:
+    models = dict(update.models)
+    for name, traffic in old.models.items():
+        models[name] = _add_model(models.get(name, ModelTraffic()), traffic)
+    return replace(
+        update,
+        models=models,
+        replies=(*old.replies, *update.replies),
+        waiting=update.waiting + old.waiting,
+        bad_replies=update.bad_replies + old.bad_replies,
+    )
+
+
+def _add_model(new: ModelTraffic, old: ModelTraffic) -> ModelTraffic:
+    return replace(
+        new,
+        turns=new.turns + old.turns,
+        streams=new.streams + old.streams,
+        streams_begun=new.streams_begun + old.streams_begun,
+        outputs=new.outputs + old.outputs,
+        served_s=_oldest(new.served_s, old.served_s),
+        unseen_s=_oldest(new.unseen_s, old.unseen_s),
+        load_options=old.load_options if new.load_options is None else new.load_options,
+    )
+
+
+def _oldest(*ages_s: float | None) -> float | None:
+    return max((age_s for age_s in ages_s if age_s is not None), default=None)
