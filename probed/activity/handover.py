@@ -1,46 +1,59 @@
-"""After its restart, the old proxy finishes its open requests beside the new one.
+"""After a restart, the old proxy drains its open requests beside the new one.
 
-Its traffic is added to the new proxy's updates, so the rest of the daemon sees a single proxy.
-Only the new one counts as a sign of life, and only its rechecks are heard.
+One of them leads: the one that takes clients, if there is one. The others' traffic is added to
+its updates, so the rest of the daemon sees a single proxy, with one numbering of rechecks.
 """
 
 from dataclasses import replace
+from math import inf
 
 from probed.activity.proxied import STALE_S
 from probed.activity.proxy_protocol import AdmissionUpdate, ModelTraffic, TrafficUpdate
 
-LEAVING_MAX = 16  # old proxies that are heard at once
-REPLIES_MAX = 400  # of each, kept until the new proxy's next update
+DRAINING_MAX = 16  # old proxies that are heard at once
+REPLIES_MAX = 400  # of each, kept until the leader's next update
 
 
 class Handover:
-    """What one target's old proxies have reported."""
+    """The proxies in front of one target."""
 
     def __init__(self) -> None:
-        self._leaving: dict[str, tuple[TrafficUpdate, float]] = {}  # by instance, with its time
+        self._leader, self._led_at = "", -inf
+        self._draining: dict[str, tuple[TrafficUpdate, float]] = {}  # by instance, with its time
 
-    def keep(self, update: TrafficUpdate, now: float) -> None:
-        """Keep an old proxy's update for `add_to`."""
-        if earlier := self._leaving.pop(update.instance, None):
+    def merge(self, update: TrafficUpdate, now: float) -> TrafficUpdate | None:
+        """The update with the other proxies' traffic in it. None: it is kept for the leader's."""
+        instance = update.instance
+        if earlier := self._draining.pop(instance, None):
             update = _add(update, _ended_part(earlier[0]))
-        self._leaving[update.instance] = replace(update, replies=update.replies[-REPLIES_MAX:]), now
-        if len(self._leaving) > LEAVING_MAX:
-            del self._leaving[next(iter(self._leaving))]
+        if update.draining and instance != self._leader and now - self._led_at < STALE_S:
+            self._keep(update, now)
+            return None
+        self._leader, self._led_at = instance, now
+        merged = self._add_draining(update, now)
+        if update.draining:
+            self._keep(_open_part(update), now)  # for the first update of its successor
+        return merged
 
-    def add_to(self, update: TrafficUpdate, now: float) -> TrafficUpdate:
-        """The new proxy's update, with the old proxies' traffic in it."""
-        for instance, (old, at) in list(self._leaving.items()):
+    def _keep(self, update: TrafficUpdate, now: float) -> None:
+        bounded = replace(update, replies=update.replies[-REPLIES_MAX:])
+        self._draining[update.instance] = bounded, now
+        if len(self._draining) > DRAINING_MAX:
+            del self._draining[next(iter(self._draining))]
+
+    def _add_draining(self, update: TrafficUpdate, now: float) -> TrafficUpdate:
+        for instance, (old, at) in list(self._draining.items()):
             if now - at < STALE_S:
                 update = _add(update, old)
-                self._leaving[instance] = _open_part(old), at
+                self._draining[instance] = _open_part(old), at
             else:
                 update = _add(update, _ended_part(old))
-                del self._leaving[instance]
+                del self._draining[instance]
         return update
 
 
-def answer_to_leaving(update: TrafficUpdate, admission: AdmissionUpdate) -> AdmissionUpdate:
-    """No probe answers an old proxy's rechecks, so it must not wait for one."""
+def without_rechecks(admission: AdmissionUpdate, update: TrafficUpdate) -> AdmissionUpdate:
+    """The answer to a proxy that does not lead. No probe is sent for it, so it awaits none."""
     latest = max((each.recheck for each in update.models.values()), default=0)
     return replace(admission, checked=latest, deferred=False)
 
