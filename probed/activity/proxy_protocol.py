@@ -75,7 +75,7 @@ class TrafficUpdate:
     replies: tuple[ProxiedReply, ...] = ()  # since the last message
     waiting: int = 0  # requests and replies that are being held
     bad_replies: int = 0  # garbage and errors that clients got, since the last message
-    draining: bool = False  # this process takes no new clients
+    leaving: bool = False  # from an old proxy, which only finishes its open requests
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -90,6 +90,8 @@ class AdmissionUpdate:
     checked: int = 0  # rechecks up to this number have had their probe
     deferred: bool = False  # the next recheck waits for the rate limit
     stops: int = 0  # changes when the server is stopped or restarted on purpose
+    muted: tuple[Suspicion, ...] = ()  # these bring no probe for now, after false alarms
+    stopped_at: float = 0.0  # when the server was last stopped or restarted on purpose
     epoch: int = 0  # changes whenever the server's process may have, or a model was unloaded
     kind: str = ""  # of server, for the shape of errors
 

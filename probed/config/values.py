@@ -218,6 +218,7 @@ _NOT_CURED_BY_RESTART = {
     Warn.PROXY_DOWN,
     Warn.DEEP,
     Warn.CANNOT_RESTART,
+    Warn.NEVER_PASSED,
 }
 
 

@@ -4,13 +4,14 @@ import asyncio
 import secrets
 import socket
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import probed
+from probed.activity.handover import Handover, answer_to_leaving
 from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate
 from probed.activity.usage import LEASES_MAX
 from probed.config import Settings
@@ -60,6 +61,7 @@ class Daemon:
         self._reloader = Reloader(settings, read_config, self.configure)
         self._installed = _installed()
         self._drills: dict[str, Drill] = {}  # each target's latest
+        self._handovers: defaultdict[str, Handover] = defaultdict(Handover)
         self._tasks = Tasks()
         self._store = store
         self._loops: dict[str, TargetLoop] = {}
@@ -88,6 +90,7 @@ class Daemon:
         for name in self._loops.keys() - settings.targets.keys():
             self._loops.pop(name).close()
             self._drills.pop(name, None)
+            self._handovers.pop(name, None)
         stored.follow_renames(self._store, settings.targets)
         added = []
         for name, target in settings.targets.items():
@@ -222,6 +225,10 @@ class Daemon:
         loop, now = self._loops.get(name), time.monotonic()
         if loop is None or loop.target.url != update.url:
             return None
+        if update.leaving:
+            self._handovers[name].keep(update, now)
+            return answer_to_leaving(update, users.admission_update(loop, now))
+        update = self._handovers[name].add_to(update, now)
         self._count(loop, users.receive_update(loop, update, now))
         return users.admission_update(loop, now)
 

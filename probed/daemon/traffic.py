@@ -6,7 +6,6 @@ from dataclasses import replace
 from probed.config import Target
 from probed.model.causes import Cause, Fault, cause_named
 from probed.model.traffic import (
-    CHARS_PER_TOKEN,
     EXCERPT_CHARS,
     Judged,
     Report,
@@ -21,8 +20,6 @@ from probed.reply.reader import TEXT_MAX_CHARS, Choice, Reply
 from probed.reply.shapes import finish_reason
 from probed.store import Store
 from probed.text import clip
-
-MODEL_CHARS = 200
 
 
 def judge_report(report: Report, target: Target) -> Judged:
@@ -44,7 +41,6 @@ def judge_report(report: Report, target: Target) -> Judged:
         cause=cause,
         findings=findings if keep else tuple(replace(f, detail="") for f in findings),
         excerpt=clip(report.text or report.error or "", EXCERPT_CHARS) if keep else "",
-        model=clip(report.model or "", MODEL_CHARS),
         params=generation_params(report.params),
     )
 
@@ -52,7 +48,7 @@ def judge_report(report: Report, target: Target) -> Judged:
 def shape_of(report: Report, turns: int) -> RequestShape:
     return RequestShape(
         prompt_tokens=report.prompt_tokens or prompt_tokens(report.params),
-        reply_tokens=len(report.text or "") // CHARS_PER_TOKEN,
+        reply_tokens=len((report.text or "").split()),  # never more than its tokens
         parallel=turns,
     )
 

@@ -53,6 +53,7 @@ class Warn(StrEnum):
     MEMORY = auto()
     DEEP = auto()
     CANNOT_RESTART = auto()
+    NEVER_PASSED = auto()
 
 
 class Asking(StrEnum):

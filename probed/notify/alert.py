@@ -34,6 +34,7 @@ class Kind(StrEnum):
     MEMORY = auto()
     DEEP = auto()
     CANNOT_RESTART = auto()
+    NEVER_PASSED = auto()
 
     FLEET = auto()  # about probed itself
 

@@ -102,11 +102,12 @@ def _failed_models(before: AlertState, status: TargetStatus) -> frozenset[str]:
     failing = {
         model
         for model, result in _results(status).items()
-        if model and result and result.cause not in {None, Cause.NOT_FOUND}
+        if model and result and result.cause not in {None, Cause.NOT_FOUND} and not result.unproven
     }
+    unproven = {model for model, result in _results(status).items() if result and result.unproven}
     if status.state.ok or not failing:
-        return before.failed
-    return before.failed - {model for model, _ in _passes(status)} | failing
+        return before.failed - unproven
+    return before.failed - unproven - {model for model, _ in _passes(status)} | failing
 
 
 def _stale_passes(before: AlertState, status: TargetStatus) -> frozenset[tuple[str, float]]:
@@ -132,13 +133,18 @@ def alerts_for(status: TargetStatus, *, gave_up: bool = False) -> list[Kind]:
         kinds.append(Kind.STOPPED)
     elif status.state is State.GAVE_UP:
         kinds.append(Kind.GAVE_UP)
-    elif status.state is State.MISCONFIGURED:
+    elif status.state is State.MISCONFIGURED and not _cannot_pass(status):
         kinds.append(Kind.MISCONFIGURED)
     elif status.state in {State.UNHEALTHY, State.RESTARTING} and not gave_up:
         kinds.append(Kind.UNHEALTHY)
         if status.hold in _SURPRISING_HOLDS:
             kinds.append(Kind.HELD)
     return kinds + [Kind(warning) for warning in status.warnings]
+
+
+def _cannot_pass(status: TargetStatus) -> bool:
+    """Whether the server answers, but only with models that have never passed."""
+    return status.state is State.MISCONFIGURED and Warn.NEVER_PASSED in status.warnings
 
 
 def _answered_well(status: TargetStatus) -> bool:
@@ -150,7 +156,8 @@ def _is_absent(kind: Kind, status: TargetStatus, missing: frozenset[str]) -> boo
     """Whether the alert's reason is known to be absent, and not merely unmeasured."""
     if kind in OUTAGE:
         # The failed model will not be probed again, so no good probe can close it.
-        return status.ok and (status.state in _UNPROBED or bool(missing and _passes(status)))
+        gone = status.state in _UNPROBED or bool(missing and _passes(status))
+        return (status.ok and gone) or _cannot_pass(status)
     if Warn(kind) in status.warnings:
         return False
     return (

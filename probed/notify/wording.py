@@ -40,9 +40,10 @@ _HEADLINES = {
     Kind.PROXY_DOWN: "has a proxy that probed does not hear from",
     Kind.MEMORY: "is on course to run out of memory",
     Kind.DEEP: "greets soundly, but fails a deep probe",
+    Kind.NEVER_PASSED: "has a model that has never passed a probe",
     Kind.CANNOT_RESTART: "could not be restarted if it failed",
 }
-_NOT_FROM_PROBES = {Kind.SPIKE, Kind.CANNOT_RESTART}
+_NOT_FROM_PROBES = {Kind.SPIKE, Kind.CANNOT_RESTART, Kind.NEVER_PASSED}
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.GAVE_UP: "Restarts did not help. Check the model file, the GPU and the server's log, "
@@ -64,6 +65,8 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.MEMORY: "Restart it when it suits you, or let probed with `restart_on: [memory]`.",
     Kind.DEEP: "It has not been seen to pass, so a restart may not cure it. Suspect the server's "
     "flags: context size, KV cache type, flash attention, parallel slots.",
+    Kind.NEVER_PASSED: "probed restarts nothing for this. If it is meant to chat, check its chat "
+    "template and its file's checksum. Otherwise set a `prompt` that it can complete.",
     Kind.CANNOT_RESTART: "Until this is mended, probed only watches it. Check with `probed doctor`",
     Kind.FLEET: "Check `fleet` and etcd with `probed doctor`",
     Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",

@@ -40,6 +40,8 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
     warnings = {k: v for s in states.values() if s.result for k, v in s.result.warnings.items()}
     if why := max(each.starved for each in views.values()):
         warnings[Warn.STARVED] = why
+    if why := max(each.never_passed for each in views.values()):
+        warnings[Warn.NEVER_PASSED] = why
     asking = {model: prober.models.safe_asking(model) for model in states if model != SERVER}
     # Also while a user's own reload has it off the list.
     if any(prober.models.safe_asking(m.name) is Asking.NONE for m in prober.models.last_running):
