@@ -3,6 +3,8 @@
 h11 only finds the boundaries. The bytes that are passed on are the ones that came.
 """
 
+import re
+from collections.abc import Callable
 from typing import Self
 
 import h11
@@ -15,6 +17,9 @@ TOTAL_MAX_BYTES = 64 << 20  # of all copies
 FREE_BYTES = 32 << 10  # of each copy do not count, so that large ones cannot crowd out the rest
 
 Head = h11.Request | h11.InformationalResponse | h11.Response
+Shortcut = Callable[[bytes, bytes], bool]  # is offered a piece, and says whether it took it
+
+_CHUNK_SIZE = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n")
 
 
 class Malformed(Exception):
@@ -33,7 +38,7 @@ class MessageReader:
         self.at_eof = False
         self.between_chunks = False  # the proxy could add a chunk of its own here
         self._peer, self._parser = peer, parser
-        self._chunk_by_chunk = False  # the latest read was just one whole chunk
+        self._chunk_by_chunk = False  # the latest read was nothing but whole chunks
         self._raw = b""  # given to the parser, and not yet to the caller
 
     @classmethod
@@ -72,32 +77,42 @@ class MessageReader:
             raise Malformed(431)
         return event, raw
 
-    async def piece(self, timeout_s: float) -> tuple[bytes, bytes]:
-        """Read more of the body: raw, and without its framing. Raises as `head` does."""
+    async def piece(
+        self, timeout_s: float, shortcut: Shortcut | None = None
+    ) -> tuple[bytes, bytes]:
+        """Read more of the body: raw, and without its framing. Raises as `head` does.
+
+        Whole chunks that arrive during the wait are offered to `shortcut`, as in `Peer.read`.
+        """
+
+        def offer(data: bytes) -> bool:
+            return bool(shortcut and (body := _whole_chunks(data)) and shortcut(data, body))
+
         event = h11.NEED_DATA if self._chunk_by_chunk else self._next()
         if event is h11.NEED_DATA and not self._raw:
-            data = await self._peer.read(timeout_s)
-            if self._chunk_by_chunk and (whole := _one_chunk(data)):
-                return data, whole  # the usual case for a token; h11 would cost a third more
+            data = await self._peer.read(timeout_s, offer if self._chunk_by_chunk else None)
+            if self._chunk_by_chunk and (whole := _whole_chunks(data)):
+                return data, whole  # the usual case for tokens, in which h11 would cost the most
             self._receive(data)
             event = self._next()
-        body, last = bytearray(), None
+        parts: list[h11.Data] = []
         while type(event) is h11.Data:
-            body += event.data
-            last, event = event, self._next()
+            parts.append(event)
+            event = self._next()
+        body = b"".join(part.data for part in parts)
         if event is h11.NEED_DATA:
             raw, self._raw = self._raw, b""
             self.between_chunks = bool(
-                last and last.chunk_end and raw.endswith(last.data + b"\r\n")
+                parts and parts[-1].chunk_end and raw.endswith(parts[-1].data + b"\r\n")
             )
-            self._chunk_by_chunk = bool(
-                last and last.chunk_start and last.chunk_end and _one_chunk(raw) == last.data
+            self._chunk_by_chunk = (
+                self.between_chunks and parts[0].chunk_start and _whole_chunks(raw) == body
             )
-            return raw, bytes(body)
+            return raw, body
         self.complete, self._chunk_by_chunk = True, False
         raw = self._take(len(self._parser.trailing_data[0]))
         self._peer.unread(self.rest())  # the next request
-        return raw, bytes(body)
+        return raw, body
 
     def rest(self) -> bytes:
         """Take the bytes that have been read but not parsed."""
@@ -120,10 +135,18 @@ class MessageReader:
             raise Malformed(error.error_status_hint) from None
 
 
-def _one_chunk(data: bytes) -> bytes:
-    """The content of `data` if it is exactly one chunk, which leaves h11's state unchanged."""
-    size, _, rest = data.partition(b"\r\n")
-    return rest[:-2] if size.lower() == b"%x" % (len(rest) - 2) and rest[-2:] == b"\r\n" else b""
+def _whole_chunks(data: bytes) -> bytes:
+    """The content of `data` if it is only whole chunks, which leave h11's state unchanged."""
+    content, at = b"", 0
+    while at < len(data):
+        if not (size := _CHUNK_SIZE.match(data, at)):
+            return b""
+        end = size.end() + int(size[1], 16)
+        if data[end : end + 2] != b"\r\n":
+            return b""
+        content += data[size.end() : end]
+        at = end + 2
+    return content
 
 
 def header(head: Head, name: bytes) -> bytes:

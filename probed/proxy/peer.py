@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
@@ -23,18 +24,34 @@ class Peer(asyncio.BufferedProtocol):
         self._paused = False
         self._reader: asyncio.Future[None] | None = None
         self._writable: asyncio.Future[None] | None = None
-        self._deadline = 0.0
+        self._shortcut: Callable[[bytes], bool] | None = None
+        self._deadline = self._timeout_s = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    async def read(self, timeout_s: float) -> bytes:
-        """Return the next bytes, or none at the end. Raises TimeoutError."""
+    @property
+    def writable(self) -> bool:
+        """Whether `write` may be called: the connection is open, and its other side keeps up."""
+        return not (self._writable or self._transport.is_closing())
+
+    async def read(
+        self, timeout_s: float, shortcut: Callable[[bytes], bool] | None = None
+    ) -> bytes:
+        """Return the next bytes, or none at the end. Raises TimeoutError after that long a silence.
+
+        Bytes that arrive during the wait are first offered to `shortcut`. If it takes them, by
+        returning True, the wait goes on. That saves waking a task for each token of a stream.
+        """
         if not self._received and not self.ended.done():
+            self._shortcut, self._timeout_s = shortcut, timeout_s
             self._deadline = self._loop.time() + timeout_s
             # One timer serves many reads, since a timer for each would cost more than the read.
             if self._timer is None or self._deadline < self._timer.when():
                 self._set_timer()
             self._reader = self._loop.create_future()
-            await self._reader
+            try:
+                await self._reader
+            finally:
+                self._shortcut = None
         data, self._received = self._received, b""
         if self._paused:
             self._paused = False
@@ -44,11 +61,14 @@ class Peer(asyncio.BufferedProtocol):
     def unread(self, data: bytes) -> None:
         self._received = data + self._received
 
+    def write(self, data: bytes) -> None:
+        self._transport.write(data)
+
     async def send(self, data: bytes, timeout_s: float) -> None:
         """Raises ConnectionError, also if the other side reads nothing for `timeout_s`."""
         if self._transport.is_closing():
             raise ConnectionResetError
-        self._transport.write(data)
+        self.write(data)
         if self._writable:
             done, _ = await asyncio.wait([self._writable], timeout=timeout_s)
             if not done:
@@ -97,7 +117,10 @@ class Peer(asyncio.BufferedProtocol):
         return _read_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._received += _read_buffer[:nbytes]
+        data = _read_buffer[:nbytes].tobytes()
+        if self._took_shortcut(data):
+            return
+        self._received += data
         if len(self._received) >= BUFFER_BYTES and not self._paused:
             self._paused = True
             self._transport.pause_reading()
@@ -118,6 +141,17 @@ class Peer(asyncio.BufferedProtocol):
     def resume_writing(self) -> None:
         _resolve(self._writable)
         self._writable = None
+
+    def _took_shortcut(self, data: bytes) -> bool:
+        # Once the reader has been woken, later bytes must queue behind those that woke it.
+        if not (self._shortcut and self._reader) or self._reader.done():
+            return False
+        self._deadline = self._loop.time() + self._timeout_s
+        try:
+            return self._shortcut(data)
+        except Exception as error:  # for the reader, or asyncio would make it look like a hang-up
+            self._reader.set_exception(error)
+            return True
 
     def _set_timer(self) -> None:
         if self._timer:

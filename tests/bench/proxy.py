@@ -1,6 +1,7 @@
 """What `probed proxy` costs, beside a direct connection and Debian's HAProxy. Needs two idle cores.
 
     .venv/bin/python -m tests.bench.proxy [PART ...] [--profile FILE]
+    .venv/bin/python -m tests.bench.proxy flat    # only the top rate, in about 15 s
 
 The proxies have one core. The clients, a stand-in for llama-server and the real daemon share the
 other. A chunk is one token of sound prose in llama-server's frame, in a write of its own. Every
@@ -22,6 +23,7 @@ import time
 import zlib
 from collections import Counter
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 from random import Random
@@ -45,7 +47,7 @@ from tests.support.token_streams import (
 from tests.support.waiting import until, wait_for
 
 REQUESTS, WARM_UP_REQUESTS = 500, 20
-STREAMS, TOKENS_PER_S = 200, 50
+STREAMS, TOKENS_PER_S, FAST_TOKENS_PER_S = 200, 50, 100
 REPLY_TOKENS = (100, 500)
 PROMPT_CHARS = 2000
 TICK_S = 0.001  # the event loop's finest timer
@@ -147,9 +149,9 @@ async def first(bench):
         print(f"  {way.name:8}{beside(times_s[way], times_s[bench.ways[0]])}")
 
 
-async def at_pace(streams):
+async def at_pace(tokens_per_s, streams):
     """Each stream in its turn. A late tick is made up for, so the offered rate holds."""
-    turns, began = round(1 / TOKENS_PER_S / TICK_S), time.monotonic()
+    turns, began = round(1 / tokens_per_s / TICK_S), time.monotonic()
     for tick in count():
         await asyncio.sleep(began + tick * TICK_S - time.monotonic())
         for stream in streams[tick % turns :: turns]:
@@ -202,20 +204,29 @@ async def load(bench, way, seconds, writer):
     return summary, measured_s
 
 
-async def paced(bench):
+async def paced(bench, tokens_per_s=TOKENS_PER_S):
     """200 streams of 50 tokens a second, and each chunk's delay from its write to its read."""
     delays_s = {}
     with watching_memory(bench.proxy, "under this load"):
         for way in bench.ways:
-            summary, delays_s[way] = await load(bench, way, PACED_S, at_pace)
+            summary, delays_s[way] = await load(bench, way, PACED_S, partial(at_pace, tokens_per_s))
             print(f"  {way.name:8}{summary}")
             print(f"  {'':8}delay: {beside(delays_s[way], delays_s[bench.ways[0]])}")
 
 
+async def fast(bench):
+    """The same at 100 tokens a second, which may be more than one core can judge."""
+    await paced(bench, FAST_TOKENS_PER_S)
+
+
 async def flat_out(bench, writer):
+    chunks = {}
     with watching_memory(bench.proxy, "under this load"):
         for way in bench.ways:
-            print(f"  {way.name:8}{(await load(bench, way, FLAT_OUT_S, writer))[0]}")
+            summary, delays_s = await load(bench, way, FLAT_OUT_S, writer)
+            chunks[way.name] = len(delays_s)
+            print(f"  {way.name:8}{summary}")
+        print(f"  {'':8}{chunks['probed'] / chunks['HAProxy']:.0%} of HAProxy's rate")
 
 
 async def flat(bench):
@@ -299,7 +310,7 @@ async def slow(bench):
             connection.transport.abort()
 
 
-PARTS = {part.__name__: part for part in (first, paced, flat, flood, upload, slow)}
+PARTS = {part.__name__: part for part in (first, paced, fast, flat, flood, upload, slow)}
 
 
 @contextmanager
@@ -369,8 +380,8 @@ async def measure(parts, profile):
         traffic = (await bench.status())["traffic"]
         print(
             f"{bench.proxied:,} replies passed probed intact. The daemon counts {traffic['ok']:,}"
-            f" as sound and {traffic['unavailable']:,} as not,"
-            f" and sent {bench.server.probes - probes} probes meanwhile."
+            f" as sound and {traffic['unavailable']:,} as not; the rest were only skimmed."
+            f" It sent {bench.server.probes - probes} probes meanwhile."
         )
 
 
