@@ -75,7 +75,7 @@ class TrafficUpdate:
     replies: tuple[ProxiedReply, ...] = ()  # since the last message
     waiting: int = 0  # requests and replies that are being held
     bad_replies: int = 0  # garbage and errors that clients got, since the last message
-    leaving: bool = False  # from an old proxy, which only finishes its open requests
+    draining: bool = False  # from an old proxy, which only finishes its open requests
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

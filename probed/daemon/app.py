@@ -11,7 +11,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 import probed
-from probed.activity.handover import Handover, answer_to_leaving
+from probed.activity.handover import Handover, without_rechecks
 from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate
 from probed.activity.usage import LEASES_MAX
 from probed.config import Settings
@@ -225,12 +225,10 @@ class Daemon:
         loop, now = self._loops.get(name), time.monotonic()
         if loop is None or loop.target.url != update.url:
             return None
-        if update.leaving:
-            self._handovers[name].keep(update, now)
-            return answer_to_leaving(update, users.admission_update(loop, now))
-        update = self._handovers[name].add_to(update, now)
-        self._count(loop, users.receive_update(loop, update, now))
-        return users.admission_update(loop, now)
+        if merged := self._handovers[name].merge(update, now):
+            self._count(loop, users.receive_update(loop, merged, now))
+            return users.admission_update(loop, now)
+        return without_rechecks(users.admission_update(loop, now), update)
 
     async def pause(self, name: str, for_s: float, *, mute: bool = False) -> None:
         self._loop(name).pause(time.monotonic() + for_s, mute=mute)

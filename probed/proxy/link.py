@@ -75,7 +75,7 @@ class DaemonLink:
     def __init__(self, guards: Mapping[str, Guard], ask: AskDaemon) -> None:
         self.tried = asyncio.Event()  # set after the first message, answered or not
         self.on_reload: Callable[[], None] = lambda: None  # the daemon has read the config anew
-        self.leaving = False  # this process only finishes its open requests
+        self.draining = False  # this process only finishes its open requests
         self._guards, self._ask = guards, ask
         self._connected = False
         self._loaded_at = self._followed = 0.0
@@ -120,8 +120,8 @@ class DaemonLink:
         try:
             share = REPLIES_MAX // (len(guards) or 1) or 1
             traffic = {name: guard.take_traffic(now, share) for name, guard in guards.items()}
-            if self.leaving:
-                traffic = {name: replace(each, leaving=True) for name, each in traffic.items()}
+            if self.draining:
+                traffic = {name: replace(each, draining=True) for name, each in traffic.items()}
             answer = await self._ask(ProxyMessage(traffic, self._followed, self._config_problem))
             self._connected, updates = True, answer.targets
             self._follow_reload(answer.loaded_at)
@@ -138,7 +138,7 @@ class DaemonLink:
         before, self._loaded_at = self._loaded_at, loaded_at
         if not before:
             self._followed = loaded_at  # it has read the config at its own start
-        elif before != loaded_at and not self.leaving:
+        elif before != loaded_at and not self.draining:
             self.on_reload()
 
     def _log_problem(self, problem: str) -> None:
