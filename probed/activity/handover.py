@@ -10,7 +10,7 @@ from math import inf
 from probed.activity.proxied import STALE_S
 from probed.activity.proxy_protocol import AdmissionUpdate, ModelTraffic, TrafficUpdate
 
-LEAVING_MAX = 16  # old proxies that are heard at once
+DRAINING_MAX = 16  # old proxies that are heard at once
 REPLIES_MAX = 400  # of each, kept until the leader's next update
 
 
@@ -19,47 +19,37 @@ class Handover:
 
     def __init__(self) -> None:
         self._leader, self._led_at = "", -inf
-        self._leaving: dict[str, tuple[TrafficUpdate, float]] = {}  # by instance, with its time
+        self._draining: dict[str, tuple[TrafficUpdate, float]] = {}  # by instance, with its time
 
     def merge(self, update: TrafficUpdate, now: float) -> TrafficUpdate | None:
         """The update with the other proxies' traffic in it. None: it is kept for the leader's."""
         instance = update.instance
-        if earlier := self._leaving.pop(instance, None):
+        if earlier := self._draining.pop(instance, None):
             update = _add(update, _ended_part(earlier[0]))
-        if update.leaving and instance != self._leader and now - self._led_at < STALE_S:
+        if update.draining and instance != self._leader and now - self._led_at < STALE_S:
             self._keep(update, now)
             return None
         self._leader, self._led_at = instance, now
-        merged = self._add_leaving(update, now)
-        if update.leaving:
+        merged = self._add_draining(update, now)
+        if update.draining:
             self._keep(_open_part(update), now)  # for the first update of its successor
         return merged
 
-    def keep(self, update: TrafficUpdate, now: float) -> None:
-        self.merge(update, now)
-
-    def add_to(self, update: TrafficUpdate, now: float) -> TrafficUpdate:
-        return self.merge(update, now) or update
-
     def _keep(self, update: TrafficUpdate, now: float) -> None:
         bounded = replace(update, replies=update.replies[-REPLIES_MAX:])
-        self._leaving[update.instance] = bounded, now
-        if len(self._leaving) > LEAVING_MAX:
-            del self._leaving[next(iter(self._leaving))]
+        self._draining[update.instance] = bounded, now
+        if len(self._draining) > DRAINING_MAX:
+            del self._draining[next(iter(self._draining))]
 
-    def _add_leaving(self, update: TrafficUpdate, now: float) -> TrafficUpdate:
-        for instance, (old, at) in list(self._leaving.items()):
+    def _add_draining(self, update: TrafficUpdate, now: float) -> TrafficUpdate:
+        for instance, (old, at) in list(self._draining.items()):
             if now - at < STALE_S:
                 update = _add(update, old)
-                self._leaving[instance] = _open_part(old), at
+                self._draining[instance] = _open_part(old), at
             else:
                 update = _add(update, _ended_part(old))
-                del self._leaving[instance]
+                del self._draining[instance]
         return update
-
-
-def answer_to_leaving(update: TrafficUpdate, admission: AdmissionUpdate) -> AdmissionUpdate:
-    return without_rechecks(admission, update)
 
 
 def without_rechecks(admission: AdmissionUpdate, update: TrafficUpdate) -> AdmissionUpdate:

@@ -1,6 +1,6 @@
 """Two proxies around a restart, as the daemon is to see them."""
 
-from probed.activity.handover import LEAVING_MAX, Handover, without_rechecks
+from probed.activity.handover import DRAINING_MAX, Handover, without_rechecks
 from probed.activity.proxied import STALE_S
 from probed.activity.proxy_protocol import (
     AdmissionUpdate,
@@ -18,7 +18,7 @@ def update(instance, replies=(), **traffic):
         url="http://llm.invalid",
         models={"m": ModelTraffic(**traffic)} if traffic else {},
         replies=replies,
-        leaving=instance.startswith("old"),
+        draining=instance.startswith("old"),
     )
 
 
@@ -51,9 +51,9 @@ def test_what_has_ended_is_counted_once():
 def test_old_proxies_are_bounded():
     handover = Handover()
     handover.merge(update("new"), 0)
-    for n in range(3 * LEAVING_MAX):
+    for n in range(3 * DRAINING_MAX):
         handover.merge(update(f"old{n}", turns=1), 0)
-    assert handover.merge(update("new"), 0) == update("new", turns=LEAVING_MAX)
+    assert handover.merge(update("new"), 0) == update("new", turns=DRAINING_MAX)
 
 
 def test_an_old_proxy_awaits_no_probe():
