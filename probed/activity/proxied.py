@@ -41,8 +41,11 @@ class ProxiedTraffic:
         self.waiting = 0  # requests and replies that the proxy holds
         self._open: Mapping[str, ModelTraffic] = {}
         self._outputs: dict[str, int] = {}
-        self._ended: dict[str, bool] = {}  # since the last survey: was the latest reply sound?
+        self._ended: dict[str, bool] = {}  # since the last survey: did it end on a sound reply?
+        self._sound_at: dict[str, float] = {}  # the latest sound reply, unless a bad one followed
         self._errors: dict[str, _ServerError] = {}
+        # Users can put any words in `model`, so only these keys may be shown or stored.
+        self._listed: set[str] | None = None  # None until the server has been asked
 
     def receive(self, update: TrafficUpdate, now: float) -> None:
         self.updated_at, self._open, self.waiting = now, update.models, update.waiting
@@ -56,6 +59,15 @@ class ProxiedTraffic:
 
     def turns(self, now: float) -> int:
         return sum(each.turns for each in self._current(now).values())
+
+    def has_users(self, now: float) -> bool:
+        """Whether any request is at the server, or is held for it."""
+        return self.connected(now) and bool(self.waiting or self.turns(now))
+
+    def sound_age_s(self, model: str, now: float) -> float:
+        """How long ago this model gave a sound reply. Infinite if a bad one has come since."""
+        keys = self._keys(self._sound_at, [model])
+        return now - max((self._sound_at[key] for key in keys), default=-inf)
 
     def traffic(self, models: Collection[str], now: float) -> list[ModelTraffic]:
         """The open requests for these models, or for all if none is given."""
@@ -105,25 +117,52 @@ class ProxiedTraffic:
         """For a model that somebody has loaded without going through the proxy."""
         self.options.pop(model_key(model), None)
 
+    def has_unknown(self, names: Iterable[str]) -> bool:
+        """Whether users have named a model that is not among `names`, and was not looked up."""
+        failed = {key for key, error in self._errors.items() if not error.unloaded}
+        known = {*(self._listed or ()), *map(model_key, names)}
+        return not {*failed, *self.options} <= known
+
+    def note_listed(self, names: Iterable[str]) -> None:
+        """Take names that the server lists, and forget the options of all that it never did."""
+        earlier = (self._listed or set()) & {*self._errors, *self.options}
+        self._listed = earlier | set(map(model_key, names))
+        self.options = self.listed_options() or {}
+
+    def listed_options(self) -> dict[str, Json] | None:
+        """The load options that may be stored. None while that is unknown."""
+        if self._listed is None:
+            return None
+        return {key: options for key, options in self.options.items() if key in self._listed}
+
     def load_failures(self) -> str:
         """The text of the `load_failed` warning, or ""."""
-        return "; ".join(
-            f"a user's request for {quote(key)} got a server error"
+        failures = (
+            f"a user's request for {quote(key) if key in (self._listed or ()) else 'a model'} "
+            "got a server error"
             f"{' about memory' * error.out_of_memory}, and that model is not loaded"
             for key, error in list(self._errors.items())[-3:]
             if error.unloaded
         )
+        return "; ".join(dict.fromkeys(failures))
 
     def _current(self, now: float) -> Mapping[str, ModelTraffic]:
         return self._open if self.connected(now) else {}
 
     def _note(self, reply: ProxiedReply, now: float) -> None:
         key = reply.model
+        # A reply that is only odd, or was not judged, neither speaks for the server nor against.
+        sound = reply.sound or (reply.cause is None and self._ended.get(key, False))
         if reply.load_options is not None or reply.sound:
-            _put(self._ended, key, reply.sound)
+            _put(self._ended, key, sound)
             self._errors.pop(key, None)
         elif key in self._ended:
-            self._ended[key] = False
+            self._ended[key] = sound
+        if reply.sound:
+            _put(self._sound_at, key, now)
+        elif reply.cause:
+            for each in self._keys(self._sound_at, [key] if key else []):
+                del self._sound_at[each]
         if reply.cause is Cause.SERVER_ERROR and self.by_model and key != UNNAMED:
             known = key in self._errors and self._errors[key].unloaded
             _put(self._errors, key, _ServerError(now, reply.out_of_memory, known))

@@ -10,6 +10,7 @@ IDLE_UNKNOWN_S = 3600.0  # assumed for an idle timer whose length cannot be read
 IDLE_SLACK_S = 3.0  # servers check their timers about once a second
 USES_PER_PROBE = 10  # where a probe evicts a cached prompt
 SURVEY_MIN_S = 0.5
+PROBE_SHARE = 0.02  # of a slow server's time, while its users get sound replies
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,6 +68,18 @@ def skip_reason(
     if age_s < interval_s:
         return Skip.IN_USE, "in use; the next probe is not due yet"
     return None
+
+
+def put_off_s(
+    age_s: float, sound_age_s: float, cost_s: float, *, interval_s: float, max_age_s: float
+) -> float:
+    """How long a user's sound reply puts off the probe of a model that passed `age_s` ago.
+
+    It stands in for one probe, and only where probes take a noticeable share of the server's time.
+    Fluent nonsense passes for sound, so a real probe comes within `max_age_s`.
+    """
+    gap_s = min(cost_s / PROBE_SHARE, max_age_s)
+    return max(min(gap_s - age_s, interval_s - sound_age_s), 0) if gap_s > interval_s else 0
 
 
 def survey_interval_s(interval_s: float) -> float:

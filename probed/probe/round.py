@@ -7,14 +7,16 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
+from math import inf
 
 import msgspec
 
 from probed.activity import skipping
 from probed.activity.proxied import ProxiedTraffic
-from probed.activity.proxy_protocol import TrafficUpdate
+from probed.activity.proxy_protocol import TrafficUpdate, model_key
 from probed.activity.samples import HostSignals
 from probed.activity.signs import Activity
+from probed.activity.usage import Leases
 from probed.config import Target
 from probed.model import Json
 from probed.model.causes import MISTAKES, SILENCE, Cause, Fault
@@ -23,13 +25,14 @@ from probed.model.servers import Model, Residence
 from probed.model.traffic import RequestShape
 from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
+from probed.probe.lookout import Lookout
 from probed.probe.models import LoadedModels, Uses
 from probed.probe.progress import ProgressMonitor
 from probed.probe.request import ModelRequest, OpenRequests, SwappedOut
 from probed.probe.survey import Surveyor
 from probed.probe.verdict import Observation
 from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
-from probed.text import digest, quote
+from probed.text import digest, duration, quote
 from probed.transport import Transport
 
 UNLOAD_WAIT_S = 60.0
@@ -66,19 +69,22 @@ class Prober:
         host: HostSignals,
         store: DocumentStore | None = None,
         uses: Uses | None = None,
+        leases: Leases | None = None,
     ) -> None:
         self.target = target
         self.models = LoadedModels(target, store, Uses() if uses is None else uses)
         self.in_round = asyncio.Lock()
-        self._host, self._store = host, store
+        self._host, self._store, self._leases = host, store, leases or Leases()
         stored = (store.get(_LOAD_OPTIONS, target.name) if store else None) or {}
-        self._stored_options = stored["models"] if stored.get("url") == digest(target.url) else {}
-        self.proxied = ProxiedTraffic(self._stored_options)
+        self._stored_options = stored.get("models", {})
+        same_server = stored.get("url") == digest(target.url)
+        self.proxied = ProxiedTraffic(self._stored_options if same_server else None)
         self.progress = ProgressMonitor(host, self.proxied)
         self._surveyor = Surveyor(target, transport, host, self.models, self.progress, self.proxied)
         self._open = OpenRequests()
         self._failures: deque[tuple[float, ProbeResult]] = deque(maxlen=FAILURES_KEPT)
         self._loaded_for = ""  # the id of the attempt for which a model was last loaded
+        self._put_off_until = inf  # the soonest end of a wait that the latest round began
 
     def configure(self, target: Target) -> None:
         """Take new settings for the same server."""
@@ -93,7 +99,7 @@ class Prober:
     async def round(self, plan_for: Callable[[str], RoundPlan]) -> dict[str, Observation]:
         """Returns what was seen of each model, or of SERVER if there is none."""
         async with self.in_round:
-            at = time.time()
+            at, self._put_off_until = time.time(), inf
             observed = await self._round(plan_for)
         # A model that a probe is reloading is not listed meanwhile, and only the reply shows it.
         watched = [name for name, r in self._open.queued.items() if self._swaps and not r.stale]
@@ -127,7 +133,8 @@ class Prober:
         counts_uses = evicts_cache and self.models.lately_used(time.monotonic())
         # After a failure, the next round would probe and not only survey.
         passed = all(seen.passed for seen in observed.values())
-        return survey_s if counts_uses and passed else target.interval
+        usual_s = survey_s if counts_uses and passed else target.interval
+        return min(usual_s, max(self._put_off_until - time.monotonic(), skipping.SURVEY_MIN_S))
 
     # What users' traffic changes.
 
@@ -135,11 +142,16 @@ class Prober:
         self.proxied.receive(update, now)
         self._save_load_options()
 
-    def probe_like(self, model_key: str, shape: RequestShape) -> bool:
+    def listed_name(self, name: str) -> str:
+        """The server's own name for a user's `model`, or "": a user can put any words there."""
+        return next((each for each in self.models.listed if model_key(each) == model_key(name)), "")
+
+    def probe_like(self, key: str, shape: RequestShape) -> bool:
         """Schedule deep probes shaped like a request that got garbage. Returns if any are due."""
-        models = [m for m in self.models.awake if self.proxied.among(m.name, [model_key])]
+        models = [m for m in self.models.awake if self.proxied.among(m.name, [key])]
         deep = self.models.deep(models[0].name) if len(models) == 1 else None
-        if deep is None:
+        # One that cannot be ended would keep the next user waiting.
+        if deep is None or not (self.server and self.server.can_hang_up(models[0])):
             return False
         return deep.schedule_shaped(shape, models[0].context_length, time.monotonic())
 
@@ -147,9 +159,14 @@ class Prober:
         deep = self.models.deep(name)
         return deep is not None and deep.urgent(time.monotonic())
 
+    def _confirm_anew(self, names: Collection[str]) -> None:
+        for deep in filter(None, map(self.models.deep, names)):
+            deep.confirm_anew()
+
     def _save_load_options(self) -> None:
-        if self._store and self.proxied.options != self._stored_options:
-            self._stored_options = dict(self.proxied.options)
+        options = self.proxied.listed_options()
+        if self._store and options is not None and options != self._stored_options:
+            self._stored_options = options
             stored = {"url": digest(self.target.url), "models": self._stored_options}
             self._store.put(_LOAD_OPTIONS, self.target.name, stored)
 
@@ -196,6 +213,7 @@ class Prober:
         if self.server is None or name not in self.models.listed:
             raise Fault(Cause.NOT_FOUND, f"{quote(name)} is no longer loaded")
         await self.server.unload(self.models.listed[name], UNLOAD_WAIT_S)
+        self._confirm_anew([name])
 
     def evidence(self, model: str, since: float) -> Json:
         """For an incident: the failures after `since`, the signals and the model's baseline."""
@@ -231,6 +249,7 @@ class Prober:
 
         self.models.state(SERVER).answered()
         loaded = await self._surveyor.note_use(server, survey)
+        self._confirm_anew(loaded)
         if self.target.keep_loaded and (unloaded := await self._keep_loaded(server, plan_for)):
             return unloaded
         if failed := self._to_reload(server, survey, plan_for):
@@ -311,9 +330,27 @@ class Prober:
             skip = self.models.skip_reason(model, time.monotonic(), server.evicts_cache)
             if skip:
                 return Observation.skipped(*skip)
+            if wait_s := self._put_off_s(name):
+                self._put_off_until = min(self._put_off_until, time.monotonic() + wait_s)
+                why = f"in use, with sound replies; the next probe is due in {duration(wait_s)}"
+                return Observation.skipped(Skip.IN_USE, why)
         with self.models.probing(name), suppress(SwappedOut):
             return await self._ask(server, model, plan)
         return Observation.skipped(Skip.ASLEEP, "the model was swapped out while a probe waited")
+
+    def _put_off_s(self, name: str) -> float:
+        """For how long users' sound replies can stand in for this model's probe."""
+        state, now = self.models.state(name), time.monotonic()
+        last = state.result
+        if state.asked_at is None or last is None or last.cause or last.fatal_warning:
+            return 0
+        return skipping.put_off_s(
+            now - state.asked_at,
+            self.proxied.sound_age_s(name, now),
+            last.total_s - (last.first_token_s or last.total_s),  # without its wait in the queue
+            interval_s=self.target.interval,
+            max_age_s=self.target.max_verdict_age,
+        )
 
     async def _ask(
         self, server: Server, model: Model, plan: RoundPlan, *, load: bool = False
@@ -322,16 +359,20 @@ class Prober:
         at, began, kind = time.time(), time.monotonic(), self._kind(model)
         subject = {"server": server.kind, "version": self.version, "digest": model.digest}
         subject["probe"] = kind.value
+        lookout = Lookout(partial(self._has_users, plan), self._host, server, model)
         greeted = False
 
         async def send(ask: Ask) -> ProbeReply:
+            return await (lookout.send(partial(exchange, ask)) if ask.optional else exchange(ask))
+
+        async def exchange(ask: Ask) -> ProbeReply:
             nonlocal greeted
             first, greeted = not greeted, True
             ask = replace(
                 ask,
                 may_load=load,
                 load_options=self.proxied.load_options(model.name, time.monotonic()) or {},
-                enough=ask.enough if server.hang_up_is_harmless and not load else None,
+                enough=ask.enough if server.can_hang_up(model) and not load else None,
             )
             request = self._open.queued.pop(model.name, None)
             if request is None or request.stale:
@@ -385,9 +426,15 @@ class Prober:
         seen.activity = await self.progress.activity_during(seen, state, models, self.target)
         return seen
 
+    def _has_users(self, plan: RoundPlan) -> bool:
+        """Whether the proxy or an application shows a user. Users wait on a round with rechecks."""
+        now = time.monotonic()
+        leased = plan.in_use or self._leases.count(now)
+        return bool(leased or plan.rechecks or self.proxied.has_users(now))
+
     async def _idle(self, plan: RoundPlan) -> bool:
-        """Whether further requests would delay nobody. Users wait on a round with rechecks."""
-        if plan.in_use or plan.rechecks or self.proxied.turns(time.monotonic()):
+        """Whether further requests would delay nobody."""
+        if self._has_users(plan):
             return False
         seen = await self.progress.serves_others(self.models.awake, engine_answers=True)
         return seen.signs in {Signs.NONE, Signs.STILL}

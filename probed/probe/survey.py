@@ -85,6 +85,7 @@ class Surveyor:
             await self._progress.new_requests() if server.evicts_cache and count == 1 else None
         )
         now, self._proxied.by_model = time.monotonic(), server.on_demand or count > 1
+        await self._check_names(server, survey)
         ready = [model.name for model in survey.models if model.residence is Residence.READY]
         proxied = self._proxied.take_used(ready, now)
         loaded = self._models.update(
@@ -101,6 +102,13 @@ class Surveyor:
             if self._proxied.load_options(name, now) is not None:
                 self._models.ask_again(name)
         return loaded
+
+    async def _check_names(self, server: Server, survey: Survey) -> None:
+        """Tell the names that the server lists from other words in users' `model`."""
+        names = [model.name for model in (*survey.models, *self._models.last_running)]
+        if self._proxied.by_model and self._proxied.has_unknown(names):
+            names += await server.installed(self._target.timeout)
+        self._proxied.note_listed(names)
 
     async def after_probe(
         self, server: Server, model: Model, began: float, *, refused: bool

@@ -37,6 +37,7 @@ class Ask:
     schema: Json | None = None
     passages: tuple[str, ...] = ()  # to rank against the prompt
     deep: bool = False  # it may take longer than `timeout`, while the server works
+    optional: bool = False  # the verdict does not wait for it, so it gives way to any user
     extra_body: Json = field(default_factory=dict)
     load_options: Json = field(default_factory=dict)  # as real clients send them
     may_load: bool = False  # only to confirm a cure, or under `keep_loaded`
@@ -101,6 +102,14 @@ class Server(ABC):
     @property
     def can_unload(self) -> bool:
         return False
+
+    def can_hang_up(self, model: Model) -> bool:
+        """Whether a request to this model may be ended early."""
+        return self.hang_up_is_harmless
+
+    async def installed(self, timeout_s: float) -> list[str]:
+        """The names of all its models, running or not. Empty if it does not say."""
+        return []
 
     @abstractmethod
     async def survey(self, timeout_s: float) -> Survey:

@@ -84,12 +84,9 @@ class TransformersServe(OpenAI):
     """`transformers serve`. It lists its download cache, and a request loads the model it names."""
 
     kind = "transformers"
+    on_demand = True
     program = r"transformers\S*\s+serve\b"
     _idle_s: int | None = None  # None: unknown; 0: it has no timer
-
-    @property
-    def on_demand(self) -> bool:
-        return True
 
     def note_command_lines(self, lines: Sequence[str]) -> None:
         for line in lines:

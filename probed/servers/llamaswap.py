@@ -46,6 +46,8 @@ class _Upstream:
 
 class LlamaSwap(OpenAI):
     kind = "llama-swap"
+    on_demand = True
+    can_unload = True
     hang_up_is_harmless = True
     repetition_field = "repeat_penalty"
     takes_template_kwargs = True
@@ -59,13 +61,9 @@ class LlamaSwap(OpenAI):
         self._aliased = ""  # the model of which `model` is an alias
         self._needs_key = False  # an upstream has refused a request for lack of it
 
-    @property
-    def on_demand(self) -> bool:
-        return True
-
-    @property
-    def can_unload(self) -> bool:
-        return True
+    def can_hang_up(self, model: Model) -> bool:
+        up = self._upstreams.get(model.name)
+        return up is None or up.server.can_hang_up(up.model)
 
     async def fetch_survey(self, deadline: Deadline) -> Survey:
         running = await self._running(deadline)
@@ -175,7 +173,6 @@ class LlamaSwap(OpenAI):
         """The upstream's reply, or None if the request must go through llama-swap after all."""
         if ask.may_load or not (up := self._upstreams.get(model.name)):
             return None
-        ask = ask if up.server.hang_up_is_harmless else replace(ask, enough=None)
         reply = await up.server.send(kind, up.model, ask, deadline.left_s, on_token)
         if reply.fault is None:
             whole = reply.vector or (reply.finish_reason and (reply.text or reply.reasoning))

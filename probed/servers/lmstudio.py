@@ -16,15 +16,12 @@ DEFAULT_TTL_S = 3600.0  # of a model that was loaded on demand
 
 class LmStudio(OpenAI):
     kind = "lmstudio"
+    on_demand = True
     repetition_field = "repeat_penalty"
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
         self._has_v1 = True
-
-    @property
-    def on_demand(self) -> bool:
-        return True
 
     @property
     def can_unload(self) -> bool:

@@ -39,6 +39,8 @@ OVERHEAD_TIMES = 4  # a reload takes this much longer than reading the model's m
 
 class Ollama(Adapter):
     kind = "ollama"
+    on_demand = True
+    can_unload = True
     hang_up_is_harmless = True
     evicts_cache = True
     has_aliases = False
@@ -52,14 +54,6 @@ class Ollama(Adapter):
         self._last_named: Model | None = None
         self._held: set[str] = set()  # at the last survey
         self._own_use = OwnUse()
-
-    @property
-    def on_demand(self) -> bool:
-        return True
-
-    @property
-    def can_unload(self) -> bool:
-        return True
 
     async def fetch_survey(self, deadline: Deadline) -> Survey:
         response = await self._ps(deadline)
@@ -76,6 +70,12 @@ class Ollama(Adapter):
             raise no_probe_fits([wanted.name])
         others = survey.others + len(survey.models) - len(models)
         return replace(survey, models=models, others=others)
+
+    async def installed(self, timeout_s: float) -> list[str]:
+        with suppress(Fault):
+            tags = await self.endpoint.get_optional("/api/tags", Deadline(timeout_s))
+            return list(_entries(json_or_none(tags)))
+        return []
 
     async def _ps(self, deadline: Deadline) -> Response:
         try:

@@ -56,6 +56,9 @@ class OpenAI(Adapter):
         self.endpoint.identified |= is_model_listing(body)
         return model_entries(body)
 
+    async def installed(self, timeout_s: float) -> list[str]:
+        return list(await self.optional_listing(Deadline(timeout_s)) or {})
+
     def chat_body(self, model: Model, ask: Ask) -> Json:
         body: Json = {
             "model": model.name,

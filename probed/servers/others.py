@@ -88,16 +88,10 @@ class Lemonade(OpenAI):
     """Its copy of Ollama's routes hides each model's kind and idle timer."""
 
     kind = "lemonade"
+    on_demand = True
+    can_unload = True
     rerank_path = "/v1/reranking"
     repetition_field = "repeat_penalty"
-
-    @property
-    def on_demand(self) -> bool:
-        return True
-
-    @property
-    def can_unload(self) -> bool:
-        return True
 
     async def fetch_survey(self, deadline: Deadline) -> Survey:
         health = await self.endpoint.json("/v1/health", deadline)
@@ -182,11 +176,8 @@ class LocalAi(OpenAI):
     """Its copy of Ollama's routes gives names that it then refuses, and a made-up expiry."""
 
     kind = "localai"
+    on_demand = True
     repetition_field = "repeat_penalty"
-
-    @property
-    def on_demand(self) -> bool:
-        return True
 
     async def fetch_survey(self, deadline: Deadline) -> Survey:
         entries = mappings(

@@ -35,7 +35,7 @@ async def test_a_report_brings_a_probe_of_its_shape(watch, unit, kind):
         await daemon.reaches("healthy")
         daemon.core.report("chat", Report(text=GARBAGE, prompt_tokens=1500))
         await asyncio.sleep(10)
-        assert "a prompt of 2,048 tokens" in daemon.status().warnings[Warn.DEEP]
+        assert "a prompt of 1,024 tokens" in daemon.status().warnings[Warn.DEEP]
         await asyncio.sleep(600)
         assert (daemon.status().state, unit.restarts) == (State.HEALTHY, 0)
 

@@ -12,6 +12,7 @@ from probed.model.servers import Model
 from probed.model.units import Run
 from probed.probe.assess import HELLO
 from probed.probe.baseline import SAMPLES
+from probed.probe.followups.options import GaveWay
 from probed.probe.followups.questions import JSON_PROMPT, KINDS
 from probed.probe.followups.speed import TIMED_PROMPT
 from probed.probe.models import LoadedModels, Uses
@@ -55,9 +56,12 @@ class Pretend:
         self.logprobs = True
         self.knows = set(KINDS) | {"recall"}
         self.quirk = lambda ask: None
+        self.in_use = False  # optional requests give way
         self.asks = []
 
     async def __call__(self, ask):
+        if ask.optional and self.in_use:
+            raise GaveWay
         self.asks.append(ask)
         reply = self.quirk(ask) or says(
             self._text(ask.prompt),

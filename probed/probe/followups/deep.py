@@ -2,6 +2,9 @@
 
 `DeepProbes` decides when each is sent, and whether a miss is a failure, a warning or only advice.
 A miss is a failure only if the model has passed that size before.
+
+They give way to users. The exception is a failure that has yet to be confirmed or cleared, or a
+busy server would never be cured.
 """
 
 import asyncio
@@ -16,7 +19,7 @@ from probed.model.causes import Cause
 from probed.model.probes import Warn
 from probed.model.traffic import RequestShape
 from probed.probe.assess import ProbeAssessment
-from probed.probe.followups.options import STILL_THINKING, TEMPERATURES, Asker, NoEvidence
+from probed.probe.followups.options import STILL_THINKING, TEMPERATURES, Asker, GaveWay, NoEvidence
 from probed.probe.followups.questions import COLORS, KINDS, THINGS, Answer, Question
 from probed.probe.followups.speed import Idle
 from probed.probe.verdict import Observation
@@ -27,6 +30,7 @@ Passes = Mapping[str, int]  # for each trial's key, its passes in a row
 PASSES = 3  # needed before a wrong answer or a loop counts; other garbage needs one
 PASSES_MAX = 64  # trials whose passes are remembered
 MARGIN_TOKENS = 512  # of context, left for the template and the rest of the exchange
+GAVE_WAY_S = 60.0  # the wait after giving way, which doubles up to `deep_interval`
 
 FILLER_TOKENS = 8  # in one sentence of filler
 SHOWN_CHARS = 80  # of the end of a long reply
@@ -87,7 +91,9 @@ class Miss:
 # A "shaped" trial copies the size of a user's request that got a bad reply. Any user can cause
 # one, so their sizes and their rate are bounded.
 SHAPED_SIZES = {Depth.RECALL: (256, 32_768), Depth.LONG_REPLY: (64, 2048), Depth.PARALLEL: (2, 16)}
-SHAPED_GAP_S = 300.0
+SHAPED_GAP_S = 300.0  # it doubles while they pass, up to `deep_interval`
+SHAPED_PROMPT_SHARE = 0.8  # leaves room for the question, and for a tokenizer that splits words
+SHAPED_BITS = 3  # sizes keep this many binary digits, so that passes are reused
 SHAPED_WAIT_S = 600.0  # how long one waits for an idle moment
 SHAPED_URGENT_S = 60.0  # for this much of that wait, probes come sooner
 
@@ -98,6 +104,7 @@ class _TrialState:
     due: float = -math.inf
     miss: Miss | None = None  # from its latest run
     harmful: bool = False  # the server failed, crashed or hung on it
+    tries: int = 0  # to confirm its failure, since the model was loaded
 
 
 class DeepProbes:
@@ -107,7 +114,9 @@ class DeepProbes:
         self._every_s, self._rng = target.deep_interval, rng
         sizes = {depth: getattr(target, depth) for depth in Depth if self._every_s}
         self._trials = {Trial(depth, size): _TrialState() for depth, size in sizes.items() if size}
-        self._shaped_at = -math.inf
+        self._shaped_at, self._shaped_gap_s = -math.inf, SHAPED_GAP_S
+        self._tries_max = target.failure_threshold
+        self._resume_at, self._pause_s = -math.inf, GAVE_WAY_S  # after giving way
         # The smallest size that harmed the server. Shaped trials stay below it.
         self._harmful_sizes: dict[Depth, int] = {}
 
@@ -117,25 +126,35 @@ class DeepProbes:
         Trials that missed are due at once, and after anyone else's restart all are. One that may
         have crashed the server keeps its wait.
         """
+        self.confirm_anew()
         for state in self._trials.values():
             if not state.harmful and (state.miss or not ours):
                 state.due = -math.inf
 
+    def confirm_anew(self) -> None:
+        """The model is loaded afresh, so its failures must be confirmed or cleared again."""
+        for state in self._trials.values():
+            state.tries = 0
+
     def schedule_shaped(self, shape: RequestShape, context: int | None, now: float) -> bool:
-        """Schedule trials as large as a request that got a bad reply. Returns whether any was."""
-        if not self._every_s or now < self._shaped_at + SHAPED_GAP_S:
+        """Schedule trials shaped like a request that got a bad reply. Returns whether any was."""
+        quiet_s = now - self._shaped_at - self._shaped_gap_s
+        if not self._every_s or quiet_s < 0:
             return False
         for trial in shaped_trials(shape, context):
             known = [t.size for t, s in self._trials.items() if t.depth is trial.depth and s.miss]
             if trial.size < min([*known, self._harmful_sizes.get(trial.depth, math.inf)]):
                 self._trials.setdefault(trial, _TrialState(now)).due = -math.inf
                 self._shaped_at = now
+        if self._shaped_at == now:
+            doubled_s = max(min(2 * self._shaped_gap_s, self._every_s), SHAPED_GAP_S)
+            self._shaped_gap_s = doubled_s if quiet_s < self._every_s else SHAPED_GAP_S
         return self._shaped_at == now
 
     def urgent(self, now: float) -> bool:
         """Whether a trial that was just scheduled after a bad reply has yet to be sent."""
         waits = any(state.due == -math.inf for state in self._trials.values())
-        return waits and now < self._shaped_at + SHAPED_URGENT_S
+        return waits and self._resume_at <= now < self._shaped_at + SHAPED_URGENT_S
 
     async def run(
         self,
@@ -158,11 +177,20 @@ class DeepProbes:
             confirming = _is_failure(state.miss, prior)
             # A drifting model must not set the standard for a size that it has never passed.
             may_send = prior > 0 or Warn.DRIFT not in found.warnings
-            if confirming or (now >= state.due and may_send and await idle()):
-                try:
-                    await self._ask(trial, state, asker, passes, now)
-                except NoEvidence as reason:
-                    self._unanswered(found, trial, state, reason, confirming, now)
+            # Once the failure is sustained, probed has restarted the server or told somebody.
+            insists = confirming and (state.tries < self._tries_max or now >= state.due)
+            due = (confirming or (now >= state.due and may_send)) and now >= self._resume_at
+            asked = insists or (due and await idle())
+            try:
+                if asked:
+                    await self._ask(trial, state, replace(asker, optional=not insists), passes, now)
+            except NoEvidence as reason:
+                self._unanswered(found, trial, state, reason, confirming, now)
+            except GaveWay:
+                asked, self._resume_at = False, now + self._pause_s
+                self._pause_s = min(2 * self._pause_s, self._every_s)
+            if confirming and not asked:
+                found.unsettled = f"it failed on {trial}, and the next try waits for a gap"
             if not found.unsettled:
                 _report(found, trial, state.miss, _prior_passes(passes, trial))
             if not found.passed:
@@ -182,7 +210,15 @@ class DeepProbes:
                 miss = await _run_trial(trial, asker, self._rng)  # one miss may be chance
             except NoEvidence as reason:
                 miss = first.then(reason)
-        state.harmful = False
+            except GaveWay:
+                if first.flaw is Flaw.ERROR:  # it may have killed the engine
+                    state.due = now + self._every_s
+                    self._mark_harmful(trial, state)
+                raise
+        state.harmful, self._pause_s = False, GAVE_WAY_S
+        state.tries = state.tries + 1 if _is_failure(miss, prior) else 0
+        if miss and miss.flaw is not Flaw.WRONG:
+            self._shaped_gap_s = SHAPED_GAP_S
         state.miss, state.due = miss, now + self._every_s
         if miss is None:
             passes[trial.key] = min(passes.get(trial.key, 0) + 1, PASSES)
@@ -220,17 +256,21 @@ class DeepProbes:
 
 
 def shaped_trials(shape: RequestShape, context: int | None) -> Iterator[Trial]:
-    """The trials for a request's shape, rounded up to powers of two so that passes are reused."""
+    """The trials for a request's shape, each no larger than that request.
+
+    The server has answered it, whereas a larger one might kill it.
+    """
     sizes = {
-        Depth.RECALL: shape.prompt_tokens,
+        Depth.RECALL: int(SHAPED_PROMPT_SHARE * shape.prompt_tokens),
         Depth.LONG_REPLY: shape.reply_tokens,
         Depth.PARALLEL: shape.parallel,
     }
     for depth, (least, most) in SHAPED_SIZES.items():
         if context and depth is not Depth.PARALLEL:
             most = min(most, context - MARGIN_TOKENS)
-        if min(sizes[depth], most) >= least:
-            yield Trial(depth, min(1 << (sizes[depth] - 1).bit_length(), most))
+        if (size := min(sizes[depth], most)) >= least:
+            dropped = max(size.bit_length() - SHAPED_BITS, 0)
+            yield Trial(depth, size >> dropped << dropped)
 
 
 def _fits(trial: Trial, context: int) -> bool:

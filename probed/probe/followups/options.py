@@ -17,6 +17,7 @@ HIDDEN_TOKENS = 512  # for a model whose reasoning the server does not show
 ANSWER_TOKENS = 32
 THINKING_TOKENS = 256  # for an answer from a model that thinks first
 LEARNING_S = 3.0  # a probe starts no calibration request after spending this long on them
+PUT_OFF_MAX_S = 600.0  # for short follow-ups; LEARNING_S is half a percent of it
 
 STILL_THINKING = "the model was still thinking at the token limit"
 
@@ -27,6 +28,10 @@ class NoEvidence(Exception):
     def __init__(self, why: str, *, silent: bool = False) -> None:
         super().__init__(why)
         self.silent = silent  # it timed out
+
+
+class GaveWay(Exception):
+    """An optional request was ended or never sent, because of a user. It is still due."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -73,6 +78,33 @@ class RequestOptions:
         return " and ".join(words for words, made in changes.items() if made) or "at temperature 0"
 
 
+class ShortFollowUps:
+    """Lets short follow-ups through now and then, on a server that is never idle.
+
+    Without them it would never learn the questions that expose fluent nonsense.
+    """
+
+    def __init__(self) -> None:
+        self._put_off_at: float | None = None  # since when they have given way in every probe
+
+    def sender(self, send: Send, now: float) -> Send:
+        """The `send` for one probe's follow-ups."""
+        since = now if self._put_off_at is None else self._put_off_at
+        self._put_off_at = None
+
+        async def send_in_turn(ask: Ask) -> ProbeReply:
+            if ask.deep:
+                return await send(ask)
+            try:
+                overdue = now - since >= PUT_OFF_MAX_S
+                return await send(replace(ask, optional=False) if overdue else ask)
+            except GaveWay:
+                self._put_off_at = since
+                raise
+
+        return send_in_turn
+
+
 @dataclass(frozen=True, slots=True)
 class Asker:
     """Sends follow-up requests to a model whose greeting passed, with the same options."""
@@ -82,6 +114,7 @@ class Asker:
     options: RequestOptions
     hello: ProbeReply  # the probe's own reply
     deep: bool = False
+    optional: bool = True  # its requests may raise GaveWay
     replies: list[ProbeAssessment] = field(default_factory=list)  # to the requests so far
 
     async def request(
@@ -99,6 +132,7 @@ class Asker:
             logprobs=False,
             schema=schema,
             deep=self.deep,
+            optional=self.optional,
         )
         self.replies.append(assessed := assess(await self.send(ask), prompt, self.target))
         return assessed

@@ -10,13 +10,13 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from probed.detect import visible_text
 from probed.model.causes import SILENCE, Cause
 from probed.probe.assess import ProbeAssessment
-from probed.probe.followups.options import STILL_THINKING, Asker, NoEvidence
+from probed.probe.followups.options import STILL_THINKING, Asker, GaveWay, NoEvidence
 from probed.text import quote
 
 Calibration = Mapping[str, int]
@@ -163,13 +163,17 @@ class Quiz:
             if uncalibrated(counts) and now >= self._calibrate_at:
                 await self._qualify(asker, counts)
             elif now >= self._spot_check_at and reliable(counts):
-                self._spot_check_at = now + SPOT_CHECK_EVERY_S
                 kind = self._rng.choice(reliable(counts))
                 # With no drift, a miss means that this kind is unreliable: calibrate it anew.
                 if await self._miss(asker, kind, MISSES // KINDS_TO_FAIL):
                     del counts[kind]
+                self._spot_check_at = now + SPOT_CHECK_EVERY_S
         except NoEvidence:
             self._calibrate_at = now + BACK_OFF_S
+            if now >= self._spot_check_at:
+                self._spot_check_at = now + SPOT_CHECK_EVERY_S
+        except GaveWay:
+            pass  # the answers so far still count
         return counts
 
     async def _qualify(self, asker: Asker, counts: dict[str, int]) -> None:
@@ -221,9 +225,14 @@ class JsonCheck:
     async def problem(self, asker: Asker, now: float) -> str:
         """What the latest check found, or "". Runs a new one if it is due."""
         if now >= self._due:
-            self._due = now + JSON_EVERY_S
-            with suppress(NoEvidence):
-                self._problem = await _json_problem(asker)
+            # The first is not optional: until then, nothing shows that schemas work.
+            asker = replace(asker, optional=self._due > -math.inf)
+            due, self._due = self._due, now + JSON_EVERY_S
+            try:
+                with suppress(NoEvidence):
+                    self._problem = await _json_problem(asker)
+            except GaveWay:
+                self._due = due
         return self._problem
 
 

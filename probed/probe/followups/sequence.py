@@ -18,7 +18,7 @@ from probed.probe.assess import assess_embedding, assess_ranking, fit_for_baseli
 from probed.probe.baseline import SAMPLES, Baseline, Fingerprint, learn
 from probed.probe.followups.deep import DeepProbes
 from probed.probe.followups.greeting import Greeter
-from probed.probe.followups.options import Asker, NoEvidence, Send
+from probed.probe.followups.options import Asker, GaveWay, NoEvidence, Send, ShortFollowUps
 from probed.probe.followups.questions import EXAMINE_EVERY_S, JsonCheck, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
 from probed.probe.learned import Learned
@@ -60,6 +60,7 @@ class ProbeSequence:
         self._timed_reply = TimedReply()
         self.deep = DeepProbes(target, rng)
         self._json = JsonCheck()
+        self._short_follow_ups = ShortFollowUps()
 
     def set_run(self, run: Run) -> None:
         """If the server has restarted, drop the evidence that belonged to its previous run."""
@@ -118,7 +119,7 @@ class ProbeSequence:
         found = await self._greet(send, now)
         if self._reloaded(found) or not found.passed:
             return found
-        target = self._target
+        target, send = self._target, self._short_follow_ups.sender(send, now)
         asker = Asker(send, target, self.record.style, found.greeting.reply)
         self._compare_with_baseline(found, model)
         baseline = await self._timed_reply.run(asker, self.record.baseline, idle, now)
@@ -129,7 +130,8 @@ class ProbeSequence:
         elif fit_for_baseline(asker.hello, target.prompt) and not self._below_requirements(found):
             before, brief = self.record, partial(self._send_with_deadline, send, asker.hello)
             learner = replace(asker, send=brief, replies=[])
-            await self._learn_from(found, learner, model, now)
+            with suppress(GaveWay):
+                await self._learn_from(found, learner, model, now)
             if learner.saw_fault and not (again := await self._greet(send, now)).passed:
                 # The model broke during this probe, so what it just taught is worthless.
                 self.record = replace(
@@ -214,8 +216,9 @@ class ProbeSequence:
         return on_cpu or self._timed_reply.below_minimum
 
     async def _examine(self, found: Observation, asker: Asker, now: float) -> None:
+        """Question a model that drifts. The answers decide its verdict, so none is optional."""
         try:
-            await self._quiz.examine(asker, self.record.calibration, now)
+            await self._quiz.examine(replace(asker, optional=False), self.record.calibration, now)
         except NoEvidence as reason:
             if self._quiz.failure:
                 found.unsettled = f"it still drifts, and a question got no answer: {reason}"
@@ -255,10 +258,15 @@ class ProbeSequence:
             self._adopt_baseline(new)
             return
         if now >= self._verify_at:
-            self._verify_at = now + EXAMINE_EVERY_S
             self._quiz.make_due()
-            with suppress(NoEvidence):
+            try:
                 await self._quiz.examine(asker, self.record.calibration, now)
+            except GaveWay:
+                pass
+            except NoEvidence:
+                self._verify_at = now + EXAMINE_EVERY_S
+            else:
+                self._verify_at = now + EXAMINE_EVERY_S
                 if not self._quiz.failure:
                     # The server's flags may have changed, so calibrate the questions anew.
                     self.record = replace(self.record, calibration={})

@@ -3,11 +3,12 @@
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from probed.model.probes import Warn
 from probed.probe.baseline import SAMPLES, Baseline
-from probed.probe.followups.options import Asker
+from probed.probe.followups.options import Asker, GaveWay
 from probed.servers.base import ProbeReply
 
 Idle = Callable[[], Awaitable[bool]]  # whether nobody is using the server just now
@@ -86,9 +87,10 @@ class SpeedCheck:
         elif not self._warning and now >= self._timing_due and await idle():
             self._samples += 1
             if self._samples >= SLOW_SAMPLES:
-                self._warning = await _confirm(asker, baseline)
-                if not self._warning:
-                    self._samples, self._timing_due = 0, now + TIME_AGAIN_S
+                with suppress(GaveWay):
+                    self._warning = await _confirm(asker, baseline)
+                    if not self._warning:
+                        self._samples, self._timing_due = 0, now + TIME_AGAIN_S
         return self._warning
 
 
@@ -120,7 +122,7 @@ class TimedReply:
     async def run(
         self, asker: Asker, baseline: Baseline | None, idle: Idle, now: float
     ) -> Baseline | None:
-        """Sets `warning`. Returns the baseline, whose speed may have raise_baseline."""
+        """Sets `warning`. Returns the baseline, whose speed may have risen."""
         target, hello_speed = asker.target, _speed_of(asker.hello)
         minimum = target.min_tokens_per_s
         normal = 0 if hello_speed or not baseline else baseline.timed_tokens_per_s or 0
@@ -136,10 +138,14 @@ class TimedReply:
             self.warning, self._timed_at = "", -math.inf  # each failure needs its own timing
         if now - self._timed_at < every_s or not await idle():
             return baseline
-        self._timed_at, asker = now, replace(asker, deep=True)
-        speeds = [await _time_longer_reply(asker) or 0]
-        if 0 < speeds[0] < limit or speeds[0] > RISE * (normal or math.inf):
-            speeds.append(await _time_longer_reply(asker) or 0)
+        asker = replace(asker, deep=True)
+        try:
+            speeds = [await _time_longer_reply(asker) or 0]
+            if 0 < speeds[0] < limit or speeds[0] > RISE * (normal or math.inf):
+                speeds.append(await _time_longer_reply(asker) or 0)
+        except GaveWay:
+            return baseline
+        self._timed_at = now
         if not all(speeds):
             return baseline
         if max(speeds) < limit and not await idle():

@@ -122,7 +122,7 @@ async def test_what_crashes_or_hangs_the_server_is_not_sent_at_every_start(setti
         assert not deep(watch)
 
 
-@pytest.mark.parametrize("shape", [{"prompt_tokens": 3000}, {"reply_tokens": 400}, {"parallel": 3}])
+@pytest.mark.parametrize("shape", [{"prompt_tokens": 3000}, {"reply_tokens": 500}, {"parallel": 3}])
 @pytest.mark.parametrize("afterwards", [Cause.SERVER_ERROR, Cause.REFUSED, Cause.LOADING])
 async def test_an_error_that_may_have_killed_the_engine_is_not_risked_again(shape, afterwards):
     watch = await Watch().settle()
@@ -225,8 +225,8 @@ async def test_a_deep_interval_of_0_sends_none():
     ("shape", "context", "sizes"),
     [
         ((100, 20, 1), None, []),
-        ((3000, 300, 3), None, [4096, 512, 4]),
-        ((4096, 0, 0), None, [4096]),
+        ((3000, 300, 3), None, [2048, 256, 3]),
+        ((4096, 0, 0), None, [3072]),
         ((10**9, 10**9, 10**9), None, [32_768, 2048, 16]),
         ((3000, 3000, 0), 2048, [1536, 1536]),
         ((3000, 0, 0), 512, []),
@@ -237,7 +237,7 @@ def test_a_shape_is_followed_within_bounds(shape, context, sizes):
     assert [trial.size for trial in shaped_trials(shape, context)] == sizes
 
 
-@pytest.mark.parametrize("shape", [{"prompt_tokens": 3000}, {"reply_tokens": 400}, {"parallel": 3}])
+@pytest.mark.parametrize("shape", [{"prompt_tokens": 3000}, {"reply_tokens": 500}, {"parallel": 3}])
 @pytest.mark.parametrize("passed_before", [False, True])
 async def test_a_bad_reply_brings_a_probe_of_its_shape(shape, passed_before):
     watch = await Watch().settle()
