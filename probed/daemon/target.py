@@ -388,7 +388,9 @@ class TargetLoop:
         target, services = self.target, self._services
         self._host = LocalSignals(target.url, lambda m: self._unit_of(m).control, services.scanner)
         uses = services.uses.setdefault(target.url, Uses())
-        self.prober = Prober(target, services.transport, self._host, services.store, uses)
+        self.prober = Prober(
+            target, services.transport, self._host, services.store, uses, self.leases
+        )
         self._set_unit()
 
     def _set_unit(self) -> None:
