@@ -26,8 +26,9 @@ from probed.setup.install.config import load_as_service
 from probed.setup.install.facts import gather, has_service_user, read_files
 from probed.setup.install.plan import install_plan, uninstall_plan
 from probed.setup.layout import SERVICE, Layout, operator, operators_config
+from probed.setup.move import give_back
 from probed.setup.service import daemon_url, journal_tail, service_for
-from probed.setup.steps import Plan, Write, apply
+from probed.setup.steps import Plan, Step, Write, apply, replace_file
 from probed.text import printable, redact
 from probed.transport import LocalError
 
@@ -136,7 +137,7 @@ def _add_to_config(path: Path, ports: tuple[int, ...], option: str, *, dry_run: 
             return
         if not os.access(path, os.W_OK):
             raise CannotExtend("it is read-only to this user")
-        starter.replace_file(path, old, content)
+        replace_file(path, old, content)
     except (CannotExtend, OSError) as error:
         raise Problem(
             f"cannot add to {config_name(path)}: {getattr(error, 'strerror', None) or error}. "
@@ -178,8 +179,8 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
     Run it again after adding a unit or upgrading. It keeps the service's config, unless told.
     Exits 2 if a step fails or the service does not come up, and 3 if it could not begin.
     """
-    with _exit_on_error(USAGE_ERROR):
-        layout = _layout("install", user, dry_run)
+    with exit_on_error(USAGE_ERROR):
+        layout = chosen_layout("install", user, dry_run)
         if not dry_run:
             require_systemd(layout)
         facts = gather(layout, config)
@@ -191,9 +192,7 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
             return
         verify(facts)
     except SetupError as error:
-        lines = journal_tail(layout.scope, error.unit or SERVICE)
-        journal = ["The service's journal ends:", *(f"  {line}" for line in lines)] if lines else []
-        raise Problem("\n".join([str(error), *journal]), STEP_FAILED) from None
+        raise Problem(with_journal(layout, error), STEP_FAILED) from None
     settings = facts.config.settings
     click.echo(
         f"\nprobed is running, with {printable(str(layout.config))}.\n"
@@ -207,23 +206,27 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
 @_dry_run
 @click.option("--purge", is_flag=True, help="Also remove the config, the state and the user.")
 def uninstall(user: bool, dry_run: bool, purge: bool) -> None:
-    """Stop the services and remove what `probed install` wrote, but for the config and state."""
-    with _exit_on_error(USAGE_ERROR):
-        layout = _layout("uninstall", user, dry_run)
+    """Stop the services and remove what `probed install` wrote, but for the config and state.
+
+    An Ollama that made room for the proxy is restarted at its own address.
+    """
+    with exit_on_error(USAGE_ERROR):
+        layout = chosen_layout("uninstall", user, dry_run)
     plan = uninstall_plan(
         layout,
         read_files(layout),
         has_state=layout.state_dir.is_dir(),
         has_user=has_service_user(layout),
         purge=purge,
+        handover=give_back(layout),
     )
     if not plan.steps:
         click.echo(f"There is nothing to uninstall for the {layout.scope}.")
-    with _exit_on_error(STEP_FAILED):
+    with exit_on_error(STEP_FAILED):
         _run_plan(plan, dry_run)
 
 
-def _layout(verb: str, user: bool, dry_run: bool) -> Layout:
+def chosen_layout(verb: str, user: bool, dry_run: bool) -> Layout:
     """The installation that is meant. Raises SetupError if this user may not change it."""
     layout, person = Layout.of("user" if user else "system"), operator()
     if user and person and person.pw_uid != os.geteuid():
@@ -238,25 +241,48 @@ def _layout(verb: str, user: bool, dry_run: bool) -> Layout:
 
 def _run_plan(plan: Plan, dry_run: bool, before_last: Callable[[], object] | None = None) -> None:
     """Print each step and, unless this is a dry run, apply it."""
-    if dry_run and plan.steps:
-        click.echo("Dry run. This is what would be done, going by what this user can read:")
+    if dry_run:
+        show_plan(plan)
+        return
     try:
         for step in plan.steps:
-            click.echo(printable(str(step)))
-            if not dry_run:
-                if before_last and step is plan.steps[-1]:
-                    before_last()
-                apply(step)
-            elif isinstance(step, Write) and step.shown:
-                for line in step.content.decode().splitlines():
-                    click.echo(f"    | {printable(line)}".rstrip())
+            show_step(step)
+            if before_last and step is plan.steps[-1]:
+                before_last()
+            apply(step)
     finally:  # a note may well explain the failure
-        if plan.notes:
-            click.echo("\n" + "\n".join(map(printable, plan.notes)))
+        show_notes(plan)
+
+
+def show_plan(plan: Plan) -> None:
+    if plan.steps:
+        click.echo("Dry run. This is what would be done, going by what this user can read:")
+    for step in plan.steps:
+        show_step(step)
+        if isinstance(step, Write) and step.shown:
+            for line in step.content.decode().splitlines():
+                click.echo(f"    | {printable(line)}".rstrip())
+    show_notes(plan)
+
+
+def show_step(step: Step) -> None:
+    click.echo(printable(str(step)))
+
+
+def show_notes(plan: Plan) -> None:
+    if plan.notes:
+        click.echo("\n" + "\n".join(map(printable, plan.notes)))
+
+
+def with_journal(layout: Layout, error: SetupError) -> str:
+    """The error, and the end of the journal that may explain it."""
+    unit = error.unit or SERVICE
+    lines = [f"  {line}" for line in journal_tail(layout.scope, unit)]
+    return "\n".join([str(error), *([f"{unit}'s journal ends:", *lines] if lines else [])])
 
 
 @contextmanager
-def _exit_on_error(code: int) -> Iterator[None]:
+def exit_on_error(code: int) -> Iterator[None]:
     try:
         yield
     except (SetupError, ConfigError, LocalError) as error:
@@ -286,7 +312,7 @@ def doctor(config: Path | None, send_test: bool) -> None:
     path = service.config if service else config or operators_config()
     if path is None:
         raise Problem(NO_CONFIG)
-    with _exit_on_error(USAGE_ERROR):
+    with exit_on_error(USAGE_ERROR):
         settings = load_as_service(path, service.layout) if service else load(path)
         click.echo(f"Config: {printable(str(path))} is valid")
         grades = asyncio.run(_print_checks(Doctor(settings, service), send_test))

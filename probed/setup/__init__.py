@@ -1,6 +1,7 @@
 """Setting probed up: find the servers, write a config, install the service and check it.
 
-The packages `discover`, `install` and `doctor` do that. The modules beside them are shared.
+The packages `discover`, `install` and `doctor` do that, and `move` puts the proxy in a server's
+place. The modules beside them are shared.
 """
 
 

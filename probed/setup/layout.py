@@ -132,7 +132,7 @@ class Layout:
     def command(self, verb: str, *, full_path: bool = False) -> str:
         """How to type `probed VERB` for this installation."""
         if self.scope == "user":
-            flag = " --user" if verb in {"install", "uninstall"} else ""
+            flag = " --user" if verb.split()[0] in {"install", "uninstall", "proxy"} else ""
             return f"{_this_program() if full_path else 'probed'} {verb}{flag}"
         return f"sudo {_this_program()} {verb}" if full_path else with_sudo(verb)
 

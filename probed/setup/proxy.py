@@ -21,6 +21,7 @@ from probed.setup.service import show
 ACCEPT_WAIT_S = 20.0  # the proxy may have to start first
 
 FIRST_UNPRIVILEGED_PORT = 1024
+WILDCARDS = ("0.0.0.0", "::")  # as to Ollama, either means all of IPv4 and IPv6
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,10 +61,25 @@ def bound(listener: Listener) -> Address:
     return Address(listener.host, listener.port)
 
 
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach it. No name is resolved."""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def url_of(listener: Address) -> str:
+    """The URL that reaches it from here. `::` takes IPv4 too, and ::1 may be switched off."""
+    return Address("0.0.0.0", listener.port).url if listener.host == "::" else listener.url
+
+
 def resolve(target: Target) -> tuple[Address, ...]:
     """Resolve a target's `proxy`, since systemd takes only IP addresses. Raises SetupError."""
     if target.proxy is None:
         return ()
+    if target.proxy.host in WILDCARDS:
+        return (Address("::" if _has_family(socket.AF_INET6) else "0.0.0.0", target.proxy.port),)
     try:
         found = socket.getaddrinfo(target.proxy.host, None, type=socket.SOCK_STREAM)
     except (OSError, ValueError) as error:
@@ -119,7 +135,7 @@ def accepts(address: Address) -> bool:
 
     This sends nothing, so nothing reaches the server. A running proxy answers by closing too.
     """
-    near = url_address(address.url)
+    near = url_address(url_of(address))
     try:
         with socket.create_connection((near.host, near.port), ACCEPT_WAIT_S) as connection:
             connection.shutdown(socket.SHUT_WR)
@@ -146,13 +162,18 @@ class ProxyAddresses:
     down: tuple[Address, ...] = ()  # those that no interface has yet
 
 
-def proxy_addresses(settings: Settings, scope: Scope) -> ProxyAddresses:
-    """Resolve every target's `proxy`. Raises SetupError if an address cannot be bound."""
+def proxy_addresses(settings: Settings, scope: Scope, leaving: str | None = None) -> ProxyAddresses:
+    """Resolve every target's `proxy`. Raises SetupError if an address cannot be bound.
+
+    `leaving` is a unit that is about to give up its address.
+    """
     by_target = {target.name: resolve(target) for target in named.proxied(settings)}
     if not by_target:
         return ProxyAddresses()
     unit, listeners = SocketUnit.read(scope), port_owner.listeners()
-    others = [each for each in listeners if not unit.owns(each)]
+    others = [
+        each for each in listeners if not (unit.owns(each) or (leaving and each.unit == leaving))
+    ]
     lowest = _lowest_user_port() if scope == "user" else 0
     if problems := list(obstacles(settings, by_target, others, lowest)):
         raise SetupError("\n".join([*problems, "Nothing was changed."]))

@@ -8,12 +8,20 @@ import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
+from probed.config.document import CannotExtend
 from probed.setup import SetupError
-from probed.setup.layout import OWN_FOLDERS, PROXY_SERVICE
+from probed.setup.layout import OWN_FOLDERS
 from probed.text import duration
 
 COMMAND_WAIT_S = 200.0  # systemd allows a stop and a start 90 s each
+
+
+class Step(Protocol):
+    """One thing to do. Its `str` is the line to print."""
+
+    def apply(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +54,26 @@ class Write:
 
 
 @dataclass(frozen=True, slots=True)
+class Rewrite:
+    """Edit a file of the operator's, unless somebody else has meanwhile."""
+
+    path: Path
+    old: bytes = field(repr=False)
+    new: bytes = field(repr=False)
+    why: str
+
+    def __str__(self) -> str:
+        return f"edit {self.path}: {self.why}"
+
+    def apply(self) -> None:
+        if self.path.read_bytes() != self.new:
+            replace_file(self.path, self.old, self.new)
+
+
+@dataclass(frozen=True, slots=True)
 class Remove:
     path: Path
+    with_folder: bool = False  # if that is empty then; probed's own folders always go
 
     def __str__(self) -> str:
         return f"remove {self.path}"
@@ -57,7 +83,7 @@ class Remove:
             shutil.rmtree(self.path)
         else:
             self.path.unlink(missing_ok=True)
-        if self.path.parent.name in OWN_FOLDERS:
+        if self.with_folder or self.path.parent.name in OWN_FOLDERS:
             with suppress(OSError):  # it may still hold the operator's own files
                 self.path.parent.rmdir()
 
@@ -65,18 +91,16 @@ class Remove:
 @dataclass(frozen=True, slots=True)
 class RunCommand:
     argv: tuple[str, ...]
+    may_fail: bool = False  # it tidies up, and there may be nothing to tidy
 
     def __str__(self) -> str:
         return f"run {shlex.join(self.argv)}"
 
     def apply(self) -> None:
         code, output = capture(self.argv)
-        if code:
-            unit = PROXY_SERVICE if PROXY_SERVICE in self.argv else None
+        if code and not self.may_fail:
+            unit = self.argv[-1] if self.argv[-1].endswith(".service") else None
             raise SetupError(f"`{shlex.join(self.argv)}` failed: {output.strip()}", unit=unit)
-
-
-Step = Write | Remove | RunCommand
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +112,7 @@ class Plan:
 def apply(step: Step) -> None:
     try:
         step.apply()
-    except (OSError, LookupError) as error:
+    except (OSError, LookupError, CannotExtend) as error:
         raise SetupError(f"cannot {step}: {getattr(error, 'strerror', None) or error}") from None
 
 
@@ -109,6 +133,28 @@ def capture(argv: tuple[str, ...]) -> tuple[int, str]:
     except subprocess.TimeoutExpired:
         return 124, f"{argv[0]} did not end within {duration(COMMAND_WAIT_S)}"
     return done.returncode, done.stdout
+
+
+def replace_file(path: Path, old: bytes, new: bytes) -> None:
+    """Replace a file atomically, through any symlink, and keep its owner and permissions."""
+    path = path.resolve()
+    status = path.stat()
+    if status.st_nlink > 1:
+        raise CannotExtend("it has another hard link, which would keep the old text")
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".probed-")
+    draft = Path(name)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchown(descriptor, status.st_uid, status.st_gid)
+            shutil.copystat(path, draft)  # with its ACL and its SELinux label
+            file.write(new)
+            file.flush()
+            os.fsync(descriptor)
+        if path.read_bytes() != old:
+            raise CannotExtend("somebody changed it meanwhile")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _make_folders(folder: Path) -> None:

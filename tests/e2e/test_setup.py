@@ -372,17 +372,58 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
         configure(box, defaults={}, targets=targets, listen="0.0.0.0:9741")
         return box.run("probed", "install", check=check)
 
-    def move_ollama(port):
-        moved = f"[Service]\nEnvironment=OLLAMA_HOST=127.0.0.1:{port}\n"
-        box.add_unit("ollama.service.d/port.conf", moved, start=False)
+    def move_by_hand(drop_in, host, port):
+        moved = f"[Service]\nEnvironment=OLLAMA_HOST={host}:{port}\n"
+        box.add_unit(f"ollama.service.d/{drop_in}", moved, start=False)
         ollama.systemctl("restart")
         ollama.url = f"http://127.0.0.1:{port}"
         ollama.wait_ready()
 
+    def files():
+        return box.run(
+            "sh", "-c", "find /etc/systemd /etc/probed -printf '%p %m %g\\n' | sort"
+        ).stdout
+
+    def answering(port):
+        """127.0.0.2 stands for the machine's other addresses."""
+        hosts = ("127.0.0.1", "127.0.0.2", "[::1]")
+        return [host for host in hosts if http(f"http://{host}:{port}/api/version")[0] == 200]
+
     refused = install(11434, check=False)
     assert refused.returncode == 3 and "OLLAMA_HOST=127.0.0.1:11435" in refused.stderr
     assert not box.run("find", "/etc", "-name", "probed?*").stdout
-    move_ollama(11435)
+
+    move_by_hand("override.conf", "0.0.0.0", 11434)
+    everywhere = answering(11434)
+    plain = f"targets:\n  chat:  # mine\n    url: {usual}  # as usual\n    unit: auto\n"
+    box.write(CONFIG, plain)
+    box.run("probed", "install")
+    box.add_unit("probed-proxy.service.d/t.conf", "[Service]\nExecStartPre=false", start=False)
+    before = files()
+    failed = box.run("probed", "proxy", "add", "chat", check=False)
+    assert failed.returncode == 2 and "as it was before" in failed.stderr, failed
+    assert (files(), box.path(CONFIG).read_text()) == (before, plain)
+    assert answering(11434) == everywhere and probed.status("chat")["proxy"] is None
+    box.run("rm", "-r", "/etc/systemd/system/probed-proxy.service.d")
+
+    before, starts = files(), ollama.starts
+    print(box.run("probed", "proxy", "add", "chat").stdout)
+    assert (answering(11434), answering(11435)) == (everywhere, ["127.0.0.1"])
+    assert http(f"{usual}/api/version", headers={"Host": "gpubox.lan"})[0] == 200
+    assert "Nothing was changed" in box.run("probed", "proxy", "add", "chat").stdout
+    assert '"ollama.service"' in box.path(RULE).read_text()
+    print(box.run("probed", "proxy", "remove", "chat").stdout)
+    assert (files(), box.path(CONFIG).read_text()) == (before, plain)
+    assert (answering(11434), answering(11435)) == (everywhere, [])
+    assert ollama.starts == starts + 2 and probed.get("/incidents")[1]["incidents"] == []
+    assert not box.journal("_SYSTEMD_UNIT=probed.service", *(f"PRIORITY={n}" for n in (2, 3, 4)))
+
+    # The manual of 0.2.0 had Ollama listen on every address of the second port too.
+    move_by_hand("port.conf", "0.0.0.0", 11435)
+    install("0.0.0.0:11434")
+    assert "without the proxy" in box.run("probed", "doctor", check=False).stdout
+    box.run("probed", "proxy", "add", "chat")
+    assert (answering(11434), answering(11435)) == (everywhere, ["127.0.0.1"])
     install(11434)
     assert "reaches http://127.0.0.1:11435" in box.run("probed", "doctor").stdout
     found = box.run("probed", "init", "--dry-run").stderr
@@ -429,6 +470,9 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
     urls = (usual, "http://localhost:8080", "http://192.0.2.1")
     assert [http(f"{url}/api/version")[0] for url in urls] == [0, 200, 200]
 
-    assert "back at the server" in install(None).stdout
-    assert not box.run("find", "/etc", "-name", "probed-proxy*").stdout
+    assert "back at the server" in box.run("probed", "uninstall").stdout
+    assert not box.run("find", "/etc", "-name", "*probed-proxy*", "-o", "-name", "port.conf").stdout
     assert http("http://localhost:8080")[0] == 0
+    wait_for(lambda: answering(11434) == everywhere, what="Ollama to have its port again")
+    left = json.loads(box.path(CONFIG).read_text())["targets"]
+    assert left == {"chat": chat | {"url": usual}, "late": {"url": usual}}

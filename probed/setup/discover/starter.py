@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -282,25 +281,3 @@ def extended(data: bytes, new: Mapping[str, Found]) -> bytes:
     if replace(after, targets=kept) != before or not new.keys() <= after.targets.keys():
         raise CannotExtend("its other settings would change too")
     return result
-
-
-def replace_file(path: Path, old: bytes, new: bytes) -> None:
-    """Replace a file atomically, through any symlink, and keep its owner and permissions."""
-    path = path.resolve()
-    status = path.stat()
-    if status.st_nlink > 1:
-        raise CannotExtend("it has another hard link, which would keep the old text")
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".probed-")
-    draft = Path(name)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            os.fchown(descriptor, status.st_uid, status.st_gid)
-            shutil.copystat(path, draft)  # with its ACL and its SELinux label
-            file.write(new)
-            file.flush()
-            os.fsync(descriptor)
-        if path.read_bytes() != old:
-            raise CannotExtend("somebody changed it meanwhile")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -157,7 +157,7 @@ class Doctor:
                 results = [self._as_service(result, target, status) for result in answers]
                 if server == "llamacpp" and not any(result.grade for result in results):
                     results += await _ignored_name(target, transport)
-            results += await self._proxy.run(target, transport, ask=not dormant)
+            results += await self._proxy.run(target, listener, transport, ask=not dormant)
             return results + [result async for result in self._restart.run(target, model, listener)]
 
     def _as_service(self, result: Diagnosis, target: Target, status: Json) -> Diagnosis:

@@ -16,7 +16,7 @@ from probed.model.units import Phase, UnitStatus
 from probed.probe.followups.sequence import RELOADS_FIX, RELOADS_PROBLEM
 from probed.probe.once import was_busy
 from probed.setup import proxy
-from probed.setup.layout import PROXY_SOCKET
+from probed.setup.layout import PROXY_SOCKET, Layout
 from probed.setup.proxy import SocketUnit
 from probed.text import duration, quote
 
@@ -213,3 +213,16 @@ def proxy_socket(
     if not unit.enabled:
         return Diagnosis("socket", Grade.WARN, f"{PROXY_SOCKET} will not start at boot", reinstall)
     return Diagnosis("socket", Grade.OK, f"{PROXY_SOCKET} holds {target.proxy}")
+
+
+def bypass(target: Target, server: Listener | None, layout: Layout) -> Iterator[Diagnosis]:
+    """Warn if other machines can reach a proxied server itself."""
+    if server and not proxy.is_loopback(server.host):
+        yield Diagnosis(
+            "exposure",
+            Grade.WARN,
+            f"the server itself listens on {proxy.bound(server)}, so other machines can reach it "
+            "without the proxy",
+            f"make it listen on 127.0.0.1 only; `{layout.command(f'proxy add {target.name}')}` "
+            "does that for Ollama, and otherwise says how",
+        )

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from probed.config import Address, Settings, Target
 from probed.control import port_owner
+from probed.control.port_owner import Listener
 from probed.model.causes import Fault
 from probed.setup import SetupError, named, proxy
 from probed.setup.doctor import checks
@@ -26,7 +27,7 @@ class ProxyChecks:
     """`layout` is that of the service which runs this config, if one does."""
 
     def __init__(self, settings: Settings, layout: Layout | None) -> None:
-        self._settings = settings
+        self._settings, self._layout = settings, layout or Layout.of("system")
         self._unit = SocketUnit.read(layout.scope) if layout else None
         self._reinstall = f"run `{layout.command('install') if layout else with_sudo('install')}`"
         self._log = f"`{layout.journalctl('probed-proxy')}`" if layout else "the proxy's log"
@@ -42,8 +43,10 @@ class ProxyChecks:
             detail = f"{PROXY_SOCKET} has {listed}, which is no target's `proxy`"
             yield Diagnosis("proxy", Grade.FAIL, detail, self._reinstall)
 
-    async def run(self, target: Target, transport: Transport, *, ask: bool) -> list[Diagnosis]:
-        """Without `ask`, no request is sent, since a connection would start the server."""
+    async def run(
+        self, target: Target, server: Listener | None, transport: Transport, *, ask: bool
+    ) -> list[Diagnosis]:
+        """`server` listens at `url`. Without `ask`, no request is sent, as one would start it."""
         if target.proxy is None:
             return []
         try:
@@ -55,7 +58,7 @@ class ProxyChecks:
         foreign = any(self._unit and not self._unit.owns(each) for each in listeners)
         if listeners and not foreign:
             results.append(await self._request_through(target, addresses, transport, ask))
-        return results
+        return [*results, *checks.bypass(target, server, self._layout)]
 
     async def _request_through(
         self, target: Target, addresses: Sequence[Address], transport: Transport, ask: bool
@@ -71,7 +74,7 @@ class ProxyChecks:
             )
         if not ask:
             return Diagnosis("proxy", Grade.OK, f"runs at {address}; the server was not asked")
-        through = await _answer(transport, address.url)
+        through = await _answer(transport, proxy.url_of(address))
         if isinstance(through, int) and through not in _GATEWAY_ERRORS:
             return Diagnosis("proxy", Grade.OK, f"{address} reaches {target.url}")
         direct = await _answer(transport, target.url, target.ca_file)

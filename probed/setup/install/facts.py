@@ -83,8 +83,15 @@ def gather(layout: Layout, given: Path | None) -> Facts:
     """Collect the facts. `given` is the config from -c. Raises SetupError or ConfigError."""
     receipt = Receipt.read(layout.receipt)
     config = choose_config(layout, given, receipt)
+    units = restartable(config.settings, receipt.owners)
+    return facts_for(layout, config, units, proxy_addresses(config.settings, layout.scope))
+
+
+def facts_for(
+    layout: Layout, config: ChosenConfig, units: Restartable, proxy: ProxyAddresses
+) -> Facts:
+    """Collect the facts that do not depend on where the servers listen."""
     settings, program = config.settings, Program.this()
-    units = restartable(settings, receipt.owners)
     account = _account(units.user_ids if layout.scope == "system" else {os.geteuid()})
     needed = [*named.secret_files(settings), *named.plain_files(settings), *program.paths]
     needed += [program.package, layout.config, layout.config.parent]
@@ -96,7 +103,7 @@ def gather(layout: Layout, given: Path | None) -> Facts:
         shipped={name: shipped(name) for name in SHIPPED},
         units=units,
         account=account,
-        receipt=receipt,
+        receipt=Receipt.read(layout.receipt),
         files=read_files(layout),
         closed=frozenset(path for path in needed if is_closed(path, account.name)),
         missing=frozenset(path for path in needed if not os.path.lexists(path)),
@@ -104,7 +111,7 @@ def gather(layout: Layout, given: Path | None) -> Facts:
         variables={name: os.environ[name] for name in variables if os.environ.get(name)},
         groups=frozenset(filter(_is_group, ("systemd-journal", "docker", "video"))),
         sockets=engine_sockets(settings, account.name),
-        proxy=proxy_addresses(settings, layout.scope),
+        proxy=proxy,
         host=Host.this(layout, program.python),
         launcher=find_launcher(layout, program),
         nvidia=shutil.which("nvidia-smi") is not None,

@@ -1,10 +1,13 @@
 """From facts to the steps that install or uninstall the service. No I/O."""
 
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from probed.config import Address
+from probed.config.values import parse_address
 from probed.setup import named, polkit, unitfile
 from probed.setup.install.config import digest
 from probed.setup.install.facts import Facts
@@ -26,11 +29,25 @@ from probed.setup.layout import (
 from probed.setup.steps import Plan, Remove, RunCommand, Step, Write
 
 
-def install_plan(facts: Facts) -> Plan:
+@dataclass(frozen=True, slots=True)
+class Handover:
+    """What a plan must also do when a port passes between a server and the proxy."""
+
+    files: tuple[Step, ...] = ()
+    before_proxy: tuple[Step, ...] = ()  # the server leaves the port
+    after_proxy: tuple[Step, ...] = ()  # the server takes it back
+    given_back: frozenset[int] = frozenset()  # the ports that servers take back
+    notes: tuple[str, ...] = ()
+
+
+_NO_HANDOVER = Handover()
+
+
+def install_plan(facts: Facts, handover: Handover = _NO_HANDOVER) -> Plan:
     """Write the files that differ, then restart, which applies a new config or version."""
     layout, wanted = facts.layout, needs(facts)
     own_user = layout.scope == "system" and facts.account.uid is None
-    steps: list[Step] = []
+    steps = list(handover.files)
     if own_user:
         steps += _sync_file(facts, layout.sysusers, facts.shipped["probed.sysusers"], "its user")
         steps.append(RunCommand(("systemd-sysusers", str(layout.sysusers))))
@@ -38,7 +55,7 @@ def install_plan(facts: Facts) -> Plan:
     steps += _sync_file(facts, layout.unit, _unit(facts), "the service")
     steps += _sync_file(facts, layout.drop_in, drop_in(wanted), "what this set-up needs besides")
     steps += [*_permission(facts), *_launcher(facts)]
-    proxy = _proxy_files(facts) if facts.proxy.wanted else _proxy_removal(layout, facts.files)
+    proxy = _proxy_files(facts) if facts.proxy.wanted else Plan(_proxy_removal(layout, facts.files))
     steps += [*proxy.steps, *_receipt(facts)]
     steps += [
         RunCommand(layout.systemctl("daemon-reload")),
@@ -47,29 +64,37 @@ def install_plan(facts: Facts) -> Plan:
     if _needs_helper(facts):
         steps += (RunCommand(layout.systemctl(v, HELPER_SOCKET)) for v in ("enable", "restart"))
     # The proxy first: applications depend on it, even if the daemon then fails to start.
-    steps += [*_proxy_start(facts), RunCommand(layout.systemctl("restart", SERVICE))]
+    steps += [*handover.before_proxy, *_proxy_start(facts), *handover.after_proxy]
+    steps.append(RunCommand(layout.systemctl("restart", SERVICE)))
+    gone = _proxy_gone(layout, facts.files, facts.proxy.wanted, handover)
     notes = (*facts.config.notes, *facts.units.notes, *(need.why for need in wanted))
-    return Plan(tuple(steps), (*notes, *proxy.notes, *_still_to_do(facts)))
+    return Plan(tuple(steps), (*notes, *proxy.notes, *handover.notes, *gone, *_still_to_do(facts)))
 
 
 def uninstall_plan(
-    layout: Layout, files: Mapping[Path, bytes], *, has_state: bool, has_user: bool, purge: bool
+    layout: Layout,
+    files: Mapping[Path, bytes],
+    *,
+    has_state: bool,
+    has_user: bool,
+    purge: bool,
+    handover: Handover = _NO_HANDOVER,
 ) -> Plan:
     """Remove the files that install wrote and, with `purge`, the config, state and user."""
     found = [p for p in (layout.unit, layout.drop_in, layout.rule, layout.sysusers) if p in files]
     ours = [path for path in found if is_ours(files[path])]
     found += [p for p in layout.proxy_files if p in files and not is_ours(files[p])]
     notes = [f"Kept {path}, which install did not write." for path in found if path not in ours]
-    steps: list[Step] = list(map(Remove, ours))
-    if layout.unit in ours:
+    if {layout.unit, layout.proxy_socket} & (set(found) - set(ours)):
+        handover = _NO_HANDOVER  # what stays still needs the servers where they are
+    units = [*_proxy_removal(layout, files), *_helper_removal(layout, files), *handover.files]
+    steps = [*units, *map(Remove, ours)]
+    if layout.unit in ours:  # first, or it would report that the proxy is down
         steps.insert(0, RunCommand(layout.systemctl("disable", "--now", SERVICE)))
-    proxy = _proxy_removal(layout, files)
-    helper = list(_helper_removal(layout, files))
-    steps[:0] = [*proxy.steps, *helper]
     steps += (Remove(path) for path in layout.launchers if is_ours(files.get(path, b"")))
-    notes += proxy.notes
-    if layout.unit in ours or proxy.steps or helper:
-        steps.append(RunCommand(layout.systemctl("daemon-reload")))
+    notes += [*handover.notes, *_proxy_gone(layout, files, (), handover)]
+    if layout.unit in ours or units:
+        steps += [RunCommand(layout.systemctl("daemon-reload")), *handover.after_proxy]
 
     data = [path for path in (layout.config, layout.env) if path in files]
     data += [layout.state_dir] if has_state else []
@@ -137,7 +162,7 @@ def _launcher(facts: Facts) -> Iterator[Step]:
 
 def _proxy_files(facts: Facts) -> Plan:
     layout, wanted = facts.layout, facts.proxy.wanted
-    lines = "\nListenStream=".join(map(str, wanted))
+    lines = "\nListenStream=".join(map(_listen_stream, wanted))
     socket = unitfile.with_setting(facts.shipped[PROXY_SOCKET], "ListenStream", lines)
     unit = facts.shipped[PROXY_SERVICE if layout.scope == "system" else "probed-proxy-user.service"]
     argv = facts.program.argv("proxy", "-c", str(layout.config))
@@ -157,11 +182,12 @@ def _proxy_files(facts: Facts) -> Plan:
         f"No interface has {address.host} now. The proxy answers there once one does."
         for address in facts.proxy.down
     )
-    if dropped := [
-        old for old in _proxy_listens(layout, facts.files) if old not in map(str, wanted)
-    ]:
-        notes.append(_proxy_gone_note(dropped))
     return Plan(steps, tuple(notes))
+
+
+def _listen_stream(address: Address) -> str:
+    """To systemd, a port alone is `[::]`, or `0.0.0.0` if the kernel has booted without IPv6."""
+    return str(address.port if address.host == "::" else address)
 
 
 def _proxy_start(facts: Facts) -> Iterator[Step]:
@@ -173,25 +199,34 @@ def _proxy_start(facts: Facts) -> Iterator[Step]:
         yield RunCommand(facts.layout.systemctl("restart", *(both if rebind else [PROXY_SERVICE])))
 
 
-def _proxy_removal(layout: Layout, files: Mapping[Path, bytes]) -> Plan:
+def _proxy_removal(layout: Layout, files: Mapping[Path, bytes]) -> tuple[Step, ...]:
     ours = [path for path in layout.proxy_files if is_ours(files.get(path, b""))]
     steps: list[Step] = list(map(Remove, ours))
     if units := [path.name for path in ours if path != layout.proxy_drop_in]:
-        steps.insert(0, RunCommand(layout.systemctl("disable", "--now", *units)))
-    listed = _proxy_listens(layout, files) if layout.proxy_socket in ours else []
-    return Plan(tuple(steps), (_proxy_gone_note(listed),) if listed else ())
+        # A proxy from before a restart may still be finishing requests, and outlives the stop.
+        kill = RunCommand(layout.systemctl("kill", PROXY_SERVICE), may_fail=True)
+        steps[:0] = [RunCommand(layout.systemctl("disable", "--now", *units)), kill]
+    return tuple(steps)
 
 
-def _proxy_listens(layout: Layout, files: Mapping[Path, bytes]) -> list[str]:
-    text = files.get(layout.proxy_socket, b"").decode(errors="replace")
-    return re.findall(r"(?m)^ListenStream=(.+)$", text)
-
-
-def _proxy_gone_note(addresses: list[str]) -> str:
-    return (
-        f"The proxy no longer answers at {', '.join(addresses)}. Point the applications that "
-        "used it back at the server, or move the server there."
-    )
+def _proxy_gone(
+    layout: Layout, files: Mapping[Path, bytes], wanted: Collection[Address], handover: Handover
+) -> Iterator[str]:
+    """A note on the addresses of the old socket unit at which nothing will answer."""
+    socket = files.get(layout.proxy_socket, b"")
+    if not (wanted or is_ours(socket)):
+        return
+    gone = []
+    for line in re.findall(r"(?m)^ListenStream=(.+)$", socket.decode(errors="replace")):
+        with suppress(ValueError):  # a handwritten unit may list a path
+            old = parse_address(f"[::]:{line}" if line.isdigit() else line)
+            kept = old in wanted or Address("::", old.port) in wanted
+            gone += [] if kept or old.port in handover.given_back else [str(old)]
+    if gone:
+        yield (
+            f"The proxy no longer answers at {', '.join(gone)}. Point the applications that "
+            "used it back at the server, or move the server there."
+        )
 
 
 def _sync_file(facts: Facts, path: Path, text: str, why: str) -> Iterator[Step]:

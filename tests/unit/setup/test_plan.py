@@ -262,6 +262,13 @@ def test_the_socket_is_restarted_only_for_other_addresses(layout):
     assert restarted(fewer) == both and "no longer answers at [::1]:80. " in fewer.notes[-1]
 
 
+def test_every_address_is_listed_so_that_a_boot_without_ipv6_still_binds_it(layout):
+    with_proxy(layout, (Address("0.0.0.0", 80),))
+    assert "no longer" not in repr(with_proxy(layout, (Address("::", 80),)).notes)
+    assert "ListenStream=80" in settings_in(layout.proxy_socket)
+    assert "no longer answers at [::]:80." in uninstall(layout).notes[0]
+
+
 @pytest.mark.parametrize("scope", ["system", "user"])
 @pytest.mark.parametrize("undo", [install, uninstall])
 def test_the_proxy_is_stopped_and_removed_with_a_word_on_applications(layout, undo, scope):

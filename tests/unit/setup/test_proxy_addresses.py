@@ -55,6 +55,14 @@ def test_other_addresses_that_cannot_be_bound():
     assert "a and b" in twice
 
 
+@pytest.mark.parametrize("wildcard", ["0.0.0.0", "::"])
+@pytest.mark.parametrize(("ipv6", "bound"), [(True, "::"), (False, "0.0.0.0")])
+def test_a_wildcard_takes_ipv6_if_the_kernel_has_it(monkeypatch, wildcard, ipv6, bound):
+    monkeypatch.setattr(proxy, "_has_family", lambda _: ipv6)
+    [address] = proxy.resolve(Target(name="chat", url=CHAT.url, proxy=Address(wildcard, 80)))
+    assert address == Address(bound, 80) and proxy.url_of(address) == "http://127.0.0.1:80"
+
+
 def test_a_name_becomes_addresses_or_an_error(monkeypatch):
     named = Target(name="chat", url=CHAT.url, proxy=Address("localhost", 11434))
     assert USUAL in proxy.resolve(named)
