@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from probed.cli import Problem
+from probed.cli import Problem, proxy_setup
 from probed.cli.locate import locate_by
 from probed.cli.options import NO_CONFIG, announce_config, config_option, config_problem
 from probed.config import ConfigError, Settings, find_config
@@ -61,6 +61,10 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
     # A normal exit would wait for any thread that is stuck in a name lookup.
     logging.shutdown()
     os._exit(0)
+
+
+proxy.add_command(proxy_setup.add)
+proxy.add_command(proxy_setup.remove)
 
 
 def _daemons(settings: Settings, config: Path) -> Iterator[tuple[str, str]]:

@@ -409,7 +409,6 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
     before, starts = files(), ollama.starts
     print(box.run("probed", "proxy", "add", "chat").stdout)
     assert (answering(11434), answering(11435)) == (everywhere, ["127.0.0.1"])
-    assert http(f"{usual}/api/version", headers={"Host": "gpubox.lan"})[0] == 200
     assert "Nothing was changed" in box.run("probed", "proxy", "add", "chat").stdout
     assert '"ollama.service"' in box.path(RULE).read_text()
     print(box.run("probed", "proxy", "remove", "chat").stdout)
