@@ -218,7 +218,7 @@ def uninstall(user: bool, dry_run: bool, purge: bool) -> None:
         has_state=layout.state_dir.is_dir(),
         has_user=has_service_user(layout),
         purge=purge,
-        handover=give_back(layout),
+        port_change=give_back(layout),
     )
     if not plan.steps:
         click.echo(f"There is nothing to uninstall for the {layout.scope}.")

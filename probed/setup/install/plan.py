@@ -30,7 +30,7 @@ from probed.setup.steps import Plan, Remove, RunCommand, Step, Write
 
 
 @dataclass(frozen=True, slots=True)
-class Handover:
+class PortChange:
     """What a plan must also do when a port passes between a server and the proxy."""
 
     files: tuple[Step, ...] = ()
@@ -40,14 +40,14 @@ class Handover:
     notes: tuple[str, ...] = ()
 
 
-_NO_HANDOVER = Handover()
+_NO_PORT_CHANGE = PortChange()
 
 
-def install_plan(facts: Facts, handover: Handover = _NO_HANDOVER) -> Plan:
+def install_plan(facts: Facts, port_change: PortChange = _NO_PORT_CHANGE) -> Plan:
     """Write the files that differ, then restart, which applies a new config or version."""
     layout, wanted = facts.layout, needs(facts)
     own_user = layout.scope == "system" and facts.account.uid is None
-    steps = list(handover.files)
+    steps = list(port_change.files)
     if own_user:
         steps += _sync_file(facts, layout.sysusers, facts.shipped["probed.sysusers"], "its user")
         steps.append(RunCommand(("systemd-sysusers", str(layout.sysusers))))
@@ -64,11 +64,13 @@ def install_plan(facts: Facts, handover: Handover = _NO_HANDOVER) -> Plan:
     if _needs_helper(facts):
         steps += (RunCommand(layout.systemctl(v, HELPER_SOCKET)) for v in ("enable", "restart"))
     # The proxy first: applications depend on it, even if the daemon then fails to start.
-    steps += [*handover.before_proxy, *_proxy_start(facts), *handover.after_proxy]
+    steps += [*port_change.before_proxy, *_proxy_start(facts), *port_change.after_proxy]
     steps.append(RunCommand(layout.systemctl("restart", SERVICE)))
-    gone = _proxy_gone(layout, facts.files, facts.proxy.wanted, handover)
+    gone = _proxy_gone(layout, facts.files, facts.proxy.wanted, port_change)
     notes = (*facts.config.notes, *facts.units.notes, *(need.why for need in wanted))
-    return Plan(tuple(steps), (*notes, *proxy.notes, *handover.notes, *gone, *_still_to_do(facts)))
+    return Plan(
+        tuple(steps), (*notes, *proxy.notes, *port_change.notes, *gone, *_still_to_do(facts))
+    )
 
 
 def uninstall_plan(
@@ -78,7 +80,7 @@ def uninstall_plan(
     has_state: bool,
     has_user: bool,
     purge: bool,
-    handover: Handover = _NO_HANDOVER,
+    port_change: PortChange = _NO_PORT_CHANGE,
 ) -> Plan:
     """Remove the files that install wrote and, with `purge`, the config, state and user."""
     found = [p for p in (layout.unit, layout.drop_in, layout.rule, layout.sysusers) if p in files]
@@ -86,15 +88,15 @@ def uninstall_plan(
     found += [p for p in layout.proxy_files if p in files and not is_ours(files[p])]
     notes = [f"Kept {path}, which install did not write." for path in found if path not in ours]
     if {layout.unit, layout.proxy_socket} & (set(found) - set(ours)):
-        handover = _NO_HANDOVER  # what stays still needs the servers where they are
-    units = [*_proxy_removal(layout, files), *_helper_removal(layout, files), *handover.files]
+        port_change = _NO_PORT_CHANGE  # what stays still needs the servers where they are
+    units = [*_proxy_removal(layout, files), *_helper_removal(layout, files), *port_change.files]
     steps = [*units, *map(Remove, ours)]
     if layout.unit in ours:  # first, or it would report that the proxy is down
         steps.insert(0, RunCommand(layout.systemctl("disable", "--now", SERVICE)))
     steps += (Remove(path) for path in layout.launchers if is_ours(files.get(path, b"")))
-    notes += [*handover.notes, *_proxy_gone(layout, files, (), handover)]
+    notes += [*port_change.notes, *_proxy_gone(layout, files, (), port_change)]
     if layout.unit in ours or units:
-        steps += [RunCommand(layout.systemctl("daemon-reload")), *handover.after_proxy]
+        steps += [RunCommand(layout.systemctl("daemon-reload")), *port_change.after_proxy]
 
     data = [path for path in (layout.config, layout.env) if path in files]
     data += [layout.state_dir] if has_state else []
@@ -210,7 +212,10 @@ def _proxy_removal(layout: Layout, files: Mapping[Path, bytes]) -> tuple[Step, .
 
 
 def _proxy_gone(
-    layout: Layout, files: Mapping[Path, bytes], wanted: Collection[Address], handover: Handover
+    layout: Layout,
+    files: Mapping[Path, bytes],
+    wanted: Collection[Address],
+    port_change: PortChange,
 ) -> Iterator[str]:
     """A note on the addresses of the old socket unit at which nothing will answer."""
     socket = files.get(layout.proxy_socket, b"")
@@ -221,7 +226,7 @@ def _proxy_gone(
         with suppress(ValueError):  # a handwritten unit may list a path
             old = parse_address(f"[::]:{line}" if line.isdigit() else line)
             kept = old in wanted or Address("::", old.port) in wanted
-            gone += [] if kept or old.port in handover.given_back else [str(old)]
+            gone += [] if kept or old.port in port_change.given_back else [str(old)]
     if gone:
         yield (
             f"The proxy no longer answers at {', '.join(gone)}. Point the applications that "

@@ -17,7 +17,7 @@ from probed.host import processes, programs, sockets
 from probed.setup import SetupError, proxy
 from probed.setup.install.config import ChosenConfig, Receipt, choose_config, load_as_service
 from probed.setup.install.facts import Facts, facts_for, restartable
-from probed.setup.install.plan import Handover, install_plan
+from probed.setup.install.plan import PortChange, install_plan
 from probed.setup.layout import SERVICE, Layout
 from probed.setup.move import advice, decide, ollama
 from probed.setup.move.checks import AwaitOllama
@@ -66,9 +66,9 @@ def plan_add(layout: Layout, name: str) -> MovePlan:
         files = (*_config_step(layout, move), *move.files)
     except SetupError as error:
         raise SetupError(advice.to_add(layout, target, seen, move, str(error))) from None
-    handover = Handover(files, before_proxy=_restart(layout, move), notes=move.notes)
+    port_change = PortChange(files, before_proxy=_restart(layout, move), notes=move.notes)
     old_url = proxy.url_of(proxy.bound(seen.listener)) if seen.listener else target.url
-    return _plan(layout, settings, move, handover, old_url)
+    return _plan(layout, settings, move, port_change, old_url)
 
 
 def plan_remove(layout: Layout, name: str) -> MovePlan | None:
@@ -91,11 +91,11 @@ def plan_remove(layout: Layout, name: str) -> MovePlan | None:
     except SetupError as error:
         address = target.proxy or ollama.USUAL
         raise SetupError(advice.to_remove(layout, target, address, str(error))) from None
-    handover = Handover(files, (), _restart(layout, move), _ports([move]), move.notes)
-    return _plan(layout, settings, move, handover, target.url)
+    port_change = PortChange(files, (), _restart(layout, move), _ports([move]), move.notes)
+    return _plan(layout, settings, move, port_change, target.url)
 
 
-def give_back(layout: Layout) -> Handover:
+def give_back(layout: Layout) -> PortChange:
     """What `uninstall` does for the servers that made room for the proxy, whatever the config."""
     try:
         targets = list(load_as_service(layout.config, layout).targets.values())
@@ -113,7 +113,7 @@ def give_back(layout: Layout) -> Handover:
         notes.append(f"Before you install again: {advice.config_changes(layout, changes)}")
     if moves and not targets:
         notes.append(f"{layout.config} cannot be read, so its `url` and `proxy` are unchanged.")
-    return Handover(tuple(files), (), tuple(restarts), _ports(moves), tuple(notes))
+    return PortChange(tuple(files), (), tuple(restarts), _ports(moves), tuple(notes))
 
 
 def _installed_target(layout: Layout, name: str) -> tuple[Settings, Target]:
@@ -183,7 +183,9 @@ def _ports(moves: list[Move]) -> frozenset[int]:
     return frozenset(move.server.port for move in moves if move.server)
 
 
-def _plan(layout: Layout, old: Settings, move: Move, handover: Handover, old_url: str) -> MovePlan:
+def _plan(
+    layout: Layout, old: Settings, move: Move, port_change: PortChange, old_url: str
+) -> MovePlan:
     new, unit = with_addresses(old, move.changes), move.service.name if move.service else None
     # `unit: auto` is looked up at the old address, where the server still is.
     units = restartable(old, Receipt.read(layout.receipt).owners)
@@ -191,7 +193,7 @@ def _plan(layout: Layout, old: Settings, move: Move, handover: Handover, old_url
     units = replace(units, owners={urls.get(url, url): u for url, u in units.owners.items()})
     addresses = proxy.proxy_addresses(new, layout.scope, leaving=unit)
     facts = facts_for(layout, ChosenConfig(new), units, addresses)
-    plan = install_plan(facts, handover)
+    plan = install_plan(facts, port_change)
     if unit:
         # A daemon that is not running takes the move for no outage. The last step starts it.
         plan = replace(plan, steps=(RunCommand(layout.systemctl("stop", SERVICE)), *plan.steps))

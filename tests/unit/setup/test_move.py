@@ -148,8 +148,8 @@ def test_ollama_host_is_read_as_ollama_reads_it(value, address):
 
 def uninstalled(layout, config):
     apply(Write(layout.config, config.encode(), ""))
-    handover = give_back(layout)
-    steps = (*handover.files, *handover.after_proxy)
+    port_change = give_back(layout)
+    steps = (*port_change.files, *port_change.after_proxy)
     for step in steps:
         if not isinstance(step, RunCommand):
             apply(step)
