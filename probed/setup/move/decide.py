@@ -8,6 +8,7 @@ from probed.config.values import overlap, url_address
 from probed.control.port_owner import Listener
 from probed.model.units import Scope
 from probed.setup import SetupError
+from probed.setup.layout import PROXY_SOCKET
 from probed.setup.move.edit import Addresses
 from probed.setup.move.ollama import VARIABLE, OllamaService, drop_in_text
 from probed.setup.proxy import WILDCARDS, is_loopback, url_of
@@ -90,6 +91,11 @@ def _obstacle(target: Target, listener: Listener, seen: Sighting, scope: Scope) 
         return f"the ExecStart= of {unit} sets {VARIABLE}, which overrides a drop-in"
     if last := next((each for each in reversed(service.hosts) if each.overrides), None):
         return f"{last.file} sets {VARIABLE}, which overrides a drop-in"
+    if service.filters and not target.proxy and not is_loopback(listener.host):
+        return (
+            f"{unit} keeps some clients out with {service.filters[0]}=, and the proxy would let "
+            f"them in. Put the same rules in a drop-in for {PROXY_SOCKET} first"
+        )
     if not service.moved_by and seen.started_with not in {None, service.loaded}:
         return (
             f"Ollama runs with another {VARIABLE} than {unit} gives it, so a script sets that, "

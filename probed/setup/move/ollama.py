@@ -19,6 +19,7 @@ USUAL = Address("127.0.0.1", 11434)
 DROP_IN = "zz-probed-proxy.conf"
 FILE_MAX_BYTES = 1 << 20
 
+_FILTERS = ("IPAddressDeny", "RestrictNetworkInterfaces", "IPIngressFilterPath")
 _MARK = "# Written by `probed proxy add`, and removed by `probed proxy remove`.\n"
 # The same drop-in as people write it by hand, from the manual of 0.2.0.
 _BY_HAND = "port.conf"
@@ -47,11 +48,12 @@ class OllamaService:
     loaded: str = ""  # OLLAMA_HOST, by the Environment= lines that systemd has loaded
     in_command: bool = False  # ExecStart= sets it
     active: bool = True
+    filters: tuple[str, ...] = ()  # its settings that keep some clients out
 
     @classmethod
     def read(cls, layout: Layout, name: str) -> "OllamaService":
         names = ("FragmentPath", "DropInPaths", "Environment", "EnvironmentFiles", "ExecStart")
-        pairs = show(layout.scope, name, *names, "ActiveState")
+        pairs = show(layout.scope, name, *names, "ActiveState", *_FILTERS)
         found, drop_in = dict(pairs), layout.unit.with_name(f"{name}.d") / DROP_IN
         # The folder may have files that systemd loads only at its next reload.
         drop_ins = [
@@ -72,6 +74,7 @@ class OllamaService:
             _assigned(found.get("Environment", "")) or "",
             f"{VARIABLE}=" in found.get("ExecStart", ""),
             found.get("ActiveState") in {"active", "activating"},
+            tuple(key for key in _FILTERS if found.get(key)),
         )
 
     @property

@@ -110,6 +110,12 @@ def test_what_a_drop_in_cannot_move_is_left_with_instructions(sighting, says, la
     assert f'give chat `url: {NEW}` and `proxy: "127.0.0.1:11434"`' in told
 
 
+def test_the_proxy_is_not_put_where_it_would_let_in_whom_the_unit_keeps_out(unit):
+    service = unit({}, IPAddressDeny="0.0.0.0/0 ::/0", RestrictNetworkInterfaces="")
+    assert "IPAddressDeny=" in aside(seen("::", service=service)).obstacle
+    assert not aside(seen("127.0.0.1", service=service)).obstacle
+
+
 def test_a_server_that_is_down_or_elsewhere_is_not_moved():
     with pytest.raises(SetupError, match="start the server"):
         aside(Sighting())
