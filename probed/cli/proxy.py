@@ -34,11 +34,9 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
         return
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    import asyncio
-
     from probed.config.loader import load_with_timeout
     from probed.host.journal import setup_logging
-    from probed.proxy.run import serve
+    from probed.proxy.process import serve
     from probed.proxy.tcp import BindError
 
     setup_logging(verbose, native=False)
@@ -53,7 +51,7 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
             )
         find = partial(_daemons, settings, path)
         targets = settings.targets.values()
-        asyncio.Runner().run(serve(targets, find, lambda: load_with_timeout(path).targets.values()))
+        serve(targets, find, lambda: load_with_timeout(path).targets.values())
     except ConfigError as error:
         raise config_problem(path, error) from None
     except (BindError, Fault) as error:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import time
 
 import sdnotify
@@ -13,12 +14,30 @@ STATUS_MAX_CHARS = 1000  # systemd ignores a whole message that is over 4 kB
 STATE_WAIT_S = 1.0
 
 
+class _PairedNotifier(sdnotify.SystemdNotifier):  # type: ignore[misc]
+    """sdnotify on one half of a socket pair, which works in the proxy's sandbox too.
+
+    That forbids new Unix sockets, to shut out D-Bus and container engines. Both need a stream
+    socket, and only a pair of datagram sockets can be pointed at another address.
+    """
+
+    def __init__(self) -> None:
+        self.debug = True  # raise errors
+        self.socket, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        with other:
+            try:
+                self.socket.connect(re.sub("^@", "\0", os.environ["NOTIFY_SOCKET"]))
+            except OSError:
+                self.socket.close()
+                raise
+
+
 class ServiceNotifier:
     """Sends sd_notify messages. It does nothing outside systemd, and never raises."""
 
     def __init__(self) -> None:
         self._wanted = bool(os.environ.get("NOTIFY_SOCKET"))
-        self._notifier: sdnotify.SystemdNotifier | None = None
+        self._notifier: _PairedNotifier | None = None
         self._ready_unsent = False
         self.watchdog_s = _watchdog_s()  # systemd's limit: call `watchdog` well within it
 
@@ -52,7 +71,7 @@ class ServiceNotifier:
         # sdnotify connects once, so a socket that systemd has replaced takes a second try.
         for _ in range(2):
             try:
-                self._notifier = self._notifier or sdnotify.SystemdNotifier(debug=True)
+                self._notifier = self._notifier or _PairedNotifier()
                 self._notifier.socket.settimeout(wait_s)
                 self._notifier.notify(message)
             except (BlockingIOError, TimeoutError):

@@ -1,84 +1,39 @@
-"""The proxy as a server: its listeners, its clients' connections, reloading and stopping."""
+"""The proxy as a server: its listeners, and its clients' connections."""
 
 import asyncio
-import gc
 import logging
-import signal
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
 import h11
 
-from probed import __version__
-from probed.config import Address, ConfigError, Target
-from probed.host.processes import raise_file_limit
-from probed.model.causes import Fault
-from probed.proxy import errors
+from probed.config import Address, Target
+from probed.proxy import errors, heads
 from probed.proxy.errors import Refusal
 from probed.proxy.exchange import Exchange, Upstream
 from probed.proxy.guard import Guard
-from probed.proxy.link import AskDaemon, DaemonLink, DaemonOverHttp, FindDaemon
+from probed.proxy.link import AskDaemon, DaemonLink
 from probed.proxy.messages import HEAD_MAX_BYTES, CopyBudget, Malformed, MessageReader
 from probed.proxy.peer import Peer
 from probed.proxy.request import SLOW_CLIENT_S, ClientRequest, Upload, route_of
-from probed.proxy.tcp import BindError, ProxyNetwork, TcpNetwork, passed_sockets
+from probed.proxy.tcp import BindError, ProxyNetwork
 from probed.reply.shapes import Dialect
 from probed.tasks import Tasks
 from probed.text import duration
-from probed.transport import Transport, tls_context
+from probed.transport import tls_context
 
 log = logging.getLogger(__name__)
 
-CLIENTS_MAX = 1024
-HEAD_S = 10.0  # from a request's first byte, or a new connection, to the end of the head
-IDLE_S = 120.0  # between requests; clients give up their idle connections sooner
+CLIENTS_MAX = 1024  # with an open request
+CONNECTIONS_MAX = 8192  # with or without one
+HEAD_S = 10.0  # from a request's first byte to the end of the head
+IDLE_S = 120.0  # before each request; clients give up their idle connections sooner
 FIRST_ANSWER_S = 0.25  # at the start, for the daemon, so that the first request is guarded too
 # At the stop: for a moment with no request, for a new connection's request, and for open requests.
 QUIET_WAIT_S, FIRST_BYTE_S, DRAIN_S = 30.0, 0.25, 60.0
 QUIET_POLL_S = 0.05
-
-_FULL = Refusal(503, f"the proxy has {CLIENTS_MAX} clients already")
-
-
-async def serve(
-    targets: Iterable[Target], find: FindDaemon, reload: Callable[[], Iterable[Target]]
-) -> None:
-    """Run until SIGTERM or SIGINT. Raises BindError or Fault if it cannot start."""
-    stop, hangup, tasks = asyncio.Event(), asyncio.Event(), Tasks()
-    loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGHUP, hangup.set)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop.set)
-    raise_file_limit()
-    log.info("probed %s, as a proxy", __version__)
-    network, transport = TcpNetwork(passed_sockets()), Transport()
-    async with transport, running(targets, network, DaemonOverHttp(transport, find).ask) as proxy:
-        gc.freeze()
-        proxy.link.on_reload = hangup.set
-        reloads = tasks.start(_reload_on(hangup, proxy, reload))
-        await stop.wait()
-        reloads.cancel()
-        stop.clear()  # a second signal ends the wait for open requests
-        ends = [tasks.start(proxy.drain()), tasks.start(stop.wait())]
-        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        tasks.cancel()
-    log.info("stopped")
-
-
-async def _reload_on(
-    hangup: asyncio.Event, proxy: "Proxy", reload: Callable[[], Iterable[Target]]
-) -> None:
-    while await hangup.wait():
-        hangup.clear()
-        try:
-            await proxy.configure(await asyncio.to_thread(reload))
-        except (ConfigError, BindError, Fault) as error:
-            log.error("the reload failed; what was running goes on")
-            for line in str(error).splitlines():
-                log.error("%s", line)
-        await proxy.network.start_accepting()
 
 
 @asynccontextmanager
@@ -100,33 +55,42 @@ async def running(
         await tasks.wait()
 
 
+@dataclass(slots=True)
+class _Entrance:
+    """One listening address. A reload changes it in place."""
+
+    upstream: Upstream
+    beyond_loopback: bool = False
+    host: bytes | None = None  # for the server, in place of the client's `Host`
+
+
 class Proxy:
     def __init__(self, network: ProxyNetwork, ask: AskDaemon) -> None:
         self.network = network
         self.guards: dict[str, Guard] = {}
         self.link = DaemonLink(self.guards, ask)
         self._clients = Clients()
-        self._upstreams: dict[Address, Upstream] = {}  # by listening address
+        self._entrances: dict[Address, _Entrance] = {}
+
+    @property
+    def has_clients(self) -> bool:
+        return bool(self._clients)
 
     async def configure(self, targets: Iterable[Target]) -> None:
-        """Listen for these targets, keeping open connections. Raises BindError or Fault."""
+        """Listen for these targets, keeping open connections.
+
+        Raises BindError or Fault, and then nothing has changed.
+        """
         wanted = {target.proxy: target for target in targets if target.proxy}
-        contexts = {
-            address: tls_context(target.ca_file) if target.url.startswith("https:") else None
-            for address, target in wanted.items()
-        }
-        await self._stop_listening(list(self._upstreams.keys() - wanted.keys()))
+        upstreams = {address: self._upstream_for(target) for address, target in wanted.items()}
+        await self._listen_only_on(upstreams)
         for name in self.guards.keys() - {target.name for target in wanted.values()}:
             self.guards.pop(name).receive(None)
         for address, target in wanted.items():
-            guard = self.guards.setdefault(target.name, Guard(target, self.link.send_soon))
-            guard.target = target
-            if upstream := self._upstreams.get(address):
-                upstream.guard, upstream.tls = guard, contexts[address]
-            else:
-                upstream = Upstream(guard, self.network, contexts[address])
-                await self.network.listen(address, partial(_Accepted, self._clients, upstream))
-                self._upstreams[address] = upstream
+            entrance, upstream = self._entrances[address], upstreams[address]
+            self.guards[target.name], upstream.guard.target = upstream.guard, target
+            entrance.upstream = upstream
+            entrance.host = heads.server_host(target.url, beyond_loopback=entrance.beyond_loopback)
             log.info("%s: %s passes to %s", target.name, address, target.url)
 
     async def drain(self) -> None:
@@ -137,19 +101,52 @@ class Proxy:
         await self.close(DRAIN_S)
 
     async def close(self, wait_s: float) -> None:
-        await self._stop_listening(list(self._upstreams))
+        await self.stop_accepting()
         await self._clients.close(wait_s)
 
-    async def _stop_listening(self, addresses: list[Address]) -> None:
-        for address in addresses:
-            del self._upstreams[address]
-        await self.network.stop_listening(addresses)
+    async def stop_accepting(self) -> None:
+        self.link.draining = True
+        await self._stop_listening(list(self._entrances))
+
+    async def see_clients_out(self, wait_s: float) -> None:
+        await self._clients.see_out(wait_s)
+
+    def _upstream_for(self, target: Target) -> Upstream:
+        guard = self.guards.get(target.name) or Guard(target, self.link.send_soon)
+        tls = tls_context(target.ca_file) if target.url.startswith("https:") else None
+        return Upstream(guard, self.network, tls)
+
+    async def _listen_only_on(self, upstreams: Mapping[Address, Upstream]) -> None:
+        """Bind the new addresses before the old ones go. Undoes it all on a BindError."""
+        before = dict(self._entrances)
+        old = before.keys() - upstreams.keys()
+        try:
+            for address in (each for each in upstreams if each not in before):
+                # Only an old address with the same port can be in the way.
+                await self._stop_listening([each for each in old if each.port == address.port])
+                await self._listen(address, _Entrance(upstreams[address]))
+        except BindError:
+            await self._stop_listening(self._entrances.keys() - before.keys())
+            for address in before.keys() - self._entrances.keys():
+                await self._listen(address, before[address])
+            raise
+        await self._stop_listening(old)
+
+    async def _listen(self, address: Address, entrance: _Entrance) -> None:
+        accept = partial(_Accepted, self._clients, entrance)
+        entrance.beyond_loopback = await self.network.listen(address, accept)
+        self._entrances[address] = entrance
+
+    async def _stop_listening(self, addresses: Iterable[Address]) -> None:
+        stopped = [address for address in addresses if self._entrances.pop(address, None)]
+        await self.network.stop_listening(stopped)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Client:
     task: asyncio.Task[None]
     idle: bool = True
+    new: bool = True  # it has not yet sent a request, so it expects no silent close
     request: ClientRequest | None = None
 
     @property
@@ -159,22 +156,28 @@ class _Client:
 
 
 class Clients:
-    """Clients' connections. At the bound, an idle or slow one makes room for the newcomer."""
+    """Clients' connections. At a bound, an idle or slow one makes room for the newcomer."""
 
     def __init__(self) -> None:
         self._all: dict[Peer, _Client] = {}  # in the order in which their latest requests began
+        self._asking: dict[_Client, asyncio.Timeout] = {}  # each with the means to turn it away
         self._budget = CopyBudget()
-        self._closing = False
+        self._seeing_out = self._closing = False
 
-    def add(self, peer: Peer, upstream: Upstream) -> None:
-        if len(self._all) >= CLIENTS_MAX:
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def add(self, peer: Peer, entrance: _Entrance) -> None:
+        if len(self._all) >= CONNECTIONS_MAX:
             stalest = next((each for each, client in self._all.items() if not client.served), peer)
-            idle = stalest is not peer and self._all[stalest].idle
-            stalest.drop(b"" if idle else errors.response(_FULL, Dialect.OPENAI, ""))
-            if stalest is peer:
+            client = self._all.pop(stalest, None)
+            between_requests = client and client.idle and not client.new
+            full = Refusal(503, f"the proxy has {CONNECTIONS_MAX} connections already")
+            stalest.drop(b"" if between_requests else errors.response(full, Dialect.OPENAI, ""))
+            if client is None:
                 return
-            self._all.pop(stalest).task.cancel()
-        self._all[peer] = _Client(asyncio.create_task(self._serve(peer, upstream)))
+            client.task.cancel()
+        self._all[peer] = _Client(asyncio.create_task(self._serve(peer, entrance)))
 
     async def wait_for_quiet(self, wait_s: float) -> None:
         """Wait until no request is open, for at most `wait_s`."""
@@ -182,6 +185,14 @@ class Clients:
             async with asyncio.timeout(wait_s):
                 while not all(client.idle for client in self._all.values()):
                     await asyncio.sleep(QUIET_POLL_S)
+
+    async def see_out(self, wait_s: float) -> None:
+        """Wait for every connection to end, each after one more request at most.
+
+        Closing an idle one would fail a request that its client is just sending.
+        """
+        self._seeing_out = True
+        await self._wait(wait_s)
 
     async def close(self, wait_s: float) -> None:
         """Close every connection. Requests that have begun get `wait_s` to end."""
@@ -201,12 +212,11 @@ class Clients:
         if self._all:
             await asyncio.wait([client.task for client in self._all.values()], timeout=wait_s)
 
-    async def _serve(self, peer: Peer, upstream: Upstream) -> None:
+    async def _serve(self, peer: Peer, entrance: _Entrance) -> None:
         try:
             with suppress(ConnectionError):
-                idle_s = HEAD_S
-                while await self._answer(peer, upstream, idle_s):
-                    idle_s = IDLE_S
+                while await self._answer(peer, entrance):
+                    pass
                 await peer.finish(SLOW_CLIENT_S)
         except Exception as error:
             errors.log_bug(error, "ended a client's connection")
@@ -214,24 +224,32 @@ class Clients:
             self._all.pop(peer, None)
             peer.abort()
 
-    async def _answer(self, peer: Peer, upstream: Upstream, idle_s: float) -> bool:
+    async def _answer(self, peer: Peer, entrance: _Entrance) -> bool:
         """Answer one request. Returns whether the connection may take another."""
-        reader, request = MessageReader.of_request(peer), None
+        client, reader, request = self._all[peer], MessageReader.of_request(peer), None
         try:
-            if not await _request_begins(peer, idle_s):
+            if not await _request_begins(peer):
+                if client.new and not peer.ended.done():
+                    raise Refusal(408, f"no request came within {duration(IDLE_S)}")
                 return False
-            client = self._all[peer] = self._all.pop(peer)
-            client.idle = False
-            request = client.request = await self._read_head(peer, reader)
-            keep = await Exchange(request, upstream, self._budget).run()
-            if keep := keep and reader.keeps_alive and not self._closing:
+            self._all[peer] = self._all.pop(peer)
+            client.idle = client.new = False
+            last = self._seeing_out
+            async with self._make_room(client) as has_room:
+                # Read even without room, so that the refusal has the shape of the client's API.
+                request = client.request = await self._read_head(peer, reader, entrance, last)
+                heads.check_framing(request.head)
+                if not has_room:
+                    raise _full()
+                keep = await Exchange(request, entrance.upstream, self._budget).run()
+            if keep := keep and reader.keeps_alive and not (last or self._closing):
                 client.request, client.idle = None, True
             return keep
         except Refusal as refusal:
             if not (request and request.answered):
                 dialect = request.route.dialect if request else Dialect.OPENAI
                 head_only = bool(request and request.head.method == b"HEAD")
-                kind = upstream.guard.update.kind
+                kind = entrance.upstream.guard.update.kind
                 answer = errors.response(refusal, dialect, kind, head_only=head_only)
                 await peer.send(answer, SLOW_CLIENT_S)
             return False
@@ -239,7 +257,26 @@ class Clients:
             if request:
                 request.upload.drop()
 
-    async def _read_head(self, peer: Peer, reader: MessageReader) -> ClientRequest:
+    @asynccontextmanager
+    async def _make_room(self, client: _Client) -> AsyncIterator[bool]:
+        """Yields whether there is room. Raises Refusal if the place goes to a newcomer."""
+        asking = self._asking
+        if len(asking) >= CLIENTS_MAX and (slow := next((c for c in asking if not c.served), None)):
+            asking.pop(slow).reschedule(0)
+        try:
+            async with asyncio.timeout(None) as place:
+                asking[client] = place
+                yield len(asking) <= CLIENTS_MAX
+        except TimeoutError:
+            if place.expired():
+                raise _full() from None
+            raise
+        finally:
+            asking.pop(client, None)
+
+    async def _read_head(
+        self, peer: Peer, reader: MessageReader, entrance: _Entrance, last: bool
+    ) -> ClientRequest:
         try:
             async with asyncio.timeout(HEAD_S):
                 head, raw = await reader.head(HEAD_S)
@@ -250,25 +287,33 @@ class Clients:
             why = large if error.status == 431 else "the request is not valid HTTP/1"
             raise Refusal(error.status, why) from None
         assert isinstance(head, h11.Request)
+        if entrance.host:
+            raw = heads.with_host(head, raw, entrance.host)
+        if last:
+            raw = heads.as_last(head, raw)
         route = route_of(head.method, head.target)
         return ClientRequest(peer, head, route, Upload(reader, raw, route, self._budget))
 
 
 class _Accepted(Peer):
-    def __init__(self, clients: Clients, upstream: Upstream) -> None:
+    def __init__(self, clients: Clients, entrance: _Entrance) -> None:
         super().__init__()
-        self._clients, self._upstream = clients, upstream
+        self._clients, self._entrance = clients, entrance
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._clients.add(self, self._upstream)
+        self._clients.add(self, self._entrance)
 
 
-async def _request_begins(peer: Peer, wait_s: float) -> bool:
+def _full() -> Refusal:
+    return Refusal(503, f"the proxy has {CLIENTS_MAX} clients already")
+
+
+async def _request_begins(peer: Peer) -> bool:
     """Wait for a request's first byte, skipping the blank line that some clients send first."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(wait_s):
-            while data := await peer.read(wait_s):
+        async with asyncio.timeout(IDLE_S):
+            while data := await peer.read(IDLE_S):
                 if data := data.lstrip(b"\r\n"):
                     peer.unread(data)
                     return True

@@ -1,11 +1,13 @@
 """`probed proxy` as a process of its own, beside the daemon's."""
 
 import asyncio
+import os
+import re
 import signal
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from tests.support.daemon import write_config
 from tests.support.fake_servers import FakeLlama
@@ -86,6 +88,35 @@ async def test_it_takes_a_passed_socket_and_a_crash_refuses_nobody(tmp_path):
             async with proxy(config) as process:
                 await until(lambda: process.poll() is not None)
                 assert (process.returncode, "the port is in use" in process.log()) == (3, True)
+
+
+async def test_at_a_restart_it_ends_at_once_and_its_stream_goes_on_as_a_known_turn(tmp_path):
+    user, words = User(free_port(), None), [f" {n}" for n in range(3000)]
+    async with FakeLlama(text=by_prompt(words, "Hello!"), drip_s=0.05) as server:
+        # The server's name needs a thread to look it up, which the fork must still have.
+        chat = {"url": server.url.replace("127.0.0.1", "localhost"), "proxy": user.port}
+        with socket.create_server(("127.0.0.1", user.port)) as passed:
+            async with Process(tmp_path, chat=chat) as daemon, proxy(daemon.config, passed) as old:
+                reader, idle = await asyncio.open_connection("127.0.0.1", user.port)
+                stream = await streaming(user, server)
+                old.send_signal(signal.SIGINT)
+                await until(lambda: old.poll() is not None)
+                fork = int(re.search(r"process (\d+) finishes", old.log())[1])
+                try:
+                    async with proxy(daemon.config, passed):
+                        assert (await user.ask("Hi")).text == "Hello!"
+                        await daemon.shows(lambda status: status["traffic"]["ok"] == 1)
+                        await daemon.shows(lambda status: status["turns"] == 1)
+                        idle.write(b"GET /health HTTP/1.1\r\nHost: h\r\n\r\n")
+                        assert re.match(
+                            rb"(?s)HTTP/1.1 200.*Connection: close", await reader.read()
+                        )
+                        assert (old.returncode, stream.done()) == (0, False)
+                finally:
+                    idle.close()
+                    stream.cancel()
+                    with suppress(ProcessLookupError):
+                        os.kill(fork, signal.SIGKILL)
 
 
 async def test_a_config_without_the_key_is_a_usage_error(tmp_path):

@@ -306,13 +306,14 @@ async def test_a_bad_or_slow_request_gets_a_clear_refusal(sent, status, says, wi
 
 
 async def test_idle_clients_are_closed_and_lock_nobody_out(monkeypatch):
-    monkeypatch.setattr(run, "CLIENTS_MAX", 5)
+    monkeypatch.setattr(run, "CONNECTIONS_MAX", 5)
     async with between(answer_ok) as connect:
         idle = [await connect() for _ in range(20)]
         reader, writer = await connect()
         writer.write(chat())
         assert await reader.readexactly(len(OK)) == OK
-        assert [await asyncio.wait_for(each.read(), 11) for each, _ in idle] == [b""] * 20
+        answers = [await asyncio.wait_for(each.read(), 121) for each, _ in idle]
+        assert [int(answer.split()[1]) for answer in answers] == [503] * 16 + [408] * 4
         assert await asyncio.wait_for(reader.read(), 121) == b""
 
 
@@ -322,7 +323,8 @@ async def test_clients_that_are_served_keep_their_place_at_the_bound(monkeypatch
         for _ in range(2):
             (await connect())[1].write(chat())
         await asyncio.sleep(1)
-        reader, _ = await connect()
+        reader, writer = await connect()
+        writer.write(chat())
         assert b"503 Service Unavailable" in await reader.read()
         assert len(connect.proxy.guards["chat"]._turns) == 2
 

@@ -1,0 +1,67 @@
+"""The rules for a request's head: which are refused, and the few ways in which one is changed."""
+
+import re
+from ipaddress import ip_address
+
+import h11
+
+from probed.config.values import url_address
+from probed.proxy.errors import Refusal
+
+
+def check_framing(head: h11.Request) -> None:
+    """Raises Refusal if the server might see the body end elsewhere (RFC 9112, 6.1 and 6.3)."""
+    fields = dict(head.headers)
+    if b"transfer-encoding" not in fields:
+        return
+    if b"content-length" in fields:
+        raise Refusal(400, "the request has both Content-Length and Transfer-Encoding; send one")
+    if head.http_version < b"1.1":
+        raise Refusal(400, "the request has Transfer-Encoding, which needs HTTP/1.1")
+
+
+def server_host(url: str, *, beyond_loopback: bool) -> bytes | None:
+    """The `Host` to send in place of the client's, if any, given where the proxy listens.
+
+    Ollama checks `Host` only when it is bound to loopback. A proxy that is there too keeps that
+    check. One that listens further takes the place of an Ollama that did, and that checked nothing.
+
+    >>> server_host("http://127.0.0.1:11435", beyond_loopback=True)
+    b'127.0.0.1:11435'
+    """
+    server = url_address(url)
+    return str(server).encode() if beyond_loopback and _is_local(server.host) else None
+
+
+def _is_local(host: str) -> bool:
+    """Whether a connection to this host goes over loopback."""
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def with_host(head: h11.Request, raw: bytes, host: bytes) -> bytes:
+    """Set `Host`. A page's request to its own origin stays one; any other `Origin` is kept."""
+    fields = dict(head.headers)
+    scheme, _, authority = fields.get(b"origin", b"").partition(b"://")
+    if scheme in {b"http", b"https"} and authority == fields.get(b"host"):
+        raw = _set(raw, b"origin", scheme + b"://" + host)
+    return _set(raw, b"host", host)
+
+
+def as_last(head: h11.Request, raw: bytes) -> bytes:
+    """Ask for `Connection: close`. The server repeats it, which tells the client in good time."""
+    fields = dict(head.headers)
+    if b"upgrade" in fields:
+        return raw
+    if b"connection" in fields:
+        return _set(raw, b"connection", b"close")
+    return raw.replace(b"\n", b"\nConnection: close\r\n", 1)
+
+
+def _set(raw: bytes, name: bytes, value: bytes) -> bytes:
+    """Replace a field's value, with any folded lines of it."""
+    field = rb"(?im)^(%s):[^\r\n]*(?:\r?\n[ \t][^\r\n]*)*" % name
+    return re.sub(field, lambda found: b"%s: %s" % (found[1], value), raw)
