@@ -89,7 +89,6 @@ class AdmissionUpdate:
     names: tuple[str, ...] | None = None  # of the running models, if other names may be aliases
     checked: int = 0  # rechecks up to this number have had their probe
     deferred: bool = False  # the next recheck waits for the rate limit
-    stops: int = 0  # changes when the server is stopped or restarted on purpose
     muted: tuple[Suspicion, ...] = ()  # these bring no probe for now, after false alarms
     stopped_at: float = 0.0  # when the server was last stopped or restarted on purpose
     epoch: int = 0  # changes whenever the server's process may have, or a model was unloaded

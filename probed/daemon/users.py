@@ -10,7 +10,7 @@ from probed.daemon.target import TargetLoop
 from probed.daemon.traffic import judge_report, shape_of
 from probed.model.causes import MISTAKES
 from probed.model.traffic import Judged, Report, generation_params
-from probed.recovery.admission import admit
+from probed.recovery.admission import admit, stopped_at
 
 
 def receive_report(loop: TargetLoop, report: Report, now: float) -> Judged:
@@ -34,26 +34,29 @@ def receive_update(loop: TargetLoop, update: TrafficUpdate, now: float) -> list[
     for reply in update.replies:
         if reply.garbage and reply.shape and prober.probe_like(reply.model, reply.shape):
             loop.rounds.within(loop.target.retry_interval)
-    rechecks = {model: each.recheck for model, each in update.models.items() if each.recheck}
-    if loop.rechecks.receive(update.instance, rechecks, now):
+    loop.rechecks.evicts_cache = bool(prober.server and prober.server.evicts_cache)
+    if loop.rechecks.receive(update.instance, update.models, now):
         loop.rounds.now()
     elif update.waiting:
         loop.rounds.within(loop.recheck_interval_s(now))
     if update.replies or prober.proxied.turns(now) < turns_before:
         loop.turn_ended()
 
-    # A user can put any words in `model`, so only the server's own names are kept.
-    listed = {model_key(name): name for name in prober.models.listed}
     return [
         Judged(
             cause=reply.cause,
             findings=reply.findings,
-            model=listed.get(reply.model, ""),
+            model=_listed_name(loop, reply.model),
             params=generation_params(reply.params),
         )
         for reply in update.replies
         if reply.judged
     ]
+
+
+def _listed_name(loop: TargetLoop, key: str) -> str:
+    """A user can put any words in `model`, so only the server's own names are kept."""
+    return next((name for name in loop.prober.models.listed if model_key(name) == key), "")
 
 
 def admission_update(loop: TargetLoop, now: float) -> AdmissionUpdate:
@@ -70,6 +73,8 @@ def admission_update(loop: TargetLoop, now: float) -> AdmissionUpdate:
         names=tuple(running) if by_model and server and server.has_aliases else None,
         checked=loop.rechecks.checked,
         deferred=loop.rechecks.deferred,
+        muted=loop.rechecks.muted(now),
+        stopped_at=max(stopped_at(unit) for unit, _ in units),
         epoch=sum(unit.epoch for unit, _ in units),
         kind=server.kind if server else "",
     )

@@ -115,7 +115,8 @@ def _greeting_rules(
 def _character_rules(
     text: str, limits: Thresholds, *, truncated: bool, strict: bool
 ) -> Iterator[Finding | None]:
-    yield garbage.sole_character(text, truncated=truncated)
+    number = not truncated and text.strip().isdecimal() and not garbage.is_flood(text)  # as 1111
+    yield None if number else garbage.sole_character(text, truncated=truncated)
     if run := garbage.final_run(text, limits, truncated=truncated):
         # A horizontal rule or a number may end a reply, but not fill most of a truncated one.
         dominates = truncated and run.measured > len(text) / 2

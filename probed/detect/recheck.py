@@ -1,7 +1,7 @@
 """Spot a user's reply that is odd enough to recheck the server with a probe.
 
-A false alarm costs only that probe, so these rules are far more sensitive than `judge_text`.
-They read only the first characters and the end of a text.
+An odd reply is still delivered, so these rules are far more sensitive than `judge_text`. They
+read only the first characters and the end of a text.
 """
 
 import re
@@ -15,7 +15,6 @@ PROSE_CHARS = 240  # how much of that prose is judged
 UNFINISHED_MIN_CHARS = 32
 RUN_CHARS = 128  # wider than a horizontal rule
 TAIL_CHARS = 64  # searched for a short run
-NUMBER_MIN_DIGITS = 4  # flat logits give shorter numbers by chance
 GRAM_CHARS = 6
 REPEATED_SHARE = 0.6
 SALAD_POINTS = 4
@@ -23,11 +22,15 @@ POINTS_PER_FLAW_MAX = 2  # one habit of style must not be enough
 LONG_WORDS_LETTERS = 10  # on average; Finnish has about 8
 LONG_WORDS_MIN = 4
 CLAUSE_WORDS = 8
+VARIED_CHARS = 12  # different ones; a loop of a few fragments has fewer
 
 # A fault that begins near the end of a reply leaves only a few tokens to show it.
 _SHORT_RUN = r"([^\s\-=_*#`~)\]}0─━═])\1{3}\Z|(\W{0,2}[^\W\d]\S{1,15} ?)\2{2}\Z"
 _TAG = r"<\|?\w{1,30}\|?>"
-_NUMBER = r"[-$]?\d++(?:[-.,:/]\d++)*+[%.]?"
+_NUMBER = r"""[\s*"(\[]*+[-+$]?\d++(?:[-.,:/]\d++)*+%?[\s*")\].]*+"""
+# How JSON and a call of a function begin, also behind a tag such as <tool_call>.
+_STRUCTURED = r"""\s*+(?:<\w++>\s*+)?(?:[\[{]\s*+["\[{\d\]}]|\[?[A-Za-z][\w.]*+\(\w*+[="')])"""
+_CODE = r"[=;{}_]|\w\(|\A\W{1,8}\Z"
 _DATA = r"(?s)\d\W{0,3}\s\W{0,3}\d|\A[\[{].*[\]}]\Z"
 _ROLE = r"(?m)^(?:\w{1,12} )?assistant[.:]?$"
 # Code, addresses and formulas have their own spelling.
@@ -46,9 +49,14 @@ def recheck_reason(text: str, *, finished: bool = True, continues: bool = False)
 
     A text that `continues` its prompt, as a plain completion does, may start in mid-sentence.
     """
-    short_run = finished and re.search(_SHORT_RUN, text[-TAIL_CHARS:]) and not in_open_fence(text)
-    if short_run or (text and text.endswith(text[-1] * RUN_CHARS)):
+    if text and text.endswith(text[-1] * RUN_CHARS):
         return "run"
+    if re.fullmatch(_NUMBER, text) or re.match(_STRUCTURED, text):
+        return None
+    if finished and re.search(_SHORT_RUN, text[-TAIL_CHARS:]) and not in_open_fence(text):
+        return "run"
+    if continues and re.search(_CODE, re.sub(_TAG, "", text[-END_CHARS:])):
+        return None  # the rules below are for prose
     if not text.strip() or not (finished or len(text) >= UNFINISHED_MIN_CHARS):
         return None
     if len(text) <= END_CHARS and _has_no_words(text):
@@ -68,6 +76,12 @@ def recheck_reason(text: str, *, finished: bool = True, continues: bool = False)
     return "salad" if points >= SALAD_POINTS else None
 
 
+def is_varied(text: str) -> bool:
+    """Whether the first few tokens of a reply already differ from a run or a tight loop."""
+    text = without_special_tokens(text)
+    return len(set(text.split())) > 1 or len(set(text)) >= VARIED_CHARS
+
+
 def _end(text: str) -> str:
     """The end of the text, behind the opening of its code fence and line, which mark it as code."""
     start, end = text[:-END_CHARS], text[-END_CHARS:]
@@ -80,8 +94,7 @@ def _has_no_words(text: str) -> bool:
     text, tags = re.subn(_TAG, "", text.strip())
     if not text.isascii() or re.search("[A-Za-z]", text):
         return False
-    number = re.fullmatch(_NUMBER, text) and sum(map(str.isdigit, text)) >= NUMBER_MIN_DIGITS
-    return bool(tags) or not (number or re.search(_DATA, text))
+    return bool(tags) or not re.search(_DATA, text)
 
 
 def _is_repetitive(prose: str) -> bool:

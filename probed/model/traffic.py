@@ -32,7 +32,8 @@ class Suspicion(IntEnum):
 
     ODD = auto()  # unusual text, or an error that the request may have caused
     FAILED = auto()  # it failed a rule, such as a loop, which a user can also ask for
-    CERTAIN = auto()  # garbage from any model, or a crash
+    CERTAIN = auto()  # garbage from any model
+    DOWN = auto()  # the server has crashed, cannot be reached or is loading
 
 
 class Admit(StrEnum):
@@ -40,6 +41,7 @@ class Admit(StrEnum):
 
     PASS = auto()
     TRY = auto()  # the server is thought to be down, so a failed connection needs no probe
+    DRILL = auto()  # wait, so that the turns under way end and leave a gap for the restart
     CHECK = auto()  # wait for the verdict, then pass unless it is bad
     WAIT = auto()  # until a restart or an unload has cured it
     REFUSE = auto()
@@ -51,6 +53,7 @@ class Admission:
     why: str = ""  # for the user
     cause: Cause | None = None
     due_s: int = 0  # until a restart that is held may begin
+    loading: bool = False  # the server says so, or is seen to read and compute as it starts
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

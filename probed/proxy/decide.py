@@ -4,19 +4,22 @@ No I/O and no clock. `exchange.py` asks again after every change, and carries th
 """
 
 from dataclasses import dataclass
+from enum import Enum, auto
+from math import inf
 
 from probed.activity.proxy_protocol import AdmissionUpdate
 from probed.model.causes import Cause, Verdict
-from probed.model.traffic import Admission, Admit
+from probed.model.traffic import Admission, Admit, Suspicion
 from probed.text import duration
 
 WAITING_MAX = 256  # requests, for each target
 SENDS_MAX = 2  # of one request
 CONNECTS_MAX = 3  # for each send; a connection that fails has sent nothing
-# A busy server may have no room for a probe. After this long, another sound reply will do instead.
-PROBE_WAIT_S = 5.0
+HOLD_S = 10.0  # of a reply that fails a rule, unless a probe has failed
+CRASHES_MAX = 2  # a request that was in flight at this many is refused
 
 SERVER_FAILED = "the server failed while it had this request"
+SIDE_EFFECTS = "it may have had side effects"
 BLOCKING = frozenset({Admit.WAIT, Admit.REFUSE})
 
 
@@ -26,7 +29,9 @@ class TargetView:
 
     update: AdmissionUpdate  # the daemon's latest
     model: str  # as `update` names it
-    bad_text: bool = False  # it wrote a suspect reply, and no probe or sound reply has followed
+    suspicion: Suspicion | None = None  # the gravest that no probe or sound reply has followed
+    sound_after: int = 0  # a sound reply has followed the rechecks up to this number
+    next_retry_at: float = -inf  # when another request that met a crash may be sent
     waiting: int = 0  # requests that wait for this target
     proxy_wait_s: float
     probe_timeout_s: float
@@ -34,6 +39,10 @@ class TargetView:
     @property
     def admission(self) -> Admission:
         return self.update.admission(self.model)
+
+    @property
+    def probe_failed(self) -> bool:
+        return self.admission.admit is Admit.CHECK or self.admission.admit in BLOCKING
 
 
 # The stages of a request that need a decision.
@@ -52,7 +61,7 @@ class Recheck:
 
     number: int  # answered once `AdmissionUpdate.checked` reaches it
     epoch: int | None  # the server's when it failed, if the daemon had sent one
-    after_bad_text: bool = False  # `TargetView.bad_text`, when the wait began
+    suspicion: Suspicion = Suspicion.DOWN
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +69,11 @@ class Withheld:
     """The server's reply is suspect or cut short, and the client has seen none of it."""
 
     recheck: Recheck
+
+
+@dataclass(frozen=True, slots=True)
+class Dropped:
+    """The proxy has hung up on a stream of garbage, and the client has seen none of it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +91,7 @@ class LocalFailure:
     reason: str
 
 
-Stage = Queued | Withheld | ConnectFailed | LocalFailure
+Stage = Queued | Withheld | Dropped | ConnectFailed | LocalFailure
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,7 +102,8 @@ class RequestState:
     wait_left_s: float  # of `proxy_wait`, which all its waits share
     sends: int = 0
     failed_connects: int = 0  # since the last send
-    repeatable: bool = True  # the proxy has a copy of all that it has sent
+    why_not_again: str = ""  # why it must not be sent a second time
+    crashes: int = 0  # at which this request, or an equal one, was in flight
 
 
 # The decisions.
@@ -104,6 +119,7 @@ class Wait:
     """Decide again when anything changes, and at the latest after this long."""
 
     seconds: float
+    counts: bool = True  # towards `proxy_wait`
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,24 +144,70 @@ class Refuse:
     recheck: bool = False  # ask for a probe, as the server may have recovered by itself
     report: Cause | None = None  # count a failed reply with this cause
     servers_fault: bool = True
+    final: bool = False  # a retry would be of no use, or do harm
 
 
 ProxyDecision = Forward | Wait | Release | Resend | Refuse
+
+
+class StreamStart(Enum):
+    """What happens to a stream of which the client has had nothing yet."""
+
+    PASS = auto()
+    HOLD = auto()  # and decide again after its next piece
+    DROP = auto()
 
 
 def decide(target: TargetView, request: RequestState, now: float) -> ProxyDecision:
     match request.stage:
         case Queued(exempt=True):
             return Forward()
+        case Queued() | Withheld() if request.crashes >= CRASHES_MAX and target.update.shield:
+            message = "the server has crashed twice while it had this request; change the request"
+            return Refuse(422, message, servers_fault=False, final=True)
         case Queued():
             return _admit(target, request, now)
         case Withheld(recheck):
-            return _after_bad_reply(target, request, recheck, now)
+            broken = _is_broken(target, request, recheck, now)
+            if broken is None:
+                return Wait(_verdict_wait_s(target, request, recheck, now))
+            return _resend(target, request) if broken else Release()
+        case Dropped():
+            return _resend(target, request)
         case ConnectFailed() as failure:
             return _after_failed_connect(target, request, failure, now)
         case LocalFailure(reason):
             message = f"the proxy cannot open a connection to the server ({reason})"
             return Refuse(503, message, servers_fault=False)
+
+
+def wants_probe(target: TargetView, suspicion: Suspicion | None) -> bool:
+    """Whether a reply brings a probe forward."""
+    return suspicion is not None and (target.probe_failed or suspicion not in target.update.muted)
+
+
+def withholds(target: TargetView, suspicion: Suspicion | None) -> bool:
+    """Whether a whole reply waits for that probe. An odd one does only once a probe has failed."""
+    if not (target.update.shield and wants_probe(target, suspicion)):
+        return False
+    return suspicion is not Suspicion.ODD or target.probe_failed
+
+
+def stream_start(
+    target: TargetView, *, varied: bool, garbage: bool, repeatable: bool, held_s: float
+) -> StreamStart:
+    """After a bad reply, keep back a stream's first tokens until they are `varied`.
+
+    What has been sent cannot be taken back, and a sound stream loses only a token or two.
+    """
+    admission = target.admission
+    fails_with_garbage = admission.cause and admission.cause.verdict is Verdict.DEGENERATE
+    restart_is_near = admission.admit is Admit.WAIT and not admission.due_s
+    if repeatable and fails_with_garbage and (restart_is_near or garbage):
+        return StreamStart.DROP
+    suspect = fails_with_garbage or target.suspicion in {Suspicion.FAILED, Suspicion.CERTAIN}
+    hold = suspect and target.update.shield and not varied and held_s < HOLD_S
+    return StreamStart.HOLD if hold else StreamStart.PASS
 
 
 def confirmed_fault(target: TargetView) -> Admission | None:
@@ -154,25 +216,11 @@ def confirmed_fault(target: TargetView) -> Admission | None:
     return admission if admission.admit in BLOCKING and admission.cause else None
 
 
-def withholds_stream(target: TargetView, *, repeatable: bool) -> bool:
-    """Whether to drop a stream before its first byte, and send the request again after the cure.
-
-    That is so where the request was queued at the server while probes confirmed garbage.
-    """
-    fault = confirmed_fault(target)
-    if not (repeatable and fault and fault.cause):
-        return False
-    restart_is_near = fault.admit is Admit.WAIT and not fault.due_s
-    return restart_is_near and fault.cause.verdict is Verdict.DEGENERATE
-
-
 def _admit(target: TargetView, request: RequestState, now: float) -> ProxyDecision:
     admission, full = target.admission, target.waiting >= WAITING_MAX
-    if _probe_is_pending(target):
-        wait_s = min(request.wait_left_s, request.since + target.probe_timeout_s - now)
-        return Wait(wait_s) if wait_s > 0 and not full else Forward()
     if admission.admit not in BLOCKING:
-        return Forward()
+        wait = _courtesy_wait(target, request, now)
+        return wait if wait.seconds > 0 and not full else Forward()
     if admission.admit is Admit.REFUSE:
         why = "no restart is coming"
     elif full:
@@ -180,31 +228,30 @@ def _admit(target: TargetView, request: RequestState, now: float) -> ProxyDecisi
     elif admission.due_s >= request.wait_left_s:
         why = f"it will not be back within {duration(target.proxy_wait_s)}"
     else:
-        return Wait(request.wait_left_s)
-    return Refuse(503, _joined(admission.why, why), admission.due_s, recheck=True)
+        return Wait(request.wait_left_s, counts=not admission.loading)  # grace bounds a load
+    message, final = _joined(admission.why, why), admission.admit is Admit.REFUSE
+    return Refuse(503, message, admission.due_s, recheck=True, final=final)
 
 
-def _probe_is_pending(target: TargetView) -> bool:
-    """Whether new requests should wait for a probe that is about to settle a suspicion."""
-    update, admit = target.update, target.admission.admit
-    # After garbage the next stream would be the same, and could not be taken back.
-    after_bad_text = target.bad_text and update.shield and not update.deferred
-    return admit is Admit.CHECK or (admit is Admit.PASS and after_bad_text)
+def _courtesy_wait(target: TargetView, request: RequestState, now: float) -> Wait:
+    """A wait after which the request is sent anyway. It may be of no length."""
+    if target.admission.admit is Admit.DRILL:
+        # All of `proxy_wait` is kept for the restart that follows.
+        return Wait(request.since + target.proxy_wait_s - now, counts=False)
+    if target.admission.admit is Admit.CHECK:
+        return Wait(min(request.wait_left_s, request.since + target.probe_timeout_s - now))
+    # Those that met a crash go one by one, so that a second crash finds only its cause in flight.
+    until = target.next_retry_at if request.crashes and target.update.shield else now
+    return Wait(min(request.wait_left_s, until - now))
 
 
-def _after_bad_reply(
-    target: TargetView, request: RequestState, recheck: Recheck, now: float
-) -> ProxyDecision:
-    broken = _is_broken(target, request, recheck, now)
-    if broken is None:
-        return Wait(min(request.wait_left_s, PROBE_WAIT_S))
-    if not broken:
-        return Release()
-    if request.repeatable and request.sends < SENDS_MAX:
+def _resend(target: TargetView, request: RequestState) -> ProxyDecision:
+    if not request.why_not_again and request.sends < SENDS_MAX:
         return Resend()
-    why = "it failed again after the cure" if request.repeatable else "it is too large"
+    why = request.why_not_again or "it failed again after the cure"
     fault = confirmed_fault(target) or Admission(why=SERVER_FAILED)
-    return Refuse(503, _joined(fault.why, f"the request is not resent: {why}"), fault.due_s)
+    message = _joined(fault.why, f"the request is not resent: {why}")
+    return Refuse(503, message, fault.due_s, final=request.why_not_again == SIDE_EFFECTS)
 
 
 def _after_failed_connect(
@@ -223,7 +270,7 @@ def _after_failed_connect(
             return bad_gateway
     broken = _is_broken(target, request, failure.recheck, now)
     if broken is None:
-        return Wait(min(request.wait_left_s, PROBE_WAIT_S))
+        return Wait(request.wait_left_s)
     # If probes find the server up, no cure is coming that would be worth a wait.
     return Resend(may_wait=broken)
 
@@ -237,12 +284,20 @@ def _is_broken(
         return False
     if admit in BLOCKING or recheck.epoch not in (None, update.epoch):
         return True
-    if request.wait_left_s <= 0:
-        return admit is Admit.CHECK
-    sound_reply_followed = recheck.after_bad_text and not target.bad_text
-    probe_is_late = now >= request.since + PROBE_WAIT_S
-    cleared = update.checked >= recheck.number or (sound_reply_followed and probe_is_late)
-    return False if cleared and admit is not Admit.CHECK else None
+    if admit is Admit.CHECK:
+        return True if request.wait_left_s <= 0 else None
+    # After a crash, a sound reply may come from the next process.
+    sound_reply = target.sound_after >= recheck.number and recheck.suspicion < Suspicion.DOWN
+    cleared = update.checked >= recheck.number or sound_reply
+    return False if cleared or _verdict_wait_s(target, request, recheck, now) <= 0 else None
+
+
+def _verdict_wait_s(
+    target: TargetView, request: RequestState, recheck: Recheck, now: float
+) -> float:
+    """A user may have asked for a reply that fails a rule, so that is held only briefly."""
+    brief = recheck.suspicion <= Suspicion.FAILED and not target.probe_failed
+    return min(request.wait_left_s, request.since + HOLD_S - now if brief else inf)
 
 
 def _joined(*reasons: str) -> str:

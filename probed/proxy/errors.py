@@ -10,7 +10,7 @@ from probed.reply.shapes import Dialect
 
 log = logging.getLogger(__name__)
 
-RETRY_AFTER_MIN_S, RETRY_AFTER_MAX_S = 10, 3600
+RETRY_AFTER_MIN_S, RETRY_AFTER_MAX_S = 10, 60  # Anthropic's SDK sleeps for as long as it is told
 
 _logged_bugs: set[str] = set()  # by line of code
 
@@ -19,12 +19,19 @@ class Refusal(Exception):
     """The proxy answers in the server's place, and closes the connection."""
 
     def __init__(
-        self, status: int, message: str, due_s: int = 0, *, servers_fault: bool = False
+        self,
+        status: int,
+        message: str,
+        due_s: int = 0,
+        *,
+        servers_fault: bool = False,
+        final: bool = False,
     ) -> None:
-        """`due_s` is the time until the server's restart may begin."""
+        """`due_s` is the time until the server's restart may begin. `final`: do not retry."""
         super().__init__(f"probed: {message}")
         self.status = status
         self.servers_fault = servers_fault  # it counts among the bad replies of an outage
+        self.final = final or due_s > RETRY_AFTER_MAX_S
         self.retry_after_s = min(max(due_s, RETRY_AFTER_MIN_S), RETRY_AFTER_MAX_S)
 
 
@@ -37,19 +44,32 @@ def response(refusal: Refusal, dialect: Dialect, kind: str, *, head_only: bool =
         "Content-Type: application/json",
         f"Content-Length: {len(body)}",
         *([f"Retry-After: {refusal.retry_after_s}"] if status in {502, 503} else []),
+        *(["X-Should-Retry: false"] if refusal.final else []),  # for OpenAI's and Anthropic's SDKs
+        "Access-Control-Allow-Origin: *",  # it holds nothing of the server's or a user's
+        "Access-Control-Expose-Headers: Retry-After, X-Should-Retry",
         "Connection: close",
     ]
     return "\r\n".join([*lines, "", ""]).encode() + (b"" if head_only else body)
 
 
-def last_frame(refusal: Refusal, dialect: Dialect, *, sse: bool, chunked: bool) -> bytes:
-    """An error frame that ends a stream, followed by the end of the HTTP body."""
+def preflight(origin: bytes, asked_headers: bytes) -> bytes:
+    """Lets a browser send its request, so that it can read the refusal."""
+    lines = [
+        b"HTTP/1.1 204 No Content",
+        b"Access-Control-Allow-Origin: " + origin,
+        b"Access-Control-Allow-Headers: " + asked_headers,
+        b"Connection: close",
+    ]
+    return b"\r\n".join([*lines, b"", b""])
+
+
+def last_frame(refusal: Refusal, dialect: Dialect, *, sse: bool) -> bytes:
+    """An error frame that ends a stream."""
     error = _error_body(refusal, dialect, "")
     if dialect is Dialect.RESPONSES:  # the API's own form, beside the `error` on which SDKs raise
         error |= {"type": "error", "code": "server_error", "message": str(refusal), "param": None}
     event = "event: error\n" if dialect in {Dialect.ANTHROPIC, Dialect.RESPONSES} else ""
-    frame = (f"{event}data: {json.dumps(error)}\n\n" if sse else f"{json.dumps(error)}\n").encode()
-    return b"%x\r\n%s\r\n0\r\n\r\n" % (len(frame), frame) if chunked else frame
+    return (f"{event}data: {json.dumps(error)}\n\n" if sse else f"{json.dumps(error)}\n").encode()
 
 
 def _error_body(refusal: Refusal, dialect: Dialect, kind: str) -> Json:

@@ -8,9 +8,12 @@ import logging
 import secrets
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from math import inf
+from typing import NamedTuple
 
 from probed.activity.proxy_protocol import (
     MODELS_MAX,
@@ -21,7 +24,8 @@ from probed.activity.proxy_protocol import (
     TrafficUpdate,
 )
 from probed.config import Target
-from probed.model.traffic import Admission, Admit
+from probed.model.traffic import Admission, Admit, Suspicion
+from probed.proxy.crashes import Crashes
 from probed.proxy.decide import BLOCKING, TargetView
 from probed.proxy.inspection import Openings
 from probed.proxy.request import RequestFacts
@@ -31,6 +35,13 @@ log = logging.getLogger(__name__)
 REPLIES_MAX = 1000  # not yet sent to the daemon; the oldest are dropped first
 ACCEPTED_AFTER_S = 0.1  # a request that the server refuses has ended by then
 LOG_LOCAL_FAILURE_EVERY_S = 60.0
+RETRY_ALONE_S = 3.0  # for which a request that met a crash runs before the next such one is sent
+ORIGINS_MAX = 64
+
+
+class _OpenRecheck(NamedTuple):
+    number: int  # of the latest
+    suspicion: Suspicion  # the gravest
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +64,8 @@ class Guard:
         self.update = AdmissionUpdate()  # while the daemon is away, everything passes
         self.bad_replies = 0  # that clients got, and the daemon has not acknowledged
         self.openings = Openings()
+        self.crashes = Crashes()
+        self.origins: set[bytes] = set()  # of web pages that the server lets read its replies
         self._on_traffic = on_traffic
         self._instance = secrets.token_hex(8)
         self._waiting = 0
@@ -60,11 +73,12 @@ class Guard:
         self._outputs: Counter[str] = Counter()  # of turns that have ended, by model
         self._replies: deque[ProxiedReply] = deque(maxlen=REPLIES_MAX)
         self._replies_sent = self._bad_replies_sent = 0  # in the message that is under way
-        self._rechecks: dict[str, int] = {}  # the number of each model's latest unanswered one
-        self._bad_text: dict[str, int] = {}  # the same for suspect text, until a sound reply
+        self._rechecks: dict[str, _OpenRecheck] = {}  # by model, until a probe answers them
+        self._sound_after: dict[str, int] = {}  # those that a sound reply has followed
+        self._next_retry_at = -inf
         self._last_recheck = 0
         self._aliases: set[str] = set()
-        self._local_failure_logged_at = float("-inf")
+        self._local_failure_logged_at = -inf
         self._changed = asyncio.get_running_loop().create_future()
 
     # For requests.
@@ -73,7 +87,7 @@ class Guard:
     def all_pass(self) -> bool:
         """Whether a request would be forwarded whichever model it names."""
         update = self.update
-        return not (update.models or self._bad_text) and update.server.admit is Admit.PASS
+        return not (update.models or self.crashes) and update.server.admit is Admit.PASS
 
     @property
     def epoch(self) -> int | None:
@@ -82,10 +96,13 @@ class Guard:
 
     def view(self, model: str) -> TargetView:
         model = self._known_as(model)
+        recheck, sound_after = self._rechecks.get(model), self._sound_after.get(model, 0)
         return TargetView(
             update=self.update,
             model=model,
-            bad_text=model in self._bad_text or UNNAMED in self._bad_text,
+            suspicion=recheck.suspicion if recheck and recheck.number > sound_after else None,
+            sound_after=sound_after,
+            next_retry_at=self._next_retry_at,
             waiting=self._waiting,
             proxy_wait_s=self.target.proxy_wait,
             probe_timeout_s=self.target.timeout,
@@ -102,15 +119,33 @@ class Guard:
             self._waiting -= 1
         return time.monotonic() - began if done else limit_s
 
-    def recheck(self, model: str, *, bad_text: bool = False) -> int:
+    def recheck(self, model: str, suspicion: Suspicion = Suspicion.DOWN) -> int:
         """Ask the daemon for a probe. Returns the recheck's number."""
         self._last_recheck += 1
         key = _bounded_key(self._rechecks, self._known_as(model))
-        self._rechecks[key] = self._last_recheck
-        if bad_text:
-            self._bad_text[key] = self._last_recheck
+        earlier = self._rechecks[key].suspicion if key in self._rechecks else suspicion
+        self._rechecks[key] = _OpenRecheck(self._last_recheck, max(earlier, suspicion))
         self._on_traffic(not self.update.deferred)
         return self._last_recheck
+
+    @contextmanager
+    def retrying(self) -> Iterator[None]:
+        """Run a request that has met a crash. Others like it wait until it ends, or has lasted."""
+        until = self._next_retry_at = time.monotonic() + RETRY_ALONE_S
+        try:
+            yield
+        finally:
+            # After another crash, the rest wait on until the daemon has seen it.
+            if self._next_retry_at == until and not self._rechecks:
+                self._next_retry_at = -inf
+                self._wake_requests()
+
+    def note_origin(self, origin: bytes, allowed: bytes) -> None:
+        """Take in a request's `Origin`, and the `Access-Control-Allow-Origin` of its reply."""
+        if allowed not in {origin, b"*"}:
+            self.origins.discard(origin)
+        elif len(self.origins) < ORIGINS_MAX:
+            self.origins.add(origin)
 
     def note_served(self, model: str) -> None:
         """The server accepted this name. If it is not listed, it may be an alias of any model."""
@@ -137,7 +172,8 @@ class Guard:
         if len(self._replies) == REPLIES_MAX and self._replies_sent:
             self._replies_sent -= 1  # the oldest, which is dropped now, was among them
         self._replies.append(reply)
-        if reply.sound and self._bad_text.pop(self._known_as(reply.model), 0):
+        if reply.sound and (model := self._known_as(reply.model)) in self._rechecks:
+            self._sound_after[model] = self._last_recheck
             self._wake_requests()
         self._on_traffic(False)
 
@@ -162,7 +198,10 @@ class Guard:
 
     def take_traffic(self, now: float, replies_max: int) -> TrafficUpdate:
         """The next update for the daemon. Its replies are kept until `receive` confirms them."""
-        models = {model: ModelTraffic(recheck=number) for model, number in self._rechecks.items()}
+        models = {
+            model: ModelTraffic(recheck=number, suspicion=suspicion)
+            for model, (number, suspicion) in self._rechecks.items()
+        }
         for model, outputs in self._outputs.items():
             models.setdefault(_bounded_key(models, model), ModelTraffic()).outputs += outputs
         self._outputs.clear()
@@ -191,10 +230,11 @@ class Guard:
             self.bad_replies -= self._bad_replies_sent
         self._replies_sent = self._bad_replies_sent = 0
         checked = update.checked if update else self._last_recheck
-        self._rechecks = {model: n for model, n in self._rechecks.items() if n > checked}
-        self._bad_text = {model: n for model, n in self._bad_text.items() if n > checked}
+        self._rechecks = {m: each for m, each in self._rechecks.items() if each.number > checked}
+        self._sound_after = {m: n for m, n in self._sound_after.items() if n > checked}
         before, self.update = self.update, update or AdmissionUpdate()
         self._aliases.difference_update(self.update.names or ())
+        self.crashes.receive(self.update, time.monotonic(), self.target.restart_window)
         if self.update != before:
             self._log_change(before)
             self._wake_requests()

@@ -3,6 +3,7 @@
 A bug in here leaves the reply unjudged, and it still reaches the client.
 """
 
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,13 +13,14 @@ import h11
 from probed.activity.proxy_protocol import ProxiedReply, model_key
 from probed.config import Target
 from probed.detect import Finding
-from probed.model.causes import Cause, Verdict
-from probed.model.traffic import CHARS_PER_TOKEN, RequestShape
+from probed.detect.recheck import is_varied
+from probed.model.causes import Cause, Fault, Verdict
+from probed.model.traffic import CHARS_PER_TOKEN, RequestShape, Suspicion
 from probed.proxy.errors import log_bug
 from probed.proxy.messages import MESSAGE_MAX_BYTES, header
 from probed.proxy.request import RequestFacts, Route
 from probed.reply.assess import Rules, assess
-from probed.reply.errors import status_fault
+from probed.reply.errors import RUNNER_CRASHED, status_fault
 from probed.reply.fields import label
 from probed.reply.reader import Reader, Reply
 from probed.reply.shapes import Chunk
@@ -33,12 +35,13 @@ OPENINGS_MAX = 256
 class ReplyWatch(Reader):
     """Judges the body of a 200 reply while it passes, and once more when it ends."""
 
-    def __init__(self, target: Target, *, streamed: bool) -> None:
+    def __init__(self, target: Target, *, streamed: bool, continues: bool = False) -> None:
         super().__init__(streamed=streamed, profile=target.profile, thresholds=target.thresholds)
         self._rules = Rules(profile=target.profile, thresholds=target.thresholds)
         self._cause: Cause | None = None
         self._findings: tuple[Finding, ...] = ()
-        self._recheck = False
+        self._suspicion: Suspicion | None = None
+        self._continues = continues
         self._next_check = FIRST_CHECK_CHARS
 
     @property
@@ -51,8 +54,14 @@ class ReplyWatch(Reader):
         return self._cause if self._cause and self.judged else None
 
     @property
-    def recheck(self) -> bool:
-        return self._recheck and self.judged
+    def suspicion(self) -> Suspicion | None:
+        return self._suspicion if self._suspicion and self.judged else None
+
+    @property
+    def varied(self) -> bool:
+        """Whether it has begun with more than a run or a tight loop."""
+        choices = self.reply(finished=False).choices
+        return any(each.non_text or is_varied(each.reasoning + each.text) for each in choices)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -72,7 +81,8 @@ class ReplyWatch(Reader):
         self.end_body()
         if not (self.closed or self.too_large):
             self._check(finished=True)
-            self._recheck |= self.streamed  # its last frame never came
+            if self.streamed:  # its last frame never came
+                self._suspicion = self._suspicion or Suspicion.ODD
             self.closed = True
 
     def abandon(self) -> None:
@@ -86,7 +96,7 @@ class ReplyWatch(Reader):
         # The first cause stands until the whole text can decide.
         if finished or not self._cause:
             self._cause, self._findings = assessment.cause, assessment.findings
-        self._recheck = self._recheck or assessment.recheck
+            self._suspicion = assessment.suspicion or (None if finished else self._suspicion)
 
 
 class Openings:
@@ -113,21 +123,24 @@ class Openings:
 class Inspection:
     """Follows one response from its head to its end, and sums it up for the daemon."""
 
-    def __init__(self, target: Target, route: Route, head: h11.Response, *, asked_stream: bool):
+    def __init__(
+        self, target: Target, route: Route, head: h11.Response, facts: RequestFacts
+    ) -> None:
         self._status, self._route = head.status_code, route
         kind, encoding = header(head, b"content-type"), header(head, b"content-encoding")
         self.failed = self._status >= 400
         self.sse = b"event-stream" in kind
-        self.streamed = not self.failed and (self.sse or b"ndjson" in kind or asked_stream)
+        self.streamed = not self.failed and (self.sse or b"ndjson" in kind or facts.streamed)
         self.cause: Cause | None = None
-        self.recheck = False
+        self.suspicion: Suspicion | None = None
         self._error = b""
         self._pieces = 0
         self._watch: ReplyWatch | None = None
+        self.encoded = encoding not in {b"", b"identity"}
         packed = encoding in {b"gzip", b"deflate"}
         self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if packed else None
-        if route.judged and self._status == 200 and (packed or encoding in {b"", b"identity"}):
-            self._watch = ReplyWatch(target, streamed=self.streamed)
+        if route.judged and self._status == 200 and (packed or not self.encoded):
+            self._watch = ReplyWatch(target, streamed=self.streamed, continues=facts.continues)
 
     @property
     def can_be_held(self) -> bool:
@@ -142,9 +155,26 @@ class Inspection:
         return self.cause is not None and self.cause.verdict is Verdict.DEGENERATE
 
     @property
-    def bad_text(self) -> bool:
-        """Whether the recheck is for what the model wrote, and not for an error."""
-        return self.recheck and (self.cause is None or self.garbage)
+    def varied(self) -> bool:
+        return self._watch is None or self._watch.varied
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the stream's body has ended with neither a last frame nor a finish reason."""
+        reply = self._watch.reply() if self._watch and self._watch.judged else Reply()
+        return not reply.fault and any(choice.cut_short for choice in reply.choices)
+
+    @property
+    def fault(self) -> Fault | None:
+        """The server's error, from the status or from a frame."""
+        if self.failed:
+            return status_fault(self._status, self._error)
+        return self._watch.fault if self._watch else None
+
+    @property
+    def tells_of_crash(self) -> bool:
+        fault = self.fault
+        return bool(fault and re.search(RUNNER_CRASHED, fault.message.lower()))
 
     @property
     def outputs(self) -> int:
@@ -165,22 +195,27 @@ class Inspection:
     def end(self, *, whole: bool) -> None:
         """`whole` is false where the client left, or the proxy cut the reply short."""
         if self.failed and whole:
-            assessment = assess(Reply(fault=status_fault(self._status, self._error)), Rules())
-            self.cause, self.recheck = assessment.cause, assessment.recheck
+            assessment = assess(Reply(fault=self.fault), Rules())
+            self.cause, self.suspicion = assessment.cause, assessment.suspicion
         else:
             self._safely(ReplyWatch.finish if whole else ReplyWatch.abandon)
 
     def compare(self, facts: RequestFacts, openings: Openings) -> None:
-        """Compare a whole reply with the one that the same request got before."""
+        """Compare a whole reply with the one that the same request got before.
+
+        A change is odd. A change to a text that is odd in itself fails, as a loop does.
+        """
         watch = self._watch
-        if facts.greedy_hash is not None and watch and watch.judged and not self.recheck:
-            text = next((choice.words for choice in watch.reply().choices), "")
-            self.recheck = openings.changed(facts.greedy_hash, text)
+        if facts.greedy_hash is None or self.cause or not (watch and watch.judged):
+            return
+        text = next((choice.words for choice in watch.reply().choices), "")
+        if openings.changed(facts.greedy_hash, text):
+            self.suspicion = Suspicion.FAILED if self.suspicion else Suspicion.ODD
 
     def broke_off(self) -> None:
         """The server has closed the connection part-way."""
         self.end(whole=False)
-        self.cause, self.recheck = self.cause or Cause.RESET, True
+        self.cause, self.suspicion = self.cause or Cause.RESET, Suspicion.DOWN
 
     def summary(self, facts: RequestFacts, parallel: int, *, whole: bool) -> ProxiedReply:
         understood = whole and self._watch is not None and self._watch.judged
@@ -188,7 +223,7 @@ class Inspection:
             model=facts.model or self.model,
             judged=self._route.judged and (understood or self.cause is not None),
             cause=self.cause,
-            sound=understood and not self.recheck and self.cause is None,
+            sound=understood and not (self.suspicion or self.cause),
             out_of_memory=b"memory" in self._error.lower(),
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},
@@ -219,8 +254,8 @@ class Inspection:
         try:
             read(watch, *args)
         except Exception as error:
-            self._watch, self.cause, self.recheck = None, None, False
+            self._watch = self.cause = self.suspicion = None
             if not isinstance(error, zlib.error):
                 log_bug(error, "left a reply unjudged")
         else:
-            self.cause, self.recheck = watch.cause, watch.recheck
+            self.cause, self.suspicion = watch.cause, watch.suspicion

@@ -1,5 +1,6 @@
 """A client's request: its route, the facts read from its body, and its bytes."""
 
+import hashlib
 import re
 from dataclasses import dataclass, field
 
@@ -9,6 +10,9 @@ from probed.activity.proxy_protocol import UNNAMED, model_key
 from probed.model import Json
 from probed.model.causes import Fault
 from probed.model.traffic import generation_params, load_options
+from probed.proxy.answer import SLOW_CLIENT_S as SLOW_CLIENT_S  # FORWARD
+from probed.proxy.answer import Answer
+from probed.proxy.decide import SIDE_EFFECTS
 from probed.proxy.errors import Refusal
 from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
 from probed.proxy.peer import BUFFER_BYTES, Peer
@@ -17,7 +21,7 @@ from probed.reply.shapes import Dialect
 from probed.text import duration
 
 STALL_S = 30.0  # for which a client may send nothing in the middle of its request
-SLOW_CLIENT_S = 60.0  # for which a client may read none of its reply
+DIGEST_BYTES = 2 << 20  # of a body tell it from others; that much can be read before it is sent
 
 _JUDGED = rb"(?:^|/)(?:chat/completions|completions|responses|v1/messages|api/chat|api/generate)$"
 _WORK = rb"""(?x) /(?: completion | infill | generate | generate_stream | invocations
@@ -29,6 +33,9 @@ _DIALECTS = (
     (rb"/responses$", Dialect.RESPONSES),
     (rb"/api/(?!v\d)", Dialect.OLLAMA),
 )
+# With any of these, or any other type of tool, the server itself may act or store something.
+_ACTING_KEYS = ("mcp_servers", "integrations", "conversation", "background")
+_CLIENT_TOOLS = (None, "function", "custom")
 # Finds the model in a body too large to parse. Further in, the key may be part of a user's text.
 _MODEL = re.compile(rb'\s{0,8}\{\s{0,8}"model"\s{0,8}:\s{0,8}"([^"\\]{1,200})"')
 
@@ -60,6 +67,8 @@ class RequestFacts:
     model: str = UNNAMED
     streamed: bool = False
     unloads: bool = False  # it only unloads a model, as `ollama stop` does
+    continues: bool = False  # Ollama is to complete a text, and not to answer it
+    may_act: bool = True  # running it may have side effects, so it must not run twice
     size: int = 0  # of its body
     greedy_hash: int | None = None  # of a request at temperature 0, whose reply should repeat
     params: Json = field(default_factory=dict)
@@ -75,6 +84,7 @@ class Upload:
         self.facts = RequestFacts()
         self._reader, self._route = reader, route
         self._raw, self._body = Copy(budget), Copy(budget)
+        self._hash, self._hashed = hashlib.blake2b(digest_size=16), 0
         self._unkept = b""  # read, and neither sent nor in the copy
         self._keep(head)
         self._lost = False  # bytes were sent of which there is no copy
@@ -84,8 +94,17 @@ class Upload:
         return self._reader.complete
 
     @property
-    def repeatable(self) -> bool:
-        return not self._lost
+    def digest(self) -> bytes:
+        """Tells a retry of this request from other requests. Empty until enough has been read."""
+        known = self._hashed and (self.complete or self._hashed == DIGEST_BYTES)
+        return self._hash.digest() if known else b""
+
+    @property
+    def why_not_again(self) -> str:
+        """Why it cannot be sent a second time, or ""."""
+        if self._lost:
+            return "it is too large"
+        return SIDE_EFFECTS if self._route.judged and self.facts.may_act else ""
 
     async def read_ahead(self) -> None:
         """Read as much as can be kept, to learn the model. Raises Refusal."""
@@ -129,6 +148,8 @@ class Upload:
     def _read_facts(self, body: bytes) -> None:
         if not self._route.work:
             return
+        self._hash.update(part := body[: DIGEST_BYTES - self._hashed])
+        self._hashed += len(part)
         if self._body.whole and not self._body.data and (named := _MODEL.match(body)):
             self.facts = RequestFacts(model_key(named[1].decode(errors="replace")))
         if self._body.add(body) and self.complete:
@@ -143,7 +164,15 @@ class ClientRequest:
     route: Route
     upload: Upload
     continued: bool = False  # the client has had its 100 Continue
-    answered: bool = False  # the client has had some of a reply
+    answer: Answer = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.answer = Answer(self.client, self.head, self.route.dialect)
+
+    @property
+    def answered(self) -> bool:
+        """Whether the client has had some of a reply."""
+        return self.answer.begun
 
     async def read_ahead(self) -> None:
         """Read the body before any server has asked for it. Raises Refusal."""
@@ -165,8 +194,16 @@ def _facts(body: bytes, route: Route) -> RequestFacts | None:
         model=model_key(string(request.get("model"))),
         streamed=route.judged and (native if stream is None else stream is True),
         unloads=native and request.get("keep_alive") in (0, "0", "0s") and not asks,
+        continues=native and bool(request.get("suffix") or request.get("raw")),
+        may_act=_may_act(request),
         size=len(body),
         greedy_hash=hash(body) if params.get("temperature") == 0 else None,
         params=params,
         load_options=load_options(request) if native else {},
     )
+
+
+def _may_act(request: Json) -> bool:
+    tools = request.get("tools")
+    types = [mapping(tool).get("type") for tool in tools] if isinstance(tools, list) else []
+    return any(map(request.get, _ACTING_KEYS)) or any(each not in _CLIENT_TOOLS for each in types)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from probed.activity.proxy_protocol import UNNAMED, AdmissionUpdate, model_key
 from probed.model.causes import SILENCE, Cause, Verdict
-from probed.model.probes import SERVER
+from probed.model.probes import SERVER, Signs
 from probed.model.status import State
 from probed.model.traffic import Admission, Admit
 from probed.model.units import Method, Phase
@@ -36,8 +36,9 @@ def admit(
     """
     found: dict[str, Admission] = {}
     for unit, own_models in units:
-        view = describe(unit, target, now)
-        if view.state is State.MISCONFIGURED or unit.members[target].policy.dry_run:
+        view, member = describe(unit, target, now), unit.members[target]
+        paused = now < (member.paused_until or now)
+        if paused or member.policy.dry_run or view.state is State.MISCONFIGURED:
             return AdmissionUpdate(by_model=by_model)  # do not stand in the users' way
         own = _of_unit(unit, target, view, now)
         if SERVER in own and own_models is not None:
@@ -54,6 +55,11 @@ def admit(
     )
 
 
+def stopped_at(unit: Unit) -> float:
+    """When an operator or probed last ended its process. Requests cut then met no crash."""
+    return max(unit.stopping_since or 0.0, unit.attempts[-1].began if unit.attempts else 0.0)
+
+
 def _of_unit(unit: Unit, target: str, view: View, now: float) -> dict[str, Admission]:
     """By model. SERVER stands for all of the unit's models, and one that is left out passes."""
     attempt = unit.attempts[-1] if unit.acting else None
@@ -65,6 +71,8 @@ def _of_unit(unit: Unit, target: str, view: View, now: float) -> dict[str, Admis
         if unit.status.phase is Phase.STOPPING and not view.unexplained:
             return {SERVER: Admission(Admit.WAIT, "the server is stopping")}
         return {SERVER: Admission(Admit.TRY, "the server is stopped")}
+    if unit.members[target].sound and any(member.drill for member in unit.members.values()):
+        return {SERVER: Admission(Admit.DRILL, "the server is about to restart, for a drill")}
     found = {name: _of_model(unit, target, each, view.held, now) for name, each in models.items()}
     if attempt and attempt.target == target:
         found[attempt.model] = Admission(Admit.WAIT, "the model is being unloaded", cause)
@@ -77,13 +85,16 @@ def _of_model(
     unit: Unit, target: str, model: ModelEvidence, held: Held | None, now: float
 ) -> Admission:
     restarted = unit.pending and unit.pending.method is not Method.UNLOAD
+    loading = model.latest.cause is Cause.LOADING or model.latest.signs is Signs.INDIRECT
     if restarted and model.condition in {Condition.NEW, Condition.LOADING}:
-        return Admission(Admit.WAIT, _RESTARTING)
+        return Admission(Admit.WAIT, _RESTARTING, loading=loading and model.in_grace(now))
     if model.starting(now):
-        return Admission(Admit.WAIT, "the server is starting", model.latest.cause)
+        return Admission(Admit.WAIT, "the server is starting", model.latest.cause, loading=loading)
     failure = model.failure if model.failing else None
     if failure is None or (cause := failure.cause) is None:
         return Admission()  # a warning in `restart_on` leaves its replies sound
+    if failure.never_passed and not (failure.certain or failure.down):
+        return Admission()  # it may serve its users well, and only be no good at a greeting
     if not model.sustained(unit.members[target].policy):
         suspect = model.condition is Condition.FAILING and cause not in SILENCE
         # A silence after a wrong answer does not clear the server.

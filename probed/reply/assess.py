@@ -10,6 +10,8 @@ from probed.detect.markup import as_thinking
 from probed.detect.recheck import recheck_reason
 from probed.detect.types import DEFAULTS
 from probed.model.causes import MISTAKES, Cause, Fault, Verdict
+from probed.model.traffic import Suspicion
+from probed.reply.errors import server_is_down
 from probed.reply.fields import string
 from probed.reply.reader import Choice, Reply
 
@@ -59,16 +61,19 @@ class Assessment:
         return self.reply.fault or self.choice.fault
 
     @property
-    def recheck(self) -> bool:
-        """Whether to probe the server soon. This runs more text rules, so it is not precomputed."""
+    def suspicion(self) -> Suspicion | None:
+        """How much it says against the server. This runs more rules, so it is not precomputed."""
+        if self.degenerate:
+            return Suspicion.CERTAIN if self.certain else Suspicion.FAILED
         if self.cause and self.cause not in _NOT_THE_SERVERS_FAULT:
-            return True
+            return Suspicion.DOWN if self.fault and server_is_down(self.fault) else Suspicion.ODD
         finished, continues = self.reply.finished and not self.reply.fault, self.reply.continues
-        return any(
+        odd = any(
             recheck_reason(choice.words, finished=finished, continues=continues)
             for choice in self.reply.choices
-            if not (finished and choice.few_tokens)
+            if not (choice.non_text or (finished and choice.few_tokens))
         )
+        return Suspicion.ODD if odd else None
 
 
 def assess(reply: Reply, rules: Rules) -> Assessment:
@@ -107,7 +112,7 @@ def _assess_finished(reply: Reply, choice: Choice, rules: Rules) -> Assessment:
     if empty and rules.needs_text:
         if not garbage and _answered_otherwise(choice):
             return Assessment(reply, choice, Cause.BAD_REQUEST)
-    elif empty and may_be_empty(choice):
+    elif empty and (reply.continues or may_be_empty(choice)):
         empty, findings = None, tuple(each for each in findings if each is not empty)
     finding = garbage or empty
     return Assessment(reply, choice, Cause(finding.cause) if finding else None, finding, findings)

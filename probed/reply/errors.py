@@ -17,6 +17,9 @@ DETAIL_MAX_CHARS = 200
 # The patterns are strings, in lower case, so that they compile only when first needed.
 CANNOT_CHAT = r"logits computation|does not support (chat|generate)"
 CANNOT_EMBED = r"does not support embedding"
+# Ollama's words when the process that runs a model dies. It starts another for the next request.
+RUNNER_CRASHED = r"runner has unexpectedly stopped|error was encountered while running the model"
+_BROKEN = rf"{RUNNER_CRASHED}|(cuda|hip|rocm|nccl) error|engine ?(core|dead)|device.?lost"
 
 # Wording that outranks the status. The first match wins.
 _WORDING = (
@@ -132,6 +135,12 @@ def _fault(message: str, status: int, detail: str) -> Fault:
     gateway_status = None if cause else _GATEWAY_STATUSES.get(status)
     cause = cause or _status_cause(status)
     return Fault(cause, detail, gateway_status, status, message[:MESSAGE_MAX_CHARS])
+
+
+def server_is_down(fault: Fault) -> bool:
+    """Whether an error tells of the server as a whole. Any other may be one request's doing."""
+    gone = fault.cause is Cause.LOADING or fault.gateway_status in {502, 503}
+    return gone or bool(re.search(_BROKEN, fault.message.lower()))
 
 
 def cause_of(error: Exception) -> Cause | None:

@@ -118,7 +118,7 @@ def is_garbage(row):
 def doubted(rows):
     watches = list(map(corpus.watched, rows))
     sure = sum(watch.cause is not None for watch in watches)
-    return f"{sum(watch.recheck for watch in watches)} of {len(watches)} ({sure})"
+    return f"{sum(bool(watch.suspicion) for watch in watches)} of {len(watches)} ({sure})"
 
 
 def print_misses(sets):

@@ -68,15 +68,20 @@ def greetings(server):
 
 
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama, FakeMinimal])
-@pytest.mark.parametrize("fault", [{"text": GARBAGE}, {"text": LOOP}, {"error": (500, "oops")}])
-async def test_an_unstreamed_user_meets_no_garbage_and_no_error(behind, unit, kind, fault):
+@pytest.mark.parametrize(
+    ("fault", "within_s"),
+    [({"text": GARBAGE}, 6), ({"text": LOOP}, 6), ({"error": (500, "CUDA error: oops")}, 16)],
+)
+async def test_an_unstreamed_user_meets_no_garbage_and_no_error(
+    behind, unit, kind, fault, within_s
+):
     async with kind() as server, behind(server) as (daemon, user):
         for name, value in fault.items():
             setattr(server, name, value)
         answer = await user.ask()
         assert (answer.status, answer.text) == (200, HELLO)
         assert (unit.restarts, len(sent_by_users(server))) == (1, 2)
-        assert answer.took_s < 6  # by the usual waits, the three probes alone would take 10 s
+        assert answer.took_s < within_s  # errors must last for 10 s, and garbage need not
         await daemon.shows(lambda status: status.traffic.ok == 1)
         assert sum(daemon.status().traffic.causes.values()) == 1
         assert await bad_replies(daemon) == 0
@@ -132,7 +137,8 @@ async def test_an_error_of_a_sound_server_is_delivered_as_it_came(behind, unit, 
     async with FakeLlama() as server, behind(server) as (daemon, user):
         server.error, before = by_prompt(error, None), daemon.probe_count()
         answer = await user.ask()
-        assert (answer.status, answer.error) == error
+        assert (answer.status, answer.error, answer.took_s) == (*error, 0)
+        await asyncio.sleep(1)
         assert daemon.probe_count() - before == (error[0] == 500)
         assert (unit.restarts, len(sent_by_users(server))) == (0, 1)
 
@@ -177,7 +183,7 @@ async def test_a_server_that_is_down_for_a_moment_is_not_restarted_any_sooner(
 
 async def test_after_proxy_wait_the_user_gets_a_503_with_the_cause(behind, unit):
     async with FakeLlama() as server, behind(server, proxy_wait=20) as (_, user):
-        server.text, unit.on_restart = GARBAGE, lambda: setattr(server, "loading", True)
+        server.text, unit.on_restart = GARBAGE, lambda: setattr(server, "frozen", True)
         answer = await user.ask()
         assert (answer.status, round(answer.took_s)) == (503, 20)
         assert "will not be back within 20s" in answer.error
@@ -401,7 +407,7 @@ async def test_only_the_model_of_the_restarting_unit_waits(tmp_path, systemd):
             await asyncio.sleep(1)
             assert (await user.ask(model="b")).took_s == 0
             server.heal()
-            assert ((await held).text, second.restarts) == (HELLO, 0)
+            assert ((await held).text, second.restarts) == (HELLO, 0), held.result()
 
 
 @pytest.mark.parametrize("gap_s", [1, 35])
@@ -589,9 +595,10 @@ async def test_on_a_server_too_busy_for_a_probe_a_sound_reply_clears_a_false_ala
         assert held.result().text == LOOP and held.result().took_s < 40
 
 
-async def test_a_suspect_stream_makes_the_next_wait_for_the_verdict(behind):
+@pytest.mark.parametrize("garbage", [["."] * 16, ["usually", *["ppo"] * 15]])
+async def test_after_a_stream_of_garbage_the_next_is_kept_back(behind, garbage):
     async with FakeLlama() as server, behind(server) as (_, user):
-        server.text, server.drip_s = by_prompt("It is Paris. It's......", GARBAGE), 0.05
+        server.text, server.drip_s = garbage, 0.05
         await user.ask(stream=True)
         assert (await user.ask(stream=True)).text == HELLO
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from probed.detect.recheck import recheck_reason
+from probed.detect.recheck import is_varied, recheck_reason
 from tests.corpus import rows as corpus
 from tests.unit.detect.samples import LEGITIMATE, PROSE
 
@@ -15,7 +15,7 @@ SALAD = " policy master only turnspicestravelmanmouth behaviour delays at face v
     [
         ("%#214&,21-", "no_words"),
         ("6<jupyter_text>75<issue_comment>#", "no_words"),
-        ("7", "no_words"),
+        ("7#", "no_words"),
         ("<jupyter_text>23,50", "no_words"),
         ("The capital is Paris. It6666", "run"),
         ("The capital is Paris pestic pestic pestic", "run"),
@@ -37,6 +37,14 @@ def test_each_kind_of_garbage_has_its_rule(text, rule):
         "",
         "yes",
         "1969",
+        "4",
+        "1111",
+        "**8/10**",
+        "-0.5\n",
+        '{"tags":["a","a","a"],"userDisplayName":"getelementsbytagnameandnamespaceuri"}',
+        "[]",
+        'get_weather(city="Paris", unit="celsius")',
+        '<tool_call>\n{"name": "getcurrentweatherforecast", "arguments": {}}',
         "About 10000",
         "Well...",
         "17 * 23 = 391",
@@ -66,6 +74,23 @@ def test_a_completion_may_start_in_mid_sentence():
     assert (recheck_reason(text), recheck_reason(text, continues=True)) == ("salad", None)
 
 
+@pytest.mark.parametrize("code", [");", "    }\n", " name = accountName(currentuseraccountname)"])
+def test_a_completion_of_code_is_not_held_to_the_rules_of_prose(code):
+    assert (bool(recheck_reason(code)), recheck_reason(code, continues=True)) == (True, None)
+
+
+@pytest.mark.parametrize(
+    "text", ["The quick", '{"name":"Bob","age"', "北京是中国的首都，也是一座历史"]
+)
+def test_a_sound_start_is_soon_varied(text):
+    assert is_varied(text)
+
+
+@pytest.mark.parametrize("text", ["", "......", "ha ha ha", "usuallyppoppousually", "<s><pad><s>"])
+def test_the_start_of_a_run_or_a_loop_is_not(text):
+    assert not is_varied(text)
+
+
 def test_a_short_start_is_given_time():
     assert recheck_reason("1.", finished=False) is None
 
@@ -74,7 +99,7 @@ def test_a_short_start_is_given_time():
     ("fault", "least", "most"),
     [
         ("nan", 1, 1),
-        ("zero", 1, 1),
+        ("zero", 0.9, 1),  # the rest are short numbers, which are ordinary replies
         ("loop", 1, 1),
         ("salad", 0.7, 1),
         ("invert", 0.7, 1),
@@ -84,7 +109,7 @@ def test_a_short_start_is_given_time():
 @pytest.mark.parametrize("server", ["llama-server", "ollama"])
 def test_the_share_of_real_replies_that_brings_a_recheck(server, fault, least, most):
     rows = [row for row in CHATS if (row["server"], row["fault"]) == (server, fault)]
-    assert least <= sum(corpus.watched(row).recheck for row in rows) / len(rows) <= most
+    assert least <= sum(bool(corpus.watched(row).suspicion) for row in rows) / len(rows) <= most
 
 
 @settings(derandomize=True, deadline=None, database=None)

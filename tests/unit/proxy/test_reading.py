@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from probed.client.replies import CallOutput
 from probed.config import Target
 from probed.detect import Thresholds
+from probed.model.traffic import Suspicion
 from probed.proxy.inspection import ReplyWatch
 from probed.reply.reader import DOCUMENT_MAX_BYTES, FRAME_MAX_BYTES
 from tests.corpus import rows as corpus
@@ -46,7 +47,7 @@ def finished(*chunks, **options):
 
 
 def outcome(watch):
-    return watch.judged, watch.cause, watch.recheck
+    return watch.judged, watch.cause, bool(watch.suspicion)
 
 
 def state(watch):
@@ -142,22 +143,22 @@ def test_no_body_raises(frames, junk):
 )
 def test_endless_garbage_shows_while_it_streams(frame, within):
     watch = fed(sse(*[frame] * within))
-    assert watch.recheck
+    assert watch.suspicion
     assert watch.cause == watch.findings[0].cause
 
 
 def test_reasoning_that_stutters_is_rechecked_soon_and_a_loop_only_if_it_goes_on():
     frame = {"type": "response.reasoning_text.delta", "delta": "and again "}
     stutter, endless = fed(sse(*[frame] * 16)), fed(sse(*[frame] * 110))
-    assert (stutter.recheck, stutter.cause, endless.cause) == (True, None, "loop")
+    assert (bool(stutter.suspicion), stutter.cause, endless.cause) == (True, None, "loop")
 
 
 def test_garbage_that_starts_late_shows_too():
     start = [delta(f"Item {number} is {number * 7919}. ") for number in range(500)]
     watch = fed(sse(*start))
-    assert not watch.recheck
+    assert not watch.suspicion
     watch.feed(sse(*[delta(".")] * 400))
-    assert watch.recheck
+    assert watch.suspicion
 
 
 def test_the_whole_text_has_the_last_word_on_the_cause():
@@ -217,6 +218,32 @@ def test_a_reply_that_was_hung_up_on_is_judged_only_for_what_is_sure(text, cause
 def test_a_reply_that_was_allowed_few_tokens_may_say_nothing(text, tokens, cause):
     usage = {"choices": [], "usage": {"completion_tokens": tokens}}
     assert outcome(fed(sse(delta(text, "length"), usage), DONE)) == (True, cause, bool(cause))
+
+
+@pytest.mark.parametrize(
+    ("frame", "suspicion"),
+    [
+        (delta("4", "stop"), None),
+        (delta("1111", "stop"), None),
+        (delta('{"ok": true}', "stop"), None),
+        ({"choices": [{"delta": {"content": "!?", "tool_calls": [{}]}}]}, None),
+        ({"object": "text_completion", "choices": [{"text": "", "finish_reason": "stop"}]}, None),
+        (delta("?!", "stop"), Suspicion.ODD),
+        ({"error": {"code": 500, "message": "image input is not supported"}}, Suspicion.ODD),
+        (delta("", "stop"), Suspicion.FAILED),
+        (delta("GGGG", "stop"), Suspicion.FAILED),
+        (delta("and so on " * 30, "stop"), Suspicion.FAILED),
+        (delta("Here they are: " + "." * 99, "length"), Suspicion.FAILED),
+        (delta("6" * 16, "length"), Suspicion.CERTAIN),
+        (delta("<pad> " * 16, "length"), Suspicion.CERTAIN),
+        ({"error": "json: unsupported value: NaN"}, Suspicion.CERTAIN),
+        ({"error": "model runner has unexpectedly stopped"}, Suspicion.DOWN),
+        ({"error": {"code": 500, "message": "CUDA error: launch failure"}}, Suspicion.DOWN),
+        ({"error": {"code": 503, "message": "Loading model"}}, Suspicion.DOWN),
+    ],
+)
+def test_how_much_a_reply_says_against_the_server(frame, suspicion):
+    assert finished(sse(frame), DONE).suspicion is suspicion
 
 
 def test_each_choice_is_judged_by_itself():
