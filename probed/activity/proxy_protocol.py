@@ -60,8 +60,7 @@ class ProxiedReply:
     findings: tuple[Finding, ...] = ()  # without their details, which quote the reply
     params: Json = field(default_factory=dict)
     load_options: Json | None = None  # None: unknown, or the request was refused
-    garbage: bool = False  # its text failed a rule
-    shape: RequestShape | None = None  # where the server answered in full, or with garbage
+    shape: RequestShape | None = None  # where the reply was garbage
     status: int = 0  # of the server's response; 0 if it gave none
 
 

@@ -32,7 +32,7 @@ def receive_update(loop: TargetLoop, update: TrafficUpdate, now: float) -> list[
     prober.receive(update, now)
     loop.note_replies(bad=update.bad_replies)
     for reply in update.replies:
-        if reply.garbage and reply.shape and prober.probe_like(reply.model, reply.shape):
+        if reply.shape and prober.probe_like(reply.model, reply.shape):
             loop.rounds.within(loop.target.retry_interval)
     loop.rechecks.evicts_cache = bool(prober.server and prober.server.evicts_cache)
     if loop.rechecks.receive(update.instance, update.models, now):

@@ -8,8 +8,6 @@ from probed.detect import Finding
 from probed.model import Json
 from probed.model.causes import Cause, Verdict
 
-CHARS_PER_TOKEN = 3  # on the low side, so that the probe goes at least as far as the request
-
 _PROMPT_KEYS = ("system", "messages", "prompt", "input", "tools")
 
 
@@ -23,8 +21,8 @@ class RequestShape:
 
 
 def prompt_tokens(request: Mapping[str, object]) -> int:
-    """A rough count of the tokens in a request."""
-    return sum(len(str(request.get(key, ""))) for key in _PROMPT_KEYS) // CHARS_PER_TOKEN
+    """The fewest tokens that a request's prompt can have: one for each word or image."""
+    return sum(len(str(request.get(key, "")).split()) for key in _PROMPT_KEYS)
 
 
 class Suspicion(IntEnum):

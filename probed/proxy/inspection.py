@@ -15,13 +15,14 @@ from probed.config import Target
 from probed.detect import Finding
 from probed.detect.recheck import is_varied
 from probed.model.causes import Cause, Fault, Verdict
-from probed.model.traffic import CHARS_PER_TOKEN, RequestShape, Suspicion
+from probed.model.traffic import RequestShape, Suspicion
 from probed.proxy.errors import log_bug
 from probed.proxy.messages import MESSAGE_MAX_BYTES, header
 from probed.proxy.request import RequestFacts, Route
 from probed.reply.assess import Rules, assess
 from probed.reply.errors import RUNNER_CRASHED, status_fault
 from probed.reply.fields import label
+from probed.reply.frames import is_html
 from probed.reply.reader import Reader, Reply
 from probed.reply.shapes import Chunk
 
@@ -42,6 +43,7 @@ class ReplyWatch(Reader):
         self._findings: tuple[Finding, ...] = ()
         self._suspicion: Suspicion | None = None
         self._continues = continues
+        self.prompt_tokens = 0
         self._next_check = FIRST_CHECK_CHARS
 
     @property
@@ -70,6 +72,7 @@ class ReplyWatch(Reader):
 
     def add_chunk(self, chunk: Chunk) -> None:
         super().add_chunk(chunk)
+        self.prompt_tokens = chunk.prompt_tokens or self.prompt_tokens
         if self.closed:
             self._check(finished=True)
         elif self.streamed and (self.chars >= self._next_check or (self.loop and not self._cause)):
@@ -135,6 +138,7 @@ class Inspection:
         self.suspicion: Suspicion | None = None
         self._error = b""
         self._pieces = 0
+        self._html = b"html" in kind
         self._watch: ReplyWatch | None = None
         self.encoded = encoding not in {b"", b"identity"}
         packed = encoding in {b"gzip", b"deflate"}
@@ -188,6 +192,8 @@ class Inspection:
     def feed(self, body: bytes) -> None:
         if self.failed:
             self._error += body[: ERROR_MAX_BYTES - len(self._error)]
+        elif self._html and not self._pieces and is_html(body):  # as from a gateway's default site
+            self._watch, self.cause = None, Cause.NOT_A_MODEL_SERVER
         elif body:
             self._pieces += 1
             self._safely(self._feed, body)
@@ -228,16 +234,18 @@ class Inspection:
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},
             load_options=None if self.failed else facts.load_options,
-            garbage=self.garbage,
-            shape=self._shape(facts, parallel) if self.garbage or understood else None,
+            shape=self._shape(facts, parallel),
             status=self._status,
         )
 
-    def _shape(self, facts: RequestFacts, parallel: int) -> RequestShape:
-        chars = self._watch.chars if self._watch else 0
+    def _shape(self, facts: RequestFacts, parallel: int) -> RequestShape | None:
+        """The size of a request that got garbage, unless the server may have died of it."""
+        watch = self._watch
+        if not (watch and self.garbage) or watch.fault or self.suspicion is Suspicion.DOWN:
+            return None
         return RequestShape(
-            prompt_tokens=facts.size // CHARS_PER_TOKEN,
-            reply_tokens=max(self.outputs, chars // CHARS_PER_TOKEN),
+            prompt_tokens=max(watch.prompt_tokens, facts.prompt_tokens),
+            reply_tokens=(watch.completion_tokens or watch.outputs) // max(len(watch.choices), 1),
             parallel=parallel,
         )
 

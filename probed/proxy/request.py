@@ -9,7 +9,7 @@ import h11
 from probed.activity.proxy_protocol import UNNAMED, model_key
 from probed.model import Json
 from probed.model.causes import Fault
-from probed.model.traffic import generation_params, load_options
+from probed.model.traffic import generation_params, load_options, prompt_tokens
 from probed.proxy.answer import SLOW_CLIENT_S as SLOW_CLIENT_S  # FORWARD
 from probed.proxy.answer import Answer
 from probed.proxy.decide import SIDE_EFFECTS
@@ -21,6 +21,7 @@ from probed.reply.shapes import Dialect
 from probed.text import duration
 
 STALL_S = 30.0  # for which a client may send nothing in the middle of its request
+COUNTED_MAX_BYTES = 256 << 10  # counting the words of a larger body would hold up other users
 DIGEST_BYTES = 2 << 20  # of a body tell it from others; that much can be read before it is sent
 
 _JUDGED = rb"(?:^|/)(?:chat/completions|completions|responses|v1/messages|api/chat|api/generate)$"
@@ -69,7 +70,7 @@ class RequestFacts:
     unloads: bool = False  # it only unloads a model, as `ollama stop` does
     continues: bool = False  # Ollama is to complete a text, and not to answer it
     may_act: bool = True  # running it may have side effects, so it must not run twice
-    size: int = 0  # of its body
+    prompt_tokens: int = 0  # at least
     greedy_hash: int | None = None  # of a request at temperature 0, whose reply should repeat
     params: Json = field(default_factory=dict)
     load_options: Json | None = None
@@ -196,7 +197,7 @@ def _facts(body: bytes, route: Route) -> RequestFacts | None:
         unloads=native and request.get("keep_alive") in (0, "0", "0s") and not asks,
         continues=native and bool(request.get("suffix") or request.get("raw")),
         may_act=_may_act(request),
-        size=len(body),
+        prompt_tokens=prompt_tokens(request) if len(body) <= COUNTED_MAX_BYTES else 0,
         greedy_hash=hash(body) if params.get("temperature") == 0 else None,
         params=params,
         load_options=load_options(request) if native else {},

@@ -38,7 +38,8 @@ def admit(
     for unit, own_models in units:
         view, member = describe(unit, target, now), unit.members[target]
         paused = now < (member.paused_until or now)
-        if paused or member.policy.dry_run or view.state is State.MISCONFIGURED:
+        mistaken = view.state is State.MISCONFIGURED and not view.never_passed
+        if paused or mistaken or member.policy.dry_run:
             return AdmissionUpdate(by_model=by_model)  # do not stand in the users' way
         own = _of_unit(unit, target, view, now)
         if SERVER in own and own_models is not None:

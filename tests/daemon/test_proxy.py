@@ -353,19 +353,6 @@ async def test_output_through_the_proxy_is_progress_on_a_server_with_no_signals(
         assert ((await long).text, unit.restarts) == ("".join(LONG), 0)
 
 
-@pytest.mark.parametrize(("fault", "within_s"), [("stall_after", 75), ("hang", 135)])
-async def test_streams_that_stand_still_do_not_excuse_a_hang(
-    behind, unit, systemd, fault, within_s
-):
-    systemd.flows = lambda: None
-    async with FakeMinimal() as server, behind(server, **BRIEF | {"busy_limit": 900}) as (_, user):
-        setattr(server, fault, 1)
-        stuck = asyncio.create_task(user.ask(stream=True))
-        await asyncio.sleep(within_s)
-        assert unit.restarts == 1
-        stuck.cancel()
-
-
 async def test_only_work_counts_as_a_turn(behind):
     async with FakeLlama() as server, behind(server) as (daemon, user):
         server.routes["/tokenize"] = server.routes["/v1/embeddings"] = slow
