@@ -1,7 +1,7 @@
 """What `probed proxy` costs, beside a direct connection and Debian's HAProxy. Needs two idle cores.
 
     .venv/bin/python -m tests.bench.proxy [PART ...] [--profile FILE]
-    .venv/bin/python -m tests.bench.proxy flat    # only the top rate, in about 15 s
+    .venv/bin/python -m tests.bench.proxy flat    # only the top rate, in about 20 s
 
 The proxies have one core. The clients, a stand-in for llama-server and the real daemon share the
 other. A chunk is one token of sound prose in llama-server's frame, in a write of its own. Every
@@ -51,7 +51,7 @@ STREAMS, TOKENS_PER_S, FAST_TOKENS_PER_S = 200, 50, 100
 REPLY_TOKENS = (100, 500)
 PROMPT_CHARS = 2000
 TICK_S = 0.001  # the event loop's finest timer
-WARM_UP_S, PACED_S, FLAT_OUT_S = 0.5, 4, 2
+WARM_UP_CHUNKS, PACED_S, FLAT_OUT_S = 15_000, 4, 3
 UPLOAD_BLOCKS, BLOCK_BYTES = 1000, 1_000_000
 SLOW_SENDERS, DEAF_READERS = 320, 40  # three kinds of the first, so 1,000 in all
 HANG_S = 3
@@ -186,7 +186,8 @@ async def load(bench, way, seconds, writer):
     async with asyncio.TaskGroup() as tasks:
         clients = [tasks.create_task(client(number)) for number in range(STREAMS)]
         writing = tasks.create_task(writer(streams) if writer else asyncio.sleep(0))
-        await asyncio.sleep(WARM_UP_S)
+        while len(delays_s) < WARM_UP_CHUNKS:  # until the streams are no longer all new
+            await asyncio.sleep(0.1)
         delays_s.clear()
         before = spent()
         await asyncio.sleep(seconds)
