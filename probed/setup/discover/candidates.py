@@ -23,7 +23,7 @@ from probed.host.processes import command_line
 from probed.host.programs import MODEL_SERVERS, names, why_not_restartable
 from probed.model.units import Scope
 from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET
-from probed.setup.proxy import SocketUnit
+from probed.setup.proxy import SocketUnit, is_up, url_of
 
 USUAL_PORTS = frozenset({1234, 3000, 5000, 5001, 7997, 8000, 8080, 11434, 13305, 23333, 30000})
 CONTAINERS_MAX = 256
@@ -67,6 +67,7 @@ class Port:
     processes: tuple[PortProcess, ...] = ()
     container: InContainer | None = None
     proxy_socket: bool = False  # probed-proxy.socket holds it
+    has_ipv6: bool = True  # ::1 exists; a server can listen on :: without it, and then takes IPv4
 
     @property
     def number(self) -> int:
@@ -74,17 +75,20 @@ class Port:
 
     @property
     def url(self) -> str:
-        return Address(self.listener.host, self.number).url
+        address = Address(self.listener.host, self.number)
+        return address.url if self.has_ipv6 else url_of(address)
 
 
 def open_ports() -> list[Port]:
     """Every listening TCP port, with its processes. Blocks, and contacts none of them."""
     units = [SocketUnit.read("system"), SocketUnit.read("user")]
+    has_ipv6 = is_up(Address("::1", 0))
     return [
         Port(
             listener,
             port_owner.processes_of(listener),
             proxy_socket=any(u.holds(listener) for u in units),
+            has_ipv6=has_ipv6,
         )
         for listener in port_owner.listeners()
     ]

@@ -1,5 +1,7 @@
 """Which ports are contacted, what is made of their answers, and the config that results."""
 
+from dataclasses import replace
+
 import pytest
 
 from probed.config.loader import load
@@ -216,3 +218,9 @@ async def test_a_gateway_is_left_out(line, key):
     [left] = discovery.left_out
     assert (discovery.found, left.where) == ((), server.url)
     assert "it is a gateway" in left.why
+
+
+def test_a_server_on_every_address_is_asked_over_ipv4_where_ipv6_is_switched_off():
+    everywhere = port(11434, "ollama serve", host="::")
+    assert everywhere.url == "http://[::1]:11434"
+    assert replace(everywhere, has_ipv6=False).url == "http://127.0.0.1:11434"
