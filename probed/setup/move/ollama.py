@@ -74,7 +74,7 @@ class OllamaService:
             _assigned(found.get("Environment", "")) or "",
             f"{VARIABLE}=" in found.get("ExecStart", ""),
             found.get("ActiveState") in {"active", "activating"},
-            tuple(key for key in _FILTERS if found.get(key)),
+            tuple(key for key in _FILTERS if found.get(key, "").strip("~")),  # "~" bars none
         )
 
     @property

@@ -111,9 +111,11 @@ def test_what_a_drop_in_cannot_move_is_left_with_instructions(sighting, says, la
 
 
 def test_the_proxy_is_not_put_where_it_would_let_in_whom_the_unit_keeps_out(unit):
-    service = unit({}, IPAddressDeny="0.0.0.0/0 ::/0", RestrictNetworkInterfaces="")
+    service = unit({}, IPAddressDeny="0.0.0.0/0 ::/0", RestrictNetworkInterfaces="~")
     assert "IPAddressDeny=" in aside(seen("::", service=service)).obstacle
     assert not aside(seen("127.0.0.1", service=service)).obstacle
+    unfiltered = unit({}, IPAddressDeny="", RestrictNetworkInterfaces="~")
+    assert not aside(seen("::", service=unfiltered)).obstacle
 
 
 def test_a_server_that_is_down_or_elsewhere_is_not_moved():
