@@ -26,6 +26,18 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "probed on a has a problem of its own; see `probed status`"}
 
+  - name: a proxy that stays down
+    interval: 1m
+    input_series:
+      - {series: 'probed_warning{instance="a", target="chat", warning="proxy_unresponsive"}', values: 1x5}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: ModelProxyDown, exp_alerts: []}
+      - eval_time: 2m
+        alertname: ModelProxyDown
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, target: chat, warning: proxy_unresponsive}
+            exp_annotations: {summary: "The proxy of chat on a is not responding"}
+
   - name: a fault that probed heals wakes nobody
     interval: 1m
     input_series:

@@ -39,6 +39,13 @@ groups:
         annotations:
           summary: "{{ $labels.target }} on {{ $labels.instance }} has stopped, and nobody asked for that"
 
+      - alert: ModelProxyDown
+        expr: probed_warning{warning="proxy_unresponsive"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The proxy of {{ $labels.target }} on {{ $labels.instance }} is not responding"
+
       - alert: ModelDownEverywhere
         # For replicas, which have the same target name on each box.
         expr: max by (job, target) (probed_takes_traffic) == 0 and count by (job, target) (probed_takes_traffic) > 1

@@ -100,7 +100,7 @@ def reload(config: Path | None, url: str | None) -> None:
     \b
     Exit codes:
       0  the config is in force
-      1  it is, but something needs attention, such as a unit that polkit does not cover
+      1  it is, but something needs attention, such as a proxy whose new port is taken
       2  probed does not answer
       3  the config is broken, and the old one stays in force
     """
@@ -108,7 +108,7 @@ def reload(config: Path | None, url: str | None) -> None:
     try:
         answer = remote.ask("POST", route("reload"))
     except Unreachable:
-        if url is None and remote.location.settings is None:
+        if url is None:
             load_config(config)  # raises if a broken config is why the daemon was not found
         raise
     count = answer["targets"]

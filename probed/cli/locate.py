@@ -1,6 +1,7 @@
 """Work out the daemon's address, and which token files may be sent to it."""
 
 import ipaddress
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from probed.cli import Problem
 from probed.cli.options import is_closed, read_config
 from probed.config import Address, Settings, default_state_dir, find_config
 from probed.config.paths import ADDRESS_FILE, SYSTEM_CONFIG, SYSTEM_STATE_DIR, service_of
+from probed.config.shared import PROXY_TOKEN_FILE, places, shared_dir
 from probed.config.values import base_url
 
 
@@ -85,13 +87,31 @@ def locate_by(settings: Settings | None, config: Path | None, url: str | None) -
     )
 
 
+def daemons_for_proxy(settings: Settings, config: Path) -> Iterator[tuple[str, str]]:
+    """The URLs at which the daemon may be, each with the proxy's token."""
+    state_dirs = locate_by(settings, config, None).state_dirs
+    # Its own daemon is followed to a new `listen`. Any other must be where the config says.
+    own = list(places(state_dirs[:1]))
+    if os.environ.get("STATE_DIRECTORY"):
+        own.insert(0, shared_dir())
+    configured = _configured_url(settings.listen)
+    for folder in dict.fromkeys([*own, *places(state_dirs)]):
+        url = _recorded_url(folder) or configured
+        if url and (folder in own or not configured or _same_listener(url, configured)):
+            with suppress(OSError, ValueError):
+                yield url, (folder / PROXY_TOKEN_FILE).read_text().strip()
+
+
 def _load(path: Path, *, asked_for: bool) -> Settings | None:
     try:
         return read_config(path)
     except Problem:
-        if asked_for:
+        from probed.config.last_good import last_good
+
+        # The daemon keeps running after a bad edit, and must still be found.
+        if (settings := last_good(path)) is None and asked_for:
             raise
-        return None  # the daemon keeps running after a bad edit, and must still be found
+        return settings
 
 
 def _recorded_url(state_dir: Path) -> str | None:

@@ -3,18 +3,15 @@
 import logging
 import os
 import signal
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import click
 
 from probed.cli import Problem, proxy_setup
-from probed.cli.locate import locate_by
+from probed.cli.locate import daemons_for_proxy
 from probed.cli.options import NO_CONFIG, announce_config, config_option, config_problem
-from probed.config import ConfigError, Settings, find_config
-from probed.config.paths import TOKEN_FILE
+from probed.config import ConfigError, find_config
 from probed.model.causes import Fault
 
 
@@ -34,6 +31,8 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
         return
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+
+    from probed.config.last_good import load_at_start
     from probed.config.loader import load_with_timeout
     from probed.host.journal import setup_logging
     from probed.proxy.process import serve
@@ -44,14 +43,14 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
         raise Problem(NO_CONFIG)
     announce_config(config, path)
     try:
-        settings = load_with_timeout(path)
+        settings, mistakes = load_at_start(path, load_with_timeout)
         if not any(target.proxy for target in settings.targets.values()):
             raise Problem(
                 f"no target in {path} has `proxy`; add one, as in `proxy: 127.0.0.1:8080`"
             )
-        find = partial(_daemons, settings, path)
+        find = partial(daemons_for_proxy, settings, path)
         targets = settings.targets.values()
-        serve(targets, find, lambda: load_with_timeout(path).targets.values())
+        serve(targets, find, lambda: load_with_timeout(path).targets.values(), mistakes)
     except ConfigError as error:
         raise config_problem(path, error) from None
     except (BindError, Fault) as error:
@@ -63,12 +62,3 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
 
 proxy.add_command(proxy_setup.add)
 proxy.add_command(proxy_setup.remove)
-
-
-def _daemons(settings: Settings, config: Path) -> Iterator[tuple[str, str]]:
-    """The URLs at which the daemon may be, each with its token."""
-    where = locate_by(settings, config, None)
-    for url in where.urls:
-        for state_dir in where.state_dirs_of(url):
-            with suppress(OSError, ValueError):
-                yield url, (state_dir / TOKEN_FILE).read_text().strip()

@@ -31,7 +31,7 @@ def run(config: Path | None, verbose: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     import asyncio
 
-    from probed.config.loader import load_with_timeout
+    from probed.config.last_good import load_and_keep, load_at_start
     from probed.daemon.run import serve
     from probed.host.journal import setup_logging
     from probed.store import StoreError
@@ -42,8 +42,9 @@ def run(config: Path | None, verbose: bool) -> None:
     if path and config is None:
         log.info("the config is %s", config_name(path))
     try:
-        settings = load_with_timeout(path) if path else _discovered()
-        asyncio.Runner().run(serve(settings, partial(load_with_timeout, path) if path else None))
+        settings, mistakes = load_at_start(path, load_and_keep) if path else (_discovered(), "")
+        reload = partial(load_and_keep, path) if path else None
+        asyncio.Runner().run(serve(settings, reload, mistakes))
     except ConfigError as error:
         raise config_problem(path or Path(), error) from None
     except StoreError as error:

@@ -13,6 +13,7 @@ from probed.cli import Problem
 from probed.cli.remote import STATUS, Remote, Unusable, complete_target, daemon_options
 from probed.cli.terminal import columns, plain, show, show_live, until
 from probed.model import Json
+from probed.model.probes import Warn
 from probed.model.status import State
 from probed.model.units import Hold
 from probed.text import clip, duration, quote
@@ -109,7 +110,11 @@ def _row(name: str, target: Json) -> list[Text]:
     probe = target["last_probe"] or {}
     first_token_s, speed = probe.get("first_token_s"), probe.get("tokens_per_s")
     age = duration(round(probe.get("age_s") or 0))
-    style = "bold red" if target["unexplained"] else _STYLES.get(target["state"], "cyan")
+    style = (
+        "bold red"
+        if target["unexplained"] or _cut_off(target)
+        else _STYLES.get(target["state"], "cyan")
+    )
     return [
         plain(name, "bold"),
         plain(target["state"], style),
@@ -119,6 +124,22 @@ def _row(name: str, target: Json) -> list[Text]:
         plain("-" if speed is None else f"{speed:.{0 if speed >= 10 else 1}f}"),
         plain(str(target["restarts"])),
     ]
+
+
+def _cut_off(target: Json) -> bool:
+    return Warn.PROXY_UNRESPONSIVE in target["warnings"]
+
+
+def _proxy_note(target: Json) -> tuple[str, str]:
+    proxy = target["proxy"]
+    name = f"the proxy on {proxy['address']}"
+    if _cut_off(target):
+        return f"needs attention: {name} is down", "bold red"
+    if not proxy["connected"]:
+        return f"{name} is not connected", "yellow"
+    if proxy["waiting"]:
+        return f"{name} holds {proxy['waiting']} requests", "yellow"
+    return f"{name} is up", "dim"
 
 
 def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
@@ -140,9 +161,8 @@ def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
         yield f"paused {until(target['paused_until'], now)}", "yellow"
     if target["muted"]:
         yield "alerts are muted until the pause ends", "yellow"
-    if (proxy := target["proxy"]) and (proxy["waiting"] or not proxy["connected"]):
-        held = f"holds {proxy['waiting']} requests" if proxy["connected"] else "is not connected"
-        yield f"the proxy on {proxy['address']} {held}", "yellow"
+    if target["proxy"]:
+        yield _proxy_note(target)
     if target["turns"]:
         yield f"open turns: {target['turns']}", ""
     if len(target["models"]) > 1:

@@ -61,9 +61,9 @@ class Unreadable(Exception):
         self.mistake = Mistake(line, "", message)
 
 
-def read_document(path: Path) -> tuple[Any, list[Mistake]]:
+def read_document(path: Path, data: bytes | None = None) -> tuple[Any, list[Mistake]]:
     """The file's tree, and the mistakes that did not stop the reading. Raises Unreadable."""
-    text = _as_text(read_bytes(path))
+    text = _as_text(read_bytes(path) if data is None else data)
     builder = _Builder(yaml.parse(text, Loader=_LOADER))
     try:
         return builder.document(), builder.mistakes

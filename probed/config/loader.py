@@ -7,13 +7,23 @@ Then targets inherit from `defaults`, and the rules that span several keys are c
 
 import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import MISSING, dataclass, fields
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    TypeVar,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
-from probed.config.document import Position, Section, Unreadable, read_document
+from probed.config.document import Position, Section, Unreadable, read_bytes, read_document
 from probed.config.errors import ConfigError, Mistake, closest, named, shown
 from probed.config.paths import default_state_dir
 from probed.config.settings import Address, Bounds, Fleet, Form, Receiver, Settings, Target
@@ -35,6 +45,8 @@ from probed.model import Json
 LOAD_MAX_S = 60
 FLAKY_MARGIN = 2  # flaky_threshold's default lies this far above failure_threshold
 
+T = TypeVar("T")
+
 _LOCAL = r"localhost|127\.[\d.]+|0\.0\.0\.0|::1?"
 _SECTIONS = ("defaults", "targets", "notify", "fleet")
 _SECRETS = ("api_key", "token", "password")
@@ -51,10 +63,10 @@ _EXCLUDES = {
 _thresholds = lru_cache(maxsize=64)(Thresholds)  # targets with equal thresholds share one object
 
 
-def load(path: Path) -> Settings:
-    """Read and check the file. Raises ConfigError, with every mistake in it."""
+def load(path: Path, data: bytes | None = None) -> Settings:
+    """Check the file, or `data` in its place. Raises ConfigError, with every mistake in it."""
     try:
-        root, mistakes = read_document(path)
+        root, mistakes = read_document(path, data)
     except Unreadable as error:
         raise ConfigError(path, [error.mistake]) from None
     check = SectionChecker(path.absolute().parent)
@@ -66,20 +78,32 @@ def load(path: Path) -> Settings:
 
 def load_with_timeout(path: Path) -> Settings:
     """`load` for the services, which a pipe or a dead network mount must not hang."""
-    result: Future[Settings] = Future()
+    return load(path, read_with_timeout(path))
+
+
+def read_with_timeout(path: Path) -> bytes:
+    """Raises ConfigError."""
+    try:
+        return in_time(lambda: read_bytes(path), LOAD_MAX_S)
+    except Unreadable as error:
+        raise ConfigError(path, [error.mistake]) from None
+    except TimeoutError:
+        raise ConfigError(path, [Mistake(0, "", f"not read within {LOAD_MAX_S}s")]) from None
+
+
+def in_time(work: Callable[[], T], wait_s: float) -> T:
+    """Do work on a disk that may hang. Raises TimeoutError, or what `work` raises."""
+    result: Future[T] = Future()
 
     def run() -> None:
         try:
-            result.set_result(load(path))
+            result.set_result(work())
         except Exception as error:
             result.set_exception(error)
 
     # A daemon thread, unlike an executor's, cannot keep the process from exiting.
     threading.Thread(target=run, name="config", daemon=True).start()
-    try:
-        return result.result(LOAD_MAX_S)
-    except TimeoutError:
-        raise ConfigError(path, [Mistake(0, "", f"not read within {LOAD_MAX_S}s")]) from None
+    return result.result(wait_s)
 
 
 @dataclass(frozen=True)

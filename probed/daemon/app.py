@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import probed
 from probed.activity.handover import Handover, without_rechecks
-from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate
+from probed.activity.proxy_protocol import AdmissionUpdate, ProxyMessage, TrafficUpdate
 from probed.activity.usage import LEASES_MAX
 from probed.config import Settings
 from probed.daemon import stored, users
@@ -33,6 +33,7 @@ from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
 from probed.model.traffic import Judged, Report
 from probed.model.units import Incident
 from probed.notify import Notifier
+from probed.notify.alert import Kind
 from probed.tasks import Tasks
 from probed.text import duration
 from probed.web.backend import Declined, Rejected, UnknownTarget
@@ -54,11 +55,13 @@ class Daemon:
         settings: Settings,
         outside: Outside,
         read_config: Callable[[], Settings] | None = None,
+        mistakes: str = "",
     ) -> None:
+        """`mistakes` are those of the config file, if `settings` are the last good ones."""
         store, system = outside.store, outside.system
         self.settings = settings
         self.schedule = Schedule(on_wake=self._probe_all)
-        self._reloader = Reloader(settings, read_config, self.configure)
+        self._reloader = Reloader(settings, read_config, self.configure, mistakes)
         self._installed = _installed()
         self._drills: dict[str, Drill] = {}  # each target's latest
         self._handovers: defaultdict[str, Handover] = defaultdict(Handover)
@@ -69,6 +72,7 @@ class Daemon:
             settings.notify, store, alive=self.alive, new_transport=outside.new_transport
         )
         self._reporter = Reporter(self._loops, self._notifier, store)
+        self._proxy = self._reporter.proxy
         member = f"{socket.gethostname()}:{settings.listen.port}"
         fleet = FleetGate(settings.fleet, member) if settings.fleet else None
         self._readiness = Readiness(self._loops, fleet, self._notifier, self._reporter.refresh)
@@ -113,21 +117,24 @@ class Daemon:
                 first_s = max(first_s, min(interval_s, PROXY_FIRST_S))
             first_at = began + first_s - first_s % SLOT_S
             loop.rounds.start(interval_s, max(first_at - time.monotonic(), 0))
+        self._proxy.configure()
 
     def start(self) -> None:
         self.schedule.start()
         self._notifier.start()
         self._readiness.start()
+        self._alert_on_config()
 
     async def reload(self) -> None:
         # A caller that leaves must not leave the config half applied.
-        await asyncio.shield(self._reloader.reload())
+        await asyncio.shield(self._reload())
         await self._readiness.check_again(READINESS_WAIT_S)
 
     async def close(self) -> None:
         self._tasks.cancel()
         await self._tasks.wait()
         await self._readiness.close()
+        await self._proxy.close()
         for loop in self._loops.values():
             loop.stop()
         await asyncio.gather(*(loop.rounds.stopped() for loop in self._loops.values()))
@@ -150,7 +157,8 @@ class Daemon:
         targets: dict[str, TargetStatus] = {}
         problems = {self._store.problem, self._reloader.problem, self._reporter.problem}
         problems |= {*self._notifier.problems, *self._supervisors.problems()}
-        problems.add(self._readiness.fleet_problem)
+        problems |= {self._readiness.fleet_problem, self._reloader.last_good}
+        problems |= {self._proxy.config_problem or "", self._proxy.unanswered}
         for index, loop in enumerate(list(self._loops.values()), 1):
             if self._loops.get(loop.name) is loop:  # a reload may come between two batches
                 targets[loop.name] = self._reporter.status(loop)
@@ -221,8 +229,15 @@ class Daemon:
         self._count(loop, [judged])
         return judged.cause
 
+    def proxy_config(self, message: ProxyMessage) -> float:
+        self._proxy.receive_message(message, time.monotonic())
+        self._alert_on_config()
+        return self._proxy.loaded_at
+
     def proxy_update(self, name: str, update: TrafficUpdate) -> AdmissionUpdate | None:
         loop, now = self._loops.get(name), time.monotonic()
+        if loop:
+            self._proxy.receive_update(loop, update, now)
         if loop is None or loop.target.url != update.url:
             return None
         if merged := self._handovers[name].merge(update, now):
@@ -251,6 +266,16 @@ class Daemon:
         self.probe(name)
         lines.operator(self.target(name), "the baseline is forgotten, and will be learned anew")
         await self._store.flush()
+
+    async def _reload(self) -> None:
+        await self._reloader.reload()
+        await self._proxy.wait_until_followed()
+        self._alert_on_config()
+
+    def _alert_on_config(self) -> None:
+        # An open alert stays open until the proxy, too, has said that it runs the file.
+        if (problem := self._reloader.last_good or self._proxy.config_problem) is not None:
+            self._notifier.about_itself(Kind.CONFIG, problem)
 
     def _count(self, loop: TargetLoop, replies: list[Judged]) -> None:
         spiked = loop.traffic.spike is not None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from probed.daemon.target import TargetLoop
 from probed.fleet import FleetGate
 from probed.notify import Notifier
+from probed.notify.alert import Kind
 from probed.tasks import Tasks
 
 log = logging.getLogger(__name__)
@@ -79,4 +80,4 @@ class Readiness:
         elif self.fleet_problem and not problem:
             log.info("etcd can be used again")
         self.fleet_problem = problem
-        self._notifier.fleet(problem)
+        self._notifier.about_itself(Kind.FLEET, problem)

@@ -10,13 +10,14 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from probed import __version__
 from probed.config import Address, Settings
 from probed.config.paths import ADDRESS_FILE
+from probed.config.shared import leave_for_proxy
 from probed.daemon.app import Daemon
 from probed.daemon.host import Outside
 from probed.daemon.reload import watched
 from probed.host.notify import ServiceNotifier
 from probed.host.processes import raise_file_limit
 from probed.store import Store
-from probed.web.access import load_token
+from probed.web.access import load_token, proxy_token
 from probed.web.backend import Declined
 from probed.web.server import WebServer
 
@@ -29,7 +30,9 @@ OBJECTS_PER_TARGET = 10
 _HEARTBEAT_JOB = "/beat"  # no target can have this name
 
 
-async def serve(settings: Settings, reload: Callable[[], Settings] | None = None) -> None:
+async def serve(
+    settings: Settings, reload: Callable[[], Settings] | None = None, mistakes: str = ""
+) -> None:
     """Run until SIGTERM or SIGINT. Raises StoreError or ListenError if it cannot start."""
     stop, hangup = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
@@ -41,7 +44,8 @@ async def serve(settings: Settings, reload: Callable[[], Settings] | None = None
     service = ServiceNotifier()
     async with AsyncExitStack() as stack:
         # Starting may wait on the bus or on a status_command, and a stop should not.
-        starting = asyncio.create_task(stack.enter_async_context(running(settings, reload)))
+        run = running(settings, reload, mistakes=mistakes)
+        starting = asyncio.create_task(stack.enter_async_context(run))
         stopping = asyncio.create_task(stop.wait())
         stopping.add_done_callback(lambda _: starting.cancel())
         await asyncio.wait([starting])
@@ -61,7 +65,10 @@ async def serve(settings: Settings, reload: Callable[[], Settings] | None = None
 
 @asynccontextmanager
 async def running(
-    settings: Settings, reload: Callable[[], Settings] | None = None, outside: Outside | None = None
+    settings: Settings,
+    reload: Callable[[], Settings] | None = None,
+    outside: Outside | None = None,
+    mistakes: str = "",
 ) -> AsyncIterator[tuple[Daemon, str]]:
     """Run the daemon for the length of the block, and yield it with the URL of its routes.
 
@@ -70,16 +77,18 @@ async def running(
     async with AsyncExitStack() as stack:
         outside = outside or Outside(Store.open(settings.state_dir, retention_s=settings.retention))
         stack.push_async_callback(outside.close)
-        daemon = Daemon(settings, outside, reload)
+        daemon = Daemon(settings, outside, reload, mistakes)
         stack.push_async_callback(daemon.close)
         await daemon.configure(settings)
-        web = WebServer(daemon, settings.listen, load_token(settings.state_dir))
+        token = load_token(settings.state_dir)
+        web = WebServer(daemon, settings.listen, token)
         await web.start()
         stack.push_async_callback(web.close)
 
         url = Address(settings.listen.host, web.port).url
         with suppress(OSError):  # the store logs a bad state_dir, and commands can use the config
             (settings.state_dir / ADDRESS_FILE).write_text(f"{url}\n")
+        leave_for_proxy(settings.state_dir, url, proxy_token(token))
         log.info("probed %s watches %s; status at %s", __version__, watched(settings), url)
         daemon.start()
         yield daemon, url

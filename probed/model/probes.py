@@ -50,6 +50,8 @@ class Warn(StrEnum):
     PROBE_RELOADS = auto()
     LOAD_FAILED = auto()
     PROXY_DOWN = auto()
+    PROXY_UNRESPONSIVE = auto()
+    PROXY_FAILING = auto()
     MEMORY = auto()
     DEEP = auto()
     CANNOT_RESTART = auto()

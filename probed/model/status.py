@@ -111,12 +111,21 @@ class TargetStatus:
         return self.reason + held
 
     @property
-    def ok(self) -> bool:
+    def server_ok(self) -> bool:
         return self.state.ok and not self.unexplained
 
     @property
+    def cut_off(self) -> bool:
+        """Whether its proxy keeps clients from it, however sound the server is."""
+        return Warn.PROXY_UNRESPONSIVE in self.warnings
+
+    @property
+    def ok(self) -> bool:
+        return self.server_ok and not self.cut_off
+
+    @property
     def takes_traffic(self) -> bool:
-        return self.state.takes_traffic or self.passed_before
+        return (self.state.takes_traffic or self.passed_before) and not self.cut_off
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,12 +31,16 @@ class Kind(StrEnum):
     PROBE_RELOADS = auto()
     LOAD_FAILED = auto()
     PROXY_DOWN = auto()
+    PROXY_UNRESPONSIVE = auto()
+    PROXY_FAILING = auto()
     MEMORY = auto()
     DEEP = auto()
     CANNOT_RESTART = auto()
     NEVER_PASSED = auto()
 
-    FLEET = auto()  # about probed itself
+    # About probed itself.
+    FLEET = auto()
+    CONFIG = auto()
 
     # These close other alerts.
     RECOVERED = auto()
@@ -54,7 +58,7 @@ class Kind(StrEnum):
 
     @property
     def severity(self) -> str:
-        if self in {Kind.UNHEALTHY, Kind.HELD, Kind.GAVE_UP, Kind.STOPPED}:
+        if self in {Kind.UNHEALTHY, Kind.HELD, Kind.GAVE_UP, Kind.STOPPED, Kind.PROXY_UNRESPONSIVE}:
             return "critical"
         return "info" if self in {Kind.RECOVERED, Kind.CLEARED, Kind.TEST} else "warning"
 
@@ -66,7 +70,9 @@ _PRIORITIES = {
     Kind.UNHEALTHY: 8,
     Kind.HELD: 8,
     Kind.STOPPED: 8,
+    Kind.PROXY_UNRESPONSIVE: 8,
     Kind.SPIKE: 8,
+    Kind.CONFIG: 7,
     Kind.DEGENERATE_REPORT: 7,
     Kind.RESTARTED: 6,
     Kind.CRASHED: 6,

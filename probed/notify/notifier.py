@@ -111,23 +111,25 @@ class Notifier:
                     await box.settled()
         return {b.name: b.problem or (f"{b.name}: no answer yet" * b.waiting) for b in boxes}
 
-    def fleet(self, problem: str) -> None:
-        """Open the `fleet` alert with why etcd cannot be used, or close it with ""."""
+    def about_itself(self, kind: Kind, problem: str) -> None:
+        """Open an alert about probed itself with its problem, or close it with ""."""
         record = self._records[_OWN_KEY]
-        if bool(problem) == (Kind.FLEET in record.open):
+        if bool(problem) == (kind in record.open):
             return
         if problem:
-            record.open[Kind.FLEET] = self._post(_alert(ITSELF, Kind.FLEET, wording.fleet(problem)))
+            record.open[kind] = self._post(
+                _alert(ITSELF, kind, wording.about_itself(kind, problem))
+            )
         else:
-            text = wording.AlertText("no longer has the alert fleet", {})
-            self._resolve(_OWN_KEY, Kind.CLEARED, frozenset({Kind.FLEET}), text)
+            text = wording.AlertText(f"no longer has the alert {kind}", {})
+            self._resolve(_OWN_KEY, Kind.CLEARED, frozenset({kind}), text)
         self._save(_OWN_KEY)
 
     def observe(self, status: TargetStatus) -> None:
         """Open and close the target's alerts to match its status."""
         if (record := self._record(status.name)) is None:
             return
-        if not (status.drill or status.ok):
+        if not (status.drill or status.server_ok):
             self._end_drill(status.name)
         name, before = status.name, record.state
         cooldown = self._targets[name].spike_cooldown

@@ -2,7 +2,8 @@
 
 An outage opens each of its alerts once, whatever states the target goes through. A new, good probe
 of the models that failed closes them all together. Any other alert closes only after its reason has
-been absent for a while, except `stopped`, which closes at once.
+been absent for a while, except `stopped`, which closes at once, and `proxy_unresponsive`,
+which closes when the proxy is heard.
 """
 
 from collections.abc import Mapping
@@ -70,6 +71,8 @@ def step(
     explained = status.state is State.STOPPED and not status.unexplained
     if explained or _cured(status, frozenset(), stale):
         cleared |= (before.open - recovered) & {Kind.STOPPED}
+    if status.proxy and status.proxy.connected and not status.cut_off:
+        cleared |= before.open & {Kind.PROXY_UNRESPONSIVE}
     still_open = before.open.union(opened) - recovered - cleared
     ongoing = bool(still_open & OUTAGE)
     after = AlertState(
@@ -113,7 +116,7 @@ def _failed_models(before: AlertState, status: TargetStatus) -> frozenset[str]:
 def _stale_passes(before: AlertState, status: TargetStatus) -> frozenset[tuple[str, float]]:
     # The probe that confirms a cure can show before the state changes.
     confirming = status.state is State.RESTARTING and before.open & OUTAGE
-    return before.stale if status.ok or confirming else _passes(status)
+    return before.stale if status.server_ok or confirming else _passes(status)
 
 
 def _cured(
@@ -139,7 +142,8 @@ def alerts_for(status: TargetStatus, *, gave_up: bool = False) -> list[Kind]:
         kinds.append(Kind.UNHEALTHY)
         if status.hold in _SURPRISING_HOLDS:
             kinds.append(Kind.HELD)
-    return kinds + [Kind(warning) for warning in status.warnings]
+    covered = Warn.PROXY_DOWN if status.cut_off else None
+    return kinds + [Kind(warning) for warning in status.warnings if warning is not covered]
 
 
 def _cannot_pass(status: TargetStatus) -> bool:
@@ -157,11 +161,11 @@ def _is_absent(kind: Kind, status: TargetStatus, missing: frozenset[str]) -> boo
     if kind in OUTAGE:
         # The failed model will not be probed again, so no good probe can close it.
         gone = status.state in _UNPROBED or bool(missing and _passes(status))
-        return (status.ok and gone) or _cannot_pass(status)
+        return (status.server_ok and gone) or _cannot_pass(status)
     if Warn(kind) in status.warnings:
         return False
     return (
-        kind in {Kind.SPIKE, Kind.CANNOT_RESTART}
+        kind in {Kind.SPIKE, Kind.CANNOT_RESTART, Kind.PROXY_UNRESPONSIVE}
         or _answered_well(status)
         or status.state in _UNPROBED
     )

@@ -38,12 +38,23 @@ _HEADLINES = {
     Kind.PROBE_RELOADS: "has a model that is not probed, since a probe reloads it",
     Kind.LOAD_FAILED: "cannot load a model that users ask for",
     Kind.PROXY_DOWN: "has a proxy that probed does not hear from",
+    Kind.PROXY_UNRESPONSIVE: "cannot be reached: its proxy is not responding",
+    Kind.PROXY_FAILING: "fails nearly every request through the proxy",
+    Kind.FLEET: "cannot use etcd",
+    Kind.CONFIG: "runs on its last good config, not on the file",
     Kind.MEMORY: "is on course to run out of memory",
     Kind.DEEP: "greets soundly, but fails a deep probe",
     Kind.NEVER_PASSED: "has a model that has never passed a probe",
     Kind.CANNOT_RESTART: "could not be restarted if it failed",
 }
-_NOT_FROM_PROBES = {Kind.SPIKE, Kind.CANNOT_RESTART, Kind.NEVER_PASSED}
+_NOT_FROM_PROBES = {
+    Kind.PROXY_DOWN,
+    Kind.PROXY_UNRESPONSIVE,
+    Kind.PROXY_FAILING,
+    Kind.SPIKE,
+    Kind.CANNOT_RESTART,
+    Kind.NEVER_PASSED,
+}
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.GAVE_UP: "Restarts did not help. Check the model file, the GPU and the server's log, "
@@ -62,6 +73,13 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.PROBE_RELOADS: "Give `extra_body` the load options that your clients send.",
     Kind.LOAD_FAILED: "The server's log should say why. Check free memory and the model's file.",
     Kind.PROXY_DOWN: "Its users are unguarded, or not served at all. Run: probed doctor",
+    Kind.PROXY_UNRESPONSIVE: "systemd restarts a frozen proxy. If this lasts, read `journalctl -u "
+    "probed-proxy`, and run `sudo systemctl restart probed-proxy`",
+    Kind.PROXY_FAILING: "The proxy passes on the client's Host header. If `url` names a gateway "
+    "that routes by name, point it at the server itself. Otherwise the server's log should say "
+    "why; it may be one client's mistake.",
+    Kind.CONFIG: "Check the file with `probed validate`, mend it or free the port that it names, "
+    "and run `probed reload`",
     Kind.MEMORY: "Restart it when it suits you, or let probed with `restart_on: [memory]`.",
     Kind.DEEP: "It has not been seen to pass, so a restart may not cure it. Suspect the server's "
     "flags: context size, KV cache type, flash attention, parallel slots.",
@@ -132,8 +150,9 @@ def state_advice(status: TargetStatus) -> str:
     return _advice(kinds[0], status, own="") if kinds else ""
 
 
-def fleet(problem: str) -> AlertText:
-    return AlertText("cannot use etcd", {"status": problem, "advice": _ADVICE[Kind.FLEET]})
+def about_itself(kind: Kind, problem: str) -> AlertText:
+    """For an alert about probed itself."""
+    return AlertText(_HEADLINES[kind], {"status": problem, "advice": _ADVICE[kind]})
 
 
 def restarted(status: TargetStatus, incident: Incident) -> AlertText:

@@ -136,7 +136,7 @@ class DaemonLink:
 
     def _follow_reload(self, loaded_at: float) -> None:
         before, self._loaded_at = self._loaded_at, loaded_at
-        if not before:
+        if not (before or self._config_problem):
             self._followed = loaded_at  # it has read the config at its own start
         elif before != loaded_at and not self.draining:
             self.on_reload()

@@ -13,6 +13,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 from pathlib import Path
 
 from probed.config.paths import TOKEN_FILE
@@ -29,6 +30,7 @@ _TOKEN_HINT = 'send "Authorization: Bearer TOKEN" with the file "token" in probe
 class Permission(Enum):
     READ = auto()
     WRITE = auto()  # turns and reports, from applications
+    PROXY = auto()  # all that the proxy's token allows
     OPERATE = auto()
 
 
@@ -50,21 +52,17 @@ class Access:
         if need is not Permission.READ and ("Origin" in headers or "Sec-Fetch-Site" in headers):
             raise Rejected(403, "a web page may not write to probed")
         authorization = headers.get("Authorization")
-        if authorization and self._is_token(authorization):
+        if authorization and _carries(authorization, self.token):
             return Caller(trusted=True, has_token=True)
+        if need is Permission.PROXY and _carries(authorization or "", proxy_token(self.token)):
+            return Caller(trusted=False, has_token=False)
         host = headers.get("Host")
         if self.loopback and host and not self._safe_from_rebinding(host):
             raise Rejected(403, f"Host {quote(host)} is not local; use localhost or 127.0.0.1")
-        if need is Permission.OPERATE or (need is Permission.WRITE and not self.loopback):
+        if not (need is Permission.READ or (need is Permission.WRITE and self.loopback)):
             problem = "the token is wrong" if authorization else "this needs the token"
             raise Rejected(401, f"{problem}: {_TOKEN_HINT}")
         return Caller(trusted=self.loopback, has_token=False)
-
-    def _is_token(self, authorization: str) -> bool:
-        scheme, _, given = authorization.partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(
-            given.strip().encode(errors="replace"), self.token.encode()
-        )
 
     def _safe_from_rebinding(self, host: str) -> bool:
         """Whether `Host` is an address or a local name. Anyone's DNS can point other names here."""
@@ -79,6 +77,19 @@ class Access:
         except ValueError:
             return False
         return True
+
+
+def _carries(authorization: str, token: str) -> bool:
+    scheme, _, given = authorization.partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(
+        given.strip().encode(errors="replace"), token.encode()
+    )
+
+
+@lru_cache(maxsize=1)
+def proxy_token(token: str) -> str:
+    """The proxy's token. It changes with the operator's, and does not give that one away."""
+    return keep_secret(hmac.new(token.encode(), b"proxy", "sha256").hexdigest())
 
 
 def load_token(state_dir: Path) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate
+from probed.activity.proxy_protocol import AdmissionUpdate, ProxyMessage, TrafficUpdate
 from probed.history.summary import Summary
 from probed.model.causes import Cause
 from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
@@ -48,7 +48,7 @@ class Backend(Protocol):
         """Outages and daily figures for the report, or None if the store cannot be read."""
 
     async def reload(self) -> None:
-        """Read the config again. Raises Declined."""
+        """Read the config again, and wait for the proxy to follow. Raises Declined."""
 
     def begin_drill(self, name: str, *, dry_run: bool) -> DrillStatus:
         """Start a drill, or with `dry_run` only check that one could start. Raises Declined."""
@@ -65,6 +65,9 @@ class Backend(Protocol):
 
     def report(self, name: str, report: Report) -> Cause | None:
         """Judge a reply that an application reports. Returns why it is unusable, or None."""
+
+    def proxy_config(self, message: ProxyMessage, /) -> float:
+        """Hear which config the proxy runs. Returns when the daemon last read its own."""
 
     def proxy_update(self, name: str, update: TrafficUpdate, /) -> AdmissionUpdate | None:
         """Exchange updates with the proxy. Returns None if no such target is at that URL."""

@@ -4,13 +4,13 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
 
-from probed.activity.proxy_protocol import TrafficUpdate, decode_message
+from probed.activity.proxy_protocol import ProxyMessage, decode_message
 from probed.config import parse_duration
 from probed.model import Json
 from probed.model.status import Snapshot
@@ -104,9 +104,9 @@ def report(body: Json) -> Report:
     return Report(**strings, params=params or {}, prompt_tokens=tokens)
 
 
-def proxy_update(body: Json) -> Mapping[str, TrafficUpdate]:
+def proxy_message(body: Json) -> ProxyMessage:
     try:
-        return decode_message(body).targets
+        return decode_message(body)
     except ValueError:
         raise Rejected(400, "this is no message from `probed proxy` of this version") from None
 

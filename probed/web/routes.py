@@ -52,7 +52,6 @@ class Routes:
         }
         self._reading_store = asyncio.Lock()  # one large read in memory at a time
         self._report_limit = ReportLimit()
-        self._reloaded_at = 0.0  # tells the proxy when to read the config again
 
     def table(self) -> list[tuple[str, str, Permission, Route]]:
         return [
@@ -82,7 +81,7 @@ class Routes:
             ("GET", "/targets/{name}/drill", Permission.OPERATE, self.drill),
             ("DELETE", "/targets/{name}/drill", Permission.OPERATE, self.drill),
             ("POST", "/reload", Permission.OPERATE, self.reload),
-            ("POST", "/proxy", Permission.OPERATE, self.proxy),
+            ("POST", "/proxy", Permission.PROXY, self.proxy),
         ]
 
     async def page(self, request: web.Request, caller: Caller) -> web.Response:
@@ -187,10 +186,11 @@ class Routes:
         return json_response({"outcome": "unavailable" if cause else "ok", "cause": cause})
 
     async def proxy(self, request: web.Request, caller: Caller) -> web.Response:
-        updates = bodies.proxy_update(await bodies.read_json(request))
+        message = bodies.proxy_message(await bodies.read_json(request))
+        updates = message.targets
         answers = {name: self._backend.proxy_update(name, each) for name, each in updates.items()}
         known = {name: each for name, each in answers.items() if each}
-        answer = proxy_protocol.DaemonAnswer(known, self._reloaded_at)
+        answer = proxy_protocol.DaemonAnswer(known, self._backend.proxy_config(message))
         return json_response(proxy_protocol.encode(answer))
 
     async def pause(self, request: web.Request, caller: Caller) -> web.Response:
@@ -226,7 +226,6 @@ class Routes:
     async def reload(self, request: web.Request, caller: Caller) -> web.Response:
         try:
             await self._backend.reload()
-            self._reloaded_at = time.time()
         finally:
             self._expire_status()
         return json_response(views.reloaded(await self._backend.snapshot()))

@@ -47,8 +47,13 @@ class Process:
         else:
             assert "Traceback" not in self.log, self.log
 
+    @property
+    def environment(self):
+        """The copy of the last good config goes into the test's folder, and not into the home."""
+        return os.environ | {"XDG_STATE_HOME": str(self.folder / "xdg")} | self._env
+
     def launch(self):
-        args, env = ["run", "-c", self.config], os.environ | self._env
+        args, env = ["run", "-c", self.config], self.environment
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".log", delete=False) as log:
             self._log = Path(log.name)
             if self._prelude or self._env:

@@ -66,7 +66,7 @@ async def proxied(folder, top=None, **targets):
     port, name = free_port(), next(iter(targets))
     targets[name] = {**targets[name], "proxy": port}
     async with probed(folder, {"defaults": {}, **(top or {})}, **targets) as daemon:
-        found = [(daemon.url, (folder / "state/token").read_text().strip())]
+        found = [(daemon.url, (folder / "state/proxy-token").read_text().strip())]
         targets, transport = daemon.core.settings.targets.values(), Transport()
         ask = DaemonOverHttp(transport, lambda: found).ask
         async with transport, running(targets, TcpNetwork(), ask) as proxy:

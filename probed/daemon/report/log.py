@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from probed.control.kinds import Control
+from probed.model.probes import Warn
 from probed.model.status import State, TargetStatus
 from probed.model.units import Attempt, Method, Outcome, Phase, UnitStatus
 from probed.notify.wording import GPU_ADVICE
@@ -47,7 +48,8 @@ def status_changed(before: TargetStatus | None, now: TargetStatus) -> None:
     had = before.warnings if before else {}
     for warning, detail in now.warnings.items():
         if warning not in had:
-            log.warning("%s: warning %s: %s", now.name, warning, detail, extra=_fields(now))
+            level = logging.ERROR if warning is Warn.PROXY_UNRESPONSIVE else logging.WARNING
+            log.log(level, "%s: warning %s: %s", now.name, warning, detail, extra=_fields(now))
     for warning in had.keys() - now.warnings.keys():
         log.info("%s: the warning %s has cleared", now.name, warning, extra=_fields(now))
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
+from probed.daemon.proxy_watch import ProxyWatch
 from probed.daemon.report import log as lines
 from probed.daemon.report.history import History
 from probed.daemon.report.status import counted, plus, status_of
@@ -40,10 +41,11 @@ class Reporter:
         self._loops, self._notifier, self._store = loops, notifier, store
         self._reported: WeakKeyDictionary[TargetLoop, _Reported] = WeakKeyDictionary()
         self.history = History(store)
+        self.proxy = ProxyWatch(loops, self.last_reported, self.refresh)
         self.problem = ""
 
     def status(self, loop: TargetLoop) -> TargetStatus:
-        return status_of(loop, self._of(loop).tally)
+        return status_of(loop, self._of(loop).tally, self.proxy)
 
     def last_reported(self, loop: TargetLoop) -> TargetStatus | None:
         return self._of(loop).status

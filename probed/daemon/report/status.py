@@ -6,27 +6,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
+from probed.daemon.proxy_watch import ProxyWatch
 from probed.daemon.target import TargetLoop
 from probed.model.probes import SERVER, Asking, ProbeResult, Warn
-from probed.model.status import (
-    LATENCY_BUCKETS_S,
-    Histogram,
-    ProxyStatus,
-    State,
-    Tally,
-    TargetStatus,
-)
+from probed.model.status import LATENCY_BUCKETS_S, Histogram, State, Tally, TargetStatus
 from probed.probe.followups.sequence import RELOADS
 from probed.recovery import ledger
 from probed.recovery.view import describe
-from probed.text import duration
-
-PROXY_DOWN_S = 60.0
 
 K = TypeVar("K")
 
 
-def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
+def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus:
     name, prober, now = loop.name, loop.prober, time.monotonic()
     views = {supervisor: describe(supervisor.unit, name, now) for supervisor in loop.units}
     worst = min(views, key=lambda supervisor: views[supervisor].rank)
@@ -48,7 +39,8 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         warnings[Warn.PROBE_RELOADS] = RELOADS
     if spike := loop.traffic.spike:
         warnings[Warn.SPIKE] = spike
-    warnings |= _proxy_warnings(loop, now)
+    if failures := prober.proxied.load_failures():
+        warnings[Warn.LOAD_FAILED] = failures
     if loop.target.keep_loaded and any(m.cannot_wake for m in prober.models.listed.values()):
         warnings[Warn.LOAD_FAILED] = (
             "`keep_loaded` is set, but no request can load or wake the model"
@@ -72,7 +64,7 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         hold=view.held.hold if view.held else None,
         hold_reason=view.held.reason if view.held else "",
         hold_until=wall_time(view.held.until) if view.held else None,
-        warnings=warnings,
+        warnings=proxy.warnings(loop, now) | warnings,  # the first one's advice is shown
         paused_until=paused_until,
         muted=paused_until is not None and loop.pause_mutes,
         drill=bool(pending and pending.drill and view.state is State.RESTARTING),
@@ -90,30 +82,9 @@ def status_of(loop: TargetLoop, tally: Tally) -> TargetStatus:
         baseline_tokens_per_s=baseline.tokens_per_s if baseline else None,
         traffic=loop.traffic.summary(),
         tally=tally,
-        proxy=_proxy_status(loop, now),
+        proxy=proxy.status(loop, now),
         gpu_fault=worst.gpu_fault,
     )
-
-
-def _proxy_status(loop: TargetLoop, now: float) -> ProxyStatus | None:
-    if loop.target.proxy is None:
-        return None
-    live = loop.prober.proxied.connected(now)
-    return ProxyStatus(
-        address=str(loop.target.proxy), connected=live, waiting=loop.prober.proxied.waiting * live
-    )
-
-
-def _proxy_warnings(loop: TargetLoop, now: float) -> dict[Warn, str]:
-    proxied, warnings = loop.prober.proxied, {}
-    if failures := proxied.load_failures():
-        warnings[Warn.LOAD_FAILED] = failures
-    if loop.target.proxy and now - max(proxied.updated_at, loop.proxy_set_at) > PROXY_DOWN_S:
-        warnings[Warn.PROXY_DOWN] = (
-            f"nothing has been heard from the proxy on {loop.target.proxy} for over "
-            f"{duration(PROXY_DOWN_S)}; `probed proxy` is not running, or has another config"
-        )
-    return warnings
 
 
 def counted(tally: Tally, result: ProbeResult) -> Tally:

@@ -4,7 +4,7 @@ import { Resource } from "./api.js";
 import { Chart, MEASURES, Plot, timeScale, timeline } from "./charts.js";
 import { facts, fill, html, place } from "./dom.js";
 import {
-  ago, appearance, badge, causeWords, clock, duration, finding, holdWords, percent, readError, reply, spaced, verdictWords, visible, withCommands,
+  ago, appearance, badge, causeWords, clock, cutOff, duration, finding, holdWords, percent, readError, reply, spaced, verdictWords, visible, withCommands,
 } from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
@@ -111,8 +111,14 @@ function reasons({ state_reason, hold_reason, cause, hold }) {
   return [state_reason || (cause && causeWords(cause)), hold_reason || (hold && holdWords(hold))];
 }
 
+function proxyWords(target) {
+  const { connected, waiting } = target.proxy;
+  if (cutOff(target)) return "not responding";
+  return connected ? `up${waiting ? `, holds ${waiting}` : ""}` : "not connected";
+}
+
 function details(target) {
-  const { last_probe: probe, traffic } = target;
+  const { last_probe: probe, proxy, traffic } = target;
   const lines = (texts) => texts.length && texts.map((text) => html("p", {}, visible(text)));
   const causes = Object.entries(traffic.causes).map(([cause, count]) => `${count} × ${causeWords(cause)}`).join(", ");
   const models = Object.entries(target.models);
@@ -126,6 +132,7 @@ function details(target) {
     ["Server", visible([target.server, target.server_version].filter(Boolean).join(" "))],
     ["Unit", target.unit && visible(target.unit)],
     ["Restarts", (target.unit || target.restarts > 0) && `${target.restarts} recent`],
+    ["Proxy", proxy && `${visible(proxy.address)}, ${proxyWords(target)}`],
     ["Turns", target.turns && `${target.turns} open`],
     ["Traffic", traffic.ok + traffic.unavailable && `${traffic.ok} good, ${traffic.unavailable} bad${causes && ` (${causes})`}`],
   ];

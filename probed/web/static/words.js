@@ -66,9 +66,11 @@ const HOLDS = {
 export const badReply = ({ state, verdict, cause }) =>
   ["starting", "suspect"].includes(state) && (verdict === "degenerate" || ["server_error", "bad_body"].includes(cause));
 
+export const cutOff = ({ warnings }) => warnings?.includes("proxy_unresponsive");
+
 export function appearance(target) {
   const [tone, sign] = STATES[target.state];
-  return [target.unexplained ? "bad" : badReply(target) ? "warn" : tone, sign];
+  return [target.unexplained || cutOff(target) ? "bad" : badReply(target) ? "warn" : tone, sign];
 }
 
 export const causeWords = (cause) => CAUSES[cause] ?? spaced(cause);

@@ -1,0 +1,202 @@
+"""Watches the proxy: whether it responds, runs the config, and gets its requests served.
+
+Whatever it finds is told, and never restarts anything.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from math import inf
+
+from probed.activity.failures import FailingRequests
+from probed.activity.proxied import STALE_S
+from probed.activity.proxy_protocol import ProxyMessage, TrafficUpdate, model_key
+from probed.config import Address
+from probed.config.values import url_address
+from probed.daemon.target import TargetLoop
+from probed.model.probes import Warn
+from probed.model.status import ProxyStatus, State, TargetStatus
+from probed.reply.errors import local_errno
+from probed.tasks import Tasks
+from probed.text import duration, printable
+
+log = logging.getLogger(__name__)
+
+# Silence is counted in ticks, so that time in which the daemon itself stood still does not count.
+TICK_S = 1.0
+# Together longer than a restart of the proxy, and shorter than its WatchdogSec.
+SILENT_TICKS, KNOCK_S = 8, 2.0
+UNHEARD_S = 60.0
+FOLLOW_S, FOLLOW_POLL_S = 15.0, 0.05  # for the proxy to read the config after the daemon
+
+_UNANSWERED = (
+    "the proxy has not confirmed the reload; it may not be running. See `systemctl status "
+    "probed-proxy`, and for a new `proxy`, run `probed install`"
+)
+
+
+@dataclass(slots=True)
+class _Watched:
+    url: str
+    address: Address  # where the proxy listens, which after a failed reload is not the config's
+    failures: FailingRequests = field(default_factory=FailingRequests)
+    silent_ticks: int = 0
+    unresponsive: bool = False
+    reported: tuple[bool, frozenset[Warn]] = (False, frozenset())
+
+    def heard(self) -> None:
+        self.silent_ticks, self.unresponsive = 0, False
+
+
+class ProxyWatch:
+    def __init__(
+        self,
+        loops: Mapping[str, TargetLoop],
+        last_reported: Callable[[TargetLoop], TargetStatus | None],
+        changed: Callable[[TargetLoop], None],
+    ) -> None:
+        self.loaded_at = 0.0  # when this changes, the proxy reads the config again
+        self.config_problem: str | None = None  # None: the proxy has not yet said
+        self.unanswered = ""  # set while it has not said how the last reload went
+        self._loops, self._last_reported, self._changed = loops, last_reported, changed
+        self._watched: dict[str, _Watched] = {}
+        self._heard_at, self._followed = -inf, 0.0
+        self._tasks = Tasks()
+
+    def configure(self) -> None:
+        """Call this once the targets have their new settings."""
+        self.loaded_at, self.unanswered = max(time.time(), self.loaded_at + 1), ""
+        before, self._watched = self._watched, {}
+        for name, loop in self._loops.items():
+            if address := loop.target.proxy:
+                kept = before.get(name)
+                if kept is None or kept.url != loop.target.url:
+                    kept = _Watched(loop.target.url, kept.address if kept else address)
+                self._watched[name] = kept
+        if not self._watched:
+            self.config_problem = ""
+        elif not self._tasks:
+            self._tasks.start(self._keep_watching())
+
+    async def close(self) -> None:
+        self._tasks.cancel()
+        await self._tasks.wait()
+
+    async def wait_until_followed(self) -> None:
+        """Wait until the proxy has said how the reload went, but not for one that is silent."""
+        began = time.monotonic()
+        while self._watched and self._followed != self.loaded_at:
+            if time.monotonic() > min(max(self._heard_at, began) + STALE_S, began + FOLLOW_S):
+                self.unanswered = _UNANSWERED
+                log.warning("%s", self.unanswered)
+                return
+            await asyncio.sleep(FOLLOW_POLL_S)
+
+    def receive_message(self, message: ProxyMessage, now: float) -> None:
+        """Take in what the proxy says of its config."""
+        if not self._watched or any(update.draining for update in message.targets.values()):
+            return
+        self._heard_at, self._followed = now, message.followed
+        if message.problem:  # it lives, and has said why it may lack a target
+            for watched in self._watched.values():
+                watched.heard()
+        if message.followed != self.loaded_at:
+            return
+        cause = printable(" ".join(message.problem.split()))
+        problem = cause and f"the proxy keeps its last good config: {cause}"
+        if problem and problem != self.config_problem:
+            log.error("%s", problem)
+        self.config_problem, self.unanswered = problem, ""
+        for name, watched in self._watched.items():
+            if not problem and (loop := self._loops.get(name)):
+                watched.address = loop.target.proxy or watched.address
+
+    def receive_update(self, loop: TargetLoop, update: TrafficUpdate, now: float) -> None:
+        watched = self._watched.get(loop.name)
+        if watched is None or update.draining:
+            return
+        watched.heard()
+        if update.replies and update.url == watched.url:
+            listed = set(map(model_key, loop.prober.models.listed))
+            for reply in update.replies:
+                known = reply.model in listed or not loop.prober.proxied.by_model
+                watched.failures.add(reply, now, model_known=known)
+
+    def status(self, loop: TargetLoop, now: float) -> ProxyStatus | None:
+        if loop.target.proxy is None:
+            return None
+        watched, proxied = self._watched.get(loop.name), loop.prober.proxied
+        live = proxied.connected(now)
+        address = watched.address if watched else loop.target.proxy
+        return ProxyStatus(address=str(address), connected=live, waiting=proxied.waiting * live)
+
+    def warnings(self, loop: TargetLoop, now: float) -> dict[Warn, str]:
+        if (watched := self._watched.get(loop.name)) is None:
+            return {}
+        warnings = {}
+        if watched.unresponsive:
+            warnings[Warn.PROXY_UNRESPONSIVE] = (
+                f"the proxy on {watched.address} is not responding, so its clients cannot reach "
+                "the server"
+            )
+        explained = self.config_problem and now - self._heard_at < UNHEARD_S
+        unheard_s = now - max(loop.prober.proxied.updated_at, loop.proxy_set_at)
+        if unheard_s > UNHEARD_S and not explained:
+            warnings[Warn.PROXY_DOWN] = (
+                f"nothing has been heard from the proxy on {watched.address} for over "
+                f"{duration(UNHEARD_S)}; `probed proxy` is not running, or has another config"
+            )
+        if failing := watched.failures.warning:
+            warnings[Warn.PROXY_FAILING] = failing
+        return warnings
+
+    async def _keep_watching(self) -> None:
+        while self._watched:
+            await asyncio.sleep(TICK_S)
+            for watched in self._watched.values():
+                watched.silent_ticks += 1
+            silent = [each for each in self._watched.values() if each.silent_ticks > SILENT_TICKS]
+            await asyncio.gather(*map(_knock, silent))
+            for name, watched in self._watched.items():
+                if loop := self._loops.get(name):
+                    self._review(loop, watched, time.monotonic())
+
+    def _review(self, loop: TargetLoop, watched: _Watched, now: float) -> None:
+        watched.failures.follow_server(_sound_at(self._last_reported(loop), loop, now), now)
+        found = loop.prober.proxied.connected(now), frozenset(self.warnings(loop, now))
+        if found != watched.reported and all(unit.observed for unit in loop.units):
+            watched.reported = found
+            self._changed(loop)
+
+
+def _sound_at(status: TargetStatus | None, loop: TargetLoop, now: float) -> float | None:
+    """When probed last found no fault with the server, or None if it has not."""
+    if status is None or status.state not in {State.HEALTHY, State.BUSY, State.ASLEEP}:
+        return None
+    if status.state is State.ASLEEP:  # as it stays, if no request gets through to load a model
+        return now
+    result, at = loop.prober.models.worst or (None, 0)
+    return at if result and result.cause is None else -inf
+
+
+async def _knock(watched: _Watched) -> None:
+    """A silent proxy may only have lost the daemon, so see what a client would meet."""
+    responds = await _responds(watched.address)
+    watched.unresponsive = not responds and watched.silent_ticks > SILENT_TICKS
+
+
+async def _responds(address: Address) -> bool:
+    """Whether a process closes a connection that ends with no request. A queue alone does not."""
+    near = url_address(address.url)
+    try:
+        async with asyncio.timeout(KNOCK_S):
+            reader, writer = await asyncio.open_connection(near.host, near.port)
+            with closing(writer):
+                writer.write_eof()
+                await reader.read(1)
+    except (OSError, UnicodeError) as error:
+        return local_errno(error) is not None  # probed's own lack says nothing of the proxy
+    return True
