@@ -29,6 +29,7 @@ RESTART_SIGNAL = signal.SIGINT  # the units' RestartKillSignal=
 PINGS_PER_WATCHDOG = 10
 FORK_DRAIN_S = 3600  # for open requests after a restart; nobody waits for them
 FORK_LIFE_S = FORK_DRAIN_S + 60  # the kernel then ends it, since no watchdog does
+LAST_UPDATE_S = 1.5  # for the daemon to hear that the last turn has ended
 
 LoadTargets = Callable[[], Iterable[Target]]
 
@@ -127,3 +128,4 @@ class ProxyProcess:
         if proxy.has_clients:
             self.restarting.set_result(None)
             await proxy.see_clients_out(FORK_DRAIN_S)
+            await asyncio.sleep(LAST_UPDATE_S)

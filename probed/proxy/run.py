@@ -11,13 +11,14 @@ import h11
 
 from probed.config import Address, Target
 from probed.proxy import errors, heads
+from probed.proxy.answer import SLOW_CLIENT_S
 from probed.proxy.errors import Refusal
-from probed.proxy.exchange import Exchange, Upstream
+from probed.proxy.exchange import Exchange, Upstream, refuse
 from probed.proxy.guard import Guard
 from probed.proxy.link import AskDaemon, DaemonLink
 from probed.proxy.messages import HEAD_MAX_BYTES, CopyBudget, Malformed, MessageReader
 from probed.proxy.peer import Peer
-from probed.proxy.request import SLOW_CLIENT_S, ClientRequest, Upload, route_of
+from probed.proxy.request import ClientRequest, Upload, route_of
 from probed.proxy.tcp import BindError, ProxyNetwork
 from probed.reply.shapes import Dialect
 from probed.tasks import Tasks
@@ -246,12 +247,7 @@ class Clients:
                 client.request, client.idle = None, True
             return keep
         except Refusal as refusal:
-            if not (request and request.answered):
-                dialect = request.route.dialect if request else Dialect.OPENAI
-                head_only = bool(request and request.head.method == b"HEAD")
-                kind = entrance.upstream.guard.update.kind
-                answer = errors.response(refusal, dialect, kind, head_only=head_only)
-                await peer.send(answer, SLOW_CLIENT_S)
+            await refuse(peer, request, refusal, entrance.upstream.guard)
             return False
         finally:
             if request:

@@ -1,6 +1,8 @@
 """The files in units/, under real systemd, with the real daemon."""
 
 import re
+import socket
+from contextlib import ExitStack
 
 import pytest
 
@@ -54,6 +56,41 @@ def test_a_killed_daemon_returns_to_its_runtime_folder(box):
     probed.systemctl("kill", "--signal=KILL")
     wait_for(lambda: probed.show("NRestarts") == "1" and probed.status())
     assert box.path("/run/probed/kept").exists()
+
+
+@pytest.mark.parametrize("user", [None, "alice"], ids=["system", "user"])
+def test_the_proxy_restarts_beside_an_open_reply_and_is_killed_when_frozen(box, user):
+    port, unit = free_port(), "probed-proxy.service"
+    head = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n"
+
+    def begin_reply():
+        """Both ends of a request whose reply lacks its body."""
+        client = stack.enter_context(socket.create_connection(("127.0.0.1", port), timeout=30))
+        client.sendall(b"GET /slow HTTP/1.1\r\nHost: h\r\n\r\n")
+        serving = stack.enter_context(server.accept()[0])
+        serving.sendall(head)
+        assert client.recv(100) == head
+        return client, serving
+
+    with socket.create_server(("127.0.0.1", 0)) as server, ExitStack() as stack:
+        server.settimeout(30)
+        chat = {"url": f"http://127.0.0.1:{server.getsockname()[1]}", "proxy": port}
+        box.probed({"targets": {"chat": chat}}, user=user and box.add_user(user), start=False)
+        listener = (UNITS / "probed-proxy.socket").read_text().replace("8080", str(port))
+        box.add_unit("probed-proxy.socket", listener, start=False, user=user)
+        shipped = UNITS / ("probed-proxy-user.service" if user else unit)
+        box.add_unit(unit, shipped.read_text(), user=user)
+
+        client, serving = begin_reply()
+        box.add_unit(f"{unit}.d/t.conf", "[Service]\nWatchdogSec=3", start=False, user=user)
+        box.systemctl("restart", "probed-proxy.socket", unit, user=user)
+        begin_reply()
+        box.run("kill", "-STOP", box.show(unit, "MainPID", user))
+        begin_reply()
+        assert box.show(unit, "NRestarts", user) == "1"
+        assert "code=killed, status=9/KILL" in box.log()
+        serving.sendall(b"ok")
+        assert client.recv(100) == b"ok"
 
 
 def test_a_bad_config_is_not_retried(box):
