@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from probed.activity.deadlines import Patience, deadlines
 from probed.activity.samples import (
-    Relayed,
     WorkSample,
     counters_rose,
     cpu_moved,
@@ -40,8 +39,6 @@ class Activity:
     signals: tuple[Signal, ...] = ()  # those that moved, or that stood still
 
     def __str__(self) -> str:
-        if self.signs is Signs.BATCH and self.signals:
-            return "a stream through the proxy has yet to begin, and its prompt may be long"
         if self.signs in _WITHOUT_SIGNALS:
             return _WITHOUT_SIGNALS[self.signs]
         verb = "stood still" if self.signs is Signs.STILL else "kept moving"
@@ -139,20 +136,14 @@ def indirect_signals(*, bytes_moved: bool, computed: bool) -> tuple[Signal, ...]
 
 
 def _by_connections(samples: Sequence[WorkSample]) -> Activity:
-    """With no sign of work to read, all that is left is who could be being served."""
-    if all(map(_only_proxied_streams, samples)):
-        last = samples[-1].relayed or Relayed()
-        begun = last.streams_begun == last.streams
-        return Activity(Signs.STILL if begun else Signs.BATCH, (Signal.PROXY,))
+    """With no sign of work to read, all that is left is who could be being served.
+
+    A quiet stream through the proxy is a user like any other: it may be in a long prompt, in
+    hidden reasoning or in a tool call that the server sends whole.
+    """
     if any(sample.flows or (sample.relayed and sample.relayed.turns) for sample in samples):
         return Activity(Signs.CONNECTED)
     return Activity(Signs.NONE if any(sample.flows is None for sample in samples) else Signs.ALONE)
-
-
-def _only_proxied_streams(sample: WorkSample) -> bool:
-    """Whether all users stream through the proxy, so that any output would show in its count."""
-    relayed = sample.relayed or Relayed()
-    return 0 < relayed.turns == relayed.streams and len(sample.flows or {}) <= relayed.turns
 
 
 def _proxy_relays(samples: Sequence[WorkSample]) -> bool:

@@ -11,6 +11,8 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from math import inf
+from typing import NamedTuple
 
 from apscheduler.executors.debug import DebugExecutor
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
@@ -51,7 +53,7 @@ class Schedule:
         self._on_wake = on_wake
         self._jobs: dict[str, _Job] = {}
         self._clock_task: asyncio.Task[None] | None = None
-        self._check_due = float("inf")
+        self._check_due = inf
         self._frozen_s = 0.0
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         self._scheduler = AsyncIOScheduler(
@@ -100,9 +102,7 @@ class Schedule:
         return self._frozen_s + max(time.monotonic() - self._check_due, 0)
 
     def _late_s(self) -> float:
-        return time.monotonic() - min(
-            (job.due for job in self._jobs.values()), default=float("inf")
-        )
+        return time.monotonic() - min((job.due for job in self._jobs.values()), default=inf)
 
     async def _watch_the_clock(self) -> None:
         wall, slept = _offsets()
@@ -128,23 +128,37 @@ class Schedule:
         self._scheduler.wakeup()  # its timer, too, may have been set by the wrong clock
 
 
+class NextRound(NamedTuple):
+    """The seconds until a target wants its next round."""
+
+    plain_s: float
+    extra_s: float = inf  # for users who wait in the proxy
+
+
 class Rounds:
-    """One target's rounds: on schedule or brought forward, and never two at once."""
+    """One target's rounds, never two at once.
+
+    A round that is brought forward is an extra one, and so are those that follow it up. They leave
+    the plain schedule as it is, so that its rounds stay a fair sample of how the server is.
+    """
 
     def __init__(
-        self, name: str, schedule: Schedule, round: Callable[[bool], Awaitable[float]]
+        self, name: str, schedule: Schedule, round: Callable[[bool], Awaitable[NextRound]]
     ) -> None:
-        """`round` takes whether it is urgent, and gives the seconds until the next is wanted."""
+        """`round` takes whether it is urgent."""
+        self.extra = False  # of the round in flight
         self._name, self._schedule, self._round = name, schedule, round
         self._interval_s: float | None = None  # None: not on the schedule
         self._tasks = Tasks()
         self._again = self._urgent = False
-        self._hurried_at = float("-inf")
+        self._due = False  # the plain schedule has asked for a round, and none has ended since
+        self._extra: asyncio.TimerHandle | None = None
+        self._hurried_at = -inf
         self._hurry: asyncio.TimerHandle | None = None
 
     def start(self, interval_s: float, first_s: float) -> None:
         self._interval_s = interval_s
-        self._schedule.add(self._name, self._begin, interval_s, first_s)
+        self._schedule.add(self._name, self._fall_due, interval_s, first_s)
 
     def now(self, *, urgent: bool = False) -> None:
         """Run a round now, or straight after the one in flight, which may be out of date."""
@@ -159,9 +173,9 @@ class Rounds:
             self._hurry = asyncio.get_running_loop().call_later(max(wait_s, 0), self._hurried)
 
     def within(self, delay_s: float) -> None:
-        """Bring the next round forward, unless one is in flight."""
-        if self._interval_s and not self._tasks and self._schedule.due_in_s(self._name) > delay_s:
-            self._schedule.move(self._name, delay_s)
+        """Have a round begin by then, unless one is in flight."""
+        if not self._tasks:
+            self._extra_within(delay_s)
 
     def abandon(self) -> None:
         """Drop the round in flight."""
@@ -176,12 +190,29 @@ class Rounds:
     async def stopped(self) -> None:
         await self._tasks.wait()
 
+    def _fall_due(self) -> None:
+        self._due = True
+        self._begin()
+
     def _hurried(self) -> None:
         self._hurry, self._hurried_at = None, time.monotonic()
         self.now(urgent=True)
 
+    def _extra_within(self, delay_s: float) -> None:
+        loop = asyncio.get_running_loop()
+        sooner = self._extra is None or loop.time() + delay_s < self._extra.when()
+        if sooner and self._interval_s and delay_s < self._schedule.due_in_s(self._name):
+            self._cancel_extra()
+            self._extra = loop.call_later(delay_s, self.now)
+
+    def _cancel_extra(self) -> None:
+        if self._extra:
+            self._extra.cancel()
+            self._extra = None
+
     def _begin(self) -> None:
         if self._interval_s is not None and not self._tasks:
+            self._cancel_extra()
             self._tasks.start(self._run()).add_done_callback(self._ended)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
@@ -190,9 +221,12 @@ class Rounds:
 
     async def _run(self) -> None:
         urgent, self._urgent, self._again = self._urgent, False, False
-        next_s = await self._round(urgent)
-        if self._interval_s and next_s < self._interval_s:
-            self._schedule.move(self._name, next_s)
+        self.extra = not self._due
+        wanted = await self._round(urgent)
+        due, self._due = self._due, False
+        if due and self._interval_s and wanted.plain_s < self._interval_s:
+            self._schedule.move(self._name, wanted.plain_s)
+        self._extra_within(wanted.extra_s if due else min(wanted))
 
 
 def _fire(job: _Job) -> None:

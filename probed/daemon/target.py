@@ -15,7 +15,7 @@ from probed.control.systemd.names import PLACEHOLDER
 from probed.daemon import stored
 from probed.daemon.host import LocalSignals
 from probed.daemon.report.incidents import ProbeEvidence
-from probed.daemon.schedule import Rounds, Schedule
+from probed.daemon.schedule import NextRound, Rounds, Schedule
 from probed.daemon.supervisor import (
     CollectEvidence,
     FinishRound,
@@ -152,20 +152,20 @@ class TargetLoop:
 
     # A round.
 
-    async def _guarded_round(self, urgent: bool) -> float:
-        """Run a round, and return the seconds until the next. probed's own errors blame nobody."""
+    async def _guarded_round(self, urgent: bool) -> NextRound:
+        """Run a round. probed's own errors blame nobody."""
         try:
-            next_s = await self._round(urgent)
+            wanted = await self._round(urgent)
         except LocalError as error:
             self._round_failed(f"cannot make a probe, through no fault of the server: {error}")
         except Exception as error:
             self._round_failed(f"a bug in probed spoiled a probe: {type(error).__name__}", error)
         else:
             self.internal_error = ""
-            return next_s
-        return self.target.retry_interval
+            return wanted
+        return NextRound(self.target.retry_interval)
 
-    async def _round(self, urgent: bool) -> float:
+    async def _round(self, urgent: bool) -> NextRound:
         await self.read_units()
         for supervisor in list(self.units):
             await supervisor.settled()
@@ -180,20 +180,22 @@ class TargetLoop:
         rechecks = self.rechecks.take(probing_anyway=urgent or confirming)
         in_use = self.leases.count(began) > 0
         plans = {s: replace(p, rechecks=rechecks.models, in_use=in_use) for s, p in plans.items()}
-        answered = False
+        answered = passed = False
         try:
-            observed = await self._probe(plans)
+            observed = await self._probe(plans, began)
             answered = observed is not None and not any(
                 (seen.turned_away or seen.greeting.silent)
                 and self.prober.proxied.among(model, rechecks.models)
                 for model, seen in observed.items()
             )
+            passed = observed is not None and self._all_pass(observed)
         finally:
-            self.rechecks.end(rechecks, answered=answered)
-        next_s = math.inf if observed is None else self._next_round_s(observed, began)
-        return next_s if answered else min(next_s, self.target.retry_interval)
+            self.rechecks.end(rechecks, answered=answered, passed=passed)
+        wanted = NextRound(math.inf) if observed is None else self._next_round(observed, began)
+        retry_s = math.inf if answered else self.target.retry_interval
+        return NextRound(min(wanted.plain_s, retry_s), wanted.extra_s)
 
-    async def _probe(self, plans: Mapping[Supervisor, RoundPlan]) -> Observed | None:
+    async def _probe(self, plans: Mapping[Supervisor, RoundPlan], began: float) -> Observed | None:
         """Probe, and send the results to the units. Returns None if they had to be dropped."""
         frozen_s, first = self._services.schedule.frozen_s(), next(iter(plans.values()))
         leaking = await self._to_restart_for_memory(first)
@@ -218,8 +220,9 @@ class TargetLoop:
         if any(s in plans and plans[s].epoch != s.unit.epoch for s in self.units):
             self.rounds.now()  # the process changed during the probe
             return None
-        self._judge_and_send(observed, leaking)
-        self._recheck_failed = failed and (self._recheck_failed or bool(first.rechecks))
+        self._judge_and_send(observed, leaking, began)
+        rechecking = self._recheck_failed or bool(first.rechecks)
+        self._recheck_failed = rechecking and not self._all_pass(observed)
         await self._sample_memory(observed)
         return observed
 
@@ -235,7 +238,7 @@ class TargetLoop:
             return {model: Observation.skipped(Skip.IDLE, why) for model in judged}
         return {}
 
-    def _judge_and_send(self, observed: Observed, leaking: set[Supervisor]) -> None:
+    def _judge_and_send(self, observed: Observed, leaking: set[Supervisor], began: float) -> None:
         results = {
             name: judge(
                 name,
@@ -258,17 +261,28 @@ class TargetLoop:
                 answered=self._identity.answered,
                 port=self._identity.port,
                 leak=str(leak or ""),
+                took_s=time.monotonic() - began,
+                extra=self.rounds.extra,
             )
             supervisor.send(ended)
 
-    def _next_round_s(self, observed: Observed, began: float) -> float:
+    def _telling(self, observed: Observed) -> Observed:
+        """Without the models that fail as they always have, which no probe need follow up."""
+        results = {name: self.prober.models.state(name).result for name in observed}
+        unproven = {name for name, result in results.items() if result and result.unproven}
+        return {name: seen for name, seen in observed.items() if name not in unproven}
+
+    def _all_pass(self, observed: Observed) -> bool:
+        return all(seen.passed for seen in self._telling(observed).values())
+
+    def _next_round(self, observed: Observed, began: float) -> NextRound:
         now = time.monotonic()
         took_s = now - began
-        return min(
+        plain_s = min(
             *(planning.next_probe_s(each.unit, self.name, now, took_s) for each in self.units),
-            max(self.recheck_interval_s(now) - took_s, 0),
-            self.prober.next_round_s(observed),
+            self.prober.next_round_s(self._telling(observed)),
         )
+        return NextRound(plain_s, max(self.recheck_interval_s(now) - took_s, 0))
 
     def _round_failed(self, problem: str, bug: Exception | None = None) -> None:
         if problem != self.internal_error:

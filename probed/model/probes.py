@@ -67,6 +67,15 @@ class Asking(StrEnum):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class RoundTiming:
+    """Where a result's round stands to the plain schedule, on the monotonic clock."""
+
+    extra: bool = False  # it was brought forward, as after a user's error, or follows one that was
+    began: float = 0.0
+    retry_at: float = 0.0  # the soonest that the plain schedule would follow it up
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ProbeResult:
     """One model's part in one round. With no `skip`, `cause` or `fatal_warning`, it passed."""
 
@@ -99,6 +108,7 @@ class ProbeResult:
     just_loaded: bool = False
     can_unload: bool = False  # unloading this model would spare others a restart
     only_deep: bool = False  # it failed a deep probe, and answers short requests well
+    timing: RoundTiming = RoundTiming()
 
     @property
     def verdict(self) -> Verdict:

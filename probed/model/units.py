@@ -92,7 +92,7 @@ class Outcome(StrEnum):
     PENDING = auto()
     CURED = auto()
     NOT_CURED = auto()
-    ASLEEP = auto()  # the model is no longer loaded, so nothing could confirm the cure
+    ASLEEP = auto()  # nothing could confirm the cure: the model is unloaded, or never passed
     FAILED = auto()  # the job, command or unload failed
     STOPPED = auto()  # the operator stopped the unit meanwhile
     DENIED = auto()  # nothing was touched, so it costs no budget

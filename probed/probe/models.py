@@ -97,7 +97,7 @@ class LoadedModels:
                 self.judged[name].result, self.judged[name].result_at = result, now
         self.worst = max(
             ((state.result, state.result_at) for state in self.judged.values() if state.result),
-            key=lambda each: (_SEVERITY[each[0].verdict], len(each[0].warnings), each[1]),
+            key=lambda each: (_severity(each[0]), len(each[0].warnings), each[1]),
             default=self.worst,
         )
 
@@ -304,6 +304,11 @@ def idle_timer(command_lines: Sequence[str]) -> float | None:
         if flag := _SLEEP_FLAG.search(line):
             return max(int(flag[1]), 0)
     return 0 if any("llama-server" in line for line in command_lines) else None
+
+
+def _severity(result: ProbeResult) -> int:
+    """A model that has never passed says less about its server than any other."""
+    return -1 if result.unproven else _SEVERITY[result.verdict]
 
 
 def _kept(model: Model) -> Json:

@@ -90,6 +90,10 @@ def judge(
         detail = f"the server keeps crashing before it gives a good reply; now: {detail}"
         cause, signs = Cause.CRASH_LOOP, Signs.NONE
     result = _with_reply(facts, seen, cause, detail)
+    if result.unproven:
+        kind = "an embedding" if seen.greeting.reply.vector else "a chat"
+        why = f"it has never passed a probe, so it may not be {kind} model, or may be damaged"
+        return replace(result, detail=f"{why}; {result.detail}")
     fatal = [name for name in result.warnings if name in target.restart_on]
     if fatal and cause is None:
         return replace(result, fatal_warning=fatal[0])

@@ -72,6 +72,8 @@ class RoundEnded:
     answered: bool = True  # the URL has, at some time, answered as a model server
     port: PortFacts = field(default_factory=PortFacts)
     leak: str = ""  # why the unit is to be restarted now, although its replies are sound
+    took_s: float = 0.0
+    extra: bool = False  # it is no round of the plain schedule
 
 
 @dataclass(frozen=True, slots=True)

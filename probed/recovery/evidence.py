@@ -3,6 +3,9 @@
 A result counts as a failure only if nothing excuses it, and every excuse has a deadline. Grace
 excuses not answering, but never a wrong answer. Only a good reply erases a failure, except that
 work which probed saw erases earlier silences.
+
+Extra rounds, such as those that users' errors bring, never shorten probed's patience. They confirm
+garbage at once, but other failures no faster than the plain schedule, and show no flakiness.
 """
 
 from dataclasses import dataclass, field, replace
@@ -15,7 +18,7 @@ from probed.model.probes import AT_WORK, ProbeResult, Signs, Skip, Warn
 from probed.model.units import GRACE_STRETCH, Policy
 from probed.text import duration
 
-FLAKY_WINDOW = 20  # the latest probes, among which `flaky_threshold` counts failures
+FLAKY_WINDOW = 20  # the latest scheduled probes, among which `flaky_threshold` counts failures
 GRACE_STEP = 0.25  # each sign of loading leaves at least this share of `grace`
 
 
@@ -30,6 +33,7 @@ class Condition(Enum):
     BUSY = auto()
     ASLEEP = auto()
     MISTAKE = auto()  # probed's request or config is wrong
+    UNPROVEN = auto()  # it fails a rule, and has never passed: it may be no chat model
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +55,9 @@ class ModelEvidence:
     failure: ProbeResult | None = None  # the last of them
     wrong: int = 0  # how many of them were wrong answers; the rest got no answer
     last_wrong: ProbeResult | None = None
+    extra: int = 0  # how many of them extra rounds found; those are not in `recent`
     unanswered_loads: int = 0  # times in a row that it loaded, and left again without an answer
-    recent: tuple[bool, ...] = ()  # the latest probes; True for a failure
+    recent: tuple[bool, ...] = ()  # the latest scheduled probes; True for a failure
     silent_since: float | None = None
     busy_since: float | None = None
 
@@ -145,6 +150,8 @@ def add_result(
         return _skipped(evidence, result)
     if result.cause is None and result.fatal_warning is None:
         return _passed(evidence, result, policy)
+    if result.unproven:  # as good a reply as it has ever given, so earlier failures are over
+        return replace(_passed(evidence, result, policy), condition=Condition.UNPROVEN)
 
     evidence = replace(evidence, latest=result)
     if result.cause is None:
@@ -179,16 +186,17 @@ def after_unload(evidence: ModelEvidence, policy: Policy) -> ModelEvidence:
     unanswered_loads = evidence.unanswered_loads + (silent and in_load)
     if unanswered_loads < policy.failure_threshold:
         evidence = _without_silences(evidence)
-    streak, recent = evidence.streak, evidence.recent
+    streak, extra, recent = evidence.streak, evidence.extra, evidence.recent
     if evidence.sustained(policy):
         streak = min(streak, policy.failure_threshold - 1, policy.flaky_threshold - 1)
-        recent = (True,) * streak
+        extra, recent = 0, (True,) * streak
     wrong = min(evidence.wrong, streak)
     return ModelEvidence(
         failure=evidence.failure if streak else None,
         streak=streak,
         wrong=wrong,
         last_wrong=evidence.last_wrong if wrong else None,
+        extra=extra,
         unanswered_loads=unanswered_loads,
         recent=recent,
     )
@@ -198,11 +206,14 @@ def after_unload(evidence: ModelEvidence, policy: Policy) -> ModelEvidence:
 
 
 def _passed(evidence: ModelEvidence, result: ProbeResult, policy: Policy) -> ModelEvidence:
-    recent = (*_outage_as_one(evidence, policy), False)[-FLAKY_WINDOW:]
+    recent = _noted(_outage_as_one(evidence, policy), False, extra=_is_extra(evidence, result))
     return ModelEvidence(condition=Condition.OK, latest=result, recent=recent)
 
 
 def _failed(evidence: ModelEvidence, result: ProbeResult) -> ModelEvidence:
+    if _too_soon(evidence, result):
+        return replace(evidence, condition=Condition.FAILING)
+    extra = _is_extra(evidence, result)
     return replace(
         evidence,
         condition=Condition.FAILING,
@@ -210,7 +221,8 @@ def _failed(evidence: ModelEvidence, result: ProbeResult) -> ModelEvidence:
         streak=evidence.streak + 1,
         wrong=evidence.wrong + (not result.unanswered),
         last_wrong=evidence.last_wrong if result.unanswered else result,
-        recent=(*evidence.recent, True)[-FLAKY_WINDOW:],
+        extra=evidence.extra + extra,
+        recent=_noted(evidence.recent, True, extra=extra),
         busy_since=evidence.busy_since if result.fatal_warning is Warn.STARVED else None,
     )
 
@@ -239,7 +251,10 @@ def _busy(evidence: ModelEvidence, policy: Policy, now: float) -> ModelEvidence:
         evidence = replace(evidence, busy_since=now)
     if policy.restart_starved and _since(evidence.busy_since, now) >= policy.busy_limit_s:
         detail = f"no probe has been served for over {duration(policy.busy_limit_s)}"
-        return _failed(evidence, ProbeResult(fatal_warning=Warn.STARVED, detail=detail))
+        timing = evidence.latest.timing
+        return _failed(
+            evidence, ProbeResult(fatal_warning=Warn.STARVED, detail=detail, timing=timing)
+        )
     if evidence.latest.signs in AT_WORK:
         evidence = _without_silences(evidence)  # it is up and at work, so they are over
     return replace(evidence, condition=Condition.BUSY)
@@ -284,7 +299,7 @@ def _notice_load(
     if loaded or (loading and not result.down):
         return replace(after_unload(evidence, policy), grace=grace_from(now, policy, load=True))
     # An unseen start is only a guess. Each counts as one failure, so a flaky server runs out.
-    recent = (*_outage_as_one(evidence, policy), True)[-FLAKY_WINDOW:]
+    recent = _noted(_outage_as_one(evidence, policy), True, extra=_is_extra(evidence, result))
     if result.down and (loading or may_be_starting) and sum(recent) < policy.flaky_threshold:
         return ModelEvidence(grace=grace_from(now, policy), recent=recent)
     return evidence
@@ -305,19 +320,45 @@ def _stretch_grace(evidence: ModelEvidence, policy: Policy, now: float) -> Model
 # Counting.
 
 
+def _too_soon(evidence: ModelEvidence, result: ProbeResult) -> bool:
+    """Whether extra rounds have brought this failure sooner after the last than a retry would."""
+    if evidence.failure is None or result.verdict is Verdict.DEGENERATE:
+        return False
+    hurried = result.timing.extra or evidence.extra > 0
+    return hurried and result.timing.began < evidence.failure.timing.retry_at
+
+
+def _is_extra(evidence: ModelEvidence, result: ProbeResult) -> bool:
+    """A scheduled round is too, if it might skip the model but for an extra round's failure."""
+    return result.timing.extra or 0 < evidence.extra == evidence.streak
+
+
+def _noted(recent: tuple[bool, ...], failed: bool, *, extra: bool) -> tuple[bool, ...]:
+    """Extra rounds come just when a server has a blip, so they would make any look flaky."""
+    return (recent if extra else (*recent, failed))[-FLAKY_WINDOW:]
+
+
 def _without_silences(evidence: ModelEvidence) -> ModelEvidence:
     """Drop from the streak the failures in which no answer came."""
     if evidence.streak == evidence.wrong:
         return evidence
-    recent = evidence.recent[: evidence.wrong - evidence.streak]
-    return replace(evidence, failure=evidence.last_wrong, streak=evidence.wrong, recent=recent)
+    extra = min(evidence.extra, evidence.wrong)
+    recent = (*_before_streak(evidence), *(True,) * (evidence.wrong - extra))[-FLAKY_WINDOW:]
+    return replace(
+        evidence, failure=evidence.last_wrong, streak=evidence.wrong, extra=extra, recent=recent
+    )
 
 
 def _outage_as_one(evidence: ModelEvidence, policy: Policy) -> tuple[bool, ...]:
     """`recent`, with a whole outage as one failure. Else the next blip would pass for flakiness."""
     if evidence.streak < policy.failure_threshold:
         return evidence.recent
-    return (*evidence.recent[: -evidence.streak], True)
+    return (*_before_streak(evidence), True)
+
+
+def _before_streak(evidence: ModelEvidence) -> tuple[bool, ...]:
+    scheduled = evidence.streak - evidence.extra
+    return evidence.recent[:-scheduled] if scheduled else evidence.recent
 
 
 def _since(moment: float | None, now: float) -> float:

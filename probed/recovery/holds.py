@@ -70,10 +70,12 @@ def decide(unit: Unit, target: str, now: float) -> Decision:
     if not (failing or member.leak or member.drill or unit.last_uncured):
         return Decision()
 
-    # Of several models, the one whose own holds end first speaks for the target.
+    # Of several models, the one whose own holds end first speaks for the target. If they end
+    # together, it is one that has passed before, since its reply is to confirm the cure.
     curable = [name for name, each in failing.items() if each.calls_for_restart(member.policy)]
     own = {name: _model_holds(unit, target, failing[name], now) for name in curable or failing}
-    model = min(own, key=lambda name: max(map(_end, own[name]), default=-inf), default=SERVER)
+    names = sorted(own, key=lambda name: failing[name].latest.never_passed)
+    model = min(names, key=lambda name: max(map(_end, own[name]), default=-inf), default=SERVER)
     holds = _in_order(unit_holds(unit, target, now), own.get(model, []))
     from_last_try = _from_last_try(unit, now)
 
@@ -250,7 +252,7 @@ def drill_refusal(
 
 
 def _loaded_model(member: Member) -> str:
-    return min(member.models, key=lambda name: member.models[name].condition is Condition.ASLEEP)
+    return min(member.telling, key=lambda name: member.models[name].condition is Condition.ASLEEP)
 
 
 # Waiting for other units.

@@ -4,14 +4,14 @@ An attempt is pending until the new process gives a good reply, or until it is k
 helped.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from probed.model.probes import SERVER
 from probed.model.units import Attempt, Method, Outcome, Phase
 from probed.recovery.events import Action, Record, RoundEnded
 from probed.recovery.evidence import Condition, ModelEvidence
-from probed.recovery.state import Unit
+from probed.recovery.state import Member, Unit
 from probed.text import duration
 
 ATTEMPTS_SPARE = 64  # remembered beyond what the budget needs
@@ -130,9 +130,12 @@ def follow_round(unit: Unit, round: RoundEnded, now: float) -> Step:
         return unit, []
 
     member = unit.members[round.target]
-    models = _can_confirm(attempt, member.models, round.on_demand)
+    models = _can_confirm(attempt, member, round.on_demand)
     if models and all(model.condition is Condition.OK for model in models):
-        return _cure(unit)
+        return _cure(unit, Outcome.CURED, "a good reply confirmed it")
+    if any(model.condition is Condition.UNPROVEN for model in models):
+        why = "the model answers again, but has never passed, so nothing confirms the cure"
+        return _cure(unit, Outcome.ASLEEP, why)
     if not unit.pending:
         return unit, []
     if all(model.condition is Condition.ASLEEP for model in models):
@@ -152,22 +155,22 @@ def _amend(unit: Unit, attempt: Attempt, detail: str = "") -> Step:
     return replace(unit, attempts=unit.attempts[:-1] + kept), [Record(attempt, detail)]
 
 
-def _can_confirm(
-    attempt: Attempt, models: Mapping[str, ModelEvidence], on_demand: bool
-) -> list[ModelEvidence]:
+def _can_confirm(attempt: Attempt, member: Member, on_demand: bool) -> list[ModelEvidence]:
+    models = member.models
     if attempt.model in models:
         return [models[attempt.model]]
     if on_demand and attempt.model and SERVER not in models:
         return []  # other models' health says nothing about this one
-    return list(models.values())
+    return list(member.telling.values())
 
 
-def _cure(unit: Unit) -> Step:
+def _cure(unit: Unit, outcome: Outcome, detail: str) -> Step:
+    """The server is as well as it has ever been, so no attempt counts as useless any more."""
     actions: list[Action] = []
     if unit.pending:
         if not _process_replaced(unit.pending):
             return unit, []
-        unit, actions = end(unit, Outcome.CURED, "a good reply confirmed it")
+        unit, actions = end(unit, outcome, detail)
     unit, settled = settle(unit)
     return unit, actions + settled
 

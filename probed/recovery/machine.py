@@ -16,7 +16,7 @@ from probed.activity.usage import OpenTurn, certain_turn, open_turn
 from probed.model.causes import Cause
 from probed.model.probes import SERVER, ProbeResult, Signs
 from probed.model.units import Attempt, Hold, Method, Outcome, Phase, Policy
-from probed.recovery import holds, ledger, preconditions, runs
+from probed.recovery import holds, ledger, planning, preconditions, runs
 from probed.recovery.events import (
     Acted,
     Check,
@@ -44,6 +44,8 @@ from probed.text import duration
 UNLOADED_MAX = 64  # for each target
 # Caps `turn_wait` when a turn's start is unknown, and every probe gets garbage.
 UNKNOWN_TURNS_S = 30.0
+
+_UP = {Condition.OK, Condition.UNPROVEN, Condition.ASLEEP}
 
 
 def step(unit: Unit, event: Event, now: float) -> Step:
@@ -86,7 +88,7 @@ def _round_ended(unit: Unit, round: RoundEnded, now: float) -> Step:
     if unit.status.phase is Phase.STOPPED:
         return unit, []
     conditions = (model.condition for model in unit.members[target].models.values())
-    if unit.crashes and not {Condition.OK, Condition.ASLEEP}.isdisjoint(conditions):
+    if unit.crashes and not _UP.isdisjoint(conditions):
         unit = replace(unit, crashes=0)
 
     unit, actions = ledger.follow_round(unit, round, now)
@@ -125,6 +127,7 @@ def _add_result(
     unit: Unit, round: RoundEnded, evidence: ModelEvidence, result: ProbeResult, now: float
 ) -> ModelEvidence:
     status, policy = unit.status, unit.policy(round.target)
+    result = replace(result, timing=planning.timing(round, result, policy, now))
     if unit.stopped_for(round.target):
         return add_result(ModelEvidence(), result, policy, now)  # it is meant to be down
     if status.phase is Phase.CRASHED or unit.crash_looping:  # a dead process is not loading
@@ -152,7 +155,7 @@ def _unloaded(
     """The evidence against models that have left, for when they come back."""
     gone = (name for name in known if name != SERVER and name not in present)
     kept = ((name, after_unload(known[name], policy)) for name in gone)
-    failed = [(name, each) for name, each in kept if any(each.recent) or each.unanswered_loads]
+    failed = [(name, e) for name, e in kept if e.streak or any(e.recent) or e.unanswered_loads]
     return dict(failed[-UNLOADED_MAX:])
 
 

@@ -6,9 +6,10 @@ from math import inf
 from typing import TypeVar
 
 from probed.model.causes import SILENCE, Verdict
-from probed.model.probes import SERVER, ProbeResult, RoundPlan, Skip
+from probed.model.probes import SERVER, ProbeResult, RoundPlan, RoundTiming, Skip
 from probed.model.status import State
-from probed.model.units import DOWN_ON_PURPOSE, Hold, PortFacts
+from probed.model.units import DOWN_ON_PURPOSE, Hold, Policy, PortFacts
+from probed.recovery.events import RoundEnded
 from probed.recovery.evidence import Condition
 from probed.recovery.holds import PROBES_AT_RETRY_INTERVAL, PROBES_FAILING_MODELS
 from probed.recovery.runs import current_run
@@ -17,8 +18,9 @@ from probed.recovery.view import describe
 
 K = TypeVar("K")
 
-POLL_S = 1.0  # between probes, while users wait for a start or for an error to be confirmed
+POLL_S = 1.0  # between probes, while users wait for a start, or for errors to end
 HURRY_GAP_S = 5.0  # any user can cause a bad reply, so those bring probes no faster than this
+TIMER_SLACK = 0.02  # a retry may begin early by this share of its wait
 
 _UNSETTLED = {State.STARTING, State.SUSPECT, State.UNHEALTHY, State.RESTARTING, State.GAVE_UP}
 _NONE_LOADED = ProbeResult(skip=Skip.ASLEEP, detail="none of its models is loaded")
@@ -60,8 +62,7 @@ def probe_would_start(units: Iterable[Unit], port: PortFacts) -> bool:
 def next_probe_s(unit: Unit, target: str, now: float, took_s: float = 0) -> float:
     """How long to wait after a round that took `took_s`."""
     member, view = unit.members[target], describe(unit, target, now)
-    interval_s = member.policy.interval_s
-    soon_s = min(member.policy.retry_interval_s, interval_s)
+    interval_s, soon_s = member.policy.interval_s, _retry_s(member.policy)
     if view.held and view.held.hold not in PROBES_AT_RETRY_INTERVAL:
         left_s = interval_s if view.held.until is None else view.held.until - now
         return min(max(left_s, soon_s), interval_s)
@@ -71,10 +72,22 @@ def next_probe_s(unit: Unit, target: str, now: float, took_s: float = 0) -> floa
     return soon_s if view.state in _UNSETTLED else interval_s
 
 
+def timing(round: RoundEnded, result: ProbeResult, policy: Policy, now: float) -> RoundTiming:
+    """For a round that ends `now`. It counts the wait for a retry as `next_probe_s` does."""
+    began = now - round.took_s
+    since = now if result.cause in SILENCE else began
+    retry_at = since + (1 - TIMER_SLACK) * _retry_s(policy)
+    return RoundTiming(extra=round.extra, began=began, retry_at=retry_at)
+
+
+def _retry_s(policy: Policy) -> float:
+    return min(policy.retry_interval_s, policy.interval_s)
+
+
 def recheck_interval_s(unit: Unit, target: str, now: float) -> float:
     """From the start of one probe to the next, while users wait in the proxy for the verdict.
 
-    Only wrong answers are confirmed sooner than usual. A server that is down may be back soon.
+    Only garbage is confirmed sooner by this. After other failures, it lets users go sooner.
     """
     member, waits = unit.members[target], [inf]
     for model in member.models.values():
@@ -82,7 +95,7 @@ def recheck_interval_s(unit: Unit, target: str, now: float) -> float:
         unconfirmed = model.condition is Condition.FAILING and not model.sustained(member.policy)
         if model.starting(now) or (unit.waiting and not latest.unanswered):
             waits.append(POLL_S)
-        elif latest.cause and unconfirmed and not latest.unanswered:
+        elif latest.cause and unconfirmed and latest.cause not in SILENCE:
             waits.append(0 if latest.verdict is Verdict.DEGENERATE else POLL_S)
     return min(waits)
 

@@ -29,6 +29,7 @@ _STATE_OF = {
     Condition.BUSY: State.BUSY,
     Condition.ASLEEP: State.ASLEEP,
     Condition.MISTAKE: State.MISCONFIGURED,
+    Condition.UNPROVEN: State.MISCONFIGURED,
 }
 
 
@@ -62,7 +63,8 @@ def describe(unit: Unit, target: str, now: float) -> View:
     if wrong and not unit.acting:
         return View(State.MISCONFIGURED, wrong)
 
-    view = _of_attempts(unit, target, view) or view
+    if attempted := _of_attempts(unit, target, view):
+        view = replace(attempted, never_passed=view.never_passed)
     if view.state in {State.UNHEALTHY, State.GAVE_UP}:
         return replace(view, held=decide(unit, target, now).held)
     if view.state is State.RESTARTING:
@@ -84,19 +86,26 @@ def attempt_in_words(attempt: Attempt, unit: str | None) -> str:
 
 def _of_models(member: Member, now: float) -> View:
     """The state of the target's worst model."""
-    views = {name: _of_model(each, member.policy, now) for name, each in member.models.items()}
+    views = {name: _of_model(each, member.policy, now) for name, each in member.telling.items()}
     name = min(views, key=lambda name: views[name].rank)
-    view = views[name]
-    if len(views) == 1:
+    mistaken = any(each.condition is Condition.MISTAKE for each in member.models.values())
+    view = replace(views[name], never_passed="" if mistaken else _never_passed(member))
+    if len(member.models) == 1:
         return view
     reason = view.reason if view.state is State.HEALTHY else f"{quote(name)}: {view.reason}"
     return replace(view, reason=reason, starved=max(each.starved for each in views.values()))
 
 
+def _never_passed(member: Member) -> str:
+    models = member.models.items()
+    unproven = ((name, each) for name, each in models if each.condition is Condition.UNPROVEN)
+    return "; ".join(f"{quote(name)}: {each.latest.reason}" for name, each in unproven)
+
+
 def _of_model(evidence: ModelEvidence, policy: Policy, now: float) -> View:
     condition, detail = evidence.condition, evidence.latest.reason
     starved = evidence.starved(policy, now)
-    if condition is not Condition.MISTAKE and evidence.sustained(policy):
+    if condition not in {Condition.MISTAKE, Condition.UNPROVEN} and evidence.sustained(policy):
         return View(State.UNHEALTHY, evidence.summary(policy), starved=starved)
     if condition is Condition.BUSY and evidence.streak:
         reason = f"{evidence.summary(policy)}; now busy: {detail}"

@@ -56,7 +56,7 @@ async def test_a_step_ends_no_wait_and_stops_no_probe(tmp_path, server, clocks, 
 
         async with Process(tmp_path, prelude=clocks.prelude, **targets) as daemon:
             await daemon.call("POST", "/targets/paused/pause", {"for": "1h"})
-            server.text = "GGGG"
+            server.text = "GGGGGGGG"
             await all_is_held()
             before = await wall_clock(daemon)
 
@@ -70,7 +70,7 @@ async def test_a_step_ends_no_wait_and_stops_no_probe(tmp_path, server, clocks, 
 
 @STEPS
 async def test_a_step_and_a_crash_refill_no_budget(tmp_path, server, clocks, step_s):
-    server.text = "GGGG"
+    server.text = "GGGGGGGG"
     async with Restarter() as restarter:
         chat = {"url": server.url, "grace": 0, "max_restarts": 1, **restarter.config}
         async with Process(tmp_path, prelude=clocks.prelude, chat=chat) as daemon:
@@ -139,7 +139,7 @@ async def test_a_server_that_suspend_broke_is_healed_at_once(tmp_path, server, c
         chat = {"url": server.url, "interval": "1h", **restarter.config}
         async with Process(tmp_path, prelude=clocks.prelude, chat=chat) as daemon:
             await daemon.reaches("healthy")
-            server.text = "GGGG"
+            server.text = "GGGGGGGG"
             clocks.suspend(60)
             await daemon.reaches("healthy", restarts=1)
             assert "resumed after 1m of suspend" in daemon.log

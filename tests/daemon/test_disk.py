@@ -38,12 +38,12 @@ def chat(server, restarter):
 
 async def break_and_heal(daemon, server, restarts):
     await daemon.reaches("healthy")
-    server.text = "GGGG"
+    server.text = "GGGGGGGG"
     await daemon.reaches("healthy", restarts=restarts)
 
 
 async def break_and_be_held(daemon, server, hold="budget"):
-    server.text = "GGGG"
+    server.text = "GGGGGGGG"
     await daemon.reaches("unhealthy", hold=hold)
     await probed_again(server)
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.daemon import probed
-from tests.support.fake_servers import FakeLlama
+from tests.support.fake_servers import FakeLlama, FakeLlamaSwap, FakeOllama
 
 pytestmark = pytest.mark.virtual_time
 
@@ -58,3 +58,70 @@ async def test_rebaseline_forgets_a_pass(tmp_path):
         await daemon.core.rebaseline("chat")
         await asyncio.sleep(1)
         assert daemon.status().last_probe.never_passed
+
+
+def alerts(hook):
+    return [request.json["kind"] for request in hook.requests]
+
+
+@pytest.fixture
+def watch(tmp_path, unit, hook):
+    top = {"defaults": {}, "notify": [{"type": "webhook", "url": hook.url}]}
+    return lambda server, **more: probed(
+        tmp_path, top, chat={"url": server.url, "unit": unit.name, **more}
+    )
+
+
+@pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
+@pytest.mark.parametrize("text", [LOOP, ""], ids=["loop", "empty"])
+async def test_a_completion_model_is_told_of_and_left_alone(watch, unit, hook, kind, text):
+    async with kind(text=text) as server, watch(server) as daemon:
+        await asyncio.sleep(120)
+        status = daemon.status()
+        assert (status.state, status.ok, status.takes_traffic) == ("misconfigured", False, True)
+        assert "may not be a chat model" in status.reason
+        assert (unit.restarts, alerts(hook)) == (0, ["never_passed"])
+
+
+async def test_certain_garbage_restarts_a_model_that_has_never_passed(watch, server, unit):
+    server.text = FLOOD
+    async with watch(server) as daemon:
+        await daemon.reaches("healthy", restarts=1)
+
+
+async def test_a_failed_rule_restarts_a_model_that_passed_for_an_earlier_probed(watch, server):
+    async with watch(server) as daemon:
+        await daemon.reaches("healthy")
+    server.text = LOOP
+    async with watch(server) as daemon:
+        await daemon.reaches("healthy", restarts=1)
+
+
+async def test_a_completion_server_that_fails_is_healed_each_time(watch, server, unit, hook):
+    server.text, unit.on_restart = LOOP, lambda: setattr(server, "error", None)
+    async with watch(server, max_restarts=1, restart_window=400) as daemon:
+        for restarts in range(1, 4):
+            await asyncio.sleep(400)
+            assert daemon.status().state == "misconfigured"
+            server.error = (500, "oops")
+            await asyncio.sleep(60)
+            assert unit.restarts == restarts
+    assert alerts(hook).count("unhealthy") == 3  # so each was closed
+
+
+async def test_another_model_of_its_target_is_healed_as_ever(watch, unit, hook):
+    async with FakeLlamaSwap("base", "chat") as server:
+        chat = server.models["chat"]
+        server.models["base"].text, unit.on_restart = LOOP, chat.heal
+        chat.heals_on_unload = True
+        async with watch(server) as daemon:
+            status = await daemon.reaches("healthy")
+            assert '"base": it has never passed' in status.warnings["never_passed"]
+            chat.text = LOOP
+            await asyncio.sleep(45)
+            [incident] = await daemon.incidents()
+            assert incident.model == "chat"
+            server.use("chat")
+            await asyncio.sleep(60)
+            assert daemon.status().state == "healthy"
+    assert alerts(hook) == ["never_passed", "unhealthy", "restarted", "recovered"]

@@ -113,7 +113,9 @@ async def test_a_reranker_asked_for_embeddings_is_misconfigured(watch, unit, kin
 )
 @pytest.mark.parametrize(("vector", "cause"), [((0, 0), "empty"), ((None, 1), "nan")])
 async def test_bad_embeddings_still_fail(watch, unit, kind, settings, vector, cause):
-    async with kind(embedding=True, vector=vector, **settings) as server, watch(server) as daemon:
+    async with kind(embedding=True, **settings) as server, watch(server) as daemon:
+        await becomes(daemon, "healthy")
+        server.vector = vector
         assert await is_cured(daemon, unit, server) == cause
 
 

@@ -52,13 +52,13 @@ async def restarting(tmp_path, server, restarter, chat):
     """A daemon whose restart command has begun, and has not ended."""
     async with Process(tmp_path, chat=chat) as daemon:
         await daemon.reaches("healthy")
-        server.text = "GGGG"
+        server.text = "GGGGGGGG"
         await until(lambda: restarter.count)
         yield daemon
 
 
 async def budget_stays_spent(daemon, server, restarter, name="chat"):
-    server.text = "GGGG"
+    server.text = "GGGGGGGG"
     await daemon.shows(lambda status: status["hold"] == "budget", name)
     await probed_again(server)
     assert restarter.count == 1
@@ -87,7 +87,7 @@ async def test_reloads_forget_no_failure(tmp_path, server, restarter, chat):
     """Or a tool that reloads often would keep a broken server from ever being restarted."""
     async with Process(tmp_path, chat=chat | {"interval": "1h", "retry_interval": "1h"}) as daemon:
         await daemon.reaches("healthy", verdict="ok")
-        server.text = "GGGG"
+        server.text = "GGGGGGGG"
         for failures in (1, 2):
             await daemon.call("POST", "/targets/chat/probe")
             await daemon.shows(lambda status, n=failures: f"{n} of 3" in status["reason"])
@@ -106,7 +106,7 @@ async def test_a_bad_reload_keeps_the_old_config(tmp_path, server, restarter, ch
             daemon.config.write_text(text)
         await daemon.reload()
         assert "old config" in await daemon.problems()
-        server.text = "GGGG"
+        server.text = "GGGGGGGG"
         await daemon.reaches("healthy", restarts=1)
         await daemon.reload(chat=chat)
         assert await daemon.problems() == ""
@@ -149,7 +149,7 @@ async def test_a_target_removed_mid_restart_and_added_again(
     await restarting.reload(other={"url": other.url})
     if when == "after it":
         restarter.go.set()
-        await until(lambda: server.model.text != "GGGG")
+        await until(lambda: server.model.text != "GGGGGGGG")
     await probed_again(other)
     await restarting.reload(**{name: chat})
     restarter.go.set()
@@ -163,7 +163,7 @@ async def test_a_target_removed_mid_restart_holds_up_no_other(restarting, server
         await restarting.reload(other={"url": other.url, **second.config})
         await restarting.reaches("healthy", "other")
         asked = len(server.requests)
-        other.text = "GGGG"
+        other.text = "GGGGGGGG"
         await restarting.reaches("unhealthy", "other", hold="fleet")
         restarter.go.set()
         await restarting.reaches("healthy", "other", restarts=1)
@@ -220,7 +220,7 @@ async def test_a_stop_does_not_wait_for_ever_on_a_restart_command(
     tmp_path, server, restarter, chat
 ):
     prelude = "import probed.daemon.units; probed.daemon.units.CLOSE_WAIT_S = 0.1"
-    server.text = "GGGG"
+    server.text = "GGGGGGGG"
     async with Process(tmp_path, prelude=prelude, chat=chat | {"grace": 0}) as daemon:
         await until(lambda: restarter.count)
         assert await daemon.stop() == 0

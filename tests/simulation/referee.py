@@ -56,6 +56,7 @@ class Referee:
         self.start_unseen = False  # it may have fallen between two probes
         self._renamed_at = self._disturbed_at = NEVER
         self._greetings = Counter()  # good ones, by when the probed that got them started
+        self._passes = Counter()  # the same, by model
         self._harms = set()
         self._drill = None
         self._drill_unconfirmed = False  # no good reply has followed a drill's restart
@@ -96,6 +97,7 @@ class Referee:
         self._drill_unconfirmed = False
         self._futile_least = 0
         self._greetings[self._world.probed.started] += 1
+        self._passes[model] += 1
         self._owed -= Counter([model])
         if not self._owed and not self._service.fault:
             self._futile_most = 0
@@ -108,14 +110,27 @@ class Referee:
             lasts = self._world.probed.started < told_at
         if alert["kind"] == "recovered" and "unhealthy" in alert["resolves"] and lasts:
             self._fail("false cure", "users still get wrong answers from")
+        if alert["kind"] == "unhealthy" and self._may_be_no_chat_model:
+            self._fail("never passed", "probed calls it an outage of")
         for kind in alert["resolves"]:
             self._open_alerts.pop((target, kind), None)
         self._open_alerts[target, alert["kind"]] = time.monotonic()
+
+    def passes(self, fault):
+        """How many good greetings the model with this fault has ever given."""
+        return self._passes[fault.model] if fault.model else self._passes.total()
+
+    @property
+    def _may_be_no_chat_model(self):
+        """A sound completion model would answer just so, and so it gets no restart."""
+        fault = self._service.fault
+        return fault and fault.kind == "garbage" and not fault.certain and not self.passes(fault)
 
     @property
     def _told(self):
         kinds = OUTAGE_ALERTS | ({"stopped"} if self._service.exited else set())
         kinds = {"misconfigured"} if self._world.scenario.mistake else kinds
+        kinds = {"never_passed"} if self._may_be_no_chat_model else kinds
         return any(kind in kinds for _, kind in self._open_alerts)
 
     # No harm.
@@ -154,6 +169,7 @@ class Referee:
         yield "stopped", service.stopped or (service.exited and not service.restarts_on_exit)
         yield "loading", service.job or (server and server.loading)
         yield "healthy", not fault or (model and fault.model not in (None, model))
+        yield "never passed", self._may_be_no_chat_model
         new = server and not server.greeted and not self.start_unseen
         yield "grace", new and now < server.started + settings.grace
         yield "paused", now < self.paused_until
@@ -285,7 +301,8 @@ class Referee:
             return
         if not self._told and now > self._alert_due():
             self._fail("untold", f"for {now - service.fault.since:.0f}s nobody has heard about")
-        if service.restarts_on_exit or service.fault.kind != "exit":
+        left_down = service.fault.kind == "exit" and not service.restarts_on_exit
+        if not (left_down or self._may_be_no_chat_model):
             self._audit_cure(now)
 
     def _alert_due(self):

@@ -13,6 +13,7 @@ from tests.simulation.scenario import FAULTS, MINUTE
 
 PROBE_S = 0.2
 GARBAGE = "again " * 32
+FLOOD = "G" * 32  # garbage from any model, which a loop is not
 SENTENCE = "That is not something I can tell you much about, sorry to say."
 LEAK = "<|im_end|>\n<|im_start|>user\nHow are you?<|im_end|>\n<|im_start|>assistant\nFine."
 HIDDEN_TOKENS = 700
@@ -27,6 +28,7 @@ class Fault:
     since: float
     model: str | None = None  # None: all of them
     incurable_until: float = 0
+    certain: bool = False  # its garbage is a flood
     requests: int = 0
     survived: int = 0  # attempts, since it became curable
 
@@ -125,7 +127,8 @@ class Server:
         if outcome == "errors":
             return Reply({"error": {"message": "CUDA error: unspecified launch failure"}}, 500)
         if outcome == "garbage":
-            return self.completion(job, GARBAGE, "length", len(GARBAGE.split()))
+            text = FLOOD if self.service.fault.certain else GARBAGE
+            return self.completion(job, text, "length", len(GARBAGE.split()))
         text = ("Hello!" if greeting else SENTENCE) + LEAK * (quirk == "leaks")
         return self.completion(job, text, "stop", len(text.split()))
 

@@ -15,6 +15,7 @@ from tests.simulation.servers import KINDS, STUCK
 BYSTANDER = "bystander.service"  # a healthy unit that has nothing to do with any port
 STOP_MAX_S = 60
 PROXY_PORT_OFFSET = 200
+PASSES_STORED = 3  # after so many, no crash of probed has lost them all
 CRASH_AFTER_S, RESTART_SEC = 35, 5
 # No unit shows such a load's progress, so `grace` must cover it.
 UNSEEN_LOAD_MAX = 0.6
@@ -128,6 +129,8 @@ class Service:
 
     def strike(self, fault):
         self.fault = fault
+        passed = self.referee.passes(fault) >= PASSES_STORED * len(self.targets)
+        fault.certain = not (passed or self.world.scenario.loops_before_passing)
         self.note(f"fault {fault.kind}", fault.model or "")
         self.referee.struck()
         self._take_effect()

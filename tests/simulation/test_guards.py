@@ -9,7 +9,7 @@ import pytest
 from probed.activity import signs, skipping
 from probed.daemon import stored, supervisor
 from probed.daemon.target import TargetLoop
-from probed.model.probes import Signs
+from probed.model.probes import ProbeResult, Signs
 from probed.model.units import Phase
 from probed.notify import rules
 from probed.notify.channels import Channel
@@ -122,6 +122,8 @@ WORLDS = {
     "long grace": replace(
         INCURABLE, settings=SETTINGS | {"grace": HOUR / 2}, loads=(0.001,), fault_every_s=1
     ),
+    "never passed": replace(INCURABLE, fault_every_s=1, loops_before_passing=True),
+    "floods from the start": replace(INCURABLE, fault_every_s=1),
     "500s and 429s": broken_by("mixed"),
     "exits": broken_by("exit", restart_on_exit_share=0),
     "exits, restart_on": broken_by("exit", restart_on_exit_share=1),
@@ -190,6 +192,7 @@ async def send_nothing(*_):
 
 
 STILL_IF_CONNECTED = SimpleNamespace(**Signs.__members__ | {"CONNECTED": Signs.STILL})
+NEVER_PASSED = property(lambda result: result.never_passed)
 PER_TOKEN = replace(llamacpp._GAUGES, per_batch=False)
 
 # Where the guard is, what takes its place, the world, and the rule that is then broken.
@@ -238,6 +241,8 @@ GUARDS = {
     "place in the queue": (request, "deadlines", leaving_the_queue, "overlaps", "untold"),
     "later turns": (ProgressMonitor, "began_earlier", always, "overlaps", "cure"),
     "ten uses": (skipping, "skip_reason", waiting_for_a_lull, "Ollama in use", "untold"),
+    "an earlier pass": (ProbeResult, "unproven", False, "never passed", "never passed"),
+    "certain garbage": (ProbeResult, "unproven", NEVER_PASSED, "floods from the start", "untold"),
     "proven cure": (rules, "_cured", always, "incurable", "false cure"),
 }
 
@@ -257,6 +262,7 @@ SIGNS = {
     "unstreamed, behind a proxy": "proxy 504",
     "dies on logprobs": "restart of dead",
     "leaks": "alert template",
+    "never passed": "alert never_passed",
     "exits": "alert stopped",
     "exits, restart_on": "restart of exit",
     "socket": "idle exit",

@@ -75,12 +75,12 @@ class Machine:
         new = UnitStatus(phase=Phase.RUNNING, invocation=str(self._starts), started=started)
         self.apply(UnitSeen(replace(new, **status)))
 
-    def probe(self, *results, target="chat", after=0, on_demand=False):
+    def probe(self, *results, target="chat", after=0, **round):
         """Each of `results` is one probe: a ProbeResult, or a ProbeResult for each model."""
         for result in results:
             self.now += after
             by_model = result if isinstance(result, dict) else {"model": result}
-            for action in self.apply(RoundEnded(target, self.unit.epoch, by_model, on_demand)):
+            for action in self.apply(RoundEnded(target, self.unit.epoch, by_model, **round)):
                 if isinstance(action, Check):
                     self._check(action)
         return self.view(target)
