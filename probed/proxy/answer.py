@@ -52,6 +52,11 @@ class Answer:
         if data := self._framed(body) if self.own_head else raw:
             await self._client.send(data, SLOW_CLIENT_S)
 
+    @property
+    def takes_raw(self) -> bool:
+        """Whether the next piece can be written to the client as it came, and without waiting."""
+        return self._client.writable and not self.own_head
+
     async def end(self) -> None:
         """The reply has been sent whole."""
         if self.own_head and self._chunked:

@@ -25,6 +25,7 @@ from probed.activity.proxy_protocol import (
 )
 from probed.config import Target
 from probed.model.traffic import Admission, Admit, Suspicion
+from probed.proxy.capacity import Capacity
 from probed.proxy.crashes import Crashes
 from probed.proxy.decide import BLOCKING, TargetView
 from probed.proxy.inspection import Openings
@@ -65,6 +66,7 @@ class Guard:
         self.bad_replies = 0  # that clients got, and the daemon has not acknowledged
         self.openings = Openings()
         self.crashes = Crashes()
+        self.capacity = Capacity()
         self.origins: set[bytes] = set()  # of web pages that the server lets read its replies
         self._on_traffic = on_traffic
         self._instance = secrets.token_hex(8)

@@ -7,8 +7,10 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import h11
+import msgspec
 
 from probed.activity.proxy_protocol import ProxiedReply, model_key
 from probed.config import Target
@@ -22,13 +24,14 @@ from probed.proxy.request import RequestFacts, Route
 from probed.reply.assess import Rules, assess
 from probed.reply.errors import RUNNER_CRASHED, status_fault
 from probed.reply.fields import label
-from probed.reply.frames import is_html
+from probed.reply.frames import Frame, is_html
 from probed.reply.reader import Reader, Reply
-from probed.reply.shapes import Chunk
+from probed.reply.shapes import Chunk, is_token
 
 ERROR_MAX_BYTES = 16 << 10
 FIRST_CHECK_CHARS = 16  # a stream's text is checked each time it has doubled
 CHECK_MAX_CHARS = 256  # or has grown by this much for each choice
+SKIM_AFTER_OUTPUTS = 32  # so the start of every stream is judged
 OPENING_CHARS = 16  # further in, rounding changes a healthy reply too often
 OPENINGS_MAX = 256
 
@@ -45,6 +48,8 @@ class ReplyWatch(Reader):
         self._continues = continues
         self.prompt_tokens = 0
         self._next_check = FIRST_CHECK_CHARS
+        self.may_skim = False  # the proxy is short of time, so tokens need only be counted
+        self.skimmed = False  # some were, so only the way in which it ends can be judged
 
     @property
     def judged(self) -> bool:
@@ -94,8 +99,28 @@ class ReplyWatch(Reader):
             self._check(finished=False)
             self.closed = True
 
+    def _skip(self, frame: Frame) -> bool:
+        skims = self.may_skim and self.outputs >= SKIM_AFTER_OUTPUTS and not self._cause
+        if frame.error or not (skims and is_token(frame.data)):
+            return False
+        self.skimmed = True
+        self.outputs += 1
+        return True
+
+    def _parse(self, frame: Frame) -> Any:
+        try:
+            return msgspec.json.decode(frame.data)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            return super()._parse(frame)  # which is slower, but takes NaN and broken UTF-8
+
     def _check(self, *, finished: bool) -> None:
-        assessment = assess(self.reply(finished=finished), self._rules)
+        reply = self.reply(finished=finished)
+        if self.skimmed:
+            fault = reply.fault or next((each.fault for each in reply.choices if each.fault), None)
+            if not (finished and fault):
+                return
+            reply = Reply(fault=fault)
+        assessment = assess(reply, self._rules)
         # The first cause stands until the whole text can decide.
         if finished or not self._cause:
             self._cause, self._findings = assessment.cause, assessment.findings
@@ -198,6 +223,11 @@ class Inspection:
             self._pieces += 1
             self._safely(self._feed, body)
 
+    def skim(self) -> None:
+        """From here on, judge only its start and its end, unless it has already failed."""
+        if self._watch:
+            self._watch.may_skim = True
+
     def end(self, *, whole: bool) -> None:
         """`whole` is false where the client left, or the proxy cut the reply short."""
         if self.failed and whole:
@@ -224,7 +254,8 @@ class Inspection:
         self.cause, self.suspicion = self.cause or Cause.RESET, Suspicion.DOWN
 
     def summary(self, facts: RequestFacts, parallel: int, *, whole: bool) -> ProxiedReply:
-        understood = whole and self._watch is not None and self._watch.judged
+        watch = self._watch
+        understood = whole and watch is not None and watch.judged and not watch.skimmed
         return ProxiedReply(
             model=facts.model or self.model,
             judged=self._route.judged and (understood or self.cause is not None),

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 
 import h11
 
@@ -215,22 +216,42 @@ class Relay:
 
         In that order, a recheck is pending by the time the user can send the next request.
         """
-        reader = self._reader
-        while not self._recorded:
-            raw, body = (b"", b"") if reader.complete else await reader.piece(SILENCE_S)
-            if not self._client_left:
-                reply.feed(body)
-            if reader.complete:
-                self._finish(reply)
-            if self._turn:
-                self._turn.outputs = max(self._turn.outputs, reply.outputs)
-            self._recheck(reply)
-            await self._answer.send(raw, body)
-            if reply.suspicion and not self._recorded:
-                fault = decide.confirmed_fault(self._guard.view(self.model))
+        reader, at_once = self._reader, partial(self._pass_at_once, reply)
+        with self._guard.capacity.judging(reply):
+            while not self._recorded:
+                raw = body = b""
+                if not reader.complete:
+                    raw, body = await reader.piece(SILENCE_S, at_once)
+                self._judge(reply, body)
+                await self._answer.send(raw, body)
+                fault = reply.suspicion and not self._recorded and self._confirmed_fault()
                 if fault and await self._end_with_error(reply, fault):
                     return
         await self._end()
+
+    def _pass_at_once(self, reply: Inspection, raw: bytes, body: bytes) -> bool:
+        """The shortcut for a piece that needs no waiting, as nearly every token does."""
+        if not self._answer.takes_raw or self._confirmed_fault():
+            return False
+        self._judge(reply, body)
+        self._request.client.write(raw)
+        return True
+
+    def _confirmed_fault(self) -> Admission | None:
+        guard = self._guard
+        if guard.all_pass:  # saves making a view for each token
+            return None
+        return decide.confirmed_fault(guard.view(self.model))
+
+    def _judge(self, reply: Inspection, body: bytes) -> None:
+        if not self._client_left:
+            reply.feed(body)
+        if self._reader.complete:
+            self._finish(reply)
+        if self._turn:
+            self._turn.outputs = max(self._turn.outputs, reply.outputs)
+        self._recheck(reply)
+        self._guard.capacity.count(len(body))
 
     async def _server_hung_up(self) -> None:
         """The connection ended before the response did."""

@@ -220,7 +220,7 @@ class Reader:
 
     def _add_frame(self, frame: Frame) -> None:
         self._frame_bytes = 0
-        if self.closed or self.too_large:
+        if self.closed or self.too_large or self._skip(frame):
             return
         if frame.data == b"[DONE]":
             self.add_chunk(Chunk(last=True))
@@ -231,6 +231,10 @@ class Reader:
             chunk = Chunk(error=body or "", last=True)
         if chunk:
             self.add_chunk(chunk)
+
+    def _skip(self, frame: Frame) -> bool:
+        """Where a subclass may leave a frame unparsed."""
+        return False
 
     def _parse(self, frame: Frame) -> Any:
         """The frame's JSON, or else its text."""

@@ -4,6 +4,7 @@ It reads OpenAI's chat, completions and Responses, Anthropic's messages, and Oll
 generate. Any value may be missing or of the wrong type.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -40,6 +41,10 @@ _TEXT_BLOCKS = ("text", "output_text", "refusal", "text_delta")
 _REASONING_BLOCKS = ("thinking", "reasoning_text", "summary_text", "thinking_delta")
 _NOT_OBJECTS = (str, int, float, list)
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+# Text cannot look like these, since the quotes in it are escaped.
+_TOKEN = re.compile(
+    rb'"(?:finish_reason": ?null|done": ?false|type": ?"(?:content_block_|response[\w.]+\.)delta")'
+)
 
 
 class Dialect(StrEnum):
@@ -108,6 +113,11 @@ def read_chunk(reply: Any, choices_max: int = CHOICES_MAX) -> Chunk | None:
     else:
         return _ollama(get)
     return chunk
+
+
+def is_token(frame: bytes) -> bool:
+    """Whether a frame, unparsed, is plainly from the middle of a stream, in any API's shape."""
+    return _TOKEN.search(frame) is not None
 
 
 def read_tokens(entries: Sequence[Any], *, with_text: bool) -> list[Token]:

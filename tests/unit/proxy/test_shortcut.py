@@ -8,6 +8,9 @@ import pytest
 
 from probed.proxy.messages import MessageReader
 from probed.proxy.peer import Peer
+from tests.support.proxy import proxy_alone
+from tests.support.token_streams import Connection, StandIn, TokenStream
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
 
@@ -89,3 +92,21 @@ async def test_only_whole_chunks_before_the_last_are_offered(data, taken):
     if taken:
         arrive(peer, data := b"0\r\n\r\n")
     assert (bodies, (await piece)[0]) == (taken, data)
+
+
+async def test_a_client_that_reads_nothing_holds_up_a_stream_of_whole_chunks():
+    async with StandIn() as server, proxy_alone(f"http://127.0.0.1:{server.port}") as user:
+        stream = TokenStream([b": %b\n\n" % (b"x" * 16_000)] * 4000, [])
+        client = await Connection.open(user.port)
+        client.transport.pause_reading()
+        client.send(server.request_for(stream, "Tell a story."), stream.arrived)
+        for _ in range(3000):
+            await asyncio.sleep(0.001)
+            stream.write()
+        assert 1 < stream.written < 2500  # what the kernel's buffers hold
+        stream.end_soon()
+        client.transport.resume_reading()
+        await until(lambda: not stream.server.full, what="the stream to go on")
+        stream.write()
+        assert (await client.status, stream.intact) == (200, True)
+        client.transport.close()
