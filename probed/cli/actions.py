@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from probed.cli import Problem
-from probed.cli.options import Command, load_config, seconds
+from probed.cli.options import Command, is_closed, load_config, seconds
 from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
 from probed.cli.terminal import clock
 from probed.client.api import route
@@ -107,9 +107,11 @@ def reload(config: Path | None, url: str | None) -> None:
     remote = Remote(config, url, RELOAD_WAIT_S)
     try:
         answer = remote.ask("POST", route("reload"))
-    except Unreachable:
-        if url is None:
-            load_config(config)  # raises if a broken config is why the daemon was not found
+    except Problem as error:
+        path = remote.location.config
+        no_token = remote.token is None and path is not None and not is_closed(path)
+        if url is None and (isinstance(error, Unreachable) or no_token):
+            load_config(config)  # raises if a broken config is why either was not found
         raise
     count = answer["targets"]
     click.echo(f"Reloaded; probed watches {count} target{'' if count == 1 else 's'}.")

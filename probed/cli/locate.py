@@ -12,7 +12,7 @@ from probed.cli import Problem
 from probed.cli.options import is_closed, read_config
 from probed.config import Address, Settings, default_state_dir, find_config
 from probed.config.paths import ADDRESS_FILE, SYSTEM_CONFIG, SYSTEM_STATE_DIR, service_of
-from probed.config.shared import PROXY_TOKEN_FILE, places, shared_dir
+from probed.config.shared import PROXY_TOKEN_FILE, SHARED_FOLDER, places, shared_dir
 from probed.config.values import base_url
 
 
@@ -70,10 +70,9 @@ def locate_by(settings: Settings | None, config: Path | None, url: str | None) -
         # With no `state_dir`, the folder depends on whether systemd or the user started it.
         state_dirs, urls = usual, [_configured_url(settings.listen)]
     else:
-        state_dirs, urls = (
-            usual,
-            [*map(_recorded_url, usual), None if settings else _configured_url(Address())],
-        )
+        state_dirs, urls = usual, list(map(_recorded_url, usual))
+        if settings is None:  # a service leaves its address there, whatever its `state_dir`
+            urls += [_recorded_url(SYSTEM_STATE_DIR / SHARED_FOLDER), _configured_url(Address())]
     if config is None:
         state_dirs = [*state_dirs, *usual]
         urls += map(_recorded_url, usual)

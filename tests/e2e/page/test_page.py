@@ -5,7 +5,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from probed.model.status import State
+from probed.model.probes import Warn
+from probed.model.status import ProxyStatus, State
 from tests.support.page import MARKUP
 from tests.support.ports import free_port
 from tests.unit.web.fake_backend import TOKEN, broken, healthy, incident, serving
@@ -43,6 +44,16 @@ def test_a_stop_needs_attention_only_if_unexplained(page, url, backend):
     backend.change("chat", unexplained=True)
     expect(page.locator("h1")).to_have_text("chat needs attention")
     expect(page.locator(".target")).to_have_attribute("data-tone", "bad")
+
+
+def test_a_proxy_is_shown_and_one_that_is_down_needs_attention(page, url, backend):
+    backend.change("chat", proxy=ProxyStatus(address="127.0.0.1:8080", connected=True))
+    page.goto(url)
+    expect(page.locator(".target")).to_contain_text("127.0.0.1:8080, up")
+    backend.change("chat", warnings={Warn.PROXY_UNRESPONSIVE: "it hangs"})
+    expect(page.locator("h1")).to_have_text("chat needs attention")
+    expect(page.locator(".target")).to_have_attribute("data-tone", "bad")
+    expect(page.locator(".target")).to_contain_text("127.0.0.1:8080, not responding")
 
 
 def test_markup_stays_text(page, url, backend):

@@ -83,3 +83,13 @@ def test_a_drill_says_once_what_it_waits_for(url, backend):
     backend.begin_drill = backend.drill = lambda *_, **__: next(polls)
     shown = probed("drill", "chat", "--yes").stdout
     assert re.findall("waiting: (.*)", shown) == ["cooling down: 9s more", "still loading"]
+
+
+def test_a_reload_names_the_typo_that_hides_the_service_s_token(url, tmp_path):
+    (tmp_path / "state/probed/token").unlink()
+    (tmp_path / "var-lib/shared").mkdir(parents=True)
+    (tmp_path / "state/probed/address").rename(tmp_path / "var-lib/shared/address")
+    (tmp_path / "etc.yaml").write_text("state_dir: /srv/state\ntargets: [")
+    assert probed("status").exit_code == 0
+    result = probed("reload")
+    assert result.exit_code == 3 and "not valid YAML" in result.stderr
