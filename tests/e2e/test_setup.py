@@ -43,6 +43,9 @@ RIGHTS = """
     can("key", lambda: open("/etc/open.key").read())
     can("write", lambda: open("/var/lib/probed/new", "w"))
     can("token", lambda: open("/var/lib/probed/token").read())
+    can("store", lambda: open("/var/lib/probed/probed.db", "rb"))
+    can("share", lambda: open("/var/lib/probed/shared/proxy-token").read())
+    can("plant", lambda: open("/var/lib/probed/shared/new", "w"))
 """
 
 
@@ -409,6 +412,7 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
     before, starts = files(), ollama.starts
     print(box.run("probed", "proxy", "add", "chat").stdout)
     assert (answering(11434), answering(11435)) == (everywhere, ["127.0.0.1"])
+    assert http(f"{usual}/api/version", headers={"Host": "gpubox.lan"})[0] == 200
     assert "Nothing was changed" in box.run("probed", "proxy", "add", "chat").stdout
     assert '"ollama.service"' in box.path(RULE).read_text()
     print(box.run("probed", "proxy", "remove", "chat").stdout)
@@ -441,7 +445,7 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
     with asking(11434) as met:
         box.systemctl("restart", "probed-proxy")
         said = [each["MESSAGE"] for each in box.journal("SYSLOG_IDENTIFIER=python3")]
-        assert [line for line in said if line.startswith("can ")] == ["can token"]
+        assert [line for line in said if line.startswith("can ")] == ["can share"]
         box.run("rm", "/etc/systemd/system/probed-proxy.service.d/t.conf")
         pid = box.show("probed-proxy", "MainPID")
         probed.systemctl("kill", "--signal=KILL")
@@ -457,7 +461,9 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
         good = box.path(CONFIG).read_text()
         box.write(CONFIG, "targets: [")
         box.systemctl("kill", "--signal=KILL", "probed-proxy")
-        wait_for(lambda: int(box.show("probed-proxy", "NRestarts")) >= 2)
+        probed.systemctl("restart")
+        assert "last good" in str(probed.status()["problems"])
+        wait_for(lambda: probed.status("chat")["proxy"]["connected"], what="the proxy to start")
         box.write(CONFIG, good)
     assert ConnectionRefusedError not in met and met.total() - met[200] <= 1, met
 

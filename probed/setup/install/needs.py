@@ -44,18 +44,16 @@ def needs(facts: Facts) -> list[Need]:
 
 
 def proxy_needs(facts: Facts) -> list[Need]:
-    """What the proxy's unit needs: the daemon's code, user and token, but not its secrets."""
+    """What the proxy's unit needs: the daemon's code and user, but not its secrets or state."""
     if facts.layout.scope == "user":
         return list(_python_path(facts))
     settings, account = facts.config.settings, facts.account
     certificates = {Path(each.ca_file) for each in named.proxied(settings) if each.ca_file}
     found = [*_code(facts), *_python_path(facts), *_readable(facts, sorted(certificates))]
     if account.uid is not None:
-        why = f"Only {whole(account.name)} can read the daemon's token."
+        why = f"Only {whole(account.name)} can read the proxy's token."
         found.append(Need(why, (*_run_as(account), "RemoveIPC=no")))
-    if is_hidden(settings.state_dir):
-        mount = f"BindReadOnlyPaths={word(f'-{settings.state_dir}')}"
-        found.append(Need("The daemon's token and address are here.", (mount,)))
+    found += _without_state(facts, certificates)
     secrets = set(named.secret_files(settings))
     if settings.fleet and settings.fleet.key_file:
         secrets.add(Path(settings.fleet.key_file))
@@ -63,6 +61,18 @@ def proxy_needs(facts: Facts) -> list[Need]:
         lines = tuple(f"InaccessiblePaths={word(f'-{path}')}" for path in hidden)
         found.append(Need("These secrets are the daemon's alone.", lines))
     return found
+
+
+def _without_state(facts: Facts, certificates: Iterable[Path]) -> Iterator[Need]:
+    """The unit hides the usual state folder. Hide another too, but not what the proxy needs."""
+    folders = usual, own = facts.layout.state_dir, facts.config.settings.state_dir
+    if own != usual and not is_hidden(own):
+        emptied = f"TemporaryFileSystem={word(f'{own}:ro')}"
+        yield Need("The operator's token and the store are the daemon's alone.", (emptied,))
+    used = sorted({facts.layout.config, *facts.program.paths, *certificates})
+    if inside := [path for path in used if any(map(path.is_relative_to, folders))]:
+        mounts = tuple(f"BindReadOnlyPaths={word(f'-{path}')}" for path in inside)
+        yield Need("The proxy needs these from the state folder.", mounts)
 
 
 def drop_in(needs: list[Need]) -> str:
