@@ -80,8 +80,6 @@ class ProxiedTraffic:
         return Relayed(
             outputs=sum(self._outputs[key] for key in self._keys(self._outputs, models)),
             turns=sum(each.turns for each in traffic),
-            streams=sum(each.streams for each in traffic),
-            streams_begun=sum(each.streams_begun for each in traffic),
         )
 
     def take_used(self, loaded: Collection[str], now: float) -> dict[str, bool]:

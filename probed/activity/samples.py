@@ -23,8 +23,6 @@ class Relayed:
 
     outputs: int = 0  # streamed pieces and whole replies so far
     turns: int = 0
-    streams: int = 0
-    streams_begun: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
