@@ -31,7 +31,7 @@ from probed.reply.shapes import Chunk, is_token
 ERROR_MAX_BYTES = 16 << 10
 FIRST_CHECK_CHARS = 16  # a stream's text is checked each time it has doubled
 CHECK_MAX_CHARS = 256  # or has grown by this much for each choice
-SKIM_AFTER_OUTPUTS = 32  # so the start of every stream is judged
+SKIM_AFTER_OUTPUTS = 16  # so the start of every stream is judged
 OPENING_CHARS = 16  # further in, rounding changes a healthy reply too often
 OPENINGS_MAX = 256
 
@@ -83,6 +83,12 @@ class ReplyWatch(Reader):
         elif self.streamed and (self.chars >= self._next_check or (self.loop and not self._cause)):
             self._next_check = self.chars + min(self.chars, CHECK_MAX_CHARS * len(self.choices))
             self._check(finished=False)
+
+    def skip_token(self, piece: bytes) -> bool:
+        """Count a piece that is just one token of a skimmed stream, at less cost than `feed`."""
+        token = self.skimmed and not self.closed and self._frames.is_one(piece) and is_token(piece)
+        self.outputs += token
+        return token
 
     def finish(self) -> None:
         """The body has ended."""
@@ -221,7 +227,8 @@ class Inspection:
             self._watch, self.cause = None, Cause.NOT_A_MODEL_SERVER
         elif body:
             self._pieces += 1
-            self._safely(self._feed, body)
+            if self._watch and (self._inflater or not self._watch.skip_token(body)):
+                self._safely(self._feed, body)
 
     def skim(self) -> None:
         """From here on, judge only its start and its end, unless it has already failed."""

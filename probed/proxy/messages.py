@@ -137,6 +137,9 @@ class MessageReader:
 
 def _whole_chunks(data: bytes) -> bytes:
     """The content of `data` if it is only whole chunks, which leave h11's state unchanged."""
+    line, _, rest = data.partition(b"\r\n")
+    if line == b"%x" % (len(rest) - 2) and rest[-2:] == b"\r\n":
+        return rest[:-2]  # nearly every read is one chunk
     content, at = b"", 0
     while at < len(data):
         if not (size := _CHUNK_SIZE.match(data, at)):

@@ -39,6 +39,8 @@ class _Lines:
 class SseParser:
     """Server-sent events. Comments, pings and empty events give no frame."""
 
+    ending = b"\n\n"  # of a frame, as nearly every server writes it
+
     def __init__(self) -> None:
         self._lines = _Lines()
         self._data: list[bytes] = []
@@ -76,6 +78,8 @@ class SseParser:
 class NdjsonParser:
     """One JSON object a line, or a single object that spans lines."""
 
+    ending = b"}\n"
+
     def __init__(self) -> None:
         self._lines = _Lines()
         self._document: list[bytes] = []
@@ -109,6 +113,15 @@ class FrameParser:
     def between_frames(self) -> bool:
         """Whether a frame could start here."""
         return self._parser is None or self._parser.between_frames
+
+    def is_one(self, chunk: bytes) -> bool:
+        """Whether these next bytes are plainly one whole frame, which need not then be fed."""
+        parser = self._parser
+        if parser is None or not chunk.endswith(parser.ending):
+            return False
+        return (
+            chunk.find(parser.ending) == len(chunk) - len(parser.ending) and parser.between_frames
+        )
 
     def feed(self, chunk: bytes) -> list[Frame]:
         if self._parser is None:

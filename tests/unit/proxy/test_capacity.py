@@ -63,6 +63,18 @@ def test_a_stream_that_began_with_garbage_is_read_to_its_end():
     assert (watch.skimmed, watch.suspicion) == (False, Suspicion.CERTAIN)
 
 
+@pytest.mark.parametrize("token", [frame("a"), b'{"response":"a","done":false}\n'])
+def test_only_one_whole_token_between_frames_goes_around_the_parser(token):
+    watch = ReplyWatch(Target(name="chat", url=""), streamed=True)
+    watch.may_skim = True
+    assert not watch.skip_token(token)
+    watch.feed(b"".join(token.replace(b'"a"', b'"%d is here. "' % n) for n in range(20)))
+    pieces = token, token[:-1], token + DONE, token + token, ERROR
+    assert [watch.skip_token(piece) for piece in pieces] == [True, False, False, False, False]
+    watch.feed(token[:3])
+    assert (watch.skip_token(token[3:]), watch.outputs) == (False, 21)
+
+
 def test_a_last_frame_is_no_token_whatever_its_text():
     last = {"response": '{"done":false,"finish_reason":null}', "done": True}
     assert not is_token(json.dumps(last).encode())
