@@ -462,7 +462,7 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
         box.write(CONFIG, "targets: [")
         box.systemctl("kill", "--signal=KILL", "probed-proxy")
         probed.systemctl("restart")
-        assert "last good" in str(probed.status()["problems"])
+        assert "last good" in probed.cli("status", check=False).stdout
         wait_for(lambda: probed.status("chat")["proxy"]["connected"], what="the proxy to start")
         box.write(CONFIG, good)
     assert ConnectionRefusedError not in met and met.total() - met[200] <= 1, met

@@ -306,7 +306,7 @@ def test_somebodys_own_proxy_units_are_left_with_the_config_that_they_read(layou
         ),
         ({"ca_file": "/root/ca.pem"}, {}, ["BindReadOnlyPaths=-/root/ca.pem", "ProtectHome=tmpfs"]),
         ({"api_key_file": "/etc/k"}, {"closed": {Path("/etc/k")}}, ["InaccessiblePaths=-/etc/k"]),
-        ({}, {"top": {"state_dir": Path("/srv/s")}}, ["TemporaryFileSystem=/srv/s:ro"]),
+        ({}, {"top": {"state_dir": Path("/srv/s")}}, ['TemporaryFileSystem="/srv/s:ro"']),
         ({}, {"top": {"state_dir": Path("/root/s")}}, []),
         (
             {"ca_file": "/var/lib/probed/ca.pem"},
