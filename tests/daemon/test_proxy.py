@@ -6,7 +6,6 @@ import io
 import logging
 import os
 import time
-from contextlib import asynccontextmanager
 from json import dumps
 
 import aiohttp
@@ -25,7 +24,7 @@ from tests.support.fake_servers import (
     FakeSglang,
     Response,
 )
-from tests.support.proxy import PROMPT, by_prompt, proxied
+from tests.support.proxy import by_prompt, greetings, proxied, sent_by_users
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
@@ -37,34 +36,9 @@ BRIEF = {"timeout": 10, "turn_wait": 40, "busy_limit": 60}
 LONG = [f" word{n * 7919 % 1000}" if n % 6 else "." for n in range(1, 200)]
 
 
-@pytest.fixture
-def behind(tmp_path, unit):
-    @asynccontextmanager
-    async def behind(server, top=None, **settings):
-        unit.on_restart = server.heal
-        chat = {"url": server.url, "unit": unit.name, **settings}
-        async with proxied(tmp_path, top, chat=chat) as (daemon, user):
-            user.path, user.model = server.chat_path, server.model.name
-            await daemon.reaches("healthy")
-            for _ in range(3):  # to learn its baseline
-                daemon.core.probe("chat")
-                await asyncio.sleep(1)
-            yield daemon, user
-
-    return behind
-
-
 async def bad_replies(daemon):
     [outage] = (await daemon.core.past("chat", 0, time.time())).outages
     return outage.bad_replies
-
-
-def sent_by_users(server):
-    return [request for request in server.chats if request.prompt == PROMPT]
-
-
-def greetings(server):
-    return [request for request in server.chats if "Say hello" in request.prompt]
 
 
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama, FakeMinimal])
@@ -394,7 +368,7 @@ async def test_only_the_model_of_the_restarting_unit_waits(tmp_path, systemd):
             await asyncio.sleep(1)
             assert (await user.ask(model="b")).took_s == 0
             server.heal()
-            assert ((await held).text, second.restarts) == (HELLO, 0), held.result()
+            assert ((await held).text, second.restarts) == (HELLO, 0), held.result().error
 
 
 @pytest.mark.parametrize("gap_s", [1, 35])

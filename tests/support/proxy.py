@@ -28,6 +28,7 @@ class Answer:
     headers: dict
     frames: list
     took_s: float
+    first_frame_s: float
 
     @property
     def text(self):
@@ -50,14 +51,24 @@ class User:
         body = {"model": self.model, "messages": [{"content": prompt}], "stream": stream, **more}
         began, timeout = time.monotonic(), aiohttp.ClientTimeout(total=7200)
         async with aiohttp.request("POST", self.url + self.path, json=body, timeout=timeout) as got:
-            lines = [line.removeprefix("data: ") for line in (await got.text()).splitlines()]
+            text, first_s = await got.content.readany(), time.monotonic() - began
+            text += await got.content.read()
+        lines = [line.removeprefix("data: ") for line in text.decode().splitlines()]
         frames = [json.loads(line) for line in lines if line.startswith("{")]
-        return Answer(got.status, dict(got.headers), frames, time.monotonic() - began)
+        return Answer(got.status, dict(got.headers), frames, time.monotonic() - began, first_s)
 
 
 def by_prompt(users, probes):
     """For a fake server: one behaviour for the user's prompt, and another for probed's."""
     return lambda request: users if request.prompt == PROMPT else probes
+
+
+def sent_by_users(server):
+    return [request for request in server.chats if request.prompt == PROMPT]
+
+
+def greetings(server):
+    return [request for request in server.chats if "Say hello" in request.prompt]
 
 
 @asynccontextmanager
