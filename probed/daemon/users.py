@@ -8,16 +8,18 @@ from dataclasses import replace
 from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate, model_key
 from probed.daemon.target import TargetLoop
 from probed.daemon.traffic import judge_report, shape_of
-from probed.model.causes import MISTAKES
+from probed.model.causes import MISTAKES, cause_named
 from probed.model.traffic import Judged, Report, generation_params
 from probed.recovery.admission import admit, stopped_at
 
 
 def receive_report(loop: TargetLoop, report: Report, now: float) -> Judged:
     judged = judge_report(report, loop.target)
+    judged = replace(judged, model=loop.prober.listed_name(report.model or ""))
     if not loop.prober.proxied.connected(now):  # a proxy counts the bad replies itself
         loop.note_replies(bad=judged.cause not in {None, *MISTAKES})
-    if judged.degenerate:
+    answered = not report.error or cause_named(report.error)  # as an application names a loop it cut
+    if judged.degenerate and answered:
         shape = shape_of(report, loop.leases.count(now))
         loop.prober.probe_like(model_key(report.model or ""), shape)
     if judged.cause:
@@ -46,17 +48,12 @@ def receive_update(loop: TargetLoop, update: TrafficUpdate, now: float) -> list[
         Judged(
             cause=reply.cause,
             findings=reply.findings,
-            model=_listed_name(loop, reply.model),
+            model=prober.listed_name(reply.model),
             params=generation_params(reply.params),
         )
         for reply in update.replies
         if reply.judged
     ]
-
-
-def _listed_name(loop: TargetLoop, key: str) -> str:
-    """A user can put any words in `model`, so only the server's own names are kept."""
-    return next((name for name in loop.prober.models.listed if model_key(name) == key), "")
 
 
 def admission_update(loop: TargetLoop, now: float) -> AdmissionUpdate:

@@ -22,7 +22,7 @@ _COMMENT = b": probed is waiting for the server\n\n"
 _LAST_CHUNK = b"0\r\n\r\n"
 
 
-class Answer:
+class ClientAnswer:
     def __init__(self, client: Peer, request: h11.Request, dialect: Dialect) -> None:
         self.begun = False  # the client has had some of the server's reply
         self.own_head = False  # the client has had the proxy's head, in place of the server's

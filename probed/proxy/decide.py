@@ -282,14 +282,16 @@ def _is_broken(
     update, admit = target.update, target.admission.admit
     if not update.shield:
         return False
-    if admit in BLOCKING or recheck.epoch not in (None, update.epoch):
+    if admit in BLOCKING:
         return True
     if admit is Admit.CHECK:
         return True if request.wait_left_s <= 0 else None
     # After a crash, a sound reply may come from the next process.
     sound_reply = target.sound_after >= recheck.number and recheck.suspicion < Suspicion.DOWN
     cleared = update.checked >= recheck.number or sound_reply
-    return False if cleared or _verdict_wait_s(target, request, recheck, now) <= 0 else None
+    if not cleared and _verdict_wait_s(target, request, recheck, now) > 0:
+        return None
+    return recheck.epoch not in (None, update.epoch)  # it is sound now, but since a restart
 
 
 def _verdict_wait_s(

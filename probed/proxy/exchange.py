@@ -45,7 +45,7 @@ CONNECT_S = 10.0
 
 @dataclass(slots=True)
 class Upstream:
-    """The server behind one listening address. A reload changes it in place."""
+    """The server behind one listening address."""
 
     guard: Guard
     network: ProxyNetwork

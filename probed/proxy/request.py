@@ -10,8 +10,7 @@ from probed.activity.proxy_protocol import UNNAMED, model_key
 from probed.model import Json
 from probed.model.causes import Fault
 from probed.model.traffic import generation_params, load_options, prompt_tokens
-from probed.proxy.answer import SLOW_CLIENT_S as SLOW_CLIENT_S  # FORWARD
-from probed.proxy.answer import Answer
+from probed.proxy.answer import SLOW_CLIENT_S, ClientAnswer
 from probed.proxy.decide import SIDE_EFFECTS
 from probed.proxy.errors import Refusal
 from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
@@ -165,10 +164,10 @@ class ClientRequest:
     route: Route
     upload: Upload
     continued: bool = False  # the client has had its 100 Continue
-    answer: Answer = field(init=False)
+    answer: ClientAnswer = field(init=False)
 
     def __post_init__(self) -> None:
-        self.answer = Answer(self.client, self.head, self.route.dialect)
+        self.answer = ClientAnswer(self.client, self.head, self.route.dialect)
 
     @property
     def answered(self) -> bool:

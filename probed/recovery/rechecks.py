@@ -96,7 +96,7 @@ class Rechecks:
         suspicion = max((each.suspicion for each in untaken.values()), default=None)
         return RecheckBatch(self._instance, frozenset(untaken), self._taken, suspicion)
 
-    def end(self, batch: RecheckBatch, *, answered: bool, passed: bool = True) -> None:
+    def end(self, batch: RecheckBatch, *, answered: bool, passed: bool) -> None:
         """Call at its end. If its probe got no answer, the batch is left for the next round."""
         if batch.instance == self._instance:
             self.checked = self._taken = batch.up_to if answered else self.checked

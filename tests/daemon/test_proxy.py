@@ -368,7 +368,7 @@ async def test_only_the_model_of_the_restarting_unit_waits(tmp_path, systemd):
             await asyncio.sleep(1)
             assert (await user.ask(model="b")).took_s == 0
             server.heal()
-            assert ((await held).text, second.restarts) == (HELLO, 0), held.result().error
+            assert ((await held).text, second.restarts) == (HELLO, 0)
 
 
 @pytest.mark.parametrize("gap_s", [1, 35])

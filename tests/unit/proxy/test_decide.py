@@ -157,6 +157,7 @@ WITHHELD = {
     ),
     "broken": (target(BROKEN), withheld(), 0, Resend()),
     "restarted meanwhile": (target(epoch=EPOCH + 1, checked=NUMBER), withheld(), 0, Resend()),
+    "restarted, and not yet probed": (target(epoch=EPOCH + 1), withheld(), 0, Wait(120)),
     "its epoch is unknown": (
         target(epoch=EPOCH + 1, checked=NUMBER),
         withheld(epoch=None),
@@ -170,7 +171,7 @@ WITHHELD = {
         not_resent("broken", "it is too large"),
     ),
     "sent twice": (
-        target(epoch=EPOCH + 1),
+        target(epoch=EPOCH + 1, checked=NUMBER),
         withheld(sends=2),
         0,
         not_resent("the server failed while it had this request", "it failed again after the cure"),
