@@ -112,6 +112,8 @@ class Referee:
             self._fail("false cure", "users still get wrong answers from")
         if alert["kind"] == "unhealthy" and self._may_be_no_chat_model:
             self._fail("never passed", "probed calls it an outage of")
+        if alert["kind"] == "never_passed" and self._disturbed_at == NEVER:
+            self._fail("healthy", "probed doubts the sound chat model of")
         for kind in alert["resolves"]:
             self._open_alerts.pop((target, kind), None)
         self._open_alerts[target, alert["kind"]] = time.monotonic()
