@@ -190,7 +190,8 @@ async def test_a_cooldown_is_waited_out_only_if_it_ends_in_time(behind, unit):
         assert (refused.status, refused.took_s < 5) == (503, True)
         assert 35 < int(refused.headers["Retry-After"]) <= 40
         await asyncio.sleep(25)
-        assert ((await user.ask()).text, unit.restarts) == (HELLO, 2)
+        answer = await user.ask()
+        assert (answer.text, answer.error, unit.restarts) == (HELLO, None, 2)
 
 
 async def test_a_cure_that_fails_gives_an_error_and_no_garbage(behind, unit):
