@@ -87,8 +87,6 @@ def _add_model(new: ModelTraffic, old: ModelTraffic) -> ModelTraffic:
     return replace(
         new,
         turns=new.turns + old.turns,
-        streams=new.streams + old.streams,
-        streams_begun=new.streams_begun + old.streams_begun,
         outputs=new.outputs + old.outputs,
         served_s=_oldest(new.served_s, old.served_s),
         unseen_s=_oldest(new.unseen_s, old.unseen_s),

@@ -38,8 +38,6 @@ class ModelTraffic:
     """One model's open requests."""
 
     turns: int = 0
-    streams: int = 0  # of those turns
-    streams_begun: int = 0
     outputs: int = 0  # streamed pieces and whole replies, since the last message
     served_s: float | None = None  # the age of the oldest turn that is getting output
     unseen_s: float | None = None  # the age of the oldest turn that has had no output yet
@@ -81,7 +79,9 @@ class TrafficUpdate:
 class AdmissionUpdate:
     """From the daemon, about one target. The defaults let everything pass."""
 
-    shield: bool = False  # the proxy may withhold replies and cut streams; not in a dry run
+    shield: bool = (
+        False  # the proxy may withhold replies and cut streams; not in a dry run or pause
+    )
     server: Admission = field(default_factory=Admission)  # for a model that `models` does not name
     models: Mapping[str, Admission] = field(default_factory=dict)
     by_model: bool = False  # a request's `model` chooses among several

@@ -38,6 +38,7 @@ ACCEPTED_AFTER_S = 0.1  # a request that the server refuses has ended by then
 LOG_LOCAL_FAILURE_EVERY_S = 60.0
 RETRY_ALONE_S = 3.0  # for which a request that met a crash runs before the next such one is sent
 ORIGINS_MAX = 64
+VERDICT_SOON_S = 5.0  # a probe that takes longer waits in a queue, and may do so for minutes
 
 
 class _OpenRecheck(NamedTuple):
@@ -78,6 +79,7 @@ class Guard:
         self._rechecks: dict[str, _OpenRecheck] = {}  # by model, until a probe answers them
         self._sound_after: dict[str, int] = {}  # those that a sound reply has followed
         self._next_retry_at = -inf
+        self._news_at = -inf  # of the latest recheck, or change in the daemon's update
         self._last_recheck = 0
         self._aliases: set[str] = set()
         self._local_failure_logged_at = -inf
@@ -124,6 +126,7 @@ class Guard:
     def recheck(self, model: str, suspicion: Suspicion = Suspicion.DOWN) -> int:
         """Ask the daemon for a probe. Returns the recheck's number."""
         self._last_recheck += 1
+        self._news_at = time.monotonic()
         key = _bounded_key(self._rechecks, self._known_as(model))
         earlier = self._rechecks[key].suspicion if key in self._rechecks else suspicion
         self._rechecks[key] = _OpenRecheck(self._last_recheck, max(earlier, suspicion))
@@ -190,6 +193,8 @@ class Guard:
     @property
     def awaits_probe(self) -> bool:
         """Whether a probe is about to give a verdict that requests may be waiting for."""
+        if time.monotonic() > self._news_at + VERDICT_SOON_S:
+            return False
         update = self.update
         suspect = any(a.admit is Admit.CHECK for a in (update.server, *update.models.values()))
         return (suspect and self.active) or bool(self._rechecks and not update.deferred)
@@ -238,6 +243,7 @@ class Guard:
         self._aliases.difference_update(self.update.names or ())
         self.crashes.receive(self.update, time.monotonic(), self.target.restart_window)
         if self.update != before:
+            self._news_at = time.monotonic()
             self._log_change(before)
             self._wake_requests()
 
@@ -273,8 +279,6 @@ def _add_turn(traffic: ModelTraffic, turn: ProxiedTurn, now: float, quiet_max_s:
         traffic.outputs += turn.outputs - turn.outputs_sent
         turn.outputs_sent, turn.output_at = turn.outputs, now
     traffic.turns += 1
-    traffic.streams += turn.facts.streamed or turn.outputs > 0
-    traffic.streams_begun += turn.outputs > 0
     age_s = round(now - turn.began, 3)
     if not turn.outputs:
         traffic.unseen_s = traffic.unseen_s or age_s

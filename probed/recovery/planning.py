@@ -11,7 +11,7 @@ from probed.model.status import State
 from probed.model.units import DOWN_ON_PURPOSE, Hold, Policy, PortFacts
 from probed.recovery.events import RoundEnded
 from probed.recovery.evidence import Condition
-from probed.recovery.holds import PROBES_AT_RETRY_INTERVAL, PROBES_FAILING_MODELS
+from probed.recovery.holds import PROBES_AT_RETRY_INTERVAL, PROBES_FAILING_MODELS, decide
 from probed.recovery.runs import current_run
 from probed.recovery.state import Unit
 from probed.recovery.view import describe
@@ -90,10 +90,11 @@ def recheck_interval_s(unit: Unit, target: str, now: float) -> float:
     Only garbage is confirmed sooner by this. After other failures, it lets users go sooner.
     """
     member, waits = unit.members[target], [inf]
+    restart_is_next = unit.waiting or decide(unit, target, now).to_try  # only a round brings it
     for model in member.models.values():
         latest = model.latest
         unconfirmed = model.condition is Condition.FAILING and not model.sustained(member.policy)
-        if model.starting(now) or (unit.waiting and not latest.unanswered):
+        if model.starting(now) or (restart_is_next and not latest.unanswered):
             waits.append(POLL_S)
         elif latest.cause and unconfirmed and latest.cause not in SILENCE:
             waits.append(0 if latest.verdict is Verdict.DEGENERATE else POLL_S)

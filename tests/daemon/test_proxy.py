@@ -63,7 +63,7 @@ async def test_an_unstreamed_user_meets_no_garbage_and_no_error(
 
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
 async def test_garbage_stays_held_when_the_server_then_hangs(behind, unit, kind):
-    async with kind() as server, behind(server) as (_, user):
+    async with kind() as server, behind(server, **BRIEF) as (_, user):
         unit.cpu_s, asked = lambda: 1.0, len(greetings(server))
 
         def garbage_then_silence(request):

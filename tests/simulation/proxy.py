@@ -12,10 +12,11 @@ from probed.proxy.link import NoDaemon
 from probed.proxy.peer import Peer
 from probed.proxy.run import running
 from tests.simulation.engine import Job
-from tests.simulation.servers import GARBAGE, SENTENCE
+from tests.simulation.servers import GARBAGE, SENTENCE, Fault
 
 FRAME_GAP_S = 10  # a real server's is far shorter, and costly to simulate
 CERTAIN_GARBAGE = "G" * 64
+SHORT_REPLIES = {"loop": GARBAGE * 2, "odd": "?!", "rating": "4"}
 ERRORS = {
     "loading": (503, "Loading model"),
     "full": (429, "the queue is full"),
@@ -41,7 +42,7 @@ class Trip:
 
     job: Job
     request: bytes
-    loops: bool  # it prompts a sound model into a loop
+    prompts: str  # from a sound server: prose, a crash, or one of SHORT_REPLIES
     sends: list[Send] = field(default_factory=list)
     received: bytes = b""
     gave_up: bool = False
@@ -79,12 +80,12 @@ class SimulatedProxy:
         async with running(self._world.probed.settings.targets.values(), self, self._ask_daemon):
             await asyncio.Event().wait()
 
-    async def ask(self, service, job, *, patience_s, loops):
+    async def ask(self, service, job, *, patience_s, prompts):
         """One user's request, and what came of it."""
         name = f"{service.name}/{job.connection}"
         body = {"model": job.model, "messages": [{"content": "Tell me"}], "stream": job.streams}
         request = _message(f"POST {service.kind.chat_path} HTTP/1.1", body | {"user": name})
-        trip = self._trips[name] = Trip(job, request, loops)
+        trip = self._trips[name] = Trip(job, request, prompts)
         wire = Wire(self._listeners[service.settings.proxy]())
         try:
             wire.send(request)
@@ -101,6 +102,7 @@ class SimulatedProxy:
 
     async def listen(self, address, accept):
         self._listeners[address] = accept
+        return False
 
     async def start_accepting(self):
         pass
@@ -178,6 +180,10 @@ class Responder:
             return "reset"
         if server.loading:
             return "loading"
+        if self._trip.prompts == "crash" and service.calm:
+            service.proxy_referee.crashed_by(self._trip)
+            service.strike(Fault("dead", time.monotonic()))
+            return "reset"
         frames = service.world.spawn(self._keep_streaming(server)) if job.streams else None
         try:
             return await server.generate(job)
@@ -204,13 +210,16 @@ class Responder:
             self._write((b"" if self._native else self._chunk("[DONE]")) + b"0\r\n\r\n")
 
     def _frame(self, garbage, *, done):
-        text = CERTAIN_GARBAGE if garbage else GARBAGE * 2 if self._trip.loops else self._prose()
+        text = CERTAIN_GARBAGE if garbage else self._text()
         if self._native:
             return {"message": {"content": text}, "done": done}
         part = "delta" if self._job.streams else "message"
         return {"choices": [{part: {"content": text}, "finish_reason": "stop" if done else None}]}
 
-    def _prose(self):
+    def _text(self):
+        prompts = self._trip.prompts
+        if prompts == "loop" or (prompts in SHORT_REPLIES and not self._job.streams):
+            return SHORT_REPLIES[prompts]
         if not self._job.streams:
             return SENTENCE
         words = ("".join(self._rng.choices(_SYLLABLES, k=3)) for _ in range(4))

@@ -39,6 +39,7 @@ class Scenario:
     overlapping_s: float = HOUR / 2
     streamed_share: float = 0.6  # of users
     looping_share: float = 0.1  # of requests through the proxy: they prompt a sound model to loop
+    odd_share: float = 0.1  # of them: a sound model's reply is odd, and as many are ratings
     starved_share: float = 0.1  # of visits: a neighbour takes the processor instead
     # Off, since probed cannot read that wait in a container, or behind a proxy without a unit.
     starves_unseen: bool = False
@@ -49,6 +50,7 @@ class Scenario:
     fault_every_s: float | None = 2 * HOUR
     visit_every_s: float | None = HOUR
     chat_every_s: float | None = None  # one short request, whatever else goes on
+    poison_every_s: float | None = None  # a request that crashes the server, and is tried again
     stop_every_s: float | None = 12 * HOUR
     restart_every_s: float | None = 12 * HOUR  # by somebody else
     pause_every_s: float | None = 8 * HOUR

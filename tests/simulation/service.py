@@ -199,6 +199,7 @@ class Service:
         self.invocation += 1
         self.started, self.ready = self.server.started, self.server.ready
         self.disturbed_at = self.ready
+        self.proxy_referee.loads.append((self.started, self.ready))
         slow = self.ready - self.started > self.settings.grace
         self.note("slow load" if slow else "load", f"{self.ready - self.started:.0f}s")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from probed.proxy import decide, exchange
-from probed.proxy.decide import Refuse, Release, Resend, Wait, Withheld
+from probed.proxy.decide import Forward, Refuse, Release, Resend, Wait, Withheld
 from probed.proxy.peer import Peer
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import MINUTE, PROXIED
@@ -37,6 +37,8 @@ WORLDS = {
     "sound": SOUND,
     "garbage": GARBAGE,
     "slow cure": replace(GARBAGE, faults=("dead",), loads=(0.5,)),
+    "no cure": replace(GARBAGE, incurable_share=1, settings={"cooldown": 2 * MINUTE}),
+    "poison": replace(SOUND, poison_every_s=2 * MINUTE),
 }
 
 
@@ -61,10 +63,12 @@ def release_at_once(state):
 # By the rule that it breaks: the world, and what is wrong with the proxy.
 BREAKAGES = {
     "garbage passed": ("garbage", deciding(Wait, release_at_once)),
-    "held too long": ("slow cure", deciding(Refuse, lambda _: Wait(MINUTE))),
+    "held too long": ("no cure", deciding(Refuse, lambda _: Wait(MINUTE))),
     "sent too often": ("sound", deciding(Release, lambda state: state.sends < 3 and Resend())),
     "sound server": ("sound", deciding(Release, lambda _: Refuse(503, "it looked odd"))),
-    "unanswered": ("slow cure", (exchange.Exchange, "_refusal", lambda *_: ConnectionResetError())),
+    "unanswered": ("no cure", (exchange.Exchange, "_refusal", lambda *_: ConnectionResetError())),
+    "sound server slowed": ("sound", deciding(Forward, lambda state: not state.waited and Wait(1))),
+    "crashed too often": ("poison", (decide, "CRASHES_MAX", 99)),
     "request changed": ("sound", sending(b"Tell me", b"Tell us")),
     "reply changed": ("sound", sending(b"sorry", b"Sorry")),
 }
@@ -82,7 +86,16 @@ def test_a_broken_proxy_breaks_the_rule(rule, monkeypatch):
 def test_the_real_proxy_breaks_none_in_the_same_worlds():
     seen = sum((simulate(world, SEED, HOURS).seen for world in WORLDS.values()), Counter())
     expected = ("sound server", "loop released", "garbage withheld", "waited", "refused")
+    expected += ("comments", "crashing request refused")
     assert [what for what in expected if not seen[f"proxy: {what}"]] == []
+
+
+def test_a_sound_server_s_users_take_no_longer_than_without_the_proxy():
+    one_slot = replace(SOUND, slots=(1,))
+    direct, proxied = (simulate(replace(one_slot, proxied=on), SEED, HOURS) for on in (False, True))
+    chats = min(len(direct.chats_s), len(proxied.chats_s))
+    assert chats > 30
+    assert sum(proxied.chats_s[:chats]) <= 1.05 * sum(direct.chats_s[:chats])
 
 
 def test_a_seed_gives_the_same_history_again():

@@ -35,7 +35,17 @@ class Users:
     async def chat(self, rng):
         """One short request, from a user who waits long enough to see what the proxy does."""
         model, streams = rng.choice(self._service.kind.names), rng.random() < 0.4
+        began = time.monotonic()
         await self.ask(model, rng.uniform(1, 25), patience_s=10 * MINUTE, streams=streams)
+        self._world.chats_s.append(time.monotonic() - began)
+
+    async def poison(self, rng):
+        """Through the proxy, from a client that retries whatever the answer."""
+        connection, streams = next(self._connections), rng.random() < 0.4
+        for _ in range(2 * TRIES):
+            job = Job(self._service.kind.names[0], 1, connection, streams)
+            await self._world.proxy.ask(self._service, job, patience_s=HOUR, prompts="crash")
+            await asyncio.sleep(RETRY_S)
 
     async def _starve(self, for_s):
         """Their work is a neighbour's, and takes every processor."""
@@ -84,8 +94,10 @@ class Users:
             return "down"
         job = Job(model, needs_s, next(self._connections), streams)
         if service.settings.proxy:
-            loops = self._rng.random() < self._world.scenario.looping_share
-            return await self._world.proxy.ask(service, job, patience_s=patience_s, loops=loops)
+            loops, odd = self._world.scenario.looping_share, self._world.scenario.odd_share
+            shares = {"loop": loops, "odd": odd, "rating": odd, "prose": 1 - loops - 2 * odd}
+            [prompts] = self._rng.choices(list(shares), list(shares.values()))
+            return await self._world.proxy.ask(service, job, patience_s=patience_s, prompts=prompts)
         with suppress(TimeoutError):
             async with asyncio.timeout(needs_s + patience_s):
                 return await service.server.generate(job)

@@ -66,6 +66,7 @@ class World:
         self.history = []  # what happened in the world
         self.story = []  # the same, with probed's log in between
         self.failure = None
+        self.chats_s = []  # how long each short request took
         self.tasks = {}  # the world's own, in order; any other is the daemon's or the proxy's
         self._began = time.monotonic()
         self._over = asyncio.Event()
@@ -97,6 +98,7 @@ class World:
             users, name = Users(self, service), service.name
             self._repeat(f"visits {name}", scenario.visit_every_s, lambda _, u=users: u.visit())
             self._repeat(f"chats {name}", scenario.chat_every_s, users.chat)
+            self._repeat(f"poison {name}", scenario.poison_every_s, users.poison)
             faults = partial(mishaps.fault, self, service, users)
             self._repeat(f"faults {name}", scenario.fault_every_s, faults)
             self._repeat(f"stops {name}", scenario.stop_every_s, partial(mishaps.stop, service))
