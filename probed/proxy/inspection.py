@@ -26,7 +26,7 @@ from probed.reply.errors import RUNNER_CRASHED, status_fault
 from probed.reply.fields import label
 from probed.reply.frames import Frame, is_html
 from probed.reply.reader import Reader, Reply
-from probed.reply.shapes import Chunk, is_token
+from probed.reply.shapes import Chunk, token_mark
 
 ERROR_MAX_BYTES = 16 << 10
 FIRST_CHECK_CHARS = 16  # a stream's text is checked each time it has doubled
@@ -49,7 +49,12 @@ class ReplyWatch(Reader):
         self.prompt_tokens = 0
         self._next_check = FIRST_CHECK_CHARS
         self.may_skim = False  # the proxy is short of time, so tokens need only be counted
-        self.skimmed = False  # some were, so only the way in which it ends can be judged
+        self._token_mark = b""  # of the latest token that was only counted
+
+    @property
+    def skimmed(self) -> bool:
+        """Whether its text has gaps, so that only the way in which it ends can be judged."""
+        return bool(self._token_mark)
 
     @property
     def judged(self) -> bool:
@@ -86,9 +91,11 @@ class ReplyWatch(Reader):
 
     def skip_token(self, piece: bytes) -> bool:
         """Count a piece that is just one token of a skimmed stream, at less cost than `feed`."""
-        token = self.skimmed and not self.closed and self._frames.is_one(piece) and is_token(piece)
-        self.outputs += token
-        return token
+        mark = self._token_mark
+        if mark and mark in piece and self._frames.is_one(piece) and not self.closed:
+            self.outputs += 1
+            return True
+        return False
 
     def finish(self) -> None:
         """The body has ended."""
@@ -107,9 +114,9 @@ class ReplyWatch(Reader):
 
     def _skip(self, frame: Frame) -> bool:
         skims = self.may_skim and self.outputs >= SKIM_AFTER_OUTPUTS and not self._cause
-        if frame.error or not (skims and is_token(frame.data)):
+        if frame.error or not (skims and (mark := token_mark(frame.data))):
             return False
-        self.skimmed = True
+        self._token_mark = mark
         self.outputs += 1
         return True
 
@@ -227,8 +234,11 @@ class Inspection:
             self._watch, self.cause = None, Cause.NOT_A_MODEL_SERVER
         elif body:
             self._pieces += 1
-            if self._watch and (self._inflater or not self._watch.skip_token(body)):
-                self._safely(self._feed, body)
+            self._safely(self._feed, body)
+
+    def skip_token(self, body: bytes) -> bool:
+        """Take a piece in place of `feed`, if it is a token that need only be counted."""
+        return self._watch is not None and not self._inflater and self._watch.skip_token(body)
 
     def skim(self) -> None:
         """From here on, judge only its start and its end, unless it has already failed."""

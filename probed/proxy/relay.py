@@ -233,7 +233,10 @@ class Relay:
         """The shortcut for a piece that needs no waiting, as nearly every token does."""
         if not self._answer.takes_raw or self._confirmed_fault():
             return False
-        self._judge(reply, body)
+        if self._turn and reply.skip_token(body):
+            self._turn.outputs += 1
+        else:
+            self._judge(reply, body)
         self._request.client.write(raw)
         return True
 

@@ -78,7 +78,7 @@ class SseParser:
 class NdjsonParser:
     """One JSON object a line, or a single object that spans lines."""
 
-    ending = b"}\n"
+    ending = b"\n"
 
     def __init__(self) -> None:
         self._lines = _Lines()
@@ -108,6 +108,7 @@ class FrameParser:
     def __init__(self) -> None:
         self.first_byte = b""
         self._parser: SseParser | NdjsonParser | None = None
+        self._next_ending: bytes | None = None  # of a frame that would start here
 
     @property
     def between_frames(self) -> bool:
@@ -115,13 +116,8 @@ class FrameParser:
         return self._parser is None or self._parser.between_frames
 
     def is_one(self, chunk: bytes) -> bool:
-        """Whether these next bytes are plainly one whole frame, which need not then be fed."""
-        parser = self._parser
-        if parser is None or not chunk.endswith(parser.ending):
-            return False
-        return (
-            chunk.find(parser.ending) == len(chunk) - len(parser.ending) and parser.between_frames
-        )
+        """Whether these next bytes are one whole frame of one line, which need not then be fed."""
+        return chunk[chunk.find(b"\n") :] == self._next_ending
 
     def feed(self, chunk: bytes) -> list[Frame]:
         if self._parser is None:
@@ -130,7 +126,9 @@ class FrameParser:
                 return []
             self.first_byte = chunk[:1]
             self._parser = NdjsonParser() if self.first_byte in b"{[" else SseParser()
-        return self._parser.feed(chunk)
+        frames = self._parser.feed(chunk)
+        self._next_ending = self._parser.ending if self._parser.between_frames else None
+        return frames
 
     def close(self) -> list[Frame]:
         return self._parser.close() if self._parser else []

@@ -115,9 +115,10 @@ def read_chunk(reply: Any, choices_max: int = CHOICES_MAX) -> Chunk | None:
     return chunk
 
 
-def is_token(frame: bytes) -> bool:
-    """Whether a frame, unparsed, is plainly from the middle of a stream, in any API's shape."""
-    return _TOKEN.search(frame) is not None
+def token_mark(frame: bytes) -> bytes:
+    """The bytes that show an unparsed frame to be from the middle of a stream, if it has any."""
+    found = _TOKEN.search(frame)
+    return found[0] if found else b""
 
 
 def read_tokens(entries: Sequence[Any], *, with_text: bool) -> list[Token]:

@@ -1,7 +1,7 @@
 """What `probed proxy` costs, beside a direct connection and Debian's HAProxy. Needs two idle cores.
 
     .venv/bin/python -m tests.bench.proxy [PART ...] [--profile FILE]
-    .venv/bin/python -m tests.bench.proxy flat    # only the top rate, in about 20 s
+    .venv/bin/python -m tests.bench.proxy flat    # only the top rate, in about 30 s
 
 The proxies have one core. The clients, a stand-in for llama-server and the real daemon share the
 other. A chunk is one token of sound prose in llama-server's frame, in a write of its own. Every
@@ -51,7 +51,8 @@ STREAMS, TOKENS_PER_S, FAST_TOKENS_PER_S = 200, 50, 100
 REPLY_TOKENS = (100, 500)
 PROMPT_CHARS = 2000
 TICK_S = 0.001  # the event loop's finest timer
-WARM_UP_CHUNKS, PACED_S, FLAT_OUT_S = 15_000, 4, 3
+WARM_UP_CHUNKS, PACED_S, FLAT_OUT_S = 15_000, 4, 2
+FLAT_OUT_TURNS = 3
 UPLOAD_BLOCKS, BLOCK_BYTES = 1000, 1_000_000
 SLOW_SENDERS, DEAF_READERS = 320, 40  # three kinds of the first, so 1,000 in all
 HANG_S = 3
@@ -221,13 +222,15 @@ async def fast(bench):
 
 
 async def flat_out(bench, writer):
-    chunks = {}
-    with watching_memory(bench.proxy, "under this load"):
-        for way in bench.ways:
+    """The proxies take several turns, since the machine's speed drifts."""
+    direct, haproxy, proxy = bench.ways
+    chunks = Counter()
+    with watching_memory(proxy, "under this load"):
+        for way in (direct, *(haproxy, proxy) * FLAT_OUT_TURNS):
             summary, delays_s = await load(bench, way, FLAT_OUT_S, writer)
-            chunks[way.name] = len(delays_s)
+            chunks[way] += len(delays_s)
             print(f"  {way.name:8}{summary}")
-        print(f"  {'':8}{chunks['probed'] / chunks['HAProxy']:.0%} of HAProxy's rate")
+        print(f"  {'':8}{chunks[proxy] / chunks[haproxy]:.0%} of HAProxy's rate, over all turns")
 
 
 async def flat(bench):

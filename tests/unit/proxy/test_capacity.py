@@ -3,6 +3,8 @@
 import asyncio
 import json
 import time
+from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,7 +13,7 @@ from probed.config import Target
 from probed.model.traffic import Suspicion
 from probed.proxy import capacity, inspection
 from probed.proxy.inspection import SKIM_AFTER_OUTPUTS, ReplyWatch
-from probed.reply.shapes import is_token
+from probed.reply.shapes import token_mark
 from tests.corpus import rows as corpus
 from tests.support.proxy import proxy_alone
 from tests.support.token_streams import Connection, StandIn, TokenStream, frame, token_frames
@@ -77,14 +79,28 @@ def test_only_one_whole_token_between_frames_goes_around_the_parser(token):
 
 def test_a_last_frame_is_no_token_whatever_its_text():
     last = {"response": '{"done":false,"finish_reason":null}', "done": True}
-    assert not is_token(json.dumps(last).encode())
+    assert not token_mark(json.dumps(last).encode())
+
+
+@pytest.mark.virtual_time
+async def test_new_streams_are_skimmed_only_while_the_proxy_is_busy(monkeypatch):
+    monkeypatch.setattr(capacity, "busy_s", time.monotonic)
+    room, streams = capacity.Capacity(), [Mock() for _ in range(capacity.JUDGED_MIN + 2)]
+    await asyncio.sleep(1)
+    room.count(capacity.REVIEW_BYTES)
+    with ExitStack() as stack:
+        for stream in streams[:-1]:
+            stack.enter_context(room.judging(stream))
+        await asyncio.sleep(2 * capacity.BUSY_FOR_S)
+        stack.enter_context(room.judging(streams[-1]))
+    assert [each.skim.called for each in streams] == [False] * capacity.JUDGED_MIN + [True, False]
 
 
 @pytest.mark.virtual_time
 @pytest.mark.parametrize(("busy_share", "sound"), [(1.0, capacity.JUDGED_MIN), (0.8, 20)])
 async def test_only_a_busy_proxy_skims_and_then_vouches_for_less(busy_share, sound, monkeypatch):
     monkeypatch.setattr(capacity, "busy_s", lambda: busy_share * time.monotonic())
-    monkeypatch.setattr(capacity, "REVIEW_BYTES", 20_000)
+    monkeypatch.setattr(capacity, "REVIEW_BYTES", 10_000)
     updates = []
 
     async def daemon(message):
