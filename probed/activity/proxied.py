@@ -21,6 +21,8 @@ from probed.text import quote
 STALE_S = 3.0  # the proxy sends an update at least once a second
 LOAD_FAILURE_S = 3600.0  # how long a failed load is shown, unless the model loads first
 
+_NEVER = (-inf, -inf)
+
 V = TypeVar("V")
 
 
@@ -42,7 +44,8 @@ class ProxiedTraffic:
         self._open: Mapping[str, ModelTraffic] = {}
         self._outputs: dict[str, int] = {}
         self._ended: dict[str, bool] = {}  # since the last survey: did it end on a sound reply?
-        self._sound_at: dict[str, float] = {}  # the latest sound reply, unless a bad one followed
+        # By model: the latest sound reply and the latest varied one, unless a bad one followed.
+        self._sound_at: dict[str, tuple[float, float]] = {}
         self._errors: dict[str, _ServerError] = {}
         # Users can put any words in `model`, so only these keys may be shown or stored.
         self._listed: set[str] | None = None  # None until the server has been asked
@@ -64,10 +67,11 @@ class ProxiedTraffic:
         """Whether any request is at the server, or is held for it."""
         return self.connected(now) and bool(self.waiting or self.turns(now))
 
-    def sound_age_s(self, model: str, now: float) -> float:
-        """How long ago this model gave a sound reply. Infinite if a bad one has come since."""
-        keys = self._keys(self._sound_at, [model])
-        return now - max((self._sound_at[key] for key in keys), default=-inf)
+    def sound_ages_s(self, model: str, now: float) -> tuple[float, float]:
+        """The ages of its last sound reply and its last varied one. Infinite after a bad one."""
+        times = (self._sound_at[key] for key in self._keys(self._sound_at, [model]))
+        sound_at, varied_at = max(times, default=_NEVER)
+        return now - sound_at, now - varied_at
 
     def traffic(self, models: Collection[str], now: float) -> list[ModelTraffic]:
         """The open requests for these models, or for all if none is given."""
@@ -157,7 +161,8 @@ class ProxiedTraffic:
         elif key in self._ended:
             self._ended[key] = sound
         if reply.sound:
-            _put(self._sound_at, key, now)
+            varied_at = now if reply.varied else self._sound_at.get(key, _NEVER)[1]
+            _put(self._sound_at, key, (now, varied_at))
         elif reply.cause:
             for each in self._keys(self._sound_at, [key] if key else []):
                 del self._sound_at[each]

@@ -54,6 +54,7 @@ class ProxiedReply:
     judged: bool = False  # it counts as a report
     cause: Cause | None = None
     sound: bool = False  # it was judged, and nothing in it asks for a recheck
+    varied: bool = False  # it is sound, and has more in it than a broken model writes by chance
     out_of_memory: bool = False  # the server's error says so
     findings: tuple[Finding, ...] = ()  # without their details, which quote the reply
     params: Json = field(default_factory=dict)

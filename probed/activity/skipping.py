@@ -71,15 +71,24 @@ def skip_reason(
 
 
 def put_off_s(
-    age_s: float, sound_age_s: float, cost_s: float, *, interval_s: float, max_age_s: float
+    age_s: float,
+    sound_ages_s: tuple[float, float],
+    cost_s: float,
+    *,
+    interval_s: float,
+    max_age_s: float,
 ) -> float:
-    """How long a user's sound reply puts off the probe of a model that passed `age_s` ago.
+    """How long users' sound replies put off the probe of a model that passed `age_s` ago.
 
-    It stands in for one probe, and only where probes take a noticeable share of the server's time.
-    Fluent nonsense passes for sound, so a real probe comes within `max_age_s`.
+    A varied reply stands in for one probe. One as short as `4` shows little, so it does only where
+    probes take a noticeable share of the server's time. Fluent nonsense passes for sound, so a real
+    probe comes within `max_age_s`.
     """
-    gap_s = min(cost_s / PROBE_SHARE, max_age_s)
-    return max(min(gap_s - age_s, interval_s - sound_age_s), 0) if gap_s > interval_s else 0
+    any_age_s, varied_age_s = sound_ages_s
+    wait_s = min(max_age_s - age_s, interval_s - varied_age_s)
+    if (gap_s := min(cost_s / PROBE_SHARE, max_age_s)) > interval_s:
+        wait_s = max(wait_s, min(gap_s - age_s, interval_s - any_age_s))
+    return max(wait_s, 0)
 
 
 def survey_interval_s(interval_s: float) -> float:

@@ -18,10 +18,8 @@ def receive_report(loop: TargetLoop, report: Report, now: float) -> Judged:
     judged = replace(judged, model=loop.prober.listed_name(report.model or ""))
     if not loop.prober.proxied.connected(now):  # a proxy counts the bad replies itself
         loop.note_replies(bad=judged.cause not in {None, *MISTAKES})
-    answered = not report.error or cause_named(
-        report.error
-    )  # as an application names a loop it cut
-    if judged.degenerate and answered:
+    # An application names a loop that it cut. Any other error means that no answer came.
+    if judged.degenerate and (not report.error or cause_named(report.error)):
         shape = shape_of(report, loop.leases.count(now))
         loop.prober.probe_like(model_key(report.model or ""), shape)
     if judged.cause:

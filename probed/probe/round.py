@@ -346,7 +346,7 @@ class Prober:
             return 0
         return skipping.put_off_s(
             now - state.asked_at,
-            self.proxied.sound_age_s(name, now),
+            self.proxied.sound_ages_s(name, now),
             last.total_s - (last.first_token_s or last.total_s),  # without its wait in the queue
             interval_s=self.target.interval,
             max_age_s=self.target.max_verdict_age,

@@ -17,6 +17,7 @@ _DOWN = {Cause.REFUSED, Cause.RESET, Cause.CRASH_LOOP, Cause.LOADING}
 @dataclass(frozen=True, slots=True)
 class _Failure:
     at: float
+    sent_at: float
     model: str
     sent_under: AdmissionUpdate
 
@@ -32,15 +33,19 @@ class Crashes:
     def count(self, request: bytes) -> int:
         return self._counts.get(request, (0, 0))[0]
 
-    def crashed(self, request: bytes, now: float) -> None:
+    def crashed(self, request: bytes, sent_at: float, now: float) -> None:
         """The server has crashed while it had this request."""
+        if request in self._counts and sent_at < self._counts[request][1]:
+            return  # an equal request was in flight at the same crash
         self._counts[request] = self._counts.pop(request, (0, 0))[0] + 1, now
         if len(self._counts) > REQUESTS_MAX:
             del self._counts[next(iter(self._counts))]
 
-    def failed(self, request: bytes, model: str, sent_under: AdmissionUpdate, now: float) -> None:
+    def failed(
+        self, request: bytes, model: str, sent_under: AdmissionUpdate, sent_at: float, now: float
+    ) -> None:
         """It was cut off or got a server error, which is a crash only if the daemon sees one."""
-        self._unconfirmed.setdefault(request, _Failure(now, model, sent_under))
+        self._unconfirmed.setdefault(request, _Failure(now, sent_at, model, sent_under))
         if len(self._unconfirmed) > REQUESTS_MAX:
             del self._unconfirmed[next(iter(self._unconfirmed))]
 
@@ -57,6 +62,6 @@ class Crashes:
                 del self._unconfirmed[request]
             elif update.epoch != before.epoch or update.admission(failure.model).cause in _DOWN:
                 del self._unconfirmed[request]
-                self.crashed(request, now)
+                self.crashed(request, failure.sent_at, now)
         while self._counts and now > self._counts[oldest := next(iter(self._counts))][1] + keep_s:
             del self._counts[oldest]

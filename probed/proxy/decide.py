@@ -16,6 +16,7 @@ WAITING_MAX = 256  # requests, for each target
 SENDS_MAX = 2  # of one request
 CONNECTS_MAX = 3  # for each send; a connection that fails has sent nothing
 HOLD_S = 10.0  # of a reply that fails a rule, unless a probe has failed
+STREAM_HOLD_S = 5.0  # of a stream's first tokens
 CRASHES_MAX = 2  # a request that was in flight at this many is refused
 
 SERVER_FAILED = "the server failed while it had this request"
@@ -206,7 +207,7 @@ def stream_start(
     if repeatable and fails_with_garbage and (restart_is_near or garbage):
         return StreamStart.DROP
     suspect = fails_with_garbage or target.suspicion in {Suspicion.FAILED, Suspicion.CERTAIN}
-    hold = suspect and target.update.shield and not varied and held_s < HOLD_S
+    hold = suspect and target.update.shield and not varied and held_s < STREAM_HOLD_S
     return StreamStart.HOLD if hold else StreamStart.PASS
 
 
@@ -228,7 +229,7 @@ def _admit(target: TargetView, request: RequestState, now: float) -> ProxyDecisi
     elif admission.due_s >= request.wait_left_s:
         why = f"it will not be back within {duration(target.proxy_wait_s)}"
     else:
-        return Wait(request.wait_left_s, counts=not admission.loading)  # grace bounds a load
+        return Wait(request.wait_left_s, counts=not admission.loading)  # for as long as its grace
     message, final = _joined(admission.why, why), admission.admit is Admit.REFUSE
     return Refuse(503, message, admission.due_s, recheck=True, final=final)
 
@@ -248,7 +249,7 @@ def _courtesy_wait(target: TargetView, request: RequestState, now: float) -> Wai
 def _resend(target: TargetView, request: RequestState) -> ProxyDecision:
     if not request.why_not_again and request.sends < SENDS_MAX:
         return Resend()
-    why = request.why_not_again or "it failed again after the cure"
+    why = request.why_not_again or "it has been sent twice"
     fault = confirmed_fault(target) or Admission(why=SERVER_FAILED)
     message = _joined(fault.why, f"the request is not resent: {why}")
     return Refuse(503, message, fault.due_s, final=request.why_not_again == SIDE_EFFECTS)
@@ -291,7 +292,7 @@ def _is_broken(
     cleared = update.checked >= recheck.number or sound_reply
     if not cleared and _verdict_wait_s(target, request, recheck, now) > 0:
         return None
-    return recheck.epoch not in (None, update.epoch)  # it is sound now, but since a restart
+    return recheck.epoch not in (None, update.epoch)  # a probe of the next process proves nothing
 
 
 def _verdict_wait_s(

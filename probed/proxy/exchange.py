@@ -34,7 +34,7 @@ from probed.proxy.errors import Refusal
 from probed.proxy.guard import Guard
 from probed.proxy.messages import CopyBudget, header
 from probed.proxy.peer import Peer
-from probed.proxy.relay import Relay, keep_client
+from probed.proxy.relay import Relay
 from probed.proxy.request import ClientRequest
 from probed.proxy.tcp import ProxyNetwork
 from probed.reply.errors import cause_of, local_errno
@@ -125,6 +125,7 @@ class Exchange:
         await relay.send()
         if not relay.withheld:
             return True
+        await request.upload.read_ahead()  # the server may have left before it had all of it
         sends, why_not = self._state.sends + 1, request.upload.why_not_again
         self._state = replace(self._state, sends=sends, failed_connects=0, why_not_again=why_not)
         self._enter(relay.withheld)
@@ -144,12 +145,20 @@ class Exchange:
 
     async def _wait(self, wait: Wait) -> None:
         client_ended = self._request.client.ended
-        keep_client(self._request, self._guard)
+        self._start_comments()
         waited_s = await self._guard.wait_for_change(client_ended, wait.seconds)
         if client_ended.done():
             raise ConnectionResetError
         left_s = self._state.wait_left_s - (waited_s if wait.counts else 0)
         self._state = replace(self._state, wait_left_s=left_s, waited=True)
+
+    def _start_comments(self) -> None:
+        """Keep a gateway from timing out a stream that waits, where its format has comments."""
+        request, origin = self._request, header(self._request.head, b"origin")
+        sse = request.upload.facts.streamed and request.route.dialect is not Dialect.OLLAMA
+        # The proxy's head must not show the reply to a web page that the server's would not.
+        if sse and (not origin or origin in self._guard.origins):
+            request.answer.start_comments()
 
     def _refusal(self, decision: Refuse) -> Refusal:
         if decision.recheck:

@@ -77,7 +77,7 @@ class Guard:
         self._replies: deque[ProxiedReply] = deque(maxlen=REPLIES_MAX)
         self._replies_sent = self._bad_replies_sent = 0  # in the message that is under way
         self._rechecks: dict[str, _OpenRecheck] = {}  # by model, until a probe answers them
-        self._sound_after: dict[str, int] = {}  # those that a sound reply has followed
+        self._sound_after: dict[str, int] = {}  # those that a sound and varied reply has followed
         self._next_retry_at = -inf
         self._news_at = -inf  # of the latest recheck, or change in the daemon's update
         self._last_recheck = 0
@@ -177,7 +177,7 @@ class Guard:
         if len(self._replies) == REPLIES_MAX and self._replies_sent:
             self._replies_sent -= 1  # the oldest, which is dropped now, was among them
         self._replies.append(reply)
-        if reply.sound and (model := self._known_as(reply.model)) in self._rechecks:
+        if reply.varied and (model := self._known_as(reply.model)) in self._rechecks:
             self._sound_after[model] = self._last_recheck
             self._wake_requests()
         self._on_traffic(False)

@@ -203,6 +203,8 @@ class Inspection:
     @property
     def cut_short(self) -> bool:
         """Whether the stream's body has ended with neither a last frame nor a finish reason."""
+        if self.streamed and self._watch and not self._pieces:
+            return True
         reply = self._watch.reply() if self._watch and self._watch.judged else Reply()
         return not reply.fault and any(choice.cut_short for choice in reply.choices)
 
@@ -273,11 +275,13 @@ class Inspection:
     def summary(self, facts: RequestFacts, parallel: int, *, whole: bool) -> ProxiedReply:
         watch = self._watch
         understood = whole and watch is not None and watch.judged and not watch.skimmed
+        sound = understood and not (self.suspicion or self.cause)
         return ProxiedReply(
             model=facts.model or self.model,
             judged=self._route.judged and (understood or self.cause is not None),
             cause=self.cause,
-            sound=understood and not (self.suspicion or self.cause),
+            sound=sound,
+            varied=sound and self.varied,
             out_of_memory=b"memory" in self._error.lower(),
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},

@@ -19,6 +19,7 @@ class Peer(asyncio.BufferedProtocol):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()  # the other side sent EOF
+        self.was_reset = False
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._received = b""
         self._paused = False
@@ -131,6 +132,7 @@ class Peer(asyncio.BufferedProtocol):
         return self._transport.can_write_eof()  # stay open, as the other side may still read
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.was_reset = exc is not None
         _resolve(self.ended, self.closed, self._reader, self._writable)
         if self._timer:
             self._timer.cancel()

@@ -19,21 +19,11 @@ from probed.proxy.inspection import Inspection
 from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
 from probed.proxy.peer import BUFFER_BYTES, Peer, pipe
 from probed.proxy.request import ClientRequest
-from probed.reply.shapes import Dialect
 from probed.text import duration
 
 SILENCE_S = 6 * 3600.0  # of a server or a tunnel; probes find a hang long before
 HALF_CLOSED_S = 30.0  # for which a reply goes on after the client has closed its sending side
 HELD_POLL_S = 0.25  # how often a held stream is decided on, while the server sends nothing
-
-
-def keep_client(request: ClientRequest, guard: Guard) -> None:
-    """Have comments sent to a client whose stream is held, where its format has them."""
-    origin = header(request.head, b"origin")
-    sse = request.upload.facts.streamed and request.route.dialect is not Dialect.OLLAMA
-    # The proxy's head must not show the reply to a web page that the server's would not.
-    if sse and (not origin or origin in guard.origins):
-        request.answer.start_comments()
 
 
 class Relay:
@@ -46,14 +36,15 @@ class Relay:
         self.model = request.upload.facts.model
         self._request, self._answer = request, request.answer
         self._server, self._guard = server, guard
-        self._sent_under, self._epoch = guard.update, guard.epoch
+        self._sent_at, self._sent_under, self._epoch = time.monotonic(), guard.update, guard.epoch
         self._reader = MessageReader.of_response(server, request.head)
         self._head: h11.Response | None = None
-        self._held, self._held_body = Copy(budget), Copy(budget)  # the body, of a stream only
+        self._held = Copy(budget)
+        self._held_body = Copy(budget)  # a stream's, unframed, to follow the proxy's own head
         self._reply: Inspection | None = None
         self._turn: ProxiedTurn | None = None
         self._upload_refusal: Refusal | None = None
-        self._rechecked: Suspicion | None = None  # the gravest that a stream has reported
+        self._reported: Suspicion | None = None  # the gravest that a stream has reported
         self._client_left = self._recorded = self._cut = False
 
     @property
@@ -154,9 +145,8 @@ class Relay:
         if not reply.failed:
             guard.note_served(self.model)
         # An error cannot follow the proxy's own head as it is, so all of it must be read first.
-        holds = (reply.can_be_held and guard.update.shield) or (
-            reply.failed and self._answer.own_head
-        )
+        as_frame = reply.failed and self._answer.own_head
+        holds = as_frame or (reply.can_be_held and guard.update.shield)
         if not ((holds or reply.streamed) and self._held.add(raw)):
             await self._send(raw, b"")
         elif await self._hold(reply):
@@ -176,10 +166,8 @@ class Relay:
                 return False
             raw, body = await self._next_held_piece(reply)
             reply.feed(body)
-            raw_kept, body_kept = (
-                self._held.add(raw),
-                not reply.streamed or self._held_body.add(body),
-            )
+            raw_kept = self._held.add(raw)
+            body_kept = not reply.streamed or self._held_body.add(body)
             if not (raw_kept and body_kept):  # too large to keep
                 await self._send_held()
                 await self._send(b"" if raw_kept else raw, b"" if body_kept else body)
@@ -206,7 +194,6 @@ class Relay:
     async def _next_held_piece(self, reply: Inspection) -> tuple[bytes, bytes]:
         if not reply.streamed:
             return await self._reader.piece(SILENCE_S)
-        keep_client(self._request, self._guard)
         with suppress(TimeoutError):
             return await self._reader.piece(HELD_POLL_S)
         return b"", b""
@@ -329,11 +316,12 @@ class Relay:
     async def _end(self) -> None:
         """End the client's reply, in such a way that a cut one does not look whole."""
         reply, answer = self._reply, self._answer
-        if not (self._cut or (answer.ends_at_close and reply and reply.cut_short)):
+        if not (answer.ends_at_close or answer.own_head):
+            return  # the server's own framing shows a cut
+        reset = self._reader.at_eof and self._server.was_reset
+        if not (self._cut or reset or (reply and reply.cut_short)):
             await answer.end()
-            return
-        framing_shows_it = not (answer.ends_at_close or answer.own_head)
-        if not (framing_shows_it or (reply and await self._end_with_error(reply, None))):
+        elif not (reply and await self._end_with_error(reply, None)):
             raise ConnectionResetError
 
     async def _end_with_error(self, reply: Inspection, fault: Admission | None) -> bool:
@@ -350,9 +338,9 @@ class Relay:
     def _recheck(self, reply: Inspection) -> None:
         """Ask for a probe, unless this reply has already asked for as grave a reason."""
         suspicion = reply.suspicion
-        if suspicion is None or (self._rechecked and suspicion <= self._rechecked):
+        if suspicion is None or (self._reported and suspicion <= self._reported):
             return
-        self._rechecked = suspicion
+        self._reported = suspicion
         if self._turn:
             self._turn.suspect = True
         if decide.wants_probe(self._guard.view(self.model), suspicion):
@@ -363,7 +351,8 @@ class Relay:
         whole = not self._client_left
         reply.end(whole=whole)
         self._record(reply, whole=whole)
-        if whole and reply.cause in {Cause.SERVER_ERROR, Cause.BAD_BODY}:
+        broke = reply.cause is Cause.SERVER_ERROR or reply.tells_of_crash or reply.cut_short
+        if whole and broke:
             self._blame()
         elif whole and not reply.failed:
             self._guard.crashes.served(self._request.upload.digest)
@@ -376,9 +365,9 @@ class Relay:
             return  # nobody would confirm it, or the server was failing before
         if self._reply and self._reply.tells_of_crash:
             if before.stopped_at == self._guard.update.stopped_at:
-                crashes.crashed(digest, time.monotonic())
+                crashes.crashed(digest, self._sent_at, time.monotonic())
         else:
-            crashes.failed(digest, model, before, time.monotonic())
+            crashes.failed(digest, model, before, self._sent_at, time.monotonic())
 
     def _record(self, reply: Inspection, *, whole: bool) -> None:
         """Queue the outcome for the daemon, and end the turn."""

@@ -21,7 +21,7 @@ from probed.text import duration
 
 STALL_S = 30.0  # for which a client may send nothing in the middle of its request
 COUNTED_MAX_BYTES = 256 << 10  # counting the words of a larger body would hold up other users
-DIGEST_BYTES = 2 << 20  # of a body tell it from others; that much can be read before it is sent
+DIGEST_BYTES = 2 << 20  # of a body are hashed, since only so much can be read before it is sent
 
 _JUDGED = rb"(?:^|/)(?:chat/completions|completions|responses|v1/messages|api/chat|api/generate)$"
 _WORK = rb"""(?x) /(?: completion | infill | generate | generate_stream | invocations
@@ -36,6 +36,7 @@ _DIALECTS = (
 # With any of these, or any other type of tool, the server itself may act or store something.
 _ACTING_KEYS = ("mcp_servers", "integrations", "conversation", "background")
 _CLIENT_TOOLS = (None, "function", "custom")
+_LENGTH = re.compile(rb"(?im)^content-length:(.*)")
 # Finds the model in a body too large to parse. Further in, the key may be part of a user's text.
 _MODEL = re.compile(rb'\s{0,8}\{\s{0,8}"model"\s{0,8}:\s{0,8}"([^"\\]{1,200})"')
 
@@ -84,7 +85,7 @@ class Upload:
         self.facts = RequestFacts()
         self._reader, self._route = reader, route
         self._raw, self._body = Copy(budget), Copy(budget)
-        self._hash, self._hashed = hashlib.blake2b(digest_size=16), 0
+        self._hash, self._hashed = hashlib.blake2b(b"".join(_LENGTH.findall(head))), 0
         self._unkept = b""  # read, and neither sent nor in the copy
         self._keep(head)
         self._lost = False  # bytes were sent of which there is no copy

@@ -27,7 +27,7 @@ class Backoff(NamedTuple):
 
 BACKOFFS = {
     Suspicion.ODD: Backoff(0, 15, 600),
-    Suspicion.FAILED: Backoff(2, 10, 300),
+    Suspicion.FAILED: Backoff(0, 30, 300),
     Suspicion.CERTAIN: Backoff(2, 10, 30),
 }
 

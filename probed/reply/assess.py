@@ -52,8 +52,9 @@ class Assessment:
     @property
     def certain(self) -> bool:
         """Whether it is garbage from any model: NaN, or one character or token over and over."""
-        flood = self.degenerate and is_flood(self.choice.reasoning + self.choice.text)
-        return flood or self.cause is Cause.NAN
+        text = self.choice.reasoning + self.choice.text
+        number = self.choice.finish == "stop" and text.strip().isdecimal()
+        return self.cause is Cause.NAN or (self.degenerate and is_flood(text) and not number)
 
     @property
     def fault(self) -> Fault | None:

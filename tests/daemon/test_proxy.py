@@ -86,24 +86,13 @@ async def test_a_streaming_user_meets_one_bad_reply(behind, unit, kind):
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_user_who_prompts_a_loop_gets_it_and_restarts_nothing(behind, unit, stream):
     async with FakeLlama() as server, behind(server, spike_min_reports=10) as (daemon, user):
-        server.text, before, began = by_prompt(LOOP, HELLO), daemon.probe_count(), time.monotonic()
+        server.text, before = by_prompt(LOOP, HELLO), daemon.probe_count()
         for _ in range(20):
             assert (await user.ask(stream=stream)).text == LOOP
             await asyncio.sleep(0.2)
-        assert 3 <= daemon.probe_count() - before <= 4 + (time.monotonic() - began) / 4
+        assert 1 <= daemon.probe_count() - before <= 2
         assert (unit.restarts, len(sent_by_users(server))) == (0, 20)
         assert Warn.SPIKE in daemon.status().warnings
-
-
-async def test_a_false_alarm_holds_no_other_user_while_its_probe_is_rate_limited(behind):
-    async with FakeLlama() as server, behind(server) as (_, user):
-        server.text = by_prompt(LOOP, HELLO)
-        for _ in range(4):
-            await user.ask()
-        looping = asyncio.create_task(user.ask())
-        await asyncio.sleep(0.5)
-        assert (await user.ask("Something else")).took_s < 0.1
-        assert (await looping).text == LOOP
 
 
 @pytest.mark.parametrize("error", [(500, "your template is odd"), (400, "no"), (429, "later")])

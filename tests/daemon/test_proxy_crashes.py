@@ -61,6 +61,19 @@ async def test_so_does_one_that_crashes_ollama_s_runner_until_the_window_has_pas
         assert (await user.ask()).text == HELLO
 
 
+async def test_equal_requests_at_one_crash_count_it_once(behind):
+    async with FakeOllama() as server, behind(server) as (_, user):
+        crash = (500, "an error was encountered while running the model: grammar.stacks.empty()")
+        server.busy = "moving"
+        server.stream_error = crash
+        asking = [asyncio.create_task(user.ask(stream=True)) for _ in range(3)]
+        await asyncio.sleep(1)
+        server.busy = None
+        await asyncio.wait(asking)
+        await asyncio.sleep(1)
+        assert [(await user.ask(stream=True)).status for _ in range(2)] == [200, 422]
+
+
 async def test_errors_of_a_server_that_stays_up_are_no_crashes(behind):
     async with FakeLlama() as server, behind(server) as (_, user):
         server.error = by_prompt((500, "image input is not supported"), None)

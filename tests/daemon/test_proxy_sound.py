@@ -64,6 +64,27 @@ async def test_a_failed_rule_is_held_alone_and_for_10_s_if_no_probe_gets_through
         assert ((await held).text, round(held.result().took_s)) == (LOOP, 10)
 
 
+@pytest.mark.parametrize(("others_get", "held_s"), [(HELLO, 1), ("G", 120)])
+async def test_only_a_reply_of_a_few_words_clears_garbage(behind, others_get, held_s):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        server.text = by_prompt(GARBAGE, others_get)
+        server.error = lambda request: (429, "busy") if "Say hello" in request.prompt else None
+        held = asyncio.create_task(user.ask())
+        await asyncio.sleep(1)
+        await user.ask("Something else")
+        assert round((await held).took_s) == held_s
+
+
+@pytest.mark.parametrize(("text", "probes"), [(PROSE, 1), ("4", 11)])
+async def test_sound_replies_of_a_few_words_stand_in_for_probes_for_a_while(behind, text, probes):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        server.text, before = by_prompt(text, HELLO), daemon.probe_count()
+        for _ in range(33):
+            await user.ask()
+            await asyncio.sleep(10)
+        assert daemon.probe_count() - before == probes
+
+
 async def test_a_sound_stream_loses_one_token_s_time_after_another_s_loop(behind):
     async with FakeLlama() as server, behind(server) as (_, user):
         server.text = by_prompt(LOOP, PROSE)
@@ -74,14 +95,14 @@ async def test_a_sound_stream_loses_one_token_s_time_after_another_s_loop(behind
         assert (other.text, round(other.first_frame_s)) == ("".join(PROSE), 2)
 
 
-@pytest.mark.parametrize("text", [LOOP, GARBAGE])
-async def test_a_user_who_keeps_asking_for_repetition_soon_waits_no_more(behind, unit, text):
+@pytest.mark.parametrize(("text", "most"), [(LOOP, 2), (GARBAGE, 5)])
+async def test_a_user_who_keeps_asking_for_repetition_soon_waits_no_more(behind, unit, text, most):
     async with FakeLlama() as server, behind(server, interval=3600) as (daemon, user):
         server.text, before, waited_s = by_prompt(text, HELLO), daemon.probe_count(), 0
         for _ in range(60):
             waited_s += (await user.ask()).took_s
             await asyncio.sleep(1)
-        assert (daemon.probe_count() - before, unit.restarts) == (5, 0)
+        assert (daemon.probe_count() - before, unit.restarts) == (most, 0)
         assert waited_s < 1
 
 

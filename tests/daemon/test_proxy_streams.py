@@ -122,6 +122,7 @@ async def test_a_refusal_puts_no_sdk_to_sleep_for_long(behind, cooldown, retries
         (FRAME + b'data: {"choices": [{"delta": {}, "finish_reason": "stop"}]}\n\n', "whole"),
         (b"data: what probed cannot read\n\n", "whole"),
         (FRAME, "with an error"),
+        (b"", "with an error"),
         (FRAME + b'data: {"cho', "with an error"),
     ],
 )
@@ -133,6 +134,15 @@ async def test_a_cut_stream_that_is_not_chunked_does_not_look_whole(body, ends):
         assert received.startswith(response)
         added = received.removeprefix(response)
         assert added == b"" if ends == "whole" else b'\n\ndata: {"error"' in b"\n\n" + added
+
+
+async def test_nor_does_one_that_follows_comments(behind, unit):
+    async with FakeLlama() as server, behind(server) as (daemon, user):
+        await loads(server, unit, daemon)
+        cut = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + FRAME
+        server.routes[user.path] = lambda r: cut if r.prompt == PROMPT else server.handle(r)
+        answer = await user.ask(stream=True)
+        assert (answer.text, "the server failed" in answer.error) == ("Hello", True)
 
 
 async def test_nor_does_one_that_the_proxy_s_own_end_cuts():

@@ -10,7 +10,7 @@ from probed.model.status import State
 from probed.model.traffic import Report
 from probed.text import digest
 from tests.support.fake_servers import FakeLlama, FakeMinimal, FakeOllama, Response
-from tests.support.proxy import proxied
+from tests.support.proxy import by_prompt, proxied
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
@@ -119,9 +119,9 @@ async def test_no_shaped_probe_is_sent_where_it_could_not_hang_up(watch):
 
 
 @pytest.mark.parametrize(("drip_s", "gap_s"), [(0, 30), (0.8, 80)])
-async def test_sound_replies_put_off_probes_that_are_dear_but_not_for_ever(tmp_path, drip_s, gap_s):
+async def test_short_replies_put_off_probes_that_are_dear_but_not_for_ever(tmp_path, drip_s, gap_s):
     async with (
-        FakeLlama(drip_s=drip_s) as server,
+        FakeLlama(drip_s=drip_s, text=by_prompt("4", "Hello there!")) as server,
         proxied(tmp_path, chat={"url": server.url}) as (daemon, user),
     ):
         await daemon.reaches("healthy")

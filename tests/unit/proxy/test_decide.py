@@ -174,7 +174,7 @@ WITHHELD = {
         target(epoch=EPOCH + 1, checked=NUMBER),
         withheld(sends=2),
         0,
-        not_resent("the server failed while it had this request", "it failed again after the cure"),
+        not_resent("the server failed while it had this request", "it has been sent twice"),
     ),
 }
 NOT_CONNECTED = {
@@ -234,7 +234,7 @@ PASS, HOLD, DROP = StreamStart
         (target(suspicion=FAILED), {}, HOLD),
         (target(suspicion=CERTAIN), {"garbage": True}, HOLD),
         (target(suspicion=CERTAIN), {"varied": True}, PASS),
-        (target(suspicion=CERTAIN), {"held_s": 10}, PASS),
+        (target(suspicion=CERTAIN), {"held_s": 5}, PASS),
         (target(suspicion=CERTAIN, shield=False), {}, PASS),
         (target(SUSPECT), {}, HOLD),
         (target(SUSPECT), {"garbage": True}, DROP),

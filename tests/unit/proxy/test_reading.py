@@ -231,6 +231,7 @@ def test_a_reply_that_was_allowed_few_tokens_may_say_nothing(text, tokens, cause
         (delta("?!", "stop"), Suspicion.ODD),
         ({"error": {"code": 500, "message": "image input is not supported"}}, Suspicion.ODD),
         (delta("", "stop"), Suspicion.FAILED),
+        (delta("00000000", "stop"), Suspicion.FAILED),
         (delta("GGGG", "stop"), Suspicion.FAILED),
         (delta("and so on " * 30, "stop"), Suspicion.FAILED),
         (delta("Here they are: " + "." * 99, "length"), Suspicion.FAILED),

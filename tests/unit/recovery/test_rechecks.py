@@ -12,7 +12,7 @@ ODD, FAILED, CERTAIN, DOWN = Suspicion
     [
         (ODD, False, [15, 30, 60, 120, 600]),
         (ODD, True, [90, 180, 360, 720, 3600]),
-        (FAILED, False, [0, 0, 10, 20, 300]),
+        (FAILED, False, [30, 60, 120, 240, 300]),
         (CERTAIN, True, [0, 0, 10, 20, 30]),
         (DOWN, True, [0, 0, 0, 0, 0]),
     ],
