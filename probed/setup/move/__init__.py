@@ -75,7 +75,7 @@ def plan_remove(layout: Layout, name: str) -> MovePlan | None:
     """None if the target has no proxy. Raises as `plan_add` does."""
     settings, target = _installed_target(layout, name)
     targets = settings.targets.values()
-    moved = (each for each in ollama.moved_services(layout) if decide.was_moved(each, targets))
+    moved = decide.moved_for_proxy(ollama.moved_services(layout), targets)
     its = (each for each in moved if each.name == target.unit or decide.targets_of(each, [target]))
     service = next(its, None)
     # A target with no proxy may be left over from one, unless its server has another target's.
@@ -101,7 +101,7 @@ def give_back(layout: Layout) -> PortChange:
         targets = list(load_as_service(layout.config, layout).targets.values())
     except ConfigError:
         targets = []
-    services = [each for each in ollama.moved_services(layout) if decide.was_moved(each, targets)]
+    services = decide.moved_for_proxy(ollama.moved_services(layout), targets)
     moves = [decide.move_back(each, targets) for each in services]
     files = [step for move in moves for step in move.files]
     notes = [note for move in moves for note in move.notes]

@@ -1,7 +1,7 @@
 """Where a server and its proxy go, or why a person must move the server. No I/O."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 
 from probed.config import Address, Settings, Target
 from probed.config.values import overlap, url_address
@@ -10,7 +10,7 @@ from probed.model.units import Scope
 from probed.setup import SetupError
 from probed.setup.layout import PROXY_SOCKET
 from probed.setup.move.edit import Addresses
-from probed.setup.move.ollama import VARIABLE, OllamaService, drop_in_text
+from probed.setup.move.ollama import VARIABLE, HostSetting, OllamaService, drop_in_text
 from probed.setup.proxy import WILDCARDS, is_loopback, url_of
 from probed.setup.steps import Remove, Step, Write
 
@@ -64,6 +64,8 @@ def move_aside(settings: Settings, target: Target, seen: Sighting, scope: Scope)
     server = Address(LOOPBACK, port)
     changes = {name: Addresses(server.url, settings.targets[name].proxy) for name in seen.sharers}
     changes[target.name] = Addresses(server.url, proxy)
+    if seen.service:
+        seen = replace(seen, service=_sorted_out(seen.service, settings.targets.values()))
     obstacle = _obstacle(target, listener, seen, scope)
     if obstacle or not (service := seen.service):
         return Move(changes, server, obstacle=obstacle)
@@ -131,10 +133,23 @@ def _reaches(target: Target, server: Address) -> bool:
     return is_here and overlap(server, at)
 
 
-def was_moved(service: OllamaService, targets: Iterable[Target]) -> bool:
-    """Whether it was moved for the proxy. A handwritten drop-in may have another purpose."""
-    by_probed = any(each.file == service.drop_in for each in service.moved_by)
-    return by_probed or any(target.proxy for target in targets_of(service, targets))
+def moved_for_proxy(
+    services: Iterable[OllamaService], targets: Collection[Target]
+) -> list[OllamaService]:
+    return [each for service in services if (each := _sorted_out(service, targets)).moved_by]
+
+
+def _sorted_out(service: OllamaService, targets: Collection[Target]) -> OllamaService:
+    """A handwritten drop-in is the operator's own, unless a proxy has the port that it freed."""
+    freed = service.own_address
+    heirs = [each for each in targets if freed and each.proxy and each.proxy.port == freed.port]
+
+    def made_room(host: HostSetting) -> bool:
+        at = host.address
+        return host.file == service.drop_in or any(at and _reaches(each, at) for each in heirs)
+
+    hosts = (replace(each, for_proxy=each.for_proxy and made_room(each)) for each in service.hosts)
+    return replace(service, hosts=tuple(hosts))
 
 
 def move_back(service: OllamaService, targets: Iterable[Target]) -> Move:

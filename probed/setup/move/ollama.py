@@ -88,7 +88,7 @@ class OllamaService:
 
 
 def moved_services(layout: Layout) -> list[OllamaService]:
-    """The units that have a drop-in to make room for the proxy."""
+    """The units with a drop-in that may be there to make room for the proxy."""
     files = (f for name in (DROP_IN, _BY_HAND) for f in layout.unit.parent.glob(f"*.d/{name}"))
     names = {file.parent.stem for file in files if _is_for_proxy(file, _text(file))}
     return [OllamaService.read(layout, name) for name in sorted(names)]

@@ -186,3 +186,15 @@ def test_uninstall_leaves_a_drop_in_that_has_another_purpose(unit, layout, text,
 def test_uninstall_gives_the_port_back_even_if_the_config_is_broken(unit, layout):
     unit({DROP_IN: drop_in_text(ASIDE)})
     assert uninstalled(layout, "targets: [") == ([], True, "targets: [")
+
+
+@pytest.mark.parametrize("port", [11500, 11434])
+def test_an_operator_s_own_port_conf_outlives_the_proxy(unit, layout, port):
+    service = unit({"port.conf": BY_HAND.replace("11435", str(port))})
+    own = replace(CHAT, url=f"http://127.0.0.1:{port}")
+    move = aside(seen("0.0.0.0", port, service=service), own)
+    [write] = move.files
+    apply(write)
+    config = "targets: {a: {url: %s}}"
+    left = uninstalled(layout, config % f"{move.server.url}, proxy: {port}")
+    assert left == (["port.conf"], True, config % own.url)
