@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.daemon import probed
 from tests.support.fake_servers import FakeLlama, FakeLlamaSwap, FakeOllama
+from tests.support.pretend import Watch, says
 
 pytestmark = pytest.mark.virtual_time
 
@@ -125,3 +126,17 @@ async def test_another_model_of_its_target_is_healed_as_ever(watch, unit, hook):
             await asyncio.sleep(60)
             assert daemon.status().state == "healthy"
     assert alerts(hook) == ["never_passed", "unhealthy", "restarted", "recovered"]
+
+
+WORDY = "Certainly, there are many ways in which one could open a friendly talk, and among"
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+async def test_a_wordy_reply_is_a_pass_unless_it_needed_sampling(sampled):
+    def wordy(ask):
+        return says(LOOP if sampled and not ask.temperature else WORDY, finish_reason="length")
+
+    watch = Watch()
+    watch.send.quirk = wordy
+    assert [result.cause for result in await watch.probes(3)] == [None] * 3
+    assert watch.models.never_passed("smol") == sampled

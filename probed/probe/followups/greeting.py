@@ -275,6 +275,9 @@ class Greeter:
         self._plain_passes, self._inconclusive, self._hung_run = 0, 0, ""
         if not record.style_passed and fit_for_baseline(found.greeting.reply, self._target.prompt):
             record = record.passed()
+        elif record.style.temperature == 0:
+            # A wordy reply is a pass too, unless it took sampling to break up a loop.
+            record = replace(record, passed_greedy=True)
         if (style := record.style).why:
             found.warnings[Warn.SAMPLING_LOOP] = style.why
         found.advice.append(style.advice)
