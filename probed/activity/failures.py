@@ -29,9 +29,10 @@ class FailingRequests:
     def add(self, reply: ProxiedReply, now: float, *, model_known: bool) -> None:
         """`model_known` is false if the server chooses by name, and does not list this one."""
         status = reply.status
-        if status == 404 and not model_known:
-            return
-        page = status == 200 and reply.cause is Cause.NOT_A_MODEL_SERVER
+        foreign = reply.cause is Cause.NOT_A_MODEL_SERVER
+        if status == 404 and not (model_known or foreign or reply.no_route):
+            return  # the server's own "model not found"
+        page = status == 200 and foreign
         turned_away = page or status in _TURNED_AWAY or 300 <= status < 400
         if turned_away or status >= 500 or (not status and reply.cause):
             how = "a web page" if page else f"HTTP {status}" if status else "no answer"

@@ -61,6 +61,7 @@ class ProxiedReply:
     load_options: Json | None = None  # None: unknown, or the request was refused
     shape: RequestShape | None = None  # where the reply was garbage
     status: int = 0  # of the server's response; 0 if it gave none
+    no_route: bool = False  # a 404 that says nothing of a model
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -55,3 +55,12 @@ def test_old_failures_are_forgotten():
     failing = after(*[404] * 20)
     failing.follow_server(2 * WINDOW_S, 2 * WINDOW_S)
     assert not failing.warning
+
+
+@pytest.mark.parametrize("how", [{"cause": Cause.NOT_A_MODEL_SERVER}, {"no_route": True}])
+def test_a_gateway_s_404_is_told_though_no_model_is_loaded(how):
+    failing = FailingRequests()
+    for now in range(20):
+        failing.add(ProxiedReply(model="m", status=404, **how), now, model_known=False)
+    failing.follow_server(20, 20)
+    assert "HTTP 404" in failing.warning
