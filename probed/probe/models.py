@@ -261,9 +261,8 @@ class LoadedModels:
                 self._learned.save(name, record, in_use=self._states)
 
     def rebaseline(self) -> None:
-        """Forget what was learned of every model."""
+        """Forget what was learned of every model, except that it has passed."""
         self.configure(self._target)
-        self._passed.clear()
         if self._learned:
             self._learned.clear()
 

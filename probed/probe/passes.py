@@ -1,11 +1,13 @@
 """Which models have ever passed a probe.
 
-The rest of what probed learns is dropped when a server is upgraded or a target is renamed. This
-is kept until the model, the URL or the probe's request changes.
+The rest of what probed learns is dropped by an upgrade, a rebaseline or a change of the request.
+This outlives them, or a model that is failing would seem never to have worked.
 """
 
 from probed.config.settings import Target
-from probed.probe.learned import RECORDS_MAX, DocumentStore, request_hash
+from probed.config.values import url_address
+from probed.probe.learned import RECORDS_MAX, DocumentStore
+from probed.text import digest as hashed
 
 _KIND = "passed_models"
 
@@ -14,23 +16,29 @@ class PassedModels:
     """One target's, each with its digest. An empty digest is unknown, and so matches any."""
 
     def __init__(self, target: Target, store: DocumentStore | None) -> None:
-        self._store, self._key = store, request_hash(target)
-        self._digests = (store.get(_KIND, self._key) if store else None) or {}
+        self._store = store
+        # The first key outlives a new name, and the second a new port.
+        self._keys = hashed(target.url), hashed(f"{target.name} {url_address(target.url).host}")
+        self._digests, self._on_any_port = (
+            (store.get(_KIND, key) if store else None) or {} for key in self._keys
+        )
 
     def __bool__(self) -> bool:
+        """Whether any has passed at this very URL: another port may be another server."""
         return bool(self._digests)
 
     def has(self, model: str, digest: str) -> bool:
-        return model in self._digests and (not digest or self._digests[model] in ("", digest))
+        known = self._digests.get(model, self._on_any_port.get(model))
+        return known is not None and (not digest or known in ("", digest))
 
     def add(self, model: str, digest: str) -> None:
         """Beyond RECORDS_MAX, the oldest go first."""
-        if self._digests.get(model) != digest:
-            self._digests = dict([*self._digests.items(), (model, digest)][-RECORDS_MAX:])
-            if self._store:
-                self._store.put(_KIND, self._key, self._digests)
-
-    def clear(self) -> None:
-        self._digests = {}
+        if self._digests.get(model) == self._on_any_port.get(model) == digest:
+            return
+        self._digests, self._on_any_port = both = [
+            dict([*each.items(), (model, digest)][-RECORDS_MAX:])
+            for each in (self._digests, self._on_any_port)
+        ]
         if self._store:
-            self._store.delete(_KIND, self._key)
+            for key, digests in zip(self._keys, both, strict=True):
+                self._store.put(_KIND, key, digests)

@@ -41,24 +41,33 @@ async def test_every_failure_says_whether_the_model_has_passed(tmp_path, fault, 
     assert (result.never_passed, result.certain) == (not passed, certain)
 
 
-async def test_a_pass_outlives_an_upgrade_and_a_new_name_but_not_a_new_model_or_prompt(tmp_path):
+async def test_a_pass_outlives_an_upgrade_and_a_new_name_or_request_but_not_a_new_model(tmp_path):
     async with FakeLlama() as server:
         await first_result(tmp_path, server)
         server.text, server.version = LOOP, "2.0.0"
         assert not (await first_result(tmp_path, server)).never_passed
         assert not (await first_result(tmp_path, server, "renamed")).never_passed
-        assert (await first_result(tmp_path, server, prompt="Go on")).never_passed
+        assert not (await first_result(tmp_path, server, max_tokens=20)).never_passed
         server.model.digest = "another"
         assert (await first_result(tmp_path, server)).never_passed
 
 
-async def test_rebaseline_forgets_a_pass(tmp_path):
-    async with FakeLlama() as server, probed(tmp_path, chat={"url": server.url}) as daemon:
+async def test_a_pass_follows_its_target_to_a_new_port_and_no_other_target(tmp_path):
+    async with FakeLlama() as server, FakeLlama(text=LOOP) as moved:
+        await first_result(tmp_path, server)
+        assert not (await first_result(tmp_path, moved)).never_passed
+        assert (await first_result(tmp_path, moved, "other")).never_passed
+
+
+async def test_rebaseline_does_not_close_an_outage(watch, server, hook):
+    async with watch(server, unit=None) as daemon:
         await daemon.reaches("healthy")
         server.text = LOOP
+        await asyncio.sleep(120)
         await daemon.core.rebaseline("chat")
-        await asyncio.sleep(1)
-        assert daemon.status().last_probe.never_passed
+        await asyncio.sleep(600)
+        assert not daemon.status().takes_traffic
+        assert alerts(hook) == ["unhealthy"]
 
 
 def alerts(hook):
