@@ -180,18 +180,15 @@ class DeepProbes:
             # Once the failure is sustained, probed has restarted the server or told somebody.
             insists = confirming and (state.tries < self._tries_max or now >= state.due)
             due = (confirming or (now >= state.due and may_send)) and now >= self._resume_at
-            asked = insists or (due and await idle())
             try:
-                if asked:
+                if insists or (due and await idle()):
                     await self._ask(trial, state, replace(asker, optional=not insists), passes, now)
             except NoEvidence as reason:
                 self._unanswered(found, trial, state, reason, confirming, now)
             except GaveWay:
-                asked, self._resume_at = False, now + self._pause_s
+                self._resume_at = now + self._pause_s
                 self._pause_s = min(2 * self._pause_s, self._every_s)
-            if confirming and not asked:
-                found.unsettled = f"it failed on {trial}, and the next try waits for a gap"
-            if not found.unsettled:
+            if not found.unsettled:  # a miss stands while its next try waits for a gap
                 _report(found, trial, state.miss, _prior_passes(passes, trial))
             if not found.passed:
                 break

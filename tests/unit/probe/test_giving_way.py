@@ -38,8 +38,9 @@ async def test_a_deep_failure_is_confirmed_among_users_and_then_leaves_them_alon
     fault.bad = SLASHES
     assert (await watch.probe(HOUR)).cause is Cause.WRONG_ANSWER
     watch.send.in_use = True
-    causes = [result.cause for result in await watch.probes(4)]
-    assert causes == [Cause.WRONG_ANSWER] * 2 + [Cause.OVERLOADED] * 2
+    for sent in (True, True, False, False):
+        assert (await watch.probe()).cause is Cause.WRONG_ANSWER
+        assert bool(deep(watch)) == sent
     assert (await watch.probe(HOUR)).cause is Cause.WRONG_ANSWER
     watch.run, fault.bad = Run("second", by_probed=True), None
     assert (await watch.probe()).cause is None
