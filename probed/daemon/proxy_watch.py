@@ -1,6 +1,6 @@
 """Watches the proxy: whether it responds, runs the config, and gets its requests served.
 
-Whatever it finds is told, and never restarts anything.
+What it finds becomes a warning. None of it counts towards a restart of the server.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from probed.daemon.target import TargetLoop
 from probed.model.probes import Warn
 from probed.model.status import ProxyStatus, State, TargetStatus
 from probed.reply.errors import local_errno
+from probed.store import Store
 from probed.tasks import Tasks
 from probed.text import duration, printable
 
@@ -32,6 +33,8 @@ SILENT_TICKS, KNOCK_S = 8, 2.0
 UNHEARD_S = 60.0
 FOLLOW_S, FOLLOW_POLL_S = 15.0, 0.05  # for the proxy to read the config after the daemon
 
+_NOT_YET = -inf  # as a time: the server is not at fault, but its latest probe was no pass
+_SERVED = "proxy_served"  # in the store: the addresses at which a proxy has run
 _UNANSWERED = (
     "the proxy has not confirmed the reload; it may not be running. See `systemctl status "
     "probed-proxy`, and for a new `proxy`, run `probed install`"
@@ -41,7 +44,8 @@ _UNANSWERED = (
 @dataclass(slots=True)
 class _Watched:
     url: str
-    address: Address  # where the proxy listens, which after a failed reload is not the config's
+    wanted: Address  # by the config
+    address: Address  # where the proxy listens, which differs until it has followed a reload
     failures: FailingRequests = field(default_factory=FailingRequests)
     silent_ticks: int = 0
     unresponsive: bool = False
@@ -57,7 +61,9 @@ class ProxyWatch:
         loops: Mapping[str, TargetLoop],
         last_reported: Callable[[TargetLoop], TargetStatus | None],
         changed: Callable[[TargetLoop], None],
+        store: Store,
     ) -> None:
+        self._store = store
         self.loaded_at = 0.0  # when this changes, the proxy reads the config again
         self.config_problem: str | None = None  # None: the proxy has not yet said
         self.unanswered = ""  # set while it has not said how the last reload went
@@ -73,9 +79,14 @@ class ProxyWatch:
         for name, loop in self._loops.items():
             if address := loop.target.proxy:
                 kept = before.get(name)
+                at = kept.address if kept and self._has_served(kept) else address
                 if kept is None or kept.url != loop.target.url:
-                    kept = _Watched(loop.target.url, kept.address if kept else address)
+                    kept = _Watched(loop.target.url, address, at)
+                kept.wanted, kept.address = address, at
                 self._watched[name] = kept
+        in_use = {str(each.address) for each in self._watched.values()}
+        for gone in set(self._store.keys(_SERVED)) - in_use:
+            self._store.delete(_SERVED, gone)
         if not self._watched:
             self.config_problem = ""
         elif not self._tasks:
@@ -84,6 +95,11 @@ class ProxyWatch:
     async def close(self) -> None:
         self._tasks.cancel()
         await self._tasks.wait()
+
+    @property
+    def runs_config(self) -> bool:
+        """Whether it has said that it runs the present config, or that config has no proxy."""
+        return not self._watched or (self._followed == self.loaded_at and not self.config_problem)
 
     async def wait_until_followed(self) -> None:
         """Wait until the proxy has said how the reload went, but not for one that is silent."""
@@ -110,15 +126,17 @@ class ProxyWatch:
         if problem and problem != self.config_problem:
             log.error("%s", problem)
         self.config_problem, self.unanswered = problem, ""
-        for name, watched in self._watched.items():
-            if not problem and (loop := self._loops.get(name)):
-                watched.address = loop.target.proxy or watched.address
+        if not problem:
+            for watched in self._watched.values():
+                watched.address = watched.wanted
 
     def receive_update(self, loop: TargetLoop, update: TrafficUpdate, now: float) -> None:
         watched = self._watched.get(loop.name)
         if watched is None or update.draining:
             return
         watched.heard()
+        if not (self.config_problem or self._has_served(watched)):
+            self._store.put(_SERVED, str(watched.address), {})
         if update.replies and update.url == watched.url:
             listed = set(map(model_key, loop.prober.models.listed))
             for reply in update.replies:
@@ -159,10 +177,24 @@ class ProxyWatch:
             for watched in self._watched.values():
                 watched.silent_ticks += 1
             silent = [each for each in self._watched.values() if each.silent_ticks > SILENT_TICKS]
-            await asyncio.gather(*map(_knock, silent))
+            await asyncio.gather(*map(self._knock, silent))
             for name, watched in self._watched.items():
                 if loop := self._loops.get(name):
                     self._review(loop, watched, time.monotonic())
+
+    def _has_served(self, watched: _Watched) -> bool:
+        return self._store.get(_SERVED, str(watched.address)) is not None
+
+    async def _knock(self, watched: _Watched) -> None:
+        """A silent proxy may only have lost the daemon, so see what a client would meet."""
+        responds = await _responds(watched.address)
+        # If it has refused the config, whatever has the new port is not the proxy.
+        may_have_moved = watched.address != watched.wanted and not self.config_problem
+        if not responds and may_have_moved and (responds := await _responds(watched.wanted)):
+            watched.address = watched.wanted
+        # One that has never run has no clients to lose.
+        lost = not responds and self._has_served(watched)
+        watched.unresponsive = lost and watched.silent_ticks > SILENT_TICKS
 
     def _review(self, loop: TargetLoop, watched: _Watched, now: float) -> None:
         watched.failures.follow_server(_sound_at(self._last_reported(loop), loop, now), now)
@@ -173,19 +205,13 @@ class ProxyWatch:
 
 
 def _sound_at(status: TargetStatus | None, loop: TargetLoop, now: float) -> float | None:
-    """When probed last found no fault with the server, or None if it has not."""
+    """When the server was last seen to be sound. None while it is at fault."""
     if status is None or status.state not in {State.HEALTHY, State.BUSY, State.ASLEEP}:
         return None
     if status.state is State.ASLEEP:  # as it stays, if no request gets through to load a model
         return now
     result, at = loop.prober.models.worst or (None, 0)
-    return at if result and result.cause is None else -inf
-
-
-async def _knock(watched: _Watched) -> None:
-    """A silent proxy may only have lost the daemon, so see what a client would meet."""
-    responds = await _responds(watched.address)
-    watched.unresponsive = not responds and watched.silent_ticks > SILENT_TICKS
+    return at if result and result.cause is None else _NOT_YET
 
 
 async def _responds(address: Address) -> bool:

@@ -97,14 +97,37 @@ async def test_a_slow_start_and_restarts_of_either_raise_nothing(box):
 
 
 async def test_a_restart_of_the_daemon_does_not_close_the_alert(box):
+    async with box.daemon(), box.proxy():
+        await asyncio.sleep(2)
     for _ in range(2):
         async with box.daemon():
             await asyncio.sleep(400)
     assert box.alerts == [("proxy_unresponsive", "critical")]
 
 
+async def test_a_proxy_that_has_never_run_is_only_down(box):
+    async with box.daemon():
+        await asyncio.sleep(70)
+        assert (await box.call("GET", "/health/chat"))[0] == 200
+    assert box.alerts == [("proxy_down", "warning")]
+
+
+async def test_a_silent_proxy_is_followed_to_its_new_port(box):
+    async with box.daemon() as daemon:
+        async with box.proxy():
+            await asyncio.sleep(2)
+        write_config(box.folder, {"chat": box.chat | {"proxy": free_port()}}, **box.top)
+        await daemon.core.reload()
+        await asyncio.sleep(12)
+        assert not daemon.status().ok
+        async with box.proxy(no_daemon):
+            await asyncio.sleep(4)
+            assert daemon.status().ok
+
+
 async def test_a_draining_proxy_does_not_speak_for_a_dead_one(box):
     async with box.daemon() as daemon, box.proxy() as proxy:
+        await asyncio.sleep(2)
         proxy.link.draining = True
         await proxy.close(0)
         await asyncio.sleep(12)

@@ -41,7 +41,7 @@ class Reporter:
         self._loops, self._notifier, self._store = loops, notifier, store
         self._reported: WeakKeyDictionary[TargetLoop, _Reported] = WeakKeyDictionary()
         self.history = History(store)
-        self.proxy = ProxyWatch(loops, self.last_reported, self.refresh)
+        self.proxy = ProxyWatch(loops, self.last_reported, self.refresh, store)
         self.problem = ""
 
     def status(self, loop: TargetLoop) -> TargetStatus:
