@@ -112,7 +112,7 @@ def _row(name: str, target: Json) -> list[Text]:
     age = duration(round(probe.get("age_s") or 0))
     style = (
         "bold red"
-        if target["unexplained"] or _cut_off(target)
+        if target["unexplained"] or _proxy_unresponsive(target)
         else _STYLES.get(target["state"], "cyan")
     )
     return [
@@ -126,14 +126,14 @@ def _row(name: str, target: Json) -> list[Text]:
     ]
 
 
-def _cut_off(target: Json) -> bool:
+def _proxy_unresponsive(target: Json) -> bool:
     return Warn.PROXY_UNRESPONSIVE in target["warnings"]
 
 
 def _proxy_note(target: Json) -> tuple[str, str]:
     proxy = target["proxy"]
     name = f"the proxy on {proxy['address']}"
-    if _cut_off(target):
+    if _proxy_unresponsive(target):
         return f"needs attention: {name} is down", "bold red"
     if not proxy["connected"]:
         return f"{name} is not connected", "yellow"

@@ -157,7 +157,7 @@ class Daemon:
         targets: dict[str, TargetStatus] = {}
         problems = {self._store.problem, self._reloader.problem, self._reporter.problem}
         problems |= {*self._notifier.problems, *self._supervisors.problems()}
-        problems |= {self._readiness.fleet_problem, self._reloader.last_good}
+        problems |= {self._readiness.fleet_problem, self._reloader.start_problem}
         problems |= {self._proxy.config_problem or "", self._proxy.unanswered}
         for index, loop in enumerate(list(self._loops.values()), 1):
             if self._loops.get(loop.name) is loop:  # a reload may come between two batches
@@ -274,7 +274,7 @@ class Daemon:
 
     def _alert_on_config(self) -> None:
         # An open alert stays open until the proxy, too, has said that it runs the file.
-        if (problem := self._reloader.last_good or self._proxy.config_problem) is not None:
+        if (problem := self._reloader.start_problem or self._proxy.config_problem) is not None:
             self._notifier.about_itself(Kind.CONFIG, problem)
 
     def _count(self, loop: TargetLoop, replies: list[Judged]) -> None:

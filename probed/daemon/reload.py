@@ -25,7 +25,7 @@ class Reloader:
     ) -> None:
         self.problem = ""
         # Set from a start at which the file was broken, until a reload succeeds.
-        self.last_good = mistakes and (
+        self.start_problem = mistakes and (
             f"probed started from its last good config, since {' '.join(mistakes.split())}"
         )
         self._fixed = {key: getattr(settings, key) for key in _FIXED_AT_START}
@@ -51,7 +51,7 @@ class Reloader:
                 self.problem = "a bug in probed spoiled the last reload"
                 log.exception(self.problem)
                 raise Declined(self.problem) from None
-        self.last_good = ""
+        self.start_problem = ""
         log.info("config reloaded; watching %s", watched(settings))
         changed = [key for key, value in self._fixed.items() if getattr(settings, key) != value]
         self.problem = f"restart probed to apply {', '.join(changed)}" if changed else ""

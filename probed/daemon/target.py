@@ -266,21 +266,21 @@ class TargetLoop:
             )
             supervisor.send(ended)
 
-    def _telling(self, observed: Observed) -> Observed:
+    def _representative(self, observed: Observed) -> Observed:
         """Without the models that fail as they always have, which no probe need follow up."""
         results = {name: self.prober.models.state(name).result for name in observed}
         unproven = {name for name, result in results.items() if result and result.unproven}
         return {name: seen for name, seen in observed.items() if name not in unproven}
 
     def _all_pass(self, observed: Observed) -> bool:
-        return all(seen.passed for seen in self._telling(observed).values())
+        return all(seen.passed for seen in self._representative(observed).values())
 
     def _next_round(self, observed: Observed, began: float) -> NextRound:
         now = time.monotonic()
         took_s = now - began
         plain_s = min(
             *(planning.next_probe_s(each.unit, self.name, now, took_s) for each in self.units),
-            self.prober.next_round_s(self._telling(observed)),
+            self.prober.next_round_s(self._representative(observed)),
         )
         return NextRound(plain_s, max(self.recheck_interval_s(now) - took_s, 0))
 

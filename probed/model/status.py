@@ -115,17 +115,17 @@ class TargetStatus:
         return self.state.ok and not self.unexplained
 
     @property
-    def cut_off(self) -> bool:
+    def proxy_unresponsive(self) -> bool:
         """Whether its proxy keeps clients from it, however sound the server is."""
         return Warn.PROXY_UNRESPONSIVE in self.warnings
 
     @property
     def ok(self) -> bool:
-        return self.server_ok and not self.cut_off
+        return self.server_ok and not self.proxy_unresponsive
 
     @property
     def takes_traffic(self) -> bool:
-        return (self.state.takes_traffic or self.passed_before) and not self.cut_off
+        return (self.state.takes_traffic or self.passed_before) and not self.proxy_unresponsive
 
 
 @dataclass(frozen=True, slots=True)

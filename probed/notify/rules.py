@@ -71,7 +71,7 @@ def step(
     explained = status.state is State.STOPPED and not status.unexplained
     if explained or _cured(status, frozenset(), stale):
         cleared |= (before.open - recovered) & {Kind.STOPPED}
-    if status.proxy and status.proxy.connected and not status.cut_off:
+    if status.proxy and status.proxy.connected and not status.proxy_unresponsive:
         cleared |= before.open & {Kind.PROXY_UNRESPONSIVE}
     still_open = before.open.union(opened) - recovered - cleared
     ongoing = bool(still_open & OUTAGE)
@@ -142,7 +142,7 @@ def alerts_for(status: TargetStatus, *, gave_up: bool = False) -> list[Kind]:
         kinds.append(Kind.UNHEALTHY)
         if status.hold in _SURPRISING_HOLDS:
             kinds.append(Kind.HELD)
-    covered = Warn.PROXY_DOWN if status.cut_off else None
+    covered = Warn.PROXY_DOWN if status.proxy_unresponsive else None
     return kinds + [Kind(warning) for warning in status.warnings if warning is not covered]
 
 

@@ -38,7 +38,7 @@ def admit(
     for unit, own_models in units:
         view, member = describe(unit, target, now), unit.members[target]
         paused = now < (member.paused_until or now)  # another target's pause leaves this shielded
-        mistaken = view.state is State.MISCONFIGURED and not view.never_passed
+        mistaken = view.state is State.MISCONFIGURED and not view.unproven_warning
         if paused or mistaken or member.policy.dry_run:
             return AdmissionUpdate(by_model=by_model)  # do not stand in the users' way
         own = _of_unit(unit, target, view, now)

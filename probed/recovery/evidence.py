@@ -329,7 +329,11 @@ def _too_soon(evidence: ModelEvidence, result: ProbeResult) -> bool:
 
 
 def _is_extra(evidence: ModelEvidence, result: ProbeResult) -> bool:
-    """A scheduled round is too, if it might skip the model but for an extra round's failure."""
+    """Whether the proxy caused this probe.
+
+    While every failure so far came from an extra round, scheduled probes count as extra too:
+    without those failures, the model might have been skipped.
+    """
     return result.timing.extra or 0 < evidence.extra == evidence.streak
 
 

@@ -161,7 +161,7 @@ def _can_confirm(attempt: Attempt, member: Member, on_demand: bool) -> list[Mode
         return [models[attempt.model]]
     if on_demand and attempt.model and SERVER not in models:
         return []  # other models' health says nothing about this one
-    return list(member.telling.values())
+    return list(member.representative.values())
 
 
 def _cure(unit: Unit, outcome: Outcome, detail: str) -> Step:

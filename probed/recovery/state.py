@@ -47,7 +47,7 @@ class Member:
         return all(model.condition is Condition.NEW for model in self.models.values())
 
     @property
-    def telling(self) -> Mapping[str, ModelEvidence]:
+    def representative(self) -> Mapping[str, ModelEvidence]:
         """The models that tell how the server is: an unproven one only if no other is awake."""
         others = {n: m for n, m in self.models.items() if m.condition is not Condition.UNPROVEN}
         awake = any(model.condition is not Condition.ASLEEP for model in others.values())
@@ -55,7 +55,7 @@ class Member:
 
     @property
     def sound(self) -> bool:
-        return all(model.sound for model in self.telling.values())
+        return all(model.sound for model in self.representative.values())
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,7 +39,8 @@ class View:
     reason: str
     held: Held | None = None
     starved: str = ""  # the text of that warning
-    never_passed: str = ""  # likewise; if it is `misconfigured` too, this is the only reason
+    # The text of the warning `never_passed`. Empty if a mistake in the config is also to blame.
+    unproven_warning: str = ""
     unexplained: bool = False  # it is stopped, and nobody was seen to ask for that
     passed_before: bool = False  # not probed yet, but this run gave an earlier probed a good reply
 
@@ -64,7 +65,7 @@ def describe(unit: Unit, target: str, now: float) -> View:
         return View(State.MISCONFIGURED, wrong)
 
     if attempted := _of_attempts(unit, target, view):
-        view = replace(attempted, never_passed=view.never_passed)
+        view = replace(attempted, unproven_warning=view.unproven_warning)
     if view.state in {State.UNHEALTHY, State.GAVE_UP}:
         return replace(view, held=decide(unit, target, now).held)
     if view.state is State.RESTARTING:
@@ -86,17 +87,17 @@ def attempt_in_words(attempt: Attempt, unit: str | None) -> str:
 
 def _of_models(member: Member, now: float) -> View:
     """The state of the target's worst model."""
-    views = {name: _of_model(each, member.policy, now) for name, each in member.telling.items()}
+    views = {name: _of_model(each, member.policy, now) for name, each in member.representative.items()}
     name = min(views, key=lambda name: views[name].rank)
     mistaken = any(each.condition is Condition.MISTAKE for each in member.models.values())
-    view = replace(views[name], never_passed="" if mistaken else _never_passed(member))
+    view = replace(views[name], unproven_warning="" if mistaken else _unproven_warning(member))
     if len(member.models) == 1:
         return view
     reason = view.reason if view.state is State.HEALTHY else f"{quote(name)}: {view.reason}"
     return replace(view, reason=reason, starved=max(each.starved for each in views.values()))
 
 
-def _never_passed(member: Member) -> str:
+def _unproven_warning(member: Member) -> str:
     models = member.models.items()
     unproven = ((name, each) for name, each in models if each.condition is Condition.UNPROVEN)
     return "; ".join(f"{quote(name)}: {each.latest.reason}" for name, each in unproven)

@@ -31,7 +31,7 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
     warnings = {k: v for s in states.values() if s.result for k, v in s.result.warnings.items()}
     if why := max(each.starved for each in views.values()):
         warnings[Warn.STARVED] = why
-    if why := max(each.never_passed for each in views.values()):
+    if why := max(each.unproven_warning for each in views.values()):
         warnings[Warn.NEVER_PASSED] = why
     asking = {model: prober.models.safe_asking(model) for model in states if model != SERVER}
     # Also while a user's own reload has it off the list.
