@@ -265,6 +265,7 @@ class Notifier:
             "open": [alert.to_json() for alert in record.open.values()],
             "spike_at": record.state.spike_at,
             "failed": sorted(record.state.failed),
+            "proven": sorted(record.state.proven),
             "crashes": record.crashes,
             "crash_alert_at": record.crash_alert_at,
         }
@@ -276,7 +277,7 @@ class Notifier:
             alerts = {alert.kind: alert for alert in map(Alert.from_json, saved["open"])}
             failed = frozenset(saved.get("failed", ()))
             return _TargetAlerts(
-                rules.AlertState(open=frozenset(alerts), spike_at=saved["spike_at"], failed=failed),
+                rules.AlertState(open=frozenset(alerts), spike_at=saved["spike_at"], failed=failed, proven=frozenset(saved.get("proven", ()))),
                 alerts,
                 crashes=int(saved.get("crashes", 0)),
                 crash_alert_at=saved.get("crash_alert_at"),

@@ -33,6 +33,7 @@ class AlertState:
     clearing: Mapping[Kind, float] = field(default_factory=dict)  # still open; absent since then
     spike_at: float | None = None
     failed: frozenset[str] = frozenset()  # the models that failed; empty if the whole server did
+    proven: frozenset[str] = frozenset()  # those of them that had passed before they failed
     stale: frozenset[tuple[str, float]] = frozenset()  # passes too old to end the outage
 
 
@@ -58,10 +59,12 @@ def step(
     failed, stale = _failed_models(before, status), _stale_passes(before, status)
     recovered = before.open & OUTAGE if _cured(status, failed, stale) else frozenset()
     missing = frozenset(model for model in failed if _results(status).get(model) is None)
+    known = {model for model, each in _results(status).items() if each and not each.never_passed}
+    proven = failed & (before.proven | known)
     clearing = {
         kind: before.clearing.get(kind, now)
         for kind in before.open - recovered
-        if _is_absent(kind, status, missing)
+        if _is_absent(kind, status, missing, proven)
     }
     cleared = frozenset(
         kind
@@ -80,6 +83,7 @@ def step(
         clearing={kind: since for kind, since in clearing.items() if kind not in cleared},
         spike_at=now if Kind.SPIKE in opened else before.spike_at,
         failed=failed if ongoing else frozenset(),
+        proven=proven if ongoing else frozenset(),
         stale=stale if ongoing else frozenset(),
     )
     if status.state is State.STOPPED or not cleared & OUTAGE - {Kind.STOPPED}:
@@ -108,6 +112,7 @@ def _failed_models(before: AlertState, status: TargetStatus) -> frozenset[str]:
         if model and result and result.cause not in {None, Cause.NOT_FOUND} and not result.unproven
     }
     unproven = {model for model, result in _results(status).items() if result and result.unproven}
+    unproven -= before.proven
     if status.state.ok or not failing:
         return before.failed - unproven
     return before.failed - unproven - {model for model, _ in _passes(status)} | failing
@@ -156,12 +161,12 @@ def _answered_well(status: TargetStatus) -> bool:
     return status.state is State.HEALTHY and probe is not None and probe.cause is None
 
 
-def _is_absent(kind: Kind, status: TargetStatus, missing: frozenset[str]) -> bool:
+def _is_absent(kind: Kind, status: TargetStatus, missing: frozenset[str], proven: frozenset[str]) -> bool:
     """Whether the alert's reason is known to be absent, and not merely unmeasured."""
     if kind in OUTAGE:
         # The failed model will not be probed again, so no good probe can close it.
         gone = status.state in _UNPROBED or bool(missing and _passes(status))
-        return (status.server_ok and gone) or _cannot_pass(status)
+        return (status.server_ok and gone) or (_cannot_pass(status) and proven <= missing)
     if Warn(kind) in status.warnings:
         return False
     return (

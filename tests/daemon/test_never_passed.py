@@ -59,6 +59,20 @@ async def test_a_pass_follows_its_target_to_a_new_port_and_no_other_target(tmp_p
         assert (await first_result(tmp_path, moved, "other")).never_passed
 
 
+async def test_new_weights_that_loop_too_do_not_close_an_outage(watch, server, hook):
+    async with watch(server, unit=None) as daemon:
+        await daemon.reaches("healthy")
+        server.text = LOOP
+        await asyncio.sleep(120)
+    server.model.digest = "another"
+    async with watch(server, unit=None):
+        await asyncio.sleep(600)
+        assert alerts(hook) == ["unhealthy", "never_passed"]
+        server.text = "Hello!"
+        await asyncio.sleep(60)
+        assert "recovered" in alerts(hook)
+
+
 async def test_rebaseline_does_not_close_an_outage(watch, server, hook):
     async with watch(server, unit=None) as daemon:
         await daemon.reaches("healthy")
