@@ -32,7 +32,7 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
-    from probed.config.last_good import load_at_start
+    from probed.config.last_good import last_good, load_at_start
     from probed.config.loader import load_with_timeout
     from probed.host.journal import setup_logging
     from probed.proxy.process import serve
@@ -43,14 +43,14 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
         raise Problem(NO_CONFIG)
     announce_config(config, path)
     try:
-        settings, mistakes = load_at_start(path, load_with_timeout)
+        settings, mistakes = load_at_start(path, partial(load_with_timeout, path))
         if not any(target.proxy for target in settings.targets.values()):
             raise Problem(
                 f"no target in {path} has `proxy`; add one, as in `proxy: 127.0.0.1:8080`"
             )
         find = partial(daemons_for_proxy, settings, path)
         targets = settings.targets.values()
-        serve(targets, find, lambda: load_with_timeout(path).targets.values(), mistakes)
+        serve(targets, find, lambda: load_with_timeout(path).targets.values(), mistakes, lambda: good.targets.values() if (good := last_good(path)) else ())
     except ConfigError as error:
         raise config_problem(path, error) from None
     except (BindError, Fault) as error:

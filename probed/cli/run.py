@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-from functools import partial
 from pathlib import Path
 
 import click
@@ -31,20 +30,33 @@ def run(config: Path | None, verbose: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     import asyncio
 
-    from probed.config.last_good import load_and_keep, load_at_start
+    from probed.config.last_good import ConfigFile, last_good, load_at_start, log_fallback
     from probed.daemon.run import serve
     from probed.host.journal import setup_logging
     from probed.store import StoreError
     from probed.web.server import ListenError
+
+    def serve_file(file: ConfigFile) -> None:
+        settings, mistakes = load_at_start(file.path, file.read)
+        try:
+            asyncio.Runner().run(serve(settings, file.read, mistakes, file.keep))
+        except ListenError as error:
+            good = last_good(file.path)
+            # This store has just been locked, so no other daemon runs on it. Another store would
+            # have other pauses and another count of restarts.
+            if not good or good.listen == settings.listen or good.state_dir != settings.state_dir:
+                raise
+            asyncio.Runner().run(serve(good, file.read, log_fallback(error), file.keep))
 
     setup_logging(verbose)
     path = find_config(config)
     if path and config is None:
         log.info("the config is %s", config_name(path))
     try:
-        settings, mistakes = load_at_start(path, load_and_keep) if path else (_discovered(), "")
-        reload = partial(load_and_keep, path) if path else None
-        asyncio.Runner().run(serve(settings, reload, mistakes))
+        if path:
+            serve_file(ConfigFile(path))
+        else:
+            asyncio.Runner().run(serve(_discovered()))
     except ConfigError as error:
         raise config_problem(path or Path(), error) from None
     except StoreError as error:

@@ -1,4 +1,4 @@
-"""The last valid config that the daemon read, for a start at which the file is broken.
+"""The last config that has worked, for a start at which the file does not.
 
 The copy is not kept in `state_dir`, which a broken config could not name.
 """
@@ -25,33 +25,47 @@ DISK_WAIT_S = 5.0
 _PREFIX = "last-good-"
 
 
-def load_and_keep(path: Path) -> Settings:
-    """Load the config, and keep a copy if it is valid. Raises ConfigError."""
-    data = read_with_timeout(path)
-    settings = load(path, data)
-    try:
-        in_time(lambda: _keep(path, data), DISK_WAIT_S)
-    except OSError as error:
-        log.warning(
-            "cannot keep a copy of the config in %s (%s), so a mistake in the config would stop "
-            "the next start",
-            shared_dir(),
-            error.strerror or "the disk does not answer",
-        )
-    return settings
+class ConfigFile:
+    """The daemon's config. What it has read becomes the last good one only at `keep`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._data = path, b""
+
+    def read(self) -> Settings:
+        """Raises ConfigError."""
+        data = read_with_timeout(self.path)
+        settings = load(self.path, data)
+        self._data = data
+        return settings
+
+    def keep(self) -> None:
+        try:
+            in_time(lambda: _keep(self.path, self._data), DISK_WAIT_S)
+        except OSError as error:
+            log.warning(
+                "cannot keep a copy of the config in %s (%s), so a mistake in the config would "
+                "stop the next start",
+                shared_dir(),
+                error.strerror or "the disk does not answer",
+            )
 
 
-def load_at_start(path: Path, read: Callable[[Path], Settings]) -> tuple[Settings, str]:
+def load_at_start(path: Path, read: Callable[[], Settings]) -> tuple[Settings, str]:
     """The config and "", or else the last good one and the file's mistakes. Raises ConfigError."""
     try:
-        return read(path), ""
+        return read(), ""
     except ConfigError as error:
         if (settings := last_good(path)) is None:
             raise
-        log.error("the config is broken, so this starts from the last good one")
-        for line in str(error).splitlines():
-            log.error("%s", line)
-        return settings, str(error)
+        return settings, log_fallback(error)
+
+
+def log_fallback(error: Exception) -> str:
+    """Say why the last good config is used, and return the reason."""
+    log.error("the config does not work, so this starts from the last good one")
+    for line in str(error).splitlines():
+        log.error("%s", line)
+    return str(error)
 
 
 def last_good(path: Path) -> Settings | None:

@@ -56,12 +56,16 @@ class Daemon:
         outside: Outside,
         read_config: Callable[[], Settings] | None = None,
         mistakes: str = "",
+        keep: Callable[[], None] | None = None,
     ) -> None:
-        """`mistakes` are those of the config file, if `settings` are the last good ones."""
+        """`mistakes` are those of the config file, if `settings` are the last good ones.
+
+        `keep` makes what was last read the last good config.
+        """
         store, system = outside.store, outside.system
         self.settings = settings
         self.schedule = Schedule(on_wake=self._probe_all)
-        self._reloader = Reloader(settings, read_config, self.configure, mistakes)
+        self._reloader = Reloader(settings, read_config, self.configure, mistakes, keep)
         self._installed = _installed()
         self._drills: dict[str, Drill] = {}  # each target's latest
         self._handovers: defaultdict[str, Handover] = defaultdict(Handover)
@@ -123,7 +127,7 @@ class Daemon:
         self.schedule.start()
         self._notifier.start()
         self._readiness.start()
-        self._alert_on_config()
+        self._review_config()
 
     async def reload(self) -> None:
         # A caller that leaves must not leave the config half applied.
@@ -231,7 +235,7 @@ class Daemon:
 
     def proxy_config(self, message: ProxyMessage) -> float:
         self._proxy.receive_message(message, time.monotonic())
-        self._alert_on_config()
+        self._review_config()
         return self._proxy.loaded_at
 
     def proxy_update(self, name: str, update: TrafficUpdate) -> AdmissionUpdate | None:
@@ -270,12 +274,14 @@ class Daemon:
     async def _reload(self) -> None:
         await self._reloader.reload()
         await self._proxy.wait_until_followed()
-        self._alert_on_config()
+        self._review_config()
 
-    def _alert_on_config(self) -> None:
+    def _review_config(self) -> None:
         # An open alert stays open until the proxy, too, has said that it runs the file.
         if (problem := self._reloader.start_problem or self._proxy.config_problem) is not None:
             self._notifier.about_itself(Kind.CONFIG, problem)
+        if self._reloader.on_trial and self._proxy.runs_config and not self._store.problem:
+            self._tasks.start(self._reloader.keep())
 
     def _count(self, loop: TargetLoop, replies: list[Judged]) -> None:
         spiked = loop.traffic.spike is not None

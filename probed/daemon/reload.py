@@ -22,6 +22,7 @@ class Reloader:
         read: Callable[[], Settings] | None,
         apply: Callable[[Settings], Awaitable[None]],
         mistakes: str = "",
+        keep: Callable[[], None] | None = None,
     ) -> None:
         self.problem = ""
         # Set from a start at which the file was broken, until a reload succeeds.
@@ -30,7 +31,20 @@ class Reloader:
         )
         self._fixed = {key: getattr(settings, key) for key in _FIXED_AT_START}
         self._read, self._apply = read, apply
+        self._keep, self._kept = keep, False
         self._lock = asyncio.Lock()
+
+    @property
+    def on_trial(self) -> bool:
+        """Whether all of what was last read is in force, but is not yet the last good config."""
+        unsettled = self.problem or self.start_problem or self._lock.locked()
+        return bool(self._keep) and not (self._kept or unsettled)
+
+    async def keep(self) -> None:
+        if self._keep and self.on_trial:
+            async with self._lock:
+                self._kept = True
+                await asyncio.to_thread(self._keep)
 
     async def reload(self) -> None:
         """Read the config and apply it. On failure, logs why and raises Declined."""
@@ -51,7 +65,7 @@ class Reloader:
                 self.problem = "a bug in probed spoiled the last reload"
                 log.exception(self.problem)
                 raise Declined(self.problem) from None
-        self.start_problem = ""
+        self.start_problem, self._kept = "", False
         log.info("config reloaded; watching %s", watched(settings))
         changed = [key for key, value in self._fixed.items() if getattr(settings, key) != value]
         self.problem = f"restart probed to apply {', '.join(changed)}" if changed else ""

@@ -31,7 +31,7 @@ _HEARTBEAT_JOB = "/beat"  # no target can have this name
 
 
 async def serve(
-    settings: Settings, reload: Callable[[], Settings] | None = None, mistakes: str = ""
+    settings: Settings, reload: Callable[[], Settings] | None = None, mistakes: str = "", keep: Callable[[], None] | None = None
 ) -> None:
     """Run until SIGTERM or SIGINT. Raises StoreError or ListenError if it cannot start."""
     stop, hangup = asyncio.Event(), asyncio.Event()
@@ -44,7 +44,7 @@ async def serve(
     service = ServiceNotifier()
     async with AsyncExitStack() as stack:
         # Starting may wait on the bus or on a status_command, and a stop should not.
-        run = running(settings, reload, mistakes=mistakes)
+        run = running(settings, reload, mistakes=mistakes, keep=keep)
         starting = asyncio.create_task(stack.enter_async_context(run))
         stopping = asyncio.create_task(stop.wait())
         stopping.add_done_callback(lambda _: starting.cancel())
@@ -69,6 +69,7 @@ async def running(
     reload: Callable[[], Settings] | None = None,
     outside: Outside | None = None,
     mistakes: str = "",
+    keep: Callable[[], None] | None = None,
 ) -> AsyncIterator[tuple[Daemon, str]]:
     """Run the daemon for the length of the block, and yield it with the URL of its routes.
 
@@ -77,7 +78,7 @@ async def running(
     async with AsyncExitStack() as stack:
         outside = outside or Outside(Store.open(settings.state_dir, retention_s=settings.retention))
         stack.push_async_callback(outside.close)
-        daemon = Daemon(settings, outside, reload, mistakes)
+        daemon = Daemon(settings, outside, reload, mistakes, keep)
         stack.push_async_callback(daemon.close)
         await daemon.configure(settings)
         token = load_token(settings.state_dir)

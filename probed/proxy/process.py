@@ -11,9 +11,11 @@ import os
 import signal
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
 
 from probed import __version__
 from probed.config import ConfigError, Target
+from probed.config.last_good import log_fallback
 from probed.host.notify import ServiceNotifier
 from probed.host.processes import raise_file_limit
 from probed.model.causes import Fault
@@ -35,11 +37,12 @@ LoadTargets = Callable[[], Iterable[Target]]
 
 
 def serve(
-    targets: Iterable[Target], find: FindDaemon, reload: LoadTargets, problem: str = ""
+    targets: Iterable[Target], find: FindDaemon, reload: LoadTargets, problem: str = "", last_good: LoadTargets = tuple
 ) -> None:
     """Run until SIGTERM or SIGINT. Raises BindError or Fault if it cannot start.
 
-    `problem` says why `targets` are not those of the config file.
+    `problem` says why `targets` are not those of the config file. If they cannot be served,
+    those of `last_good` are.
     """
     raise_file_limit()
     log.info("probed %s, as a proxy", __version__)
@@ -47,7 +50,7 @@ def serve(
     loop.set_default_executor(threads)
     process = ProxyProcess(loop, reload)
     process.take_signals()
-    main = loop.create_task(process.run(targets, find, problem))
+    main = loop.create_task(process.run(list(targets), find, problem, last_good))
     ends = [main, process.restarting]
     loop.run_until_complete(asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))
     if not main.done():
@@ -85,10 +88,18 @@ class ProxyProcess:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._stops.put_nowait, number)
 
-    async def run(self, targets: Iterable[Target], find: FindDaemon, problem: str) -> None:
+    async def run(self, targets: list[Target], find: FindDaemon, problem: str, last_good: LoadTargets) -> None:
         tasks, transport = self._tasks, Transport()
         ask = DaemonOverHttp(transport, find).ask
-        async with transport, running(targets, self._network, ask) as proxy:
+        async with transport, AsyncExitStack() as stack:
+            try:
+                proxy = await stack.enter_async_context(running(targets, self._network, ask))
+            except (BindError, Fault) as error:
+                good = list(last_good())
+                if good == targets or not any(each.proxy for each in good):
+                    raise
+                problem = log_fallback(error)
+                proxy = await stack.enter_async_context(running(good, self._network, ask))
             gc.freeze()
             proxy.link.reloaded(problem)
             proxy.link.on_reload = self._hangup.set

@@ -1,8 +1,11 @@
 """A typo in the config, and then a start of both processes."""
 
 import asyncio
+import socket
 import subprocess
 import sys
+
+import yaml
 
 from tests.support.fake_servers import FakeLlama
 from tests.support.ports import free_port
@@ -32,8 +35,14 @@ async def test_both_start_from_the_last_good_config_and_say_so(tmp_path, hook):
             tmp_path, top, chat={"url": server.url, "proxy": user.port, "interval": 30}
         ) as daemon,
     ):
-        await daemon.stop()
         good = daemon.config.read_text()
+        with launch("proxy") as proxy:
+            try:
+                await daemon.shows(lambda status: status["proxy"]["connected"])
+                assert (await command("reload"))[0] == 0
+            finally:
+                proxy.kill()
+        await daemon.stop()
         daemon.config.write_text("targets: [")
         with launch("proxy") as proxy:
             try:
@@ -53,3 +62,25 @@ async def test_both_start_from_the_last_good_config_and_say_so(tmp_path, hook):
                 proxy.kill()
             assert "starts from the last good one" in proxy.stdout.read()
         assert "starts from the last good one" in daemon.log
+
+        # Valid configs that cannot work: each falls back, and neither replaces the copy.
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            port, config = taken.getsockname()[1], yaml.safe_load(good)
+            chat = config["targets"]["chat"] | {"proxy": port}
+            for change in ({"targets": {"chat": chat}}, {"listen": f"127.0.0.1:{port}"}):
+                await daemon.stop()
+                daemon.config.write_text(yaml.safe_dump(config | change))
+                with launch("proxy") as proxy:
+                    try:
+                        await daemon.start()
+                        await daemon.shows(lambda status: status["proxy"]["connected"])
+                        assert (await user.ask()).text == "Hello there!"
+                        await until(lambda: alerts()[2:] == ["config"])
+                    finally:
+                        proxy.kill()
+
+            await daemon.stop()
+            elsewhere = change | {"state_dir": str(tmp_path / "other")}
+            daemon.config.write_text(yaml.safe_dump(config | elsewhere))
+            code, said = await command("run")
+            assert code == 3 and "cannot listen" in said and "last good" not in said

@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from probed.config import ConfigError
-from probed.config.last_good import load_and_keep, load_at_start
+from probed.config.last_good import ConfigFile, load_at_start
 
 GOOD = "state_dir: state\ntargets: {chat: {url: 'localhost:1', api_key_file: key}}"
 TYPO = "targets: ["
@@ -19,7 +19,11 @@ def config(tmp_path, monkeypatch):
 
 def start(path, text=TYPO):
     path.write_text(text)
-    return load_at_start(path, load_and_keep)
+    file = ConfigFile(path)
+    settings, mistakes = load_at_start(path, file.read)
+    if not mistakes:
+        file.keep()
+    return settings, mistakes
 
 
 def copies(config):
@@ -67,7 +71,7 @@ def test_a_copy_that_no_longer_loads_shows_the_file_s_own_mistake(config):
 
 def test_a_disk_that_refuses_the_copy_stops_nothing(config, caplog):
     config.with_name("service").touch()
-    assert list(load_and_keep(config).targets) == ["chat"]
+    assert list(start(config, GOOD)[0].targets) == ["chat"]
     assert "cannot keep a copy" in caplog.text
 
 
