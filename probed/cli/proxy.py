@@ -50,7 +50,13 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
             )
         find = partial(daemons_for_proxy, settings, path)
         targets = settings.targets.values()
-        serve(targets, find, lambda: load_with_timeout(path).targets.values(), mistakes, lambda: good.targets.values() if (good := last_good(path)) else ())
+        serve(
+            targets,
+            find,
+            lambda: load_with_timeout(path).targets.values(),
+            mistakes,
+            lambda: good.targets.values() if (good := last_good(path)) else (),
+        )
     except ConfigError as error:
         raise config_problem(path, error) from None
     except (BindError, Fault) as error:

@@ -31,7 +31,10 @@ _HEARTBEAT_JOB = "/beat"  # no target can have this name
 
 
 async def serve(
-    settings: Settings, reload: Callable[[], Settings] | None = None, mistakes: str = "", keep: Callable[[], None] | None = None
+    settings: Settings,
+    reload: Callable[[], Settings] | None = None,
+    mistakes: str = "",
+    keep: Callable[[], None] | None = None,
 ) -> None:
     """Run until SIGTERM or SIGINT. Raises StoreError or ListenError if it cannot start."""
     stop, hangup = asyncio.Event(), asyncio.Event()

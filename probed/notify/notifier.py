@@ -277,7 +277,12 @@ class Notifier:
             alerts = {alert.kind: alert for alert in map(Alert.from_json, saved["open"])}
             failed = frozenset(saved.get("failed", ()))
             return _TargetAlerts(
-                rules.AlertState(open=frozenset(alerts), spike_at=saved["spike_at"], failed=failed, proven=frozenset(saved.get("proven", ()))),
+                rules.AlertState(
+                    open=frozenset(alerts),
+                    spike_at=saved["spike_at"],
+                    failed=failed,
+                    proven=frozenset(saved.get("proven", ())),
+                ),
                 alerts,
                 crashes=int(saved.get("crashes", 0)),
                 crash_alert_at=saved.get("crash_alert_at"),

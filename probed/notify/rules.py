@@ -161,7 +161,9 @@ def _answered_well(status: TargetStatus) -> bool:
     return status.state is State.HEALTHY and probe is not None and probe.cause is None
 
 
-def _is_absent(kind: Kind, status: TargetStatus, missing: frozenset[str], proven: frozenset[str]) -> bool:
+def _is_absent(
+    kind: Kind, status: TargetStatus, missing: frozenset[str], proven: frozenset[str]
+) -> bool:
     """Whether the alert's reason is known to be absent, and not merely unmeasured."""
     if kind in OUTAGE:
         # The failed model will not be probed again, so no good probe can close it.

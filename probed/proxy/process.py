@@ -37,7 +37,11 @@ LoadTargets = Callable[[], Iterable[Target]]
 
 
 def serve(
-    targets: Iterable[Target], find: FindDaemon, reload: LoadTargets, problem: str = "", last_good: LoadTargets = tuple
+    targets: Iterable[Target],
+    find: FindDaemon,
+    reload: LoadTargets,
+    problem: str = "",
+    last_good: LoadTargets = tuple,
 ) -> None:
     """Run until SIGTERM or SIGINT. Raises BindError or Fault if it cannot start.
 
@@ -88,7 +92,9 @@ class ProxyProcess:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._stops.put_nowait, number)
 
-    async def run(self, targets: list[Target], find: FindDaemon, problem: str, last_good: LoadTargets) -> None:
+    async def run(
+        self, targets: list[Target], find: FindDaemon, problem: str, last_good: LoadTargets
+    ) -> None:
         tasks, transport = self._tasks, Transport()
         ask = DaemonOverHttp(transport, find).ask
         async with transport, AsyncExitStack() as stack:

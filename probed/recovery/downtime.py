@@ -21,7 +21,11 @@ def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
     """Why the target is down. None if it is up, or if nothing shows either way."""
     target, member = status.name, unit.members[status.name]
     seen = partial(
-        Downtime, target=target, unit=status.unit, reason=status.reason, confirmed=not status.server_ok
+        Downtime,
+        target=target,
+        unit=status.unit,
+        reason=status.reason,
+        confirmed=not status.server_ok,
     )
     if status.state is State.STOPPED:
         if status.unexplained:

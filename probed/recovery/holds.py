@@ -252,7 +252,9 @@ def drill_refusal(
 
 
 def _loaded_model(member: Member) -> str:
-    return min(member.representative, key=lambda name: member.models[name].condition is Condition.ASLEEP)
+    return min(
+        member.representative, key=lambda name: member.models[name].condition is Condition.ASLEEP
+    )
 
 
 # Waiting for other units.

@@ -87,7 +87,9 @@ def attempt_in_words(attempt: Attempt, unit: str | None) -> str:
 
 def _of_models(member: Member, now: float) -> View:
     """The state of the target's worst model."""
-    views = {name: _of_model(each, member.policy, now) for name, each in member.representative.items()}
+    views = {
+        name: _of_model(each, member.policy, now) for name, each in member.representative.items()
+    }
     name = min(views, key=lambda name: views[name].rank)
     mistaken = any(each.condition is Condition.MISTAKE for each in member.models.values())
     view = replace(views[name], unproven_warning="" if mistaken else _unproven_warning(member))

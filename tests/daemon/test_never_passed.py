@@ -161,5 +161,5 @@ async def test_a_wordy_reply_is_a_pass_unless_it_needed_sampling(sampled):
 
     watch = Watch()
     watch.send.quirk = wordy
-    assert [result.cause for result in await watch.probes(3)] == [None] * 3
+    assert [result.cause for result in await watch.probes(3)] == ["loop" if sampled else None] * 3
     assert watch.models.never_passed("smol") == sampled

@@ -197,7 +197,8 @@ async def test_a_rebaseline_during_a_probe_is_not_undone():
     await watch.probes(2)
     watch.send.quirk = lambda ask: watch.models.rebaseline()
     await watch.probe()
-    assert (watch.baseline, watch.memory.pages) == (None, {})
+    assert watch.baseline is None
+    assert {kind for kind, _ in watch.memory.pages} == {"passed_models"}
 
 
 async def test_a_rebaseline_spares_other_targets():
@@ -212,9 +213,9 @@ async def test_the_stored_baselines_are_bounded_and_spare_the_models_in_use():
     for number in range(RECORDS_MAX + 10):
         for watch.model in (Model(name=f"guest-{number}"), Model(name="smol")):
             await watch.probe()
-    [passed] = watch.memory.keys("passed_models")
-    assert len(watch.memory.get("passed_models", passed)) == RECORDS_MAX
-    assert len(watch.memory.pages) == RECORDS_MAX + 1
+    passed = [watch.memory.get("passed_models", key) for key in watch.memory.keys("passed_models")]
+    assert list(map(len, passed)) == [RECORDS_MAX] * 2
+    assert len(watch.memory.pages) == RECORDS_MAX + 2
     watch.restart_probed()
     assert watch.baseline
 
