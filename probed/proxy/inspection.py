@@ -288,6 +288,7 @@ class Inspection:
             load_options=None if self.failed else facts.load_options,
             shape=self._shape(facts, parallel),
             status=self._status,
+            no_route=self._status == 404 and b"model" not in self._error.lower(),
         )
 
     def _shape(self, facts: RequestFacts, parallel: int) -> RequestShape | None:

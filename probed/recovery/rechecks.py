@@ -103,8 +103,10 @@ class Rechecks:
             self._allowed |= bool(batch.models) and not answered
         if answered and not passed:
             self._false_alarms.clear()
-        elif answered and batch.suspicion:
-            self._refuted(batch.suspicion, self._heard_at)
+        elif answered and batch.suspicion and batch.suspicion in BACKOFFS:
+            # The milder ones too, since a stream is odd before it fails.
+            for suspicion in (each for each in BACKOFFS if each <= batch.suspicion):
+                self._refuted(suspicion, self._heard_at)
 
     def _refuted(self, suspicion: Suspicion, now: float) -> None:
         count, until = self._false_alarms.get(suspicion, (0, -inf))

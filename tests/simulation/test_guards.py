@@ -192,7 +192,7 @@ async def send_nothing(*_):
 
 
 STILL_IF_CONNECTED = SimpleNamespace(**Signs.__members__ | {"CONNECTED": Signs.STILL})
-NEVER_PASSED = property(lambda result: result.never_passed)
+NEVER_PASSED = property(lambda result: result.never_passed and result.verdict == "degenerate")
 PER_TOKEN = replace(llamacpp._GAUGES, per_batch=False)
 
 # Where the guard is, what takes its place, the world, and the rule that is then broken.

@@ -60,11 +60,15 @@ def release_at_once(state):
     return isinstance(state.stage, Withheld) and Release()
 
 
+def resend_at_once(state):
+    return isinstance(state.stage, Withheld) and Resend()
+
+
 # By the rule that it breaks: the world, and what is wrong with the proxy.
 BREAKAGES = {
     "garbage passed": ("garbage", deciding(Wait, release_at_once)),
     "held too long": ("no cure", deciding(Refuse, lambda _: Wait(MINUTE))),
-    "sent too often": ("sound", deciding(Release, lambda state: state.sends < 3 and Resend())),
+    "sent too often": ("garbage", deciding(Wait, resend_at_once)),
     "sound server": ("sound", deciding(Release, lambda _: Refuse(503, "it looked odd"))),
     "unanswered": ("no cure", (exchange.Exchange, "_refusal", lambda *_: ConnectionResetError())),
     "sound server slowed": ("sound", deciding(Forward, lambda state: not state.waited and Wait(1))),
