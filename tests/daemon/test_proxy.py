@@ -90,7 +90,7 @@ async def test_a_user_who_prompts_a_loop_gets_it_and_restarts_nothing(behind, un
         for _ in range(20):
             assert (await user.ask(stream=stream)).text == LOOP
             await asyncio.sleep(0.2)
-        assert 1 <= daemon.probe_count() - before <= 2
+        assert 1 <= daemon.probe_count() - before <= 3  # as odd, as a loop, and a deep one
         assert (unit.restarts, len(sent_by_users(server))) == (0, 20)
         assert Warn.SPIKE in daemon.status().warnings
 

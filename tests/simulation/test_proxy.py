@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from probed.proxy import decide, exchange
-from probed.proxy.decide import Forward, Refuse, Release, Resend, Wait, Withheld
+from probed.proxy.decide import Forward, Refuse, Release, Wait, Withheld
 from probed.proxy.peer import Peer
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import MINUTE, PROXIED
@@ -60,15 +60,11 @@ def release_at_once(state):
     return isinstance(state.stage, Withheld) and Release()
 
 
-def resend_at_once(state):
-    return isinstance(state.stage, Withheld) and Resend()
-
-
 # By the rule that it breaks: the world, and what is wrong with the proxy.
 BREAKAGES = {
     "garbage passed": ("garbage", deciding(Wait, release_at_once)),
     "held too long": ("no cure", deciding(Refuse, lambda _: Wait(MINUTE))),
-    "sent too often": ("garbage", deciding(Wait, resend_at_once)),
+    "sent too often": ("poison", (decide, "CRASHES_MAX", 99), (decide, "SENDS_MAX", 3)),
     "sound server": ("sound", deciding(Release, lambda _: Refuse(503, "it looked odd"))),
     "unanswered": ("no cure", (exchange.Exchange, "_refusal", lambda *_: ConnectionResetError())),
     "sound server slowed": ("sound", deciding(Forward, lambda state: not state.waited and Wait(1))),
@@ -80,8 +76,9 @@ BREAKAGES = {
 
 @pytest.mark.parametrize("rule", BREAKAGES)
 def test_a_broken_proxy_breaks_the_rule(rule, monkeypatch):
-    world, breakage = BREAKAGES[rule]
-    monkeypatch.setattr(*breakage)
+    world, *breakages = BREAKAGES[rule]
+    for breakage in breakages:
+        monkeypatch.setattr(*breakage)
     with pytest.raises(Violation) as caught:
         simulate(WORLDS[world], SEED, HOURS)
     assert caught.value.rule == rule
