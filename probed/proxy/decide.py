@@ -17,6 +17,7 @@ SENDS_MAX = 2  # of one request
 CONNECTS_MAX = 3  # for each send; a connection that fails has sent nothing
 HOLD_S = 10.0  # of a reply that fails a rule, unless a probe has failed
 STREAM_HOLD_S = 5.0  # of a stream's first tokens
+VERDICT_LAG_S = 1.0  # from the end of a probe until the proxy has its verdict
 CRASHES_MAX = 2  # a request that was in flight at this many is refused
 
 SERVER_FAILED = "the server failed while it had this request"
@@ -195,11 +196,18 @@ def withholds(target: TargetView, suspicion: Suspicion | None) -> bool:
 
 
 def stream_start(
-    target: TargetView, *, varied: bool, garbage: bool, repeatable: bool, held_s: float
+    target: TargetView,
+    *,
+    varied: bool,
+    garbage: bool,
+    repeatable: bool,
+    held_s: float,
+    queued_s: float = 0,
+    flowing_s: float = 0,
 ) -> StreamStart:
-    """After a bad reply, keep back a stream's first tokens until they are `varied`.
+    """What has been sent cannot be taken back, so after a bad reply a stream's start is kept.
 
-    What has been sent cannot be taken back, and a sound stream loses only a token or two.
+    Its first token took `queued_s`, and came `flowing_s` ago.
     """
     admission = target.admission
     fails_with_garbage = admission.cause and admission.cause.verdict is Verdict.DEGENERATE
@@ -207,8 +215,11 @@ def stream_start(
     if repeatable and fails_with_garbage and (restart_is_near or garbage):
         return StreamStart.DROP
     suspect = fails_with_garbage or target.suspicion in {Suspicion.FAILED, Suspicion.CERTAIN}
-    hold = suspect and target.update.shield and not varied and held_s < STREAM_HOLD_S
-    return StreamStart.HOLD if hold else StreamStart.PASS
+    if not (suspect and target.update.shield) or held_s >= STREAM_HOLD_S:
+        return StreamStart.PASS
+    # A stream that was slow to begin may have queued behind the probe, which has then just ended.
+    verdict_is_near = admission.admit is Admit.CHECK or flowing_s < min(queued_s, VERDICT_LAG_S)
+    return StreamStart.HOLD if verdict_is_near or not varied else StreamStart.PASS
 
 
 def confirmed_fault(target: TargetView) -> Admission | None:

@@ -155,9 +155,11 @@ class Relay:
 
     async def _hold(self, reply: Inspection) -> bool:
         """Keep a reply back for as long as it should be. Returns False if the rest is to stream."""
-        began = time.monotonic()
+        began = first_token_at = time.monotonic()
         while not self._reader.complete:
-            start = self._stream_start(reply, began) if reply.streamed else StreamStart.HOLD
+            start = StreamStart.HOLD
+            if reply.streamed:
+                start = self._stream_start(reply, began, first_token_at)
             if start is StreamStart.DROP:
                 self.withheld = Dropped()
                 return True
@@ -165,6 +167,8 @@ class Relay:
                 await self._send_held()
                 return False
             raw, body = await self._next_held_piece(reply)
+            if not reply.outputs:
+                first_token_at = time.monotonic()
             reply.feed(body)
             raw_kept = self._held.add(raw)
             body_kept = not reply.streamed or self._held_body.add(body)
@@ -182,13 +186,15 @@ class Relay:
             await self.release()
         return True
 
-    def _stream_start(self, reply: Inspection, began: float) -> StreamStart:
+    def _stream_start(self, reply: Inspection, began: float, first_token_at: float) -> StreamStart:
         return decide.stream_start(
             self._guard.view(self.model),
             varied=reply.varied,
             garbage=reply.garbage,
             repeatable=not self._request.upload.why_not_again,
             held_s=time.monotonic() - began,
+            queued_s=first_token_at - self._sent_at,
+            flowing_s=time.monotonic() - first_token_at,
         )
 
     async def _next_held_piece(self, reply: Inspection) -> tuple[bytes, bytes]:
