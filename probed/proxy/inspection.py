@@ -148,14 +148,18 @@ class Openings:
     """
 
     def __init__(self) -> None:
-        self._known: dict[int, int] = {}  # the latest request last
+        self._known: dict[int, tuple[int, bool]] = {}  # the opening, and whether it was odd
 
-    def changed(self, request: int, text: str) -> bool:
-        """Whether it began differently last time. If so, the next reply sets the standard anew."""
+    def changed(self, request: int, text: str, *, odd: bool) -> bool:
+        """Whether it began differently last time, or has turned odd since.
+
+        If so, the next reply sets the standard anew.
+        """
         opening = hash(text[:OPENING_CHARS])
-        if self._known.pop(request, opening) != opening:
+        last_opening, was_odd = self._known.pop(request, (opening, odd))
+        if opening != last_opening or (odd and not was_odd):
             return True
-        self._known[request] = opening
+        self._known[request] = opening, odd  # the latest request comes last
         if len(self._known) > OPENINGS_MAX:
             del self._known[next(iter(self._known))]
         return False
@@ -264,7 +268,7 @@ class Inspection:
         if facts.greedy_hash is None or self.cause or not (watch and watch.judged):
             return
         text = next((choice.words for choice in watch.reply().choices), "")
-        if openings.changed(facts.greedy_hash, text):
+        if openings.changed(facts.greedy_hash, text, odd=self.suspicion is not None):
             self.suspicion = Suspicion.FAILED if self.suspicion else Suspicion.ODD
 
     def broke_off(self) -> None:

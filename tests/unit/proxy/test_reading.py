@@ -15,7 +15,7 @@ from probed.client.replies import CallOutput
 from probed.config import Target
 from probed.detect import Thresholds
 from probed.model.traffic import Suspicion
-from probed.proxy.inspection import ReplyWatch
+from probed.proxy.inspection import Openings, ReplyWatch
 from probed.reply.reader import DOCUMENT_MAX_BYTES, FRAME_MAX_BYTES
 from tests.corpus import rows as corpus
 
@@ -300,3 +300,13 @@ def test_memory_is_bounded(piece, streamed):
     finally:
         tracemalloc.stop()
     assert peak < 1.5 * (FRAME_MAX_BYTES if streamed else DOCUMENT_MAX_BYTES)
+
+
+@pytest.mark.parametrize(
+    ("was_odd", "odd", "changed"),
+    [(False, True, True), (False, False, False), (True, True, False), (True, False, False)],
+)
+def test_a_repeated_request_whose_reply_turns_odd_late_has_changed(was_odd, odd, changed):
+    openings, opening = Openings(), "The quick brown fox jumps"
+    assert not openings.changed(1, f"{opening} over", odd=was_odd)
+    assert openings.changed(1, f"{opening}66666", odd=odd) is changed
