@@ -34,6 +34,7 @@ CHECK_MAX_CHARS = 256  # or has grown by this much for each choice
 SKIM_AFTER_OUTPUTS = 16  # so the start of every stream is judged
 OPENING_CHARS = 16  # further in, rounding changes a healthy reply too often
 OPENINGS_MAX = 256
+STEADY_REPLIES = 5  # with one opening; a prompt on which rounding matters seldom gets so far
 
 
 class ReplyWatch(Reader):
@@ -148,21 +149,22 @@ class Openings:
     """
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[int, bool]] = {}  # the opening, and whether it was odd
+        # The opening, and how many replies in a row had it and were not odd.
+        self._known: dict[int, tuple[int, int]] = {}
 
-    def changed(self, request: int, text: str, *, odd: bool) -> bool:
-        """Whether it began differently last time, or has turned odd since.
+    def compare(self, request: int, text: str, *, odd: bool) -> Suspicion | None:
+        """What a change since the last reply says. After one, the next sets the standard anew.
 
-        If so, the next reply sets the standard anew.
+        A change is odd. It fails, as a loop does, if the text is odd too or had long been steady.
         """
         opening = hash(text[:OPENING_CHARS])
-        last_opening, was_odd = self._known.pop(request, (opening, odd))
-        if opening != last_opening or (odd and not was_odd):
-            return True
-        self._known[request] = opening, odd  # the latest request comes last
+        last_opening, steady = self._known.pop(request, (opening, 0))
+        if opening != last_opening or (odd and steady):
+            return Suspicion.FAILED if odd or steady >= STEADY_REPLIES else Suspicion.ODD
+        self._known[request] = opening, steady + (not odd)  # the latest request comes last
         if len(self._known) > OPENINGS_MAX:
             del self._known[next(iter(self._known))]
-        return False
+        return None
 
 
 class Inspection:
@@ -260,16 +262,13 @@ class Inspection:
             self._safely(ReplyWatch.finish if whole else ReplyWatch.abandon)
 
     def compare(self, facts: RequestFacts, openings: Openings) -> None:
-        """Compare a whole reply with the one that the same request got before.
-
-        A change is odd. A change to a text that is odd in itself fails, as a loop does.
-        """
+        """Compare a whole reply with the one that the same request got before."""
         watch = self._watch
         if facts.greedy_hash is None or self.cause or not (watch and watch.judged):
             return
         text = next((choice.words for choice in watch.reply().choices), "")
-        if openings.changed(facts.greedy_hash, text, odd=self.suspicion is not None):
-            self.suspicion = Suspicion.FAILED if self.suspicion else Suspicion.ODD
+        change = openings.compare(facts.greedy_hash, text, odd=self.suspicion is not None)
+        self.suspicion = change or self.suspicion
 
     def broke_off(self) -> None:
         """The server has closed the connection part-way."""

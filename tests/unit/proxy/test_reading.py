@@ -303,10 +303,18 @@ def test_memory_is_bounded(piece, streamed):
 
 
 @pytest.mark.parametrize(
-    ("was_odd", "odd", "changed"),
-    [(False, True, True), (False, False, False), (True, True, False), (True, False, False)],
+    ("earlier", "was_odd", "text", "odd", "suspicion"),
+    [
+        (1, False, "The quick brown fox runs", False, None),
+        (1, False, "The quick brown fox66666", True, Suspicion.FAILED),
+        (9, True, "The quick brown fox66666", True, None),
+        (4, False, "The user.", False, Suspicion.ODD),
+        (5, False, "The user.", False, Suspicion.FAILED),
+        (1, True, "66666", True, Suspicion.FAILED),
+    ],
 )
-def test_a_repeated_request_whose_reply_turns_odd_late_has_changed(was_odd, odd, changed):
-    openings, opening = Openings(), "The quick brown fox jumps"
-    assert not openings.changed(1, f"{opening} over", odd=was_odd)
-    assert openings.changed(1, f"{opening}66666", odd=odd) is changed
+def test_what_a_change_in_a_repeated_requests_reply_says(earlier, was_odd, text, odd, suspicion):
+    openings = Openings()
+    for _ in range(earlier):
+        assert openings.compare(1, "The quick brown fox jumps", odd=was_odd) is None
+    assert openings.compare(1, text, odd=odd) is suspicion
