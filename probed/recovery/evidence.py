@@ -1,8 +1,8 @@
 """How one model's probe results add up to a sustained failure.
 
 A result counts as a failure only if nothing excuses it, and every excuse has a deadline. Grace
-excuses not answering, but never a wrong answer. Only a good reply erases a failure, except that
-work which probed saw erases earlier silences.
+excuses not answering, but never a wrong answer, and confirmed garbage ends it. Only a good reply
+erases a failure, except that work which probed saw erases earlier silences.
 
 Extra rounds, such as those that users' errors bring, never shorten probed's patience. They confirm
 garbage at once, but other failures no faster than the plain schedule, and show no flakiness.
@@ -55,6 +55,7 @@ class ModelEvidence:
     failure: ProbeResult | None = None  # the last of them
     wrong: int = 0  # how many of them were wrong answers; the rest got no answer
     last_wrong: ProbeResult | None = None
+    garbage: int = 0  # how many of them were degenerate, since the model last loaded
     extra: int = 0  # how many of them extra rounds found; those are not in `recent`
     unanswered_loads: int = 0  # times in a row that it loaded, and left again without an answer
     recent: tuple[bool, ...] = ()  # the latest scheduled probes; True for a failure
@@ -173,7 +174,10 @@ def add_result(
         # Those silences may have been a busy server's, and a wrong answer does not prove them.
         evidence = _without_silences(evidence)
     grace = grace if grace and not grace.load else None
-    return _failed(replace(evidence, grace=grace, silent_since=None), result)
+    evidence = _failed(replace(evidence, grace=grace, silent_since=None), result)
+    # A server may give errors while it warms up, but garbage does not come right by waiting.
+    confirmed = evidence.garbage >= policy.failure_threshold
+    return replace(evidence, grace=None) if confirmed else evidence
 
 
 def after_unload(evidence: ModelEvidence, policy: Policy) -> ModelEvidence:
@@ -221,6 +225,7 @@ def _failed(evidence: ModelEvidence, result: ProbeResult) -> ModelEvidence:
         streak=evidence.streak + 1,
         wrong=evidence.wrong + (not result.unanswered),
         last_wrong=evidence.last_wrong if result.unanswered else result,
+        garbage=evidence.garbage + (result.verdict is Verdict.DEGENERATE),
         extra=evidence.extra + extra,
         recent=_noted(evidence.recent, True, extra=extra),
         busy_since=evidence.busy_since if result.fatal_warning is Warn.STARVED else None,

@@ -192,10 +192,16 @@ async def test_inconclusive_has_a_bound(watch, unit):
 # Grace holds restarts, not the truth.
 
 
-@pytest.mark.parametrize("fault", [{"text": GARBAGE}, {"error": (500, "oops")}], ids=str)
-async def test_a_wrong_answer_within_grace_is_told_at_once(watch, unit, hook, fault):
+async def test_garbage_within_grace_is_restarted_at_once(watch, unit):
     unit.started = time.monotonic()
-    async with FakeLlama(**fault) as server, watch(server) as daemon:
+    async with FakeLlama(text=GARBAGE) as server, watch(server) as daemon:
+        await after(20, daemon)
+    assert unit.restarts == 1
+
+
+async def test_an_error_within_grace_is_told_at_once(watch, unit, hook):
+    unit.started = time.monotonic()
+    async with FakeLlama(error=(500, "oops")) as server, watch(server) as daemon:
         status = await after(20, daemon)
         assert (status.state, status.hold, alerts(hook)) == ("unhealthy", "grace", ["unhealthy"])
         assert not (await daemon.core.snapshot()).ok

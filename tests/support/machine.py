@@ -36,6 +36,7 @@ POLICY = Policy(
 )
 OK = ProbeResult()
 GARBAGE = ProbeResult(cause=Cause.LOOP, detail="a loop")
+ERROR = ProbeResult(cause=Cause.SERVER_ERROR, detail="HTTP 500")
 REFUSED = ProbeResult(cause=Cause.REFUSED)
 LOADING = ProbeResult(cause=Cause.LOADING)
 ASLEEP = ProbeResult(skip=Skip.ASLEEP)

@@ -10,7 +10,7 @@ from probed.model.probes import ProbeResult, Signs, Skip, Warn
 from probed.model.units import Phase
 from probed.probe.verdict import Observation, judge
 from probed.recovery.events import RoundEnded
-from tests.support.machine import ASLEEP, GARBAGE, LOADING, OK, REFUSED, Machine, silence
+from tests.support.machine import ASLEEP, ERROR, GARBAGE, LOADING, OK, REFUSED, Machine, silence
 
 NEVER_COUNT = MISTAKES | {Cause.OVERLOADED}
 
@@ -60,15 +60,29 @@ def test_grace_excuses_not_answering():
     assert machine.probe(REFUSED, after=30).state == "suspect"
 
 
-@pytest.mark.parametrize("wrong", [GARBAGE, ProbeResult(cause=Cause.SERVER_ERROR)])
-def test_grace_holds_the_restart_for_a_wrong_answer_and_not_the_truth(wrong):
+def test_grace_holds_the_restart_for_errors_and_not_the_truth():
     machine = Machine()
     machine.start()
-    assert machine.probe(wrong, wrong).state == "starting"
-    view = machine.probe(*[wrong] * 59, after=10)
+    assert machine.probe(ERROR, ERROR).state == "starting"
+    view = machine.probe(*[ERROR] * 59, after=10)
     assert (view.state, view.held.hold, machine.restarts) == ("unhealthy", "grace", 0)
-    machine.probe(wrong, after=10)
+    machine.probe(ERROR, after=10)
     assert machine.restarts == 1
+
+
+def test_confirmed_garbage_ends_grace():
+    machine = Machine()
+    machine.start()
+    assert machine.probe(ERROR, ERROR, GARBAGE, GARBAGE).held.hold == "grace"
+    machine.probe(GARBAGE)
+    assert machine.restarts == 1
+
+
+def test_garbage_from_every_start_ends_in_giving_up():
+    machine = Machine()
+    machine.start()
+    assert machine.probe(*[GARBAGE] * 90, after=5).state == "gave_up"
+    assert machine.restarts == 3
 
 
 def test_grace_ends_at_the_first_ok():
@@ -279,9 +293,9 @@ def test_a_stop_that_was_seen_explains_no_exit_of_a_later_run(ran_again):
 def test_the_grace_of_a_start_covers_a_model_that_comes_later():
     machine = Machine()
     machine.start()
-    view = machine.probe({"old": REFUSED}, *[{"new": GARBAGE}] * 3, after=10)
+    view = machine.probe({"old": REFUSED}, *[{"new": ERROR}] * 3, after=10)
     assert (view.state, machine.restarts) == ("unhealthy", 0)
-    machine.probe({"new": GARBAGE}, after=600)
+    machine.probe({"new": ERROR}, after=600)
     assert machine.restarts == 1
 
 

@@ -10,7 +10,7 @@ from probed.model.units import Outcome, Phase
 from probed.recovery import holds, ledger
 from probed.recovery.events import Acted, Check, Checked, Joined, Left, Paused, Prepare, Resumed
 from probed.recovery.planning import next_probe_s
-from tests.support.machine import ASLEEP, GARBAGE, OK, POLICY, REFUSED, Machine, silence
+from tests.support.machine import ASLEEP, ERROR, GARBAGE, OK, POLICY, REFUSED, Machine, silence
 
 BROKEN = [GARBAGE] * 3
 
@@ -100,9 +100,9 @@ def all_holds(machine):
 
 def test_grace_is_shown_when_a_restart_follows_at_its_end():
     machine = in_grace()
-    held = machine.probe(*BROKEN).held
+    held = machine.probe(*[ERROR] * 3).held
     assert (held.hold, held.until) == ("grace", machine.now + POLICY.grace_s)
-    assert machine.probe(GARBAGE, after=POLICY.grace_s).state == "restarting"
+    assert machine.probe(ERROR, after=POLICY.grace_s).state == "restarting"
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_grace_is_shown_when_a_restart_follows_at_its_end():
 )
 def test_a_hold_without_end_is_shown_before_grace(policy, shown):
     machine = in_grace(**policy)
-    held = machine.probe(*BROKEN).held
+    held = machine.probe(*[ERROR] * 3).held
     assert (held.hold, held.until) == (shown, None)
     assert all_holds(machine) == [shown, "grace"]
 
@@ -118,7 +118,7 @@ def test_a_hold_without_end_is_shown_before_grace(policy, shown):
 def test_a_unit_out_of_reach_is_shown_before_grace():
     machine = in_grace()
     machine.see(phase=Phase.UNKNOWN, detail="the bus is down")
-    assert hold(machine.probe(*BROKEN)) == ("unhealthy", "denied")
+    assert hold(machine.probe(*[ERROR] * 3)) == ("unhealthy", "denied")
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_a_unit_out_of_reach_is_shown_before_grace():
 def test_of_a_pause_and_grace_the_one_that_ends_last_is_shown(pause_s, order):
     machine = in_grace()
     machine.apply(Paused("chat", machine.now + pause_s))
-    machine.probe(*BROKEN)
+    machine.probe(*[ERROR] * 3)
     assert all_holds(machine) == order
 
 
