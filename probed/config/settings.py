@@ -179,7 +179,7 @@ class Fleet:
     group: Annotated[str, Form.NAME]
     max_restarting: Count = 1
     lease_ttl: Period = 30
-    when_unreachable: Literal["hold", "restart"] = "hold"
+    when_unreachable: Literal["auto", "hold", "restart"] = "auto"
     username: Annotated[str | None, Form.LINE] = None
     password_env: Variable = None
     password_file: File = None

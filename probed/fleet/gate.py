@@ -18,6 +18,12 @@ CALL_TIMEOUT_S = 5.0
 RENEWALS_PER_TTL = 3
 HOLDERS_NAMED_MAX = 5
 
+_WITHOUT_ETCD = {
+    "auto": "only a server that serves nobody is restarted",
+    "hold": "restarts are held",
+    "restart": "restarts go ahead without a slot",
+}
+
 
 class _NoSlot(Exception):
     """Others hold every slot."""
@@ -42,8 +48,11 @@ class FleetGate:
         self._prefix = f"/probed/{settings.group}/slots/"
         self._claims: dict[str, _Claim] = {}
 
-    async def acquire(self, unit: str) -> str | None:
-        """Take a slot, and keep it until `release`. Returns None to go ahead, else why not."""
+    async def acquire(self, unit: str, *, serves_nobody: bool = False) -> str | None:
+        """Take a slot, and keep it until `release`. Returns None to go ahead, else why not.
+
+        `serves_nobody`: the replica is out of service already, so a restart takes nothing away.
+        """
         claim = self._claims.setdefault(unit, _Claim(f"{unit} on {self._member}"))
         if time.monotonic() < claim.held_until:
             return None
@@ -52,7 +61,8 @@ class FleetGate:
         except _NoSlot as refusal:
             return str(refusal)
         except EtcdError as error:
-            if self._settings.when_unreachable == "hold":
+            rule = self._settings.when_unreachable
+            if rule == "hold" or (rule == "auto" and not serves_nobody):
                 return f"etcd cannot be asked for a restart slot: {error}"
             log.warning("%s: going ahead without a restart slot; etcd failed: %s", unit, error)
         if not claim.renewal and self._claims.get(unit) is claim:
@@ -77,9 +87,7 @@ class FleetGate:
                 await self._etcd.check_writable(f"{self._prefix}0")
         except (EtcdError, TimeoutError) as error:
             why = str(error) or f"no answer in {duration(CALL_TIMEOUT_S)}"
-            holds = self._settings.when_unreachable == "hold"
-            effect = "restarts are held" if holds else "restarts go ahead without a slot"
-            return f"etcd cannot be used, so {effect}: {why}"
+            return f"etcd cannot be used, so {_WITHOUT_ETCD[self._settings.when_unreachable]}: {why}"
         return ""
 
     async def close(self) -> None:

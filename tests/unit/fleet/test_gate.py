@@ -11,24 +11,34 @@ from probed.fleet import FleetGate, gate
 from tests.support.ports import free_port
 
 
-async def ask(*endpoints, **settings):
+async def ask(*endpoints, serves_nobody=False, **settings):
     member = FleetGate(Fleet(endpoints=endpoints, group="chat", **settings), "box")
-    refusal = await member.acquire("llama.service")
+    refusal = await member.acquire("llama.service", serves_nobody=serves_nobody)
     await member.release("llama.service")
     await member.close()
     return refusal
 
 
-async def test_restarts_are_held_by_default_and_each_endpoint_is_named():
+async def test_a_replica_that_still_serves_is_held_by_default_and_each_endpoint_is_named():
     ports = free_port(), free_port()
     refusal = await ask(*(f"http://127.0.0.1:{port}" for port in ports))
     assert refusal.startswith("etcd cannot be asked for a restart slot")
     assert all(f"{port}: connection refused" in refusal for port in ports)
 
 
-async def test_restarts_can_go_ahead_with_a_warning(caplog):
-    assert await ask(f"http://127.0.0.1:{free_port()}", when_unreachable="restart") is None
-    assert "going ahead without a restart slot" in caplog.text
+@pytest.mark.parametrize(
+    ("settings", "serves_nobody", "goes_ahead"),
+    [
+        ({}, True, True),
+        ({}, False, False),
+        ({"when_unreachable": "hold"}, True, False),
+        ({"when_unreachable": "restart"}, False, True),
+    ],
+)
+async def test_who_goes_ahead_with_a_warning(caplog, settings, serves_nobody, goes_ahead):
+    refusal = await ask(f"http://127.0.0.1:{free_port()}", serves_nobody=serves_nobody, **settings)
+    assert (refusal is None) == goes_ahead
+    assert ("going ahead without a restart slot" in caplog.text) == goes_ahead
 
 
 @pytest.mark.virtual_time
