@@ -31,6 +31,7 @@ class Model:
     use_mark: str | None = None  # changes whenever a request to it ends
     in_use: bool = False  # a request is known to be in flight
     failure: str = ""  # the server says that it died or could not be loaded, in these words
+    corrupted: int | None = None  # how many requests the server has found NaN in since its start
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,4 +42,8 @@ class Progress:
     running: int | None  # None: the engine does not say
     waiting: int = 0
     per_batch: bool = False  # they move only when a batch ends, which can take minutes
+    # `running` and `waiting` too move only when a step ends, so an engine at work may read as idle.
+    between_steps: bool = False
+    # They are a scheduler's, and also rise while no reply comes out of the server.
+    before_output: bool = False
     engines: Mapping[str, "Progress"] = field(default_factory=dict)  # if there are several

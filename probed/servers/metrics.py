@@ -24,6 +24,7 @@ class Gauges:
     running: str
     waiting: str
     per_batch: bool = False
+    between_steps: bool = False
     engine_label: str = ""  # tells data-parallel engines apart
 
     @property
@@ -48,7 +49,7 @@ class Gauges:
     def _progress(self, totals: dict[str, float]) -> Progress:
         running, waiting = totals.pop(self.running, None), totals.pop(self.waiting, 0)
         requests = None if running is None else int(running)
-        return Progress(totals, requests, int(waiting), self.per_batch)
+        return Progress(totals, requests, int(waiting), self.per_batch, self.between_steps)
 
 
 def samples(text: bytes, names: Iterable[str]) -> Iterator[tuple[str, dict[str, str], float]]:

@@ -16,6 +16,7 @@ _GAUGES = Gauges(
     also=("vllm:prompt_tokens_total", "vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
     running="vllm:num_requests_running",
     waiting="vllm:num_requests_waiting",
+    between_steps=True,
     engine_label="engine",
 )
 _SLEEP_SERIES = ("vllm:engine_sleep_state",)
