@@ -280,8 +280,7 @@ def down_status(
         return UnitStatus(
             phase=Phase.STOPPED,
             detail=f"container {name} exited with 0, and nobody stopped it",
-            fix="see its log, and start it if it should run; "
-            "`restart_on: [exit]` restarts it after such an exit",
+            fix="see its log",
             unasked=True,
             exited=True,
         )

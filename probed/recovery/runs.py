@@ -131,7 +131,11 @@ def _with_status(unit: Unit, status: UnitStatus, now: float) -> Unit:
 
 
 def _stop_or_crash(unit: Unit, status: UnitStatus) -> UnitStatus:
-    """Correct the phase by what came before: a stop can end as `failed`, and a crash as a stop."""
+    """Correct the phase by what came before: a stop can end as `failed`, and a crash as a stop.
+
+    An exit that nobody asked the manager for is a crash, whatever its code. vLLM exits with 0 when
+    its worker dies.
+    """
     if status.phase is Phase.CRASHED and status.invocation == (unit.stopped_run or None):
         return replace(status, phase=Phase.STOPPED)
     if status.phase is not Phase.STOPPED or not status.unasked or status.on_demand:
@@ -139,12 +143,11 @@ def _stop_or_crash(unit: Unit, status: UnitStatus) -> UnitStatus:
     # A whole run may lie between two readings, and a stop that was seen explains only its own run.
     ran_again = unit.status.started and status.started and status.started > unit.status.started
     if unit.stopped_run and status.invocation in {"", unit.stopped_run} and not ran_again:
-        return replace(status, unasked=False)
+        return replace(status, unasked=False, exited=False, detail="", fix="")
     # probed's own attempt left it down, if a service manager is there to rule out an operator.
     last = unit.last_uncured
     left_down = status.name and last and last.outcome in {Outcome.PENDING, Outcome.FAILED}
-    wanted_up = status.exited and any(m.policy.restart_exited for m in unit.members.values())
-    return replace(status, phase=Phase.CRASHED) if left_down or wanted_up else status
+    return replace(status, phase=Phase.CRASHED) if left_down or status.exited else status
 
 
 def _first_evidence(run: Run, status: UnitStatus, policy: Policy, now: float) -> ModelEvidence:

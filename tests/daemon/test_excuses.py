@@ -262,16 +262,15 @@ async def test_a_start_that_shows_no_work_blocks_no_other_unit(tmp_path, systemd
 
 
 @pytest.mark.parametrize(
-    ("status", "restart_on", "told", "restarts"),
+    ("status", "told", "restarts"),
     [
-        ({}, ["exit"], [], 0),
-        ({"unasked": True}, ["exit"], ["stopped"], 0),
-        ({"unasked": True, "exited": True}, [], ["stopped"], 0),
-        ({"unasked": True, "exited": True}, ["exit"], ["unhealthy", "restarted"], 1),
+        ({}, [], 0),
+        ({"unasked": True}, ["stopped"], 0),
+        ({"unasked": True, "exited": True}, ["unhealthy", "restarted"], 1),
     ],
 )
-async def test_a_stop_that_nobody_asked_for(watch, unit, hook, status, restart_on, told, restarts):
-    async with FakeVllm() as server, watch(server, restart_on=restart_on) as daemon:
+async def test_a_stop_that_nobody_asked_for(watch, unit, hook, status, told, restarts):
+    async with FakeVllm() as server, watch(server) as daemon:
         await daemon.probes(1)
         unit.phase, unit.status = Phase.STOPPED, status
         await server.stop()

@@ -270,7 +270,6 @@ def unasked_status(unit: Json, scope: Scope, what: str, *, exited: bool = False)
         f"see `{command} status {name}`, then `{command} start {name}` if it should run, "
         f"or `{command} stop {name}` if not"
     )
-    fix += "; `restart_on: [exit]` restarts it after such an exit" if exited else ""
     detail = f"{name} {what}"
     return UnitStatus(phase=Phase.STOPPED, detail=detail, fix=fix, unasked=True, exited=exited)
 

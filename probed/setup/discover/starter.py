@@ -19,7 +19,7 @@ from probed.host import sockets
 from probed.model import Json
 from probed.model.causes import Cause
 from probed.model.servers import Residence
-from probed.model.units import Scope, Trigger
+from probed.model.units import Scope
 from probed.setup.discover import Discovery, Found
 from probed.text import clip, printable, quote
 
@@ -49,7 +49,6 @@ def targets(found: Iterable[Found]) -> dict[str, Target]:
             scope=_scope(each),
             container=_container(each),
             container_socket=_socket(each),
-            restart_on=frozenset({Trigger.EXIT} if _restarts_on_exit(each) else ()),
         )
         for name, each in named(found).items()
     }
@@ -83,9 +82,7 @@ def _entry(name: str, found: Found, defaults: Mapping[str, object]) -> tuple[lis
     lines = [f"# {printable(_summary(found))}", f"{_scalar(name)}:"]
     for key, value in values.items():
         line = f"  {key}: {_as_yaml(value)}"
-        if key == "restart_on":
-            line += "  # vLLM exits with 0 when its engine dies"
-        elif defaults.get(key) and (value is None or value == "auto"):
+        if defaults.get(key) and (value is None or value == "auto"):
             line += "  # `defaults` has another server's"
         lines.append(line)
     for remark, setting in _remarks(found):
@@ -111,16 +108,10 @@ def _values(found: Found, defaults: Mapping[str, object]) -> Json:
         values["model"] = "auto"
         if defaults.get("keep_loaded"):
             values["keep_loaded"] = False
-    if _restarts_on_exit(found):
-        given = defaults.get("restart_on")
-        inherited = read_form(Form.WARNINGS, given, Path()) if given else ()
-        values["restart_on"] = sorted(map(str, {*inherited, Trigger.EXIT}))
     return values
 
 
 def _as_yaml(value: object) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(value)}]"
     return _scalar(value) if isinstance(value, str) else json.dumps(value)
 
 
@@ -167,10 +158,6 @@ def _remarks(found: Found) -> Iterator[tuple[str, str]]:
     elif not _unit(found):
         why = found.port.listener.not_restartable or "`unit` cannot name its unit"
         yield f"Watched but never restarted: {why}.", "container: NAME"
-
-
-def _restarts_on_exit(found: Found) -> bool:
-    return found.kind == "vllm" and bool(_unit(found) or _container(found))
 
 
 def _unit(found: Found) -> str | None:

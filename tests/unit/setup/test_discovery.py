@@ -117,7 +117,7 @@ async def test_each_kind_is_recognised_and_left_undisturbed(fake, kind, tmp_path
         assert server.effects == [] and server.chats == []
     target = loaded(tmp_path, [found])["x"]
     assert (target.url, target.unit) == (server.url, "x.service")
-    assert target.restart_on == ({"exit"} if kind == "vllm" else set())
+    assert not target.restart_on
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def test_no_default_makes_it_restart_another_server(path, found, restart, target
     assert (code.unit, code.scope, code.container) == ("code.service", "system", None)
     assert (bare.unit, bare.container, bare.restart_command) == (None, None, ())
     assert (bare.server, bare.model, bare.grace) == ("auto", "auto", 7)
-    assert big.restart_on == {"slow", "exit"}
+    assert big.restart_on == {"slow"}
 
 
 @pytest.mark.parametrize(
