@@ -112,7 +112,7 @@ class LearnedStore:
     """One target's records in the store."""
 
     def __init__(self, target: Target, store: DocumentStore) -> None:
-        self._store, self._recall_tokens = store, target.recall_tokens
+        self._store, self._recall_tokens = store, target.recall_tokens or 0
         self._prefix, self._request = _prefix(target), request_hash(target)
 
     def load(self, model: str) -> Learned:
