@@ -1,9 +1,9 @@
 """When alerts open and close. No I/O and no clock.
 
 An outage opens each of its alerts once, whatever states the target goes through. A new, good probe
-of the models that failed closes them all together. Any other alert closes only after its reason has
-been absent for a while, except `stopped`, which closes at once, and `proxy_unresponsive`,
-which closes when the proxy is heard.
+of the models that failed, or of their replacement, closes them all together. Any other alert closes
+only after its reason has been absent for a while, except `stopped`, which closes at once, and
+`proxy_unresponsive`, which closes when the proxy is heard.
 """
 
 from collections.abc import Mapping
@@ -71,6 +71,8 @@ def step(
         for kind, since in clearing.items()
         if now - since >= _clear_after_s(kind, spike_cooldown)
     )
+    if _replaced(status, failed, stale):
+        cleared |= before.open & OUTAGE
     explained = status.state is State.STOPPED and not status.unexplained
     if explained or _cured(status, frozenset(), stale):
         cleared |= (before.open - recovered) & {Kind.STOPPED}
@@ -132,6 +134,15 @@ def _cured(
     fresh = {model for model, _ in passes - stale}
     all_pass = failed <= {model for model, _ in passes}
     return _answered_well(status) and all_pass and bool(fresh & failed if failed else fresh)
+
+
+def _replaced(
+    status: TargetStatus, failed: frozenset[str], stale: frozenset[tuple[str, float]]
+) -> bool:
+    """Whether a model that failed has gone, and one passes that was not serving beside it."""
+    newcomers = {model for model, _ in _passes(status)} - {model for model, _ in stale}
+    gone = failed - _results(status).keys()
+    return _answered_well(status) and bool(gone and newcomers)
 
 
 def alerts_for(status: TargetStatus, *, gave_up: bool = False) -> list[Kind]:

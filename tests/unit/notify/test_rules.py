@@ -124,8 +124,17 @@ def test_only_the_model_that_failed_can_recover():
 
 def test_every_model_that_failed_must_pass():
     first, cured = serving("unhealthy", 1, a=BAD), serving("healthy", 3, b=GOOD)
-    assert story(first, serving("unhealthy", 2, b=BAD), cured) == "+unhealthy"
+    both = serving("unhealthy", 2, a=BAD, b=BAD)
+    assert story(first, both, serving("healthy", 3, a=None, b=GOOD)) == "+unhealthy"
     assert story(first, serving("unhealthy", 2, a=GOOD, b=BAD), cured) == "+unhealthy recovered"
+
+
+def test_the_first_good_reply_of_a_replacement_closes_the_outage():
+    broken, replaced = serving("unhealthy", 1, a=BAD), serving("healthy", 2, b=GOOD)
+    assert story(broken, serving("suspect", 2, b=BAD)) == "+unhealthy"
+    assert story(broken, replaced) == "+unhealthy -unhealthy"
+    again = serving("unhealthy", 3, b=BAD)
+    assert story(broken, replaced, again) == "+unhealthy -unhealthy +unhealthy"
 
 
 def test_a_misspelt_model_is_mended_by_another():
@@ -147,5 +156,5 @@ def test_an_unexplained_stop_is_sent_and_keeps_the_outage_open():
     assert story(down, *["asleep"] * 31) == "+stopped -stopped"
     assert story(down, "starting", "healthy") == "+stopped"
     assert story(down, serving("healthy", 1, a=GOOD)) == "+stopped recovered"
-    neighbour = serving("healthy", 1, b=GOOD)
-    assert story("unhealthy", down, neighbour) == "+unhealthy +stopped -stopped"
+    unprobed = serving("healthy", 2, a=None, b=GOOD)
+    assert story(serving("unhealthy", 1, a=BAD), down, unprobed) == "+unhealthy +stopped -stopped"
