@@ -338,14 +338,13 @@ class TargetLoop:
 
     async def _to_restart_for_memory(self, plan: RoundPlan) -> set[Supervisor]:
         """Call before a round, whose probe would hide that the server has been quiet."""
-        if Warn.MEMORY not in self.target.restart_on:
-            return set()
+        early, interval_s = Warn.MEMORY in self.target.restart_on, self.target.interval
         in_use = plan.in_use or self.prober.proxied.turns(time.monotonic()) > 0
         return {
             each
             for each, series in list(self.memory.items())
             if series.leak
-            and series.restart_now(await _cpu(each), self.target.interval, in_use=in_use)
+            and series.restart_now(await _cpu(each), interval_s, in_use=in_use, early=early)
         }
 
     async def _sample_memory(self, observed: Observed) -> None:
@@ -467,6 +466,7 @@ def policy_of(target: Target, *, dry_run: bool) -> Policy:
         busy_limit_s=target.busy_limit,
         restart_starved=Warn.STARVED in target.restart_on,
         restart_exited=Trigger.EXIT in target.restart_on,
+        restart_leaking=Warn.MEMORY in target.restart_on,
         escalate_unit=target.escalate_unit,
         dry_run=dry_run,
     )

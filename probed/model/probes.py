@@ -56,6 +56,7 @@ class Warn(StrEnum):
     DEEP = auto()
     CANNOT_RESTART = auto()
     NEVER_PASSED = auto()
+    RECURRING = auto()
 
 
 class Asking(StrEnum):

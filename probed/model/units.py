@@ -111,14 +111,24 @@ class Attempt:
     invocation: str = ""  # the one that failed
     successor: str = ""  # the one that the attempt started
     outcome: Outcome = Outcome.PENDING
-    settled: bool = False  # a good reply or `probed resume` has come since
+    settled: bool = False  # a good reply or `probed resume` has come since, and no relapse
+    held: bool = False  # it cured the server, which then stayed sound
     drill: bool = False
     refunded: bool = False  # by `probed resume --refill`
 
     @property
+    def excused(self) -> bool:
+        return self.drill or self.refunded
+
+    @property
     def counts(self) -> bool:
         """Whether it counts towards the budget and the cooldown."""
-        return not (self.drill or self.refunded)
+        return not (self.excused or self.held)
+
+    @property
+    def helped(self) -> bool:
+        """Whether the server came right, if only for a moment."""
+        return self.outcome in {Outcome.CURED, Outcome.ASLEEP}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -163,6 +173,7 @@ class Policy:
     turn_wait_s: float
     busy_limit_s: float
     restart_starved: bool = False
+    restart_leaking: bool = False  # a restart for a leak need not wait for a gap between turns
     restart_exited: bool = False
     dry_run: bool = False
     escalate_unit: str | None = None

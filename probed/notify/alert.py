@@ -37,6 +37,7 @@ class Kind(StrEnum):
     DEEP = auto()
     CANNOT_RESTART = auto()
     NEVER_PASSED = auto()
+    RECURRING = auto()
 
     # About probed itself.
     FLEET = auto()

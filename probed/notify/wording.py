@@ -45,6 +45,7 @@ _HEADLINES = {
     Kind.MEMORY: "is on course to run out of memory",
     Kind.DEEP: "greets soundly, but fails a deep probe",
     Kind.NEVER_PASSED: "has a model that has never passed a probe",
+    Kind.RECURRING: "keeps needing restarts",
     Kind.CANNOT_RESTART: "could not be restarted if it failed",
 }
 _NOT_FROM_PROBES = {
@@ -54,14 +55,15 @@ _NOT_FROM_PROBES = {
     Kind.SPIKE,
     Kind.CANNOT_RESTART,
     Kind.NEVER_PASSED,
+    Kind.RECURRING,
 }
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
-    Kind.GAVE_UP: "Restarts did not help. Check the model file, the GPU and the server's log, "
+    Kind.GAVE_UP: "Restarts have not cured it. Check the model file, the GPU and the server's log, "
     "then run `probed resume NAME --refill`",
     Kind.MISCONFIGURED: "No restart can cure this. Check the URL, model and key: probed doctor",
-    Kind.STOPPED: "The server's log should say why. Start it again. If it exits by itself, "
-    "`restart_on: [exit]` lets probed do that.",
+    Kind.STOPPED: "It may have been stopped on purpose, so probed leaves it down. The server's "
+    "log should say why. Start it if it should run.",
     Kind.CRASHED: "Look for the cause, such as lack of memory, in the server's and kernel's logs.",
     Kind.DRIFT: "If you changed the model or the server on purpose, run `probed rebaseline NAME`",
     Kind.SLOW: "Check the GPU for throttling, and for other programs that use it.",
@@ -80,11 +82,14 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     "why; it may be one client's mistake.",
     Kind.CONFIG: "Check the file with `probed validate`, mend it or free the port that it names, "
     "and run `probed reload`",
-    Kind.MEMORY: "Restart it when it suits you, or let probed with `restart_on: [memory]`.",
+    Kind.MEMORY: "probed will restart it between two requests once memory is short. Restart it "
+    "sooner if another time suits you better.",
     Kind.DEEP: "It has not been seen to pass, so a restart may not cure it. Suspect the server's "
     "flags: context size, KV cache type, flash attention, parallel slots.",
     Kind.NEVER_PASSED: "probed restarts nothing for this. If it is meant to chat, check its chat "
     "template and its file's checksum. Otherwise set a `prompt` that it can complete.",
+    Kind.RECURRING: "probed goes on restarting it for as long as the cures hold. Look for the "
+    "cause with `probed report` and `probed incidents`",
     Kind.CANNOT_RESTART: "Until this is mended, probed only watches it. Check with `probed doctor`",
     Kind.FLEET: "Check `fleet` and etcd with `probed doctor`",
     Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",

@@ -47,6 +47,7 @@ class Due:
     motive: Motive
     model: str  # whose good reply will confirm it
     result: ProbeResult  # the failure, or what stands for one
+    needs_gap: bool = False  # every turn holds it, for as long as it takes
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,7 +201,7 @@ def _cooldown(unit: Unit) -> Held | None:
 def _grace(evidence: ModelEvidence, now: float) -> Held | None:
     if evidence.grace is None or not evidence.in_grace(now):
         return None
-    reason = "the server started only lately, and may yet come right"
+    reason = "the server has only just started, and its errors may end by themselves"
     return Held(Hold.GRACE, reason, evidence.grace.until)
 
 
@@ -218,14 +219,14 @@ def _leak(unit: Unit, target: str, now: float) -> Due | None:
         detail=f"memory: {leak}",
         request_ruled_out="the kernel counts its memory, and no file cache is in that",
     )
-    return Due(Motive.LEAK, SERVER, result)
+    return Due(Motive.LEAK, SERVER, result, not unit.members[target].policy.restart_leaking)
 
 
 def _drill(unit: Unit, target: str, now: float) -> Due | None:
     member = unit.members[target]
     if not member.drill or drill_refusal(unit, target, now):
         return None
-    return Due(Motive.DRILL, _loaded_model(member), _DRILL)
+    return Due(Motive.DRILL, _loaded_model(member), _DRILL, needs_gap=True)
 
 
 def drill_refusal(
@@ -284,6 +285,23 @@ def is_loading(unit: Unit, now: float) -> bool:
         return model.condition is Condition.FAILING and model.latest.unanswered and not idle
 
     return unit.acting or any(map(loads, unit.members[attempt.target].models.values()))
+
+
+def serves_nobody(unit: Unit) -> bool:
+    """Whether every model that is awake fails even a greeting, so a restart takes nothing away."""
+    models = [
+        (model, member.policy)
+        for member in unit.members.values()
+        for model in member.representative.values()
+        if model.condition is not Condition.ASLEEP
+    ]
+    return bool(models) and all(
+        model.streak >= policy.failure_threshold
+        and model.failure is not None
+        and model.failure.cause is not None
+        and not model.failure.only_deep
+        for model, policy in models
+    )
 
 
 def needs_fleet_slot(unit: Unit, now: float) -> bool:

@@ -72,10 +72,10 @@ class MemorySeries:
         leak = find_leak(self._times, self._sizes, room * (KEEP_FACTOR if self.leak else 1))
         self.leak = leak and replace(leak, room=room)
 
-    def restart_now(self, cpu: WorkSample, interval_s: float, *, in_use: bool) -> bool:
-        """Whether the leak is pressing, or the server has computed nothing since the last round."""
-        if self.leak is None or self.leak.pressing:
-            return self.leak is not None
+    def restart_now(self, cpu: WorkSample, interval_s: float, *, in_use: bool, early: bool) -> bool:
+        """Whether the leak is pressing. `early`: or the server was idle since the last round."""
+        if self.leak is None or self.leak.pressing or not early:
+            return self.leak is not None and self.leak.pressing
         before = self.cpu_after_round
         if in_use or before is None or before.cpu_s is None or cpu.cpu_s is None:
             return False

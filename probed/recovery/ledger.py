@@ -1,20 +1,29 @@
 """The life of an attempt to cure a unit, and the budget that attempts count against.
 
 An attempt is pending until the new process gives a good reply, or until it is known not to have
-helped.
+helped. A cure is then on trial. If it holds, the attempt costs no budget. After a relapse, it
+counts as one that did not help.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from probed.model.probes import SERVER
-from probed.model.units import Attempt, Method, Outcome, Phase
+from probed.model.units import Attempt, Method, Outcome, Phase, Policy
 from probed.recovery.events import Action, Record, RoundEnded
 from probed.recovery.evidence import Condition, ModelEvidence
 from probed.recovery.state import Member, Unit
 from probed.text import duration
 
 ATTEMPTS_SPARE = 64  # remembered beyond what the budget needs
+# A cure has held once the server has stayed sound for this many intervals. At the defaults that is
+# longer than `max_verdict_age`, so a model in use has been probed meanwhile.
+HOLD_INTERVALS = 15
+RECURRING_WINDOWS = 6  # more than `max_restarts` cures in this many windows are told of
+# A unit that was given up is tried once in a window. A longer gap separates two troubles.
+TROUBLE_GAP_WINDOWS = 2
+
+_SOUND = {Condition.OK, Condition.UNPROVEN, Condition.ASLEEP}
 
 Step = tuple[Unit, list[Action]]
 
@@ -41,13 +50,27 @@ def limits(unit: Unit) -> Limits:
     )
 
 
-def spent(unit: Unit, now: float) -> list[Attempt]:
-    """The attempts that count against the budget."""
+def recent(unit: Unit, now: float, windows: int = 1) -> list[Attempt]:
+    """The restarts and unloads within `restart_window`, but for drills and refunded ones."""
     if not unit.attempts:
         return []
-    window_s = limits(unit).window_s
-    recent = (a for a in unit.attempts if now - a.began < window_s)
-    return [a for a in recent if a.counts and a.method is not Method.ESCALATE]
+    since = now - windows * limits(unit).window_s
+    attempts = (a for a in unit.attempts if a.began > since)
+    return [a for a in attempts if not a.excused and a.method is not Method.ESCALATE]
+
+
+def spent(unit: Unit, now: float) -> list[Attempt]:
+    """The attempts that count against the budget."""
+    return [attempt for attempt in recent(unit, now) if attempt.counts]
+
+
+def recurring(unit: Unit, now: float) -> str:
+    """The text of the warning `recurring`, for a fault that cures do not end, or ""."""
+    cures = sum(attempt.held for attempt in recent(unit, now, RECURRING_WINDOWS))
+    if not cures or cures <= (allowed := limits(unit)).max_restarts:
+        return ""
+    span = duration(RECURRING_WINDOWS * allowed.window_s)
+    return f"probed has cured {unit.name} {cures} times in {span}, and the fault came back"
 
 
 def budget_used(unit: Unit, now: float) -> str:
@@ -76,7 +99,7 @@ def _out_of_restarts(unit: Unit) -> bool:
 
 def begin(unit: Unit, attempt: Attempt) -> Unit:
     keep = limits(unit).max_restarts + ATTEMPTS_SPARE
-    return replace(unit, attempts=(*unit.attempts[-keep:], attempt))
+    return replace(unit, attempts=(*unit.attempts[-keep:], attempt), sound_since=None)
 
 
 def inherit(unit: Unit, attempts: Iterable[Attempt]) -> Unit:
@@ -95,12 +118,11 @@ def end(unit: Unit, outcome: Outcome, detail: str) -> Step:
 
 def settle(unit: Unit, *, refund: bool = False) -> Step:
     """Stop counting ended attempts as uncured. They still use the budget, unless refunded."""
-    attempts = tuple(
+    attempts = (
         replace(a, settled=a.settled or a is not unit.pending, refunded=a.refunded or refund)
         for a in unit.attempts
     )
-    changed = [new for new, old in zip(attempts, unit.attempts, strict=True) if new != old]
-    return replace(unit, attempts=attempts), [Record(attempt) for attempt in changed]
+    return _amend_all(unit, attempts)
 
 
 def follow_unit(unit: Unit) -> Step:
@@ -123,7 +145,7 @@ def follow_unit(unit: Unit) -> Step:
 
 def follow_round(unit: Unit, round: RoundEnded, now: float) -> Step:
     """Update the latest attempt from a round. Only the model that failed can confirm a cure."""
-    if (attempt := unit.last_uncured) is None:
+    if (attempt := unit.last_uncured or _on_trial(unit)) is None:
         return unit, []
     # Another target can confirm it only if its own has left the config.
     if attempt.target != round.target and attempt.target in unit.members:
@@ -131,11 +153,13 @@ def follow_round(unit: Unit, round: RoundEnded, now: float) -> Step:
 
     member = unit.members[round.target]
     models = _can_confirm(attempt, member, round.on_demand)
+    if attempt.settled:
+        return _follow_cure(unit, attempt, models, member.policy, now)
     if models and all(model.condition is Condition.OK for model in models):
-        return _cure(unit, Outcome.CURED, "a good reply confirmed it")
+        return _cure(unit, Outcome.CURED, "a good reply confirmed it", now)
     if any(model.condition is Condition.UNPROVEN for model in models):
         why = "the model answers again, but has never passed, so nothing confirms the cure"
-        return _cure(unit, Outcome.ASLEEP, why)
+        return _cure(unit, Outcome.ASLEEP, why, now)
     if not unit.pending:
         return unit, []
     if all(model.condition is Condition.ASLEEP for model in models):
@@ -155,6 +179,12 @@ def _amend(unit: Unit, attempt: Attempt, detail: str = "") -> Step:
     return replace(unit, attempts=unit.attempts[:-1] + kept), [Record(attempt, detail)]
 
 
+def _amend_all(unit: Unit, attempts: Iterable[Attempt]) -> Step:
+    after = replace(unit, attempts=tuple(attempts))
+    pairs = zip(after.attempts, unit.attempts, strict=True)
+    return after, [Record(new) for new, old in pairs if new != old]
+
+
 def _can_confirm(attempt: Attempt, member: Member, on_demand: bool) -> list[ModelEvidence]:
     models = member.models
     if attempt.model in models:
@@ -164,17 +194,53 @@ def _can_confirm(attempt: Attempt, member: Member, on_demand: bool) -> list[Mode
     return list(member.representative.values())
 
 
-def _cure(unit: Unit, outcome: Outcome, detail: str) -> Step:
+def _cure(unit: Unit, outcome: Outcome, detail: str, now: float) -> Step:
     """The server is as well as it has ever been, so no attempt counts as useless any more."""
     actions: list[Action] = []
     if unit.pending:
         if not _process_replaced(unit.pending):
             return unit, []
         unit, actions = end(unit, outcome, detail)
-    unit, settled = settle(unit)
+    unit, settled = settle(replace(unit, sound_since=now))
     return unit, actions + settled
 
 
 def _process_replaced(attempt: Attempt) -> bool:
     """Only a unit's restart has an invocation to compare. Others are taken to have worked."""
     return attempt.method is not Method.RESTART or not attempt.invocation or bool(attempt.successor)
+
+
+# Whether a cure holds.
+
+
+def _on_trial(unit: Unit) -> Attempt | None:
+    last = next((attempt for attempt in reversed(unit.attempts) if not attempt.drill), None)
+    return last if last and last.helped and last.counts else None
+
+
+def _follow_cure(
+    unit: Unit, cure: Attempt, models: list[ModelEvidence], policy: Policy, now: float
+) -> Step:
+    if any(model.calls_for_restart(policy) for model in models):
+        if unit.sound_since is None:  # it was not seen sound since `probed resume`, or a start
+            return unit, []
+        return _relapse(replace(unit, sound_since=None), now)
+    if any(model.failing or model.condition not in _SOUND for model in models):
+        return unit, []
+    if unit.sound_since is None:
+        return replace(unit, sound_since=now), []
+    if now - unit.sound_since < HOLD_INTERVALS * policy.interval_s:
+        return unit, []
+    attempts = (replace(a, held=True) if a is cure else a for a in unit.attempts)
+    return _amend_all(replace(unit, sound_since=None), attempts)
+
+
+def _relapse(unit: Unit, now: float) -> Step:
+    """Count as uncured again all the latest attempts, back to one whose cure held."""
+    attempts, gap_s = list(unit.attempts), TROUBLE_GAP_WINDOWS * limits(unit).window_s
+    next_began = now
+    for index, attempt in reversed(list(enumerate(attempts))):
+        if not attempt.counts or next_began - attempt.began > gap_s:
+            break
+        attempts[index], next_began = replace(attempt, settled=False), attempt.began
+    return _amend_all(unit, attempts)

@@ -178,8 +178,8 @@ def _stop_waiting(unit: Unit, target: str, now: float) -> Unit:
 
 def _check(unit: Unit, target: str, due: Due, now: float) -> Check:
     due_at = now if unit.turn_since is None else unit.turn_since
-    if due.motive is Motive.DRILL:
-        due_at = inf  # every turn holds a drill
+    if due.needs_gap:
+        due_at = inf
     return Check(
         target,
         unit.epoch,
@@ -202,9 +202,9 @@ def _checked(unit: Unit, event: Checked | Prepared, now: float) -> Step:
         turn = open_turn(event.usage, check.due_at, trust_indirect=check.trust_indirect)
     else:
         turn = certain_turn(event.usage, check.due_at)
-    if due.motive is Motive.DRILL and turn:
+    if due.needs_gap and turn:
         return replace(unit, waiting=Held(Hold.TURN, turn.reason)), []
-    if due.motive is Motive.DRILL and check.due_at != inf:
+    if due.needs_gap and check.due_at != inf:
         return unit, []  # that check was for a failure, and ignored later turns
     if turn:
         since = min(check.due_at, now) if unit.turn_since is None else unit.turn_since

@@ -91,6 +91,7 @@ class Unit:
     # probed's own attempts to cure it.
     attempts: tuple[Attempt, ...] = ()  # oldest first
     ledger_lost_at: float | None = None  # attempts before this may be missing
+    sound_since: float | None = None  # after the latest cure, while it has yet to hold
     acting: bool = False  # the latest attempt is being carried out
     denied: Held | None = None  # the latest attempt was refused
     waiting: Held | None = None  # the next attempt waits for a user's turn, or for another unit
@@ -105,7 +106,7 @@ class Unit:
 
     @property
     def uncured_attempts(self) -> int:
-        """How many attempts in a row no good reply has followed."""
+        """How many attempts in a row did not help, or were followed by a relapse."""
         return sum(1 for _ in takewhile(lambda a: not a.settled, reversed(self.attempts)))
 
     @property

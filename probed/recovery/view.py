@@ -167,5 +167,6 @@ def _of_attempts(unit: Unit, target: str, view: View) -> View | None:
         restarts = unit.uncured_attempts - escalated
         count = "1 restart" if restarts == 1 else f"{restarts} restarts in a row"
         count += " and the escalation" * escalated
-        return View(State.GAVE_UP, f"{count} did not help; {view.reason}")
+        result = "helped only briefly" if attempt.outcome is Outcome.CURED else "did not help"
+        return View(State.GAVE_UP, f"{count} {result}; {view.reason}")
     return None

@@ -25,7 +25,7 @@ def watching(folder, podman, fault):
     podman.run("llm", "/usr/bin/python3", "-I", SERVER, port, options=options)
     wait_answering(port)
     target = {"url": url(port), "container": "llm", "container_socket": podman.socket}
-    return Process(folder, chat=target | {"interval": 0.3, "restart_on": ["memory"]})
+    return Process(folder, chat=target | {"interval": 0.3})
 
 
 async def test_a_leak_is_recycled_before_the_kernel_kills_it(tmp_path, podman):

@@ -47,6 +47,8 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
         )
     if leak := next(filter(None, map(loop.leak, views)), None):
         warnings[Warn.MEMORY] = str(leak)
+    if often := max(ledger.recurring(supervisor.unit, now) for supervisor in views):
+        warnings[Warn.RECURRING] = often
     if loop.refusal:
         warnings[Warn.CANNOT_RESTART] = loop.refusal
     paused_until, pending = wall_time(worst.unit.members[name].paused_until), worst.unit.pending
@@ -75,7 +77,7 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
         asking=asking,
         server=prober.server.kind if prober.server else None,
         server_version=prober.version or None,
-        restarts=sum(len(ledger.spent(supervisor.unit, now)) for supervisor in views),
+        restarts=sum(len(ledger.recent(supervisor.unit, now)) for supervisor in views),
         last_probe=shown,
         last_probe_age_s=now - shown_at if shown else None,
         baseline_first_token_s=baseline.first_token_s if baseline else None,

@@ -41,16 +41,6 @@ def test_the_cooldown_doubles_then_probed_gives_up_and_tries_once_a_window():
     assert machine.unit.uncured_attempts == 0
 
 
-def test_restarts_that_help_still_spend_the_budget():
-    machine = Machine()
-    for _ in range(3):
-        machine.probe(*BROKEN, OK, after=50)
-    view = machine.probe(*BROKEN, after=50)
-    assert hold(view) == ("unhealthy", "budget")
-    machine.probe(GARBAGE, after=view.held.until - machine.now)
-    assert restart_times(machine) == [0, 200, 400, 3600]
-
-
 def test_resume_clears_gave_up_but_refills_no_budget():
     machine = Machine(grace_s=0, cooldown_s=0)
     assert machine.probe(*BROKEN * 4).state == "gave_up"
@@ -199,7 +189,7 @@ def test_pausing_one_target_holds_the_unit_that_it_shares():
 def test_targets_that_share_a_unit_share_its_strictest_budget():
     machine = Machine(cooldown_s=0)
     machine.apply(Joined("code", replace(POLICY, max_restarts=1, cooldown_s=0)))
-    assert hold(machine.probe(*BROKEN, OK, *BROKEN)) == ("unhealthy", "budget")
+    assert hold(machine.probe(*BROKEN, OK, *BROKEN)) == ("gave_up", "budget")
 
 
 def test_only_the_target_that_failed_confirms_the_cure_unless_it_is_gone():

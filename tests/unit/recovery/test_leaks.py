@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from probed.activity.samples import WorkSample
 from probed.recovery.leaks import SAMPLES_MAX, MemorySeries
 
 MB = 10**6
@@ -57,3 +58,27 @@ def test_a_leak_is_told_with_room_to_spare(name):
 @pytest.mark.parametrize("name", NO_LEAKS)
 def test_what_is_no_leak(name):
     assert first_warning(NO_LEAKS[name], 9000, samples=600) is None
+
+
+def first_restart(size_at, limit, *, early):
+    """The share of the limit that an idle server used then, or None."""
+    series = MemorySeries()
+    for n in range(600):
+        series.add(30.0 * n, size_at(n) * MB, (limit - size_at(n)) * MB)
+        series.cpu_after_round = WorkSample(at=30.0 * n, cpu_s=0)
+        idle = WorkSample(at=30.0 * (n + 1), cpu_s=0)
+        if series.restart_now(idle, 30, in_use=False, early=early):
+            return size_at(n) / limit
+    return None
+
+
+def test_a_leak_is_restarted_once_it_is_pressing_or_earlier_on_request():
+    assert 0.8 < first_restart(LEAKS["a fast one"], 9000, early=False) < 0.9
+    assert 0.5 < first_restart(LEAKS["a fast one"], 9000, early=True) < 0.7
+
+
+@pytest.mark.parametrize(
+    "cache", [*NO_LEAKS.values(), lambda n: 1000 + min(20 * n, 5500)], ids=[*NO_LEAKS, "two thirds"]
+)
+def test_a_cache_that_levels_off_is_not_restarted(cache):
+    assert first_restart(cache, 9000, early=False) is None
