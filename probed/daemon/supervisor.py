@@ -112,10 +112,10 @@ class FleetSlots:
         self._lock = asyncio.Lock()  # keeps a release from overtaking the next acquire
         self._tasks = Tasks()
 
-    async def acquire(self, key: str) -> str | None:
+    async def acquire(self, key: str, *, serves_nobody: bool) -> str | None:
         """Returns why no slot could be had, or None."""
         self._held.add(key)
-        return await self._acquire(key)
+        return await self._acquire(key, serves_nobody=serves_nobody)
 
     def keep(self, key: str, *, needed: bool) -> None:
         """Give back a slot that is no longer needed, or take up one that an earlier probed held."""
@@ -128,9 +128,11 @@ class FleetSlots:
         if self._fleet:
             await self._fleet.close()
 
-    async def _acquire(self, key: str) -> str | None:
+    async def _acquire(self, key: str, *, serves_nobody: bool = True) -> str | None:
+        if self._fleet is None:
+            return None
         async with self._lock:
-            refusal = await self._fleet.acquire(key) if self._fleet else None
+            refusal = await self._fleet.acquire(key, serves_nobody=serves_nobody)
         if refusal:
             self._held.discard(key)
         return refusal
@@ -285,7 +287,8 @@ class Supervisor:
         self._worker = None
 
     async def _check(self, check: Check) -> None:
-        queue = self._queue() or await self._box.slots.acquire(self.unit.key)
+        slots, unused = self._box.slots, holds.serves_nobody(self.unit)
+        queue = self._queue() or await slots.acquire(self.unit.key, serves_nobody=unused)
         usage = await self._sampled_usage(check) if check.wait_for_turns and not queue else {}
         for action in self.send(Checked(check, queue, usage)):
             if isinstance(action, Prepare):

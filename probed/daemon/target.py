@@ -31,7 +31,7 @@ from probed.host import memory
 from probed.host.scanner import Scanner
 from probed.model.causes import Cause, Fault
 from probed.model.probes import SERVER, RoundPlan, Skip, Warn
-from probed.model.units import Outcome, Policy, Trigger
+from probed.model.units import Outcome, Policy
 from probed.probe.models import Uses
 from probed.probe.round import Prober
 from probed.probe.verdict import Observation, judge
@@ -465,7 +465,6 @@ def policy_of(target: Target, *, dry_run: bool) -> Policy:
         turn_wait_s=target.turn_wait,
         busy_limit_s=target.busy_limit,
         restart_starved=Warn.STARVED in target.restart_on,
-        restart_exited=Trigger.EXIT in target.restart_on,
         restart_leaking=Warn.MEMORY in target.restart_on,
         escalate_unit=target.escalate_unit,
         dry_run=dry_run,

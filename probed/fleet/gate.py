@@ -87,7 +87,9 @@ class FleetGate:
                 await self._etcd.check_writable(f"{self._prefix}0")
         except (EtcdError, TimeoutError) as error:
             why = str(error) or f"no answer in {duration(CALL_TIMEOUT_S)}"
-            return f"etcd cannot be used, so {_WITHOUT_ETCD[self._settings.when_unreachable]}: {why}"
+            return (
+                f"etcd cannot be used, so {_WITHOUT_ETCD[self._settings.when_unreachable]}: {why}"
+            )
         return ""
 
     async def close(self) -> None:

@@ -57,6 +57,7 @@ class Warn(StrEnum):
     CANNOT_RESTART = auto()
     NEVER_PASSED = auto()
     RECURRING = auto()
+    CORRUPTED_REQUESTS = auto()
 
 
 class Asking(StrEnum):

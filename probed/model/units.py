@@ -54,8 +54,9 @@ class UnitStatus:
     fix: str = ""  # what the operator can do about that
     no_access: bool = False  # it is UNKNOWN because this process may not use the engine's socket
     unasked: bool = False  # it is STOPPED, and nobody was seen to ask for that
-    exited: bool = False  # and its process ended by itself, with success
+    exited: bool = False  # and it is known that nobody asked the manager, so it is a crash
     assumed: bool = False  # there is nobody to ask, so it is taken to be running
+    sibling: str = ""  # how another instance of its template stands in the way of a restart
     running_targets: frozenset[str] = frozenset()  # of a shared command that is stopped for others
 
     @property
@@ -174,7 +175,6 @@ class Policy:
     busy_limit_s: float
     restart_starved: bool = False
     restart_leaking: bool = False  # a restart for a leak need not wait for a gap between turns
-    restart_exited: bool = False
     dry_run: bool = False
     escalate_unit: str | None = None
 

@@ -38,6 +38,7 @@ class Kind(StrEnum):
     CANNOT_RESTART = auto()
     NEVER_PASSED = auto()
     RECURRING = auto()
+    CORRUPTED_REQUESTS = auto()
 
     # About probed itself.
     FLEET = auto()

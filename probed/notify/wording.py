@@ -46,6 +46,7 @@ _HEADLINES = {
     Kind.DEEP: "greets soundly, but fails a deep probe",
     Kind.NEVER_PASSED: "has a model that has never passed a probe",
     Kind.RECURRING: "keeps needing restarts",
+    Kind.CORRUPTED_REQUESTS: "reports NaN in users' requests",
     Kind.CANNOT_RESTART: "could not be restarted if it failed",
 }
 _NOT_FROM_PROBES = {
@@ -56,6 +57,7 @@ _NOT_FROM_PROBES = {
     Kind.CANNOT_RESTART,
     Kind.NEVER_PASSED,
     Kind.RECURRING,
+    Kind.CORRUPTED_REQUESTS,
 }
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
@@ -90,6 +92,8 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     "template and its file's checksum. Otherwise set a `prompt` that it can complete.",
     Kind.RECURRING: "probed goes on restarting it for as long as the cures hold. Look for the "
     "cause with `probed report` and `probed incidents`",
+    Kind.CORRUPTED_REQUESTS: "probed restarts it only if its own probes fail too. Look at the "
+    "server's log and the GPU's error counts. If it goes on, restart the server.",
     Kind.CANNOT_RESTART: "Until this is mended, probed only watches it. Check with `probed doctor`",
     Kind.FLEET: "Check `fleet` and etcd with `probed doctor`",
     Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",

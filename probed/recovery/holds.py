@@ -115,7 +115,8 @@ def _end(held: Held) -> float:
 
 def _forbidding(unit: Unit, target: str) -> list[Held | None]:
     """The holds that forbid any restart, even a drill."""
-    return [_no_unit(unit), _dry_run(unit, target), _out_of_reach(unit), _stop(unit), _pause(unit)]
+    cannot = [_no_unit(unit), _dry_run(unit, target), _out_of_reach(unit)]
+    return [*cannot, _stop(unit), _pause(unit), _sibling(unit)]
 
 
 def _pacing(unit: Unit, now: float) -> list[Held | None]:
@@ -164,6 +165,10 @@ def _pause(unit: Unit) -> Held | None:
         return None
     until, name = max(pauses)
     return Held(Hold.PAUSED, f"an operator paused {name}", until)
+
+
+def _sibling(unit: Unit) -> Held | None:
+    return Held(Hold.PROOF, unit.status.sibling) if unit.status.sibling else None
 
 
 def _gave_up(unit: Unit) -> Held | None:

@@ -426,7 +426,7 @@ async def test_an_unexplained_stop_is_critical(daemon, hook):
     await daemon.delivered()
     [body] = hook.bodies
     assert (body["kind"], body["severity"]) == ("stopped", "critical")
-    assert "restart_on" in body["details"]["advice"]
+    assert "Start it" in body["details"]["advice"]
 
 
 async def test_crashes_are_rate_limited_and_none_goes_untold(daemon, hook):

@@ -129,6 +129,14 @@ def test_a_drill_of_a_stopped_unit_is_refused_with_a_reason():
     assert holds.drill_refusal(machine.unit, "chat", machine.now) == "llm.service is stopped"
 
 
+def test_a_sibling_instance_holds_the_restart_for_as_long_as_it_is_in_the_way():
+    machine = Machine()
+    machine.see(phase=Phase.CRASHED, sibling="llm@b.service is starting")
+    assert hold(machine.probe(*[REFUSED] * 3)) == ("unhealthy", "proof")
+    machine.see(sibling="")
+    assert machine.probe(REFUSED).state == "restarting"
+
+
 def test_a_stopped_unit_stays_stopped_and_gets_grace_when_started():
     machine = Machine()
     machine.probe(GARBAGE, GARBAGE)
