@@ -9,7 +9,7 @@ from probed.host.command import Completed
 from probed.host.sockets import Flow
 from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
 from tests.simulation.referee import Violation
-from tests.simulation.service import BYSTANDER, CRASH_AFTER_S
+from tests.simulation.service import BYSTANDER, CRASH_AFTER_S, MEMORY_LIMIT
 
 TOKEN_BYTES, REQUEST_BYTES = 200, 500
 READ_BYTES_PER_S = 50 << 20
@@ -109,7 +109,8 @@ class Units:
         return service.server.engine.waited_s() if service and service.server else None
 
     async def memory(self, container):
-        return "", {}, 0
+        share = (await self.service(container)).memory_share
+        return "", {"anon": share * MEMORY_LIMIT} if share else {}, MEMORY_LIMIT
 
     async def service(self, unit):
         await self._world.probed.reach_out()

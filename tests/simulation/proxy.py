@@ -19,6 +19,7 @@ CERTAIN_GARBAGE = "G" * 64
 SHORT_REPLIES = {"loop": GARBAGE * 2, "odd": "?!", "rating": "4"}
 ERRORS = {
     "loading": (503, "Loading model"),
+    "bare 503": (503, ""),
     "full": (429, "the queue is full"),
     "errors": (500, "CUDA error: unspecified launch failure"),
 }

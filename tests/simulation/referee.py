@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tests.simulation.scenario import MINUTE, SHORT_S, WRONG
+from tests.simulation.pacing import NEVER, Pacing
+from tests.simulation.scenario import LONG_GARBAGE, MINUTE, SHORT_S, WRONG
 
-NEVER = float("-inf")
 SLACK_S = 2 * MINUTE  # for a step of the clock to be noticed, and for the last look at a unit
 TURN_SEEN_S = 5  # a reply that began later than this before a restart may have been missed
 INDISTINCT_TURNS_S = 30
@@ -19,6 +19,7 @@ QUEUE_WAIT_S = 2 * SHORT_S  # behind requests that overlap
 CPU_KNOWN_AFTER = 20  # good probes
 ATTEMPTS_TO_CURE = 2  # an unload, and then a restart
 OUTAGE_ALERTS = {"unhealthy", "restarted", "held", "gave_up", "starved"}
+PRESSING_SHARE = 0.7  # of its memory limit
 SILENT = {"hang", "spin"}
 
 
@@ -49,15 +50,16 @@ class Referee:
         self._open_alerts = {}  # when each came, by target and kind
         self._misanswered = None  # when probed first was, by this fault since the last attempt
         self._uses = []  # of the broken model, as far apart as probed can count them
-        # Attempts in a row that did not help. Nobody outside can tell which good reply probed
-        # takes for the cure, so restraint is judged by the least count, and delay by the most.
-        self._futile_least = self._futile_most = 0
+        self._pacing = Pacing(service.settings)
+        self._unconfirmed = False  # probed may have yet to see the good reply that proves a cure
         self._failed_models, self._owed = [], Counter()
+        self._failed_model = None
         self.start_unseen = False  # it may have fallen between two probes
         self._renamed_at = self._disturbed_at = NEVER
         self._greetings = Counter()  # good ones, by when the probed that got them started
         self._passes = Counter()  # the same, by model
         self._harms = set()
+        self._recurrence_told = False
         self._drill = None
         self._drill_unconfirmed = False  # no good reply has followed a drill's restart
 
@@ -65,20 +67,27 @@ class Referee:
 
     def started(self):
         self._started, self.start_unseen = time.monotonic(), False
+        self._pacing.disturbed()
         if self._service.kind.on_demand and not self._service.fault:
-            self._futile_least = 0  # it helped, and with no model loaded no greeting need follow
+            self._pacing.seems_cured()  # with no model loaded, no greeting need follow
 
     def stopped(self):
         self._disturbed_at = time.monotonic()
-        self._futile_least = 0
+        self._pacing.forgive()
+        self._pacing.disturbed()
 
     def resumed(self):
-        self.paused_until, self._futile_least = time.monotonic(), 0
+        self.paused_until = time.monotonic()
+        self._pacing.forgive()
 
     def struck(self):
         self._disturbed_at = time.monotonic()
         self._failed_models = list(self._service.server.loaded())
+        if self._service.kind.on_demand and self._service.fault.model != self._failed_model:
+            self._pacing.new_trouble()
+        self._failed_model = self._service.fault.model or object()
         self._misanswered, self._uses = None, []
+        self._pacing.disturbed()
 
     def misanswered(self):
         self._misanswered = self._misanswered or time.monotonic()
@@ -95,12 +104,13 @@ class Referee:
 
     def greeted(self, model):
         self._drill_unconfirmed = False
-        self._futile_least = 0
+        self._pacing.seems_cured()
         self._greetings[self._world.probed.started] += 1
         self._passes[model] += 1
         self._owed -= Counter([model])
         if not self._owed and not self._service.fault:
-            self._futile_most = 0
+            self._unconfirmed = False
+            self._pacing.seen_sound(self._world.probed.started)
 
     def alerted(self, alert):
         target, fault = alert["target"], self._service.fault
@@ -114,6 +124,12 @@ class Referee:
             self._fail("never passed", "probed calls it an outage of")
         if alert["kind"] == "never_passed" and self._disturbed_at == NEVER:
             self._fail("healthy", "probed doubts the sound chat model of")
+        if alert["kind"] == "unhealthy":
+            self._pacing.relapse_told()
+        if alert["kind"] == "recurring":
+            self._recurrence_told = True
+            if not self._pacing.recur(self._attempts):
+                self._fail("recurring", "probed says that faults keep coming back to")
         for kind in alert["resolves"]:
             self._open_alerts.pop((target, kind), None)
         self._open_alerts[target, alert["kind"]] = time.monotonic()
@@ -146,8 +162,8 @@ class Referee:
                 return False
         self._attempts.append(now)
         self._misanswered = None
-        self._futile_least += 1
-        self._futile_most += 1
+        self._unconfirmed = True
+        self._pacing.attempted()
         self._owed |= dict.fromkeys(self._failed_models, 2 * len(self._service.targets))
         fault.survived += now >= fault.incurable_until
         if fault.survived > ATTEMPTS_TO_CURE:
@@ -161,6 +177,29 @@ class Referee:
             self._fail("trace", f"{model} is again {how} in")
         self._harms.add((how, target, model))
 
+    def long_probe(self, model):
+        service = self._service
+        service.note("long probe", model)
+        if service.kind.on_demand and model not in service.server.loaded():
+            self._fail("trace", f"a long probe loads {model} in")
+        jobs = [job for job in service.server.engine.user_jobs if self._shows(job)]
+        if not service.fault and any(job.arrived < time.monotonic() - TURN_SEEN_S for job in jobs):
+            self._fail("trace", "a long probe competes with users of")
+
+    def leak_restart(self):
+        """Returns whether probed may make it."""
+        now = time.monotonic()
+        rules = {
+            "healthy": self._service.memory_share < PRESSING_SHARE,
+            "paused": now < self.paused_until,
+            "turn": self._declared_by(now) or self._served_since(now, now),
+        }
+        for rule in (rule for rule, broken in rules.items() if broken):
+            self._fail(rule, "for its memory, probed restarts")
+            return False
+        self._attempts.append(now)
+        return True
+
     def woken(self):
         self._fail("trace", "a probe wakes")
 
@@ -173,11 +212,12 @@ class Referee:
         yield "healthy", not fault or (model and fault.model not in (None, model))
         yield "never passed", self._may_be_no_chat_model
         new = server and not server.greeted and not self.start_unseen
-        yield "grace", new and now < server.started + settings.grace
+        garbled = server and server.garbled >= settings.failure_threshold
+        yield "grace", new and not garbled and now < server.started + settings.grace
         yield "paused", now < self.paused_until
-        yield "cooldown", now < self._cooldown_ends(self._futile_least)
-        yield "budget", now < self._budget_returns()
-        yield "gave up", now < self._last_resort(self._futile_least)
+        yield "cooldown", now < self._pacing.least.cooldown_ends()
+        yield "budget", now < self._pacing.least.budget_returns()
+        yield "gave up", now < self._pacing.least.last_resort()
         due = self._misanswered or max(fault.since, last)  # at the earliest
         yield "turn", now < due + settings.turn_wait and self._in_turn(now, due)
 
@@ -214,23 +254,6 @@ class Referee:
     def _shows(self, job):
         service = self._service
         return service.counters or service.has_unit or (job.streams and service.front.shows_users)
-
-    def _cooldown_ends(self, uncured):
-        if not self._attempts:
-            return NEVER
-        doubled_s = self._settings.cooldown * 2 ** min(max(uncured - 1, 0), 20)
-        return self._attempts[-1] + min(doubled_s, self._settings.restart_window)
-
-    def _budget_returns(self):
-        allowed = self._settings.max_restarts
-        if len(self._attempts) < allowed:
-            return NEVER
-        return self._attempts[-allowed] + self._settings.restart_window
-
-    def _last_resort(self, uncured):
-        if uncured < self._settings.max_restarts:
-            return NEVER
-        return self._attempts[-1] + self._settings.restart_window
 
     # A drill restarts a sound server once, cuts nobody off, and reports what happened. Its restart
     # is not among `_attempts`, so a probed that charges it to the budget is late with a cure.
@@ -299,6 +322,10 @@ class Referee:
         if self._world.scenario.mistake:
             self._audit_mistake(now)
             return
+        if service.memory_share >= 1:
+            self._fail("cure", "a leak takes all the memory of")
+        if self._pacing.recur(self._pacing.held) and not self._recurrence_told:
+            self._fail("untold", "nobody has heard that one cure after another is needed by")
         if not service.fault or service.stopped or not self._world.probed.daemon:
             return
         if not self._told and now > self._alert_due():
@@ -320,9 +347,9 @@ class Referee:
         visible = max(self._visible_since(), self._blocked_at())
         holds = {
             "pause": self.paused_until,
-            "cooldown": self._cooldown_ends(self._futile_most),
-            "budget": self._budget_returns(),
-            "giving up": self._last_resort(self._futile_most),
+            "cooldown": self._pacing.most.cooldown_ends(),
+            "budget": self._pacing.most.budget_returns(),
+            "giving up": self._pacing.most.last_resort(),
             "another restart": self._queued_at,
             "precondition": self._precondition_met_at(visible),
         }
@@ -361,7 +388,7 @@ class Referee:
 
     def has_the_box(self, now):
         """Whether probed may still be waiting to see how its last restart turns out."""
-        if not (self._futile_most or self._drill_unconfirmed):
+        if not (self._unconfirmed or self._drill_unconfirmed):
             return False
         fault, settings = self._service.fault, self._settings
         if fault and (self._drill_unconfirmed or fault.since < self._attempts[-1]):
@@ -377,7 +404,7 @@ class Referee:
         fault = service.fault
         moments = [fault.since, self._running_since(), *self._attempts[-1:]]
         moments += [server.ready] if server else []
-        if in_grace:
+        if in_grace or fault.kind in {"garbage", LONG_GARBAGE}:  # which waiting does not mend
             return max(moments)
         starts = [self._started] if service.has_unit else [self._started, self._running_since()]
         if not service.has_unit or service.kind.on_demand:
@@ -420,6 +447,8 @@ class Referee:
         notice_s = self._probes_s()
         if kind == "flaky":
             notice_s += self._probes() * settings.interval
+        if kind == LONG_GARBAGE:
+            notice_s += settings.deep_interval
         if kind == "mixed":
             notice_s += settings.failure_threshold * self._probe_s()
         if kind == "spin" and service.has_unit and not service.counters:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 MINUTE, HOUR, DAY = 60, 3600, 86400
 
 WRONG = ("garbage", "flaky", "errors", "mixed")  # "mixed": 500, 500, 429, over and over
-FAULTS = (*WRONG, "hang", "spin", "wedged", "dead", "exit", "crash_loop", "blip")
+FAULTS = (*WRONG, "bare 503", "hang", "spin", "wedged", "dead", "exit", "crash_loop", "blip")
+# Only for an idle server: one in use may never have room for a long probe.
+LONG_GARBAGE = "garbage on long prompts"
 SHORT_S = 40  # the longest of the requests that overlap; above the default `timeout`
 # Of healthy servers. Each kind of server has some of them.
 QUIRKS = ("batches", "broken metrics", "slow metrics", "dies on logprobs", "leaks", "thinks")
@@ -31,6 +33,7 @@ class Scenario:
 
     faults: tuple[str, ...] = FAULTS
     incurable_share: float = 0.15
+    relapse_share: float = 0.1  # of cures: the fault is back within a few probes
     # Garbage from a model that has yet to pass is a mere loop, which then lasts for good.
     loops_before_passing: bool = False
     endless_share: float = 0.3  # of garbage faults: one reply then never ends
@@ -48,6 +51,9 @@ class Scenario:
     called_off_share: float = 0.2  # of drills
 
     fault_every_s: float | None = 2 * HOUR
+    faults_at_s: tuple[float, ...] = ()  # besides those
+    steady_user: bool = False  # asks once a second
+    memory: str | None = None  # a container's: it has a "leak", or a "cache" that levels off
     visit_every_s: float | None = HOUR
     chat_every_s: float | None = None  # one short request, whatever else goes on
     poison_every_s: float | None = None  # a request that crashes the server, and is tried again

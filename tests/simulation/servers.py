@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -9,9 +10,10 @@ from email.utils import formatdate
 
 from tests.simulation.engine import TOKENS_PER_S, Engine, Job
 from tests.simulation.network import Reply, reset
-from tests.simulation.scenario import FAULTS, MINUTE
+from tests.simulation.scenario import FAULTS, LONG_GARBAGE, MINUTE
 
 PROBE_S = 0.2
+LONG_PROMPT_CHARS, PROMPT_CHARS_PER_S = 2000, 1000
 GARBAGE = "again " * 32
 FLOOD = "G" * 32  # garbage from any model, which a loop is not
 SENTENCE = "That is not something I can tell you much about, sorry to say."
@@ -40,7 +42,7 @@ class Server:
     on_demand = False
     listens_early = False  # while it loads
     quirks = ()
-    faults = tuple(kind for kind in FAULTS if kind != "wedged")
+    faults = (*(kind for kind in FAULTS if kind != "wedged"), LONG_GARBAGE)
     names = ("smol",)
     chat_path = "/v1/chat/completions"
 
@@ -50,6 +52,7 @@ class Server:
         self.ready = self.started + load_s
         self.engine = Engine(service.slots, self)
         self.greeted = False  # it has given probed a good greeting
+        self.garbled = 0  # replies to probed
 
     @property
     def loading(self):
@@ -74,9 +77,12 @@ class Server:
         return 0.5 * self.load_done_s() + self.engine.worked_s() + spun_s
 
     async def generate(self, job):
-        """What a request comes to: ok, garbage, errors, full or reset."""
+        """What a request comes to: ok, garbage, errors, bare 503, full or reset."""
         if self.engine.full or self.fault_of(job) == "wedged":
             return "full"
+        if self.fault_of(job) == "bare 503":
+            self.job_ended(job)
+            return "bare 503"
         if self.fault_of(job) == "mixed":
             self.service.fault.requests += 1
             if self.service.fault.requests % 3 == 0:
@@ -88,6 +94,7 @@ class Server:
             return "reset"
         # A fault also hits the requests that were waiting when it came.
         outcomes = {"garbage": "garbage", "errors": "errors", "mixed": "errors"}
+        outcomes["bare 503"] = "bare 503"
         return outcomes.get(self.fault_of(job), "ok")
 
     async def answer(self, path, body):
@@ -110,26 +117,37 @@ class Server:
         return await self._chat(body)
 
     async def _chat(self, body):
-        quirk, job = self.service.quirk, Job(body["model"], PROBE_S, target=body["user"])
-        greeting = "hello" in body["messages"][-1]["content"].lower()
+        quirk, prompt = self.service.quirk, body["messages"][-1]["content"]
+        greeting, long = "hello" in prompt.lower(), len(prompt) > LONG_PROMPT_CHARS
+        needs_s = len(prompt) / PROMPT_CHARS_PER_S if long else PROBE_S
+        job = Job(body["model"], needs_s, target=body["user"])
+        if long:
+            self.service.referee.long_probe(job.model)
         outcome = await self.generate(job)
+        if long and outcome == "ok" and self.fault_of(job) == LONG_GARBAGE:
+            outcome = "garbage"
         if outcome == "ok" and quirk == "thinks" and body["max_tokens"] < HIDDEN_TOKENS:
             return self.completion(job, "", "length", body["max_tokens"])
         if greeting and outcome == "ok":
             outcome = self.service.greet(body["model"], body["user"])
-        if outcome in {"garbage", "errors"}:
+        if outcome in {"garbage", "errors", "bare 503"}:
             self.service.referee.misanswered()
         if outcome == "reset":
             raise reset()
         if outcome == "full":
             self.service.note("probe refused as overloaded")
             return Reply({"error": {"message": "the queue is full"}}, 429)
+        if outcome == "bare 503":
+            return Reply("", 503)
         if outcome == "errors":
             return Reply({"error": {"message": "CUDA error: unspecified launch failure"}}, 500)
         if outcome == "garbage":
+            self.garbled += 1
             text = FLOOD if self.service.fault.certain else GARBAGE
             return self.completion(job, text, "length", len(GARBAGE.split()))
-        text = ("Hello!" if greeting else SENTENCE) + LEAK * (quirk == "leaks")
+        fact = re.search(r"The dragon is \w+\.", prompt)
+        text = "Hello!" if greeting else fact[0] if fact else SENTENCE
+        text += LEAK * (quirk == "leaks")
         return self.completion(job, text, "stop", len(text.split()))
 
     def route(self, path):
@@ -158,7 +176,7 @@ class OpenAI(Server):
 
 class LlamaCpp(Server):
     counters = listens_early = True
-    faults = FAULTS
+    faults = (*FAULTS, LONG_GARBAGE)
     quirks = ("batches", "broken metrics", "slow metrics")
 
     def route(self, path):
@@ -196,7 +214,7 @@ class Ollama(Server):
     """Loads models on demand, swaps them, and unloads idle ones. A model's fault goes with it."""
 
     on_demand = True
-    faults = tuple(kind for kind in FAULTS if kind not in {"flaky", "wedged"})
+    faults = tuple(kind for kind in Server.faults if kind != "flaky")
     quirks = ("load options",)
     names = ("a:latest", "b:latest", "c:latest")
     chat_path = "/api/chat"

@@ -10,13 +10,17 @@ from probed.model.units import Trigger
 from tests.simulation.fronts import FRONTS, Published
 from tests.simulation.proxy_referee import ProxyReferee
 from tests.simulation.referee import Referee
-from tests.simulation.servers import KINDS, STUCK
+from tests.simulation.scenario import HOUR
+from tests.simulation.servers import KINDS, STUCK, Fault
 
 BYSTANDER = "bystander.service"  # a healthy unit that has nothing to do with any port
 STOP_MAX_S = 60
 PROXY_PORT_OFFSET = 200
 PASSES_STORED = 3  # after so many, no crash of probed has lost them all
 CRASH_AFTER_S, RESTART_SEC = 35, 5
+MEMORY_LIMIT, MEMORY_FULL_S = 256 << 20, 2 * HOUR
+CACHE_SHARE = 0.45  # of the limit
+RELAPSE_INTERVALS = (3, 10)
 # No unit shows such a load's progress, so `grace` must cover it.
 UNSEEN_LOAD_MAX = 0.6
 
@@ -25,6 +29,7 @@ class Service:
     def __init__(self, world, name, port, settings):
         self.world, self.name, self.port = world, name, port
         self.rng = rng = world.rng(name)
+        self._relapses = world.rng(f"relapses {name}")
         scenario = world.scenario
         kind = rng.choice(scenario.servers)
         self.kind = KINDS[kind]
@@ -54,6 +59,7 @@ class Service:
         self.disturbed_at = 0.0  # when it last started, thawed, failed a probe or lost a fault
         self.greetings = Counter()  # by target
         self.blip_at = None  # the number of the greeting that fails
+        self.cures_s = []  # how long each fault lasted before probed did something about it
         self._crashes = None
         for trait in filter(None, [kind, self.control, front, self.quirk]):
             self.note(trait)
@@ -83,6 +89,14 @@ class Service:
     @property
     def shows_cpu_wait(self):
         return self.control == "unit" or not self.front.forwards
+
+    @property
+    def memory_share(self):
+        """Of its limit."""
+        if not (self.server and (memory := self.world.scenario.memory)):
+            return 0
+        share = (time.monotonic() - self.server.started) / MEMORY_FULL_S
+        return share if memory == "leak" else min(share, CACHE_SHARE)
 
     def start(self):
         if self.fault and time.monotonic() >= self.fault.incurable_until:
@@ -114,17 +128,23 @@ class Service:
 
     async def restart(self):
         """By probed. False if an operator's stop displaced it."""
-        drill = self.referee.is_drill()
-        if not (self.referee.drill_restart() if drill else self.referee.attempt()):
+        referee = self.referee
+        if referee.is_drill():
+            allowed, what = referee.drill_restart(), "for a drill"
+        elif self.memory_share and not self.fault:
+            allowed, what = referee.leak_restart(), "for its memory"
+        else:
+            allowed, what = self._attempt(), f"of {self.fault and self.fault.kind}"
+        if not allowed:
             return False
-        self.note("restart for a drill" if drill else f"restart of {self.fault.kind}")
+        self.note(f"restart {what}")
         job = self._begin_job(then_start=True)
         self.world.restart_began()
         await asyncio.wait([job])
         return not job.cancelled()
 
     def unload_asked(self, model):
-        self.referee.attempt(model)
+        self._attempt(model)
         self.note("unload by probed", model)
 
     def strike(self, fault):
@@ -152,6 +172,11 @@ class Service:
         self.referee.greeted(model)
         return "ok"
 
+    def _attempt(self, model=None):
+        if self.fault:
+            self.cures_s.append(time.monotonic() - self.fault.since)
+        return self.referee.attempt(model)
+
     def _configure(self, settings):
         scenario, name = self.world.scenario, self.name
         control = {
@@ -174,7 +199,18 @@ class Service:
 
     def _cure(self):
         self.note("fault over", self.fault.kind)
-        self.fault, self.disturbed_at = None, time.monotonic()
+        kind, self.fault, self.disturbed_at = self.fault.kind, None, time.monotonic()
+        relapses = self._relapses.random() < self.world.scenario.relapse_share
+        if relapses and kind in {"garbage", "errors", "hang"} and not self.kind.on_demand:
+            self.world.spawn(self._relapse(kind))
+
+    async def _relapse(self, kind):
+        after_s = self._relapses.uniform(*RELAPSE_INTERVALS) * self.settings.interval
+        await asyncio.sleep(0)  # the new process starts
+        await asyncio.sleep(self.ready + after_s - time.monotonic())
+        if self.calm:
+            self.note("relapse")
+            self.strike(Fault(kind, time.monotonic()))
 
     def _take_effect(self):
         if self.fault.kind in STUCK:

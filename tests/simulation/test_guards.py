@@ -17,7 +17,7 @@ from probed.probe import request
 from probed.probe.assess import ProbeAssessment
 from probed.probe.followups import greeting
 from probed.probe.progress import ProgressMonitor
-from probed.recovery import evidence, holds, ledger, machine, preconditions, runs, state
+from probed.recovery import evidence, holds, leaks, ledger, machine, preconditions, runs, state
 from probed.recovery.evidence import ModelEvidence
 from probed.servers import llamacpp
 from probed.store.ledger import Ledger
@@ -48,6 +48,7 @@ CALM = Scenario(
     slots=(2,),
     loads=(0.05,),
     incurable_share=0,
+    relapse_share=0,
     endless_share=0,
     starved_share=0,
     overlapping_share=0,
@@ -79,12 +80,22 @@ PLAIN = replace(CALM, servers=("openai",))
 STARVED = replace(CROWDED, starved_share=1)
 STOPS = replace(CALM, stop_every_s=10 * MINUTE)
 OVERLAPS = broken_by("garbage", slots=(1,), visit_every_s=1, overlapping_share=1, overlapping_s=DAY)
+LONG_GRACE = replace(
+    INCURABLE, settings=SETTINGS | {"grace": HOUR / 2}, loads=(0.001,), fault_every_s=1
+)
+LEAK = replace(CALM, controls=("container",), memory="leak")
 WORLDS = {
     "loads": LOADS,
     "slow loads": replace(LOADS, loads=(2.5,)),
     "blips": broken_by("blip"),
     "crowds": replace(CALM, slots=(1,), visit_every_s=MINUTE, settings=SETTINGS | {"turn_wait": 0}),
-    "relapses": broken_by("garbage"),
+    "relapses": broken_by("garbage", relapse_share=1),
+    "cures that hold": replace(
+        CALM,
+        faults=("garbage",),
+        faults_at_s=tuple(range(20 * MINUTE, HOURS * HOUR, 30 * MINUTE)),
+        settings=SETTINGS | {"interval": MINUTE, "restart_window": 3 * HOUR},
+    ),
     "incurable": INCURABLE,
     "incurable, short window": replace(
         INCURABLE, settings=INCURABLE.settings | {"restart_window": 45 * MINUTE}
@@ -119,9 +130,11 @@ WORLDS = {
     "socket proxy": replace(CALM, fronts=("socket proxy",), visit_every_s=HOUR / 2),
     "renames": broken_by("garbage", pause_every_s=MINUTE, renamed_share=1),
     "container": broken_by("dead", controls=("container",), stop_every_s=HOUR),
-    "long grace": replace(
-        INCURABLE, settings=SETTINGS | {"grace": HOUR / 2}, loads=(0.001,), fault_every_s=1
-    ),
+    "long grace": LONG_GRACE,
+    "errors in grace": replace(LONG_GRACE, faults=("errors",)),
+    "leak": LEAK,
+    "leak, in use": replace(LEAK, slots=(4,), visit_every_s=MINUTE),
+    "cache": replace(LEAK, memory="cache"),
     "never passed": replace(INCURABLE, fault_every_s=1, loops_before_passing=True),
     "floods from the start": replace(INCURABLE, fault_every_s=1),
     "500s and 429s": broken_by("mixed"),
@@ -151,8 +164,16 @@ def erasing_failures(model, policy, now, real=evidence._busy):
     return real(replace(model, failure=None, streak=0, recent=()), policy, now)
 
 
-def excusing_garbage(model, result, real=evidence._failed):
+def excusing_errors(model, result, real=evidence._failed):
     return model if model.in_grace(time.monotonic()) else real(model, result)
+
+
+def forgetting_garbage(model, result, real=evidence._failed):
+    return replace(real(model, result), garbage=0)
+
+
+def all_garbage(model, result, real=evidence._failed):
+    return replace(real(model, result), garbage=model.streak + 1)
 
 
 def ignoring_exits(unit, status, real=runs._stop_or_crash):
@@ -234,7 +255,15 @@ GUARDS = {
     "stored stop": (supervisor, "Unit", forgetting_stops, "failed stops", "stopped"),
     "idle socket": (TargetLoop, "_skip_idle_socket", send_nothing, "socket", "trace"),
     "renamed pause": (stored, "follow_renames", nothing, "renames", "paused"),
-    "truth in grace": (evidence, "_failed", excusing_garbage, "long grace", "untold"),
+    "truth in grace": (evidence, "_failed", excusing_errors, "errors in grace", "untold"),
+    "garbage ends grace": (evidence, "_failed", forgetting_garbage, "long grace", "cure"),
+    "errors keep grace": (evidence, "_failed", all_garbage, "errors in grace", "grace"),
+    "a cure that held": (ledger, "HOLD_INTERVALS", 1000, "cures that hold", "cure"),
+    "trial of a cure": (ledger, "HOLD_INTERVALS", 0, "relapses", "cooldown"),
+    "relapse": (ledger, "_relapse", lambda unit, _: (unit, []), "relapses", "cooldown"),
+    "many cures": (ledger, "RECURRING_WINDOWS", 0, "cures that hold", "untold"),
+    "pressing leak": (leaks, "PRESSING_SHARE", 0, "leak", "cure"),
+    "leak with room left": (leaks, "PRESSING_SHARE", 1, "leak", "healthy"),
     "evidence past a 429": (evidence, "_busy", erasing_failures, "500s and 429s", "untold"),
     "witness of a stop": (runs, "_stop_or_crash", as_if_asked, "exits", "untold"),
     "restart on exit": (runs, "_stop_or_crash", ignoring_exits, "exits, restart_on", "cure"),
@@ -265,6 +294,11 @@ SIGNS = {
     "never passed": "alert never_passed",
     "exits": "alert stopped",
     "exits, restart_on": "restart of exit",
+    "cures that hold": "alert recurring",
+    "relapses": "alert gave_up",
+    "long grace": "alert gave_up",
+    "leak": "restart for its memory",
+    "leak, in use": "restart for its memory",
     "socket": "idle exit",
     "socket proxy": "idle exit",
 }

@@ -11,6 +11,7 @@ from tests.simulation.scenario import HOUR, MINUTE, SHORT_S
 from tests.simulation.servers import GARBAGE
 
 TRIES, RETRY_S = 3, 10
+QUICK_S = 0.3
 
 
 class Users:
@@ -38,6 +39,15 @@ class Users:
         began = time.monotonic()
         await self.ask(model, rng.uniform(1, 25), patience_s=10 * MINUTE, streams=streams)
         self._world.chats_s.append(time.monotonic() - began)
+
+    async def ask_steadily(self):
+        """Once a second, unless the last answer has yet to come."""
+        model = self._service.kind.names[0]
+        while True:
+            next_at = time.monotonic() + 1
+            outcome = await self.ask(model, QUICK_S, patience_s=10 * MINUTE, streams=False)
+            self._world.seen[f"steady user: {outcome}"] += 1
+            await asyncio.sleep(next_at - time.monotonic())
 
     async def poison(self, rng):
         """Through the proxy, from a client that retries whatever the answer."""

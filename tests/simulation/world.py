@@ -101,6 +101,9 @@ class World:
             self._repeat(f"poison {name}", scenario.poison_every_s, users.poison)
             faults = partial(mishaps.fault, self, service, users)
             self._repeat(f"faults {name}", scenario.fault_every_s, faults)
+            self.spawn(self._at(f"set faults {name}", scenario.faults_at_s, faults))
+            if scenario.steady_user:
+                self.spawn(users.ask_steadily())
             self._repeat(f"stops {name}", scenario.stop_every_s, partial(mishaps.stop, service))
             restarts = partial(mishaps.restart, service)
             self._repeat(f"restarts {name}", scenario.restart_every_s, restarts)
@@ -172,6 +175,12 @@ class World:
 
         if every_s:
             self.spawn(repeat(self.rng(purpose)))
+
+    async def _at(self, purpose, moments_s, happen):
+        rng = self.rng(purpose)
+        for at_s in moments_s:
+            await asyncio.sleep(self._began + at_s - time.monotonic())
+            await happen(rng)
 
     async def _audit(self):
         while True:
