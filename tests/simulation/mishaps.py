@@ -19,7 +19,7 @@ async def fault(world, service, users, rng):
     kinds = [kind for kind in scenario.faults if kind in service.kind.faults]
     if not service.counters:
         kinds = [kind for kind in kinds if kind != "wedged"]  # only they tell it from a full queue
-    if service.control != "unit":
+    if not service.has_unit:
         kinds = [kind for kind in kinds if kind != "exit"]
     kind = rng.choice([kind for kind in kinds if service.has_unit or kind != "crash_loop"])
     if not service.calm:
@@ -28,9 +28,6 @@ async def fault(world, service, users, rng):
         greetings, gap = service.greetings.total(), BLIP_GAP * len(service.targets)
         if not service.blip_at or greetings > service.blip_at + gap:
             service.blip_at = greetings + 1
-        return
-    if kind == "exit":
-        await _exit(service)
         return
     if service.kind.on_demand:
         await _fault_on_demand(service, users, kind, rng)
@@ -44,18 +41,9 @@ async def fault(world, service, users, rng):
         world.spawn(users.ask(service.kind.names[0], ENDLESS_S, patience_s=MINUTE))
 
 
-async def _exit(service):
-    """An operator starts it an hour later, unless probed has."""
-    fault = Fault("exit", time.monotonic())
-    service.strike(fault)
-    await asyncio.sleep(HOUR)
-    if service.fault is fault and service.exited:
-        service.start()
-
-
 async def _fault_on_demand(service, users, kind, rng):
     """probed asks no model that nobody uses, so here a fault comes with a user's request."""
-    if kind in {"dead", "crash_loop"}:
+    if kind in {"dead", "exit", "crash_loop"}:
         service.strike(Fault(kind, time.monotonic()))
     elif loaded := list(service.server.loaded()):
         model = rng.choice(loaded)
@@ -171,3 +159,5 @@ async def clock_step(world, rng):
     step_s = rng.choice([-1, 1]) * rng.choice([5, HOUR, 30 * DAY])
     world.note("clock step", f"{step_s}s")
     world.clock.wall_offset += step_s
+    for service in world.services.values():
+        service.referee.clock_stepped()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.simulation.pacing import NEVER, Pacing
-from tests.simulation.scenario import LONG_GARBAGE, MINUTE, SHORT_S, WRONG
+from tests.simulation.scenario import DAY, HOUR, LONG_GARBAGE, MINUTE, SHORT_S, WRONG
 
 SLACK_S = 2 * MINUTE  # for a step of the clock to be noticed, and for the last look at a unit
 TURN_SEEN_S = 5  # a reply that began later than this before a restart may have been missed
@@ -58,7 +58,7 @@ class Referee:
         self._renamed_at = self._disturbed_at = NEVER
         self._greetings = Counter()  # good ones, by when the probed that got them started
         self._passes = Counter()  # the same, by model
-        self._harms = set()
+        self._harms = {}  # when each was done
         self._recurrence_told = False
         self._drill = None
         self._drill_unconfirmed = False  # no good reply has followed a drill's restart
@@ -146,8 +146,7 @@ class Referee:
 
     @property
     def _told(self):
-        kinds = OUTAGE_ALERTS | ({"stopped"} if self._service.exited else set())
-        kinds = {"misconfigured"} if self._world.scenario.mistake else kinds
+        kinds = {"misconfigured"} if self._world.scenario.mistake else OUTAGE_ALERTS
         kinds = {"never_passed"} if self._may_be_no_chat_model else kinds
         return any(kind in kinds for _, kind in self._open_alerts)
 
@@ -171,11 +170,19 @@ class Referee:
         return True
 
     def harmed(self, how, target, model):
-        """By the way that a probe asks, which each target can learn only by trying once."""
+        """By the way that a probe asks, which a target can learn only by trying, ever more rarely."""
         self._service.note(how, model)
-        if (how, target, model) in self._harms:
-            self._fail("trace", f"{model} is again {how} in")
-        self._harms.add((how, target, model))
+        now, earlier = time.monotonic(), self._harms.setdefault((how, target, model), [])
+        if earlier:
+            gap_s = min(HOUR * 4 ** (len(earlier) - 1), DAY)
+            gap_s /= 12 if self._disturbed_at > NEVER else 1  # users' garbage makes it worth more
+            if now < earlier[-1] + gap_s - SLACK_S:
+                self._fail("trace", f"{model} is too soon again {how} in")
+        earlier.append(now)
+
+    def clock_stepped(self):
+        """Those waits outlast probed, and so go by the wall clock."""
+        self._harms.clear()
 
     def long_probe(self, model):
         service = self._service
@@ -207,7 +214,7 @@ class Referee:
         service, settings = self._service, self._settings
         server, fault = service.server, service.fault
         last = self._attempts[-1] if self._attempts else NEVER
-        yield "stopped", service.stopped or (service.exited and not service.restarts_on_exit)
+        yield "stopped", service.stopped
         yield "loading", service.job or (server and server.loading)
         yield "healthy", not fault or (model and fault.model not in (None, model))
         yield "never passed", self._may_be_no_chat_model
@@ -330,15 +337,12 @@ class Referee:
             return
         if not self._told and now > self._alert_due():
             self._fail("untold", f"for {now - service.fault.since:.0f}s nobody has heard about")
-        left_down = service.fault.kind == "exit" and not service.restarts_on_exit
-        if not (left_down or self._may_be_no_chat_model):
+        if not self._may_be_no_chat_model:
             self._audit_cure(now)
 
     def _alert_due(self):
         service, settings = self._service, self._settings
         since = self._visible_since(in_grace=service.fault.kind in WRONG)
-        if service.fault.kind == "exit":  # a pause says that somebody knows
-            since = max(service.fault.since, self._running_since(), self.paused_until)
         crowds_end = since + self._probes() * settings.busy_limit  # or it warns `starved`
         return self._noticed_by(max(since, min(self._blocked_at(), crowds_end)))
 

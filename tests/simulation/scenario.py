@@ -37,7 +37,6 @@ class Scenario:
     # Garbage from a model that has yet to pass is a mere loop, which then lasts for good.
     loops_before_passing: bool = False
     endless_share: float = 0.3  # of garbage faults: one reply then never ends
-    restart_on_exit_share: float = 0.5  # of servers
     overlapping_share: float = 0.1  # of visits: short requests follow each other without a gap
     overlapping_s: float = HOUR / 2
     streamed_share: float = 0.6  # of users

@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import replace
 
 from probed.config import Address, Target
-from probed.model.units import Trigger
 from tests.simulation.fronts import FRONTS, Published
 from tests.simulation.proxy_referee import ProxyReferee
 from tests.simulation.referee import Referee
@@ -43,7 +42,6 @@ class Service:
         self.quirk = rng.choice([q for q in scenario.quirks if q in (None, *self.kind.quirks)])
         self.counters = self.kind.counters and self.quirk not in {"broken metrics", "slow metrics"}
         self.slots = 1 if self.kind.on_demand else rng.choice(scenario.slots)
-        self.restarts_on_exit = rng.random() < scenario.restart_on_exit_share
         self.targets = self._configure(settings)
         self.settings = self.targets[0]
         self.referee, self.proxy_referee = Referee(self), ProxyReferee(self)
@@ -184,8 +182,6 @@ class Service:
             "container": {"container": name},
             "command": {"restart_command": ("restart", name), "status_command": ("status", name)},
         }[self.control]
-        if self.restarts_on_exit:
-            control["restart_on"] = frozenset({Trigger.EXIT})
         url = f"http://127.0.0.1:{self.port + 100 * (scenario.mistake == 'wrong port')}"
         names = [f"{name}-{n}" for n in range(self.rng.choice(scenario.target_counts))]
         first, *others = (

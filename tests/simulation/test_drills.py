@@ -21,6 +21,7 @@ IDLE = Scenario(
     target_counts=(1,),
     loads=(0.05,),
     incurable_share=0,
+    relapse_share=0,
     endless_share=0,
     crash_in_restart_share=0,
     called_off_share=0,

@@ -138,8 +138,8 @@ WORLDS = {
     "never passed": replace(INCURABLE, fault_every_s=1, loops_before_passing=True),
     "floods from the start": replace(INCURABLE, fault_every_s=1),
     "500s and 429s": broken_by("mixed"),
-    "exits": broken_by("exit", restart_on_exit_share=0),
-    "exits, restart_on": broken_by("exit", restart_on_exit_share=1),
+    "exits": broken_by("exit"),
+    "exits of a container": broken_by("exit", controls=("container",)),
     "overlaps": replace(OVERLAPS, settings=SETTINGS | {"turn_wait": HOUR}),
     "Ollama in use": replace(
         OVERLAPS, servers=("ollama",), settings=SETTINGS | {"max_verdict_age": DAY}
@@ -266,7 +266,7 @@ GUARDS = {
     "leak with room left": (leaks, "PRESSING_SHARE", 1, "leak", "healthy"),
     "evidence past a 429": (evidence, "_busy", erasing_failures, "500s and 429s", "untold"),
     "witness of a stop": (runs, "_stop_or_crash", as_if_asked, "exits", "untold"),
-    "restart on exit": (runs, "_stop_or_crash", ignoring_exits, "exits, restart_on", "cure"),
+    "restart on exit": (runs, "_stop_or_crash", ignoring_exits, "exits", "untold"),
     "place in the queue": (request, "deadlines", leaving_the_queue, "overlaps", "untold"),
     "later turns": (ProgressMonitor, "began_earlier", always, "overlaps", "cure"),
     "ten uses": (skipping, "skip_reason", waiting_for_a_lull, "Ollama in use", "untold"),
@@ -292,8 +292,8 @@ SIGNS = {
     "dies on logprobs": "restart of dead",
     "leaks": "alert template",
     "never passed": "alert never_passed",
-    "exits": "alert stopped",
-    "exits, restart_on": "restart of exit",
+    "exits": "restart of exit",
+    "exits of a container": "restart of exit",
     "cures that hold": "alert recurring",
     "relapses": "alert gave_up",
     "long grace": "alert gave_up",
@@ -318,7 +318,7 @@ def test_with_its_guards_probed_restarts_only_what_is_broken(world):
         assert seen["alert unhealthy"] == 0
 
 
-def test_a_probe_reloads_a_model_with_load_options_at_most_once():
+def test_a_probe_reloads_a_model_with_load_options_only_rarely():
     scenario = replace(CROWDED, servers=("ollama",), quirks=("load options",))
     assert simulate(scenario, SEED, HOURS).seen["alert probe_reloads"] > 0
 
