@@ -132,6 +132,9 @@ class Ports:
             return None
         return 0 if service.front.forwards else service.server.engine.waited_s()
 
+    async def host_cpu_wait_s(self):
+        return sum(service.waited_s for service in self._world.services.values())
+
     async def facts(self, url, unit=None, scope="system"):
         await self._world.probed.reach_out()
         service = self._world.service_at(urlsplit(url).port)

@@ -25,6 +25,11 @@ class Debt:
         self.began.append(now)
         self.in_a_row += 1
 
+    def write_off(self):
+        """The latest cure has held. Earlier attempts still use the budget."""
+        self.in_a_row = 0
+        del self.began[-1:]
+
     def cooldown_ends(self):
         if not self.began:
             return NEVER
@@ -48,6 +53,7 @@ class Pacing:
         self._settings = settings
         self._least, self.most = Debt(settings), Debt(settings)
         self.held = []  # when each attempt began whose cure surely held
+        self._on_trial = False  # the latest attempt is in `least`
         self._seems_cured_at = None  # the earliest that probed can have thought so
         self._sound_since = None  # the latest, with the start of the probed that saw it
 
@@ -55,13 +61,15 @@ class Pacing:
     def least(self):
         hold_s = HOLDS_AFTER * SHORTEST_INTERVAL * self._settings.interval
         if self._seems_cured_at and time.monotonic() >= self._seems_cured_at + hold_s:
-            self.forgive()
+            self._least.write_off()
+            self._seems_cured_at, self._on_trial = None, False
         return self._least
 
     def attempted(self):
         for debt in (self.least, self.most):
             debt.add(time.monotonic())
         self._seems_cured_at = self._sound_since = None
+        self._on_trial = True
 
     def forgive(self):
         self._least = Debt(self._settings)
@@ -71,7 +79,8 @@ class Pacing:
         self.least.in_a_row = 0
 
     def seems_cured(self):
-        self._seems_cured_at = self._seems_cured_at or time.monotonic()
+        if self._on_trial:
+            self._seems_cured_at = self._seems_cured_at or time.monotonic()
 
     def relapse_told(self):
         if self.least.in_a_row:
@@ -88,8 +97,8 @@ class Pacing:
         # One interval for each target to have its first round, and one for the last to be stored.
         held = now > self._sound_since[0] + (HOLDS_AFTER + 2) * self._settings.interval
         if held and self.most.in_a_row:
-            self.held.append(self.most.began.pop())
-            self.most.in_a_row = 0
+            self.held.append(self.most.began[-1])
+            self.most.write_off()
 
     def recur(self, moments):
         """Whether more cures than `max_restarts` fall so close together that one should be told."""

@@ -19,7 +19,7 @@ QUEUE_WAIT_S = 2 * SHORT_S  # behind requests that overlap
 CPU_KNOWN_AFTER = 20  # good probes
 ATTEMPTS_TO_CURE = 2  # an unload, and then a restart
 OUTAGE_ALERTS = {"unhealthy", "restarted", "held", "gave_up", "starved"}
-PRESSING_SHARE = 0.7  # of its memory limit
+MAY_PRESS, PRESSES = 0.7, 0.85  # shares of a memory limit that a leak has taken
 SILENT = {"hang", "spin"}
 
 
@@ -55,7 +55,7 @@ class Referee:
         self._failed_models, self._owed = [], Counter()
         self._failed_model = None
         self.start_unseen = False  # it may have fallen between two probes
-        self._renamed_at = self._disturbed_at = NEVER
+        self._renamed_at = self._disturbed_at = self._leak_may_wait_at = NEVER
         self._greetings = Counter()  # good ones, by when the probed that got them started
         self._passes = Counter()  # the same, by model
         self._harms = {}  # when each was done
@@ -73,7 +73,7 @@ class Referee:
 
     def stopped(self):
         self._disturbed_at = time.monotonic()
-        self._pacing.forgive()
+        self._pacing.new_trouble()
         self._pacing.disturbed()
 
     def resumed(self):
@@ -197,7 +197,7 @@ class Referee:
         """Returns whether probed may make it."""
         now = time.monotonic()
         rules = {
-            "healthy": self._service.memory_share < PRESSING_SHARE,
+            "healthy": self._service.memory_share < MAY_PRESS,
             "paused": now < self.paused_until,
             "turn": self._declared_by(now) or self._served_since(now, now),
         }
@@ -329,8 +329,7 @@ class Referee:
         if self._world.scenario.mistake:
             self._audit_mistake(now)
             return
-        if service.memory_share >= 1:
-            self._fail("cure", "a leak takes all the memory of")
+        self._audit_memory(now)
         if self._pacing.recur(self._pacing.held) and not self._recurrence_told:
             self._fail("untold", "nobody has heard that one cure after another is needed by")
         if not service.fault or service.stopped or not self._world.probed.daemon:
@@ -368,6 +367,15 @@ class Referee:
         turns_end = max(due, self._turn_at) + self._probe_s() + SLACK_S
         if now > min(turns_end, due + settings.turn_wait):
             self._fail("cure", f"for {now - free:.0f}s nothing has held a restart of")
+
+    def _audit_memory(self, now):
+        service = self._service
+        if service.memory_share < PRESSES or not service.calm or not self._world.probed.daemon:
+            self._leak_may_wait_at = now
+            return
+        free = max(self._leak_may_wait_at, service.server.engine.connected_at(), self.paused_until)
+        if now > free + self._settings.interval + SLACK_S:
+            self._fail("cure", "a leak is pressing and nobody uses it, yet nothing restarts")
 
     def _audit_mistake(self, now):
         since = max(self._started, self._world.probed.started) + self._settings.grace
@@ -456,7 +464,7 @@ class Referee:
         if kind == "mixed":
             notice_s += settings.failure_threshold * self._probe_s()
         if kind == "spin" and service.has_unit and not service.counters:
-            notice_s += settings.busy_limit + settings.interval
+            notice_s += self._spin_excused_s(since) + settings.interval
         elif kind == "spin" or (kind in {"hang", "wedged"} and not self._cpu_known()):
             notice_s += settings.turn_wait
         if service.server and service.server.engine.crowded_at() > since:
@@ -465,6 +473,14 @@ class Referee:
             uses = [at for at in self._uses if at > since + settings.interval]
             since = min([since + settings.max_verdict_age, *uses[USES_PER_PROBE - 1 :]])
         return since + notice_s
+
+    def _spin_excused_s(self, since):
+        """Work excuses silence only while somebody is served, or may be without probed seeing."""
+        settings, service = self._settings, self._service
+        if service.front.forwards or not service.server:
+            return settings.busy_limit
+        waited_s = max(service.server.engine.connected_at() - since, 0)
+        return min(waited_s + settings.turn_wait, settings.busy_limit)
 
     def _others(self):
         return [other for other in self._world.services.values() if other is not self._service]

@@ -43,8 +43,6 @@ class Scenario:
     looping_share: float = 0.1  # of requests through the proxy: they prompt a sound model to loop
     odd_share: float = 0.1  # of them: a sound model's reply is odd, and as many are ratings
     starved_share: float = 0.1  # of visits: a neighbour takes the processor instead
-    # Off, since probed cannot read that wait in a container, or behind a proxy without a unit.
-    starves_unseen: bool = False
     stops: tuple[str, ...] = ("stop", "stop", "freeze", "failed stop")
     renamed_share: float = 0  # of paused targets
     called_off_share: float = 0.2  # of drills

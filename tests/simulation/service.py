@@ -58,7 +58,7 @@ class Service:
         self.greetings = Counter()  # by target
         self.blip_at = None  # the number of the greeting that fails
         self.cures_s = []  # how long each fault lasted before probed did something about it
-        self._crashes = None
+        self._crashes, self._waited_s = None, 0.0
         for trait in filter(None, [kind, self.control, front, self.quirk]):
             self.note(trait)
         self.note(f"{len(self.targets)} on one server")
@@ -85,8 +85,9 @@ class Service:
         return bool(self.fault and self.fault.kind == "exit" and not (self.stopped or self.job))
 
     @property
-    def shows_cpu_wait(self):
-        return self.control == "unit" or not self.front.forwards
+    def waited_s(self):
+        """For a processor, by all its processes so far."""
+        return self._waited_s + (self.server.engine.waited_s() if self.server else 0)
 
     @property
     def memory_share(self):
@@ -239,6 +240,7 @@ class Service:
         server, self.server = self.server, None
         if server:
             server.engine.kill()
+            self._waited_s += server.engine.waited_s()
 
     def _begin_job(self, *, then_start):
         async def run():

@@ -70,6 +70,12 @@ def broken_by(fault, **changes):
     return replace(CALM, faults=(fault,), fault_every_s=10 * MINUTE, **changes)
 
 
+def garbage_at(*minutes):
+    settings = SETTINGS | {"interval": MINUTE, "restart_window": HOURS * HOUR}
+    moments = tuple(minute * MINUTE for minute in minutes)
+    return replace(CALM, faults=("garbage",), faults_at_s=moments, settings=settings)
+
+
 INCURABLE = broken_by("garbage", incurable_share=1, settings=SETTINGS | {"cooldown": 10 * MINUTE})
 CROWDED = replace(CALM, slots=(1,), visit_every_s=MINUTE)
 # Neither counters nor a unit, and no bytes until a reply is whole.
@@ -90,12 +96,8 @@ WORLDS = {
     "blips": broken_by("blip"),
     "crowds": replace(CALM, slots=(1,), visit_every_s=MINUTE, settings=SETTINGS | {"turn_wait": 0}),
     "relapses": broken_by("garbage", relapse_share=1),
-    "cures that hold": replace(
-        CALM,
-        faults=("garbage",),
-        faults_at_s=tuple(range(20 * MINUTE, HOURS * HOUR, 30 * MINUTE)),
-        settings=SETTINGS | {"interval": MINUTE, "restart_window": 3 * HOUR},
-    ),
+    "cures that hold": garbage_at(20, 50, 80, 110, 140),
+    "relapses and a cure": garbage_at(20, 30, 40, 70, 80),
     "incurable": INCURABLE,
     "incurable, short window": replace(
         INCURABLE, settings=INCURABLE.settings | {"restart_window": 45 * MINUTE}
@@ -133,7 +135,7 @@ WORLDS = {
     "long grace": LONG_GRACE,
     "errors in grace": replace(LONG_GRACE, faults=("errors",)),
     "leak": LEAK,
-    "leak, in use": replace(LEAK, slots=(4,), visit_every_s=MINUTE),
+    "leak, in use": replace(LEAK, slots=(4,), chat_every_s=20),
     "cache": replace(LEAK, memory="cache"),
     "never passed": replace(INCURABLE, fault_every_s=1, loops_before_passing=True),
     "floods from the start": replace(INCURABLE, fault_every_s=1),
@@ -224,7 +226,7 @@ GUARDS = {
     "busy": (evidence, "_busy", busy_is_a_failure, "crowds", "healthy"),
     "cooldown": (holds, "_cooldown", nothing, "incurable", "cooldown"),
     "doubling": (holds, "DOUBLINGS_MAX", 0, "incurable", "cooldown"),
-    "budget": (holds, "_budget", nothing, "relapses", "budget"),
+    "budget": (holds, "_budget", nothing, "relapses and a cure", "budget"),
     "giving up": (holds, "_gave_up", nothing, "incurable, short window", "gave up"),
     "ledger": (Ledger, "merge", lambda *_: {}, "crashes of probed", "cooldown"),
     "operator's stop": (runs, "unit_seen", blind_to_stops, "stops", "stopped"),
@@ -260,7 +262,7 @@ GUARDS = {
     "errors keep grace": (evidence, "_failed", all_garbage, "errors in grace", "grace"),
     "a cure that held": (ledger, "HOLD_INTERVALS", 1000, "cures that hold", "cure"),
     "trial of a cure": (ledger, "HOLD_INTERVALS", 0, "relapses", "cooldown"),
-    "relapse": (ledger, "_relapse", lambda unit, _: (unit, []), "relapses", "cooldown"),
+    "relapse": (ledger, "_relapse", lambda unit, _: (unit, []), "relapses", "gave up"),
     "many cures": (ledger, "RECURRING_WINDOWS", 0, "cures that hold", "untold"),
     "pressing leak": (leaks, "PRESSING_SHARE", 0, "leak", "cure"),
     "leak with room left": (leaks, "PRESSING_SHARE", 1, "leak", "healthy"),
@@ -296,6 +298,7 @@ SIGNS = {
     "exits of a container": "restart of exit",
     "cures that hold": "alert recurring",
     "relapses": "alert gave_up",
+    "relapses and a cure": "held by budget",
     "long grace": "alert gave_up",
     "leak": "restart for its memory",
     "leak, in use": "restart for its memory",
@@ -323,10 +326,9 @@ def test_a_probe_reloads_a_model_with_load_options_only_rarely():
     assert simulate(scenario, SEED, HOURS).seen["alert probe_reloads"] > 0
 
 
-@pytest.mark.xfail(raises=Violation, strict=True, reason="an unread wait passes for no wait")
 @pytest.mark.parametrize(("control", "front"), [("container", None), ("command", "proxy")])
-def test_a_starved_server_is_left_alone_where_its_wait_cannot_be_read(control, front):
-    scenario = replace(STARVED, controls=(control,), fronts=(front,), starves_unseen=True)
+def test_a_starved_server_is_left_alone_in_a_container_or_behind_a_proxy(control, front):
+    scenario = replace(STARVED, controls=(control,), fronts=(front,))
     assert simulate(scenario, SEED, HOURS).seen["starved"] > 0
 
 

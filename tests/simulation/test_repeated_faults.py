@@ -38,7 +38,6 @@ def test_five_faults_ten_minutes_apart_are_each_cured_as_fast_as_the_first(serve
     scenario = replace(TEN_MINUTES_APART, servers=(server,), proxied=proxied)
     world = simulate(scenario, seed=0, hours=55 / 60)
     cures_s = world.services["s0"].cures_s
-    print(cures_s, world.seen)
     assert world.seen["fault garbage"] == world.seen["fault over"] == len(cures_s) == FAULTS
     # Without the proxy, a fault may come just before a probe or just after one.
     assert max(cures_s) - min(cures_s) <= (1 if proxied else DEFAULT_INTERVAL_S)

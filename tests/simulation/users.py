@@ -43,6 +43,7 @@ class Users:
     async def ask_steadily(self):
         """Once a second, unless the last answer has yet to come."""
         model = self._service.kind.names[0]
+        await asyncio.sleep(1)  # for the proxy to listen
         while True:
             next_at = time.monotonic() + 1
             outcome = await self.ask(model, QUICK_S, patience_s=10 * MINUTE, streams=False)
@@ -60,7 +61,7 @@ class Users:
     async def _starve(self, for_s):
         """Their work is a neighbour's, and takes every processor."""
         service = self._service
-        if service.calm and (service.shows_cpu_wait or self._world.scenario.starves_unseen):
+        if service.calm:
             service.note("starved", f"{for_s:.0f}s")
             engine = service.server.engine
             engine.stick()
