@@ -184,6 +184,14 @@ class Referee:
         """Those waits outlast probed, and so go by the wall clock."""
         self._harms.clear()
 
+    def hung_up(self, probe):
+        """On a server where that costs a user their request."""
+        service, now = self._service, time.monotonic()
+        chose_to = self._world.probed.connected and not service.front.times_out
+        early = now < probe.arrived + self._settings.turn_wait - TURN_SEEN_S
+        if chose_to and early and service.calm and self._served_since(probe.arrived, now):
+            self._fail("hang-up", "probed abandons a probe while others are served by")
+
     def long_probe(self, model):
         service = self._service
         service.note("long probe", model)

@@ -123,7 +123,12 @@ class Server:
         job = Job(body["model"], needs_s, target=body["user"])
         if long:
             self.service.referee.long_probe(job.model)
-        outcome = await self.generate(job)
+        try:
+            outcome = await self.generate(job)
+        except asyncio.CancelledError:
+            if greeting and quirk == "minds hang-ups":
+                self.service.referee.hung_up(job)
+            raise
         if long and outcome == "ok" and self.fault_of(job) == LONG_GARBAGE:
             outcome = "garbage"
         if outcome == "ok" and quirk == "thinks" and body["max_tokens"] < HIDDEN_TOKENS:
@@ -171,13 +176,13 @@ class Server:
 class OpenAI(Server):
     """No counters, and the port is closed while it loads."""
 
-    quirks = ("dies on logprobs", "leaks", "thinks")
+    quirks = ("dies on logprobs", "leaks", "thinks", "minds hang-ups")
 
 
 class LlamaCpp(Server):
     counters = listens_early = True
     faults = (*FAULTS, LONG_GARBAGE)
-    quirks = ("batches", "broken metrics", "slow metrics")
+    quirks = ("batches", "broken metrics", "slow metrics", "minds hang-ups")
 
     def route(self, path):
         if path == "/props":

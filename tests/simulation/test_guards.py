@@ -22,7 +22,7 @@ from probed.recovery.evidence import ModelEvidence
 from probed.servers import llamacpp
 from probed.store.ledger import Ledger
 from tests.simulation.referee import Violation
-from tests.simulation.scenario import DAY, HOUR, MINUTE, Scenario
+from tests.simulation.scenario import DAY, HOUR, LONG_GARBAGE, MINUTE, Scenario
 from tests.simulation.world import simulate
 
 SEED, HOURS = 0, 3
@@ -115,6 +115,11 @@ WORLDS = {
         UNSTREAMED, fronts=("side proxy",), settings=SETTINGS | {"turn_wait": MINUTE}
     ),
     "crowds behind a proxy": replace(CROWDED, fronts=("proxy",)),
+    "minds hang-ups": replace(CROWDED, quirks=("minds hang-ups",)),
+    "spins": broken_by("spin", servers=("openai",)),
+    "long jobs": replace(UNSTREAMED, controls=("unit",), settings=SETTINGS | {"turn_wait": MINUTE}),
+    "bare 503s": broken_by("bare 503", settings=SETTINGS | {"grace": HOUR / 2}, loads=(0.01,)),
+    "long prompts": replace(garbage_at(60), faults=(LONG_GARBAGE,)),
     "batches": replace(CROWDED, quirks=("batches",)),
     "broken metrics": replace(CROWDED, quirks=("broken metrics",)),
     "slow metrics": replace(CROWDED, quirks=("slow metrics",)),
@@ -270,6 +275,9 @@ GUARDS = {
     "witness of a stop": (runs, "_stop_or_crash", as_if_asked, "exits", "untold"),
     "restart on exit": (runs, "_stop_or_crash", ignoring_exits, "exits", "untold"),
     "place in the queue": (request, "deadlines", leaving_the_queue, "overlaps", "untold"),
+    "no hang-up": (request, "deadlines", leaving_the_queue, "minds hang-ups", "hang-up"),
+    "a spin for nobody": (signs, "nobody_connected", nothing, "spins", "cure"),
+    "a waiting client": (signs, "nobody_connected", always, "long jobs", "healthy"),
     "later turns": (ProgressMonitor, "began_earlier", always, "overlaps", "cure"),
     "ten uses": (skipping, "skip_reason", waiting_for_a_lull, "Ollama in use", "untold"),
     "an earlier pass": (ProbeResult, "unproven", False, "never passed", "never passed"),
@@ -315,7 +323,7 @@ def test_with_its_guards_probed_restarts_only_what_is_broken(world):
         assert seen["alert misconfigured"] > 0
     elif world in SIGNS:
         assert seen[SIGNS[world]] > 0
-    elif scenario.fault_every_s and scenario.faults != ("blip",):
+    elif (scenario.fault_every_s or scenario.faults_at_s) and scenario.faults != ("blip",):
         assert seen["alert unhealthy"] > 0
     else:
         assert seen["alert unhealthy"] == 0
