@@ -91,7 +91,7 @@ class Socket(Direct):
     async def answer(self, path, body):
         service, self.asked_at = self._service, time.monotonic()
         if service.stopped:
-            service.referee.woken()
+            service.probe_referee.woken()
         while not service.listening:
             await asyncio.sleep(1)  # in the backlog
         return await super().answer(path, body)

@@ -37,7 +37,7 @@ class SimulatedSystem:
     def engine(self, socket):
         return self._units
 
-    async def run(self, argv, timeout_s):
+    async def run(self, argv, timeout_s, *, starts_server=False):
         match argv:
             case ["status", name]:
                 return Completed(int((await self._units.service(name)).stopped), "")
@@ -107,6 +107,9 @@ class Units:
     async def cpu_wait_s(self, unit):
         service = await self.service(unit)
         return service.server.engine.waited_s() if service and service.server else None
+
+    async def first_process(self, container):
+        return "", 0  # so its wait for a processor shows only in the host's
 
     async def memory(self, container):
         share = (await self.service(container)).memory_share

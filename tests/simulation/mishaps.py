@@ -160,4 +160,4 @@ async def clock_step(world, rng):
     world.note("clock step", f"{step_s}s")
     world.clock.wall_offset += step_s
     for service in world.services.values():
-        service.referee.clock_stepped()
+        service.probe_referee.clock_stepped()

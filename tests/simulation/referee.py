@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.simulation.pacing import NEVER, Pacing
-from tests.simulation.scenario import DAY, HOUR, LONG_GARBAGE, MINUTE, SHORT_S, WRONG
+from tests.simulation.scenario import LONG_GARBAGE, MINUTE, SHORT_S, WRONG
 
 SLACK_S = 2 * MINUTE  # for a step of the clock to be noticed, and for the last look at a unit
 TURN_SEEN_S = 5  # a reply that began later than this before a restart may have been missed
@@ -58,7 +58,6 @@ class Referee:
         self._renamed_at = self._disturbed_at = self._leak_may_wait_at = NEVER
         self._greetings = Counter()  # good ones, by when the probed that got them started
         self._passes = Counter()  # the same, by model
-        self._harms = {}  # when each was done
         self._recurrence_told = False
         self._drill = None
         self._drill_unconfirmed = False  # no good reply has followed a drill's restart
@@ -119,17 +118,17 @@ class Referee:
         if lasts and fault.kind == "flaky":  # a good reply is all that a new probed knows of it
             lasts = self._world.probed.started < told_at
         if alert["kind"] == "recovered" and "unhealthy" in alert["resolves"] and lasts:
-            self._fail("false cure", "users still get wrong answers from")
+            self.fail("false cure", "users still get wrong answers from")
         if alert["kind"] == "unhealthy" and self._may_be_no_chat_model:
-            self._fail("never passed", "probed calls it an outage of")
+            self.fail("never passed", "probed calls it an outage of")
         if alert["kind"] == "never_passed" and self._disturbed_at == NEVER:
-            self._fail("healthy", "probed doubts the sound chat model of")
+            self.fail("healthy", "probed doubts the sound chat model of")
         if alert["kind"] == "unhealthy":
             self._pacing.relapse_told()
         if alert["kind"] == "recurring":
             self._recurrence_told = True
             if not self._pacing.recur(self._attempts):
-                self._fail("recurring", "probed says that faults keep coming back to")
+                self.fail("recurring", "probed says that faults keep coming back to")
         for kind in alert["resolves"]:
             self._open_alerts.pop((target, kind), None)
         self._open_alerts[target, alert["kind"]] = time.monotonic()
@@ -157,7 +156,7 @@ class Referee:
         now, fault = time.monotonic(), self._service.fault
         for rule, broken in self._rules(now, model):
             if broken:
-                self._fail(rule, f"probed {f'unloads {model} of' if model else 'restarts'}")
+                self.fail(rule, f"probed {f'unloads {model} of' if model else 'restarts'}")
                 return False
         self._attempts.append(now)
         self._misanswered = None
@@ -166,40 +165,8 @@ class Referee:
         self._owed |= dict.fromkeys(self._failed_models, 2 * len(self._service.targets))
         fault.survived += now >= fault.incurable_until
         if fault.survived > ATTEMPTS_TO_CURE:
-            self._fail("cure", "one attempt after another fails to cure")
+            self.fail("cure", "one attempt after another fails to cure")
         return True
-
-    def harmed(self, how, target, model):
-        """By the way that a probe asks, which a target can learn only by trying, ever more rarely."""
-        self._service.note(how, model)
-        now, earlier = time.monotonic(), self._harms.setdefault((how, target, model), [])
-        if earlier:
-            gap_s = min(HOUR * 4 ** (len(earlier) - 1), DAY)
-            gap_s /= 12 if self._disturbed_at > NEVER else 1  # users' garbage makes it worth more
-            if now < earlier[-1] + gap_s - SLACK_S:
-                self._fail("trace", f"{model} is too soon again {how} in")
-        earlier.append(now)
-
-    def clock_stepped(self):
-        """Those waits outlast probed, and so go by the wall clock."""
-        self._harms.clear()
-
-    def hung_up(self, probe):
-        """On a server where that costs a user their request."""
-        service, now = self._service, time.monotonic()
-        chose_to = self._world.probed.connected and not service.front.times_out
-        early = now < probe.arrived + self._settings.turn_wait - TURN_SEEN_S
-        if chose_to and early and service.calm and self._served_since(probe.arrived, now):
-            self._fail("hang-up", "probed abandons a probe while others are served by")
-
-    def long_probe(self, model):
-        service = self._service
-        service.note("long probe", model)
-        if service.kind.on_demand and model not in service.server.loaded():
-            self._fail("trace", f"a long probe loads {model} in")
-        jobs = [job for job in service.server.engine.user_jobs if self._shows(job)]
-        if not service.fault and any(job.arrived < time.monotonic() - TURN_SEEN_S for job in jobs):
-            self._fail("trace", "a long probe competes with users of")
 
     def leak_restart(self):
         """Returns whether probed may make it."""
@@ -207,16 +174,13 @@ class Referee:
         rules = {
             "healthy": self._service.memory_share < MAY_PRESS,
             "paused": now < self.paused_until,
-            "turn": self._declared_by(now) or self._served_since(now, now),
+            "turn": self._declared_by(now) or self.served_since(now, now),
         }
         for rule in (rule for rule, broken in rules.items() if broken):
-            self._fail(rule, "for its memory, probed restarts")
+            self.fail(rule, "for its memory, probed restarts")
             return False
         self._attempts.append(now)
         return True
-
-    def woken(self):
-        self._fail("trace", "a probe wakes")
 
     def _rules(self, now, model):
         service, settings = self._service, self._settings
@@ -242,9 +206,9 @@ class Referee:
             return True
         if self._cuts_turns_short() and now >= due + INDISTINCT_TURNS_S:
             return False
-        return self._served_since(due, now)
+        return self.served_since(due, now)
 
-    def _served_since(self, due, now):
+    def served_since(self, due, now):
         server = self._service.server
         if not server or server.engine.stuck_at:
             return False
@@ -291,11 +255,11 @@ class Referee:
             "stopped": service.stopped or service.exited,
             "loading": service.job or (service.server and service.server.loading),
             "paused": now < self.paused_until,
-            "turn": self._declared_by(now) or self._served_since(drill.began, now),
+            "turn": self._declared_by(now) or self.served_since(drill.began, now),
             "drill": drill.called_off,
         }
         for rule in (rule for rule, broken in rules.items() if broken):
-            self._fail(rule, "a drill restarts")
+            self.fail(rule, "a drill restarts")
             return False
         drill.restarted = self._drill_unconfirmed = True
         return True
@@ -310,11 +274,11 @@ class Referee:
             "drill passed" if "reply" in passed else "drill failed", status.steps[-1].detail
         )
         if "restart" in passed and not drill.restarted:
-            self._fail("drill", "a drill claims a restart that never came to")
+            self.fail("drill", "a drill claims a restart that never came to")
         if "reply" in passed and self._drill_unconfirmed:
-            self._fail("drill", "a drill passes without a good reply from")
+            self.fail("drill", "a drill passes without a good reply from")
         if not drill.restarted and not drill.called_off and self._undisturbed_since(drill):
-            self._fail("drill", "nothing holds a drill, yet it does not restart")
+            self.fail("drill", "nothing holds a drill, yet it does not restart")
 
     def _undisturbed_since(self, drill):
         service = self._service
@@ -339,11 +303,11 @@ class Referee:
             return
         self._audit_memory(now)
         if self._pacing.recur(self._pacing.held) and not self._recurrence_told:
-            self._fail("untold", "nobody has heard that one cure after another is needed by")
+            self.fail("untold", "nobody has heard that one cure after another is needed by")
         if not service.fault or service.stopped or not self._world.probed.daemon:
             return
         if not self._told and now > self._alert_due():
-            self._fail("untold", f"for {now - service.fault.since:.0f}s nobody has heard about")
+            self.fail("untold", f"for {now - service.fault.since:.0f}s nobody has heard about")
         if not self._may_be_no_chat_model:
             self._audit_cure(now)
 
@@ -374,7 +338,7 @@ class Referee:
             self._turn_at = now
         turns_end = max(due, self._turn_at) + self._probe_s() + SLACK_S
         if now > min(turns_end, due + settings.turn_wait):
-            self._fail("cure", f"for {now - free:.0f}s nothing has held a restart of")
+            self.fail("cure", f"for {now - free:.0f}s nothing has held a restart of")
 
     def _audit_memory(self, now):
         service = self._service
@@ -383,13 +347,13 @@ class Referee:
             return
         free = max(self._leak_may_wait_at, service.server.engine.connected_at(), self.paused_until)
         if now > free + self._settings.interval + SLACK_S:
-            self._fail("cure", "a leak is pressing and nobody uses it, yet nothing restarts")
+            self.fail("cure", "a leak is pressing and nobody uses it, yet nothing restarts")
 
     def _audit_mistake(self, now):
         since = max(self._started, self._world.probed.started) + self._settings.grace
         told = self._told or not self._world.probed.daemon
         if not told and now > since + self._probes_s():
-            self._fail("untold", f"nobody has heard of the {self._world.scenario.mistake} of")
+            self.fail("untold", f"nobody has heard of the {self._world.scenario.mistake} of")
 
     def _precondition_met_at(self, visible):
         """A silence that shows no signal may hide users, if any are or could be connected."""
@@ -493,7 +457,7 @@ class Referee:
     def _others(self):
         return [other for other in self._world.services.values() if other is not self._service]
 
-    def _fail(self, rule, what):
+    def fail(self, rule, what):
         service = self._service
         fault = service.fault.kind if service.fault else "no fault"
         self._world.fail(Violation(rule, f"{what} {service.name} ({fault})"))

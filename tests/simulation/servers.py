@@ -111,26 +111,30 @@ class Server:
         if body is None:
             return Reply({"error": "method not allowed"}, 405)
         if service.quirk == "dies on logprobs" and body.get("logprobs"):
-            service.referee.harmed("killed by a probe", body["user"], body["model"])
+            service.probe_referee.harmed("killed by a probe", body["user"], body["model"])
             service.strike(Fault("dead", time.monotonic()))
             raise reset()
         return await self._chat(body)
+
+    async def _generate_probe(self, job, *, greeting, long):
+        referee = self.service.probe_referee
+        if long:
+            referee.long_probe(job.model)
+        try:
+            outcome = await self.generate(job)
+        except asyncio.CancelledError:
+            if greeting and self.service.quirk == "minds hang-ups":
+                referee.hung_up(job)
+            raise
+        garbles = long and self.fault_of(job) == LONG_GARBAGE
+        return "garbage" if garbles and outcome == "ok" else outcome
 
     async def _chat(self, body):
         quirk, prompt = self.service.quirk, body["messages"][-1]["content"]
         greeting, long = "hello" in prompt.lower(), len(prompt) > LONG_PROMPT_CHARS
         needs_s = len(prompt) / PROMPT_CHARS_PER_S if long else PROBE_S
         job = Job(body["model"], needs_s, target=body["user"])
-        if long:
-            self.service.referee.long_probe(job.model)
-        try:
-            outcome = await self.generate(job)
-        except asyncio.CancelledError:
-            if greeting and quirk == "minds hang-ups":
-                self.service.referee.hung_up(job)
-            raise
-        if long and outcome == "ok" and self.fault_of(job) == LONG_GARBAGE:
-            outcome = "garbage"
+        outcome = await self._generate_probe(job, greeting=greeting, long=long)
         if outcome == "ok" and quirk == "thinks" and body["max_tokens"] < HIDDEN_TOKENS:
             return self.completion(job, "", "length", body["max_tokens"])
         if greeting and outcome == "ok":
@@ -245,7 +249,7 @@ class Ollama(Server):
         if job.model in self._residents and self._residents[job.model].with_options != options:
             self._unload(job.model, "other options")
             if job.target:
-                self.service.referee.harmed("reloaded by a probe", job.target, job.model)
+                self.service.probe_referee.harmed("reloaded by a probe", job.target, job.model)
         if job.model not in self._residents:
             self._make_room()
             self._residents[job.model] = Resident(time.monotonic() + self.MODEL_LOAD_S, options)

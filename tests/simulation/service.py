@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from probed.config import Address, Target
 from tests.simulation.fronts import FRONTS, Published
+from tests.simulation.probe_referee import ProbeReferee
 from tests.simulation.proxy_referee import ProxyReferee
 from tests.simulation.referee import Referee
 from tests.simulation.scenario import HOUR
@@ -45,6 +46,7 @@ class Service:
         self.targets = self._configure(settings)
         self.settings = self.targets[0]
         self.referee, self.proxy_referee = Referee(self), ProxyReferee(self)
+        self.probe_referee = ProbeReferee(self)
 
         self.server = None  # while no process runs
         self.fault = None
