@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import socket
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -26,7 +25,7 @@ from probed.daemon.schedule import Schedule
 from probed.daemon.supervisor import FleetSlots
 from probed.daemon.target import Services, TargetLoop
 from probed.daemon.units import Supervisors
-from probed.fleet import FleetGate
+from probed.fleet import FleetGate, member_name
 from probed.history.summary import Summary
 from probed.model.causes import Cause
 from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
@@ -77,8 +76,7 @@ class Daemon:
         )
         self._reporter = Reporter(self._loops, self._notifier, store)
         self._proxy = self._reporter.proxy
-        member = f"{socket.gethostname()}:{settings.listen.port}"
-        fleet = FleetGate(settings.fleet, member) if settings.fleet else None
+        fleet = FleetGate(settings.fleet, member_name(settings.listen)) if settings.fleet else None
         self._readiness = Readiness(self._loops, fleet, self._notifier, self._reporter.refresh)
         self._supervisors = Supervisors(store, system, FleetSlots(fleet), self._reporter.transition)
         self._services = Services(

@@ -1,6 +1,7 @@
 """Restart slots, against real etcd."""
 
 import asyncio
+import shutil
 import signal
 import socket
 import subprocess
@@ -266,6 +267,52 @@ async def test_a_new_probed_takes_back_the_slot_of_a_restart_that_is_not_confirm
             await until(etcd.holders)
             server.heal()
             await until(lambda: not etcd.holders())
+
+
+async def test_clones_take_turns_and_a_restarted_one_keeps_its_slot(tmp_path, etcd):
+    """They share the host name, the port, the machine's id, the unit's name and a state folder."""
+    fleet, port = {"endpoints": [etcd.url], "group": "chat", "lease_ttl": 600}, free_port()
+    first, clone = tmp_path / "first", tmp_path / "clone"
+    first.mkdir()
+    async with FakeLlama() as server, Restarter() as restarter:
+        target = {"url": server.url, "grace": 600, **restarter.config}
+
+        def box(folder, host):
+            return probed(folder, {"listen": f"{host}:{port}", "fleet": fleet}, chat=target)
+
+        async with box(first, "127.0.0.1") as daemon:
+            await daemon.reaches("healthy")
+        shutil.copytree(first, clone)
+        restarter.effect = lambda: setattr(server, "loading", True)
+        async with box(first, "127.0.0.1") as daemon:
+            server.text = "G" * 30
+            await until(lambda: restarter.count)
+        holders, leases = etcd.holders(), etcd.leases()
+
+        server.loading = False
+        async with box(clone, "127.0.0.2") as daemon:
+            status = await daemon.shows(lambda status: status.hold == "fleet")
+            assert holders[0][:100] in status.reason and restarter.count == 1
+
+        server.loading = True
+        async with box(first, "127.0.0.1"):
+            await until(lambda: etcd.leases() != leases)
+            assert etcd.holders() == holders
+            server.heal()
+            server.loading = False
+            await until(lambda: not etcd.holders())
+
+
+async def test_without_etcd_only_a_replica_that_serves_nobody_goes_ahead(etcd, gate):
+    broken, leaking = gate(etcd, "a", lease_ttl=3), gate(etcd, "b")
+    await granted(leaking)
+    assert "waiting for" in await broken.acquire(UNIT, serves_nobody=True)
+    await leaking.release(UNIT)
+    etcd.stop()
+    assert "etcd cannot be asked" in await leaking.acquire(UNIT)
+    assert await broken.acquire(UNIT, serves_nobody=True) is None
+    etcd.start()
+    await until(lambda: etcd.holders() == [f"{UNIT} on a"])
 
 
 async def test_a_usable_etcd_has_no_problem_and_asking_takes_no_slot(etcd, gate):
