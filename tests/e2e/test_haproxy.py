@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import socket
 import subprocess
 from collections import Counter
 from contextlib import AsyncExitStack, contextmanager
@@ -26,6 +27,7 @@ class Replica:
     server: FakeLlama
     daemon: Running
     restarter: Restarter
+    running: AsyncExitStack  # closing it stops the daemon
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Pool:
         taken = Counter()
         for _ in range(10):
             async with self.session.get(f"{self.url}/v1/models") as response:
+                response.raise_for_status()
                 taken[(await response.json())["data"][0]["id"]] += 1
         return taken
 
@@ -56,11 +59,12 @@ class Pool:
 @contextmanager
 def haproxy(folder, port, replicas, edits):
     edits = {"bind :8000": f"bind 127.0.0.1:{port}", "inter 2s": "inter 50ms", **edits}
-    # `inter` is also the time allowed for a check, unless this is set.
-    edits["mode http"] = "mode http\n    timeout check 10s"
+    verdicts = free_port()
+    edits |= {"port 9740": f"port {verdicts}", ":9740": f":{verdicts}"}
     for number, replica in enumerate(replicas, 1):
         server, daemon = urlsplit(replica.server.url), urlsplit(replica.daemon.url)
-        edits[f"192.0.2.{number}:8080 port 9741"] = f"{server.netloc} port {daemon.port}"
+        edits[f"192.0.2.{number}:8080"] = server.netloc
+        edits[f"192.0.2.{number}:9741"] = f"127.0.0.1:{daemon.port}"
     config = EXAMPLE.read_text()
     for old, new in edits.items():
         assert old in config
@@ -85,9 +89,10 @@ async def pool(tmp_path, request):
             restarter = await enter(Restarter(server.heal))
             top = {"listen": "0.0.0.0:0", "defaults": QUICK | {"timeout": 1}}
             chat = {"url": server.url, **restarter.config}
-            daemon = await enter(probed(tmp_path / name, top, chat=chat))
+            running = await enter(AsyncExitStack())
+            daemon = await running.enter_async_context(probed(tmp_path / name, top, chat=chat))
             await daemon.reaches("healthy")
-            replicas.append(Replica(server, daemon, restarter))
+            replicas.append(Replica(server, daemon, restarter, running))
         port = free_port()
         stack.enter_context(haproxy(tmp_path, port, replicas, getattr(request, "param", {})))
         pool = Pool(f"http://127.0.0.1:{port}", await enter(aiohttp.ClientSession()), replicas)
@@ -95,9 +100,7 @@ async def pool(tmp_path, request):
         yield pool
 
 
-@pytest.mark.parametrize(
-    "pool", [{}, {"httpchk GET /": "httpchk /"}], ids=["GET", "OPTIONS"], indirect=True
-)
+@pytest.mark.parametrize("pool", [{}, {"meth GET ": ""}], ids=["GET", "OPTIONS"], indirect=True)
 async def test_a_replica_that_emits_garbage_leaves_and_returns_once_cured(pool):
     bad = pool.replicas[0]
     await bad.daemon.core.pause("chat", 3600)  # so that the fault lasts until it has been seen
@@ -125,3 +128,27 @@ async def test_a_busy_or_sleeping_replica_stays(pool, state):
     await pool.settles_on("one")
     assert await pool.answers() == {"one": 10}
     assert (quiet.daemon.status().state, quiet.restarter.count) == (state, 0)
+
+
+@pytest.mark.parametrize("silent", [False, True], ids=["gone", "silent"])
+@pytest.mark.parametrize("pool", [{"timeout server 3s": "timeout server 1s"}], indirect=True)
+async def test_a_replica_without_probed_returns_and_stays_while_a_broken_one_leaves(pool, silent):
+    alone, bad = pool.replicas
+    for replica in pool.replicas:
+        await replica.daemon.core.pause("chat", 3600)
+    alone.server.text = "G" * 32
+    await pool.settles_on("two")
+    await alone.running.aclose()
+    with socket.create_server(("127.0.0.1", urlsplit(alone.daemon.url).port * silent)):
+        await pool.settles_on("one", "two")
+        bad.server.text = "G" * 32
+        await pool.settles_on("one")
+        assert await pool.answers() == {"one": 10}
+
+
+async def test_with_no_probed_at_all_only_a_dead_server_leaves(pool):
+    for replica in pool.replicas:
+        await replica.running.aclose()
+    await pool.replicas[0].server.stop()
+    await pool.settles_on("two")
+    assert await pool.answers() == {"two": 10}
