@@ -20,6 +20,7 @@ targets:
     ## The server
     # server: auto                           # or a kind from docs/servers.md, such as llamacpp, ollama, vllm, openai
     # model: auto                            # whatever is loaded now
+    # skip_models: []                        # never probed, such as ["whisper*"]
     # api_key_env: LLAMA_KEY                 # the variable's name, not the key
     # api_key_file: llama-key                # or a file, or a systemd credential
     # ca_file: ca.pem
@@ -39,14 +40,14 @@ targets:
     # failure_threshold: 3                   # in a row
     # flaky_threshold: 5                     # of the last 20; default: failure_threshold + 2
     # grace: 10m                             # time to load after each start
-    # cooldown: 2m                           # doubles while restarts do not help
-    # max_restarts: 3                        # per restart_window
+    # cooldown: 2m                           # after a cure that did not hold; then it doubles
+    # max_restarts: 3                        # per restart_window, of those whose cure did not hold
     # restart_window: 1h
     # turn_wait: 5m                          # the longest a restart waits for a user's turn
     # busy_limit: 30m                        # the longest that signs of work excuse silence
     # max_verdict_age: 5m                    # the longest that a used Ollama model goes unprobed
     # idle_unload: 5m                        # the server's idle timer, if probed cannot see it
-    # restart_on: []                         # warnings that also restart, such as [drift]
+    # restart_on: []                         # warnings that also restart, such as [drift, memory]
 
     ## The probe
     # probe: auto                            # or chat, embeddings, rerank
@@ -61,7 +62,7 @@ targets:
 
     ## Deep probes; 0 is off
     # deep_interval: 1h
-    # recall_tokens: 0                       # the length of a long prompt
+    # recall_tokens: 2048                    # the length of a long prompt; unset: a modest one
     # long_reply_tokens: 0
     # parallel_probes: 0                     # questions at once
 
@@ -100,7 +101,7 @@ targets:
 #   group: chat
 #   max_restarting: 1
 #   lease_ttl: 30s
-#   when_unreachable: hold                   # or restart
+#   when_unreachable: auto                   # or hold, restart
 #   username: probed
 #   password_env: ETCD_PASSWORD
 #   password_file: etcd-password

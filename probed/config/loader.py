@@ -26,7 +26,16 @@ from typing import (
 from probed.config.document import Position, Section, Unreadable, read_bytes, read_document
 from probed.config.errors import ConfigError, Mistake, closest, named, shown
 from probed.config.paths import default_state_dir
-from probed.config.settings import Address, Bounds, Fleet, Form, Receiver, Settings, Target
+from probed.config.settings import (
+    Address,
+    Bounds,
+    Fleet,
+    Form,
+    Receiver,
+    Settings,
+    Target,
+    matches_any,
+)
 from probed.config.values import (
     one_line,
     overlap,
@@ -50,7 +59,7 @@ T = TypeVar("T")
 _LOCAL = r"localhost|127\.[\d.]+|0\.0\.0\.0|::1?"
 _SECTIONS = ("defaults", "targets", "notify", "fleet")
 _SECRETS = ("api_key", "token", "password")
-_SCALARS = {bool: parse_bool, int: parse_int, float: parse_float}
+_SCALARS = {bool: parse_bool, int: parse_int, int | None: parse_int, float: parse_float}
 _RESTARTS = ("unit", "container", "restart_command")
 # A target that sets one of these keys does not inherit the keys that it excludes.
 _EXCLUDES = {
@@ -362,6 +371,9 @@ def _target(check: SectionChecker, parsed: ParsedSection, where: Location) -> Pa
             check.report(here, "the engine gives a container's status; remove this or container")
     if values.get("keep_loaded") and values.get("model", "auto") == "auto":
         check.report(locations["keep_loaded"], "needs to know which model; set `model` too")
+    model = values.get("model", "auto")
+    if model != "auto" and matches_any(model, values.get("skip_models", ())):
+        check.report(locations["model"], "`skip_models` would skip this model; change one of them")
     if values.get("escalate_unit") and not any(map(parsed.has, _RESTARTS)):
         check.report(locations["escalate_unit"], "follows restarts; set `unit` or `container` too")
     in_a_row = values.get("failure_threshold", keys["failure_threshold"].default)

@@ -3,16 +3,17 @@
 A field's type, and the `Form` and `Bounds` in its annotation, tell the loader how to check it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
 
 from probed.detect import Thresholds
 from probed.model import Json
 from probed.model.probes import Warn
-from probed.model.units import Scope, Trigger
+from probed.model.units import Scope
 
 ServerKind = Literal[
     "auto",
@@ -44,6 +45,7 @@ class Form(Enum):
     CONTAINER = auto()
     DURATION = auto()
     ENDPOINTS = auto()
+    GLOBS = auto()
     JSON = auto()
     LINE = auto()
     NAME = auto()
@@ -97,6 +99,7 @@ class Target:
     url: Annotated[str, Form.SERVER_URL]  # with a scheme, and without a trailing / or /v1
     server: ServerKind = "auto"
     model: Annotated[str, Form.LINE] = "auto"
+    skip_models: Annotated[tuple[str, ...], Form.GLOBS] = ()
     api_key_env: Variable = None
     api_key_file: File = None
     ca_file: File = None
@@ -124,7 +127,7 @@ class Target:
     max_verdict_age: Period = 300
     # the server's idle timer, where probed cannot see it; 0: none
     idle_unload: Annotated[float | None, Form.DURATION] = None
-    restart_on: Annotated[frozenset[Warn | Trigger], Form.WARNINGS] = frozenset()
+    restart_on: Annotated[frozenset[Warn], Form.WARNINGS] = frozenset()
 
     probe: Literal["auto", "chat", "embeddings", "rerank"] = "auto"
     prompt: Annotated[str, Form.TEXT] = "Say hello in one word"
@@ -135,8 +138,8 @@ class Target:
     drift_threshold: Annotated[float, Bounds(above=0)] = 0.5
     # `slow` is this many times below the baseline's speed
     slow_factor: Annotated[float, Bounds(above=1)] = 3.0
-    # the long-prompt probe's length; 0: off
-    recall_tokens: Annotated[int, Bounds(least=0, most=1_000_000)] = 0
+    # the long-prompt probe's length; unset: a modest one; 0: off
+    recall_tokens: Annotated[int | None, Bounds(least=0, most=1_000_000)] = None
     json_probe: bool = False
     deep_interval: Wait = 3600
     # 0 switches either of these two off
@@ -156,6 +159,19 @@ class Target:
     spike_min_reports: Count = 50
     spike_share: Annotated[float, Form.SHARE, Bounds(above=0, most=1)] = 0.15
     spike_cooldown: Wait = 600
+
+    def skips(self, model: str) -> bool:
+        return matches_any(model, self.skip_models)
+
+
+def matches_any(model: str, globs: Iterable[str]) -> bool:
+    """Whether a pattern fits a model's name. Case is ignored, and so is Ollama's `:latest`."""
+    name = model.lower()
+    names = {name, name.removesuffix(":latest"), name if ":" in name else f"{name}:latest"}
+    return any(
+        glob.lower() in names or any(fnmatchcase(each, glob.lower()) for each in names)
+        for glob in globs
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

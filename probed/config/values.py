@@ -17,13 +17,13 @@ from probed.config.errors import closest, may_be_secret, shown
 from probed.config.settings import Address, Form
 from probed.model import Json
 from probed.model.probes import Warn
-from probed.model.units import Trigger
 
 NAME_MAX_CHARS = 100
 UNIT_MAX_CHARS = 255  # systemd's limit
 CONTAINER_MAX_CHARS = 255
 DURATION_MAX_S = 3650 * 86400
 URL_MAX_CHARS = 4096
+GLOBS_MAX = 100
 
 _UNIT = re.compile(r"(?:[A-Za-z0-9_]|\\x[0-9a-f]{2})(?:[A-Za-z0-9:_.@-]|\\x[0-9a-f]{2}|\{model\})*")
 _CONTAINER = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")  # Docker's and Podman's rule
@@ -70,6 +70,7 @@ def read_form(form: Form, value: Any, folder: Path) -> Any:
         Form.CONTAINER: _container,
         Form.DURATION: lambda value: parse_duration(one_line(value)),
         Form.ENDPOINTS: _endpoints,
+        Form.GLOBS: _globs,
         Form.JSON: _json_object,
         Form.LINE: one_line,
         Form.NAME: parse_name,
@@ -210,29 +211,41 @@ def _share(value: Any) -> float:
     return share
 
 
-_NOT_CURED_BY_RESTART = {
-    Warn.SPIKE,
-    Warn.TEMPLATE,
-    Warn.PROBE_RELOADS,
-    Warn.LOAD_FAILED,
-    Warn.PROXY_DOWN,
-    Warn.PROXY_UNRESPONSIVE,
-    Warn.PROXY_FAILING,
-    Warn.DEEP,
-    Warn.CANNOT_RESTART,
-    Warn.NEVER_PASSED,
-}
+_CURED_BY_RESTART = (
+    Warn.DRIFT,
+    Warn.SLOW,
+    Warn.CPU_FALLBACK,
+    Warn.SAMPLING_LOOP,
+    Warn.STARVED,
+    Warn.MEMORY,
+)
 
 
-def _warnings(value: Any) -> frozenset[Warn | Trigger]:
-    words = _words(value)
+def _warnings(value: Any) -> frozenset[Warn]:
+    # `probed init` used to write `exit`. Such an exit now always counts as a crash.
+    words = [word for word in _words(value) if str(word).strip().lower() != "exit"]
     if any(str(word).lower() == Warn.SPIKE for word in words):
         raise ValueError(
             "spike comes from reported traffic, and only probed's own probes may cause a "
             "restart; remove it"
         )
-    allowed = {str(each): each for each in (*Warn, *Trigger) if each not in _NOT_CURED_BY_RESTART}
+    allowed = {str(each): each for each in _CURED_BY_RESTART}
     return frozenset(allowed[parse_choice(word, list(allowed))] for word in words)
+
+
+def _globs(value: Any) -> tuple[str, ...]:
+    if isinstance(value, dict):
+        raise ValueError('expected a list of patterns; write ["whisper*", "*-tts"]')
+    # A model's name may hold a space, so only commas part a line.
+    words = value if isinstance(value, list) else one_line(value).split(",")
+    if len(words) > GLOBS_MAX:
+        raise ValueError(f"has more than {GLOBS_MAX} patterns; join some with *")
+    if not all(isinstance(word, str) and word.strip() for word in words):
+        raise ValueError('each pattern must be text, and not empty; write ["whisper*", "*-tts"]')
+    globs = tuple(one_line(word.strip()) for word in words)
+    if any(not glob.strip("*") for glob in globs):
+        raise ValueError("* would skip every model; to probe none, remove the target")
+    return globs
 
 
 def _endpoints(value: Any) -> tuple[str, ...]:

@@ -25,12 +25,6 @@ class Hold(StrEnum):
     GRACE = auto()
 
 
-class Trigger(StrEnum):
-    """What `restart_on` can list beside warnings."""
-
-    EXIT = auto()
-
-
 class Phase(StrEnum):
     """What a unit is doing, as far as it matters to recovery."""
 

@@ -15,6 +15,11 @@ from tests.support.offered.declared import describe
 
 ROOT = Path(__file__).parents[2]
 RELEASES = sorted(Path(__file__).with_name("released").glob("*.json"))
+# Each is in the changelog.
+CHANGED_DEFAULTS = {
+    "config > fleet > when_unreachable has changed: default was 'hold', and is 'auto'",
+    "config > targets > recall_tokens has changed: default was 0, and is None",
+}
 
 
 def test_everything_released_is_still_offered():
@@ -27,6 +32,7 @@ def test_everything_released_is_still_offered():
         f"since {release.stem}: {sentence}"
         for release in RELEASES
         for sentence in breaks(json.loads(release.read_text()), now)
+        if sentence not in CHANGED_DEFAULTS
     ]
     assert not broken, "\n".join(broken)
 

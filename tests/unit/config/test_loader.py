@@ -42,6 +42,7 @@ def test_a_url_is_enough(read, monkeypatch):
         ("spike_share: 15%", 0.15),
         ("restart_on: drift", {Warn.DRIFT}),
         ("restart_on: drift, cpu-fallback", {Warn.DRIFT, Warn.CPU_FALLBACK}),
+        ("restart_on: [exit, memory]", {Warn.MEMORY}),
         ("restart_on:", frozenset()),
         ("api_key_env: ${LLAMA_KEY}", "LLAMA_KEY"),
         ("unit: llama", "llama.service"),
