@@ -1,11 +1,13 @@
 """What all adapters share. Each adds how to list its server's models, and how to word a request."""
 
 import asyncio
+import logging
 import re
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from math import inf
 from typing import Any, ClassVar
 
 from probed.model import Json
@@ -14,16 +16,27 @@ from probed.model.servers import MODELS_MAX, Model, Residence
 from probed.reply.errors import CANNOT_CHAT, CANNOT_EMBED
 from probed.reply.fields import label, mapping, merged, real
 from probed.reply.shapes import Dialect
-from probed.servers.base import Ask, ProbeReply, Server, Survey
+from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
 from probed.servers.endpoint import ABSENT, Deadline, Endpoint, is_loading_model, json_or_none
 from probed.servers.reader import ProbeReader
 from probed.text import duration, quote
+
+log = logging.getLogger(__name__)
 
 FRESH_S = 1.0  # after a survey, its models are taken to be loaded for this long
 VERSION_S = 60  # between requests for a version that has a route of its own
 UNLOAD_POLL_S = 0.2
 VECTOR_MAX = 65_536
 NAMES_SHOWN = 5
+NO_ROUTE_AGAIN_S = 3600  # after this, a model that had no chat route is asked again
+
+# How servers say that a model cannot do what was asked, under any status.
+_JOB = r"(embed|re-?rank|scor|chat|(text )?generat)"
+_CANNOT_SERVE = (
+    rf"(not|n't) support (the )?{_JOB}|(is not|not appear to be) an? {_JOB}"
+    r"|(embed|re-?rank)\w* (is |are )?not (supported|enabled|implemented)"
+    r"|created with embedding=true|pooling type .none"
+)
 
 _RERANKS = frozenset({"rerank", "reranker", "reranking"})
 _EMBEDS = frozenset({"embed", "embedding", "embeddings"})
@@ -36,6 +49,8 @@ class Adapter(Server):
     chat_path: ClassVar[str]
     embed_path: str
     dialect: ClassVar[Dialect]
+    # A model that it calls a reranker can do nothing else, and one that embeds cannot rerank.
+    kinds_are_exact: ClassVar[bool] = False
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -43,6 +58,7 @@ class Adapter(Server):
         self.wanted = None if endpoint.target.model == "auto" else endpoint.target.model
         self.requested = False  # a chat, an embedding or a ranking has been sent
         self._cannot_chat: set[tuple[str, str]] = set()  # names and digests
+        self._no_route: dict[str, float] = {}  # loaded models, and until when each is skipped
         self._surveyed = float("-inf")
         self._descriptions: dict[str, Json] = {}  # the last good answer, by route
         self._version = ""
@@ -74,6 +90,14 @@ class Adapter(Server):
         """Whether this is how the server says that a model can only embed."""
         return fault.cause is Cause.BAD_REQUEST and _message_matches(fault, CANNOT_CHAT)
 
+    def has_no_text(self, model: Model) -> bool:
+        """Whether the server's list says that no probe fits the model, as for a speech model."""
+        return False
+
+    def shows_no_chat_route(self, model: Model, fault: Fault) -> bool:
+        """Whether this fault is that of a model which another kind of program runs."""
+        return False
+
     @property
     def identified(self) -> bool:
         return self.endpoint.identified
@@ -84,7 +108,7 @@ class Adapter(Server):
         return self.on_demand
 
     async def survey(self, timeout_s: float) -> Survey:
-        survey = await self.fetch_survey(Deadline(timeout_s))
+        survey = self._without_skipped(await self.fetch_survey(Deadline(timeout_s)))
         self._surveyed = time.monotonic()
         if not self._cannot_chat:
             return survey
@@ -95,6 +119,70 @@ class Adapter(Server):
             for model in survey.models
         )
         return replace(survey, models=models)
+
+    def _without_skipped(self, survey: Survey) -> Survey:
+        if self.wanted:
+            return survey
+        now, skips = time.monotonic(), self.endpoint.target.skips
+        self._no_route = {
+            m.name: until
+            for m in survey.models
+            if now < (until := self._no_route.get(m.name, -inf))
+        }
+        skipped = [
+            m
+            for m in survey.models
+            if skips(m.name) or self.has_no_text(m) or m.name in self._no_route
+        ]
+        models = tuple(model for model in survey.models if model not in skipped)
+        self.skipped = tuple(m for m in skipped if m.residence is not Residence.ASLEEP)
+        if skipped and not models and not self.on_demand:
+            names = name_list(model.name for model in skipped)
+            detail = f"`skip_models` leaves nothing to probe: the server has only {names}"
+            raise Fault(Cause.BAD_REQUEST, detail)
+        return replace(survey, models=models, others=survey.others + len(self.skipped))
+
+    @property
+    def why_no_models(self) -> str:
+        if not self.skipped:
+            return super().why_no_models
+        names = name_list(model.name for model in self.skipped)
+        return (
+            f"nothing is probed: what is loaded has no chat route or is in `skip_models`: {names}"
+        )
+
+    def skip_if_no_chat_route(self, model: Model, reply: ProbeReply) -> bool:
+        chatted = "messages" in reply.request and not self.wanted
+        if not (chatted and reply.fault and self.shows_no_chat_route(model, reply.fault)):
+            return False
+        name, detail = self.endpoint.target.name, reply.fault.detail
+        log.info("%s: skipping %s, which has no chat route: %s", name, quote(model.name), detail)
+        # Asking again would reset an idle timer, so such a model waits for its next load.
+        self._no_route[model.name] = inf if model.expires else time.monotonic() + NO_ROUTE_AGAIN_S
+        self.skipped = (*self.skipped, model)
+        return True
+
+    async def send(
+        self,
+        kind: ProbeKind,
+        model: Model,
+        ask: Ask,
+        timeout_s: float,
+        on_token: Callable[[], None] | None = None,
+    ) -> ProbeReply:
+        """A kind of probe that the server says it cannot serve is a mistake in the config."""
+        if self.kinds_are_exact and (fault := wrong_kind(kind, model)):
+            return ProbeReply(request={}, total_s=0, fault=fault)
+        reply = await super().send(kind, model, ask, timeout_s, on_token)
+        if self.endpoint.target.probe == "auto" or not (fault := reply.fault):
+            return reply
+        no_route = fault.cause in {Cause.NOT_FOUND, Cause.BAD_REQUEST} and lacks_route(fault)
+        if not (no_route or self.refuses_chat(fault) or _message_matches(fault, _CANNOT_SERVE)):
+            return reply
+        fix = "set `probe` to auto, or to the model's kind"
+        detail = f"the server cannot serve `probe: {kind}` ({fault.detail}); {fix}"
+        mistake = Fault(Cause.BAD_REQUEST, detail, status=fault.status, message=fault.message)
+        return replace(reply, fault=mistake)
 
     async def chat(
         self, model: Model, ask: Ask, timeout_s: float, on_token: Callable[[], None] | None = None
@@ -217,6 +305,22 @@ class Adapter(Server):
         response = await self.endpoint.get(self.chat_path, deadline)
         if response.status == 401 or response.status > 501:
             raise self.endpoint.fault(response)
+
+
+def wrong_kind(kind: ProbeKind, model: Model) -> Fault | None:
+    """Why this probe is not sent. A reranker's embedding is whatever lay in its memory."""
+    if model.reranks and kind is not ProbeKind.RERANK:
+        return Fault(Cause.BAD_REQUEST, "the model is a reranker; set `probe` to rerank or auto")
+    if model.embedding and not model.reranks and kind is ProbeKind.RERANK:
+        return Fault(Cause.BAD_REQUEST, "the model only embeds; set `probe` to embeddings or auto")
+    return None
+
+
+def lacks_route(fault: Fault) -> bool:
+    """Whether the route is missing or switched off, and not the model that the request names."""
+    return fault.status == 501 or (
+        fault.status in {404, 405} and "model" not in fault.message.lower()
+    )
 
 
 def make_survey(held: list[Model], wanted: Model | None, version: str = "") -> Survey:

@@ -18,7 +18,7 @@ class Survey:
 
     models: tuple[Model, ...]
     version: str = ""
-    others: int = 0  # models that are loaded or loading but not listed, because of `model: NAME`
+    others: int = 0  # models that are loaded or loading but not listed, as under `model: NAME`
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,6 +88,8 @@ class Server(ABC):
     has_aliases: ClassVar[bool] = True
     # A pattern for the command lines that `note_command_lines` reads.
     program: ClassVar[str] = ""
+    # Held at the latest survey, which left them out: by `skip_models`, or as no probe fits them.
+    skipped: tuple[Model, ...] = ()
 
     @property
     def identified(self) -> bool:
@@ -106,6 +108,18 @@ class Server(ABC):
     def can_hang_up(self, model: Model) -> bool:
         """Whether a request to this model may be ended early."""
         return self.hang_up_is_harmless
+
+    @property
+    def why_no_models(self) -> str:
+        """What to say of a survey that lists none."""
+        return "no model is loaded, and a probe loads none"
+
+    def skip_if_no_chat_route(self, model: Model, reply: ProbeReply) -> bool:
+        """Leave a model out of surveys if this reply shows that it has no chat route.
+
+        Only for a model that has never passed: one that has lost its route is at fault.
+        """
+        return False
 
     async def installed(self, timeout_s: float) -> list[str]:
         """The names of all its models, running or not. Empty if it does not say."""
@@ -127,7 +141,7 @@ class Server(ABC):
 
     async def rerank(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
         """Score `ask.passages` against `ask.prompt`, in their order, within the same bounds."""
-        fault = Fault(Cause.BAD_REQUEST, f"{self.kind} cannot rerank; check `probe`")
+        fault = Fault(Cause.BAD_REQUEST, f"{self.kind} cannot rerank; set `probe` to auto")
         return ProbeReply(request={}, total_s=0, fault=fault)
 
     async def send(
@@ -146,6 +160,10 @@ class Server(ABC):
 
     def note_command_lines(self, lines: Sequence[str]) -> None:  # noqa: B027
         """Receive the command lines that match `program`, before each survey, where visible."""
+
+    async def paused_during(self, reply: ProbeReply, timeout_s: float) -> bool:
+        """Whether somebody's pause or sleep is why this request failed. Call it for each reply."""
+        return False
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         """The engine's work counters, or None if unreadable. It may reset an idle timer."""

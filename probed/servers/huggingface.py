@@ -57,6 +57,7 @@ class Tei(OpenAI):
     """Text Embeddings Inference. A request of the wrong kind looks like a crash."""
 
     kind = "tei"
+    kinds_are_exact = True
     rerank_path = "/rerank"
 
     async def fetch_survey(self, deadline: Deadline) -> Survey:

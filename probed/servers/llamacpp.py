@@ -12,8 +12,8 @@ from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Progress, Residence
 from probed.reply.fields import amount, count, label, mapping, mappings, real, sequence, string
-from probed.servers.adapter import make_survey, unknown_model
-from probed.servers.base import Ask, ProbeReply, Survey
+from probed.servers.adapter import make_survey, no_probe_fits, unknown_model, wrong_kind
+from probed.servers.base import Ask, ProbeKind, ProbeReply, Survey
 from probed.servers.endpoint import ABSENT, OPTIONAL_S, Deadline, Endpoint, json_or_none
 from probed.servers.metrics import Gauges
 from probed.servers.openai import DEFAULT_MODEL, OpenAI, is_model_listing, model_entries
@@ -50,6 +50,7 @@ SLOTS_MAX = 1024
 class LlamaCpp(OpenAI):
     kind = "llamacpp"
     hang_up_is_harmless = True
+    kinds_are_exact = True
     repetition_field = "repeat_penalty"
     takes_template_kwargs = True
 
@@ -60,6 +61,7 @@ class LlamaCpp(OpenAI):
         self._metrics_failed = False  # the last request for them
         self._slot_counters: dict[str, SlotCounters] = {}  # by query, which names the model
         self._failures = ChildFailures()
+        self._no_text: set[str] = set()  # children whose output is audio or the like
         self._full: set[str] = set()  # models whose last reply said that the KV cache is full
         self._reranks: tuple[str, bool] | None = None  # the model's digest, and whether it does
 
@@ -105,14 +107,23 @@ class LlamaCpp(OpenAI):
     def _routed(self, entries: dict[str, Json], version: str) -> Survey:
         held = [_child(name, entry) for name, entry in entries.items() if _residence(entry)]
         failures = self._failures.read(entries, {model.name for model in held})
+        self._no_text = {name for name, entry in entries.items() if _has_no_text(name, entry)}
         if not self.wanted:
             failed = [replace(_child(n, entries[n]), failure=why) for n, why in failures.items()]
             return make_survey(held + failed, None, version)
         for name, entry in entries.items():
             if self.wanted in (name, *sequence(entry.get("aliases"))):
+                if name in self._no_text:
+                    raise no_probe_fits([name])
                 child = replace(_child(name, entry), failure=failures.get(name, ""))
                 return make_survey(held, child, version)
         raise unknown_model(self.wanted, entries)
+
+    def has_no_text(self, model: Model) -> bool:
+        return model.name in self._no_text
+
+    def shows_no_chat_route(self, model: Model, fault: Fault) -> bool:
+        return self._router and fault.status == 501
 
     def chat_body(self, model: Model, ask: Ask) -> Json:
         # A cached prompt shifts the logprobs, and keeps NaN after the fault has passed.
@@ -138,16 +149,21 @@ class LlamaCpp(OpenAI):
             if len(self._full) >= MODELS_MAX:
                 self._full.pop()
             self._full.add(model.name)
-        return await self._unless_reranker(model, reply)
+        # A reranker refuses to chat, or says nonsense.
+        answered = not reply.fault or reply.fault.cause is Cause.BAD_REQUEST or bool(reply.text)
+        if answered and (fault := await self._reranker_fault(model)):
+            return ProbeReply(request=reply.request, total_s=reply.total_s, fault=fault)
+        return reply
 
     async def embed(self, model: Model, ask: Ask, timeout_s: float) -> ProbeReply:
-        return await self._unless_reranker(model, await super().embed(model, ask, timeout_s))
+        # Asked first: to embed, a reranker reads past the end of its buffer.
+        if fault := await self._reranker_fault(model):
+            return ProbeReply(request={}, total_s=0, fault=fault)
+        return await super().embed(model, ask, timeout_s)
 
-    async def _unless_reranker(self, model: Model, reply: ProbeReply) -> ProbeReply:
-        """Replace a reranker's nonsense reply with a fault. No GET shows that it is one."""
-        answered = not reply.fault or reply.fault.cause is Cause.BAD_REQUEST or bool(reply.text)
-        known = self._router or (self._reranks and self._reranks[0] == model.digest)
-        if answered and not known:
+    async def _reranker_fault(self, model: Model) -> Fault | None:
+        """The fault for any other probe of a reranker. No GET shows that it is one."""
+        if not (self._router or (self._reranks and self._reranks[0] == model.digest)):
             # With no query it computes nothing: a reranker asks for one, and any other gives 501.
             body = {"model": model.name}
             response = await self.endpoint.try_request(
@@ -155,10 +171,8 @@ class LlamaCpp(OpenAI):
             )
             if response and (response.status < 429 or response.status in ABSENT):
                 self._reranks = model.digest, response.status == 400 and b"query" in response.body
-        if not answered or not (model.reranks or self._reranks == (model.digest, True)):
-            return reply
-        fault = Fault(Cause.BAD_REQUEST, "the model is a reranker; check `probe`")
-        return ProbeReply(request=reply.request, total_s=reply.total_s, fault=fault)
+        reranks = model.reranks or self._reranks == (model.digest, True)
+        return wrong_kind(ProbeKind.CHAT, replace(model, reranks=reranks))
 
     async def progress(self, model: Model, timeout_s: float) -> Progress | None:
         progress = await self._counters(model, timeout_s)
@@ -258,6 +272,14 @@ def _child(name: str, entry: Json) -> Model:
         expires=bool(idle_s),
         idle_s=idle_s or None,
     )
+
+
+def _has_no_text(name: str, entry: Json) -> bool:
+    outputs = sequence(mapping(entry.get("architecture")).get("output_modalities"))
+    if not outputs or "text" in outputs:
+        return False
+    child = _child(name, entry)
+    return not (child.embedding or child.reranks)
 
 
 class ChildFailures:

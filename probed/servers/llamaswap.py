@@ -15,7 +15,13 @@ from probed.model import Json
 from probed.model.causes import SILENCE, Cause, Fault
 from probed.model.servers import MODELS_MAX, Model, Progress, Residence
 from probed.reply.fields import amount, label, mapping, mappings, string
-from probed.servers.adapter import make_survey, required_list, unknown_model, unloaded_fault
+from probed.servers.adapter import (
+    lacks_route,
+    make_survey,
+    required_list,
+    unknown_model,
+    unloaded_fault,
+)
 from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
 from probed.servers.endpoint import OPTIONAL_S, Deadline, Endpoint
 from probed.servers.llamacpp import RERANKING_FLAGS
@@ -27,6 +33,9 @@ Recognise = Callable[[Endpoint, Deadline], Awaitable[Server]]
 
 LIMITER_S = 2.0  # it refuses at once
 _RESIDENCES = {"ready": Residence.READY, "starting": Residence.LOADING}
+
+# These have a chat route, so a 404 for one of their models comes from something in between.
+_CHAT_PROGRAMS = r"llama[-_]server|vllm|sglang|koboldcpp|tabbyapi|lmdeploy"
 
 TTL_SLACK_S = 3.0  # llama-swap looks at its timers once a second
 
@@ -49,6 +58,7 @@ class LlamaSwap(OpenAI):
     on_demand = True
     can_unload = True
     hang_up_is_harmless = True
+    kinds_are_exact = True
     repetition_field = "repeat_penalty"
     takes_template_kwargs = True
 
@@ -57,6 +67,7 @@ class LlamaSwap(OpenAI):
         self._recognise = recognise
         self._upstreams: dict[str, _Upstream] = {}
         self._limiter = LimiterChecks(endpoint)
+        self._chat_programs: set[str] = set()  # the models that one of those runs
         self._wanted_ran = False
         self._aliased = ""  # the model of which `model` is an alias
         self._needs_key = False  # an upstream has refused a request for lack of it
@@ -69,6 +80,11 @@ class LlamaSwap(OpenAI):
         running = await self._running(deadline)
         held = [_model(name, entry) for name, entry in running.items()]
         self._limiter.update(held)
+        self._chat_programs = {
+            name
+            for name, e in running.items()
+            if re.search(_CHAT_PROGRAMS, string(e.get("cmd")).lower())
+        }
         wanted = await self._named(self.wanted, held, deadline) if self.wanted else None
         survey = make_survey(held, wanted)
         ready = [m.name for m in survey.models if m.residence is Residence.READY]
@@ -135,6 +151,9 @@ class LlamaSwap(OpenAI):
         if server.on_demand or len(models) != 1:
             return None
         return _Upstream(url, server, models[0])
+
+    def shows_no_chat_route(self, model: Model, fault: Fault) -> bool:
+        return lacks_route(fault) and (fault.status == 501 or model.name not in self._chat_programs)
 
     def chat_body(self, model: Model, ask: Ask) -> Json:
         return super().chat_body(model, ask) | {"cache_prompt": False}  # as for llama.cpp

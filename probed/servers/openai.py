@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from probed.model import Json
 from probed.model.causes import Cause, Fault
-from probed.model.servers import Model
+from probed.model.servers import MODELS_MAX, Model
 from probed.reply.fields import count, label, mapping, mappings, sequence
 from probed.reply.shapes import Dialect
 from probed.servers.adapter import Adapter, name_list, required_numbers
@@ -32,13 +32,15 @@ class OpenAI(Adapter):
             return Survey(models=(Model(name=self.wanted),))
         entries = await self.listing(deadline)
         names = [DEFAULT_MODEL] if entries is None else list(entries)
-        if len(names) > 1:
+        kept = [name for name in names if not self.endpoint.target.skips(name)]
+        if len(kept) > 1:
             raise Fault(
                 Cause.BAD_REQUEST,
                 f"the server lists {len(names)} models and asking one may load it; "
-                f"set `model` to one of {name_list(names)}",
+                f"set `model` to one of {name_list(kept)}",
                 setting="model",
             )
+        names = list(dict.fromkeys(kept + names))[:MODELS_MAX]
         return Survey(models=tuple(Model(name=name) for name in names))
 
     async def listing(self, deadline: Deadline) -> dict[str, Json] | None:

@@ -88,6 +88,7 @@ class Lemonade(OpenAI):
     """Its copy of Ollama's routes hides each model's kind and idle timer."""
 
     kind = "lemonade"
+    kinds_are_exact = True
     on_demand = True
     can_unload = True
     rerank_path = "/v1/reranking"

@@ -97,14 +97,35 @@ def watch(tmp_path, unit, hook):
 
 
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
-@pytest.mark.parametrize("text", [LOOP, ""], ids=["loop", "empty"])
-async def test_a_completion_model_is_told_of_and_left_alone(watch, unit, hook, kind, text):
+@pytest.mark.parametrize("text", [LOOP, "", " ", "\n"], ids=repr)
+async def test_a_completion_model_or_a_tidier_that_answers_a_blank_is_told_of_and_left_alone(
+    watch, unit, hook, kind, text
+):
     async with kind(text=text) as server, watch(server) as daemon:
         await asyncio.sleep(120)
         status = daemon.status()
         assert (status.state, status.ok, status.takes_traffic) == ("misconfigured", False, True)
         assert "may not be a chat model" in status.reason
         assert (unit.restarts, alerts(hook)) == (0, ["never_passed"])
+
+
+@pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<0x0A><0x0A>Hello<0x0A><0x0A><0x0A><0x0A>",
+        "[UNK_BYTE_0xe29681▁Hello]Hello[UNK_BYTE_0xe29681▁!]![UNK_BYTE_0x0a]",
+        "ĊĊĊĊHelloĠthereĊĊĊĊĊĊĊĊĊĊĊĊ",
+        "\ufffd\ufffd\ufffd\ufffdHello\ufffd\ufffd\ufffd\ufffd",
+    ],
+    ids=ascii,
+)
+async def test_byte_markers_around_a_greeting_restart_nothing(watch, unit, kind, text):
+    async with kind(text=text) as server, watch(server) as daemon:
+        await asyncio.sleep(700)
+        status = daemon.status()
+        assert (unit.restarts, status.takes_traffic) == (0, True)
+        assert status.state == "healthy" or "may not be a chat model" in status.reason
 
 
 async def test_certain_garbage_restarts_a_model_that_has_never_passed(watch, server, unit):
