@@ -39,8 +39,12 @@ class LocalSystem:
             self._engines[socket] = next(same, new)
         return self._engines[socket]
 
-    async def run(self, argv: Sequence[str], timeout_s: float) -> Completed:
+    async def run(
+        self, argv: Sequence[str], timeout_s: float, *, starts_server: bool = False
+    ) -> Completed:
         """Run a program. Raises OSError if it cannot start."""
+        if starts_server:
+            return await command.launch(argv, timeout_s)
         return await command.run(argv, timeout_s)
 
     async def gpu_faults(self) -> list[str]:

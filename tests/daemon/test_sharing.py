@@ -83,6 +83,7 @@ async def test_a_cached_status_does_not_overtake_the_last_look(tmp_path, monkeyp
 
     daemons = []
     monkeypatch.setattr("probed.host.command.run", run)
+    monkeypatch.setattr("probed.host.command.launch", run)
     async with FakeLlama(text=GARBAGE) as server:
         commands = {"restart_command": ["restart"], "status_command": ["status"]}
         async with probed(tmp_path, chat={"url": server.url, "grace": 0, **commands}) as daemon:

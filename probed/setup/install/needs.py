@@ -226,8 +226,19 @@ def _commands(facts: Facts) -> Iterator[Need]:
     elif commands:
         yield Need(
             f"Commands run as {facts.account.name}, on a read-only file system. "
-            "So does a server that they leave running, and it stops with probed. "
+            "So does a server that they leave running. "
             "`sudo systemctl edit probed` can allow them more."
+        )
+    if any(target.restart_command for target in facts.config.settings.targets.values()):
+        yield Need(
+            "A server that `restart_command` starts keeps its temporary files and shared memory "
+            "when probed stops, and has no limit on its threads.",
+            (
+                "PrivateTmp=no",  # which systemd deletes at a stop; these last while they are used
+                "TemporaryFileSystem=/tmp:mode=1777 /var/tmp:mode=1777",
+                "RemoveIPC=no",
+                "TasksMax=infinity",
+            ),
         )
 
 

@@ -1,11 +1,12 @@
 import asyncio
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
-from probed.host.command import OUTPUT_MAX_BYTES, Completed, run
+from probed.host.command import OUTPUT_MAX_BYTES, Completed, launch, run
 from tests.support.waiting import until
 
 
@@ -38,8 +39,9 @@ async def test_a_command_that_cannot_start_raises(argv):
         await run(argv, 30)
 
 
-async def test_a_time_out_kills_the_whole_group():
-    done = await run(["sh", "-c", "trap '' TERM; sleep 100 & echo $!; wait"], 1)
+@pytest.mark.parametrize("function", [run, launch])
+async def test_a_time_out_kills_the_whole_group(function):
+    done = await function(["sh", "-c", "trap '' TERM; sleep 100 & echo $!; wait"], 1)
     assert done.code is None
     await until(lambda: not alive(done.output))
 
@@ -54,14 +56,35 @@ async def test_a_cancel_kills_the_whole_group(tmp_path):
     await until(lambda: not alive(pid.read_text()))
 
 
-async def test_a_server_that_the_command_starts_lives_on_and_can_still_write(tmp_path):
-    server = f"until [ -e {tmp_path}/go ]; do sleep 0.02; done; echo more; touch {tmp_path}/wrote"
-    done = await run(["sh", "-c", f"({server}; exec sleep 100) & echo $!"], 100)
+@pytest.mark.parametrize("end", ["command ends", "cancel", "probed is killed"])
+async def test_a_server_that_the_command_starts_lives_on_and_can_still_write(tmp_path, end):
+    pid, go, wrote = (tmp_path / name for name in ("pid", "go", "wrote"))
+    server = f"until [ -e {go} ]; do sleep 0.02; done; seq 200000 && touch {wrote}; exec sleep 100"
+    argv = ["sh", "-c", f"({server}) & echo $! >{pid}" + "; wait" * (end != "command ends")]
+    if end == "probed is killed":
+        await killed_during("launch", argv, pid)
+    else:
+        task = asyncio.create_task(launch(argv, 100))
+        await until(lambda: pid.exists() and pid.read_text())
+        if end == "cancel":
+            task.cancel()
+        await asyncio.wait([task])
     try:
-        assert done.code == 0
-        (tmp_path / "go").touch()
-        await until((tmp_path / "wrote").exists)
+        go.touch()
+        await until(wrote.exists)
     finally:
-        os.kill(int(done.output), signal.SIGKILL)
-        await until(lambda: not alive(done.output))
-        await asyncio.sleep(0.01)  # for the loop to close the pipe
+        os.kill(int(pid.read_text()), signal.SIGKILL)
+
+
+async def test_a_helper_does_not_outlive_probed(tmp_path):
+    pid = tmp_path / "pid"
+    await killed_during("run", ["sh", "-c", f"sleep 100 & sleep 1; echo $! >{pid}; wait"], pid)
+    await until(lambda: not alive(pid.read_text()))
+
+
+async def killed_during(function, argv, file):
+    code = f"import asyncio, probed.host.command as c; asyncio.run(c.{function}({argv}, 100))"
+    probed = await asyncio.create_subprocess_exec(sys.executable, "-c", code)
+    await until(lambda: file.exists() and file.read_text())
+    probed.kill()
+    await probed.wait()

@@ -17,6 +17,13 @@ from probed.setup.layout import Layout, shipped
 from probed.setup.proxy import ProxyAddresses
 from probed.setup.steps import Remove, RunCommand, Write, apply
 
+OUTLIVES_PROBED = (
+    "PrivateTmp=no",
+    "TemporaryFileSystem=/tmp:mode=1777 /var/tmp:mode=1777",
+    "RemoveIPC=no",
+    "TasksMax=infinity",
+)
+
 
 @pytest.fixture
 def layout(tmp_path):
@@ -160,7 +167,7 @@ def test_a_user_install_needs_no_root(layout):
         (
             {"restart_command": ("sh", "-c", "/usr/bin/docker restart x")},
             {"groups": {"docker"}},
-            ["SupplementaryGroups=docker"],
+            ["SupplementaryGroups=docker", *OUTLIVES_PROBED],
         ),
         ({"ca_file": "/root/ca.pem"}, {}, ["BindReadOnlyPaths=-/root/ca.pem", "ProtectHome=tmpfs"]),
         ({"api_key_file": "/etc/open.key"}, {}, []),
