@@ -7,7 +7,7 @@ import re
 import shlex
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -27,7 +27,7 @@ KILL_MARGIN_S = 30.0  # beyond the stop's own time-out
 DOWN_STATES = frozenset({"exited", "stopped", "dead", "created", "configured", "initialized"})
 
 _SIGKILL_EXIT = 137
-_ASKED_TO_END = frozenset({0, 130, 143})  # by itself, by SIGINT or by SIGTERM
+_CLEAN_EXITS = frozenset({0, 130, 143})  # by itself, by SIGINT or by SIGTERM
 # HUP, USR1, USR2, CONT and WINCH do not ask a server to end.
 _OTHER_SIGNALS = frozenset({"1", "10", "12", "18", "28"})
 _FRAME = struct.Struct(">B3xI")  # a log frame's header: the stream and the length
@@ -54,6 +54,7 @@ class Container:
     exit_code: int = 0
     oom_killed: bool = False
     auto_restarts: int = 0
+    pid: int = 0
     stop_wait_s: float = STOP_WAIT_DEFAULT_S
 
     @property
@@ -140,6 +141,7 @@ def container(inspected: Any) -> Container | None:
         exit_code=number(inspected, "State.ExitCode"),
         oom_killed=value_at(inspected, "State.OOMKilled") is True,
         auto_restarts=number(inspected, "RestartCount"),
+        pid=number(inspected, "State.Pid"),
         # A time-out of -1 means no limit.
         stop_wait_s=stop_wait_s if 0 < stop_wait_s < STOP_WAIT_MAX_S else STOP_WAIT_MAX_S,
     )
@@ -256,7 +258,12 @@ def up_status(container: Container, events: Sequence[ContainerEvent]) -> UnitSta
 
 
 def down_status(
-    container: Container, events: Sequence[ContainerEvent], now: float, *, podman: bool
+    container: Container,
+    events: Sequence[ContainerEvent],
+    now: float,
+    booted: float,
+    *,
+    podman: bool,
 ) -> UnitStatus:
     """The status of a container that is down, given the events around the end of its last run."""
     name, code = container.name, container.exit_code
@@ -268,33 +275,33 @@ def down_status(
     restarting = podman and "restart" in actions
     if 0 <= down_s < (START_MAX_S if restarting else SETTLE_S):
         return UnitStatus(phase=Phase.STOPPING)
+    if restarting:
+        return _unasked(f"container {name} did not start again in a restart")
     # Podman 4.3 often loses its `stop` event, but a stop cleans up once more than an exit does.
-    if restarting or "stop" in actions or actions.count("cleanup") > 1:
-        return stopped(container)
-    if any(map(_ends_it, events)):
+    if shows_stop(events) or actions.count("cleanup") > 1:
         return stopped(container)
     if container.oom_killed and code == _SIGKILL_EXIT:
         return UnitStatus(phase=Phase.CRASHED)
     died = not {"die", "died"}.isdisjoint(actions)
-    if died and code == 0:
-        return UnitStatus(
-            phase=Phase.STOPPED,
-            detail=f"container {name} exited with 0, and nobody stopped it",
-            fix="see its log",
-            unasked=True,
-            exited=True,
-        )
-    if code in _ASKED_TO_END:
-        why = "as it does on a stop"
-    elif not died:
-        why = "and the engine has no events of that"
-    else:
+    if died and code not in _CLEAN_EXITS:
         return UnitStatus(phase=Phase.CRASHED)
-    detail = (
+    # A shutdown can end it past the engine, and then leaves the same events as a plain `kill`.
+    if died and (container.finished or now) >= booted:
+        detail = f"container {name} exited with {code}, and nobody stopped it"
+        return replace(_unasked(detail), exited=True)
+    why = "before the machine last started" if died else "and the engine has no events of that"
+    return _unasked(
         f"container {name} exited with {code}, {why}: probed cannot tell a stop from a crash, "
         "and leaves it stopped"
     )
-    fix = "start it if it should run"
+
+
+def shows_stop(events: Sequence[ContainerEvent]) -> bool:
+    return any(event.action == "stop" or _ends_it(event) for event in events)
+
+
+def _unasked(detail: str) -> UnitStatus:
+    fix = "see its log, and start it if it should run"
     return UnitStatus(phase=Phase.STOPPED, detail=detail, fix=fix, unasked=True)
 
 

@@ -8,6 +8,7 @@ import logging
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -172,7 +173,9 @@ class EngineApi:
 class _ContainerRun:
     """What is remembered of one invocation, since an engine forgets its events."""
 
+    container: Container  # as first seen
     started: float | None  # on the monotonic clock
+    seen_up: float = 0  # when last, on the wall clock
     ended: UnitStatus | None = None
     seen_stopping: bool = False
     restarting: bool = False  # probed is restarting it now
@@ -232,6 +235,20 @@ class Engine:
                 raise RecoveryError(Outcome.FAILED, detail) from error
         finally:
             run.restarting = False
+
+    async def was_stopped(self, name: str) -> bool:
+        """Whether the engine was asked to stop a container that has been removed since."""
+        run = next((r for r in reversed(self._runs.values()) if r.container.name == name), None)
+        if run and not run.seen_stopping:
+            with suppress(EngineError):
+                events = await self._events(run.container, run.seen_up)
+                run.seen_stopping = replies.shows_stop(events)
+        return bool(run and run.seen_stopping)
+
+    async def first_process(self, name: str) -> tuple[str, int]:
+        """Its id, and its first process's pid on the engine's host. ("", 0) unless it runs."""
+        container = replies.container(await self._ask(_route(name, "json")))
+        return (container.id, container.pid) if container and container.pid else ("", 0)
 
     async def cpu_s(self, name: str) -> float | None:
         return (await self.work_done(name)).get("cpu_s")
@@ -352,13 +369,16 @@ class Engine:
             hides_stops = container.state == "running" and not self._api.is_podman
             events = await self._events(container, time.time()) if hides_stops else []
             run.seen_stopping |= container.state == "stopping"
+            run.seen_up = time.time()
             return replies.up_status(container, events)
         if run.restart_failed:
             return UnitStatus(phase=Phase.CRASHED)
         if run.ended and run.ended.phase is Phase.STOPPED and not run.ended.unasked:
             return run.ended
         events = await self._events(container, container.finished or 0)
-        found = replies.down_status(container, events, time.time(), podman=self._api.is_podman)
+        now = time.time()
+        booted = now - time.clock_gettime(time.CLOCK_BOOTTIME)
+        found = replies.down_status(container, events, now, booted, podman=self._api.is_podman)
         if found.phase is Phase.STOPPING:
             return found
         if run.seen_stopping:
@@ -393,7 +413,8 @@ class Engine:
         if (run := self._runs.pop(key, None)) is None:
             # Worked out once, so that a step of the wall clock does not move it.
             age_s = max(0.0, time.time() - (container.started or 0))
-            run = _ContainerRun(time.monotonic() - age_s if container.started else None)
+            started = time.monotonic() - age_s if container.started else None
+            run = _ContainerRun(container, started)
         self._runs[key] = run
         if len(self._runs) > RUNS_MAX:
             del self._runs[next(iter(self._runs))]

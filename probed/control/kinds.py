@@ -6,10 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from probed.config import Target
+from probed.control.container_wait import ContainerCpuWait
 from probed.control.engine import Engine
 from probed.control.errors import RecoveryError
+from probed.control.siblings import SiblingWatch
 from probed.control.system import LocalSystem
 from probed.control.systemd.manager import Manager
+from probed.control.systemd.names import template_of
 from probed.host import memory
 from probed.host.memory import MemoryUse
 from probed.model import Json
@@ -106,6 +109,7 @@ class ContainerControl(Control):
     _engine: Engine
     _container: str
     _cgroup: tuple[str, str] = field(default=("", ""), compare=False)  # container id, cgroup
+    _cpu_wait: ContainerCpuWait | None = field(default=None, compare=False)
 
     @property
     def key(self) -> str:
@@ -127,6 +131,17 @@ class ContainerControl(Control):
 
     async def cpu_s(self) -> float | None:
         return await self._engine.cpu_s(self._container)
+
+    async def cpu_wait_s(self) -> float | None:
+        container_id, pid = await self._engine.first_process(self._container)
+        if not pid:
+            return None
+        if self._cpu_wait is None or self._cpu_wait.process != (container_id, pid):
+            self._cpu_wait = ContainerCpuWait(container_id, pid)
+        return await asyncio.to_thread(self._cpu_wait.read_s)
+
+    async def was_stopped(self) -> bool:
+        return await self._engine.was_stopped(self._container)
 
     async def memory(self) -> MemoryUse | None:
         container_id, stat, limit = await self._engine.memory(self._container)
@@ -161,6 +176,8 @@ class SystemdControl(Control):
     _searches_left: int = field(default=0, compare=False)
     _has_process: bool = field(default=True, compare=False)
     _cgroup: str = field(default="", compare=False)
+    _siblings: SiblingWatch = field(default_factory=SiblingWatch, compare=False)
+    _sibling: str = field(default="", compare=False)
 
     @property
     def key(self) -> str:
@@ -171,8 +188,18 @@ class SystemdControl(Control):
         return self._unit
 
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
+        targets = list(targets)
+        status = await self._own_status(targets, fresh)
+        # A restart always follows a fresh reading, so a unit that runs well needs no such look.
+        if template_of(self.unit) and (fresh or self._sibling or status.phase is not Phase.RUNNING):
+            ports = self.system.ports
+            self._sibling = await self._siblings.obstacle(ports, self._manager, self.unit, targets)
+        return replace(status, sibling=self._sibling)
+
+    async def _own_status(self, targets: Iterable[Target], fresh: bool) -> UnitStatus:
         status = await self._manager.status(self.unit, fresh=fresh)
         if status.invocation != self._invocation:
+            self._siblings.forget()
             self._invocation, self._wrapped, self._searches_left = (
                 status.invocation,
                 None,
@@ -186,14 +213,23 @@ class SystemdControl(Control):
         ):
             self._searches_left -= 1
             self._wrapped = await self._find_container(targets)
-        if self._wrapped is None or status.phase not in {Phase.RUNNING, Phase.CRASHED}:
+        return await self._with_container(status, self._wrapped, fresh) if self._wrapped else status
+
+    async def _with_container(
+        self, status: UnitStatus, wrapped: ContainerControl, fresh: bool
+    ) -> UnitStatus:
+        fell = status.phase is Phase.CRASHED or status.exited
+        if not fell and status.phase is not Phase.RUNNING:
             return status
-        inner = await self._wrapped.status((), fresh=fresh)
-        if status.phase is Phase.CRASHED and inner.phase not in {Phase.STOPPING, Phase.STOPPED}:
-            return status  # a stop of the container also fails the client that waits on it
+        inner = await wrapped.status((), fresh=fresh)
         # If a process of the unit waits on the container, its exit will show why that is gone.
-        if inner.phase is Phase.MISSING and not self._has_process:
-            return replace(status, phase=Phase.STOPPED, detail=f"{self._wrapped.name} was removed")
+        if inner.phase is Phase.MISSING and (status.exited or not (fell or self._has_process)):
+            asked = await wrapped.was_stopped()
+            if asked or not status.exited:
+                detail = f"{wrapped.name} was {'stopped and ' * asked}removed"
+                inner = UnitStatus(phase=Phase.STOPPED, detail=detail, unasked=not asked)
+        if fell and inner.phase not in {Phase.STOPPING, Phase.STOPPED}:
+            return status  # a stop of the container also ends the client that waits on it
         if inner.phase in {Phase.MISSING, Phase.UNKNOWN}:
             return status
         return replace(
@@ -219,7 +255,8 @@ class SystemdControl(Control):
         return await (self._wrapped.cpu_s() if self._wrapped else self._manager.cpu_s(self.unit))
 
     async def cpu_wait_s(self) -> float | None:
-        return None if self._wrapped else await self._manager.cpu_wait_s(self.unit)
+        inner = self._wrapped
+        return await (inner.cpu_wait_s() if inner else self._manager.cpu_wait_s(self.unit))
 
     async def memory(self) -> MemoryUse | None:
         if self._wrapped:
@@ -283,7 +320,7 @@ class CommandControl(Control):
 
     async def restart(self, invocation: str) -> None:
         try:
-            done = await self.system.run(self._restart, RESTART_COMMAND_S)
+            done = await self.system.run(self._restart, RESTART_COMMAND_S, starts_server=True)
         except OSError as error:
             detail = _cannot_run("restart_command", self._restart, error).explanation
             raise RecoveryError(Outcome.DENIED, detail) from error

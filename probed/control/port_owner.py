@@ -100,6 +100,13 @@ class PortOwners:
                         facts = replace(facts, unit_ports=ports)
         return replace(facts, timed_out=limit.expired())
 
+    async def ports_of(self, unit: str, scope: Scope) -> tuple[int, ...]:
+        """The ports on which a unit listens. Empty if unreadable."""
+        with suppress(OSError):
+            owner = CgroupOwner(unit, scope, os.getuid() if scope == "user" else None)
+            return await self._ports_of(owner, [unit])
+        return ()
+
     async def _owner_facts(
         self, sock: TcpSocket, cgroup: str, target: CgroupOwner
     ) -> AsyncIterator[PortFacts]:

@@ -1,21 +1,26 @@
 """Choose the unit that runs a model, and keep one supervisor for each unit."""
 
 import asyncio
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from probed.config import Target
+from probed.control import siblings
 from probed.control.kinds import CommandControl, ContainerControl, Control, NoUnit, SystemdControl
 from probed.control.system import LocalSystem
-from probed.control.systemd.names import resolve_unit
+from probed.control.systemd.names import are_siblings, resolve_unit, template_of
 from probed.daemon.supervisor import Box, FleetSlots, Supervisor, Transition
 from probed.model.units import Phase, Scope
 from probed.store import Store
 from probed.text import quote
 
+log = logging.getLogger(__name__)
+
 CLOSE_WAIT_S = 10.0
 ALIASES_MAX = 4096
 _OWNER = "port_owner"
+_FOLLOWED = "followed_sibling"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +32,7 @@ class UnitChoice:
     why_none: str = ""
     container: bool = False
     socket: str | None = None  # of the container's engine
+    target: Target | None = field(default=None, compare=False)  # if it may follow a sibling
 
 
 class Supervisors:
@@ -54,10 +60,13 @@ class Supervisors:
         if target.unit == "auto":
             owner = self._store.get(_OWNER, target.name)
             if owner and owner["url"] == target.url:
-                return UnitChoice(owner["unit"], owner["scope"], owner["why_none"])
+                choice = UnitChoice(owner["unit"], owner["scope"], owner["why_none"])
+                return self._following(choice, target)
             return UnitChoice(None, why_none="no unit has been seen to own the port")
         if unit := resolve_unit(target.unit, model):
-            return UnitChoice(unit, target.scope)
+            choice = UnitChoice(unit, target.scope)
+            # With a unit for each model, the model that answers names the instance.
+            return self._following(choice, target) if unit == target.unit else choice
         why = f"`unit` names none for {quote(model)}" if model else "no model has been seen yet"
         return UnitChoice(None, why_none=why)
 
@@ -77,11 +86,14 @@ class Supervisors:
         }
         if owner != known:
             self._store.put(_OWNER, target.name, owner)
+            self._store.delete(_FOLLOWED, target.name)
 
     async def follow_alias(self, choice: UnitChoice) -> None:
-        """Learn the unit's real name, so that two names for it have one budget."""
+        """Learn the unit's real name, so that two names have one budget, or who has replaced it."""
         if choice.name is None:
             return
+        if choice.target:
+            await self._follow_sibling(choice.target, choice.name, choice.scope)
         system = self._system
         manager = (
             system.engine(choice.socket) if choice.container else system.managers[choice.scope]
@@ -127,6 +139,33 @@ class Supervisors:
     async def close(self) -> None:
         await asyncio.gather(*(each.close(CLOSE_WAIT_S) for each in self._by_key.values()))
         await self._box.slots.close()
+
+    def _following(self, choice: UnitChoice, target: Target) -> UnitChoice:
+        if not (choice.name and template_of(choice.name)) or target.restart_command:
+            return choice
+        known = self._store.get(_FOLLOWED, target.name)
+        same = known and (known["url"], known["named"]) == (target.url, target.unit)
+        name = known["unit"] if known and same else choice.name
+        return UnitChoice(name, choice.scope, target=target)
+
+    async def _follow_sibling(self, target: Target, unit: str, scope: Scope) -> None:
+        """Once `unit` is down, take up the instance of its template that has its port.
+
+        That is stored, because a dead server holds no port.
+        """
+        manager, named = self._system.managers[scope], str(target.unit)
+        status = await manager.status(unit)
+        if status.phase in {Phase.RUNNING, Phase.UNKNOWN}:
+            return
+        new = await siblings.on_port(self._system.ports, manager, unit, target.url)
+        if not new and status.phase is Phase.STOPPED and are_siblings(unit, named):
+            # Back to the config's own, which may hang before it ever listens.
+            new = named if (await manager.status(named)).phase is Phase.RUNNING else None
+        if new:
+            log.info("%s: follows %s in place of %s", target.name, new, unit)
+            self._store.put(
+                _FOLLOWED, target.name, {"url": target.url, "named": named, "unit": new}
+            )
 
     async def _escalate(self, target: Target) -> None:
         if target.escalate_unit:

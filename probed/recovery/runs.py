@@ -146,7 +146,9 @@ def _stop_or_crash(unit: Unit, status: UnitStatus) -> UnitStatus:
         return replace(status, unasked=False, exited=False, detail="", fix="")
     # probed's own attempt left it down, if a service manager is there to rule out an operator.
     last = unit.last_uncured
-    left_down = status.name and last and last.outcome in {Outcome.PENDING, Outcome.FAILED}
+    no_new_run = last and last.outcome is Outcome.PENDING and not last.successor
+    failed = last and last.outcome is Outcome.FAILED
+    left_down = status.name and status.invocation and (no_new_run or failed)
     return replace(status, phase=Phase.CRASHED) if left_down or status.exited else status
 
 

@@ -181,7 +181,7 @@ async def test_a_stopped_unit_stays_stopped(
     status = await manager.status(service.name, fresh=True)
     assert (status.phase, status.exited) == (Phase.STOPPED, False)
     if status.unasked:  # only without any witness, and then the journal is one
-        assert not watched and "failed while starting, unseen" in status.detail
+        assert not watched
         monkeypatch.setattr(journal, "history", journal_of(shared_box))
         manager = connect(shared_box)
     assert (await refusal(manager, service.name, invocation)).outcome is Outcome.STOPPED
@@ -771,10 +771,54 @@ async def test_a_stop_between_an_exit_and_its_automatic_restart_is_asked(seen_by
     assert await seen_by.sees(service) == "asked"
 
 
-async def test_a_plain_kill_is_unasked_but_no_exit(seen_by):
+@pytest.mark.parametrize("by_manager", [False, True])
+async def test_only_the_journal_tells_a_plain_kill_from_systemctl_kill(seen_by, by_manager):
     service = await seen_by.start(PLAIN)
-    service("kill", "--kill-whom=main")
-    assert await seen_by.sees(service) == "unasked"
+    if by_manager:
+        service("kill")
+    else:
+        seen_by.box.run("kill", service.show("MainPID"))
+    known = "asked" if by_manager else "exited"
+    assert await seen_by.sees(service) == (known if seen_by.kind == "journal" else "unasked")
+
+
+@pytest.mark.parametrize("text", [EXITS, RUDE], ids=["exits 0", "exits 1"])
+@witness
+async def test_systemctl_kill_is_a_stop(shared_box, manager, monkeypatch, text, watched):
+    monkeypatch.setattr(journal, "history", journal_of(shared_box))
+    seen_by = Witness("signals" if watched else "journal", shared_box, manager)
+    service = await seen_by.start(text)
+    service("kill")
+    assert await seen_by.sees(service) == "asked"
+
+
+async def test_a_finished_oneshot_is_no_crash(seen_by):
+    service = await Service(seen_by.box, "Type=oneshot\n" + EXITS).start()
+    if seen_by.kind == "signals":
+        await seen_by.manager.status(service.name)
+    service.file("go").touch()
+    assert await seen_by.sees(service) != "exited"
+
+
+@pytest.mark.parametrize("then", ["sleep infinity", "sleep 0.2"], ids=["hangs", "exits 0"])
+async def test_saying_stopping_is_no_stop(seen_by, manager, then):
+    text = SAYS_STOPPING.replace("sleep 0.2; exit 1", then) + "TimeoutStopSec=1"
+    service = await seen_by.start(text)
+    service.file("go").touch()
+    await service.reaches("dead", "failed")
+    status = await manager.status(service.name, fresh=True)
+    crashed = status.phase is Phase.CRASHED or status.exited
+    assert (status.unasked and not crashed) if seen_by.kind == "order" else crashed
+
+
+@pytest.mark.parametrize("readable", [True, False])
+async def test_a_unit_without_a_trace(shared_box, manager, monkeypatch, readable):
+    if readable:
+        monkeypatch.setattr(journal, "history", journal_of(shared_box))
+    seen_by, service = Witness("none", shared_box, manager), Service(shared_box, PLAIN)
+    assert await seen_by.sees(service) == ("asked" if readable else "unasked")
+    service("stop")
+    assert await seen_by.sees(service) == "asked"
 
 
 async def test_a_stop_after_an_exit_is_asked(seen_by, manager):
@@ -874,3 +918,15 @@ async def test_the_real_journal_tells_an_exit_from_a_stop_and_from_no_run(shared
     names = [exited.name, stopped.name, Service(shared_box, EXITS).name]
     code = f"print(json.dumps([(await manager.status(name)).unasked for name in {names}]))"
     await until(lambda: as_user(shared_box, None, code) == [True, False, False])
+
+
+def test_a_users_journal_tells_an_exit_from_a_stop(box):
+    user, names = box.add_user(), ["exits.service", "stopped.service"]
+    for name in names:
+        box.add_unit(name, "[Service]\nExecStart=sleep infinity", user=user)
+    box.run("usermod", "-aG", "systemd-journal", user)
+    box.run("kill", box.show(names[0], "MainPID", user))
+    box.systemctl("stop", names[1], user=user)
+    box.run("journalctl", "--sync")
+    code = f"print(json.dumps([(await manager.status(name)).exited for name in {names}]))"
+    assert as_user(box, user, code, "user") == [True, False]

@@ -77,21 +77,23 @@ def watch(box, webhook):
     return watch
 
 
-def test_an_exit_with_0_is_told_until_the_operator_stops_the_unit(box, watch, webhook):
-    server = SmallServer(box)
-    probed = watch(chat=server.target())
+def test_a_stop_after_an_exit_is_respected_also_by_the_next_probed(box, watch):
+    server, other = SmallServer(box), SmallServer(box, "other")
+    probed = watch(chat=server.target(retry_interval="2s"), other=other.target())
     server.kill("USR1")
-    assert "exited with success" in webhook.wait("stopped")["message"]
-    probed.wait_state("chat", "stopped", ok=False)
+    wait_for(lambda: box.show(server.unit, "SubState") == "dead", what="the exit")
     server("stop")
-    probed.wait_state("chat", "stopped", ok=True)
+    for _ in ("this daemon", "a fresh one"):
+        probed.wait_state("chat", "stopped", ok=True)
+        probed.wait_probes("other", 6)
+        probed.systemctl("restart")
     assert server.starts == 1
 
 
 @pytest.mark.parametrize("seen", [True, False], ids=["seen", "unseen"])
-def test_an_exit_with_0_is_cured_under_restart_on_exit(box, watch, webhook, seen):
+def test_an_exit_with_0_is_cured(box, watch, webhook, seen):
     server = SmallServer(box)
-    probed = watch(chat=server.target(restart_on=["exit"]))
+    probed = watch(chat=server.target())
     if not seen:
         probed.systemctl("stop")
     server.kill("USR1")
@@ -104,7 +106,7 @@ def test_an_exit_with_0_is_cured_under_restart_on_exit(box, watch, webhook, seen
 def test_the_crash_of_a_unit_that_it_is_bound_to_is_told(box, watch, webhook):
     box.add_unit("gpu.service", "[Service]\nExecStart=sleep infinity")
     server = SmallServer(box, unit="BindsTo=gpu.service\nAfter=gpu.service")
-    probed = watch(chat=server.target(restart_on=["exit"]))
+    probed = watch(chat=server.target())
     box.systemctl("kill", "--signal=KILL", "gpu.service")
     assert "gpu.service" in webhook.wait("stopped")["message"]
     probed.wait_state("chat", "stopped", ok=False, restarts=0)
@@ -112,7 +114,7 @@ def test_the_crash_of_a_unit_that_it_is_bound_to_is_told(box, watch, webhook):
 
 def test_an_operators_stop_is_not_told_and_not_undone(box, watch, webhook):
     server, other = SmallServer(box), SmallServer(box, "other")
-    probed = watch(chat=server.target(restart_on=["exit"]), other=other.target())
+    probed = watch(chat=server.target(), other=other.target())
     server("stop")
     for _ in ("this daemon", "a fresh one"):
         probed.wait_state("chat", "stopped", ok=True)

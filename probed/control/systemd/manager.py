@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from probed.control.errors import BusError, BusRefused, no_bus
 from probed.control.systemd.bus import MANAGER, ROOT, SERVICE, SOCKET, UNIT, bus_address
 from probed.control.systemd.jobs import RESTART_VERBS, Jobs, refusal_text
-from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL
-from probed.control.systemd.phase import INFINITY
+from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL, are_siblings
+from probed.control.systemd.phase import DOWN_STATES, INFINITY
 from probed.control.systemd.units import UnitReader
 from probed.host import cgroups, journal
 from probed.model import Json
@@ -30,6 +30,7 @@ REFUSAL_WAIT_S = 10.0
 LOGS_WAIT_S = 5.0
 COMMAND_LINES_MAX = 256
 SOCKET_UNITS_MAX = 256
+SIBLINGS_MAX = 32
 TEXT_MAX_CHARS = 1000
 
 _COUNTERS = {
@@ -151,6 +152,22 @@ class Manager:
             return await self._bus.get_all(await self._units.path(unit), "" if of_type else UNIT)
 
         return await self._ask_or(read, {})
+
+    async def siblings(self, unit: str) -> list[str]:
+        """The other instances of its template that run, or that are about to."""
+
+        async def read() -> list[str]:
+            prefix = unit.partition("@")[0].replace("\\", "?")
+            [units] = await self._bus.call(
+                ROOT, MANAGER, "ListUnitsByPatterns", [], [f"{prefix}@*.service"]
+            )
+            return [
+                name
+                for name, _, _, state, *_, job_type, _job_path in units
+                if are_siblings(unit, name) and (state not in DOWN_STATES or job_type == "start")
+            ][:SIBLINGS_MAX]
+
+        return await self._ask_or(read, [])
 
     async def socket_units(self, port: int) -> list[str] | None:
         """The active socket units that listen on a TCP port. None if unreadable."""

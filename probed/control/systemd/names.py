@@ -19,6 +19,17 @@ def resolve_unit(unit: str | Mapping[str, str], model: str | None) -> str | None
     return name if name and len(name) <= NAME_MAX else None
 
 
+def template_of(unit: str) -> str | None:
+    """`llama@{model}.service` for `llama@a.service`. None if the unit is no template's instance."""
+    prefix, at, _ = unit.partition("@")
+    return f"{prefix}@{PLACEHOLDER}.service" if at and unit.endswith(".service") else None
+
+
+def are_siblings(unit: str, other: str) -> bool:
+    """Whether they are two instances of one template."""
+    return unit != other and "@" in unit and template_of(unit) == (template_of(other) or "")
+
+
 def escape(text: str) -> str:
     """Escape as `systemd-escape` does. The result has no `@`, `/`, space or glob character."""
     escaped = "".join(_escape_byte(byte) for byte in text.encode(errors="surrogatepass"))

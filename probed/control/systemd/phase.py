@@ -10,10 +10,13 @@ SIGTERM or exits non-zero on it. The evidence, best first:
    shows it as if it had never run.
 
 A unit that is down without proof of either is STOPPED and `unasked`: probed alerts, and leaves it.
+If its process ended cleanly and nobody asked the manager for that, it has also `exited`. Recovery
+takes that for a crash, unless it remembers a stop that came afterwards.
 All times here are monotonic microseconds.
 """
 
 import os
+import re
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -37,6 +40,9 @@ _CANNOT_EXECUTE = frozenset({126, 127, *range(200, 246)})
 _EARLY_US, _LATE_US = 50_000, 2_000_000
 _START_COMMANDS = ("ExecCondition", "ExecStartPre", "ExecStart", "ExecStartPost")
 _CLEAN_SIGNALS = frozenset({signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE})
+# `systemctl kill` leaves no trace but this line, and explains only an exit that follows in time.
+_ASKED_TO_END = re.compile(r"signal SIG(TERM|INT) to .* on client request")
+_ASKED_TO_END_US = 600_000_000
 _STOP_WITH = ("PartOf", "BindsTo", "Requires", "Requisite", "StopPropagatedFrom")
 _CONFLICTS = ("Conflicts", "ConflictedBy")
 
@@ -44,13 +50,16 @@ _CONFLICTS = ("Conflicts", "ConflictedBy")
 class Ending(Enum):
     """How a unit's last run ended."""
 
-    STOP = auto()  # a stop job, or `reset-failed`
-    EXITED = auto()  # with success, and no job
-    KILLED = auto()  # by a signal that systemd counts as success, and no job
+    STOP = auto()  # a stop job, `systemctl kill` or `reset-failed`
+    EXITED = auto()  # cleanly, and nobody asked for it
+    KILLED = auto()  # by a signal that systemd counts as success; only the journal shows whose
     FAILED = auto()  # by itself, or in its start
     NOT_STARTED = auto()  # a start left it down: a dependency failed, or a condition was unmet
+    NO_TRACE = auto()  # systemd may have forgotten a run, and the journal cannot be read
     UNKNOWN = auto()
 
+
+WITHOUT_JOB = frozenset({Ending.EXITED, Ending.KILLED, Ending.FAILED, Ending.UNKNOWN})
 
 # The journal's message ids, from systemd's catalog.
 _BY_MESSAGE_ID = {
@@ -61,9 +70,10 @@ _BY_MESSAGE_ID = {
 
 
 _ENDING_TEXT = {
-    Ending.EXITED: "exited with success, and nobody stopped it",
-    Ending.KILLED: "was ended by a signal, and not by a stop",
-    Ending.NOT_STARTED: "did not start again: a dependency failed, or a condition was unmet",
+    Ending.EXITED: "exited, and nobody stopped it",
+    Ending.KILLED: "was ended by a signal, and no journal shows whether `systemctl kill` sent it",
+    Ending.NO_TRACE: "is not running, and no journal shows whether it was stopped",
+    Ending.NOT_STARTED: "did not start: a dependency failed, or a condition was unmet",
     Ending.UNKNOWN: "went down unseen by probed, and a stop can look the same",
 }
 _STOPPED = UnitStatus(phase=Phase.STOPPED)
@@ -76,6 +86,7 @@ class LastRun:
     invocation: str = ""  # empty if it is not known to have run
     began: int = 0
     left: int = 0  # when it began to go down; 0 if it was stopped when already down
+    signalled: int = 0  # when `systemctl kill` last asked it to end
 
 
 class _Process(NamedTuple):
@@ -210,6 +221,8 @@ def run_from_order(unit: Json) -> LastRun:
     checked = unit["ConditionTimestampMonotonic"]
     if checked > unit["InactiveEnterTimestampMonotonic"] and not unit["ConditionResult"]:
         return replace(run, ending=Ending.NOT_STARTED)
+    if not run.invocation:
+        return replace(run, ending=Ending.NO_TRACE)
     exited = unit.get("ExecMainExitTimestampMonotonic", 0)
     # If it was stopped while it waited for `Restart=`, the exit is older than `began`.
     exited_first = run.began < exited <= unit["ActiveExitTimestampMonotonic"]
@@ -218,21 +231,40 @@ def run_from_order(unit: Json) -> LastRun:
             return replace(run, ending=Ending.EXITED)
         if unit["ExecMainCode"] == os.CLD_KILLED and unit["ExecMainStatus"] in _CLEAN_SIGNALS:
             return replace(run, ending=Ending.KILLED)
-    return run
+    return run if _order_shows_stop(unit) else replace(run, ending=Ending.UNKNOWN)
+
+
+def _order_shows_stop(unit: Json) -> bool:
+    """Whether only a stop can have made the unit leave `active` before its main process exited."""
+    exited = unit.get("ExecMainExitTimestampMonotonic", 0)
+    if "Type" not in unit or unit["RemainAfterExit"] or 0 < exited < _began(unit):
+        return True  # no process of its own was left to end it
+    # A server can also leave first, by saying STOPPING=1 or by giving up its bus name.
+    return bool(exited) and unit["NotifyAccess"] == "none" and unit["Type"] != "dbus"
+
+
+def with_journal(run: LastRun, logged: LastRun | None) -> LastRun:
+    """Add what only the journal shows: whether an end without a job was `systemctl kill`."""
+    if not logged or logged.invocation != run.invocation or run.ending not in WITHOUT_JOB:
+        return run
+    if logged.signalled and run.left - logged.signalled <= _ASKED_TO_END_US:
+        return replace(run, ending=Ending.STOP)
+    return replace(run, ending=Ending.EXITED) if run.ending is Ending.KILLED else run
 
 
 def run_from_journal(entries: Iterable[Json]) -> LastRun:
     """Work out how the last run ended from the manager's entries about a unit, oldest first."""
-    run, signalled = LastRun(Ending.UNKNOWN), False
+    run = LastRun(Ending.UNKNOWN)
     for entry in entries:
         at = int(entry["__MONOTONIC_TIMESTAMP"])
         invocation = entry.get("INVOCATION_ID") or entry.get("USER_INVOCATION_ID")
         if invocation and invocation != run.invocation:
-            run, signalled = LastRun(Ending.UNKNOWN, str(invocation), at), False
-        signalled |= "Sent signal SIGTERM" in str(entry.get("MESSAGE"))  # `systemctl kill`
+            run = LastRun(Ending.UNKNOWN, str(invocation), at)
+        if _ASKED_TO_END.search(str(entry.get("MESSAGE"))):
+            run = replace(run, signalled=at)
         if ending := _ending_after(entry, run.ending):
             run = replace(run, ending=ending, left=run.left or at)
-    return replace(run, ending=Ending.KILLED) if signalled and run.ending is Ending.EXITED else run
+    return run
 
 
 def _ending_after(entry: Json, before: Ending) -> Ending | None:
@@ -276,8 +308,12 @@ def unasked_status(unit: Json, scope: Scope, what: str, *, exited: bool = False)
 
 def inactive_status(unit: Json, scope: Scope, run: LastRun) -> UnitStatus:
     # A unit that failed and is now inactive has had `reset-failed`, which counts as a stop.
-    if not run.invocation or run.ending not in _ENDING_TEXT:
+    if run.ending not in _ENDING_TEXT:
         return _STOPPED
+    if run.ending is Ending.UNKNOWN and not run.invocation:
+        return _STOPPED  # the journal shows that nobody has started it in this boot
+    if unit.get("Type") == "oneshot" and run.ending is Ending.EXITED:
+        return unasked_status(unit, scope, "has finished, as a oneshot unit does")
     exited = run.ending is Ending.EXITED
     if exited and any(trigger.endswith(".socket") for trigger in unit["TriggeredBy"]):
         return _STOPPED  # a socket-activated server that exited when idle
@@ -299,8 +335,7 @@ def failed_status(unit: Json, scope: Scope, run: LastRun) -> UnitStatus:
     if by_properties is None:
         seen = "failed while starting, unseen by probed, and a stop can look the same"
         return unasked_status(unit, scope, seen)
-    # With STOPPING=1, a server leaves `active` before it exits, just as on a stop.
-    if unit.get("NotifyAccess", "none") != "none" and unit["Result"] != "timeout":
+    if not _order_shows_stop(unit):
         return unasked_status(unit, scope, _ENDING_TEXT[Ending.UNKNOWN])
     return _STOPPED
 

@@ -326,21 +326,25 @@ class UnitReader:
             and (seen.invocation or seen.ending is Ending.STOP)
             and invocation in {"", seen.invocation}
         ):
-            return seen
-        logged = None
-        if phase_of(unit) is not Phase.CRASHED:
-            logged = await self._logged_run(unit["Id"], watch)
+            if seen.ending not in rules.WITHOUT_JOB:
+                return seen
+            return rules.with_journal(seen, await self._logged_run(unit["Id"], watch))
+        logged = await self._logged_run(unit["Id"], watch)
         if watch.stopped and watch.stopped == (invocation or (logged and logged.invocation)):
             return LastRun(Ending.STOP, watch.stopped)
-        if logged and not invocation:
-            return logged
-        if logged and logged.invocation == invocation and logged.ending is not Ending.UNKNOWN:
-            return rules.run_from_properties(logged.ending, unit)
-        return (
-            rules.run_from_properties(Ending.UNKNOWN, unit)
-            if failed
-            else rules.run_from_order(unit)
-        )
+        if phase_of(unit) is Phase.CRASHED:
+            run = rules.run_from_properties(Ending.UNKNOWN, unit)
+        elif logged and not invocation:
+            # A user's manager logs every stop and failure, but no clean exit.
+            silent = self.scope == "user" and logged.invocation and logged.ending is Ending.UNKNOWN
+            run = replace(logged, ending=Ending.EXITED) if silent else logged
+        elif logged and logged.invocation == invocation and logged.ending is not Ending.UNKNOWN:
+            run = rules.run_from_properties(logged.ending, unit)
+        elif failed:
+            run = rules.run_from_properties(Ending.UNKNOWN, unit)
+        else:
+            run = rules.run_from_order(unit)
+        return rules.with_journal(run, logged)
 
     async def _logged_run(self, unit: str, watch: UnitSignals) -> LastRun | None:
         version, logged = (self.bus.connections, watch.changes), self._logged.get(unit)

@@ -13,7 +13,7 @@ from pathlib import Path
 from probed.config import Settings
 from probed.control import port_owner
 from probed.control.systemd.manager import Manager
-from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL
+from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL, template_of
 from probed.setup import SetupError, named
 from probed.setup.install.config import ChosenConfig, Receipt, choose_config
 from probed.setup.install.containers import EngineSocket, engine_sockets, wrapper_notes
@@ -168,6 +168,10 @@ def restartable(settings: Settings, remembered: Mapping[str, str]) -> Restartabl
     )
     notes += asyncio.run(wrapper_notes(settings))
     names = frozenset(name or unit for unit, name in real.items())
+    # A target with one unit follows the instance of its template that takes over the port.
+    single = {target.unit for target in settings.targets.values() if isinstance(target.unit, str)}
+    followed = (unit for unit in real if unit in single or unit in owners.values())
+    names |= {each for unit in followed if PLACEHOLDER not in unit and (each := template_of(unit))}
     started = asyncio.run(_real_names(named.escalations(settings)))
     notes += (
         f"{unit} does not exist; check `escalate_unit`." for unit in started if not started[unit]

@@ -5,6 +5,7 @@ import errno
 
 import pytest
 
+from probed.control.container_state import Container, ContainerEvent, down_status
 from probed.control.engine import BODY_MAX_BYTES, Engine
 from probed.control.errors import RecoveryError
 from probed.model.units import Outcome, Phase
@@ -38,7 +39,8 @@ async def engine(docker):
         (0, ["die"], {}, Phase.STOPPED, "nobody stopped it"),
         (0, [], {}, Phase.STOPPED, "cannot tell"),
         (0, ["kill:15", "die", "stop"], {}, Phase.STOPPED, "on purpose"),
-        (143, ["die"], {}, Phase.STOPPED, "cannot tell"),
+        (143, ["die"], {}, Phase.STOPPED, "nobody stopped it"),
+        (143, ["kill:15", "die"], {}, Phase.STOPPED, "on purpose"),
         (137, ["die"], {"ago_s": 0}, Phase.STOPPING, ""),
         (0, ["kill:15"], {"Status": "running"}, Phase.STOPPING, ""),
         (0, ["kill:15"], {"Status": "running", "ago_s": 90}, Phase.RUNNING, ""),
@@ -63,6 +65,13 @@ async def test_a_container_that_exited_unasked_can_be_started(docker, engine, kn
     assert await engine.status("llm") == status
     await engine.restart("llm", status.invocation if known else "")
     assert (await engine.status("llm")).phase is Phase.RUNNING
+
+
+@pytest.mark.parametrize(("booted", "exited"), [(50, True), (150, False)])
+def test_an_exit_in_a_shutdown_is_no_crash(booted, exited):
+    container = Container(id="a", name="llm", state="exited", started=10, finished=100)
+    status = down_status(container, [ContainerEvent("died", 100)], 200, booted, podman=True)
+    assert (status.unasked, status.exited) == (True, exited)
 
 
 async def test_a_stop_after_an_exit_keeps_the_container_down(docker, engine):
