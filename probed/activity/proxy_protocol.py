@@ -60,6 +60,7 @@ class ProxiedReply:
     params: Json = field(default_factory=dict)
     load_options: Json | None = None  # None: unknown, or the request was refused
     shape: RequestShape | None = None  # where the reply was garbage
+    sound_shape: RequestShape | None = None  # where it was varied
     status: int = 0  # of the server's response; 0 if it gave none
     no_route: bool = False  # a 404 that says nothing of a model
 

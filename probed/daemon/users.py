@@ -8,6 +8,7 @@ from dataclasses import replace
 from probed.activity.proxy_protocol import AdmissionUpdate, TrafficUpdate, model_key
 from probed.daemon.target import TargetLoop
 from probed.daemon.traffic import judge_report, shape_of
+from probed.detect.recheck import is_varied
 from probed.model.causes import MISTAKES, cause_named
 from probed.model.traffic import Judged, Report, generation_params
 from probed.recovery.admission import admit, stopped_at
@@ -18,10 +19,12 @@ def receive_report(loop: TargetLoop, report: Report, now: float) -> Judged:
     judged = replace(judged, model=loop.prober.listed_name(report.model or ""))
     if not loop.prober.proxied.connected(now):  # a proxy counts the bad replies itself
         loop.note_replies(bad=judged.cause not in {None, *MISTAKES})
+    key, shape = model_key(report.model or ""), shape_of(report, loop.leases.count(now))
     # An application names a loop that it cut. Any other error means that no answer came.
     if judged.degenerate and (not report.error or cause_named(report.error)):
-        shape = shape_of(report, loop.leases.count(now))
-        loop.prober.probe_like(model_key(report.model or ""), shape)
+        loop.prober.probe_like(key, shape)
+    elif judged.cause is None and is_varied(report.text or ""):
+        loop.prober.note_sound(key, shape)
     if judged.cause:
         loop.rounds.hurry()
     return judged
@@ -34,6 +37,8 @@ def receive_update(loop: TargetLoop, update: TrafficUpdate, now: float) -> list[
     prober.receive(update, now)
     loop.note_replies(bad=update.bad_replies)
     for reply in update.replies:
+        if reply.sound_shape:
+            prober.note_sound(reply.model, reply.sound_shape)
         if reply.shape and prober.probe_like(reply.model, reply.shape):
             loop.rounds.within(loop.target.retry_interval)
     loop.rechecks.evicts_cache = bool(prober.server and prober.server.evicts_cache)

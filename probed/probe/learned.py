@@ -17,9 +17,11 @@ from probed.model.probes import Asking
 from probed.model.servers import MODELS_MAX
 from probed.model.units import Run
 from probed.probe.baseline import Baseline
-from probed.probe.followups.deep import Depth, Passes, Trial
-from probed.probe.followups.options import HIDDEN_TOKENS, RequestOptions
+from probed.probe.followups.options import RequestOptions
+from probed.probe.followups.passes import Passes
 from probed.probe.followups.questions import Calibration
+from probed.probe.followups.trials import Depth, Trial
+from probed.probe.followups.waits import Harm, Wait, after_harm
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,8 @@ class Learned:
     fragile: bool = False  # probed's request options may crash or hang it, so `style` is kept
     leaks: bool = False  # it has always generated past the end of its turn, so that is no fault
     reloads: bool = False  # a probe makes the server reload it, so it is not probed
+    # By `Harm`: when what did it is tried again. A wait outlasts its reason, so that it can grow.
+    waits: Mapping[str, Wait] = field(default_factory=dict)
 
     @property
     def ever_passed(self) -> bool:
@@ -81,15 +85,33 @@ class Learned:
         if run.by_probed:
             return replace(self, start=run.id)  # keep the baseline, to confirm the cure with
         # Someone else restarted it, perhaps with another template, context size or other flags.
-        hidden_tokens = self.style.min_tokens if self.style.min_tokens >= HIDDEN_TOKENS else 0
         return replace(
             self,
             start=run.id,
-            style=self.style if self.fragile else RequestOptions(min_tokens=hidden_tokens),
+            style=self.style
+            if self.fragile
+            else RequestOptions(min_tokens=self.style.hidden_tokens),
             style_passed=False,
             renewing=self.baseline is not None,
             deep_passes={},
         )
+
+    def harmed(self, harm: Harm, wall: float) -> Self:
+        return replace(
+            self, waits={**self.waits, harm: after_harm(harm, self.waits.get(harm), wall)}
+        )
+
+    def with_waits(self, wall: float) -> Self:
+        """With a wait for each reason not to ask. Releases up to 0.2.0 stored none."""
+        reasons = {Harm.RELOADS: self.reloads, Harm.OPTIONS: self.style.lacks_options}
+        record = self
+        for harm in (each for each, holds in reasons.items() if holds and each not in self.waits):
+            record = record.harmed(harm, wall)
+        return record
+
+    def may_try(self, harm: Harm, wall: float, share: float = 1) -> bool:
+        """Whether this share of the wait after `harm` has passed, or there is none."""
+        return harm not in self.waits or self.waits[harm].over(wall, share)
 
     def styled(self, style: RequestOptions) -> Self:
         """With new request options. Any change but more tokens outdates the baseline's reply."""

@@ -148,12 +148,24 @@ class Prober:
 
     def probe_like(self, key: str, shape: RequestShape) -> bool:
         """Schedule deep probes shaped like a request that got garbage. Returns if any are due."""
-        models = [m for m in self.models.awake if self.proxied.among(m.name, [key])]
-        deep = self.models.deep(models[0].name) if len(models) == 1 else None
-        # One that cannot be ended would keep the next user waiting.
-        if deep is None or not (self.server and self.server.can_hang_up(models[0])):
+        model = self._model_for(key)
+        sequence = self.models.state(model.name).sequence if model else None
+        if model is None or sequence is None:
             return False
-        return deep.schedule_shaped(shape, models[0].context_length, time.monotonic())
+        sequence.suspected = True
+        # One that cannot be ended would keep the next user waiting.
+        if not (self.server and self.server.can_hang_up(model)):
+            return False
+        return sequence.deep.schedule_shaped(shape, model.context_length, time.monotonic())
+
+    def note_sound(self, key: str, shape: RequestShape) -> None:
+        """A request of this shape got a sound reply, which shows that its size works."""
+        if (model := self._model_for(key)) and (deep := self.models.deep(model.name)):
+            deep.note_sound(shape)
+
+    def _model_for(self, key: str) -> Model | None:
+        models = [m for m in self.models.awake if self.proxied.among(m.name, [key])]
+        return models[0] if len(models) == 1 else None
 
     def _deep_probe_due(self, name: str) -> bool:
         deep = self.models.deep(name)
@@ -320,7 +332,9 @@ class Prober:
             and name not in plan.confirming
             and self.models.safe_asking(name) is Asking.NONE
         ):
-            return Observation.skipped(Skip.RELOADS, RELOADS)
+            with self.models.learning(name, {}, plan.run) as sequence:
+                if not sequence.may_risk_reload():
+                    return Observation.skipped(Skip.RELOADS, RELOADS)
         pressing = plan.urgent or name in plan.confirming or self.proxied.among(name, plan.rechecks)
         if model.residence is Residence.READY and not pressing and self._deep_probe_due(name):
             pressing, asked_at = await self._idle(plan), self.models.state(name).asked_at
@@ -391,7 +405,10 @@ class Prober:
 
         with self.models.learning(model.name, subject, plan.run) as sequence:
             if kind is ProbeKind.CHAT:
-                seen = await sequence.chat(send, model, partial(self._idle, plan), time.monotonic())
+                idle, now = partial(self._idle, plan), time.monotonic()
+                evicts = server.evicts_cache and self.models.lately_used(now)
+                free = server.can_hang_up(model) and not (model.expires or evicts or plan.paused)
+                seen = await sequence.chat(send, model, idle, now, undisturbing=free)
             else:
                 compute = sequence.rerank if kind is ProbeKind.RERANK else sequence.embed
                 seen = await compute(send, model)

@@ -279,25 +279,27 @@ class Inspection:
         watch = self._watch
         understood = whole and watch is not None and watch.judged and not watch.skimmed
         sound = understood and not (self.suspicion or self.cause)
+        varied, shape = sound and self.varied, self._shape(facts, parallel)
         return ProxiedReply(
             model=facts.model or self.model,
             judged=self._route.judged and (understood or self.cause is not None),
             cause=self.cause,
             sound=sound,
-            varied=sound and self.varied,
+            varied=varied,
             out_of_memory=b"memory" in self._error.lower(),
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},
             load_options=None if self.failed else facts.load_options,
-            shape=self._shape(facts, parallel),
+            shape=shape if self.garbage else None,
+            sound_shape=shape if varied else None,
             status=self._status,
             no_route=self._status == 404 and b"model" not in self._error.lower(),
         )
 
     def _shape(self, facts: RequestFacts, parallel: int) -> RequestShape | None:
-        """The size of a request that got garbage, unless the server may have died of it."""
+        """The size of the request, unless the server may have died of it."""
         watch = self._watch
-        if not (watch and self.garbage) or watch.fault or self.suspicion is Suspicion.DOWN:
+        if not watch or watch.fault or self.suspicion is Suspicion.DOWN:
             return None
         return RequestShape(
             prompt_tokens=max(watch.prompt_tokens, facts.prompt_tokens),

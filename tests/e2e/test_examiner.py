@@ -12,7 +12,7 @@ from probed.model.probes import Warn
 from probed.model.units import Run
 from probed.probe.assess import HELLO
 from probed.probe.baseline import Fingerprint
-from probed.probe.followups.deep import PASSES
+from probed.probe.followups.passes import PASSES
 from probed.probe.followups.questions import EXAMINE_EVERY_S, reliable
 from probed.probe.learned import LearnedStore
 from probed.servers.base import Ask

@@ -124,6 +124,7 @@ class Watch:
         self.run = Run("first")
         self.idle = True
         self.idle_checks = 0
+        self.undisturbing = False  # the default long prompt may be sent
         self.now = 0.0
         self._rng = Random(seed)
         self.restart_probed()
@@ -154,7 +155,9 @@ class Watch:
             elif model.embedding:
                 seen = await sequence.embed(self.send, model)
             else:
-                seen = await sequence.chat(self.send, model, self._idle, self.now)
+                seen = await sequence.chat(
+                    self.send, model, self._idle, self.now, undisturbing=self.undisturbing
+                )
         return judge(model.name, seen, self.target)
 
     async def probes(self, count):

@@ -7,86 +7,38 @@ They give way to users. The exception is a failure that has yet to be confirmed 
 busy server would never be cured.
 """
 
-import asyncio
 import math
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import Enum, StrEnum, auto
+from functools import partial
 from random import Random
 
 from probed.config.settings import Target
-from probed.model.causes import Cause
 from probed.model.probes import Warn
 from probed.model.traffic import RequestShape
-from probed.probe.assess import ProbeAssessment
-from probed.probe.followups.options import STILL_THINKING, TEMPERATURES, Asker, GaveWay, NoEvidence
-from probed.probe.followups.questions import COLORS, KINDS, THINGS, Answer, Question
+from probed.probe.followups.long_prompt import UNKNOWN_CONTEXT_TOKENS, LongPrompt, send_briefly
+from probed.probe.followups.options import Asker, GaveWay, NoEvidence
+from probed.probe.followups.passes import (
+    PASSES,
+    Passes,
+    Proof,
+    largest_passed_below,
+    prior_passes,
+    used_to_pass,
+    with_pass,
+    with_users_pass,
+    without,
+    without_users_passes,
+)
 from probed.probe.followups.speed import Idle
+from probed.probe.followups.trials import Depth, Flaw, Miss, Trial, run_trial
 from probed.probe.verdict import Observation
-from probed.text import quote
 
-Passes = Mapping[str, int]  # for each trial's key, its passes in a row
-
-PASSES = 3  # needed before a wrong answer or a loop counts; other garbage needs one
-PASSES_MAX = 64  # trials whose passes are remembered
 MARGIN_TOKENS = 512  # of context, left for the template and the rest of the exchange
 GAVE_WAY_S = 60.0  # the wait after giving way, which doubles up to `deep_interval`
-
-FILLER_TOKENS = 8  # in one sentence of filler
-SHOWN_CHARS = 80  # of the end of a long reply
-ESSAY = "Write a long, detailed essay of at least {} words on the history of {}."
-TOPICS = ("bridges", "printing", "farming", "railways", "astronomy", "medicine", "music", "maps")
-
-
-class Depth(StrEnum):
-    """The kinds of deep probe. Each value is its config key."""
-
-    RECALL = "recall_tokens"
-    LONG_REPLY = "long_reply_tokens"
-    PARALLEL = "parallel_probes"
-
-
-@dataclass(frozen=True, slots=True)
-class Trial:
-    """One kind of deep probe at one size."""
-
-    depth: Depth
-    size: int
-
-    @property
-    def key(self) -> str:
-        return f"{self.depth}:{self.size}"
-
-    def __str__(self) -> str:
-        return {
-            Depth.RECALL: "a prompt of {:,} tokens",
-            Depth.LONG_REPLY: "a reply of {:,} tokens",
-            Depth.PARALLEL: "{} requests at once",
-        }[self.depth].format(self.size)
-
-
-class Flaw(Enum):
-    WRONG = auto()  # a healthy but weak model can do this
-    LOOP = auto()  # and this
-    GARBAGE = auto()
-    ERROR = auto()
-    CRASH = auto()  # or a hang
-
-
-@dataclass(frozen=True, slots=True)
-class Miss:
-    flaw: Flaw
-    detail: str
-
-    def then(self, unanswered: NoEvidence) -> "Miss":
-        """This miss, given that the next request got no answer.
-
-        After an error, that means a crash. After any other flaw, `unanswered` is raised.
-        """
-        if self.flaw is not Flaw.ERROR:
-            raise unanswered
-        return Miss(Flaw.CRASH, self.detail)
-
+ONCE_AGAIN_S = 300.0  # the wait after garbage that did not repeat
+HARMFUL_S = 24 * 3600.0  # for this long, probed chooses no size that has harmed the server
 
 # A "shaped" trial copies the size of a user's request that got a bad reply. Any user can cause
 # one, so their sizes and their rate are bounded.
@@ -100,11 +52,19 @@ SHAPED_URGENT_S = 60.0  # for this much of that wait, probes come sooner
 
 @dataclass(slots=True)
 class _TrialState:
-    shaped_at: float | None = None  # None for a trial that the config asks for
+    chosen_at: float | None = None  # when probed chose it; None for one that the config asks for
+    proof: Proof = Proof.RIGHT  # what a pass shows; SOUND for the default long prompt
     due: float = -math.inf
     miss: Miss | None = None  # from its latest run
     harmful: bool = False  # the server failed, crashed or hung on it
     tries: int = 0  # to confirm its failure, since the model was loaded
+    users_saw_it: bool = False  # a user got garbage at this size or a larger one
+    reloaded: bool = False  # the model was loaded afresh since its miss
+
+    @property
+    def routine(self) -> bool:
+        """Whether it is sent for no reason but the time."""
+        return self.proof is Proof.SOUND and not self.users_saw_it
 
 
 class DeepProbes:
@@ -114,11 +74,15 @@ class DeepProbes:
         self._every_s, self._rng = target.deep_interval, rng
         sizes = {depth: getattr(target, depth) for depth in Depth if self._every_s}
         self._trials = {Trial(depth, size): _TrialState() for depth, size in sizes.items() if size}
+        by_default = self._every_s and target.recall_tokens is None
+        self._long_prompt = LongPrompt(self._every_s) if by_default else None
+        self.long_prompt_harmed = False  # in the latest `run`
         self._shaped_at, self._shaped_gap_s = -math.inf, SHAPED_GAP_S
         self._tries_max = target.failure_threshold
         self._resume_at, self._pause_s = -math.inf, GAVE_WAY_S  # after giving way
-        # The smallest size that harmed the server. Shaped trials stay below it.
-        self._harmful_sizes: dict[Depth, int] = {}
+        self._harmed: dict[Depth, tuple[int, float]] = {}  # the smallest size that did, and when
+        self._passes: Passes = {}  # the record's, during `run`
+        self._users_passes: Counter[Trial] = Counter()  # since the last `run`
 
     def new_run(self, *, ours: bool) -> None:
         """The server has restarted, by probed if `ours`.
@@ -127,6 +91,10 @@ class DeepProbes:
         have crashed the server keeps its wait.
         """
         self.confirm_anew()
+        self._users_passes.clear()
+        if self._long_prompt:
+            self._long_prompt.new_run()
+        self._trials = {t: s for t, s in self._trials.items() if s.miss or not s.routine}
         for state in self._trials.values():
             if not state.harmful and (state.miss or not ours):
                 state.due = -math.inf
@@ -134,17 +102,24 @@ class DeepProbes:
     def confirm_anew(self) -> None:
         """The model is loaded afresh, so its failures must be confirmed or cleared again."""
         for state in self._trials.values():
-            state.tries = 0
+            state.tries, state.reloaded = 0, state.miss is not None
+
+    def note_sound(self, shape: RequestShape) -> None:
+        """A user's request of this shape got a sound reply."""
+        for trial in _trials_within(shape, None, prompt_share=1):
+            if trial.size < self._smallest_missed(trial.depth):  # or it has not always worked
+                self._users_passes[trial] += 1
 
     def schedule_shaped(self, shape: RequestShape, context: int | None, now: float) -> bool:
         """Schedule trials shaped like a request that got a bad reply. Returns whether any was."""
+        sizes = {each.depth: each.size for each in _trials_within(shape, None, prompt_share=1)}
+        for trial, state in self._trials.items():
+            state.users_saw_it |= trial.size <= sizes.get(trial.depth, 0)
         quiet_s = now - self._shaped_at - self._shaped_gap_s
         if not self._every_s or quiet_s < 0:
             return False
         for trial in shaped_trials(shape, context):
-            known = [t.size for t, s in self._trials.items() if t.depth is trial.depth and s.miss]
-            if trial.size < min([*known, self._harmful_sizes.get(trial.depth, math.inf)]):
-                self._trials.setdefault(trial, _TrialState(now)).due = -math.inf
+            if self._schedule(trial, now):
                 self._shaped_at = now
         if self._shaped_at == now:
             doubled_s = max(min(2 * self._shaped_gap_s, self._every_s), SHAPED_GAP_S)
@@ -153,7 +128,7 @@ class DeepProbes:
 
     def urgent(self, now: float) -> bool:
         """Whether a trial that was just scheduled after a bad reply has yet to be sent."""
-        waits = any(state.due == -math.inf for state in self._trials.values())
+        waits = any(s.due == -math.inf and not s.routine for s in self._trials.values())
         return waits and self._resume_at <= now < self._shaped_at + SHAPED_URGENT_S
 
     async def run(
@@ -164,67 +139,133 @@ class DeepProbes:
         passes: Passes,
         idle: Idle,
         now: float,
+        *,
+        undisturbing: bool,
     ) -> Passes:
-        """Send the trials that are due, add all open misses to `found`, and return new `passes`."""
-        passes = dict(passes)
+        """Send the trials that are due, add all open misses to `found`, and return new `passes`.
+
+        `undisturbing`: the default long prompt would cost nobody anything, if the server is idle.
+        """
+        for trial, count in self._users_passes.items():
+            for _ in range(min(count, PASSES)):
+                passes = with_users_pass(passes, trial)
+        self._users_passes.clear()
+        self._passes, self.long_prompt_harmed = passes, False
         self._trials = {t: s for t, s in self._trials.items() if not _can_forget(s, now)}
+        self._add_long_prompt(context, now)
         for trial, state in list(self._trials.items()):
             if context and not _fits(trial, context):
                 # Ollama would silently truncate the prompt, and the model would seem to forget.
-                found.advice.append(f"lower {trial.depth}: the context holds {context} tokens")
+                if state.chosen_at is None:
+                    found.advice.append(f"lower {trial.depth}: the context holds {context} tokens")
                 continue
-            prior = _prior_passes(passes, trial)
-            confirming = _is_failure(state.miss, prior)
+            confirming = self._is_failure(trial, state, state.miss)
             # A drifting model must not set the standard for a size that it has never passed.
-            may_send = prior > 0 or Warn.DRIFT not in found.warnings
+            known = any(prior_passes(self._passes, proof, trial) for proof in Proof)
+            may_send = known or Warn.DRIFT not in found.warnings
+            may_send &= undisturbing or not state.routine or state.miss is not None
             # Once the failure is sustained, probed has restarted the server or told somebody.
             insists = confirming and (state.tries < self._tries_max or now >= state.due)
             due = (confirming or (now >= state.due and may_send)) and now >= self._resume_at
             try:
                 if insists or (due and await idle()):
-                    await self._ask(trial, state, replace(asker, optional=not insists), passes, now)
+                    await self._ask(trial, state, replace(asker, optional=not insists), now)
             except NoEvidence as reason:
                 self._unanswered(found, trial, state, reason, confirming, now)
             except GaveWay:
                 self._resume_at = now + self._pause_s
                 self._pause_s = min(2 * self._pause_s, self._every_s)
             if not found.unsettled:  # a miss stands while its next try waits for a gap
-                _report(found, trial, state.miss, _prior_passes(passes, trial))
+                _report(found, trial, state.miss, self._is_failure(trial, state, state.miss))
             if not found.passed:
                 break
-        return dict(list(passes.items())[-PASSES_MAX:])
+        found.again |= self.long_prompt_harmed  # the whole server may have failed meanwhile
+        return self._passes
 
-    async def _ask(
-        self, trial: Trial, state: _TrialState, asker: Asker, passes: dict[str, int], now: float
-    ) -> None:
-        # A sound essay may hold four of one character, which `strict` would not allow.
-        asker = replace(asker, deep=True, target=replace(asker.target, strict=False))
-        prior = _prior_passes(passes, trial)
-        miss = first = await _run_trial(trial, asker, self._rng)
-        matters = first and (first.flaw is not Flaw.WRONG or _is_failure(first, prior))
-        if first and matters and first.flaw is not Flaw.CRASH:
-            try:
-                miss = await _run_trial(trial, asker, self._rng)  # one miss may be chance
-            except NoEvidence as reason:
-                miss = first.then(reason)
-            except GaveWay:
-                if first.flaw is Flaw.ERROR:  # it may have killed the engine
-                    state.due = now + self._every_s
-                    self._mark_harmful(trial, state)
-                raise
-        state.harmful, self._pause_s = False, GAVE_WAY_S
-        state.tries = state.tries + 1 if _is_failure(miss, prior) else 0
+    def _schedule(self, trial: Trial, now: float) -> bool:
+        """Make a trial due after a user's garbage, unless its outcome is known or harmful."""
+        if trial.size >= min(self._smallest_missed(trial.depth), self._harmful(trial.depth, now)):
+            return False
+        state = self._trials.setdefault(trial, _TrialState(now))
+        state.due, state.users_saw_it = -math.inf, True
+        return True
+
+    def _add_long_prompt(self, context: int | None, now: float) -> None:
+        if self._long_prompt is None:
+            return
+        room = (context or UNKNOWN_CONTEXT_TOKENS) - MARGIN_TOKENS
+        size = self._long_prompt.due_size(min(room, self._harmful(Depth.RECALL, now) - 1), now)
+        if size and not any(state.proof is Proof.SOUND for state in self._trials.values()):
+            self._trials.setdefault(Trial(Depth.RECALL, size), _TrialState(now, Proof.SOUND))
+
+    async def _ask(self, trial: Trial, state: _TrialState, asker: Asker, now: float) -> None:
+        brief = state.routine and not self._is_failure(trial, state, state.miss)
+        asker = replace(
+            asker,
+            send=partial(send_briefly, asker.send) if brief else asker.send,
+            deep=True,
+            # A sound essay may hold four of one character, which `strict` would not allow.
+            target=replace(asker.target, strict=False),
+            replies=[],
+        )
+        miss = await self._miss(trial, state, asker, now)
+        if miss and state.reloaded:
+            # Loading it afresh did not help, so the users' sound replies may have been luck.
+            self._passes = without_users_passes(self._passes, trial)
+        failure = self._is_failure(trial, state, miss)
+        state.harmful, state.reloaded, self._pause_s = False, False, GAVE_WAY_S
+        state.tries = state.tries + 1 if failure else 0
+        state.miss, state.due = miss, now + self._every_s
         if miss and miss.flaw is not Flaw.WRONG:
             self._shaped_gap_s = SHAPED_GAP_S
-        state.miss, state.due = miss, now + self._every_s
         if miss is None:
-            passes[trial.key] = min(passes.get(trial.key, 0) + 1, PASSES)
-            if state.shaped_at is None and passes[trial.key] < PASSES:
-                state.due = now
-        elif not _is_failure(miss, prior):
-            passes.pop(trial.key, None)
+            self._passed(trial, state, asker.spent_s, now)
+        elif miss.flaw is Flaw.ONCE:
+            state.due = min(state.due, now + ONCE_AGAIN_S)
+        elif not failure:
+            self._passes = without(self._passes, state.proof, trial)
             if miss.flaw in {Flaw.ERROR, Flaw.CRASH}:
-                self._mark_harmful(trial, state)
+                self._mark_harmful(trial, state, now)
+            elif miss.flaw is not Flaw.WRONG and state.users_saw_it:
+                # This size may never have worked. One that has will show whether something broke.
+                smaller = largest_passed_below(self._passes, trial)
+                if smaller and self._schedule(smaller, now):
+                    self._shaped_at = now
+
+    async def _miss(
+        self, trial: Trial, state: _TrialState, asker: Asker, now: float
+    ) -> Miss | None:
+        """Run the trial, and once more if it misses, since one miss may be chance."""
+        run = partial(run_trial, trial, asker, self._rng, graded=state.proof is Proof.RIGHT)
+        first = await run()
+        if first is None or first.flaw is Flaw.CRASH:
+            return first
+        if first.flaw is Flaw.WRONG and not self._is_failure(trial, state, first):
+            return first
+        garbage = first.flaw is Flaw.GARBAGE
+        if garbage and state.miss and state.miss.flaw in {Flaw.ONCE, Flaw.GARBAGE}:
+            return first  # the last run was the other try
+        once = Miss(Flaw.ONCE, first.detail)
+        try:
+            second = await run()
+        except NoEvidence as reason:
+            return once if garbage and not reason.silent else first.then(reason)
+        except GaveWay:
+            if garbage:
+                return once
+            if first.flaw is Flaw.ERROR:  # it may have killed the engine
+                state.due = now + self._every_s
+                self._mark_harmful(trial, state, now)
+            raise
+        return once if garbage and (second is None or second.flaw < Flaw.GARBAGE) else second
+
+    def _passed(self, trial: Trial, state: _TrialState, took_s: float, now: float) -> None:
+        self._passes = with_pass(self._passes, state.proof, trial)
+        often_enough = self._passes[state.proof + trial.key] >= PASSES
+        if state.proof is Proof.SOUND and self._long_prompt:
+            self._long_prompt.passed(took_s, now, often_enough=often_enough)
+        elif state.chosen_at is None and not often_enough:
+            state.due = now
 
     def _unanswered(
         self,
@@ -239,17 +280,41 @@ class DeepProbes:
             state.miss, state.due = Miss(Flaw.CRASH, str(reason)), now + self._every_s
         elif confirming:
             found.unsettled = f"it failed on {trial}, and the next try got no answer: {reason}"
+        elif state.routine:  # nobody asked for it, so nobody needs to hear of it
+            state.due = now + self._every_s
+            self._long_prompt_too_much()
         else:
             found.advice.append(f"the deep probe with {trial} got no answer: {reason}")
             state.due = now + self._every_s
         if reason.silent:
-            self._mark_harmful(trial, state)
+            self._mark_harmful(trial, state, now)
 
-    def _mark_harmful(self, trial: Trial, state: _TrialState) -> None:
-        state.harmful = True
-        self._harmful_sizes[trial.depth] = min(
-            trial.size, self._harmful_sizes.get(trial.depth, trial.size)
+    def _is_failure(self, trial: Trial, state: _TrialState, miss: Miss | None) -> bool:
+        return miss is not None and used_to_pass(
+            self._passes, trial, miss.flaw, users_saw_it=state.users_saw_it
         )
+
+    def _smallest_missed(self, depth: Depth) -> float:
+        """A wrong answer is left out: it says nothing of garbage at its size."""
+        missed = (t for t, s in self._trials.items() if s.miss and s.miss.flaw is not Flaw.WRONG)
+        return min((trial.size for trial in missed if trial.depth is depth), default=math.inf)
+
+    def _harmful(self, depth: Depth, now: float) -> float:
+        """The smallest size that has lately harmed the server."""
+        size, at = self._harmed.get(depth, (0, -math.inf))
+        return size if now - at < HARMFUL_S else math.inf
+
+    def _mark_harmful(self, trial: Trial, state: _TrialState, now: float) -> None:
+        state.harmful = True
+        if trial.size <= self._harmful(trial.depth, now):
+            self._harmed[trial.depth] = trial.size, now
+        if state.proof is Proof.SOUND:
+            self._long_prompt_too_much()
+
+    def _long_prompt_too_much(self) -> None:
+        if self._long_prompt and not self.long_prompt_harmed:
+            self.long_prompt_harmed = True
+            self._long_prompt.too_much()
 
 
 def shaped_trials(shape: RequestShape, context: int | None) -> Iterator[Trial]:
@@ -257,8 +322,14 @@ def shaped_trials(shape: RequestShape, context: int | None) -> Iterator[Trial]:
 
     The server has answered it, whereas a larger one might kill it.
     """
+    return _trials_within(shape, context, SHAPED_PROMPT_SHARE)
+
+
+def _trials_within(
+    shape: RequestShape, context: int | None, prompt_share: float
+) -> Iterator[Trial]:
     sizes = {
-        Depth.RECALL: int(SHAPED_PROMPT_SHARE * shape.prompt_tokens),
+        Depth.RECALL: int(prompt_share * shape.prompt_tokens),
         Depth.LONG_REPLY: shape.reply_tokens,
         Depth.PARALLEL: shape.parallel,
     }
@@ -274,133 +345,28 @@ def _fits(trial: Trial, context: int) -> bool:
     return trial.depth is Depth.PARALLEL or trial.size + MARGIN_TOKENS <= context
 
 
-def _prior_passes(passes: Passes, trial: Trial) -> int:
-    """How often in a row the model has passed this size or a larger one."""
-    sizes = {key: int(key.partition(":")[2]) for key in passes if key.startswith(trial.depth)}
-    return max((passes[key] for key, size in sizes.items() if size >= trial.size), default=0)
-
-
-def _is_failure(miss: Miss | None, prior: int) -> bool:
-    """Whether a miss counts as a failed probe. A crash never does: a retry would cause another."""
-    if miss is None or miss.flaw is Flaw.CRASH:
-        return False
-    return prior >= (PASSES if miss.flaw in {Flaw.WRONG, Flaw.LOOP} else 1)
-
-
 def _can_forget(state: _TrialState, now: float) -> bool:
-    """Whether a shaped trial is finished with: it passed, expired or has nothing more to show."""
-    if state.shaped_at is None:
+    """Whether a trial that probed chose is finished with: it passed, expired or shows no more."""
+    if state.chosen_at is None:
         return False
     if state.harmful:
         return now >= state.due
     if state.miss:
         return state.miss.flaw is Flaw.WRONG and now >= state.due
-    return state.due > -math.inf or now > state.shaped_at + SHAPED_WAIT_S
+    return state.due > -math.inf or now > state.chosen_at + SHAPED_WAIT_S
 
 
-def _report(found: Observation, trial: Trial, miss: Miss | None, prior: int) -> None:
+def _report(found: Observation, trial: Trial, miss: Miss | None, failure: bool) -> None:
     if miss is None:
         return
-    if _is_failure(miss, prior):
+    if failure:
         found.missed = f"it used to pass with {trial}; now: {miss.detail}"
         found.only_deep, found.request_ruled_out = True, "a request of the same shape used to pass"
     elif miss.flaw is Flaw.WRONG:
         found.advice.append(f"it does not pass with {trial}: {miss.detail}")
     else:
-        words = "the server broke off or hung" if miss.flaw is Flaw.CRASH else "it fails"
+        words = {Flaw.CRASH: "the server broke off or hung", Flaw.ONCE: "one reply was garbage"}
+        what = words.get(miss.flaw, "it fails")
         found.warnings.setdefault(
-            Warn.DEEP, f"the greeting is sound, but {words} with {trial}: {miss.detail}"
+            Warn.DEEP, f"the greeting is sound, but {what} with {trial}: {miss.detail}"
         )
-
-
-# The requests
-
-
-async def _run_trial(trial: Trial, asker: Asker, rng: Random) -> Miss | None:
-    """Raises NoEvidence."""
-    run = {Depth.RECALL: _recall, Depth.LONG_REPLY: _long_reply, Depth.PARALLEL: _parallel}
-    return await run[trial.depth](asker, trial.size, rng)
-
-
-def _recall_question(tokens: int, rng: Random) -> Question:
-    """A fact, `tokens` of filler, then a question. The random note defeats the prompt cache."""
-    color = rng.choice(COLORS)
-    sentences = [f"The {a} is next to the {b}." for a in THINGS for b in THINGS if a != b]
-    filler = " ".join(rng.choices(sentences, k=tokens // FILLER_TOKENS))
-    fact = f"Note {rng.randrange(10**6)}. The dragon is {color}."
-    return Question(f"{fact}\n\n{filler}\n\nWhat color is the dragon?", color)
-
-
-async def _recall(asker: Asker, tokens: int, rng: Random) -> Miss | None:
-    question = _recall_question(tokens, rng)
-    return _miss_in_answer(Answer(question, await asker.request(question.prompt)))
-
-
-async def _long_reply(asker: Asker, tokens: int, rng: Random) -> Miss | None:
-    prompt = ESSAY.format(tokens, rng.choice(TOPICS))
-    assessed = await asker.request(prompt, tokens)
-    if assessed.loops:  # as a healthy small model's essay often does at temperature 0
-        assessed = await asker.request(prompt, tokens, temperature=TEMPERATURES[-1])
-    miss = _miss_in_reply(assessed)
-    if miss and assessed.degenerate:
-        end = quote((assessed.reply.text or assessed.reply.reasoning)[-SHOWN_CHARS:])
-        return Miss(miss.flaw, f"{assessed.cause}, ending in {end}")
-    return miss
-
-
-async def _parallel(asker: Asker, count: int, rng: Random) -> Miss | None:
-    """Ask different questions at once. A miss counts only if that question does better alone."""
-    questions = rng.sample(KINDS["sentence"], count)
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(asker.request(question.prompt)) for question in questions]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None  # as a single request would raise it
-    unanswered = None
-    for question, task in zip(questions, tasks, strict=True):
-        try:
-            miss = _miss_in_answer(Answer(question, task.result()))
-        except NoEvidence as reason:
-            unanswered = reason
-            continue
-        if miss is None:
-            continue
-        if miss.flaw is Flaw.CRASH:
-            return miss
-        try:
-            alone = _miss_in_answer(Answer(question, await asker.request(question.prompt)))
-        except NoEvidence as reason:
-            return miss.then(reason)
-        if alone is None or (alone.flaw is Flaw.WRONG and miss.flaw is not Flaw.WRONG):
-            return Miss(miss.flaw, f"{miss.detail}; the same question did better alone")
-        if alone.flaw in {Flaw.ERROR, Flaw.CRASH}:
-            return Miss(Flaw.CRASH, miss.detail)
-        if alone.flaw is not Flaw.WRONG:
-            unanswered = NoEvidence(f"a question gets garbage alone too: {alone.detail}")
-    if unanswered:
-        raise unanswered
-    return None
-
-
-def _miss_in_answer(answer: Answer) -> Miss | None:
-    if miss := _miss_in_reply(answer.assessed):
-        return miss
-    if answer.right:
-        return None
-    if answer.unfinished:
-        raise NoEvidence(STILL_THINKING)
-    return Miss(
-        Flaw.WRONG, f"it answered {quote(answer.text)}, not {quote(answer.question.answer)}"
-    )
-
-
-def _miss_in_reply(assessed: ProbeAssessment) -> Miss | None:
-    if assessed.cause is None:
-        return None
-    if assessed.reasoning_hidden or not (assessed.degenerate or assessed.engine_error):
-        raise NoEvidence(assessed.detail, silent=assessed.silent)
-    if assessed.cause is Cause.RESET or assessed.cut_off:
-        return Miss(Flaw.CRASH, assessed.detail)
-    if not assessed.degenerate:
-        return Miss(Flaw.ERROR, assessed.detail)
-    return Miss(Flaw.LOOP if assessed.cause is Cause.LOOP else Flaw.GARBAGE, assessed.detail)

@@ -43,7 +43,7 @@ _UNANSWERED = SILENCE | {Cause.OVERLOADED, Cause.LOADING, Cause.REFUSED, Cause.R
 _LEAKS = "it replies soundly, then leaks turn markers and further turns"
 _KEPT_PLAIN = (
     "probed now asks without logprobs or a thinking switch, since the server broke on a request "
-    "with them; `probed rebaseline` tries them again"
+    "with them; it tries them again later, or after `probed rebaseline`"
 )
 
 
@@ -234,6 +234,15 @@ class Greeter:
             found.advice.append(_loop_advice(found.greeting))
         return found, record
 
+    async def retry_options(self, send: Send, record: Learned) -> Learned | None:
+        """Greet with the options that were dropped. If that passes, the record that has them."""
+        target, style = self._target, record.style.with_options()
+        tried = assess(await send(style.ask(target, target.prompt)), target.prompt, target)
+        tried = (before_leak(tried, target.prompt, target) if record.leaks else None) or tried
+        if tried.cause or not fit_for_baseline(tried.reply, target.prompt):
+            return None
+        return replace(record.styled(style), fragile=False)
+
     async def _seek_opinion(
         self, opinion: SecondOpinion, record: Learned, now: float
     ) -> NoEvidence | None:
@@ -285,7 +294,7 @@ class Greeter:
 
 
 def _kept_plain(record: Learned) -> Learned:
-    """The record for a model that gets only plain requests from now on."""
+    """The record for a model that gets only plain requests for a while."""
     style = replace(record.style.plain(), advice=_KEPT_PLAIN)
     return replace(record.styled(style), fragile=True)
 

@@ -63,6 +63,21 @@ class RequestOptions:
     def is_plain(self) -> bool:
         return not (self.logprobs or self.thinking_off)
 
+    @property
+    def lacks_options(self) -> bool:
+        return not (self.logprobs and self.thinking_off)
+
+    @property
+    def hidden_tokens(self) -> int:
+        """`min_tokens`, if hidden reasoning is why it was raised."""
+        return self.min_tokens if self.min_tokens >= HIDDEN_TOKENS else 0
+
+    def with_options(self) -> "RequestOptions":
+        """A copy with logprobs and the thinking switch back on."""
+        if not self.temperature:
+            return RequestOptions(min_tokens=self.hidden_tokens)
+        return replace(self, logprobs=True, thinking_off=True)
+
     def plain(self) -> "RequestOptions":
         """A copy without logprobs or the thinking switch, and with room for the model to think."""
         tokens = max(self.min_tokens, PLAIN_TOKENS)

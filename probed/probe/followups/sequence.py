@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
@@ -21,6 +22,7 @@ from probed.probe.followups.greeting import Greeter
 from probed.probe.followups.options import Asker, GaveWay, NoEvidence, Send, ShortFollowUps
 from probed.probe.followups.questions import EXAMINE_EVERY_S, JsonCheck, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
+from probed.probe.followups.waits import EARLY_SHARE, Harm
 from probed.probe.learned import Learned
 from probed.probe.verdict import Observation
 from probed.servers.base import Ask, ProbeReply
@@ -32,7 +34,7 @@ LEARNING_MIN_S = 1.0
 RERANK_QUERY = "What is the capital of France?"
 PASSAGES = ("Bananas are yellow and grow in bunches.", "Paris is the capital of France.")
 
-RELOADS_PROBLEM = "a probe makes the server reload this model, so probed no longer asks it"
+RELOADS_PROBLEM = "a probe makes the server reload this model, so probed seldom asks it"
 RELOADS_FIX = (
     "give `extra_body` the load options that its clients send, such as "
     "{options: {num_thread: 4}}, or run `probed rebaseline` if they send none"
@@ -61,6 +63,7 @@ class ProbeSequence:
         self.deep = DeepProbes(target, rng)
         self._json = JsonCheck()
         self._short_follow_ups = ShortFollowUps()
+        self.suspected = False  # a user has got garbage since the last probe
 
     def set_run(self, run: Run) -> None:
         """If the server has restarted, drop the evidence that belonged to its previous run."""
@@ -83,6 +86,11 @@ class ProbeSequence:
     def record_hang(self, *, confirmed: bool) -> None:
         """The last probe got no answer. `confirmed`: signals show that it was not just busy."""
         self._greeter.record_hang(self.record, confirmed=confirmed)
+
+    def may_risk_reload(self) -> bool:
+        """Whether it is time to ask a model again that a probe has reloaded."""
+        self.record = self.record.with_waits(wall := time.time())
+        return self.record.may_try(Harm.RELOADS, wall, EARLY_SHARE if self.suspected else 1)
 
     async def embed(self, send: Send, model: Model) -> Observation:
         ask = Ask(prompt=self._target.prompt, max_tokens=0, extra_body=self._target.extra_body)
@@ -110,14 +118,22 @@ class ProbeSequence:
             found.advice.append("check that the model is a reranker, converted with its head")
         return found
 
-    async def chat(self, send: Send, model: Model, idle: Idle, now: float) -> Observation:
-        """Greet the model, and if that passes, send whichever follow-up requests are due."""
+    async def chat(
+        self, send: Send, model: Model, idle: Idle, now: float, *, undisturbing: bool = False
+    ) -> Observation:
+        """Greet the model, and if that passes, send whichever follow-up requests are due.
+
+        `undisturbing`: a long prompt would evict nothing in use, and keep no model loaded.
+        """
         send = partial(self._send_stopping_at_garbage, send)
         if plain := await self._greeter.after_hang(send, self.record):
             self._reloaded(found := self._update(*plain))
             return found
         found = await self._greet(send, now)
         if self._reloaded(found) or not found.passed:
+            return found
+        await self._retry_options(found, send, idle)
+        if found.again:
             return found
         target, send = self._target, self._short_follow_ups.sender(send, now)
         asker = Asker(send, target, self.record.style, found.greeting.reply)
@@ -149,12 +165,40 @@ class ProbeSequence:
         if slow:
             found.warnings[Warn.SLOW] = slow
         if found.passed:
-            context, passes = model.context_length, self.record.deep_passes
-            passes = await self.deep.run(found, asker, context, passes, idle, now)
-            self.record = replace(self.record, deep_passes=passes)
+            await self._probe_deeply(found, asker, model, idle, now, undisturbing)
         if found.passed and target.json_probe:
             found.schema_problem = await self._json.problem(asker, now)
         return found
+
+    async def _probe_deeply(
+        self,
+        found: Observation,
+        asker: Asker,
+        model: Model,
+        idle: Idle,
+        now: float,
+        undisturbing: bool,
+    ) -> None:
+        context, passes = model.context_length, self.record.deep_passes
+        undisturbing &= self.record.may_try(Harm.LONG_PROMPT, time.time())
+        passes = await self.deep.run(
+            found, asker, context, passes, idle, now, undisturbing=undisturbing
+        )
+        self.record = replace(self.record, deep_passes=passes)
+        if self.deep.long_prompt_harmed:
+            self.record = self.record.harmed(Harm.LONG_PROMPT, time.time())
+
+    async def _retry_options(self, found: Observation, send: Send, idle: Idle) -> None:
+        """Try the options that were dropped, if it is time. The next probe then follows at once."""
+        record = self.record = self.record.with_waits(wall := time.time())
+        if not (record.style.lacks_options and record.may_try(Harm.OPTIONS, wall)):
+            return
+        # They may crash it, so wait for an idle moment, but for no longer than the wait itself.
+        if record.may_try(Harm.OPTIONS, wall, share=2) or await idle():
+            self.record = record.harmed(Harm.OPTIONS, wall)  # also if this probe is abandoned
+            if restored := await self._greeter.retry_options(send, record):
+                self._update(found, restored)
+            found.again = True
 
     async def _send_stopping_at_garbage(self, send: Send, ask: Ask) -> ProbeReply:
         """Send, and hang up on certain garbage if these options have passed before."""
@@ -188,15 +232,20 @@ class ProbeSequence:
     def _update(self, found: Observation, record: Learned) -> Observation:
         if record.style != self.record.style:
             self._samples.clear()
+        if record.style.lacks_options and not self.record.style.lacks_options:
+            record = record.harmed(Harm.OPTIONS, time.time())
         self.record = record
         return found
 
     def _reloaded(self, found: Observation) -> bool:
         """Note whether the probe made the server reload the model. If so, send nothing more."""
-        if found.greeting.reply.reloaded:
-            self.record = replace(self.record, reloads=True)
+        reply, wall, self.suspected = found.greeting.reply, time.time(), False
+        if reply.reloaded:
+            self.record = replace(self.record, reloads=True).harmed(Harm.RELOADS, wall)
             found.warnings[Warn.PROBE_RELOADS] = RELOADS
-        return found.greeting.reply.reloaded
+        elif not reply.fault and self.record.may_try(Harm.RELOADS, wall, EARLY_SHARE):
+            self.record = replace(self.record, reloads=False)
+        return reply.reloaded
 
     def _compare_with_baseline(self, found: Observation, model: Model) -> None:
         record, target = self.record, self._target

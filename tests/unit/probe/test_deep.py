@@ -84,7 +84,7 @@ async def test_swapped_answers_are_a_fault():
     assert "2 requests at once" in result.detail
 
 
-@pytest.mark.parametrize("reply", [says("I do not know."), SLASHES])
+@pytest.mark.parametrize("reply", [says("I do not know."), says(LOOP)])
 async def test_a_question_that_does_no_better_alone_says_nothing_about_company(reply):
     watch = await Watch(parallel_probes=4).settle()
     watch.send.quirk = lambda ask: reply if ask.deep else None

@@ -1,0 +1,180 @@
+"""The requests of a deep probe, and what their replies show."""
+
+import asyncio
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum, auto
+from random import Random
+
+from probed.model.causes import Cause
+from probed.probe.assess import ProbeAssessment
+from probed.probe.followups.options import (
+    ANSWER_TOKENS,
+    STILL_THINKING,
+    TEMPERATURES,
+    Asker,
+    NoEvidence,
+)
+from probed.probe.followups.questions import COLORS, KINDS, THINGS, Answer, Question
+from probed.text import quote
+
+FILLER_TOKENS = 8  # in one sentence of filler
+SHOWN_CHARS = 80  # of the end of a long reply
+ESSAY = "Write a long, detailed essay of at least {} words on the history of {}."
+TOPICS = ("bridges", "printing", "farming", "railways", "astronomy", "medicine", "music", "maps")
+
+
+class Depth(StrEnum):
+    """The kinds of deep probe. Each value is its config key."""
+
+    RECALL = "recall_tokens"
+    LONG_REPLY = "long_reply_tokens"
+    PARALLEL = "parallel_probes"
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One kind of deep probe at one size."""
+
+    depth: Depth
+    size: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.depth}:{self.size}"
+
+    def __str__(self) -> str:
+        return {
+            Depth.RECALL: "a prompt of {:,} tokens",
+            Depth.LONG_REPLY: "a reply of {:,} tokens",
+            Depth.PARALLEL: "{} requests at once",
+        }[self.depth].format(self.size)
+
+
+class Flaw(IntEnum):
+    """From the mildest to the gravest."""
+
+    WRONG = auto()  # a healthy but weak model can do this
+    LOOP = auto()  # and this, or an empty reply
+    ONCE = auto()  # garbage that the next try did not repeat
+    GARBAGE = auto()
+    ERROR = auto()
+    CRASH = auto()  # or a hang
+
+
+@dataclass(frozen=True, slots=True)
+class Miss:
+    flaw: Flaw
+    detail: str
+
+    def then(self, unanswered: NoEvidence) -> "Miss":
+        """This miss, given that the next request got no answer.
+
+        After an error, that means a crash. After any other flaw, `unanswered` is raised.
+        """
+        if self.flaw is not Flaw.ERROR:
+            raise unanswered
+        return Miss(Flaw.CRASH, self.detail)
+
+
+async def run_trial(trial: Trial, asker: Asker, rng: Random, *, graded: bool) -> Miss | None:
+    """Unless `graded`, any sound reply to a long prompt will do. Raises NoEvidence."""
+    recall = _recall if graded else _long_prompt
+    run = {Depth.RECALL: recall, Depth.LONG_REPLY: _long_reply, Depth.PARALLEL: _parallel}
+    return await run[trial.depth](asker, trial.size, rng)
+
+
+def _recall_question(tokens: int, rng: Random) -> Question:
+    """A fact, `tokens` of filler, then a question. The random note defeats the prompt cache."""
+    color = rng.choice(COLORS)
+    sentences = [f"The {a} is next to the {b}." for a in THINGS for b in THINGS if a != b]
+    filler = " ".join(rng.choices(sentences, k=tokens // FILLER_TOKENS))
+    fact = f"Note {rng.randrange(10**6)}. The dragon is {color}."
+    return Question(f"{fact}\n\n{filler}\n\nWhat color is the dragon?", color)
+
+
+async def _recall(asker: Asker, tokens: int, rng: Random) -> Miss | None:
+    question = _recall_question(tokens, rng)
+    return _miss_in_answer(Answer(question, await asker.request(question.prompt)))
+
+
+async def _long_prompt(asker: Asker, tokens: int, rng: Random) -> Miss | None:
+    prompt = _recall_question(tokens, rng).prompt
+    return _miss_in_reply(await _request_past_loop(asker, prompt, ANSWER_TOKENS))
+
+
+async def _request_past_loop(asker: Asker, prompt: str, tokens: int) -> ProbeAssessment:
+    """Ask again after a loop, which a healthy small model often falls into at temperature 0."""
+    assessed = await asker.request(prompt, tokens)
+    if assessed.loops and not assessed.certain:
+        return await asker.request(prompt, tokens, temperature=TEMPERATURES[-1])
+    return assessed
+
+
+async def _long_reply(asker: Asker, tokens: int, rng: Random) -> Miss | None:
+    assessed = await _request_past_loop(asker, ESSAY.format(tokens, rng.choice(TOPICS)), tokens)
+    miss = _miss_in_reply(assessed)
+    if miss and assessed.degenerate:
+        end = quote((assessed.reply.text or assessed.reply.reasoning)[-SHOWN_CHARS:])
+        return Miss(miss.flaw, f"{assessed.cause}, ending in {end}")
+    return miss
+
+
+async def _parallel(asker: Asker, count: int, rng: Random) -> Miss | None:
+    """Ask different questions at once, and judge every reply, the worst first.
+
+    Garbage speaks for itself. Any other miss counts only if that question does better alone.
+    """
+    questions = rng.sample(KINDS["sentence"], count)
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(asker.request(question.prompt)) for question in questions]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None  # as a single request would raise it
+    unanswered, misses = None, []
+    for question, task in zip(questions, tasks, strict=True):
+        try:
+            if miss := _miss_in_answer(Answer(question, task.result())):
+                misses.append((question, miss))
+        except NoEvidence as reason:
+            unanswered = reason
+    for question, miss in sorted(misses, key=lambda each: -each[1].flaw):
+        if miss.flaw in {Flaw.GARBAGE, Flaw.CRASH}:
+            return miss
+        try:
+            alone = _miss_in_answer(Answer(question, await asker.request(question.prompt)))
+        except NoEvidence as reason:
+            return miss.then(reason)
+        if alone is None or (alone.flaw is Flaw.WRONG and miss.flaw is not Flaw.WRONG):
+            return Miss(miss.flaw, f"{miss.detail}; the same question did better alone")
+        if alone.flaw in {Flaw.ERROR, Flaw.CRASH}:
+            return Miss(Flaw.CRASH, miss.detail)
+        if alone.flaw is not Flaw.WRONG:
+            unanswered = NoEvidence(f"a question gets garbage alone too: {alone.detail}")
+    if unanswered:
+        raise unanswered
+    return None
+
+
+def _miss_in_answer(answer: Answer) -> Miss | None:
+    if miss := _miss_in_reply(answer.assessed):
+        return miss
+    if answer.right:
+        return None
+    if answer.unfinished:
+        raise NoEvidence(STILL_THINKING)
+    return Miss(
+        Flaw.WRONG, f"it answered {quote(answer.text)}, not {quote(answer.question.answer)}"
+    )
+
+
+def _miss_in_reply(assessed: ProbeAssessment) -> Miss | None:
+    if assessed.cause is None:
+        return None
+    if assessed.reasoning_hidden or not (assessed.degenerate or assessed.engine_error):
+        raise NoEvidence(assessed.detail, silent=assessed.silent)
+    if assessed.cause is Cause.RESET or assessed.cut_off:
+        return Miss(Flaw.CRASH, assessed.detail)
+    if not assessed.degenerate:
+        return Miss(Flaw.ERROR, assessed.detail)
+    weak = assessed.cause in {Cause.LOOP, Cause.EMPTY}
+    return Miss(Flaw.LOOP if weak else Flaw.GARBAGE, assessed.detail)
