@@ -57,7 +57,7 @@ def receive_update(loop: TargetLoop, update: TrafficUpdate, now: float) -> list[
             params=generation_params(reply.params),
         )
         for reply in update.replies
-        if reply.judged
+        if reply.judged and not loop.target.skips(reply.model)
     ]
 
 
@@ -69,7 +69,8 @@ def admission_update(loop: TargetLoop, now: float) -> AdmissionUpdate:
         for supervisor in loop.units
     ]
     on_demand = bool(server and server.on_demand)
-    running = (model_key(model.name) for model in loop.prober.models.last_running)
+    held = (*loop.prober.models.last_running, *(server.skipped if server else ()))
+    running = (model_key(model.name) for model in held)
     return replace(
         admit(loop.name, units, now, by_model=by_model, on_demand=on_demand),
         names=tuple(running) if by_model and server and server.has_aliases else None,

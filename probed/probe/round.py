@@ -217,7 +217,10 @@ class Prober:
         return bool(results) and all(r.first_token_s and r.cause not in SILENCE for r in results)
 
     def _awake(self, names: Collection[str]) -> list[Model]:
-        return [model for model in self.models.awake if SERVER in names or model.name in names]
+        """With SERVER also the skipped models, since they have users too."""
+        skipped = self.server.skipped if self.server else ()
+        awake = [*self.models.awake, *(m for m in skipped if m.residence is Residence.READY)]
+        return [model for model in awake if SERVER in names or model.name in names]
 
     # For a restart.
 
@@ -277,10 +280,13 @@ class Prober:
         observed = {}
         can_unload = server.can_unload and len(self.models.awake) + survey.others > 1
         for name in list(self.models.listed):
-            seen = observed[name] = await self._visit(server, name, plan_for(name))
+            seen = await self._visit(server, name, plan_for(name))
+            model, reply = self.models.listed[name], seen.greeting.reply
+            if self.models.never_passed(name) and server.skip_if_no_chat_route(model, reply):
+                continue
+            observed[name] = seen
             seen.just_loaded, seen.can_unload = name in loaded, can_unload
-        why = "no model is loaded, and a probe loads none"
-        return observed or {SERVER: Observation.skipped(Skip.ASLEEP, why)}
+        return observed or {SERVER: Observation.skipped(Skip.ASLEEP, server.why_no_models)}
 
     async def _keep_loaded(
         self, server: Server, plan_for: Callable[[str], RoundPlan]
@@ -453,5 +459,5 @@ class Prober:
         """Whether further requests would delay nobody."""
         if self._has_users(plan):
             return False
-        seen = await self.progress.serves_others(self.models.awake, engine_answers=True)
+        seen = await self.progress.serves_others(self._awake([SERVER]), engine_answers=True)
         return seen.signs in {Signs.NONE, Signs.STILL}

@@ -187,7 +187,8 @@ class Inspection:
         self.encoded = encoding not in {b"", b"identity"}
         packed = encoding in {b"gzip", b"deflate"}
         self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if packed else None
-        if route.judged and self._status == 200 and (packed or not self.encoded):
+        judged = route.judged and not target.skips(facts.model)
+        if judged and self._status == 200 and (packed or not self.encoded):
             self._watch = ReplyWatch(target, streamed=self.streamed, continues=facts.continues)
 
     @property
