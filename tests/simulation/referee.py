@@ -123,7 +123,7 @@ class Referee:
             self.fail("never passed", "probed calls it an outage of")
         if alert["kind"] == "never_passed" and self._disturbed_at == NEVER:
             self.fail("healthy", "probed doubts the sound chat model of")
-        if alert["kind"] == "unhealthy":
+        if alert["kind"] == "unhealthy" and fault:  # a drill sends one too
             self._pacing.relapse_told()
         if alert["kind"] == "recurring":
             self._recurrence_told = True
@@ -407,6 +407,8 @@ class Referee:
         if not service.server:
             return NEVER
         engine = service.server.engine
+        if service.fault.kind == "bare 503":  # while others are served, it may mean a full queue
+            return engine.connected_at()
         unseen = service.front.forwards and not (service.counters or service.has_unit)
         return engine.crowded_at() if service.front.times_out or unseen else engine.blocked_at()
 
