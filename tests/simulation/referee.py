@@ -393,7 +393,7 @@ class Referee:
         starts = [self._started] if service.has_unit else [self._started, self._running_since()]
         if not service.has_unit or service.kind.on_demand:
             starts = [start + settings.interval for start in starts]  # seen only by a probe
-        if fault.kind == "dead" and not service.has_unit:
+        if fault.kind in {"dead", "bare 503"} and not service.has_unit:
             starts.append(fault.since + settings.interval)  # it is said to run
         if server and fault.kind not in WRONG:  # a model's load excuses only not answering
             starts.append(server.ready)
