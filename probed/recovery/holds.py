@@ -172,11 +172,11 @@ def _sibling(unit: Unit) -> Held | None:
 
 
 def _gave_up(unit: Unit) -> Held | None:
-    if not ledger.gave_up(unit):
+    if not (ledger.gave_up(unit) and (last := unit.last_uncured)):
         return None
     window_s = ledger.limits(unit).window_s
     reason = f"probed now tries once in {duration(window_s)}"
-    return Held(Hold.BUDGET, reason, unit.attempts[-1].began + window_s)
+    return Held(Hold.BUDGET, reason, last.began + window_s)
 
 
 def _budget(unit: Unit, now: float) -> Held | None:

@@ -240,6 +240,8 @@ def _relapse(unit: Unit, now: float) -> Step:
     attempts, gap_s = list(unit.attempts), TROUBLE_GAP_WINDOWS * limits(unit).window_s
     next_began = now
     for index, attempt in reversed(list(enumerate(attempts))):
+        if attempt.drill:
+            continue
         if not attempt.counts or next_began - attempt.began > gap_s:
             break
         attempts[index], next_began = replace(attempt, settled=False), attempt.began

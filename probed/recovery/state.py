@@ -1,6 +1,6 @@
 """What recovery remembers about a unit and the targets that share it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Self
@@ -107,16 +107,20 @@ class Unit:
     @property
     def uncured_attempts(self) -> int:
         """How many attempts in a row did not help, or were followed by a relapse."""
-        return sum(1 for _ in takewhile(lambda a: not a.settled, reversed(self.attempts)))
+        return sum(1 for _ in self._uncured())
 
     @property
     def last_uncured(self) -> Attempt | None:
-        return self.attempts[-1] if self.attempts and not self.attempts[-1].settled else None
+        return next(self._uncured(), None) if self.attempts else None
 
     def tried(self, method: Method) -> bool:
         """Whether one of the uncured attempts was of this kind."""
-        uncured = self.attempts[len(self.attempts) - self.uncured_attempts :]
-        return any(attempt.method is method for attempt in uncured)
+        return any(attempt.method is method for attempt in self._uncured())
+
+    def _uncured(self) -> Iterator[Attempt]:
+        """Latest first. A drill that is over may lie between a cure and its relapse."""
+        attempts = (a for a in reversed(self.attempts) if not (a.drill and a.settled))
+        return takewhile(lambda attempt: not attempt.settled, attempts)
 
     @property
     def crash_looping(self) -> bool:

@@ -7,7 +7,7 @@ import pytest
 from probed.model.causes import Cause
 from probed.model.probes import ProbeResult, Signs, Skip, Warn
 from probed.recovery import holds, ledger
-from probed.recovery.events import Resumed
+from probed.recovery.events import DrillWanted, Resumed
 from tests.support.machine import ASLEEP, GARBAGE, OK, Machine, silence
 
 BROKEN = [GARBAGE] * 3
@@ -66,6 +66,15 @@ def test_a_server_that_relapses_at_once_is_paced_and_given_up():
         "gave_up",
         "5 restarts in a row helped only briefly",
     )
+
+
+def test_a_drill_hides_no_relapse():
+    machine = Machine(max_restarts=1)
+    cure(machine)
+    machine.apply(DrillWanted("chat"))
+    machine.probe(OK, OK)
+    assert [each.attempt.drill for each in machine.recoveries] == [False, True]
+    assert machine.probe(*BROKEN).state == "gave_up"
 
 
 def test_giving_up_on_relapses_outlives_probed_and_ends_with_resume():
