@@ -114,7 +114,7 @@ class DeepProbes:
         """Schedule trials shaped like a request that got a bad reply. Returns whether any was."""
         sizes = {each.depth: each.size for each in _trials_within(shape, None, prompt_share=1)}
         for trial, state in self._trials.items():
-            state.users_saw_it |= trial.size <= sizes.get(trial.depth, 0)
+            state.users_saw_it |= bool(state.miss) and trial.size <= sizes.get(trial.depth, 0)
         quiet_s = now - self._shaped_at - self._shaped_gap_s
         if not self._every_s or quiet_s < 0:
             return False
