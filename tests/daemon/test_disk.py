@@ -10,6 +10,7 @@ import threading
 
 import pytest
 
+from probed.recovery import ledger
 from probed.store import disk
 from probed.store.database import Database
 from tests.support.daemon import Restarter, probed
@@ -44,7 +45,7 @@ async def break_and_heal(daemon, server, restarts):
 
 async def break_and_be_held(daemon, server, hold="budget"):
     server.text = "GGGGGGGG"
-    await daemon.reaches("unhealthy", hold=hold)
+    await daemon.reaches("gave_up" if hold == "budget" else "unhealthy", hold=hold)
     await probed_again(server)
 
 
@@ -133,6 +134,7 @@ async def test_a_store_ruined_under_a_running_probed(tmp_path, server, restarter
 
 async def test_a_disk_that_hangs_stops_no_cure(tmp_path, server, restarter, chat, monkeypatch):
     answers, write = threading.Event(), Database.write
+    monkeypatch.setattr(ledger, "HOLD_INTERVALS", 10**9)
     async with probed(tmp_path, chat=chat) as daemon:
         try:
             monkeypatch.setattr(disk, "WAIT_MAX_S", 0.2)

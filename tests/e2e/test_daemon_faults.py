@@ -6,6 +6,7 @@ The model server is a fake in this process. It stands behind a real unit, whose 
 import pytest
 
 from tests.support.fake_servers import FakeVllm, in_thread
+from tests.support.process import CURES_NEVER_HOLD
 from tests.support.waiting import wait_for
 
 QUICK = {"interval": "200ms", "retry_interval": "100ms", "cooldown": 0, "max_restarts": 2}
@@ -46,7 +47,9 @@ def server(box):
         yield Server(box, fake)
 
 
-def watch(box, server, service="", **settings):
+def watch(box, server, service="", prelude="", **settings):
+    box.write("/opt/prelude/sitecustomize.py", f"{prelude}\n{CURES_NEVER_HOLD}")
+    service += "\nEnvironment=PYTHONPATH=/opt/prelude"
     box.add_unit("llm.service", SLEEPER % "llm")
     chat = {"url": server.fake.url, "unit": "llm.service", "grace": 0, **QUICK, **settings}
     probed = box.probed({"targets": {"chat": chat}}, service=f"RestartSec=0\n{service}")
@@ -62,7 +65,7 @@ def is_healed(probed, server, restarts):
 def is_held(probed, server, hold):
     before = server.starts
     server.corrupt()
-    probed.wait_state("chat", "unhealthy", hold=hold)
+    probed.wait_state("chat", "unhealthy", "gave_up", hold=hold)
     server.is_probed()
     assert server.starts == before
 
@@ -196,8 +199,7 @@ def test_journald_fails(box, server, fault):
 def test_the_watchdog_revives_a_frozen_loop(box, server):
     # Only the loop's thread hangs: the process lives, and so does the store's thread.
     freeze = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: time.sleep(3600))"
-    box.write("/opt/freeze/sitecustomize.py", freeze)
-    probed = watch(box, server, "WatchdogSec=5\nEnvironment=PYTHONPATH=/opt/freeze")
+    probed = watch(box, server, "WatchdogSec=5", prelude=freeze)
     server.corrupt()
     is_healed(probed, server, restarts=1)
     server.is_probed(40)  # longer than WatchdogSec

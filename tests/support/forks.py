@@ -33,7 +33,8 @@ class Fork:
         self._child.kill()
 
 
-def run_probed(args, env, log):
+def run_probed(args, env, log, first):
+    exec(first)
     os.environ.clear()
     os.environ.update(env)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)

@@ -24,6 +24,8 @@ from tests.support.waiting import until
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PATIENCE_S = 60
+# At the tests' pace a cure holds within a second, so whether it spent budget would be a race.
+CURES_NEVER_HOLD = "import probed.recovery.ledger; probed.recovery.ledger.HOLD_INTERVALS = 10**9"
 
 
 class Process:
@@ -31,6 +33,7 @@ class Process:
         """`prelude` is Python that runs in the process before probed is imported.
 
         With it or `env`, the process is a new interpreter, and otherwise a cheaper fork.
+        Without it, every restart spends budget, however long its cure lasts.
         """
         self.folder, self.state = folder, folder / "state"
         self._env, self._prelude = env or {}, prelude
@@ -57,7 +60,7 @@ class Process:
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".log", delete=False) as log:
             self._log = Path(log.name)
             if self._prelude or self._env:
-                code = f"{self._prelude}\nfrom probed.cli import main\nmain()"
+                code = f"{self._prelude or CURES_NEVER_HOLD}\nfrom probed.cli import main\nmain()"
                 self._process = subprocess.Popen(
                     [sys.executable, "-c", code, *args],
                     cwd=CHECKOUT,
@@ -67,7 +70,7 @@ class Process:
                     stderr=log,
                 )
             else:
-                self._process = Fork(run_probed, args, env, self._log)
+                self._process = Fork(run_probed, args, env, self._log, CURES_NEVER_HOLD)
         self.pid = self._process.pid
         return self
 

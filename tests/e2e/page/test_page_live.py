@@ -22,7 +22,7 @@ async def test_it_tells_of_a_cure_and_of_a_spent_budget(tmp_path):
             await daemon.reaches("healthy", restarts=1)
             restarter.effect = lambda: None
             server.text = "@" * 32
-            await daemon.reaches("unhealthy", hold="budget")
+            await daemon.reaches("gave_up", hold="budget")
 
             browser = await playwright.chromium.launch(executable_path=program)
             page = await browser.new_page()
