@@ -13,6 +13,7 @@ class ProbeReferee:
 
     def __init__(self, service):
         self._service, self._referee = service, service.referee
+        self.long_passes = 0
         self._harms = {}  # when each was done
 
     def harmed(self, how, target, model):

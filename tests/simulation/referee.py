@@ -119,7 +119,7 @@ class Referee:
             lasts = self._world.probed.started < told_at
         if alert["kind"] == "recovered" and "unhealthy" in alert["resolves"] and lasts:
             self.fail("false cure", "users still get wrong answers from")
-        if alert["kind"] == "unhealthy" and self._may_be_no_chat_model:
+        if alert["kind"] == "unhealthy" and self._never_worked:
             self.fail("never passed", "probed calls it an outage of")
         if alert["kind"] == "never_passed" and self._disturbed_at == NEVER:
             self.fail("healthy", "probed doubts the sound chat model of")
@@ -138,15 +138,17 @@ class Referee:
         return self._passes[fault.model] if fault.model else self._passes.total()
 
     @property
-    def _may_be_no_chat_model(self):
+    def _never_worked(self):
         """A sound completion model would answer just so, and so it gets no restart."""
         fault = self._service.fault
+        if fault and fault.kind == LONG_GARBAGE:  # or a model whose context is that short
+            return not self._service.probe_referee.long_passes
         return fault and fault.kind == "garbage" and not fault.certain and not self.passes(fault)
 
     @property
     def _told(self):
         kinds = {"misconfigured"} if self._world.scenario.mistake else OUTAGE_ALERTS
-        kinds = {"never_passed"} if self._may_be_no_chat_model else kinds
+        kinds = {"never_passed", "deep"} if self._never_worked else kinds
         return any(kind in kinds for _, kind in self._open_alerts)
 
     # No harm.
@@ -189,7 +191,7 @@ class Referee:
         yield "stopped", service.stopped
         yield "loading", service.job or (server and server.loading)
         yield "healthy", not fault or (model and fault.model not in (None, model))
-        yield "never passed", self._may_be_no_chat_model
+        yield "never passed", self._never_worked
         new = server and not server.greeted and not self.start_unseen
         garbled = server and server.garbled >= settings.failure_threshold
         yield "grace", new and not garbled and now < server.started + settings.grace
@@ -308,7 +310,7 @@ class Referee:
             return
         if not self._told and now > self._alert_due():
             self.fail("untold", f"for {now - service.fault.since:.0f}s nobody has heard about")
-        if not self._may_be_no_chat_model:
+        if not self._never_worked:
             self._audit_cure(now)
 
     def _alert_due(self):

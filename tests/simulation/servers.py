@@ -127,6 +127,7 @@ class Server:
                 referee.hung_up(job)
             raise
         garbles = long and self.fault_of(job) == LONG_GARBAGE
+        referee.long_passes += long and not garbles and outcome == "ok"
         return "garbage" if garbles and outcome == "ok" else outcome
 
     async def _chat(self, body):

@@ -16,6 +16,8 @@ from probed.notify.channels import Channel
 from probed.probe import request
 from probed.probe.assess import ProbeAssessment
 from probed.probe.followups import greeting
+from probed.probe.followups.deep import DeepProbes
+from probed.probe.followups.long_prompt import LongPrompt
 from probed.probe.progress import ProgressMonitor
 from probed.recovery import evidence, holds, leaks, ledger, machine, preconditions, runs, state
 from probed.recovery.evidence import ModelEvidence
@@ -120,6 +122,7 @@ WORLDS = {
     "long jobs": replace(UNSTREAMED, controls=("unit",), settings=SETTINGS | {"turn_wait": MINUTE}),
     "bare 503s": broken_by("bare 503", settings=SETTINGS | {"grace": HOUR / 2}, loads=(0.01,)),
     "long prompts": replace(garbage_at(60), faults=(LONG_GARBAGE,)),
+    "short context": replace(garbage_at(1), faults=(LONG_GARBAGE,), incurable_share=1),
     "batches": replace(CROWDED, quirks=("batches",)),
     "broken metrics": replace(CROWDED, quirks=("broken metrics",)),
     "slow metrics": replace(CROWDED, quirks=("slow metrics",)),
@@ -197,6 +200,10 @@ def waiting_for_a_lull(use, *args, real=skipping.skip_reason, **options):
 
 def leaving_the_queue(*args, real=request.deadlines):
     return real(*args)._replace(leave_queue=0)
+
+
+def any_miss(probes, trial, state, miss):
+    return miss is not None
 
 
 def always(*_):
@@ -278,6 +285,8 @@ GUARDS = {
     "no hang-up": (request, "deadlines", leaving_the_queue, "minds hang-ups", "hang-up"),
     "a spin for nobody": (signs, "nobody_connected", nothing, "spins", "cure"),
     "a waiting client": (signs, "nobody_connected", always, "long jobs", "healthy"),
+    "long probe": (LongPrompt, "due_size", nothing, "long prompts", "untold"),
+    "a size that passed": (DeepProbes, "_is_failure", any_miss, "short context", "never passed"),
     "later turns": (ProgressMonitor, "began_earlier", always, "overlaps", "cure"),
     "ten uses": (skipping, "skip_reason", waiting_for_a_lull, "Ollama in use", "untold"),
     "an earlier pass": (ProbeResult, "unproven", False, "never passed", "never passed"),
@@ -301,6 +310,8 @@ SIGNS = {
     "unstreamed, behind a proxy": "proxy 504",
     "dies on logprobs": "restart of dead",
     "leaks": "alert template",
+    "short context": "alert deep",
+    "long prompts": "restart of garbage on long prompts",
     "never passed": "alert never_passed",
     "exits": "restart of exit",
     "exits of a container": "restart of exit",
