@@ -3,6 +3,7 @@
 Callers collect samples, and the functions here say what the samples show.
 
     samples         the signals of work at one moment, and whether they moved between two
+    calls           whether other clients' unstreamed calls complete
     signs           busy or hung: what samples say about a probe that got no answer
     deadlines       how long each kind of sign excuses a silence
     usage           which users' turns a restart would interrupt

@@ -26,8 +26,9 @@ def _requests(sample: WorkSample) -> int:
 
 def _request_waits(before: Flows, earlier: Flows, later: Flows) -> bool:
     """Whether a request came between the first two samples, and has had nothing by the third."""
-    for key, (_, received) in earlier.items():
-        sent_before, received_before = before.get(key, (1, 1))  # the handshake may count as a byte
+    for key, (_, received, *_) in earlier.items():
+        # The handshake may count as a byte.
+        sent_before, received_before, *_ = before.get(key, (1, 1))
         if received > received_before and key in later and later[key][0] <= max(sent_before, 1):
             return True
     return False

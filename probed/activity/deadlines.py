@@ -36,8 +36,9 @@ def deadlines(signs: Signs, patience: Patience) -> Deadlines:
         Signs.INDIRECT:  (busy,        busy, both, busy,    busy),
         Signs.CONNECTED: (busy,        turn, both, busy,    0),
         Signs.BATCH:     (turn,        busy, turn, turn,    turn),
-        Signs.NONE:      (0,           busy, turn, busy,    0),
-        Signs.ALONE:     (0,           busy, turn, 0,       0),
+        Signs.SPINS:     (turn,        busy, turn, 0,       turn),
+        Signs.NONE:      (turn,        busy, turn, busy,    0),
+        Signs.ALONE:     (0,           busy, turn, 0,       turn),
         Signs.IDLE:      (0,           turn, turn, 0,       0),
         Signs.STILL:     (0,           busy, 0,    0,       0),
     }

@@ -1,5 +1,6 @@
 """The signals of a server's work at one moment, and whether they moved between samples."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,7 +15,13 @@ WAIT_MIN_SHARE_ALONE = 0.8  # where its CPU time cannot be read
 # Older llama.cpp serves its counters only between batches, so a slow answer itself means work.
 COUNTERS_FAST_S = 0.2
 
-Flows = Mapping[int, tuple[int, int]]  # bytes that the server sent and received, by connection
+# Signs of work that fall in the normal course: a cache's fill, and a llama.cpp slot's counts.
+_MAY_FALL = re.compile(r"usage_perc$|slot\d+\.\w+$")
+
+# The bytes that the server sent and received on a connection. Where the kernel tells, a third
+# number is the milliseconds for which the last bytes received have gone unanswered.
+Flow = tuple[int, ...]
+Flows = Mapping[int, Flow]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -50,6 +57,14 @@ class WorkSample:
     @property
     def engine_has_requests(self) -> bool:
         return bool(self.progress and (self.progress.running or self.progress.waiting))
+
+    @property
+    def shows_others(self) -> bool:
+        """Whether anybody but the one probe in flight has a request or a connection."""
+        engine = self.progress
+        if engine and engine.running is not None:
+            return engine.running + engine.waiting > 1
+        return bool(self.flows or (self.relayed and self.relayed.turns))
 
 
 class HostSignals:
@@ -88,6 +103,8 @@ def sum_progress(by_model: Mapping[str, Progress]) -> Progress:
         waiting=sum(engine.waiting for engine in by_model.values()),
         engines={f"{name}/{key}": part for name, one in each for key, part in one.engines.items()},
         per_batch=any(engine.per_batch for engine in by_model.values()),
+        between_steps=any(engine.between_steps for engine in by_model.values()),
+        before_output=any(engine.before_output for engine in by_model.values()),
     )
 
 
@@ -109,6 +126,27 @@ def engine_works(samples: Sequence[WorkSample], before: Sequence[WorkSample] = (
     return any(rises) or any(counters_rose(*pair) for pair in pairwise(before))
 
 
+def counters_jump(samples: Sequence[WorkSample]) -> bool:
+    """Whether a total both rose and fell, as when two servers take turns behind one URL."""
+    pairs = list(pairwise(sample.progress.counters for sample in samples if sample.progress))
+    changes = [(name, new[name] - old[name]) for old, new in pairs for name in old.keys() & new]
+    fell = {name for name, change in changes if change < 0 and not _MAY_FALL.search(name)}
+    return any(change > 0 and name in fell for name, change in changes)
+
+
+def passes_probe_by(samples: Sequence[WorkSample]) -> bool:
+    """Whether the engine's work brings a silent probe no nearer, since no request is queued.
+
+    The probe was then taken by an engine that stands still, or its reply is lost on the way out.
+    """
+    counted = [sample.progress for sample in samples if sample.progress]
+    if not counted or any(engine.waiting for engine in counted):
+        return False
+    first, last = counted[0].engines, counted[-1].engines
+    stands_still = any(not _rose(first[name], last[name]) for name in first.keys() & last)
+    return stands_still or counted[-1].before_output
+
+
 def _rose(old: Progress, new: Progress) -> bool:
     return any(value > old.counters.get(name, value) for name, value in new.counters.items())
 
@@ -124,12 +162,18 @@ def cpu_moved(samples: Sequence[WorkSample], min_cores: float = CPU_MIN_CORES) -
 
 
 def starved_of_cpu(samples: Sequence[WorkSample]) -> bool:
+    return waits_for_cpu(samples) and not cpu_moved(samples)
+
+
+def waits_for_cpu(samples: Sequence[WorkSample]) -> bool:
+    """Whether it waited for a processor much of the time, and for longer than it had one."""
     first, last = samples[0], samples[-1]
     if first.cpu_wait_s is None or last.cpu_wait_s is None:
         return False
-    share = WAIT_MIN_SHARE_ALONE if last.cpu_s is None else WAIT_MIN_SHARE
-    waited = last.cpu_wait_s - first.cpu_wait_s > share * (last.at - first.at)
-    return waited and not cpu_moved(samples)
+    waited_s, span_s = last.cpu_wait_s - first.cpu_wait_s, last.at - first.at
+    if first.cpu_s is None or last.cpu_s is None:
+        return waited_s > WAIT_MIN_SHARE_ALONE * span_s
+    return waited_s > max(WAIT_MIN_SHARE * span_s, last.cpu_s - first.cpu_s)
 
 
 # Other clients' connections.
@@ -139,7 +183,7 @@ def reply_streams(samples: Sequence[WorkSample]) -> bool:
     """Whether one reply keeps streaming. A metrics scraper's bytes also move, but both ways."""
     streaming: set[int] = set()
     for earlier, later in pairwise(sample.flows or {} for sample in samples):
-        for key, (sent, received) in later.items():
+        for key, (sent, received, *_) in later.items():
             if key in earlier and sent > earlier[key][0] and received == earlier[key][1]:
                 if key in streaming:
                     return True
@@ -149,19 +193,24 @@ def reply_streams(samples: Sequence[WorkSample]) -> bool:
     return False
 
 
-def awaits_reply(flow: tuple[int, int]) -> bool:
-    sent, received = flow
+def nobody_connected(samples: Sequence[WorkSample]) -> bool:
+    """Connections that cannot be read show nothing."""
+    return all(s.flows == {} and not (s.relayed and s.relayed.turns) for s in samples)
+
+
+def awaits_reply(flow: Flow) -> bool:
+    sent, received, *_ = flow
     return sent <= 1 < received  # the handshake may count as a byte
 
 
 def requests_between(earlier: WorkSample | None, later: WorkSample) -> int | None:
     """How many requests others sent between two samples. None if nobody is seen being served."""
     then, now = (earlier and earlier.flows) or {}, later.flows or {}
-    count = sum(received != then.get(key, (0, 0))[1] for key, (_, received) in now.items())
+    count = sum(flow[1] != then.get(key, (0, 0))[1] for key, flow in now.items())
     computed = earlier and count and cpu_moved([earlier, later])
     # A scrape is over too quickly to be seen waiting or streaming.
     streaming = any(
         key in then and sent > then[key][0] and received == then[key][1]
-        for key, (sent, received) in now.items()
+        for key, (sent, received, *_) in now.items()
     )
     return count if computed or streaming or any(map(awaits_reply, now.values())) else None

@@ -137,7 +137,7 @@ def began_earlier(
     # Bytes received tell a connection's requests apart, so they stay. Bytes sent are updated.
     flows = {key: (now.get(key, flow)[0], flow[1]) for key, flow in then.items()}
     state = UsageState(due_at, flows)
-    same = [key for key, (_, received) in now.items() if key in then and then[key][1] == received]
+    same = [key for key, flow in now.items() if key in then and then[key][1] == flow[1]]
     if any(awaits_reply(now[key]) or now[key][0] > then[key][0] for key in same):
         return state, True
     return state, None if same else False  # a kept-alive connection looks the same idle or waiting

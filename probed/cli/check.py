@@ -89,7 +89,7 @@ def check(
     given = {"timeout": timeout, "model": model, "api_key_env": api_key_env}
     targets = [replace(t, **{key: v for key, v in given.items() if v}) for t in targets]  # type: ignore[arg-type]
     try:
-        found = asyncio.run(_check_all(targets, *known))
+        found = asyncio.run(_check_all(targets, *known, healthcheck=healthcheck))
         healthy = healthcheck and asyncio.run(_all_healthy(targets, found))
     except LocalError as error:
         raise Problem(f"cannot make a probe from this machine: {error}", USAGE_ERROR) from None
@@ -160,14 +160,19 @@ def _known_to_daemon(config: Path | None) -> tuple[Json, Json]:
         return {}, read_documents(settings.state_dir, learned.KIND) if settings else {}
 
 
-async def _check_all(targets: list[Target], statuses: Json, stored: Json) -> dict[str, Checked]:
-    async with Transport() as transport:
-        found = await asyncio.gather(
-            *(
-                check_once(t, transport, statuses.get(t.name), stored, _command_lines)
-                for t in targets
-            )
+async def _check_all(
+    targets: list[Target], statuses: Json, stored: Json, *, healthcheck: bool
+) -> dict[str, Checked]:
+    async def one(target: Target) -> Checked:
+        if healthcheck and (busy := await health.skip_if_busy(target, transport)):
+            return busy
+        status = statuses.get(target.name)
+        return await check_once(
+            target, transport, status, stored, _command_lines, health.read_flows
         )
+
+    async with Transport() as transport:
+        found = await asyncio.gather(*map(one, targets))
     return {target.name: models for target, models in zip(targets, found, strict=True)}
 
 

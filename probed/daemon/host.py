@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from probed.activity.samples import HostSignals
+from probed.activity.samples import Flows, HostSignals
 from probed.control.kinds import Control
 from probed.control.system import LocalSystem
 from probed.host.scanner import Scanner
@@ -39,14 +39,17 @@ class LocalSignals(HostSignals):
 
     async def cpu_wait_s(self, model: str) -> float | None:
         wait_s = await self._control_of(model).cpu_wait_s()
-        if wait_s is None and not self.behind_proxy:
-            return await self._scanner.cpu_wait_s(self._url)
-        return wait_s
+        if wait_s is not None:
+            return wait_s
+        if self.behind_proxy:
+            # The port leads only to the proxy, so take the server to wait whenever anything does.
+            return await self._scanner.host_cpu_wait_s()
+        return await self._scanner.cpu_wait_s(self._url)
 
     async def work_done(self, model: str) -> Mapping[str, float]:
         return await self._control_of(model).work_done()
 
-    async def flows(self) -> Mapping[int, tuple[int, int]] | None:
+    async def flows(self) -> Flows | None:
         flows = await self._scanner.flows(self._url)
         # Users may bypass a proxy, so a proxy without connections does not prove the server idle.
         return None if self.behind_proxy and not flows else flows

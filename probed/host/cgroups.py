@@ -67,9 +67,17 @@ def pids(cgroup: str) -> list[int]:
 
 def cpu_wait_s(cgroup: str) -> float | None:
     """The seconds for which some of its threads waited for a CPU. None without PSI."""
+    return _stalled_s(Path(_mount() + cgroup, "cpu.pressure"))
+
+
+def host_cpu_wait_s() -> float | None:
+    """The same, for all of this machine's threads."""
+    return _stalled_s(Path("/proc/pressure/cpu"))
+
+
+def _stalled_s(pressure: Path) -> float | None:
     with suppress(OSError):
-        pressure = Path(_mount() + cgroup, "cpu.pressure").read_text()
-        if some := re.match(r"some .*total=(\d+)", pressure):
+        if some := re.match(r"some .*total=(\d+)", pressure.read_text()):
             return int(some[1]) / 1e6
     return None
 

@@ -53,6 +53,10 @@ class Scanner:
             return await self.scan(_key("wait", url), partial(self._cpu_wait_s, url), SIGNAL_WAIT_S)
         return None
 
+    async def host_cpu_wait_s(self) -> float | None:
+        """The same count for anything on this machine."""
+        return cgroups.host_cpu_wait_s()
+
     async def command_lines(self, url: str, pattern: str) -> list[str]:
         """The result of `port_command_lines`, or [] if it takes too long."""
         with suppress(TimeoutError):

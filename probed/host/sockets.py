@@ -33,7 +33,8 @@ _HEADER = struct.Struct("=IHHII")
 _IFADDRMSG = struct.Struct("=8x")
 _DIAG_REQUEST = struct.Struct("=BBBxI2s2s44x")
 _DIAG_MESSAGE = struct.Struct("=4x2s2s16s16s4xQ12xII")
-_BYTES_ACKED_AND_RECEIVED = struct.Struct("=120xQQ")
+# Milliseconds since data was last sent and received, then bytes acknowledged and received.
+_TCP_INFO = struct.Struct("=44xI4xI64xQQ")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,6 +50,7 @@ class TcpSocket:
     v6_only: bool
     sent: int
     received: int
+    unanswered_ms: int
 
 
 class Flow(NamedTuple):
@@ -56,6 +58,7 @@ class Flow(NamedTuple):
 
     sent: int
     received: int
+    unanswered_ms: int = 0  # since the last bytes came, if none were sent after them
 
 
 def listening_socket(url: str) -> TcpSocket | None:
@@ -85,7 +88,7 @@ def flows(url: str) -> dict[int, Flow] | None:
     own_inodes = processes.socket_inodes(os.getpid()) if clients else set()
     own = {(sock.address, sock.port) for sock in clients if sock.inode in own_inodes}
     return {
-        sock.cookie: Flow(sock.sent, sock.received)
+        sock.cookie: Flow(sock.sent, sock.received, sock.unanswered_ms)
         for sock in served
         if (sock.peer_address, sock.peer_port) not in own and _accepts(listening, sock.address)
     }
@@ -148,8 +151,8 @@ def _unmapped(address: Address) -> Address:
 def _parse(reply: bytes, address_bytes: int) -> TcpSocket:
     port, peer_port, address, peer, cookie, uid, inode = _DIAG_MESSAGE.unpack_from(reply)
     attributes = _attributes(reply[_DIAG_MESSAGE.size :])
-    info = attributes.get(_DIAG_INFO, b"").ljust(_BYTES_ACKED_AND_RECEIVED.size, b"\0")
-    sent, received = _BYTES_ACKED_AND_RECEIVED.unpack_from(info)
+    info = attributes.get(_DIAG_INFO, b"").ljust(_TCP_INFO.size, b"\0")
+    sent_ago_ms, received_ago_ms, sent, received = _TCP_INFO.unpack_from(info)
     cgroup_id = attributes.get(_DIAG_CGROUP_ID)
     return TcpSocket(
         address=_unmapped(ip_address(address[:address_bytes])),
@@ -163,6 +166,8 @@ def _parse(reply: bytes, address_bytes: int) -> TcpSocket:
         v6_only=attributes.get(_DIAG_V6ONLY) == b"\1",
         sent=sent,
         received=received,
+        # The kernel's clock is coarse. A tie may be a prompt reply, so it shows no wait.
+        unanswered_ms=received_ago_ms if received_ago_ms < sent_ago_ms else 0,
     )
 
 

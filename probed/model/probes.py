@@ -33,10 +33,12 @@ class Signs(Enum):
     IDLE = auto()  # it said that it is overloaded, but has no work at all
     BATCH = auto()  # a request runs, and the counters will not move until its batch ends
     INDIRECT = auto()  # bytes or CPU time moved, as they also do when a hung server spins
+    SPINS = auto()  # CPU time moved, and nobody else was connected
     COUNTERS = auto()  # the engine's own counters moved
 
 
 AT_WORK = frozenset({Signs.COUNTERS, Signs.INDIRECT})
+COMPUTING = frozenset({Signs.INDIRECT, Signs.SPINS})  # as a load also does
 
 
 class Warn(StrEnum):

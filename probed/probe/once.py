@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from probed.activity.samples import HostSignals
+from probed.activity.samples import Flows, HostSignals
 from probed.config import Target
 from probed.model import Json
 from probed.model.probes import ProbeResult, RoundPlan, Signs
@@ -14,13 +15,19 @@ from probed.probe.verdict import judge
 from probed.transport import Transport
 
 ReadLines = Callable[[str, str], list[str]]  # from a URL and a pattern
+ReadFlows = Callable[[str], Flows | None]  # from a URL
+
+TIMEOUTS_MAX = 2  # for which a probe waits while others are served
 
 
-class _CommandLines(HostSignals):
-    """Reads only command lines, since a server's flags may show that a probe would do harm."""
+class _Port(HostSignals):
+    """Reads only what shows that a probe would do harm: the server's flags, and its clients."""
 
-    def __init__(self, url: str, read: ReadLines) -> None:
-        self._url, self._read = url, read
+    def __init__(self, url: str, read: ReadLines, read_flows: ReadFlows) -> None:
+        self._url, self._read, self._read_flows = url, read, read_flows
+
+    async def flows(self) -> Flows | None:
+        return await asyncio.to_thread(self._read_flows, self._url)
 
     async def command_lines(self, pattern: str) -> list[str]:
         if pattern == TIMER_PATTERN:
@@ -34,13 +41,15 @@ async def check_once(
     status: Json | None = None,
     stored: Mapping[str, Json] | None = None,
     read_lines: ReadLines = lambda *_: [],
+    read_flows: ReadFlows = lambda _: None,
 ) -> tuple[str | None, dict[str, ProbeResult]]:
     """The kind of server, and a result for each model that it holds, or else one for "".
 
     The daemon may know that a request does harm. `status` is the target's while it runs, and
     `stored` what it learned before it stopped.
     """
-    prober = Prober(target, transport, _CommandLines(target.url, read_lines))
+    target = replace(target, turn_wait=min(target.turn_wait, TIMEOUTS_MAX * target.timeout))
+    prober = Prober(target, transport, _Port(target.url, read_lines, read_flows))
     plan = RoundPlan(urgent=True, keep_place=False, paused=True)  # it loads nothing
     shown = {name: model.get("asking") for name, model in (status or {}).get("models", {}).items()}
     for model, asking in (stored_asking(target, stored or {}) | shown).items():

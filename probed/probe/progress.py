@@ -18,6 +18,7 @@ from probed.activity.samples import (
     COUNTERS_FAST_S,
     HostSignals,
     WorkSample,
+    counters_jump,
     cpu_moved,
     requests_between,
     sum_progress,
@@ -26,18 +27,20 @@ from probed.activity.signs import Activity, Signal
 from probed.activity.usage import UsageState
 from probed.config import Target
 from probed.model import Json
-from probed.model.causes import SILENCE, Cause
-from probed.model.probes import SERVER, Signs
+from probed.model.causes import SILENCE, Cause, Fault
+from probed.model.probes import COMPUTING, SERVER, Signs
 from probed.model.servers import Model, Progress
 from probed.probe.assess import ProbeAssessment
 from probed.probe.models import ModelState
 from probed.probe.verdict import Observation
+from probed.reply.errors import claims_work, from_proxy
 from probed.servers.base import Server
 
 SAMPLES_PER_WAIT = 6
 PERIOD_MAX_S = 5.0
 FIRST_SAMPLE_MAX_S = 1.0
 SAMPLES_MAX = 256
+BACKENDS_KEPT_S = 600.0  # a balancer may by chance send a whole series to one of its servers
 USAGE_SAMPLES = 3
 USAGE_PERIOD_S = 0.5
 # The CPU time of a unit that only wraps a container never tracks its work, so the tests thin out.
@@ -52,7 +55,10 @@ class Sampler:
     def __init__(self, take: Callable[[float], Awaitable[WorkSample]], timeout_s: float) -> None:
         self.before: list[WorkSample] = []
         self.during: deque[WorkSample] = deque(maxlen=SAMPLES_MAX)
+        self.first: WorkSample | None = None
+        self.latest: WorkSample | None = None  # even while tokens come, once the reply is slow
         self._take = take
+        self._slow_at = time.monotonic() + timeout_s / 2
         self._period_s = min(timeout_s / SAMPLES_PER_WAIT, PERIOD_MAX_S)
         self.first_token_at: float | None = None
         self.token_at = float("-inf")
@@ -86,9 +92,11 @@ class Sampler:
     async def _keep_sampling(self) -> None:
         while True:
             began = time.monotonic()
-            if began - self.token_at >= self._period_s:
-                sample = await self._take(0.9 * self._period_s)
-                if self.token_at < began:
+            silent = began - self.token_at >= self._period_s
+            if silent or began >= self._slow_at:
+                sample = self.latest = await self._take(0.9 * self._period_s)
+                self.first = self.first or sample
+                if silent and self.token_at < began:
                     self.during.append(sample)
             await asyncio.sleep(began + self._period_s - time.monotonic())
 
@@ -98,6 +106,8 @@ class ProgressMonitor:
 
     def __init__(self, host: HostSignals, proxied: ProxiedTraffic) -> None:
         self.server: Server | None = None
+        self.several_models = False  # are loaded, and share the server's port
+        self._several_backends_until = float("-inf")
         self._host, self._proxied = host, proxied
         self._seen_moving: set[Signal] = set()
         self._cpu_tests = 0
@@ -152,12 +162,22 @@ class ProgressMonitor:
             samples.append(await self._sample(models, USAGE_PERIOD_S))
         self.judge_silence(state, sampler)
         if reply.cause is Cause.TIMEOUT and reply.reply.first_token_s is not None:
-            state.silence = Activity(Signs.COUNTERS, (Signal.TOKENS,))
+            state.silence = signs.TOKENS_MOVED
 
     def judge_silence(self, state: ModelState, sampler: Sampler) -> Activity:
         self._samples = list(sampler.during)
         state.last_silent = self._samples[-1] if self._samples else None
-        state.silence = signs.judge_silence(sampler.before, self._samples, self._seen_moving)
+        now = time.monotonic()
+        if counters_jump(self._samples):
+            self._several_backends_until = now + BACKENDS_KEPT_S
+        state.silence = signs.judge_silence(
+            sampler.before,
+            self._samples,
+            self._seen_moving,
+            first=sampler.first,
+            several_models=self.several_models,
+            several_backends=now < self._several_backends_until,
+        )
         return self._learn(state.silence)
 
     async def activity_during(
@@ -166,7 +186,7 @@ class ProgressMonitor:
         """What the server was doing during a probe, if it gave no answer."""
         greeting = seen.greeting
         if seen.turned_away:
-            return await self._during_overload(state, models, target)
+            return await self._during_overload(greeting.reply.fault, state, models, target)
         if greeting.silent or (greeting.cut_off and state.silence.serving):
             return state.silence
         if greeting.cut_off or greeting.cause in _NOT_UP:
@@ -174,18 +194,25 @@ class ProgressMonitor:
             then, state.work_done = state.work_done, now
             if then and signs.is_loading(then, now):
                 return Activity(Signs.INDIRECT)
-            # A reverse proxy's 503 may only mean that its own queue is full.
-            others = state.silence.signs in {Signs.CONNECTED, Signs.BATCH}
-            return state.silence if greeting.gateway_status == 503 and others else Activity()
+            fault = greeting.reply.fault
+            if fault and greeting.gateway_status == 503:
+                last = state.last_silent
+                return signs.judge_unavailable(state.silence, last, from_proxy=from_proxy(fault))
+            return Activity()
         state.answered()
         return Activity()
 
     async def _during_overload(
-        self, state: ModelState, models: Sequence[Model], target: Target
+        self, fault: Fault | None, state: ModelState, models: Sequence[Model], target: Target
     ) -> Activity:
         sample = await self._sample(models, min(target.timeout, PERIOD_MAX_S))
         activity, since = signs.judge_overload(
-            state.overloaded_since, sample, self._seen_moving, patience(target), target.timeout
+            state.overloaded_since,
+            sample,
+            self._seen_moving,
+            patience(target),
+            target.timeout,
+            claims_work=bool(fault and claims_work(fault)),
         )
         state.overloaded_since = since
         if since is not sample:
@@ -257,7 +284,7 @@ class ProgressMonitor:
         self._seen_moving, self._cpu_tests, self._cpu_rests = set(), 0, False
 
     def _learn(self, activity: Activity) -> Activity:
-        if activity.signs is Signs.INDIRECT:
+        if activity.signs in COMPUTING:
             self._seen_moving.update(activity.signals)
         return activity
 

@@ -5,8 +5,10 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
 
 from probed.activity.deadlines import deadlines
+from probed.activity.signs import TOKENS_MOVED, Signal
 from probed.config import Target
 from probed.model import Json
 from probed.model.causes import Cause, Fault
@@ -23,7 +25,8 @@ from probed.tasks import Tasks
 from probed.text import duration
 from probed.transport import LocalError
 
-_WORKS = {Signs.COUNTERS, Signs.INDIRECT, Signs.BATCH}
+_WORKS = {Signs.COUNTERS, Signs.INDIRECT, Signs.SPINS, Signs.BATCH}
+_OTHERS_SERVED = {Signs.COUNTERS, Signs.INDIRECT, Signs.CONNECTED}
 LISTED_POLL_S, UNLISTED_POLL_S = 5.0, 0.5
 DEEP_MAX_S = 300.0  # for one request of a deep probe, unless `timeout` is longer
 
@@ -35,6 +38,8 @@ class SwappedOut(Exception):
 class ModelRequest:
     """One request to a model. While others are served, it keeps its place in the server's queue.
 
+    Some servers cancel or wedge a user's request when another client hangs up.
+
     After each `timeout` of waiting, the round ends with a result, and the next takes it up again.
     """
 
@@ -43,7 +48,8 @@ class ModelRequest:
     ) -> None:
         self._progress, self._state, self._model, self._target = progress, state, model, target
         self._update = asyncio.Event()  # it has ended, or has waited for another `timeout`
-        self._began = time.monotonic()
+        self._began = self._moved_up_at = time.monotonic()
+        self._first_token_s: float | None = None  # as of the latest `timeout`
         self._ended_at: float | None = None
         self._swapped_out = False
         self._tasks = Tasks()
@@ -81,10 +87,13 @@ class ModelRequest:
             raise SwappedOut
         if self.waiting:
             waited_s = time.monotonic() - self._began
-            fault = Fault(
-                Cause.TIMEOUT, f"no token in {duration(waited_s)}, and still in the queue"
+            detail = f"no token in {duration(waited_s)}, and still in the queue"
+            if self._first_token_s is not None:
+                detail = f"the reply is not finished after {duration(waited_s)}"
+            fault = Fault(Cause.TIMEOUT, detail)
+            return ProbeReply(
+                request={}, total_s=waited_s, fault=fault, first_token_s=self._first_token_s
             )
-            return ProbeReply(request={}, total_s=waited_s, fault=fault)
         if isinstance(outcome := self._task.result(), Exception):
             raise outcome
         return outcome
@@ -119,9 +128,10 @@ class ModelRequest:
         timeout_s = max(target.timeout, target.grace) if ask.may_load else target.timeout
         cpu = await progress.cpu_before_probe(model.name)
         async with progress.watching(self._state, [model], timeout_s) as sampler:
-            if keep_place or ask.deep:
-                overtime = self._deep_overtime if ask.deep else self._overtime
-                ask = replace(ask, overtime=lambda: overtime(sampler))
+            if ask.deep:
+                ask = replace(ask, overtime=lambda: self._deep_overtime(sampler))
+            elif not ask.may_load:
+                ask = replace(ask, overtime=lambda: self._overtime(sampler, keep_place))
             reply = await server.send(kind, model, ask, timeout_s, sampler.token)
         ending = ProbeAssessment(reply, reply.fault.cause if reply.fault else None)
         if ending.silent or ending.cut_off:
@@ -138,18 +148,37 @@ class ModelRequest:
         sampler.begin_anew()
         return min(target.timeout, max(self._began + DEEP_MAX_S - now, 0)) if works else 0
 
-    def _overtime(self, sampler: Sampler) -> float:
+    def _overtime(self, sampler: Sampler, keep_place: bool) -> float:
         """How much longer to wait, now that `timeout` has passed."""
-        target, now = self._target, time.monotonic()
-        if (first := sampler.first_token_at) is not None:
-            # A reply that began late, after a wait in the queue, gets its whole time.
-            return first + target.timeout - now if first - self._began > target.timeout / 2 else 0
-        signs = self._progress.judge_silence(self._state, sampler).signs
-        if now - self._began >= deadlines(signs, patience(target)).leave_queue:
+        target, now, first = self._target, time.monotonic(), sampler.first_token_at
+        # A reply that began late, after a wait in the queue, gets its whole time.
+        late = first is not None and first - self._began > target.timeout / 2
+        if first is not None and late and now < first + target.timeout:
+            return first + target.timeout - now
+        patience_s = self._patience_s(sampler, keep_place)
+        # Where the next round cannot take it up, this one has to wait.
+        if now - self._moved_up_at >= min(patience_s, inf if keep_place else target.turn_wait):
             return 0
         sampler.begin_anew()
-        self._update.set()
+        if keep_place:
+            self._first_token_s = first and first - self._began
+            self._update.set()
         return target.timeout
+
+    def _patience_s(self, sampler: Sampler, keep_place: bool) -> float:
+        """For how long it may wait in all, by the latest signs of work."""
+        target, now = self._target, time.monotonic()
+        if now - sampler.token_at < target.timeout / 2:
+            self._state.silence = TOKENS_MOVED
+            return target.busy_limit if sampler.latest and sampler.latest.shows_others else 0
+        activity = self._progress.judge_silence(self._state, sampler)
+        if keep_place and Signal.QUEUE in activity.signals:
+            self._moved_up_at = now  # to ask anew would be to go to the back
+        if sampler.first_token_at is not None and not activity.serving:
+            return 0
+        if not keep_place and activity.signs not in _OTHERS_SERVED:
+            return 0
+        return deadlines(activity.signs, patience(target)).leave_queue
 
 
 class ModelLoader:

@@ -80,6 +80,7 @@ class Surveyor:
         """Take in a survey, and return the names of the models that have just loaded."""
         worked = self._models.use_is_hidden and await self.used()
         count = len(survey.models) + survey.others
+        self._progress.several_models = count > 1
         # The host cannot tell which of several models is being used.
         requests = (
             await self._progress.new_requests() if server.evicts_cache and count == 1 else None

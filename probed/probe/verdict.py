@@ -116,8 +116,8 @@ def _cause(seen: Observation) -> tuple[Cause | None, str]:
         return cause if cause in SILENCE else Cause.TIMEOUT, f"{detail}; {seen.activity}"
     if seen.greeting.cut_off and seen.activity.serving:
         return Cause.OVERLOADED, f"{detail}, while {seen.activity}"
-    if seen.greeting.gateway_status == 503:
-        return Cause.LOADING, detail
+    if seen.greeting.gateway_status == 503 and seen.activity.signs is Signs.INDIRECT:
+        return Cause.LOADING, detail  # the server does not say so, but it reads or computes
     if seen.settings_problem:
         return Cause.BAD_REQUEST, seen.settings_problem
     if seen.missed:

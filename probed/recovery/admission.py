@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from probed.activity.proxy_protocol import UNNAMED, AdmissionUpdate, model_key
 from probed.model.causes import SILENCE, Cause, Verdict
-from probed.model.probes import SERVER, Signs
+from probed.model.probes import COMPUTING, SERVER
 from probed.model.status import State
 from probed.model.traffic import Admission, Admit
 from probed.model.units import Method, Phase
@@ -86,7 +86,7 @@ def _of_model(
     unit: Unit, target: str, model: ModelEvidence, held: Held | None, now: float
 ) -> Admission:
     restarted = unit.pending and unit.pending.method is not Method.UNLOAD
-    loading = model.latest.cause is Cause.LOADING or model.latest.signs is Signs.INDIRECT
+    loading = model.latest.cause is Cause.LOADING or model.latest.signs in COMPUTING
     if restarted and model.condition in {Condition.NEW, Condition.LOADING}:
         return Admission(Admit.WAIT, _RESTARTING, loading=loading and model.in_grace(now))
     if model.starting(now):

@@ -14,7 +14,7 @@ from math import inf
 
 from probed.activity.deadlines import Deadlines, Patience, deadlines
 from probed.model.causes import MISTAKES, SILENCE, Cause, Verdict
-from probed.model.probes import AT_WORK, ProbeResult, Signs, Skip, Warn
+from probed.model.probes import AT_WORK, COMPUTING, ProbeResult, Signs, Skip, Warn
 from probed.model.units import GRACE_STRETCH, Policy
 from probed.text import duration
 
@@ -60,6 +60,7 @@ class ModelEvidence:
     unanswered_loads: int = 0  # times in a row that it loaded, and left again without an answer
     recent: tuple[bool, ...] = ()  # the latest scheduled probes; True for a failure
     silent_since: float | None = None
+    alone_since: float | None = None  # since when it has computed in silence, for nobody else
     busy_since: float | None = None
 
     @property
@@ -154,7 +155,8 @@ def add_result(
     if result.unproven:  # as good a reply as it has ever given, so earlier failures are over
         return replace(_passed(evidence, result, policy), condition=Condition.UNPROVEN)
 
-    evidence = replace(evidence, latest=result)
+    spins = result.signs is Signs.SPINS
+    evidence = replace(evidence, latest=result, alone_since=evidence.alone_since if spins else None)
     if result.cause is None:
         return _failed(replace(evidence, grace=None), result)  # it answered, so it has loaded
     # Unless the result is no answer at all, the server is up, and may later earn a new grace.
@@ -185,7 +187,7 @@ def after_unload(evidence: ModelEvidence, policy: Policy) -> ModelEvidence:
 
     Time-outs are kept too, after `failure_threshold` loads in a row that gave no answer.
     """
-    silent = evidence.latest.cause in SILENCE and evidence.latest.signs not in AT_WORK
+    silent = evidence.latest.cause in SILENCE and evidence.latest.signs not in AT_WORK | COMPUTING
     in_load = evidence.grace is not None and evidence.grace.load
     unanswered_loads = evidence.unanswered_loads + (silent and in_load)
     if unanswered_loads < policy.failure_threshold:
@@ -280,6 +282,11 @@ def _silent(evidence: ModelEvidence, policy: Policy, now: float) -> ModelEvidenc
         evidence = replace(evidence, silent_since=now)
     signs, silent_s = evidence.latest.signs, _since(evidence.silent_since, now)
     limit = evidence.deadlines(policy)
+    if signs is Signs.SPINS and silent_s < policy.busy_limit_s:
+        # After a long wait behind users, the work may now be for the probe itself.
+        if evidence.alone_since is None:
+            evidence = replace(evidence, alone_since=now)
+        silent_s = _since(evidence.alone_since, now)
     if silent_s >= limit.fail:
         return _failed(evidence, evidence.latest)
     if signs is Signs.INDIRECT and silent_s < limit.restart:
@@ -305,6 +312,7 @@ def _notice_load(
         return replace(after_unload(evidence, policy), grace=grace_from(now, policy, load=True))
     # An unseen start is only a guess. Each counts as one failure, so a flaky server runs out.
     recent = _noted(_outage_as_one(evidence, policy), True, extra=_is_extra(evidence, result))
+    may_be_starting &= result.signs not in {Signs.STILL, Signs.BATCH}  # it is seen to be up
     if result.down and (loading or may_be_starting) and sum(recent) < policy.flaky_threshold:
         return ModelEvidence(grace=grace_from(now, policy), recent=recent)
     return evidence
@@ -315,7 +323,7 @@ def _stretch_grace(evidence: ModelEvidence, policy: Policy, now: float) -> Model
     grace, failure = evidence.grace, evidence.failure
     # One counted failure does not end the stretching, since it takes two samples to see a load.
     over = evidence.streak > 1 and failure is not None and failure.unanswered
-    if grace is None or over or evidence.latest.signs is not Signs.INDIRECT:
+    if grace is None or over or evidence.latest.signs not in COMPUTING:
         return evidence
     wanted = max(grace.until, now + GRACE_STEP * policy.grace_s)
     until = min(wanted, grace.began + GRACE_STRETCH * policy.grace_s)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from math import inf
 
-from probed.model.probes import SERVER, ProbeResult, Signs, Warn
+from probed.model.probes import COMPUTING, SERVER, ProbeResult, Warn
 from probed.model.units import DOWN_ON_PURPOSE, Hold, Phase
 from probed.recovery import ledger, preconditions
 from probed.recovery.evidence import Condition, ModelEvidence
@@ -286,7 +286,7 @@ def is_loading(unit: Unit, now: float) -> bool:
     def loads(model: ModelEvidence) -> bool:
         if model.condition in {Condition.NEW, Condition.LOADING}:
             return True
-        idle = should_show_work and model.latest.signs is not Signs.INDIRECT
+        idle = should_show_work and model.latest.signs not in COMPUTING
         return model.condition is Condition.FAILING and model.latest.unanswered and not idle
 
     return unit.acting or any(map(loads, unit.members[attempt.target].models.values()))

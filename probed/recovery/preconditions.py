@@ -23,7 +23,7 @@ _MAY_BE_SERVING = {
         "somebody may be being served: others are connected, and no sign of work can be read"
     ),
     Signs.INDIRECT: "somebody may be being served: it shows signs of work",
-    Signs.BATCH: "a request is running, and its batch may yet end",
+    Signs.BATCH: "a request may be running, and its batch may yet end",
 }
 
 
@@ -109,6 +109,7 @@ def _nobody_served(unit: Unit, target: str, evidence: ModelEvidence, waited: str
         known = {
             Signs.STILL: "its signs of work stood still",
             Signs.ALONE: "nobody else was connected",
+            Signs.SPINS: "it used CPU time, but nobody else was connected",
             Signs.BATCH: f"its signs of work stood still for {duration(policy.turn_wait_s)}",
         }
         unknown = f"unknown, but no probe was served for {duration(policy.busy_limit_s)}"

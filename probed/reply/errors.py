@@ -20,6 +20,16 @@ CANNOT_EMBED = r"does not support embedding"
 # Ollama's words when the process that runs a model dies. It starts another for the next request.
 RUNNER_CRASHED = r"runner has unexpectedly stopped|error was encountered while running the model"
 _BROKEN = rf"{RUNNER_CRASHED}|(cuda|hip|rocm|nccl) error|engine ?(core|dead)|device.?lost"
+# Words that name a fault. They outrank words about load, as in "out of memory ... total capacity".
+_FAULT = (
+    rf"{_BROKEN}|out of memory|outofmemory|\boom\b|(failed|unable) to allocate|has faulted"
+    r"|illegal (memory|instruction)|device-side assert|cublas_status|segmentation fault"
+)
+# Words that blame requests which the server holds, unlike a quota or a limit of capacity.
+_HOLDS_REQUESTS = r"server (is )?(currently )?busy|queue is full|pending requests|no slot"
+# What Envoy, Traefik and HAProxy say when they have no server to pass a request to.
+_NO_BACKEND = r"upstream|no available server|no server is available"
+_PROXY_PAGE = "with a web page, as from a proxy"
 
 # Wording that outranks the status. The first match wins.
 _WORDING = (
@@ -108,7 +118,7 @@ def status_fault(status: int, body: bytes) -> Fault:
     if is_html(body):
         if classify_error("", status) in {Cause.NOT_FOUND, Cause.BAD_REQUEST}:
             return web_page_fault(status)
-        return _fault("", status, f"HTTP {status} with a web page, as from a proxy")
+        return _fault("", status, f"HTTP {status} {_PROXY_PAGE}")
     try:
         message = error_message(parse_json(body))
     except Fault:
@@ -141,6 +151,16 @@ def server_is_down(fault: Fault) -> bool:
     """Whether an error tells of the server as a whole. Any other may be one request's doing."""
     gone = fault.cause is Cause.LOADING or fault.gateway_status in {502, 503}
     return gone or bool(re.search(_BROKEN, fault.message.lower()))
+
+
+def claims_work(fault: Fault) -> bool:
+    """Whether the server turns a request away because of others that it holds."""
+    return fault.status != 429 and bool(re.search(_HOLDS_REQUESTS, fault.message.lower()))
+
+
+def from_proxy(fault: Fault) -> bool:
+    """Whether an error is in the words of a reverse proxy, and not of the server."""
+    return _PROXY_PAGE in fault.detail or bool(re.search(_NO_BACKEND, fault.message.lower()))
 
 
 def cause_of(error: Exception) -> Cause | None:
@@ -227,10 +247,11 @@ def _worded_cause(message: str, status: int | None) -> Cause | None:
         rules += _WORDING_503
     if status is None:
         rules += _WORDING_NO_STATUS
-    for cause, pattern in rules:
-        if re.search(pattern, words):
-            return cause
-    return None
+    cause = next((cause for cause, pattern in rules if re.search(pattern, words)), None)
+    excuses = cause in {Cause.OVERLOADED, Cause.LOADING} or (cause is None and status == 503)
+    if excuses and (status or 500) >= 500 and re.search(_FAULT, words):
+        return Cause.SERVER_ERROR
+    return cause
 
 
 def _status_cause(status: int) -> Cause:

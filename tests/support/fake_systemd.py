@@ -36,6 +36,7 @@ class FakeSystemd:
         self.port = PortFacts()
         self.uncovered = set()  # by the polkit rule
         self.kernel = []  # its lines about the GPU
+        self.host_cpu_wait_s = _unknown
         self.flows = dict  # gives others' connections: bytes sent and received, by number
         for method in ("status", "restart", "cpu_s", "cpu_wait_s", "work_done", "command_lines"):
             monkeypatch.setattr(Manager, method, getattr(self, method))
@@ -47,6 +48,7 @@ class FakeSystemd:
         monkeypatch.setattr(Manager, "logs", self._nothing)
         monkeypatch.setattr(PortOwners, "facts", self._port_facts)
         monkeypatch.setattr("probed.host.sockets.flows", lambda _: self.flows())
+        monkeypatch.setattr("probed.host.cgroups.host_cpu_wait_s", lambda: self.host_cpu_wait_s())
         monkeypatch.setattr(Scanner, "_cpu_wait_s", _unknown)
 
     def add(self, name, on_restart=lambda: None, aliases=()):

@@ -1,5 +1,7 @@
 """Busy or hung, from a series of looks."""
 
+from dataclasses import replace
+
 import pytest
 
 from probed.activity.samples import WorkSample
@@ -82,3 +84,34 @@ def test_counters_that_moved_as_the_probe_arrived_are_not():
 )
 def test_turn(seen, engine_answers, signs):
     assert serves_others(seen, engine_answers=engine_answers).signs is signs
+
+
+@pytest.mark.parametrize(
+    ("name", "signs"),
+    [
+        ("tokens_total", Signs.NONE),
+        ("smol/vllm:kv_cache_usage_perc", Signs.COUNTERS),
+        ("smol/slot0.decoded", Signs.COUNTERS),
+    ],
+)
+def test_only_a_total_that_rises_and_falls_is_distrusted(name, signs):
+    during = [WorkSample(at=at, progress=Progress({name: at % 2}, 1)) for at in range(5)]
+    assert judge_silence([], during, ()).signs is signs
+
+
+@pytest.mark.parametrize(("waiting", "signs"), [(0, Signs.STILL), (1, Signs.COUNTERS)])
+def test_a_schedulers_counters_excuse_only_with_a_queue(waiting, signs):
+    during = [
+        WorkSample(at=at, progress=Progress({"steps": at}, 1, waiting, before_output=True))
+        for at in range(5)
+    ]
+    assert judge_silence([], during, ()).signs is signs
+
+
+@pytest.mark.parametrize(("cores", "signs"), [(0.2, Signs.INDIRECT), (1, Signs.SPINS)])
+def test_a_server_that_waits_more_than_it_computes_does_not_spin(cores, signs):
+    during = [
+        replace(each, flows={}, cpu_wait_s=0.8 * each.at)
+        for each in looks(cpu=[cores * at for at in RISING])
+    ]
+    assert judge_silence([], during, ()).signs is signs

@@ -66,6 +66,26 @@ async def test_without_counters_a_stream_to_another_client_is_the_witness(drip_s
     assert got == code
 
 
+@pytest.mark.parametrize(("busy", "code", "probes"), [("moving", 0, 0), ("still", 1, 1)])
+async def test_no_probe_joins_a_queue_that_it_could_not_wait_out(busy, code, probes):
+    async with FakeLlama(busy=busy) as server:
+        got, _, _ = await probed("check", "--healthcheck", "--timeout", "0.5s", server.url)
+    assert (got, len(server.chats)) == (code, probes)
+
+
+async def test_an_engine_with_room_is_probed_among_its_users():
+    async with FakeVllm(neighbour=True, text="G" * 64) as server:
+        assert (await probed("check", "--healthcheck", server.url))[0] == 1
+
+
+@pytest.mark.virtual_time
+async def test_a_probe_waits_on_while_others_are_served():
+    async with FakeVllm(busy="moving") as server, Transport() as transport:
+        asyncio.get_running_loop().call_later(45, setattr, server, "busy", None)
+        _, results = await check_once(Target(name="", url=server.url), transport)
+    assert results["smol"].text == "Hello there!"
+
+
 @pytest.mark.parametrize("args", [[], ["--timeout", "soon"], ["-c", "/no/such.yaml"]])
 async def test_every_failure_exits_1(args):
     code, out, err = await probed("check", f"127.0.0.1:{free_port()}", *args, "--healthcheck")
