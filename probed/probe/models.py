@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from math import inf
 from random import Random
 
 from probed.activity import skipping
@@ -24,6 +25,7 @@ from probed.probe.learned import RECORDS_MAX, DocumentStore, Learned, LearnedSto
 from probed.probe.passes import PassedModels
 
 TIMER_PATTERN = "llama-server|--sleep-idle-seconds"  # the command lines that `idle_timer` reads
+CORRUPTION_TOLD_S = 3600.0  # after the last corrupted request
 _KIND = "residents"
 _SLEEP_FLAG = re.compile(r"--sleep-idle-seconds[=\s]+(-?\d{1,9})\b")
 _SEVERITY = {verdict: rank for rank, verdict in enumerate(Verdict)}
@@ -62,10 +64,12 @@ class LoadedModels:
         self.listed: dict[str, Model] = {}  # by the latest survey
         self.judged: dict[str, ModelState] = {}  # in the latest round
         self.worst: tuple[ProbeResult, float] | None = None  # the worst of those, and when
-        self.timer_s: float | None = None  # from the server's command line
+        self.timer_s: float | None = None  # the server's idle timer; 0: it has none
         self._states: dict[str, ModelState] = {}  # least recently used first
         self._store, self._uses, self._rng = store, uses, rng
         self._awake: set[str] | None = None  # None: not seen in this run of the server
+        self._corrupted: int | None = None  # the server's count, when last read
+        self._corruption = 0, -inf  # how much of it came in the latest spell, and when it last rose
         self.configure(target)
         stored = store.get(_KIND, target.name) if store else None
         self._stored = stored if stored and stored["url"] == target.url else {}
@@ -127,8 +131,9 @@ class LoadedModels:
         `worked`: the server has computed. `requests`: it was seen serving, and got this many new.
         `proxied`: the models that the proxy saw used, and whether the latest reply was sound.
         """
-        if not on_demand and any(model.residence is Residence.ASLEEP for model in models):
-            self._sleeps = True
+        dozes = any(m.residence is Residence.ASLEEP and not m.cannot_wake for m in models)
+        self._sleeps = self.timer_s != 0 and (self._sleeps or (dozes and not on_demand))
+        self._note_corrupted(models, now)
         self.listed = {model.name: self._with_timer(model) for model in models}
         awake = {model.name for model in self.awake}
         loaded = set() if self._awake is None else awake - self._awake
@@ -159,6 +164,25 @@ class LoadedModels:
         """List a model that probed is about to load, so that the load is not taken for a use."""
         self.listed[model.name] = model
         self._awake = {model.name}
+
+    def corruption(self, now: float) -> str:
+        """What the server has lately said of NaN in its replies, or ""."""
+        count, rose_at = self._corruption
+        if now - rose_at >= CORRUPTION_TOLD_S:
+            return ""
+        return f"the server has found NaN in the logits of {count} request{'s' * (count > 1)}"
+
+    def _note_corrupted(self, models: Sequence[Model], now: float) -> None:
+        """The first count may be of long ago, so only a rise is told of."""
+        total = next((model.corrupted for model in models if model.corrupted is not None), None)
+        if total is None:
+            return
+        before, self._corrupted = self._corrupted, total
+        if before is not None and total < before:  # it was restarted
+            before, self._corruption = 0, (0, -inf)
+        if before is not None and total > before:
+            earlier = self._corruption[0] if self.corruption(now) else 0
+            self._corruption = earlier + total - before, now
 
     # Whether a probe would disturb a model.
 

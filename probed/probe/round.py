@@ -312,7 +312,9 @@ class Prober:
             seen.request_ruled_out = "the plainest request could not load the model"
             return {model.name: await self._add_activity(seen, model.name, [model])}
         self.models.adopt(model)
-        return {model.name: await self._ask(server, model, plan, load=not ready)}
+        with suppress(SwappedOut):
+            return {model.name: await self._ask(server, model, plan, load=not ready)}
+        return {}
 
     def _to_reload(
         self, server: Server, survey: Survey, plan_for: Callable[[str], RoundPlan]
@@ -356,7 +358,9 @@ class Prober:
                 return Observation.skipped(Skip.IN_USE, why)
         with self.models.probing(name), suppress(SwappedOut):
             return await self._ask(server, model, plan)
-        return Observation.skipped(Skip.ASLEEP, "the model was swapped out while a probe waited")
+        return Observation.skipped(
+            Skip.ASLEEP, "the model was paused or swapped out while a probe waited"
+        )
 
     def _put_off_s(self, name: str) -> float:
         """For how long users' sound replies can stand in for this model's probe."""
@@ -405,6 +409,9 @@ class Prober:
                     awake = [each.name for each in self.models.awake]
                     request.leave_on_swap(server, {model.name, *awake})
             reply = await request.reply()
+            if await server.paused_during(reply, self.target.timeout):
+                request.hang_up()
+                raise SwappedOut
             if request.waiting:
                 self._open.queued[model.name] = request
             return reply

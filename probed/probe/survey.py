@@ -71,8 +71,10 @@ class Surveyor:
         if not self._recognised:
             self._recognised = True
             plain_llama = self.server.kind == "llamacpp" and not self.server.on_demand
-            lines = await self._host.command_lines(TIMER_PATTERN) if plain_llama else []
-            self._models.timer_s = idle_timer(lines)
+            # No other server hides an idle timer. The rest sleep when they are told to.
+            self._models.timer_s = (
+                idle_timer(await self._host.command_lines(TIMER_PATTERN)) if plain_llama else 0
+            )
         self.version = survey.version
         return self.server, survey
 

@@ -107,7 +107,7 @@ class Endpoint:
 
         A timeout raises Fault and starts no backoff, since a busy engine causes it too.
         """
-        if self._is_absent(path):
+        if self.is_absent(path):
             return None
         try:
             return self._present(path, await self.get(path, deadline, series))
@@ -128,7 +128,7 @@ class Endpoint:
         self, path: str, deadline: Deadline, series: tuple[str, ...] = ()
     ) -> Response | None:
         """GET what a survey can do without. None unless the status is 200."""
-        if self._is_absent(path):
+        if self.is_absent(path):
             return None
         return self._present(path, await self.try_request(path, deadline, series=series))
 
@@ -154,7 +154,7 @@ class Endpoint:
     def mark_absent(self, path: str) -> None:
         self._absent_until[path.partition("?")[0]] = time.monotonic() + ABSENT_S
 
-    def _is_absent(self, path: str) -> bool:
+    def is_absent(self, path: str) -> bool:
         return time.monotonic() < self._absent_until.get(path.partition("?")[0], 0)
 
     def _present(self, path: str, response: Response | None) -> Response | None:

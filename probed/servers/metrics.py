@@ -26,6 +26,7 @@ class Gauges:
     per_batch: bool = False
     between_steps: bool = False
     engine_label: str = ""  # tells data-parallel engines apart
+    part_label: str = ""  # splits `running` and `waiting`, beside a total in which it is empty
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -35,6 +36,8 @@ class Gauges:
         totals: dict[str, float] = {}
         engines: dict[str, dict[str, float]] = {}
         for name, labels, value in samples(text, self.names):
+            if labels.get(self.part_label) and name in {self.running, self.waiting}:
+                continue
             totals[name] = totals.get(name, 0) + value
             if engine := labels.get(self.engine_label):
                 # A counter may be missing until the engine's first step.

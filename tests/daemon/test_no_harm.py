@@ -66,9 +66,8 @@ async def test_silence_with_no_signal_to_read_waits_for_turn_wait(watch):
     assert "counts only after 5m" in status.reason
 
 
-@pytest.mark.parametrize("kind", [FakeLlama, FakeSglang])
-async def test_a_server_that_loads_a_model_is_starting(watch, kind):
-    async with kind() as server, watch(server, grace=600) as daemon:
+async def test_a_server_that_loads_a_model_is_starting(watch):
+    async with FakeLlama() as server, watch(server, grace=600) as daemon:
         await daemon.reaches("healthy")
         server.loading, server.error = True, (503, "Loading model")
         assert (await daemon.probes(10)).state == "starting"

@@ -39,6 +39,8 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
         warnings[Warn.PROBE_RELOADS] = RELOADS
     if spike := loop.traffic.spike:
         warnings[Warn.SPIKE] = spike
+    if why := prober.models.corruption(now):
+        warnings[Warn.CORRUPTED_REQUESTS] = why
     if failures := prober.proxied.load_failures():
         warnings[Warn.LOAD_FAILED] = failures
     if loop.target.keep_loaded and any(m.cannot_wake for m in prober.models.listed.values()):

@@ -177,57 +177,81 @@ class FakeLlamaRouter(FakeLlama):
 
 
 class FakeVllm(FakeOpenAI):
-    """`busy = "prefill"` moves only the cache gauge. `neighbour` adds an engine that works."""
+    """`busy = "prefill"` moves only the cache gauge, and `"step"` shows no request at all.
+
+    `neighbour` adds an engine that works. `checkpoint` is a state, as with --enable-sleep-mode.
+    """
 
     owner = "vllm"
     open_paths = ("/health", "/version", "/metrics", "/running", "/is_sleeping")
     cannot_chat = (404, "Not Found")
     dev_mode = False
     paused = False
+    checkpoint = None
+    corrupted = None  # requests; None without VLLM_COMPUTE_NANS_IN_LOGITS
     cache_usage = 0.0
     neighbour = False
+
+    async def admit(self, model, request):
+        if self.checkpoint not in {None, "running"}:
+            return self.failure(503, "Generation is paused.")
+        await self.wait_while(lambda: self.paused)
+        return await super().admit(model, request)
 
     def own_route(self, path, request):
         model = self.model
         if path == "/version":
             return {"version": self.version}
         if path == "/is_sleeping" and self.dev_mode:
-            return {"is_sleeping": model.state == "sleeping"}
+            return {"is_sleeping": model.state == "sleeping" or self.paused}
         if path == "/is_paused" and self.dev_mode:
             return {"is_paused": self.paused}
+        if path == "/checkpoint/status" and self.checkpoint:
+            status = {"prepared": 200, "failed": 500}.get(self.checkpoint, 503)
+            return Response({"state": self.checkpoint}, status)
         if path != "/metrics":
             return super().own_route(path, request)
         self.cache_usage += 0.001 * (model.busy == "prefill")
         awake = float(model.state != "sleeping")
         page = f'vllm:engine_sleep_state{{sleep_state="awake"}} {awake}\n'
+        if self.corrupted is not None:
+            page += _metrics("vllm:", '{engine="0"}', corrupted_requests_total=self.corrupted)
         if self.neighbour:
             steps = len(self.requests)
             page += _metrics(
                 "vllm:", '{engine="1"}', generation_tokens_total=steps, num_requests_running=1
             )
+        shown = model.busy != "step"
         return page + _metrics(
             "vllm:",
             '{engine="0"}',
             generation_tokens_total=self.read_steps(model),
             kv_cache_usage_perc=self.cache_usage,
-            num_requests_running=bool(model.busy),
+            num_requests_running=shown and bool(model.busy),
+            num_requests_waiting=shown and _queued(model),
         )
 
 
 class FakeSglang(_AnyName):
+    """With `detokenizer_hung`, the scheduler works on for users and no reply comes out."""
+
     owner = "sglang"
+    metrics = True
     paused = False
-    unhealthy = False  # by its own last check
+    unhealthy = False  # somebody's /health has timed out
+    detokenizer_hung = False
+    lost_tokens = 0
+    backlog = 0  # requests that wait whatever happens
 
     def heal(self):
         super().heal()
-        self.unhealthy = False
+        self.unhealthy = self.detokenizer_hung = False
 
     def ranking(self, scores):
         return [{"index": index, "score": score} for index, score in scores]
 
     async def admit(self, model, request):
-        await self.wait_while(lambda: self.paused)
+        await self.wait_while(lambda: self.paused or self.loading or self.detokenizer_hung)
         return await super().admit(model, request)
 
     async def route(self, path, request):
@@ -237,19 +261,39 @@ class FakeSglang(_AnyName):
             return Response("", 503)
         if self.loading and path == "/v1/models":
             return {"data": [self.entry(self.model)]}
+        if self.loading and path == self.chat_path and request.method == "POST":
+            return await self._ask(self.model, path, request)  # it waits behind the warm-up
         return await super().route(path, request)
 
     def own_route(self, path, request):
         if path == "/model_info":
             return {"is_generation": not self.model.embedding}
-        if path == "/metrics":
-            return _metrics(
-                "sglang:",
-                '{mode="decode"}',
-                realtime_tokens_total=self.read_steps(self.model),
-                num_running_reqs=bool(self.model.busy),
-            )
+        if path == "/v1/loads" or (path == "/metrics" and self.metrics):
+            return self._counters(path)
         return "" if path in {"/ready", "/health", "/ping"} else None
+
+    def _counters(self, path):
+        self.lost_tokens += 200 * self.detokenizer_hung
+        outputs = self.read_steps(self.model)
+        decoded = outputs + self.lost_tokens
+        running = int(bool(self.model.busy or self.detokenizer_hung))
+        waiting = self.backlog + _queued(self.model)
+        if path == "/metrics":
+            return _metrics("sglang:", '{mode="decode"}', realtime_tokens_total=decoded) + _metrics(
+                "sglang:",
+                inter_token_latency_seconds_count=outputs,
+                num_running_reqs=running,
+                num_queue_reqs=waiting,
+            )
+        load = {
+            "dp_rank": 0,
+            "num_running_reqs": running,
+            "num_waiting_reqs": waiting,
+            "total_prefill_steps": 1,
+            "total_prefill_uncached_tokens": 35,
+            "decode_moments": [float(decoded), 0, 0, 0, 0, 0] if decoded else None,
+        }
+        return {"loads": [load]}
 
 
 class FakeTgi(_AnyName):
@@ -352,6 +396,11 @@ def _lm_studio_v1(model):
         "type": "embedding" if model.embedding else "llm",
         "loaded_instances": [instance] if model.state == "loaded" else [],
     }
+
+
+def _queued(model):
+    """How many requests wait for the slot that a user holds."""
+    return len(vars(model).get("_waiting", ())) if model.busy else 0
 
 
 def _event(**fields):

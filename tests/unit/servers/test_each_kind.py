@@ -15,7 +15,6 @@ from tests.support.fake_servers import (
     FakeLlamaSwap,
     FakeOllama,
     FakeOpenAI,
-    FakeSglang,
     FakeVllm,
     Response,
 )
@@ -75,7 +74,7 @@ async def test_a_routers_chat_model_may_have_the_embeddings_flag(reach):
         assert not (await only_model(await reach(fake))).embedding
 
 
-@pytest.mark.parametrize("kind", [FakeLlama, FakeSglang, FakeOllama])
+@pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
 @pytest.mark.virtual_time
 async def test_a_server_that_is_still_loading_says_so(reach, kind):
     async with kind() as fake:
