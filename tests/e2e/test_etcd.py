@@ -291,8 +291,8 @@ async def test_clones_take_turns_and_a_restarted_one_keeps_its_slot(tmp_path, et
 
         server.loading = False
         async with box(clone, "127.0.0.2") as daemon:
-            status = await daemon.shows(lambda status: status.hold == "fleet")
-            assert holders[0][:100] in status.reason and restarter.count == 1
+            await daemon.shows(lambda status: status.hold == "fleet")
+            assert (etcd.holders(), restarter.count) == (holders, 1)
 
         server.loading = True
         async with box(first, "127.0.0.1"):

@@ -72,6 +72,7 @@ def haproxy(folder, port, replicas, edits):
     (folder / "haproxy.cfg").write_text(config)
     program = shutil.which("haproxy") or shutil.which("/usr/sbin/haproxy")
     require(program, "needs haproxy")
+    subprocess.run([program, "-c", "-f", folder / "haproxy.cfg"], check=True)
     with subprocess.Popen([program, "-db", "-f", folder / "haproxy.cfg"]) as process:
         try:
             yield
@@ -100,7 +101,7 @@ async def pool(tmp_path, request):
         yield pool
 
 
-@pytest.mark.parametrize("pool", [{}, {"meth GET ": ""}], ids=["GET", "OPTIONS"], indirect=True)
+@pytest.mark.parametrize("pool", [{}, {"GET /health": "OPTIONS /health"}], ids=["GET", "OPTIONS"], indirect=True)
 async def test_a_replica_that_emits_garbage_leaves_and_returns_once_cured(pool):
     bad = pool.replicas[0]
     await bad.daemon.core.pause("chat", 3600)  # so that the fault lasts until it has been seen
