@@ -90,15 +90,24 @@ class Endpoint:
         async with self._request(path, None, deadline, max_bytes) as stream:
             return await (read_series(stream, series) if series else stream.whole())
 
-    async def post(self, path: str, deadline: Deadline, body: Json) -> Response:
+    async def post(
+        self, path: str, deadline: Deadline, body: Json, overtime: Callable[[], float] | None = None
+    ) -> Response:
         """POST, whatever the status."""
-        async with self._request(path, body, deadline, LISTING_MAX_BYTES) as stream:
+        async with self._request(path, body, deadline, LISTING_MAX_BYTES, overtime) as stream:
             return await stream.whole()
 
-    async def json(self, path: str, deadline: Deadline, body: Json | None = None) -> Any:
+    async def json(
+        self,
+        path: str,
+        deadline: Deadline,
+        body: Json | None = None,
+        overtime: Callable[[], float] | None = None,
+    ) -> Any:
         """GET, or POST `body`. Anything but JSON under a 200 raises Fault."""
-        request = self.get(path, deadline) if body is None else self.post(path, deadline, body)
-        return self.checked(await request)
+        if body is None:
+            return self.checked(await self.get(path, deadline))
+        return self.checked(await self.post(path, deadline, body, overtime))
 
     async def get_counters(
         self, path: str, deadline: Deadline, series: tuple[str, ...] = ()
