@@ -927,6 +927,8 @@ def test_a_users_journal_tells_an_exit_from_a_stop(box):
     box.run("usermod", "-aG", "systemd-journal", user)
     box.run("kill", box.show(names[0], "MainPID", user))
     box.systemctl("stop", names[1], user=user)
+    names.append("once.service")
+    box.add_unit(names[2], "[Service]\nType=oneshot\nExecStart=true", user=user)
     box.run("journalctl", "--sync")
     code = f"print(json.dumps([(await manager.status(name)).exited for name in {names}]))"
-    assert as_user(box, user, code, "user") == [True, False]
+    assert as_user(box, user, code, "user") == [True, False, False]

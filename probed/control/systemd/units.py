@@ -289,6 +289,8 @@ class UnitReader:
             properties["NRestarts"] = await self.bus.get(path, SERVICE, "NRestarts")
             if properties["ActiveState"] != "inactive":
                 properties["ControlGroup"] = await self.bus.get(path, SERVICE, "ControlGroup")
+            else:
+                properties["Type"] = await self.bus.get(path, SERVICE, "Type")
         # With RestartMode=direct, only the service's own show when an automatic restart began.
         if properties.get("NRestarts"):
             return await self.bus.get_all(path)
