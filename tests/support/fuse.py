@@ -23,7 +23,7 @@ STAGES = {
     "before the ledger write": Supervisor._check,
     "during the ledger write": Store.record,
     "between the write and the command": CommandControl.restart,
-    "during the command": command._Collector.connection_made,
+    "during the command": command._wait,
     "during confirmation": machine._acted,
     "as the cure is recorded": ledger._cure,
 }

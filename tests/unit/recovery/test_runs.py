@@ -57,3 +57,12 @@ def test_without_a_service_manager_resume_makes_the_run_the_operators():
     assert (machine.outcomes, run_of(machine).by_probed) == (["not_cured"], True)
     machine.apply(Resumed("chat"))
     assert not run_of(machine).by_probed
+
+
+def test_an_end_without_evidence_is_not_blamed_on_a_restart_that_started_the_server():
+    machine = Machine()
+    machine.probe(OK, *[GARBAGE] * 3)
+    machine.see(phase=Phase.STOPPED, name="llama.service", unasked=True)
+    assert machine.unit.status.phase is Phase.STOPPED
+    machine.see(phase=Phase.STOPPED, name="llama.service", unasked=True, exited=True)
+    assert machine.unit.status.phase is Phase.CRASHED
