@@ -35,7 +35,7 @@ _HEADLINES = {
     Kind.STARVED: "is too busy to be probed",
     Kind.SPIKE: "has a spike of degenerate replies",
     Kind.TEMPLATE: "leaks turn markers after its reply",
-    Kind.PROBE_RELOADS: "has a model that is not probed, since a probe reloads it",
+    Kind.PROBE_RELOADS: "has a model that is seldom probed, since a probe reloads it",
     Kind.LOAD_FAILED: "cannot load a model that users ask for",
     Kind.PROXY_DOWN: "has a proxy that probed does not hear from",
     Kind.PROXY_UNRESPONSIVE: "cannot be reached: its proxy is not responding",

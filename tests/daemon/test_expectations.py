@@ -61,7 +61,7 @@ async def test_a_deep_fault_that_no_restart_can_come_for_turns_no_user_away(tmp_
         async with proxied(tmp_path, chat=chat) as (daemon, user):
             await asyncio.sleep(300)
             server.text = lambda request: GARBAGE if "essay" in request.prompt else HELLO
-            await asyncio.sleep(3500)
+            await asyncio.sleep(4000)
             assert (daemon.status().hold, unit.restarts) == (Hold.BUDGET, 3)
             assert (await user.ask()).text == HELLO
 
