@@ -121,7 +121,9 @@ def engine_works(samples: Sequence[WorkSample], before: Sequence[WorkSample] = (
     """Whether the counters rose within `samples`, or within the separate series `before`."""
     counted = [sample for sample in samples if sample.progress]
     rises = [counters_rose(*pair) for pair in pairwise(counted)]
-    if counted and counted[-1].progress and counted[-1].progress.running == 0:
+    last = counted[-1].progress if counted else None
+    # Requests that take a single step are never counted as running.
+    if last and last.running == 0 and not (last.between_steps and last.waiting):
         return any(rises[-1:])  # nothing runs now, so only the latest rise is work that goes on
     return any(rises) or any(counters_rose(*pair) for pair in pairwise(before))
 

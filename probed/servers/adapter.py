@@ -233,7 +233,7 @@ class Adapter(Server):
             model = await self.still_loaded(model, ask, deadline)
             body = merged(make_body(model, ask), ask.extra_body)
             self.requested = True
-            answer = await self.endpoint.json(path + self.query(ask), deadline, body)
+            answer = await self.endpoint.json(path + self.query(ask), deadline, body, ask.overtime)
             vector = read(answer)
         except Fault as fault:
             return ProbeReply(request=body, total_s=deadline.spent_s, fault=fault)

@@ -133,6 +133,7 @@ def calls_that_fail(now):
     ("flows", "models", "restarted"),
     [
         (calls_in_turn, ["a:latest"], False),
+        (long_queue, ["a:latest"], False),
         (scraper, ["a:latest"], True),
         (clients_that_give_up, ["a:latest"], True),
         (calls_that_fail, ["a:latest"], True),

@@ -101,7 +101,9 @@ async def pool(tmp_path, request):
         yield pool
 
 
-@pytest.mark.parametrize("pool", [{}, {"GET /health": "OPTIONS /health"}], ids=["GET", "OPTIONS"], indirect=True)
+@pytest.mark.parametrize(
+    "pool", [{}, {"GET /health": "OPTIONS /health"}], ids=["GET", "OPTIONS"], indirect=True
+)
 async def test_a_replica_that_emits_garbage_leaves_and_returns_once_cured(pool):
     bad = pool.replicas[0]
     await bad.daemon.core.pause("chat", 3600)  # so that the fault lasts until it has been seen

@@ -115,3 +115,12 @@ def test_a_server_that_waits_more_than_it_computes_does_not_spin(cores, signs):
         for each in looks(cpu=[cores * at for at in RISING])
     ]
     assert judge_silence([], during, ()).signs is signs
+
+
+@pytest.mark.parametrize(("waiting", "signs"), [(0, Signs.BATCH), (3, Signs.COUNTERS)])
+def test_a_queue_of_requests_that_take_one_step_each_is_work(waiting, signs):
+    during = [
+        WorkSample(at=at, progress=Progress({"steps": steps}, 0, waiting, between_steps=True))
+        for at, steps in enumerate([1, 2, 2, 2, 2])
+    ]
+    assert judge_silence([], during, ()).signs is signs
