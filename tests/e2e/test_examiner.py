@@ -12,6 +12,7 @@ from probed.model.probes import Warn
 from probed.model.units import Run
 from probed.probe.assess import HELLO
 from probed.probe.baseline import Fingerprint
+from probed.probe.followups.long_prompt import AFTER_START_S
 from probed.probe.followups.passes import PASSES
 from probed.probe.followups.questions import EXAMINE_EVERY_S, reliable
 from probed.probe.learned import LearnedStore
@@ -126,6 +127,16 @@ async def test_a_healthy_server_passes_the_schema_and_the_long_prompt(llama_serv
         for result in await watch.probes(PASSES - 1):
             assert (result.cause, result.advice) == (None, "")
         assert record(watch).deep_passes == {"recall_tokens:200": PASSES}
+
+
+async def test_a_healthy_server_passes_the_default_long_prompt(llama_server):
+    async with watching(llama_server.url) as watch:
+        watch.idle = watch.undisturbing = True
+        await watch.probe()
+        for _ in range(4):
+            result = await watch.probe(AFTER_START_S)
+            assert (result.cause, result.warnings, result.advice) == (None, {}, "")
+        assert "sound:recall_tokens:256" in record(watch).deep_passes
 
 
 @pytest.mark.parametrize(("mode", "cause"), [("zero", "empty"), ("nan", "nan"), ("salad", None)])
