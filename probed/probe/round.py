@@ -217,10 +217,10 @@ class Prober:
         return bool(results) and all(r.first_token_s and r.cause not in SILENCE for r in results)
 
     def _awake(self, names: Collection[str]) -> list[Model]:
-        """With SERVER also the skipped models, since they have users too."""
+        """These models, and the skipped ones: no unit lists those, but they have users too."""
         skipped = self.server.skipped if self.server else ()
-        awake = [*self.models.awake, *(m for m in skipped if m.residence is Residence.READY)]
-        return [model for model in awake if SERVER in names or model.name in names]
+        named = [model for model in self.models.awake if SERVER in names or model.name in names]
+        return named + [model for model in skipped if model.residence is Residence.READY]
 
     # For a restart.
 
