@@ -1,6 +1,7 @@
 """vLLM and SGLang as they really behave, under the whole daemon at its default timings."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -119,6 +120,22 @@ async def test_one_aborted_probe_is_no_failure_but_all_of_them_are(watch, unit):
         assert failures(daemon) == 0
         server.finish_reason = "abort"
         assert await is_cured(daemon, unit, server) == "server_error"
+
+
+# vLLM's steps.
+
+
+async def test_a_long_first_step_is_waited_for_and_a_frozen_one_is_not(watch, unit):
+    async with FakeVllm() as server, watch(server) as daemon:
+        await becomes(daemon, "healthy")
+        unit.cpu_s, server.busy = time.monotonic, "step"
+        await asyncio.sleep(240)
+        assert (daemon.status().state, unit.restarts) == ("busy", 0)
+        server.heal()
+        await becomes(daemon, "healthy")
+        frozen_at = time.monotonic()
+        unit.cpu_s, server.busy = lambda: frozen_at, "step"
+        assert await is_cured(daemon, unit, server) == "timeout"
 
 
 # SGLang.
