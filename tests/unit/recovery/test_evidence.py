@@ -287,7 +287,7 @@ def test_a_stop_that_was_seen_explains_no_exit_of_a_later_run(ran_again):
     machine.start()
     machine.see(phase=Phase.STOPPED, invocation="")
     machine.see(invocation="", unasked=True, exited=True, started=machine.now + 60 * ran_again)
-    assert (machine.view().state != "stopped") is ran_again  # that exit is a crash
+    assert (machine.unit.status.phase is Phase.CRASHED) is ran_again
 
 
 def test_the_grace_of_a_start_covers_a_model_that_comes_later():
