@@ -177,14 +177,16 @@ def leak(unit):
     unit.memory = lambda: MemoryUse((100 + (time.monotonic() - unit.started) / 10) * MB, 400 * MB)
 
 
-async def test_a_leak_warns_and_restarts_nothing(watch, unit):
+async def test_a_leak_warns_and_is_restarted_once_it_is_pressing(watch, unit):
     leak(unit)
     async with FakeLlama() as server, watch(server) as daemon:
         await asyncio.sleep(1400)
         assert daemon.status().warnings == {}
-        await asyncio.sleep(1500)
+        await asyncio.sleep(900)
         assert "grown steadily" in daemon.status().warnings[Warn.MEMORY]
         assert (daemon.status().state, unit.restarts) == (State.HEALTHY, 0)
+        await asyncio.sleep(300)
+        assert (daemon.status().state, unit.restarts) == (State.HEALTHY, 1)
 
 
 @pytest.mark.parametrize(("busy_s", "restart_s"), [(0, 1600), (2000, 2000), (10**6, 2450)])

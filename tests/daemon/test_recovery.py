@@ -89,7 +89,7 @@ async def test_the_log_tells_the_story_and_nothing_else(watch, server, caplog):
 async def test_a_servers_own_health_checks_do_not_excuse_it(tmp_path):
     async with FakeVllm(busy="still") as server, Restarter(server.heal) as restarter:
         server.routes["/health_generate"] = Response("")
-        target = {"url": server.url, "grace": 0, "timeout": 1, **restarter.config}
+        target = {"url": server.url, "grace": 0, "timeout": 1, "turn_wait": 1, **restarter.config}
         async with probed(tmp_path, chat=target) as daemon:
             await daemon.reaches("healthy", restarts=1)
     assert [path for path in server.paths if "health" in path] == []
