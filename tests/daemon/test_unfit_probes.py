@@ -2,9 +2,16 @@
 
 import asyncio
 
+import h11
 import pytest
 
+from probed.activity.samples import HostSignals
 from probed.config import Target
+from probed.model.probes import RoundPlan
+from probed.probe.round import Prober
+from probed.proxy.inspection import Inspection
+from probed.proxy.request import RequestFacts, Route
+from probed.reply.shapes import Dialect
 from probed.probe.once import check_once
 from probed.transport import Transport
 from tests.support import fake_servers as fakes
@@ -174,3 +181,24 @@ async def test_the_right_probe_still_cures(watch, unit, fault):
             setattr(server, name, value)
         await asyncio.sleep(120)
         assert (daemon.status().state, unit.restarts) == ("healthy", 1)
+
+
+@pytest.mark.parametrize("busy", ["moving", None])
+async def test_a_skipped_models_user_counts_as_being_served(busy):
+    async with fakes.FakeLlamaRouter("chat", "tidy") as server:
+        target, transport = Target(name="t", url=server.url, skip_models=("tidy",)), Transport()
+        prober = Prober(target, transport, HostSignals())
+        await prober.round(lambda _: RoundPlan())
+        server.models["tidy"].busy = busy
+        activity = await prober.serves_others(["chat"])
+        await transport.close()
+    assert activity.serving == bool(busy)
+
+
+@pytest.mark.parametrize(("model", "judged"), [("tidy", False), ("chat", True)])
+def test_the_proxy_does_not_judge_a_skipped_model(model, judged):
+    target = Target(name="t", url="http://127.0.0.1:8080", skip_models=("tidy",))
+    head = h11.Response(status_code=200, headers=[("content-type", "application/json")])
+    route = Route(Dialect.OPENAI, work=True, judged=True)
+    reply = Inspection(target, route, head, RequestFacts(model))
+    assert reply.can_be_held == judged
