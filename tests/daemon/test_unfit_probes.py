@@ -8,11 +8,11 @@ import pytest
 from probed.activity.samples import HostSignals
 from probed.config import Target
 from probed.model.probes import RoundPlan
+from probed.probe.once import check_once
 from probed.probe.round import Prober
 from probed.proxy.inspection import Inspection
 from probed.proxy.request import RequestFacts, Route
 from probed.reply.shapes import Dialect
-from probed.probe.once import check_once
 from probed.transport import Transport
 from tests.support import fake_servers as fakes
 from tests.support.daemon import probed
