@@ -8,7 +8,7 @@ counts as one that did not help.
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from probed.model.probes import SERVER
+from probed.model.probes import SERVER, Signs
 from probed.model.units import Attempt, Method, Outcome, Phase, Policy
 from probed.recovery.events import Action, Record, RoundEnded
 from probed.recovery.evidence import Condition, ModelEvidence
@@ -225,7 +225,9 @@ def _follow_cure(
         if unit.sound_since is None:  # it was not seen sound since `probed resume`, or a start
             return unit, []
         return _relapse(replace(unit, sound_since=None), now)
-    if any(model.failing or model.condition not in _SOUND for model in models):
+    if unit.sound_since is not None and any(model.failing for model in models):
+        return replace(unit, sound_since=now), []  # or a flaky server's cures would all hold
+    if not all(map(_seems_sound, models)):
         return unit, []
     if unit.sound_since is None:
         return replace(unit, sound_since=now), []
@@ -233,6 +235,12 @@ def _follow_cure(
         return unit, []
     attempts = (replace(a, held=True) if a is cure else a for a in unit.attempts)
     return _amend_all(replace(unit, sound_since=None), attempts)
+
+
+def _seems_sound(model: ModelEvidence) -> bool:
+    """A hang can pass for `busy`, so that counts only while the engine's counters rise."""
+    serves = model.condition is Condition.BUSY and model.latest.signs is Signs.COUNTERS
+    return (model.condition in _SOUND or serves) and not model.failing
 
 
 def _relapse(unit: Unit, now: float) -> Step:

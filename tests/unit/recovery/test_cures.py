@@ -32,7 +32,7 @@ def spent(machine):
     return len(ledger.spent(machine.unit, machine.now))
 
 
-@pytest.mark.parametrize("meanwhile", [OK, IN_USE, ASLEEP])
+@pytest.mark.parametrize("meanwhile", [OK, IN_USE, ASLEEP, silence(Signs.COUNTERS)])
 def test_a_cure_that_holds_costs_no_budget_and_no_cooldown(meanwhile):
     machine = Machine(cooldown_s=3000)
     for _ in range(8):
@@ -49,10 +49,12 @@ def test_a_cure_that_is_not_seen_to_hold_costs_both(sound_s, meanwhile):
     assert (machine.probe(*BROKEN).held.hold, spent(machine)) == ("cooldown", 1)
 
 
-def test_one_failed_probe_is_no_relapse():
+def test_one_failed_probe_is_no_relapse_but_the_cure_must_hold_anew():
     machine = Machine()
     cure(machine, 300)
-    machine.probe(GARBAGE, *[OK] * 5, after=30)
+    machine.probe(GARBAGE, *[OK] * 14, after=30)
+    assert (machine.unit.uncured_attempts, spent(machine)) == (0, 1)
+    machine.probe(OK, after=30)
     assert spent(machine) == 0
 
 
