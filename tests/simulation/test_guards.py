@@ -283,7 +283,7 @@ GUARDS = {
     "restart on exit": (runs, "_stop_or_crash", ignoring_exits, "exits", "untold"),
     "place in the queue": (request, "deadlines", leaving_the_queue, "overlaps", "untold"),
     "no hang-up": (request, "deadlines", leaving_the_queue, "minds hang-ups", "hang-up"),
-    "a spin for nobody": (signs, "nobody_connected", nothing, "spins", "cure"),
+    "a spin for nobody": (signs, "nobody_connected", nothing, "spins", "untold"),
     "a waiting client": (signs, "nobody_connected", always, "long jobs", "healthy"),
     "long probe": (LongPrompt, "due_size", nothing, "long prompts", "untold"),
     "a size that passed": (DeepProbes, "_is_failure", any_miss, "short context", "never passed"),
