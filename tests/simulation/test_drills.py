@@ -50,7 +50,7 @@ async def at_once(_):
         (Drill, "call_off", lambda _: None, "called off", "drill"),
         (Drill, "_reply", at_once, "idle", "drill"),
         (Drill, "_want", lambda *_: None, "idle", "drill"),
-        (Attempt, "counts", True, "faults", "cure"),
+        (Attempt, "excused", False, "faults", "cure"),
     ],
     ids=["cannot be called off", "passes unconfirmed", "never restarts", "spends the budget"],
 )
