@@ -88,6 +88,9 @@ class Referee:
         self._misanswered, self._uses = None, []
         self._pacing.disturbed()
 
+    def blipped(self):
+        self._pacing.disturbed()
+
     def misanswered(self):
         self._misanswered = self._misanswered or time.monotonic()
 

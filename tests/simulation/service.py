@@ -165,6 +165,7 @@ class Service:
         self.greetings[target] += 1
         if self.greetings.total() == self.blip_at:
             self.note("fault blip")
+            self.referee.blipped()
             self.disturbed_at = time.monotonic()
             return "reset"
         if self.fault and self.fault.kind == "flaky" and self.greetings[target] % 2:
