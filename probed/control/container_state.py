@@ -22,6 +22,7 @@ STOP_WAIT_DEFAULT_S = 10.0  # both engines' default
 STOP_WAIT_MAX_S = 3600.0
 SETTLE_S = 2.0  # a stop's events, and a restart's start, come just after the exit
 START_MAX_S = 60.0  # from the exit to the start, in a restart
+DRAIN_MAX_S = 600.0  # from `docker kill -s TERM` to an exit that it explains
 KILL_MARGIN_S = 30.0  # beyond the stop's own time-out
 
 DOWN_STATES = frozenset({"exited", "stopped", "dead", "created", "configured", "initialized"})
@@ -310,6 +311,12 @@ def _ends_it(event: ContainerEvent) -> bool:
 
 
 # Which container a systemd unit wraps.
+
+
+def starts_container(described: Json) -> bool:
+    """Whether a unit, by its description, runs an engine's client, also inside `sh -c`."""
+    words = str(described.get("ExecStart", "")).split()
+    return any(word.strip("\"'").rpartition("/")[2] in _TOOLS for word in words)
 
 
 def runs_container_tool(command_lines: Sequence[str]) -> bool:

@@ -375,7 +375,7 @@ class Engine:
             return UnitStatus(phase=Phase.CRASHED)
         if run.ended and run.ended.phase is Phase.STOPPED and not run.ended.unasked:
             return run.ended
-        events = await self._events(container, container.finished or 0)
+        events = await self._events(container, (container.finished or 0) - replies.DRAIN_MAX_S)
         now = time.time()
         booted = now - time.clock_gettime(time.CLOCK_BOOTTIME)
         found = replies.down_status(container, events, now, booted, podman=self._api.is_podman)

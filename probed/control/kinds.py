@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from probed.config import Target
+from probed.control.container_state import starts_container
 from probed.control.container_wait import ContainerCpuWait
 from probed.control.engine import Engine
 from probed.control.errors import RecoveryError
@@ -213,7 +214,12 @@ class SystemdControl(Control):
         ):
             self._searches_left -= 1
             self._wrapped = await self._find_container(targets)
-        return await self._with_container(status, self._wrapped, fresh) if self._wrapped else status
+        if self._wrapped:
+            return await self._with_container(status, self._wrapped, fresh)
+        if status.exited and starts_container(await self._manager.describe(self.unit)):
+            detail = f"{self.unit} exited, and probed cannot see whether its container was stopped"
+            return replace(status, exited=False, detail=detail)
+        return status
 
     async def _with_container(
         self, status: UnitStatus, wrapped: ContainerControl, fresh: bool

@@ -27,6 +27,7 @@ class SiblingWatch:
     """Tells how a sibling stands in the way of one unit's restart."""
 
     _waiting_since: float | None = None
+    _last_seen: float = 0  # when a sibling was last seen starting
 
     def forget(self) -> None:
         self._waiting_since = None
@@ -48,9 +49,10 @@ class SiblingWatch:
             if young and status.phase is not Phase.STOPPED:
                 starting = starting if await ports.ports_of(name, manager.scope) else name
         if not starting:
-            if not siblings:
-                self.forget()
             return ""
+        if now - self._last_seen > grace_s + max(target.interval for target in targets):
+            self.forget()  # that was another start
+        self._last_seen = now
         # One wait for all, or a sibling in a crash loop would be starting for ever.
         self._waiting_since = self._waiting_since or now
         if now - self._waiting_since >= grace_s:

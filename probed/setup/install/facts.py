@@ -12,6 +12,7 @@ from pathlib import Path
 
 from probed.config import Settings
 from probed.control import port_owner
+from probed.control.container_state import starts_container
 from probed.control.systemd.manager import Manager
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL, template_of
 from probed.setup import SetupError, named
@@ -168,16 +169,34 @@ def restartable(settings: Settings, remembered: Mapping[str, str]) -> Restartabl
     )
     notes += asyncio.run(wrapper_notes(settings))
     names = frozenset(name or unit for unit, name in real.items())
-    # A target with one unit follows the instance of its template that takes over the port.
-    single = {target.unit for target in settings.targets.values() if isinstance(target.unit, str)}
-    followed = (unit for unit in real if unit in single or unit in owners.values())
-    names |= {each for unit in followed if PLACEHOLDER not in unit and (each := template_of(unit))}
+    names |= asyncio.run(_templates_to_follow(settings, owners))
     started = asyncio.run(_real_names(named.escalations(settings)))
     notes += (
         f"{unit} does not exist; check `escalate_unit`." for unit in started if not started[unit]
     )
     escalations = frozenset(name or unit for unit, name in started.items())
     return Restartable(names, frozenset(user_ids), owners, tuple(notes), escalations)
+
+
+async def _templates_to_follow(settings: Settings, owners: Mapping[str, str]) -> set[str]:
+    """The templates whose other instances may take over a target's port.
+
+    Not one that runs containers: its instances can be anything, as with podman-kube@.
+    """
+    manager, found = Manager("system"), set()
+    try:
+        for target in settings.targets.values():
+            unit = target.unit if target.scope == "system" else None
+            unit = owners.get(target.url) if target.unit == "auto" else unit
+            if not isinstance(unit, str) or target.container or target.restart_command:
+                continue
+            if PLACEHOLDER not in unit and (template := template_of(unit)):
+                described = await manager.describe(unit)
+                if "ExecStart" in described and not starts_container(described):
+                    found.add(template)
+    finally:
+        manager.close()
+    return found
 
 
 async def _real_names(units: Iterable[str]) -> dict[str, str | None]:

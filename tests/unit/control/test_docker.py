@@ -74,6 +74,13 @@ def test_an_exit_in_a_shutdown_is_no_crash(booted, exited):
     assert (status.unasked, status.exited) == (True, exited)
 
 
+@pytest.mark.parametrize(("drain_s", "exited"), [(300, False), (900, True)])
+async def test_a_kill_explains_the_exit_after_a_long_drain(docker, engine, drain_s, exited):
+    docker.exited(0, "die", StartedAt="2020-01-01T00:00:00Z")
+    docker.happened("kill:15", ago_s=drain_s)
+    assert (await engine.status("llm")).exited is exited
+
+
 async def test_a_stop_after_an_exit_keeps_the_container_down(docker, engine):
     docker.exited(0, "die")
     status = await engine.status("llm")
