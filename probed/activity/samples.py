@@ -142,11 +142,12 @@ def passes_probe_by(samples: Sequence[WorkSample]) -> bool:
     The probe was then taken by an engine that stands still, or its reply is lost on the way out.
     """
     counted = [sample.progress for sample in samples if sample.progress]
-    if not counted or any(engine.waiting for engine in counted):
+    # A queued probe shows in nearly every sample, and somebody else's brief wait in few.
+    if not counted or 2 * sum(engine.waiting > 0 for engine in counted) > len(counted):
         return False
     first, last = counted[0].engines, counted[-1].engines
     stands_still = any(not _rose(first[name], last[name]) for name in first.keys() & last)
-    return stands_still or counted[-1].before_output
+    return stands_still or (counted[-1].before_output and not reply_streams(samples))
 
 
 def _rose(old: Progress, new: Progress) -> bool:

@@ -107,7 +107,7 @@ def judge_silence(
     cpu_readable = Signal.CPU in seen_moving and all(sample.cpu_s is not None for sample in late)
     cpu_still = cpu_readable and not cpu_moved(late)
     if all(sample.counters_fast for sample in during):
-        return Activity(Signs.BATCH) if _in_batch(during[-1]) and not cpu_still else COUNTERS_STILL
+        return Activity(Signs.BATCH) if _in_batch(during) and not cpu_still else COUNTERS_STILL
     if cpu_still and not reply_streams(late):
         return Activity(Signs.STILL, (Signal.CPU,))
     if calls := _calls_moved(first, during, several_models=several_models):
@@ -186,10 +186,13 @@ def _calls_moved(
     return Signal.CALLS if not several_models and calls_complete(samples) else None
 
 
-def _in_batch(sample: WorkSample) -> bool:
+def _in_batch(samples: Sequence[WorkSample]) -> bool:
     """Whether the engine may be at work although its counters stand still."""
-    engine = sample.progress
-    return bool(engine and (engine.between_steps or (engine.per_batch and engine.running != 0)))
+    if (engine := samples[-1].progress) is None:
+        return False
+    # A scheduler that stands still may be in a long step, or be taking new weights.
+    held_up = engine.before_output and not engine_works(samples)
+    return held_up or engine.between_steps or (engine.per_batch and engine.running != 0)
 
 
 def _serves_nobody(sample: WorkSample) -> bool:

@@ -52,10 +52,10 @@ async def _crowded(server: Server, model: Model, url: str) -> bool:
     for _ in range(int(WATCH_S / SAMPLE_S)):
         if (engine := await server.progress(model, WATCH_S)) is None:
             return not samples and await _streams_to_others(url)
-        # llama.cpp has a few slots, and does not say if one is free. Other engines take a probe
-        # into their next step, unless they have a queue.
+        # llama.cpp has a few slots. Other engines take a probe into their next step, unless they
+        # have a queue.
         has_slots = engine.per_batch and not engine.between_steps
-        if not (engine.waiting or (has_slots and engine.running)):
+        if not (engine.waiting or (has_slots and (engine.running or 0) >= (server.slots or 1))):
             return False
         samples.append(WorkSample(at=time.monotonic(), progress=engine))
         if samples[2:] and counters_rose(samples[0], samples[-1]):

@@ -90,6 +90,7 @@ class Server(ABC):
     program: ClassVar[str] = ""
     # Held at the latest survey, which left them out: by `skip_models`, or as no probe fits them.
     skipped: tuple[Model, ...] = ()
+    slots: int | None = None  # how many requests it runs at once, where it says
 
     @property
     def identified(self) -> bool:

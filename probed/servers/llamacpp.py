@@ -94,6 +94,7 @@ class LlamaCpp(OpenAI):
             listing = await self.description("/v1/models", deadline, is_model_listing)
             name = next(iter(model_entries(listing) or {}), DEFAULT_MODEL)
         self._has_metrics = props.get("endpoint_metrics") is not False
+        self.slots = count(props.get("total_slots"))
         digest = label(props.get("model_path"))
         model = Model(
             name=name,

@@ -163,7 +163,8 @@ class DeepProbes:
             # A drifting model must not set the standard for a size that it has never passed.
             known = any(prior_passes(self._passes, proof, trial) for proof in Proof)
             may_send = known or Warn.DRIFT not in found.warnings
-            may_send &= undisturbing or not state.routine or state.miss is not None
+            unconfirmed = state.miss is not None and state.miss.flaw is Flaw.ONCE
+            may_send &= undisturbing or not state.routine or unconfirmed
             # Once the failure is sustained, probed has restarted the server or told somebody.
             insists = confirming and (state.tries < self._tries_max or now >= state.due)
             due = (confirming or (now >= state.due and may_send)) and now >= self._resume_at
@@ -176,7 +177,7 @@ class DeepProbes:
                 self._resume_at = now + self._pause_s
                 self._pause_s = min(2 * self._pause_s, self._every_s)
             if not found.unsettled:  # a miss stands while its next try waits for a gap
-                _report(found, trial, state.miss, self._is_failure(trial, state, state.miss))
+                _report(found, trial, state, self._is_failure(trial, state, state.miss))
             if not found.passed:
                 break
         found.again |= self.long_prompt_harmed  # the whole server may have failed meanwhile
@@ -356,13 +357,13 @@ def _can_forget(state: _TrialState, now: float) -> bool:
     return state.due > -math.inf or now > state.chosen_at + SHAPED_WAIT_S
 
 
-def _report(found: Observation, trial: Trial, miss: Miss | None, failure: bool) -> None:
-    if miss is None:
+def _report(found: Observation, trial: Trial, state: _TrialState, failure: bool) -> None:
+    if (miss := state.miss) is None:
         return
     if failure:
         found.missed = f"it used to pass with {trial}; now: {miss.detail}"
         found.only_deep, found.request_ruled_out = True, "a request of the same shape used to pass"
-    elif miss.flaw is Flaw.WRONG:
+    elif miss.flaw is Flaw.WRONG or (state.routine and miss.flaw is Flaw.LOOP):  # as weak models do
         found.advice.append(f"it does not pass with {trial}: {miss.detail}")
     else:
         words = {Flaw.CRASH: "the server broke off or hung", Flaw.ONCE: "one reply was garbage"}

@@ -22,7 +22,7 @@ from probed.probe.followups.greeting import Greeter
 from probed.probe.followups.options import Asker, GaveWay, NoEvidence, Send, ShortFollowUps
 from probed.probe.followups.questions import EXAMINE_EVERY_S, JsonCheck, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
-from probed.probe.followups.waits import EARLY_SHARE, Harm
+from probed.probe.followups.waits import EARLY_SHARE, HOUR_S, Harm
 from probed.probe.learned import Learned
 from probed.probe.verdict import Observation
 from probed.servers.base import Ask, ProbeReply
@@ -180,6 +180,7 @@ class ProbeSequence:
         undisturbing: bool,
     ) -> None:
         context, passes = model.context_length, self.record.deep_passes
+        undisturbing &= not self.record.leaks  # what it adds after its turn would pass for garbage
         undisturbing &= self.record.may_try(Harm.LONG_PROMPT, time.time())
         passes = await self.deep.run(
             found, asker, context, passes, idle, now, undisturbing=undisturbing
@@ -193,8 +194,10 @@ class ProbeSequence:
         record = self.record = self.record.with_waits(wall := time.time())
         if not (record.style.lacks_options and record.may_try(Harm.OPTIONS, wall)):
             return
-        # They may crash it, so wait for an idle moment, but for no longer than the wait itself.
-        if record.may_try(Harm.OPTIONS, wall, share=2) or await idle():
+        # They may crash it, so wait for an idle moment. Only a first mishap may have been chance,
+        # so only then is a server that is never idle asked too.
+        crashes = record.fragile and record.waits[Harm.OPTIONS].length_s > HOUR_S
+        if (not crashes and record.may_try(Harm.OPTIONS, wall, share=2)) or await idle():
             self.record = record.harmed(Harm.OPTIONS, wall)  # also if this probe is abandoned
             if restored := await self._greeter.retry_options(send, record):
                 self._update(found, restored)

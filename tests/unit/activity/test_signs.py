@@ -99,11 +99,21 @@ def test_only_a_total_that_rises_and_falls_is_distrusted(name, signs):
     assert judge_silence([], during, ()).signs is signs
 
 
-@pytest.mark.parametrize(("waiting", "signs"), [(0, Signs.STILL), (1, Signs.COUNTERS)])
-def test_a_schedulers_counters_excuse_only_with_a_queue(waiting, signs):
+@pytest.mark.parametrize(
+    ("steps", "waiting", "flows", "signs"),
+    [
+        (RISING, [0] * 5, None, Signs.STILL),
+        (RISING, [0, 0, 1, 0, 0], None, Signs.STILL),
+        (RISING, [0] * 5, SCRAPER, Signs.STILL),
+        (RISING, [1] * 5, None, Signs.COUNTERS),
+        (RISING, [0] * 5, STREAM, Signs.COUNTERS),
+        (STILL, [0] * 5, None, Signs.BATCH),
+    ],
+)
+def test_a_schedulers_counters_excuse_only_with_a_queue_or_output(steps, waiting, flows, signs):
     during = [
-        WorkSample(at=at, progress=Progress({"steps": at}, 1, waiting, before_output=True))
-        for at in range(5)
+        replace(each, progress=replace(each.progress, waiting=queued, before_output=True))
+        for each, queued in zip(looks(steps, flows=flows), waiting, strict=True)
     ]
     assert judge_silence([], during, ()).signs is signs
 

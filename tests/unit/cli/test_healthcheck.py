@@ -73,6 +73,18 @@ async def test_no_probe_joins_a_queue_that_it_could_not_wait_out(busy, code, pro
     assert (got, len(server.chats)) == (code, probes)
 
 
+@pytest.mark.parametrize(("slots", "probes"), [(1, 0), (4, 1)])
+async def test_a_llama_at_work_is_probed_if_it_has_a_free_slot(slots, probes):
+    class Llama(FakeLlama):
+        def own_route(self, path, request):
+            answer = super().own_route(path, request)
+            return answer | {"total_slots": slots} if path == "/props" else answer
+
+    async with Llama(busy="moving") as server:
+        await probed("check", "--healthcheck", "--timeout", "0.5s", server.url)
+    assert len(server.chats) == probes
+
+
 async def test_an_engine_with_room_is_probed_among_its_users():
     async with FakeVllm(neighbour=True, text="G" * 64) as server:
         assert (await probed("check", "--healthcheck", server.url))[0] == 1

@@ -105,6 +105,17 @@ async def test_a_size_that_never_worked_only_warns_whatever_users_get_later():
         assert (result.cause, list(result.warnings)) == (None, [Warn.DEEP])
 
 
+async def test_a_weak_model_that_has_always_looped_on_it_only_gets_advice():
+    watch = by_default()
+    watch.send.quirk = from_size(256, says(LOOP))
+    await sizes_sent(watch)
+    result = await watch.probe()
+    assert (result.cause, result.warnings) == (None, {})
+    assert "does not pass" in result.advice
+    watch.undisturbing = False
+    assert await sizes_sent(watch, 240) == []
+
+
 async def test_a_model_that_forgets_the_fact_is_sound():
     watch = by_default()
     await sizes_sent(watch)
