@@ -52,6 +52,7 @@ class Referee:
         self._uses = []  # of the broken model, as far apart as probed can count them
         self._pacing = Pacing(service.settings)
         self._unconfirmed = False  # probed may have yet to see the good reply that proves a cure
+        self._seemed_cured = False  # a good greeting has followed the last attempt
         self._failed_models, self._owed = [], Counter()
         self._failed_model = None
         self.start_unseen = False  # it may have fallen between two probes
@@ -105,7 +106,7 @@ class Referee:
         self._open_alerts = {key: at for key, at in self._open_alerts.items() if key[0] != old}
 
     def greeted(self, model):
-        self._drill_unconfirmed = False
+        self._drill_unconfirmed, self._seemed_cured = False, True
         self._pacing.seems_cured()
         self._greetings[self._world.probed.started] += 1
         self._passes[model] += 1
@@ -159,6 +160,10 @@ class Referee:
     def attempt(self, model=None):
         """probed restarts the server, or unloads one model. Returns whether it may."""
         now, fault = time.monotonic(), self._service.fault
+        seen_sound = self._greetings[self._world.probed.started] >= len(self._service.targets)
+        if self._seemed_cured and not seen_sound:  # for all this probed knows, that cure had held
+            self._pacing.new_trouble()
+        self._seemed_cured = False
         for rule, broken in self._rules(now, model):
             if broken:
                 self.fail(rule, f"probed {f'unloads {model} of' if model else 'restarts'}")

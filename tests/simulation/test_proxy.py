@@ -38,6 +38,17 @@ WORLDS = {
     "garbage": GARBAGE,
     "slow cure": replace(GARBAGE, faults=("dead",), loads=(0.5,)),
     "no cure": replace(GARBAGE, incurable_share=1, settings={"cooldown": 2 * MINUTE}),
+    "streams in a restart": replace(
+        SOUND,
+        faults=("dead",),
+        faults_at_s=(3 * MINUTE,),
+        loads=(0.1,),
+        chat_every_s=None,
+        visit_every_s=1,
+        overlapping_share=1,
+        starved_share=0,
+        streamed_share=1,
+    ),
     "poison": replace(SOUND, poison_every_s=2 * MINUTE),
 }
 
