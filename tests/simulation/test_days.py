@@ -63,7 +63,7 @@ EXPECTED = {
         "killed by a probe",
         "held by precondition",
     ),
-    *("overlapping requests", "relapse", "long probe", "alert recurring", "alert crashed"),
+    *("overlapping requests", "relapse", "long probe", "alert crashed"),
     *("restart for a drill", "drill passed", "drill failed", "drill refused"),
     *(f"proxy {status}" for status in (502, 503, 504)),
 }
