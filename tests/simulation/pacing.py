@@ -53,6 +53,7 @@ class Pacing:
         self._settings = settings
         self._least, self.most = Debt(settings), Debt(settings)
         self.held = []  # when each attempt began whose cure surely held
+        self.helps = False  # it is the latest attempt that ends the fault, and nobody else
         self._on_trial = False  # the latest attempt is in `least`
         self._seems_cured_at = None  # the earliest that probed can have thought so
         self._sound_since = None  # the latest, with the start of the probed that saw it
@@ -65,7 +66,8 @@ class Pacing:
             self._seems_cured_at, self._on_trial = None, False
         return self._least
 
-    def attempted(self):
+    def attempted(self, *, helps):
+        self.helps = helps
         for debt in (self.least, self.most):
             debt.add(time.monotonic())
         self._seems_cured_at = self._sound_since = None
@@ -96,7 +98,9 @@ class Pacing:
             self._sound_since = now, probed_started
         # One interval for each target to have its first round, and one for the last to be stored.
         held = now > self._sound_since[0] + (HOLDS_AFTER + 2) * self._settings.interval
-        if held and self.most.in_a_row:
+        if held and not self.helps:
+            self.most.in_a_row = 0
+        elif held and self.most.in_a_row:
             self.held.append(self.most.began[-1])
             self.most.write_off()
 

@@ -73,6 +73,7 @@ class Referee:
 
     def stopped(self):
         self._disturbed_at = time.monotonic()
+        self._pacing.helps &= not self._unconfirmed
         self._pacing.new_trouble()
         self._pacing.disturbed()
 
@@ -171,7 +172,7 @@ class Referee:
         self._attempts.append(now)
         self._misanswered = None
         self._unconfirmed = True
-        self._pacing.attempted()
+        self._pacing.attempted(helps=now >= fault.incurable_until)
         self._owed |= dict.fromkeys(self._failed_models, 2 * len(self._service.targets))
         fault.survived += now >= fault.incurable_until
         if fault.survived > ATTEMPTS_TO_CURE:
