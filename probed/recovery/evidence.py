@@ -41,6 +41,7 @@ class Grace:
     began: float
     until: float
     load: bool = False  # only a model is loading, not the server: any answer ends this grace
+    by_work: bool = False  # nothing but work behind a bare 503 suggested a start
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -303,6 +304,8 @@ def _notice_load(
     evidence: ModelEvidence, result: ProbeResult, policy: Policy, now: float, may_be_starting: bool
 ) -> ModelEvidence:
     """Begin a grace if the result shows a load, unless the last load never led to an answer."""
+    if evidence.grace and evidence.grace.by_work and result.down and result.signs is Signs.STILL:
+        return replace(evidence, grace=None)  # that work was for users, and no load
     answered = evidence.failure and not evidence.failure.unanswered
     if evidence.grace and (evidence.in_grace(now) or not answered):
         return evidence
@@ -314,7 +317,8 @@ def _notice_load(
     recent = _noted(_outage_as_one(evidence, policy), True, extra=_is_extra(evidence, result))
     may_be_starting &= result.signs not in {Signs.STILL, Signs.BATCH}  # it is seen to be up
     if result.down and (loading or may_be_starting) and sum(recent) < policy.flaky_threshold:
-        return ModelEvidence(grace=grace_from(now, policy), recent=recent)
+        by_work = result.cause is Cause.SERVER_ERROR or (loading and result.signs is Signs.INDIRECT)
+        return ModelEvidence(grace=replace(grace_from(now, policy), by_work=by_work), recent=recent)
     return evidence
 
 
