@@ -147,12 +147,12 @@ def follow_round(unit: Unit, round: RoundEnded, now: float) -> Step:
     """Update the latest attempt from a round. Only the model that failed can confirm a cure."""
     if (attempt := unit.last_uncured or _on_trial(unit)) is None:
         return unit, []
-    # Another target can confirm it only if its own has left the config.
-    if attempt.target != round.target and attempt.target in unit.members:
-        return unit, []
-
     member = unit.members[round.target]
     models = _can_confirm(attempt, member, round.on_demand)
+    # Any target may be first to see a relapse. Another confirms a cure only if its own has left.
+    relapsed = attempt.settled and any(model.calls_for_restart(member.policy) for model in models)
+    if attempt.target != round.target and attempt.target in unit.members and not relapsed:
+        return unit, []
     if attempt.settled:
         return _follow_cure(unit, attempt, models, member.policy, now)
     if models and all(model.condition is Condition.OK for model in models):
