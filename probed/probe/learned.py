@@ -21,7 +21,7 @@ from probed.probe.followups.options import RequestOptions
 from probed.probe.followups.passes import Passes
 from probed.probe.followups.questions import Calibration
 from probed.probe.followups.trials import Depth, Trial
-from probed.probe.followups.waits import Harm, Wait, after_harm
+from probed.probe.followups.waits import Harm, HarmWait, after_harm
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Learned:
     leaks: bool = False  # it has always generated past the end of its turn, so that is no fault
     reloads: bool = False  # a probe makes the server reload it, so it is not probed
     # By `Harm`: when what did it is tried again. A wait outlasts its reason, so that it can grow.
-    waits: Mapping[str, Wait] = field(default_factory=dict)
+    waits: Mapping[str, HarmWait] = field(default_factory=dict)
 
     @property
     def ever_passed(self) -> bool:

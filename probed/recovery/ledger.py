@@ -150,7 +150,8 @@ def follow_round(unit: Unit, round: RoundEnded, now: float) -> Step:
     member = unit.members[round.target]
     models = _can_confirm(attempt, member, round.on_demand)
     # Any target may be first to see a relapse. Another confirms a cure only if its own has left.
-    relapsed = attempt.settled and any(model.calls_for_restart(member.policy) for model in models)
+    same = member.models.get(attempt.model)
+    relapsed = attempt.settled and same and same.calls_for_restart(member.policy)
     if attempt.target != round.target and attempt.target in unit.members and not relapsed:
         return unit, []
     if attempt.settled:

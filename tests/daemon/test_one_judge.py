@@ -204,5 +204,5 @@ async def test_only_garbage_or_an_unexplained_empty_reply_restarts(
     async with FakeLlama() as server, watch(server) as daemon:
         await daemon.reaches("healthy")
         server.routes[CHAT] = TABLE[name].response()
-        await asyncio.sleep(400)
+        await asyncio.sleep(120)
         assert (daemon.status().state, unit.restarts) == (state, restarts)

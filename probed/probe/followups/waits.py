@@ -28,7 +28,7 @@ _FIRST_AND_LONGEST_S = {
 
 
 @dataclass(frozen=True, slots=True)
-class Wait:
+class HarmWait:
     since: float
     length_s: float
 
@@ -37,10 +37,10 @@ class Wait:
         return abs(wall - self.since) >= share * self.length_s
 
 
-def after_harm(harm: Harm, last: Wait | None, wall: float) -> Wait:
+def after_harm(harm: Harm, last: HarmWait | None, wall: float) -> HarmWait:
     first_s, longest_s = _FIRST_AND_LONGEST_S[harm]
     if last is None or abs(wall - last.since) > FORGET_S:
-        return Wait(wall, first_s)
+        return HarmWait(wall, first_s)
     if not last.over(wall, EARLY_SHARE):
         return last  # it is the same incident, and no new try
-    return Wait(wall, min(GROWTH * last.length_s, longest_s))
+    return HarmWait(wall, min(GROWTH * last.length_s, longest_s))

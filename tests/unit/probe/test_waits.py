@@ -9,7 +9,7 @@ import pytest
 from probed.model.causes import Cause
 from probed.model.probes import Asking
 from probed.model.units import Run
-from probed.probe.followups.waits import FORGET_S, Harm, Wait, after_harm
+from probed.probe.followups.waits import FORGET_S, Harm, HarmWait, after_harm
 from tests.support.pretend import LOOP, Watch, fails, says
 
 pytestmark = pytest.mark.virtual_time
@@ -83,7 +83,7 @@ async def test_the_record_of_an_earlier_release_expires_too():
 
 
 def test_a_wait_grows_only_with_a_new_try_and_is_forgotten_in_time():
-    last = Wait(0, 4 * HOUR)
+    last = HarmWait(0, 4 * HOUR)
     lengths = [after_harm(Harm.RELOADS, last, at).length_s for at in (60, 4 * HOUR, 2 * FORGET_S)]
     assert lengths == [4 * HOUR, 16 * HOUR, HOUR]
-    assert Wait(10**9, HOUR).over(0)  # the clock was wrong when it began
+    assert HarmWait(10**9, HOUR).over(0)  # the clock was wrong when it began

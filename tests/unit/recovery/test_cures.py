@@ -70,6 +70,14 @@ def test_a_server_that_relapses_at_once_is_paced_and_given_up():
     )
 
 
+@pytest.mark.parametrize(("model", "uncured"), [("model", 1), ("another", 0)])
+def test_another_target_can_see_the_same_model_relapse(model, uncured):
+    machine = Machine(targets=("chat", "twin"))
+    cure(machine)
+    machine.probe(*[{model: GARBAGE}] * 3, target="twin")
+    assert machine.unit.uncured_attempts == uncured
+
+
 def test_a_drill_hides_no_relapse():
     machine = Machine(max_restarts=1)
     cure(machine)
