@@ -11,6 +11,7 @@ NEVER = float("-inf")
 HOLDS_AFTER = 15  # intervals
 SHORTEST_INTERVAL = 0.9  # as a share of the first config's; a reload may shorten it
 RECURS_WITHIN = 6  # restart windows
+TROUBLES_APART = 2  # restart windows without an attempt, after which a relapse revives none
 
 
 @dataclass
@@ -68,6 +69,9 @@ class Pacing:
 
     def attempted(self, *, helps):
         self.helps = helps
+        long_ago = time.monotonic() - TROUBLES_APART * self._settings.restart_window
+        if max(self.least.began, default=NEVER) < long_ago:
+            self.new_trouble()
         for debt in (self.least, self.most):
             debt.add(time.monotonic())
         self._seems_cured_at = self._sound_since = None
