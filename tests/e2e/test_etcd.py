@@ -211,7 +211,7 @@ async def replica(folder, etcd):
         return code == 200 and fields.items() <= status.items() and status
 
     async with FakeLlama() as server, Restarter() as restarter:
-        target = {"url": server.url, "interval": 0.2, "retry_interval": 0.2, "grace": 600}
+        target = {"url": server.url, "interval": 0.2, "retry_interval": 0.2, "cooldown": 600}
         config = write_config(
             folder, {"chat": target | restarter.config}, listen=listen, fleet=fleet
         )
@@ -257,7 +257,7 @@ async def test_a_new_probed_takes_back_the_slot_of_a_restart_that_is_not_confirm
     fleet = {"endpoints": [etcd.url], "group": "chat", "lease_ttl": 5}
     top = {"listen": f"127.0.0.1:{free_port()}", "fleet": fleet}
     async with FakeLlama() as server, Restarter() as restarter:
-        target = {"url": server.url, "grace": 600, **restarter.config}
+        target = {"url": server.url, "cooldown": 600, **restarter.config}
         async with probed(tmp_path, top, chat=target) as daemon:
             await daemon.reaches("healthy")
             server.text = "G" * 30
