@@ -310,6 +310,7 @@ class Supervisor:
     async def _recover(self, action: Recover, host_evidence: Json) -> None:
         attempt = action.attempt
         member = self._members[action.escalator or attempt.target]
+        self._box.store.save_attempt(attempt)  # or a crash could leave an incident that never ends
         try:
             self._incidents.open(action, self.control.unit)
             request = CollectEvidence(attempt.model)
@@ -317,7 +318,7 @@ class Supervisor:
             self._incidents.add(attempt.id, host_evidence)
         except Exception:
             log.exception("a bug in probed spoiled the evidence of incident %s", attempt.id)
-        await self._box.store.record(attempt)  # first, so that no crash can refill the budget
+        await self._box.store.flush()  # first, so that no crash can refill the budget
         acted = Acted()
         try:
             if attempt.method is Method.UNLOAD:

@@ -90,6 +90,11 @@ class Store:
 
     async def record(self, attempt: Attempt) -> None:
         """Insert or update an attempt. On return it is on disk, or `problem` says why not."""
+        self.save_attempt(attempt)
+        await self.flush()
+
+    def save_attempt(self, attempt: Attempt) -> None:
+        """As `record`, without waiting for the disk."""
         memory = self._memory
         with memory.lock:
             memory.backlog.ledger |= memory.ledger.record(attempt)
@@ -98,7 +103,6 @@ class Store:
         # Written here, since the writer may be stuck on the disk. The spare is in RAM, so is quick.
         if entry and not self._writer.closed:
             self._spare.append(entry, entries, whole=not self.ledger_lost)
-        await self.flush()
 
     def attempts(self, unit: str) -> list[Attempt]:
         """Oldest first, with `began` on this boot's monotonic clock."""

@@ -21,7 +21,7 @@ from probed.store import Store
 # Each stage lasts from the first call of its function until the next stage begins.
 STAGES = {
     "before the ledger write": Supervisor._check,
-    "during the ledger write": Store.record,
+    "during the ledger write": Store.save_attempt,
     "between the write and the command": CommandControl.restart,
     "during the command": command._wait,
     "during confirmation": machine._acted,
