@@ -223,12 +223,14 @@ class ProgressMonitor:
 
     async def serves_others(self, models: Sequence[Model], *, engine_answers: bool) -> Activity:
         """Whether somebody else is being served right now."""
-        samples = [await self._sample(models, USAGE_PERIOD_S)]
+        # Two backends' counters seem to rise whenever the other one answers, so are not read.
+        timeout_s = 0 if time.monotonic() < self._several_backends_until else USAGE_PERIOD_S
+        samples = [await self._sample(models, timeout_s)]
         while len(samples) < USAGE_SAMPLES and not samples[-1].engine_idle:
             await asyncio.sleep(samples[-1].at + USAGE_PERIOD_S - time.monotonic())
             # If the counters were twice unreadable, one reading now could show no movement.
             counted = len(samples) == 1 or any(sample.progress for sample in samples)
-            samples.append(await self._sample(models, USAGE_PERIOD_S if counted else 0))
+            samples.append(await self._sample(models, timeout_s if counted else 0))
         self._samples = samples
         return self._learn(usage.serves_others(samples, engine_answers=engine_answers))
 
