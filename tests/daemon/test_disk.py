@@ -78,6 +78,7 @@ async def test_a_state_folder_that_cannot_be_made(tmp_path, server, restarter, c
             await break_and_heal(daemon, server, restarts)
             await daemon.stop(signal.SIGKILL)
             await daemon.start()
+        await daemon.reaches("healthy")
         await break_and_be_held(daemon, server)
         assert "cannot write" in await daemon.problems()
         assert restarter.count == 2
@@ -127,6 +128,7 @@ async def test_a_store_ruined_under_a_running_probed(tmp_path, server, restarter
         await break_and_heal(daemon, server, restarts=2)
         await daemon.stop(signal.SIGKILL)
         await daemon.start()
+        await daemon.reaches("healthy")
         await break_and_be_held(daemon, server)
         assert restarter.count == 2
         assert len(list(daemon.state.glob("probed.db.corrupt-*[0-9]"))) == (harm == "overwritten")

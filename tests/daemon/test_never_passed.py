@@ -146,7 +146,7 @@ async def test_a_completion_server_that_fails_is_healed_each_time(watch, server,
     server.text, unit.on_restart = LOOP, lambda: setattr(server, "error", None)
     async with watch(server, max_restarts=1, restart_window=400) as daemon:
         for restarts in range(1, 4):
-            await asyncio.sleep(400)
+            await asyncio.sleep(500)  # for the last cure to hold
             assert daemon.status().state == "misconfigured"
             server.error = (500, "oops")
             await asyncio.sleep(60)
