@@ -162,4 +162,4 @@ def test_other_clients_traffic_shows_inside_the_sandbox(box):
     with socket.create_connection(("127.0.0.1", port)) as client:
         client.sendall(b"x" * 100)
         assert len(client.recv(200, socket.MSG_WAITALL)) == 200
-        wait_for(lambda: look_up(box, port)["flows"] == [[200, 100]])
+        wait_for(lambda: [flow[:2] for flow in look_up(box, port)["flows"]] == [[200, 100]])

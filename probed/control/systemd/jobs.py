@@ -208,7 +208,9 @@ def _check_restartable(unit: str, invocation: str, now: UnitReading) -> None:
     """Raise unless the invocation that failed is still current, and no other job is queued."""
     if now.status.phase is Phase.MISSING:
         raise RecoveryError(Outcome.DENIED, now.status.explanation)
-    if (now.status.phase is Phase.STOPPED and not now.status.unasked) or now.job_type == "stop":
+    # Where nothing is left of its last run, a stop cannot be ruled out.
+    fell = now.status.exited or (now.status.unasked and now.status.invocation)
+    if (now.status.phase is Phase.STOPPED and not fell) or now.job_type == "stop":
         raise _stopped(unit, now.status.explanation)
     starting = now.status.phase is Phase.RUNNING and now.job_type == "start"
     if (now.job and not starting) or now.status.phase is Phase.STOPPING:
