@@ -36,6 +36,10 @@ class Condition(Enum):
     UNPROVEN = auto()  # it fails a rule, and has never passed: it may be no chat model
 
 
+# The server is up, and the model is as well as it has ever been.
+UP = frozenset({Condition.OK, Condition.UNPROVEN, Condition.ASLEEP})
+
+
 @dataclass(frozen=True, slots=True)
 class Grace:
     began: float

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from probed.model.probes import SERVER, Signs
 from probed.model.units import Attempt, Method, Outcome, Phase, Policy
 from probed.recovery.events import Action, Record, RoundEnded
-from probed.recovery.evidence import Condition, ModelEvidence
+from probed.recovery.evidence import UP, Condition, ModelEvidence
 from probed.recovery.state import Member, Unit
 from probed.text import duration
 
@@ -22,8 +22,6 @@ HOLD_INTERVALS = 15
 RECURRING_WINDOWS = 6  # more than `max_restarts` cures in this many windows are told of
 # A unit that was given up is tried once in a window. A longer gap separates two troubles.
 TROUBLE_GAP_WINDOWS = 2
-
-_SOUND = {Condition.OK, Condition.UNPROVEN, Condition.ASLEEP}
 
 Step = tuple[Unit, list[Action]]
 
@@ -241,7 +239,7 @@ def _follow_cure(
 def _seems_sound(model: ModelEvidence) -> bool:
     """A hang can pass for `busy`, so that counts only while the engine's counters rise."""
     serves = model.condition is Condition.BUSY and model.latest.signs is Signs.COUNTERS
-    return (model.condition in _SOUND or serves) and not model.failing
+    return (model.condition in UP or serves) and not model.failing
 
 
 def _relapse(unit: Unit, now: float) -> Step:

@@ -35,7 +35,7 @@ from probed.recovery.events import (
     RoundFailed,
     UnitSeen,
 )
-from probed.recovery.evidence import Condition, Grace, ModelEvidence, add_result, after_unload
+from probed.recovery.evidence import UP, Condition, Grace, ModelEvidence, add_result, after_unload
 from probed.recovery.holds import Due, Motive, decide
 from probed.recovery.ledger import Step
 from probed.recovery.state import Held, Member, Unit
@@ -44,8 +44,6 @@ from probed.text import duration
 UNLOADED_MAX = 64  # for each target
 # Caps `turn_wait` when a turn's start is unknown, and every probe gets garbage.
 UNKNOWN_TURNS_S = 30.0
-
-_UP = {Condition.OK, Condition.UNPROVEN, Condition.ASLEEP}
 
 
 def step(unit: Unit, event: Event, now: float) -> Step:
@@ -88,7 +86,7 @@ def _round_ended(unit: Unit, round: RoundEnded, now: float) -> Step:
     if unit.status.phase is Phase.STOPPED:
         return unit, []
     conditions = (model.condition for model in unit.members[target].models.values())
-    if unit.crashes and not _UP.isdisjoint(conditions):
+    if unit.crashes and not UP.isdisjoint(conditions):
         unit = replace(unit, crashes=0)
 
     unit, actions = ledger.follow_round(unit, round, now)
