@@ -22,7 +22,7 @@ from probed.probe.followups.greeting import Greeter
 from probed.probe.followups.options import Asker, GaveWay, NoEvidence, Send, ShortFollowUps
 from probed.probe.followups.questions import EXAMINE_EVERY_S, JsonCheck, Quiz
 from probed.probe.followups.speed import Idle, SpeedCheck, TimedReply, cpu_fallback
-from probed.probe.followups.waits import EARLY_SHARE, HOUR_S, Harm
+from probed.probe.followups.waits import EARLY_SHARE, Harm, has_recurred
 from probed.probe.learned import Learned
 from probed.probe.verdict import Observation
 from probed.servers.base import Ask, ProbeReply
@@ -196,7 +196,7 @@ class ProbeSequence:
             return
         # They may crash it, so wait for an idle moment. Only a first mishap may have been chance,
         # so only then is a server that is never idle asked too.
-        crashes = record.fragile and record.waits[Harm.OPTIONS].length_s > HOUR_S
+        crashes = record.fragile and has_recurred(Harm.OPTIONS, record.waits[Harm.OPTIONS])
         if (not crashes and record.may_try(Harm.OPTIONS, wall, share=2)) or await idle():
             self.record = record.harmed(Harm.OPTIONS, wall)  # also if this probe is abandoned
             if restored := await self._greeter.retry_options(send, record):

@@ -37,6 +37,11 @@ class HarmWait:
         return abs(wall - self.since) >= share * self.length_s
 
 
+def has_recurred(harm: Harm, wait: HarmWait) -> bool:
+    first_s, _ = _FIRST_AND_LONGEST_S[harm]
+    return wait.length_s > first_s
+
+
 def after_harm(harm: Harm, last: HarmWait | None, wall: float) -> HarmWait:
     first_s, longest_s = _FIRST_AND_LONGEST_S[harm]
     if last is None or abs(wall - last.since) > FORGET_S:
