@@ -161,7 +161,7 @@ class Target:
     spike_cooldown: Wait = 600
 
     def skips(self, model: str) -> bool:
-        return matches_any(model, self.skip_models)
+        return bool(self.skip_models) and matches_any(model, self.skip_models)
 
 
 def matches_any(model: str, globs: Iterable[str]) -> bool:
