@@ -94,6 +94,8 @@ def test_flows_count_other_processes_only(bound, dual_stack):
             assert sockets.flows(url) == {}
             with subprocess.Popen([sys.executable, "-c", client]), server.accept()[0] as other:
                 [cookie] = sockets.flows(url)
+                # Bytes that came after the reply would count as an unanswered request.
+                assert other.recv(5) == b"hello"
                 other.sendall(b"x" * 300)
                 wait_for(lambda: sockets.flows(url) == {cookie: sockets.Flow(sent=300, received=5)})
         assert len(port_command_lines(url)) == 1
