@@ -55,6 +55,8 @@ class ProxiedReply:
     cause: Cause | None = None
     sound: bool = False  # it was judged, and nothing in it asks for a recheck
     varied: bool = False  # it is sound, and has more in it than a broken model writes by chance
+    tool_call: bool = False  # it is sound, and calls a tool
+    runaway: bool = False  # the proxy ended it or kept it from the client, as it had no end
     out_of_memory: bool = False  # the server's error says so
     findings: tuple[Finding, ...] = ()  # without their details, which quote the reply
     params: Json = field(default_factory=dict)
@@ -75,6 +77,11 @@ class TrafficUpdate:
     replies: tuple[ProxiedReply, ...] = ()  # since the last message
     waiting: int = 0  # requests and replies that are being held
     bad_replies: int = 0  # garbage and errors that clients got, since the last message
+    spared: int = 0  # requests that the spare answered, since this proxy started
+    continued: int = 0  # cut streams that were finished, since this proxy started
+    spare_problem: str = (
+        ""  # why the spare failed the latest request that it got, in probed's words
+    )
     draining: bool = False  # from an old proxy, which only finishes its open requests
 
 

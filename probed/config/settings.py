@@ -141,6 +141,7 @@ class Target:
     # the long-prompt probe's length; unset: a modest one; 0: off
     recall_tokens: Annotated[int | None, Bounds(least=0, most=1_000_000)] = None
     json_probe: bool = False
+    tool_probe: bool | None = None  # unset: once the proxy has seen a sound tool call
     deep_interval: Wait = 3600
     # 0 switches either of these two off
     parallel_probes: Annotated[int, Bounds(least=0, most=64)] = 0
@@ -152,6 +153,8 @@ class Target:
 
     proxy: Annotated[Address | None, Form.PROXY] = None
     proxy_wait: Wait = 120
+    fallback: Annotated[str | None, Form.SERVER_URL] = None  # the spare server
+    end_loops: bool = False
 
     profile: Literal["prose", "code"] = "prose"
     keep_report_text: bool = False

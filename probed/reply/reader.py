@@ -32,6 +32,7 @@ class Choice:
 
     text: str = ""
     reasoning: str = ""
+    arguments: str = ""  # of its tool calls, as JSON text
     tokens: Sequence[Token] = ()  # empty where the server gives no logprobs
     finish: str | None = None  # the finish reason, in the words of OpenAI's chat
     non_text: bool = False  # it holds a tool call, an image or audio

@@ -63,6 +63,7 @@ class ChoiceChunk:
     index: int = 0
     text: str = ""  # a refusal is text too
     reasoning: str = ""
+    arguments: str = ""  # of its tool calls, as JSON text
     non_text: bool = False  # a tool call, an image or audio
     finish: str | None = None  # the finish reason, in the words of OpenAI's chat
     logprobs: Sequence[Any] = ()  # entries for `read_tokens`
