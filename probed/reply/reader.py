@@ -11,11 +11,13 @@ from probed.detect.judge import STEP_CHARS
 from probed.detect.types import DEFAULTS
 from probed.model.causes import Cause, Fault
 from probed.reply.errors import inner_fault
+from probed.reply.fields import label
 from probed.reply.frames import Frame, FrameParser
-from probed.reply.shapes import CHOICES_MAX, ChoiceChunk, Chunk, read_chunk, read_tokens
+from probed.reply.shapes import CHOICES_MAX, CallChunk, ChoiceChunk, Chunk, read_chunk, read_tokens
 
 TEXT_MAX_CHARS = 64_000  # of a longer reply the end is kept, which is where loops are
 LOGPROBS_MAX = 256  # the latest are kept
+CALLS_MAX = 128  # of a choice; the latest are kept
 PIECES_MAX = 256  # of a text, before they are joined
 FEW_TOKENS = 4  # a reply that was allowed no more than this may well say nothing
 DOCUMENT_MAX_BYTES = 4 << 20
@@ -26,13 +28,21 @@ STRIDE_BYTES = 16 << 10
 _decode = json.JSONDecoder(strict=False).decode
 
 
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One tool call."""
+
+    name: str
+    arguments: str  # JSON text, which may be cut off, or a custom tool's free text
+
+
 @dataclass(slots=True, kw_only=True)
 class Choice:
     """One of the answers in a reply."""
 
     text: str = ""
     reasoning: str = ""
-    arguments: str = ""  # of its tool calls, as JSON text
+    calls: Sequence[Call] = ()
     tokens: Sequence[Token] = ()  # empty where the server gives no logprobs
     finish: str | None = None  # the finish reason, in the words of OpenAI's chat
     non_text: bool = False  # it holds a tool call, an image or audio
@@ -40,6 +50,11 @@ class Choice:
     cut_short: bool = False  # its stream has not sent the last frame
     loop: Finding | None = None  # found while it streamed
     index: int = 0
+
+    @property
+    def arguments(self) -> str:
+        """Those of its tool calls, with a line break between two calls."""
+        return "\n".join([call.arguments for call in self.calls]) if self.calls else ""
 
     @property
     def words(self) -> str:
@@ -89,10 +104,66 @@ class _TextTail:
                 self.loop = self._watcher.feed(self._unwatched[-TEXT_MAX_CHARS:])
                 self._unwatched = ""
 
-    def joined(self) -> str:
-        text = "".join(self._pieces)[-self._kept_chars :]
+    def joined(self, room: int | None = None) -> str:
+        text = "".join(self._pieces)
+        text = text[max(len(text) - (self._kept_chars if room is None else room), 0) :]
         self._pieces, self._trimmed_at = [text], self.chars
         return text
+
+
+@dataclass(slots=True)
+class _CallBuffer:
+    name: str
+    id: str
+    index: int | None
+    arguments: _TextTail
+
+
+class _Calls:
+    """A choice's latest tool calls, whose pieces may arrive in turns."""
+
+    def __init__(self, kept_chars: int, calls_max: int) -> None:
+        self.chars = 0
+        self.loop: Finding | None = None
+        self._kept_chars = kept_chars
+        self._calls: deque[_CallBuffer] = deque(maxlen=calls_max)
+        self._trimmed_at = 0
+
+    def add(self, piece: CallChunk) -> None:
+        call = self._continued_by(piece)
+        if call is None:
+            call = _CallBuffer("", label(piece.id), piece.index, _TextTail(None, self._kept_chars))
+            self._calls.append(call)
+        if piece.name and not call.name:
+            call.name = label(piece.name)
+        call.arguments.add(piece.arguments)
+        self.chars += len(piece.arguments)
+        self.loop = self.loop or call.arguments.loop
+        if self.chars - self._trimmed_at > self._kept_chars:
+            self.joined()
+
+    def joined(self) -> Sequence[Call]:
+        """The calls in order. All their arguments together are bounded as one text is."""
+        if not self._calls:
+            return ()
+        calls, room, self._trimmed_at = [], self._kept_chars, self.chars
+        for call in reversed(self._calls):
+            calls.append(Call(call.name, call.arguments.joined(room)))
+            room = max(room - len(calls[-1].arguments) - 1, 0)
+        return calls[::-1]
+
+    def clear(self) -> None:
+        self._calls.clear()
+
+    def _continued_by(self, piece: CallChunk) -> _CallBuffer | None:
+        """Some servers number no call, or give all one number, or name a call in every piece."""
+        for call in reversed(self._calls):
+            if piece.index is None or piece.index == call.index:
+                if not (piece.name and call.name):
+                    return call
+                same = label(piece.id) == call.id if piece.id else piece.index is not None
+                return call if same else None
+        return None
 
 
 @dataclass(slots=True)
@@ -101,6 +172,7 @@ class ChoiceBuffer:
 
     text: _TextTail
     reasoning: _TextTail
+    calls: _Calls
     tokens: deque[Token]
     chunks: int = 0
     non_text: bool = False
@@ -114,6 +186,7 @@ class Reader:
     """
 
     choices_max = CHOICES_MAX
+    calls_max = CALLS_MAX
     kept_chars = TEXT_MAX_CHARS
     logprobs_max = LOGPROBS_MAX
     frame_max_bytes = FRAME_MAX_BYTES
@@ -194,6 +267,10 @@ class Reader:
             choice = self.choices.get(piece.index) or self._new_choice(piece.index)
             choice.finish = piece.finish or choice.finish
             choice.non_text |= piece.non_text
+            if chunk.recap and piece.calls and not choice.calls.chars:
+                choice.calls.clear()  # the stream has at most named them
+                if repeated:
+                    self._extend(choice, ChoiceChunk(calls=piece.calls))
             if not repeated:
                 has_output |= self._extend(choice, piece)
         self.outputs += has_output
@@ -207,12 +284,13 @@ class Reader:
             Choice(
                 text=choice.text.joined(),
                 reasoning=choice.reasoning.joined(),
+                calls=choice.calls.joined(),
                 tokens=tuple(choice.tokens),
                 finish=choice.finish,
                 non_text=choice.non_text,
                 few_tokens=choice.finish == "length" and self._had_few_tokens(choice),
                 cut_short=self._last_frame_due and not choice.finish,
-                loop=choice.text.loop or choice.reasoning.loop,
+                loop=choice.text.loop or choice.reasoning.loop or choice.calls.loop,
                 index=index,
             )
             for index, choice in sorted(self.choices.items())
@@ -248,7 +326,8 @@ class Reader:
     def _new_choice(self, index: int) -> ChoiceBuffer:
         # Reasoning stutters and recovers, so it is allowed as much repetition as code.
         text, reasoning = self._new_text(self._profile), self._new_text(self._profile and "code")
-        self.choices[index] = ChoiceBuffer(text, reasoning, deque(maxlen=self.logprobs_max))
+        calls = _Calls(self.kept_chars, self.calls_max)
+        self.choices[index] = ChoiceBuffer(text, reasoning, calls, deque(maxlen=self.logprobs_max))
         return self.choices[index]
 
     def _new_text(self, profile: str | None) -> _TextTail:
@@ -263,9 +342,13 @@ class Reader:
         if piece.reasoning:
             choice.reasoning.add(piece.reasoning)
         tokens = self._add_tokens(choice, piece.logprobs) if piece.logprobs else 0
-        chars = len(piece.text) + len(piece.reasoning) or tokens
+        chars = len(piece.text) + len(piece.reasoning)
+        for call in piece.calls:
+            choice.calls.add(call)
+            chars += len(call.arguments)
+        chars = chars or tokens
         self.chars += chars
-        self.loop = self.loop or choice.text.loop or choice.reasoning.loop
+        self.loop = self.loop or choice.text.loop or choice.reasoning.loop or choice.calls.loop
         return chars > 0 or piece.non_text
 
     def _add_tokens(self, choice: ChoiceBuffer, entries: Sequence[Any]) -> int:

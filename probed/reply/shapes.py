@@ -4,6 +4,7 @@ It reads OpenAI's chat, completions and Responses, Anthropic's messages, and Oll
 generate. Any value may be missing or of the wrong type.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,9 @@ _FINISH_REASONS = {
 _NOT_GENERATED = ("load", "unload", "queued", "in_progress")
 _TEXT_BLOCKS = ("text", "output_text", "refusal", "text_delta")
 _REASONING_BLOCKS = ("thinking", "reasoning_text", "summary_text", "thinking_delta")
+_CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use")
+_CALL_ITEMS = ("function_call", "custom_tool_call", "mcp_call")
+_CALL_DELTAS = ("_arguments.delta", "_input.delta")
 _NOT_OBJECTS = (str, int, float, list)
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 # Text cannot look like these, since the quotes in it are escaped.
@@ -57,17 +61,32 @@ class Dialect(StrEnum):
 
 
 @dataclass(slots=True)
+class CallChunk:
+    """A tool call, or the piece of it that a chunk carries."""
+
+    arguments: str = ""  # JSON text, or a custom tool's free text
+    name: str = ""  # as a rule, only in the first piece
+    id: str = ""
+    index: int | None = None  # ties a stream's pieces together
+
+
+@dataclass(slots=True)
 class ChoiceChunk:
     """One of a reply's answers, or the piece of it that a chunk carries."""
 
     index: int = 0
     text: str = ""  # a refusal is text too
     reasoning: str = ""
-    arguments: str = ""  # of its tool calls, as JSON text
+    calls: Sequence[CallChunk] = ()
     non_text: bool = False  # a tool call, an image or audio
     finish: str | None = None  # the finish reason, in the words of OpenAI's chat
     logprobs: Sequence[Any] = ()  # entries for `read_tokens`
     malformed: str = ""  # what had the wrong type, and was skipped
+
+    @property
+    def arguments(self) -> str:
+        """Those of its tool calls, with a line break between two calls."""
+        return "\n".join([call.arguments for call in self.calls]) if self.calls else ""
 
 
 @dataclass(slots=True)
@@ -221,8 +240,38 @@ def _add_message(choice: ChoiceChunk, get: _Getter) -> None:
         _add_blocks(choice, text)
     if reasoning := get("reasoning_content") or get("reasoning") or get("thinking"):
         choice.reasoning += _reasoning(reasoning)
-    if get("tool_calls") or get("function_call") or get("audio") or get("images") or get("image"):
+    if calls := get("tool_calls"):
+        choice.calls = [*choice.calls, *map(_tool_call, _sequence(calls) or [calls])]
+    elif call := get("function_call"):
+        choice.calls = [_call(_getter(call), 0)]
+    if choice.calls or get("audio") or get("images") or get("image"):
         choice.non_text = True
+
+
+def _tool_call(call: Any) -> CallChunk:
+    if isinstance(call, str):  # as some data sets store it
+        return CallChunk(call)
+    get = _getter(call)
+    inner = get("function") or get("custom")
+    read = _call(_getter(inner) if inner else get, get("index"))
+    read.id = _string(get("id"))
+    return read
+
+
+def _call(get: _Getter, index: Any = None) -> CallChunk:
+    arguments = get("arguments")
+    if arguments is None:
+        arguments = get("input")
+    if arguments is not None and not isinstance(arguments, str):
+        arguments, index = _json_text(arguments), None  # an object never comes in pieces
+    return CallChunk(arguments or "", _string(get("name")), "", _index(index))
+
+
+def _json_text(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError):
+        return ""
 
 
 def _anthropic(get: _Getter, kind: str) -> Chunk | None:
@@ -230,8 +279,14 @@ def _anthropic(get: _Getter, kind: str) -> Chunk | None:
     match kind:
         case "content_block_delta":
             _add_blocks(choice, [get("delta")])
+            for call in choice.calls:
+                call.index = _index(get("index"))
         case "content_block_start":
             _add_blocks(choice, [get("content_block")])
+            for call in choice.calls:
+                call.index = _index(get("index"))
+                if call.arguments == "{}":  # it stands in for the pieces to come
+                    call.arguments = ""
         case "message":
             _add_blocks(choice, get("content"))
             choice.finish = finish_reason(get("stop_reason"))
@@ -258,6 +313,7 @@ def _response(get: _Getter) -> Chunk:
         return Chunk(model=model)
     reason = _getter(get("incomplete_details"))("reason") or status
     choice = ChoiceChunk(finish=finish_reason("length" if reason == "incomplete" else reason))
+    calls = []
     for item in map(_getter, _sequence(get("output"))):
         if item("type") == "message":
             _add_blocks(choice, item("content"))
@@ -268,6 +324,9 @@ def _response(get: _Getter) -> Chunk:
             choice.non_text |= not choice.reasoning and bool(item("encrypted_content"))
         else:
             choice.non_text = True
+            if item("type") in _CALL_ITEMS:
+                calls.append(_call(item))
+    choice.calls = calls or choice.calls
     return _with_usage(Chunk([choice], model), get)
 
 
@@ -278,11 +337,21 @@ def _response_event(get: _Getter, kind: str) -> Chunk:
         return chunk
     if kind == "response.created":
         return Chunk([ChoiceChunk()], _string(_getter(get("response"))("model")))
+    if (
+        kind == "response.output_item.added"
+        and (item := _getter(get("item")))("type") in _CALL_ITEMS
+    ):
+        call = _call(item, get("output_index"))
+        call.id = _string(item("call_id") or item("id"))
+        return Chunk([ChoiceChunk(calls=[call])])
     if not kind.endswith((".delta", ".partial_image")):
         return Chunk()
     delta = _string(get("delta"))
     if kind in ("response.output_text.delta", "response.refusal.delta"):
         return Chunk([ChoiceChunk(text=delta, logprobs=_logprobs(get("logprobs")))])
+    if kind.endswith(_CALL_DELTAS):
+        call = CallChunk(delta, index=_index(get("output_index")))
+        return Chunk([ChoiceChunk(calls=[call], non_text=True)])
     return Chunk(
         [ChoiceChunk(reasoning=delta) if "reasoning" in kind else ChoiceChunk(non_text=True)]
     )
@@ -295,6 +364,7 @@ def _add_blocks(choice: ChoiceChunk, blocks: Any) -> None:
     elif not isinstance(blocks, list | tuple) or any(isinstance(b, _NOT_OBJECTS) for b in blocks):
         choice.malformed = "the reply's content is not text"
     text, reasoning, logprobs = [choice.text], [choice.reasoning], [*choice.logprobs]
+    calls = [*choice.calls]
     for get in map(_getter, _sequence(blocks)):
         kind = get("type")
         if kind is None or kind in _TEXT_BLOCKS:
@@ -306,6 +376,12 @@ def _add_blocks(choice: ChoiceChunk, blocks: Any) -> None:
             text.append(words)
         elif kind not in ("signature_delta", "citations_delta"):
             choice.non_text = True
+            if kind == "input_json_delta":
+                calls.append(CallChunk(_string(get("partial_json"))))
+            elif kind in _CALL_BLOCKS:
+                calls.append(_call(get))
+                calls[-1].id = _string(get("id"))
+    choice.calls = calls or ()
     choice.text, choice.reasoning, choice.logprobs = "".join(text), "".join(reasoning), logprobs
 
 
@@ -355,6 +431,10 @@ def _getter(value: Any) -> _Getter:
 
 def _attribute(value: Any, key: str) -> Any:
     return getattr(value, key, None)
+
+
+def _index(value: Any) -> int | None:
+    return value if type(value) is int else None
 
 
 def _string(value: Any) -> str:
