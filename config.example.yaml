@@ -59,6 +59,7 @@ targets:
     # drift_threshold: 0.5                   # distance from the baseline's logprobs
     # slow_factor: 3                         # times below the baseline's speed
     # json_probe: false
+    # tool_probe: true                       # unset: on once the proxy has seen a sound tool call
 
     ## Deep probes; 0 is off
     # deep_interval: 1h
@@ -74,6 +75,8 @@ targets:
     ## The proxy
     # proxy: 127.0.0.1:8000                  # applications talk to this; see docs/proxy.md
     # proxy_wait: 2m                         # the longest a request waits for a cure
+    # fallback: http://box2:8080             # a spare server; users' requests and keys go there
+    # end_loops: false                       # true: also end replies that loop on a phrase
 
     ## Reported traffic
     # profile: prose                         # or code

@@ -27,6 +27,7 @@ from probed.config.document import Position, Section, Unreadable, read_bytes, re
 from probed.config.errors import ConfigError, Mistake, closest, named, shown
 from probed.config.paths import default_state_dir
 from probed.config.settings import (
+    PROXY_KEYS,
     Address,
     Bounds,
     Fleet,
@@ -44,6 +45,7 @@ from probed.config.values import (
     parse_float,
     parse_int,
     parse_name,
+    reaches,
     read_form,
     split_url,
     url_address,
@@ -59,7 +61,13 @@ T = TypeVar("T")
 _LOCAL = r"localhost|127\.[\d.]+|0\.0\.0\.0|::1?"
 _SECTIONS = ("defaults", "targets", "notify", "fleet")
 _SECRETS = ("api_key", "token", "password")
-_SCALARS = {bool: parse_bool, int: parse_int, int | None: parse_int, float: parse_float}
+_SCALARS = {
+    bool: parse_bool,
+    bool | None: parse_bool,
+    int: parse_int,
+    int | None: parse_int,
+    float: parse_float,
+}
 _RESTARTS = ("unit", "container", "restart_command")
 # A target that sets one of these keys does not inherit the keys that it excludes.
 _EXCLUDES = {
@@ -270,6 +278,7 @@ def _settings(check: SectionChecker, root: Any) -> Settings | None:
     misspelt = parsed.locations.keys() - section.keys()
     by_name = {} if "targets" in misspelt else _targets(check, *targets, inherited)
     _proxies(check, by_name, parsed.values.get("listen", Address()))
+    _proxy_keys(check, by_name, inherited)
     receivers = _receivers(check, *notify)
     etcd = _fleet(check, *fleet)
     if check.mistakes:
@@ -401,6 +410,25 @@ def _proxies(check: SectionChecker, targets: dict[str, ParsedSection], listen: A
         elif values["proxy"] == url_address(values.get("url", "")):
             check.report(locations["proxy"], "this is the address in `url`; choose another port")
         taken[f"the proxy of {name}; give each target its own"] = values["proxy"]
+
+
+def _proxy_keys(
+    check: SectionChecker, targets: dict[str, ParsedSection], defaults: ParsedSection
+) -> None:
+    """Check the keys that need a proxy. Those in `defaults` are for the targets that have one."""
+    any_proxy = any(parsed.has("proxy") for parsed in targets.values())
+    for name, parsed in targets.items():
+        values, locations = parsed
+        for key in filter(values.get, () if parsed.has("proxy") else PROXY_KEYS):
+            if not (any_proxy and locations[key] == defaults.locations.get(key)):
+                check.report(locations[key], "only the proxy can do this; set `proxy` too")
+        if (spare := values.get("fallback")) and (proxy := values.get("proxy")):
+            url = values.get("url", "")
+            # With a path, `url` may be one of several servers behind a gateway.
+            own = {"proxy": proxy} | ({"url": url_address(url)} if url.count("/") == 2 else {})
+            for key in (key for key, address in own.items() if reaches(spare, address)):
+                fix = f"name another server, or give {name} an empty `fallback:`"
+                check.report(locations["fallback"], f"this is the `{key}` of {name} itself; {fix}")
 
 
 def _receivers(check: SectionChecker, value: Any, where: Location) -> list[Json]:

@@ -49,6 +49,7 @@ class Form(Enum):
     JSON = auto()
     LINE = auto()
     NAME = auto()
+    ORIGIN = auto()
     PATH = auto()
     PROXY = auto()
     SERVER_URL = auto()
@@ -153,7 +154,7 @@ class Target:
 
     proxy: Annotated[Address | None, Form.PROXY] = None
     proxy_wait: Wait = 120
-    fallback: Annotated[str | None, Form.SERVER_URL] = None  # the spare server
+    fallback: Annotated[str | None, Form.ORIGIN] = None  # the spare server; unused without `proxy`
     end_loops: bool = False
 
     profile: Literal["prose", "code"] = "prose"
@@ -165,6 +166,9 @@ class Target:
 
     def skips(self, model: str) -> bool:
         return bool(self.skip_models) and matches_any(model, self.skip_models)
+
+
+PROXY_KEYS = ("fallback", "end_loops")  # these promise what only the proxy can do
 
 
 def matches_any(model: str, globs: Iterable[str]) -> bool:

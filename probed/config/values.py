@@ -74,6 +74,7 @@ def read_form(form: Form, value: Any, folder: Path) -> Any:
         Form.JSON: _json_object,
         Form.LINE: one_line,
         Form.NAME: parse_name,
+        Form.ORIGIN: _origin,
         Form.PATH: lambda value: _path(one_line(value), folder),
         Form.PROXY: _proxy,
         Form.SERVER_URL: lambda value: normalize_url(one_line(value)),
@@ -181,6 +182,18 @@ def _proxy(value: Any) -> Address:
         return parse_address(text)
     except ValueError:
         raise ValueError(f"{shown(text)} is not an address; write 127.0.0.1:8080") from None
+
+
+def _origin(value: Any) -> str:
+    parts = split_url(one_line(value))
+    if "@" in parts.netloc:
+        raise ValueError("must hold no user or password, since users' own keys are sent there")
+    if parts.query or urlsplit(url := normalize_url(parts.geturl())).path:
+        raise ValueError(
+            "must hold no path or ?query, since users' own paths are sent there; "
+            "write it like http://box2:8080"
+        )
+    return url
 
 
 def _container(value: Any) -> str:
@@ -414,6 +427,24 @@ def overlap(listener: Address, other: Address) -> bool:
     """Whether a listener on one would take the other's connections. No name is resolved."""
     hosts = {"127.0.0.1" if each.host == "localhost" else each.host for each in (listener, other)}
     return listener.port == other.port and (len(hosts) == 1 or bool(hosts & {"0.0.0.0", "::"}))
+
+
+def reaches(url: str, listener: Address) -> bool:
+    """Whether the URL plainly leads to this listener. No name is resolved."""
+    address = url_address(url)
+    host = _one_spelling(address.host)
+    takes_all = listener.host in {"0.0.0.0", "::"} and re.fullmatch(r"127\.[\d.]+", host)
+    return address.port == listener.port and bool(takes_all or host == _one_spelling(listener.host))
+
+
+def _one_spelling(host: str) -> str:
+    """The host, with 127.0.0.1 for each usual way to say "this machine"."""
+    host = host.lower().removesuffix(".")
+    with suppress(ValueError):
+        address = ipaddress.IPv6Address(host)
+        host = str(address.ipv4_mapped or address)
+    here = r"(.+\.)?localhost|localhost\.localdomain|ip6-(localhost|loopback)|0\.0\.0\.0|::1?"
+    return "127.0.0.1" if re.fullmatch(here, host) else host
 
 
 def url_address(url: str) -> Address:

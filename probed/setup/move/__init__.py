@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from probed.config import ConfigError, Settings, Target
 from probed.config.paths import installed
+from probed.config.settings import PROXY_KEYS
 from probed.control import port_owner
 from probed.host import processes, programs, sockets
 from probed.setup import SetupError, proxy
@@ -91,7 +92,9 @@ def plan_remove(layout: Layout, name: str) -> MovePlan | None:
     except SetupError as error:
         address = target.proxy or ollama.USUAL
         raise SetupError(advice.to_remove(layout, target, address, str(error))) from None
-    port_change = PortChange(files, (), _restart(layout, move), _ports([move]), move.notes)
+    lost = [f"`{key}`" for key in PROXY_KEYS if getattr(target, key)]
+    notes = (*move.notes, *(f"{name} loses {key}, which needs the proxy." for key in lost))
+    port_change = PortChange(files, (), _restart(layout, move), _ports([move]), notes)
     return _plan(layout, settings, move, port_change, target.url)
 
 

@@ -30,15 +30,15 @@ def to_remove(layout: Layout, target: Target, proxy: Address, why: str) -> str:
     problem = f"cannot take out the proxy of {target.name}, as {why}"
     return (
         f"{_numbered(problem, layout, _paused(layout, target, steps))}\n"
-        f"To leave the server at {url_address(target.url)}, only remove `proxy`, run `install`, "
-        "and point applications there."
+        f"To leave the server at {url_address(target.url)}, only remove those three keys, run "
+        "`install`, and point applications there."
     )
 
 
 def config_changes(layout: Layout, changes: Mapping[str, Addresses]) -> str:
     each = (
         f"give {name} `url: {new.url}` and "
-        + (f'`proxy: "{new.proxy}"`' if new.proxy else "no `proxy`")
+        + (f'`proxy: "{new.proxy}"`' if new.proxy else "no `proxy`, `fallback` or `end_loops`")
         for name, new in changes.items()
     )
     return f"In {layout.config}, {'; '.join(each)}."

@@ -111,6 +111,7 @@ def _free_port(after: int, settings: Settings, seen: Sighting) -> int:
     targets = settings.targets.values()
     taken = {*seen.ports, settings.listen.port, *(url_address(each.url).port for each in targets)}
     taken.update(each.proxy.port for each in targets if each.proxy)
+    taken.update(url_address(each.fallback).port for each in targets if each.fallback)
     # Ollama's user may not bind a port below 1024.
     for port in range(max(after, 1023) + 1, PORT_MAX + 1):
         if port not in taken:

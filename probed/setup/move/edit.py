@@ -1,21 +1,22 @@
 """Change targets' `url` and `proxy` in a config's text, and keep its comments and layout.
 
 YAML has several ways to write a key, so this tries an edit for each. The first that loads to
-exactly the wanted settings is the result.
+exactly the wanted settings is the result. The keys that need a proxy leave with it.
 """
 
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from probed.config import Address, ConfigError, Settings
 from probed.config.document import Position, Section, read_document
 from probed.config.loader import load
+from probed.config.settings import PROXY_KEYS
 from probed.setup import SetupError
 
 _BREAK = r"\r\n|[\r\n\u2028\u2029]"
@@ -46,6 +47,8 @@ def edited(data: bytes, changes: Mapping[str, Addresses]) -> bytes:
         copy.write_bytes(data)
         # In this order, no `url` and `proxy` ever name one address, which would not load.
         for name in (name for name, new in changes.items() if new.proxy is None):
+            for key in PROXY_KEYS:
+                _remove_proxy_key(copy, name, key)
             _change(copy, name, "proxy", None)
         for name, new in changes.items():
             _change(copy, name, "url", new.url)
@@ -66,7 +69,40 @@ def _change(copy: Path, name: str, key: str, value: str | Address | None) -> Non
         with suppress(ConfigError):
             if load(copy) == wanted:
                 return
-    raise SetupError(f"the `{key}` of {name} is written in a way that probed cannot change alone")
+    raise SetupError(_cannot_change(name, key))
+
+
+def _remove_proxy_key(copy: Path, name: str, key: str) -> None:
+    """Remove it from the target, and from `defaults` if no other target has a proxy."""
+    before = load(copy)
+    last = not any(each.proxy for each in before.targets.values() if each.name != name)
+    names = list(before.targets) if last else [name]
+    for in_defaults in (True, False) if last else (False,):
+        root, data = read_document(copy)[0], copy.read_bytes()
+        section = root.get("defaults") if in_defaults else root["targets"][name]
+        if not (isinstance(section, Section) and section.get(key)):
+            continue
+        text = data.decode(errors="surrogateescape")
+        entry = _entry_at(text, section.places[key])
+        for attempt in _without(text, entry) if entry else ():
+            copy.write_bytes(attempt.encode(errors="surrogateescape"))
+            with suppress(ConfigError):
+                if _ignoring(load(copy), names, key) == _ignoring(before, names, key):
+                    break
+        else:
+            copy.write_bytes(data)
+            if getattr(before.targets[name], key):
+                raise SetupError(_cannot_change(name, key))
+
+
+def _ignoring(settings: Settings, names: Collection[str], key: str) -> Settings:
+    blank: dict[str, Any] = {key: None}
+    targets = {name: replace(settings.targets[name], **blank) for name in names}
+    return replace(settings, targets={**settings.targets, **targets})
+
+
+def _cannot_change(name: str, key: str) -> str:
+    return f"the `{key}` of {name} is written in a way that probed cannot change alone"
 
 
 def _edits(text: str, targets: Section, name: str, key: str, value: str | None) -> Iterator[str]:

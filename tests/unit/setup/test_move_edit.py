@@ -98,3 +98,40 @@ def test_targets_that_share_a_server_move_together():
 def test_an_edit_that_would_change_more_or_less_is_refused(data):
     with pytest.raises(SetupError, match="`url` of chat"):
         edited(data, ADD)
+
+
+BEHIND = f"url: {NEW}, proxy: 11434"
+OTHER = "b: {url: ':1', proxy: 2}"
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (
+            f"targets:\n  chat:\n    fallback: box2:80\n    url: {NEW}\n    proxy: 11434\n"
+            "    end_loops: true\n    tool_probe: true\n",
+            f"targets:\n  chat:\n    url: {OLD}\n    tool_probe: true\n",
+        ),
+        (
+            f"defaults: {{end_loops: on}}\ntargets: {{chat: {{{BEHIND}, end_loops: on}}}}",
+            f"defaults: {{}}\ntargets: {{chat: {{url: {OLD}}}}}",
+        ),
+        (
+            f"defaults: {{fallback: ':3'}}\ntargets: {{chat: {{{BEHIND}, fallback: 4}}, {OTHER}}}",
+            f"defaults: {{fallback: ':3'}}\ntargets: {{chat: {{url: {OLD}}}, {OTHER}}}",
+        ),
+    ],
+)
+def test_the_keys_that_need_the_proxy_leave_with_it_and_only_then(before, after):
+    assert edit(before, REMOVE) == after
+    moved = {"chat": Addresses("http://127.0.0.1:11436", Address("127.0.0.1", 11434))}
+    assert edit(before, moved) == before.replace("11435", "11436")
+
+
+def test_a_spare_that_another_target_shares_by_an_anchor_is_left_to_a_person():
+    text = (
+        "x-spare: &spare {fallback: ':3'}\n"
+        f"targets: {{chat: {{<<: *spare, {BEHIND}}}, b: {{<<: *spare, url: ':1', proxy: 2}}}}"
+    )
+    with pytest.raises(SetupError, match="`fallback` of chat"):
+        edit(text, REMOVE)
