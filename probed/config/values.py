@@ -231,6 +231,7 @@ _CURED_BY_RESTART = (
     Warn.SAMPLING_LOOP,
     Warn.STARVED,
     Warn.MEMORY,
+    Warn.TOOLS,
 )
 
 

@@ -56,6 +56,7 @@ class Warn(StrEnum):
     PROXY_FAILING = auto()
     MEMORY = auto()
     DEEP = auto()
+    TOOLS = auto()
     CANNOT_RESTART = auto()
     NEVER_PASSED = auto()
     RECURRING = auto()

@@ -35,6 +35,7 @@ class Kind(StrEnum):
     PROXY_FAILING = auto()
     MEMORY = auto()
     DEEP = auto()
+    TOOLS = auto()
     CANNOT_RESTART = auto()
     NEVER_PASSED = auto()
     RECURRING = auto()

@@ -44,6 +44,7 @@ _HEADLINES = {
     Kind.CONFIG: "runs on its last good config, not on the file",
     Kind.MEMORY: "is on course to run out of memory",
     Kind.DEEP: "greets soundly, but fails a deep probe",
+    Kind.TOOLS: "greets soundly, but its tool calls have stopped working",
     Kind.NEVER_PASSED: "has a model that has never passed a probe",
     Kind.RECURRING: "keeps needing restarts",
     Kind.CORRUPTED_REQUESTS: "reports NaN in users' requests",
@@ -88,6 +89,8 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     "sooner if another time suits you better.",
     Kind.DEEP: "It has not been seen to pass, so a restart may not cure it. Suspect the server's "
     "flags: context size, KV cache type, flash attention, parallel slots.",
+    Kind.TOOLS: "Check the chat template and the server's flags for tools, such as --jinja or "
+    "--tool-call-parser. If the change is intended, run `probed rebaseline NAME`",
     Kind.NEVER_PASSED: "probed restarts nothing for this. If it is meant to chat, check its chat "
     "template and its file's checksum. Otherwise set a `prompt` that it can complete.",
     Kind.RECURRING: "probed goes on restarting it for as long as the cures hold. Look for the "
