@@ -91,6 +91,7 @@ def assess(reply: ProbeReply, prompt: str, target: Target) -> ProbeAssessment:
     choice = Choice(
         text=reply.text,
         reasoning=reply.reasoning,
+        calls=reply.calls,
         tokens=reply.tokens,
         finish=reply.finish_reason,
         non_text=reply.non_text,

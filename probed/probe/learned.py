@@ -52,6 +52,7 @@ class Learned:
     renewing: bool = False  # the baseline's reply must be learned again; its speed still holds
     calibration: Calibration = field(default_factory=dict)  # which test questions it can answer
     deep_passes: Passes = field(default_factory=dict)
+    made_tool_call: bool = False  # in any run: new flags or a new version are what breaks it
     fragile: bool = False  # probed's request options may crash or hang it, so `style` is kept
     leaks: bool = False  # it has always generated past the end of its turn, so that is no fault
     reloads: bool = False  # a probe makes the server reload it, so it is not probed
@@ -74,8 +75,10 @@ class Learned:
     def about(self, subject: Mapping[str, str]) -> Self:
         """This record, or a blank one if the subject changed. An empty value is not a change."""
         known = {key: value for key, value in subject.items() if value}
-        if any(self.subject.get(key, value) != value for key, value in known.items()):
-            return type(self)(subject=known)
+        changed = {key for key, value in known.items() if self.subject.get(key, value) != value}
+        if changed:
+            upgraded = changed == {"version"}
+            return type(self)(subject=known, made_tool_call=upgraded and self.made_tool_call)
         if known.keys() <= self.subject.keys():
             return self
         return replace(self, subject={**self.subject, **known})

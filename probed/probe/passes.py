@@ -15,12 +15,12 @@ _KIND = "passed_models"
 class PassedModels:
     """One target's, each with its digest. An empty digest is unknown, and so matches any."""
 
-    def __init__(self, target: Target, store: DocumentStore | None) -> None:
-        self._store = store
+    def __init__(self, target: Target, store: DocumentStore | None, kind: str = _KIND) -> None:
+        self._store, self._kind = store, kind
         # The first key outlives a new name, and the second a new port.
         self._keys = hashed(target.url), hashed(f"{target.name} {url_address(target.url).host}")
         self._digests, self._on_any_port = (
-            (store.get(_KIND, key) if store else None) or {} for key in self._keys
+            (store.get(kind, key) if store else None) or {} for key in self._keys
         )
 
     def __bool__(self) -> bool:
@@ -41,4 +41,4 @@ class PassedModels:
         ]
         if self._store:
             for key, digests in zip(self._keys, both, strict=True):
-                self._store.put(_KIND, key, digests)
+                self._store.put(self._kind, key, digests)

@@ -30,6 +30,7 @@ from probed.probe.models import LoadedModels, Uses
 from probed.probe.progress import ProgressMonitor
 from probed.probe.request import ModelRequest, OpenRequests, SwappedOut
 from probed.probe.survey import Surveyor
+from probed.probe.tool_traffic import ToolTraffic
 from probed.probe.verdict import Observation
 from probed.servers.base import Ask, ProbeKind, ProbeReply, Server, Survey
 from probed.text import digest, duration, quote
@@ -79,6 +80,7 @@ class Prober:
         self._stored_options = stored.get("models", {})
         same_server = stored.get("url") == digest(target.url)
         self.proxied = ProxiedTraffic(self._stored_options if same_server else None)
+        self._tools = ToolTraffic(target, store, self.proxied)
         self.progress = ProgressMonitor(host, self.proxied)
         self._surveyor = Surveyor(target, transport, host, self.models, self.progress, self.proxied)
         self._open = OpenRequests()
@@ -140,6 +142,7 @@ class Prober:
 
     def receive(self, update: TrafficUpdate, now: float) -> None:
         self.proxied.receive(update, now)
+        self._tools.receive(update, self.models.awake, now)
         self._save_load_options()
 
     def listed_name(self, name: str) -> str:
@@ -265,6 +268,7 @@ class Prober:
         self.models.state(SERVER).answered()
         loaded = await self._surveyor.note_use(server, survey)
         self._confirm_anew(loaded)
+        self._tools.note_listed(self.models.awake)
         if self.target.keep_loaded and (unloaded := await self._keep_loaded(server, plan_for)):
             return unloaded
         if failed := self._to_reload(server, survey, plan_for):
@@ -421,7 +425,11 @@ class Prober:
                 idle, now = partial(self._idle, plan), time.monotonic()
                 evicts = server.evicts_cache and self.models.lately_used(now)
                 free = server.can_hang_up(model) and not (model.expires or evicts or plan.paused)
-                seen = await sequence.chat(send, model, idle, now, undisturbing=free)
+                # A short request lands where the greeting has already replaced the cached prompt.
+                # Only users who came at once can have left theirs in another slot.
+                cached = evicts and now - self._tools.overlapped_at < self.target.max_verdict_age
+                tools = self._tools.calls_tools(model) and not (cached or plan.paused)
+                seen = await sequence.chat(send, model, idle, now, undisturbing=free, tools=tools)
             else:
                 compute = sequence.rerank if kind is ProbeKind.RERANK else sequence.embed
                 seen = await compute(send, model)

@@ -10,6 +10,7 @@ from probed.detect import Token
 from probed.model import Json
 from probed.model.causes import Cause, Fault
 from probed.model.servers import Model, Progress
+from probed.reply.reader import Call
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,6 +36,7 @@ class Ask:
     repetition_penalty: float = 1.0
     block_ngrams: bool = False
     schema: Json | None = None
+    tools: tuple[Json, ...] = ()  # in OpenAI's form, which is Ollama's too
     passages: tuple[str, ...] = ()  # to rank against the prompt
     deep: bool = False  # it may take longer than `timeout`, while the server works
     optional: bool = False  # the verdict does not wait for it, so it gives way to any user
@@ -58,6 +60,7 @@ class ProbeReply:
     reasoning: str = ""
     finish_reason: str | None = None
     non_text: bool = False  # it holds a tool call, an image or audio
+    calls: tuple[Call, ...] = ()
     tokens: tuple[Token, ...] = ()  # empty where the server gives no logprobs
     vector: tuple[float, ...] = ()  # an embedding, or the passages' scores; a null is NaN
     first_token_s: float | None = None

@@ -217,6 +217,8 @@ class Ollama(Adapter):
             body["think"] = False
         if ask.schema is not None:
             body["format"] = ask.schema
+        if ask.tools:
+            body["tools"] = list(ask.tools)
         return body
 
     def embed_body(self, model: Model, ask: Ask) -> Json:

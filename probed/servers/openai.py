@@ -78,6 +78,8 @@ class OpenAI(Adapter):
         if ask.schema is not None:
             schema = {"name": "probe", "schema": ask.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if ask.tools:
+            body["tools"] = list(ask.tools)
         return body
 
     def vector(self, body: Json) -> Any:

@@ -10,7 +10,7 @@ from probed.model.causes import SILENCE, Cause, Fault
 from probed.reply.errors import web_page_fault
 from probed.reply.fields import parse_json, string
 from probed.reply.frames import Frame
-from probed.reply.reader import Choice, ChoiceBuffer, Reader
+from probed.reply.reader import Call, Choice, ChoiceBuffer, Reader
 from probed.reply.shapes import Chunk, Dialect, read_tokens
 from probed.servers.base import ProbeReply
 from probed.text import duration
@@ -80,6 +80,7 @@ class ProbeReader(Reader):
             reasoning=string(choice.reasoning),
             finish_reason=choice.finish,
             non_text=choice.non_text,
+            calls=tuple(Call(call.name, string(call.arguments)) for call in choice.calls),
             tokens=tuple(choice.tokens),
             first_token_s=self._first if self.outputs else None,
             tokens_per_s=self._speed(),

@@ -125,6 +125,7 @@ class Watch:
         self.idle = True
         self.idle_checks = 0
         self.undisturbing = False  # the default long prompt may be sent
+        self.tools = False  # its users call tools, and the tool probe may be sent
         self.now = 0.0
         self._rng = Random(seed)
         self.restart_probed()
@@ -156,7 +157,12 @@ class Watch:
                 seen = await sequence.embed(self.send, model)
             else:
                 seen = await sequence.chat(
-                    self.send, model, self._idle, self.now, undisturbing=self.undisturbing
+                    self.send,
+                    model,
+                    self._idle,
+                    self.now,
+                    undisturbing=self.undisturbing,
+                    tools=self.tools,
                 )
         return judge(model.name, seen, self.target)
 

@@ -1,4 +1,4 @@
-"""Deep probes: a long prompt, a long reply, or several requests at once.
+"""Deep probes: a long prompt, a long reply, several requests at once, or a tool call.
 
 `DeepProbes` decides when each is sent, and whether a miss is a failure, a warning or only advice.
 A miss is a failure only if the model has passed that size before.
@@ -9,7 +9,7 @@ busy server would never be cured.
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
@@ -32,12 +32,13 @@ from probed.probe.followups.passes import (
     without_users_passes,
 )
 from probed.probe.followups.speed import Idle
-from probed.probe.followups.trials import Depth, Flaw, Miss, Trial, run_trial
+from probed.probe.followups.trials import TOOL_CALL, Depth, Flaw, Miss, Trial, run_trial
+from probed.probe.followups.waits import Harm
 from probed.probe.verdict import Observation
 
 MARGIN_TOKENS = 512  # of context, left for the template and the rest of the exchange
 GAVE_WAY_S = 60.0  # the wait after giving way, which doubles up to `deep_interval`
-ONCE_AGAIN_S = 300.0  # the wait after garbage that did not repeat
+ONCE_AGAIN_S = 300.0  # the wait after garbage that did not repeat, and while it warns `tools`
 HARMFUL_S = 24 * 3600.0  # for this long, probed chooses no size that has harmed the server
 
 # A "shaped" trial copies the size of a user's request that got a bad reply. Any user can cause
@@ -49,10 +50,12 @@ SHAPED_BITS = 3  # sizes keep this many binary digits, so that passes are reused
 SHAPED_WAIT_S = 600.0  # how long one waits for an idle moment
 SHAPED_URGENT_S = 60.0  # for this much of that wait, probes come sooner
 
+_NO_CALL = {Flaw.WRONG, Flaw.LOOP, Flaw.ERROR}  # as from a weak model, or a server without tools
+
 
 @dataclass(slots=True)
 class _TrialState:
-    chosen_at: float | None = None  # when probed chose it; None for one that the config asks for
+    chosen_at: float | None = None  # when probed chose it; None for one that is sent for good
     proof: Proof = Proof.RIGHT  # what a pass shows; SOUND for the default long prompt
     due: float = -math.inf
     miss: Miss | None = None  # from its latest run
@@ -73,10 +76,15 @@ class DeepProbes:
     def __init__(self, target: Target, rng: Random) -> None:
         self._every_s, self._rng = target.deep_interval, rng
         sizes = {depth: getattr(target, depth) for depth in Depth if self._every_s}
-        self._trials = {Trial(depth, size): _TrialState() for depth, size in sizes.items() if size}
+        self._trials = {
+            Trial(depth, int(size)): _TrialState() for depth, size in sizes.items() if size
+        }
         by_default = self._every_s and target.recall_tokens is None
         self._long_prompt = LongPrompt(self._every_s) if by_default else None
-        self.long_prompt_harmed = False  # in the latest `run`
+        self._tools_by_default = bool(self._every_s) and target.tool_probe is None
+        self._tools_restart = Warn.TOOLS in target.restart_on
+        self.made_tool_call = False  # the record's, during `run`
+        self.harms: set[Harm] = set()  # done in the latest `run`, by what nobody asked for
         self._shaped_at, self._shaped_gap_s = -math.inf, SHAPED_GAP_S
         self._tries_max = target.failure_threshold
         self._resume_at, self._pause_s = -math.inf, GAVE_WAY_S  # after giving way
@@ -128,7 +136,8 @@ class DeepProbes:
 
     def urgent(self, now: float) -> bool:
         """Whether a trial that was just scheduled after a bad reply has yet to be sent."""
-        waits = any(s.due == -math.inf and not s.routine for s in self._trials.values())
+        sized = (state for trial, state in self._trials.items() if trial != TOOL_CALL)
+        waits = any(state.due == -math.inf and not state.routine for state in sized)
         return waits and self._resume_at <= now < self._shaped_at + SHAPED_URGENT_S
 
     async def run(
@@ -139,32 +148,29 @@ class DeepProbes:
         passes: Passes,
         idle: Idle,
         now: float,
-        *,
-        undisturbing: bool,
+        allowed: Container[Harm],
     ) -> Passes:
         """Send the trials that are due, add all open misses to `found`, and return new `passes`.
 
-        `undisturbing`: the default long prompt would cost nobody anything, if the server is idle.
+        `allowed`: which of those that nobody asked for may be sent, if the server is idle.
         """
         for trial, count in self._users_passes.items():
             for _ in range(min(count, PASSES)):
                 passes = with_users_pass(passes, trial)
         self._users_passes.clear()
-        self._passes, self.long_prompt_harmed = passes, False
+        self._passes, self.harms = passes, set()
         self._trials = {t: s for t, s in self._trials.items() if not _can_forget(s, now)}
         self._add_long_prompt(context, now)
+        if self._tools_by_default and Harm.TOOL_CALL in allowed:
+            self._trials.setdefault(TOOL_CALL, _TrialState())
         for trial, state in list(self._trials.items()):
             if context and not _fits(trial, context):
                 # Ollama would silently truncate the prompt, and the model would seem to forget.
                 if state.chosen_at is None:
                     found.advice.append(f"lower {trial.depth}: the context holds {context} tokens")
                 continue
-            confirming = self._is_failure(trial, state, state.miss)
-            # A drifting model must not set the standard for a size that it has never passed.
-            known = any(prior_passes(self._passes, proof, trial) for proof in Proof)
-            may_send = known or Warn.DRIFT not in found.warnings
-            unconfirmed = state.miss is not None and state.miss.flaw is Flaw.ONCE
-            may_send &= undisturbing or not state.routine or unconfirmed
+            confirming = self._counts(trial, state, state.miss)
+            may_send = self._may_send(trial, state, allowed, drifts=Warn.DRIFT in found.warnings)
             # Once the failure is sustained, probed has restarted the server or told somebody.
             insists = confirming and (state.tries < self._tries_max or now >= state.due)
             due = (confirming or (now >= state.due and may_send)) and now >= self._resume_at
@@ -177,11 +183,21 @@ class DeepProbes:
                 self._resume_at = now + self._pause_s
                 self._pause_s = min(2 * self._pause_s, self._every_s)
             if not found.unsettled:  # a miss stands while its next try waits for a gap
-                _report(found, trial, state, self._is_failure(trial, state, state.miss))
+                self._report(found, trial, state)
             if not found.passed:
                 break
-        found.again |= self.long_prompt_harmed  # the whole server may have failed meanwhile
+        found.again |= bool(self.harms)  # the whole server may have failed meanwhile
         return self._passes
+
+    def _may_send(
+        self, trial: Trial, state: _TrialState, allowed: Container[Harm], *, drifts: bool
+    ) -> bool:
+        if drifts and not any(prior_passes(self._passes, proof, trial) for proof in Proof):
+            return False  # it must not set the standard for a size that it has never passed
+        if trial == TOOL_CALL and self._tools_by_default:
+            return Harm.TOOL_CALL in allowed
+        unconfirmed = state.miss is not None and state.miss.flaw is Flaw.ONCE
+        return Harm.LONG_PROMPT in allowed or not state.routine or unconfirmed
 
     def _schedule(self, trial: Trial, now: float) -> bool:
         """Make a trial due after a user's garbage, unless its outcome is known or harmful."""
@@ -215,17 +231,18 @@ class DeepProbes:
             self._passes = without_users_passes(self._passes, trial)
         failure = self._is_failure(trial, state, miss)
         state.harmful, state.reloaded, self._pause_s = False, False, GAVE_WAY_S
-        state.tries = state.tries + 1 if failure else 0
+        state.tries = state.tries + 1 if self._counts(trial, state, miss) else 0
         state.miss, state.due = miss, now + self._every_s
         if miss and miss.flaw is not Flaw.WRONG:
             self._shaped_gap_s = SHAPED_GAP_S
         if miss is None:
             self._passed(trial, state, asker.spent_s, now)
-        elif miss.flaw is Flaw.ONCE:
+        elif miss.flaw is Flaw.ONCE or (self._lost_tools(trial, miss) and not failure):
             state.due = min(state.due, now + ONCE_AGAIN_S)
         elif not failure:
             self._passes = without(self._passes, state.proof, trial)
-            if miss.flaw in {Flaw.ERROR, Flaw.CRASH}:
+            refused = trial == TOOL_CALL and miss.flaw is Flaw.ERROR
+            if miss.flaw in {Flaw.ERROR, Flaw.CRASH} and not refused:
                 self._mark_harmful(trial, state, now)
             elif miss.flaw is not Flaw.WRONG and state.users_saw_it:
                 # This size may never have worked. One that has will show whether something broke.
@@ -241,7 +258,8 @@ class DeepProbes:
         first = await run()
         if first is None or first.flaw is Flaw.CRASH:
             return first
-        if first.flaw is Flaw.WRONG and not self._is_failure(trial, state, first):
+        matters = self._is_failure(trial, state, first) or self._lost_tools(trial, first)
+        if first.flaw is Flaw.WRONG and not matters:
             return first
         garbage = first.flaw is Flaw.GARBAGE
         if garbage and state.miss and state.miss.flaw in {Flaw.ONCE, Flaw.GARBAGE}:
@@ -254,7 +272,7 @@ class DeepProbes:
         except GaveWay:
             if garbage:
                 return once
-            if first.flaw is Flaw.ERROR:  # it may have killed the engine
+            if first.flaw is Flaw.ERROR and trial != TOOL_CALL:  # it may have killed the engine
                 state.due = now + self._every_s
                 self._mark_harmful(trial, state, now)
             raise
@@ -262,6 +280,7 @@ class DeepProbes:
 
     def _passed(self, trial: Trial, state: _TrialState, took_s: float, now: float) -> None:
         self._passes = with_pass(self._passes, state.proof, trial)
+        self.made_tool_call |= trial == TOOL_CALL
         often_enough = self._passes[state.proof + trial.key] >= PASSES
         if state.proof is Proof.SOUND and self._long_prompt:
             self._long_prompt.passed(took_s, now, often_enough=often_enough)
@@ -277,7 +296,7 @@ class DeepProbes:
         confirming: bool,
         now: float,
     ) -> None:
-        if confirming and reason.silent and state.harmful:
+        if (confirming or trial == TOOL_CALL) and reason.silent and state.harmful:
             state.miss, state.due = Miss(Flaw.CRASH, str(reason)), now + self._every_s
         elif confirming:
             found.unsettled = f"it failed on {trial}, and the next try got no answer: {reason}"
@@ -295,6 +314,35 @@ class DeepProbes:
             self._passes, trial, miss.flaw, users_saw_it=state.users_saw_it
         )
 
+    def _lost_tools(self, trial: Trial, miss: Miss | None) -> bool:
+        """Whether this miss warns `tools`, unless it is a failure."""
+        mild = miss is not None and miss.flaw in _NO_CALL
+        return trial == TOOL_CALL and self.made_tool_call and mild
+
+    def _counts(self, trial: Trial, state: _TrialState, miss: Miss | None) -> bool:
+        """Whether this miss counts towards a restart, so that each probe must test it anew."""
+        fatal = self._tools_restart and self._lost_tools(trial, miss)
+        return fatal or self._is_failure(trial, state, miss)
+
+    def _report(self, found: Observation, trial: Trial, state: _TrialState) -> None:
+        if (miss := state.miss) is None:
+            return
+        weak = miss.flaw is Flaw.WRONG or (state.routine and miss.flaw is Flaw.LOOP)
+        if self._is_failure(trial, state, miss):
+            found.missed = f"it used to pass with {trial}; now: {miss.detail}"
+            found.only_deep = True
+            found.request_ruled_out = "a request of the same shape used to pass"
+        elif self._lost_tools(trial, miss):
+            found.warnings[Warn.TOOLS] = f"it used to make a small tool call; now: {miss.detail}"
+        elif weak or (trial == TOOL_CALL and miss.flaw in _NO_CALL):
+            found.advice.append(f"it does not pass with {trial}: {miss.detail}")
+        else:
+            words = {Flaw.CRASH: "the server broke off or hung", Flaw.ONCE: "one reply was garbage"}
+            what = words.get(miss.flaw, "it fails")
+            found.warnings.setdefault(
+                Warn.DEEP, f"the greeting is sound, but {what} with {trial}: {miss.detail}"
+            )
+
     def _smallest_missed(self, depth: Depth) -> float:
         """A wrong answer is left out: it says nothing of garbage at its size."""
         missed = (t for t, s in self._trials.items() if s.miss and s.miss.flaw is not Flaw.WRONG)
@@ -311,10 +359,12 @@ class DeepProbes:
             self._harmed[trial.depth] = trial.size, now
         if state.proof is Proof.SOUND:
             self._long_prompt_too_much()
+        elif trial == TOOL_CALL and self._tools_by_default:
+            self.harms.add(Harm.TOOL_CALL)
 
     def _long_prompt_too_much(self) -> None:
-        if self._long_prompt and not self.long_prompt_harmed:
-            self.long_prompt_harmed = True
+        if self._long_prompt and Harm.LONG_PROMPT not in self.harms:
+            self.harms.add(Harm.LONG_PROMPT)
             self._long_prompt.too_much()
 
 
@@ -343,7 +393,7 @@ def _trials_within(
 
 
 def _fits(trial: Trial, context: int) -> bool:
-    return trial.depth is Depth.PARALLEL or trial.size + MARGIN_TOKENS <= context
+    return trial.depth in {Depth.PARALLEL, Depth.TOOLS} or trial.size + MARGIN_TOKENS <= context
 
 
 def _can_forget(state: _TrialState, now: float) -> bool:
@@ -355,19 +405,3 @@ def _can_forget(state: _TrialState, now: float) -> bool:
     if state.miss:
         return state.miss.flaw is Flaw.WRONG and now >= state.due
     return state.due > -math.inf or now > state.chosen_at + SHAPED_WAIT_S
-
-
-def _report(found: Observation, trial: Trial, state: _TrialState, failure: bool) -> None:
-    if (miss := state.miss) is None:
-        return
-    if failure:
-        found.missed = f"it used to pass with {trial}; now: {miss.detail}"
-        found.only_deep, found.request_ruled_out = True, "a request of the same shape used to pass"
-    elif miss.flaw is Flaw.WRONG or (state.routine and miss.flaw is Flaw.LOOP):  # as weak models do
-        found.advice.append(f"it does not pass with {trial}: {miss.detail}")
-    else:
-        words = {Flaw.CRASH: "the server broke off or hung", Flaw.ONCE: "one reply was garbage"}
-        what = words.get(miss.flaw, "it fails")
-        found.warnings.setdefault(
-            Warn.DEEP, f"the greeting is sound, but {what} with {trial}: {miss.detail}"
-        )

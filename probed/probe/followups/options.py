@@ -138,6 +138,7 @@ class Asker:
         tokens: int = ANSWER_TOKENS,
         schema: Json | None = None,
         temperature: float = 0.0,
+        tools: tuple[Json, ...] = (),
     ) -> ProbeAssessment:
         thinks = self.hello.reasoning or visible_text(self.hello.text) != self.hello.text.strip()
         ask = replace(
@@ -146,6 +147,7 @@ class Asker:
             max_tokens=max(tokens, self.options.min_tokens, THINKING_TOKENS if thinks else 0),
             logprobs=False,
             schema=schema,
+            tools=tools,
             deep=self.deep,
             optional=self.optional,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import StrEnum
 
-from probed.probe.followups.trials import Depth, Flaw, Trial
+from probed.probe.followups.trials import TOOL_CALL, Depth, Flaw, Trial
 
 Passes = Mapping[str, int]  # for each proof and trial's key, the passes in a row
 
@@ -38,6 +38,8 @@ def used_to_pass(passes: Passes, trial: Trial, flaw: Flaw, *, users_saw_it: bool
     """
     if flaw in {Flaw.CRASH, Flaw.ONCE}:
         return False
+    if trial == TOOL_CALL and flaw in {Flaw.WRONG, Flaw.ERROR}:
+        return False  # a template or a flag is the likely cause, and no restart changes those
     proofs = [Proof.RIGHT]
     if flaw in {Flaw.GARBAGE, Flaw.LOOP}:
         proofs += [Proof.SOUND, Proof.USERS] if users_saw_it else [Proof.SOUND]

@@ -119,11 +119,19 @@ class ProbeSequence:
         return found
 
     async def chat(
-        self, send: Send, model: Model, idle: Idle, now: float, *, undisturbing: bool = False
+        self,
+        send: Send,
+        model: Model,
+        idle: Idle,
+        now: float,
+        *,
+        undisturbing: bool = False,
+        tools: bool = False,
     ) -> Observation:
         """Greet the model, and if that passes, send whichever follow-up requests are due.
 
         `undisturbing`: a long prompt would evict nothing in use, and keep no model loaded.
+        `tools`: its users call tools, and one more short request would cost them nothing.
         """
         send = partial(self._send_stopping_at_garbage, send)
         if plain := await self._greeter.after_hang(send, self.record):
@@ -165,7 +173,7 @@ class ProbeSequence:
         if slow:
             found.warnings[Warn.SLOW] = slow
         if found.passed:
-            await self._probe_deeply(found, asker, model, idle, now, undisturbing)
+            await self._probe_deeply(found, asker, model, idle, now, undisturbing, tools)
         if found.passed and target.json_probe:
             found.schema_problem = await self._json.problem(asker, now)
         return found
@@ -178,16 +186,18 @@ class ProbeSequence:
         idle: Idle,
         now: float,
         undisturbing: bool,
+        tools: bool,
     ) -> None:
-        context, passes = model.context_length, self.record.deep_passes
-        undisturbing &= not self.record.leaks  # what it adds after its turn would pass for garbage
-        undisturbing &= self.record.may_try(Harm.LONG_PROMPT, time.time())
-        passes = await self.deep.run(
-            found, asker, context, passes, idle, now, undisturbing=undisturbing
-        )
-        self.record = replace(self.record, deep_passes=passes)
-        if self.deep.long_prompt_harmed:
-            self.record = self.record.harmed(Harm.LONG_PROMPT, time.time())
+        offers = {Harm.LONG_PROMPT: undisturbing, Harm.TOOL_CALL: tools}
+        allowed = {h for h, free in offers.items() if free and self.record.may_try(h, time.time())}
+        if self.record.leaks:
+            allowed.clear()  # what it adds after its turn would pass for garbage
+        deep, passes = self.deep, self.record.deep_passes
+        deep.made_tool_call = self.record.made_tool_call
+        passes = await deep.run(found, asker, model.context_length, passes, idle, now, allowed)
+        self.record = replace(self.record, deep_passes=passes, made_tool_call=deep.made_tool_call)
+        for harm in deep.harms:
+            self.record = self.record.harmed(harm, time.time())
 
     async def _retry_options(self, found: Observation, send: Send, idle: Idle) -> None:
         """Try the options that were dropped, if it is time. The next probe then follows at once."""

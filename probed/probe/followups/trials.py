@@ -1,12 +1,14 @@
 """The requests of a deep probe, and what their replies show."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum, auto
 from random import Random
 
+from probed.detect.markup import split_thinking
+from probed.model import Json
 from probed.model.causes import Cause
-from probed.probe.assess import ProbeAssessment
+from probed.probe.assess import ProbeAssessment, assess
 from probed.probe.followups.options import (
     ANSWER_TOKENS,
     STILL_THINKING,
@@ -15,10 +17,13 @@ from probed.probe.followups.options import (
     NoEvidence,
 )
 from probed.probe.followups.questions import COLORS, KINDS, THINGS, Answer, Question
+from probed.probe.followups.tools import TOOL, TOOL_PROMPT, TOOL_TOKENS, call_as_text, call_problem
+from probed.reply.errors import server_is_down
 from probed.text import quote
 
 FILLER_TOKENS = 8  # in one sentence of filler
 SHOWN_CHARS = 80  # of the end of a long reply
+CITY_MAX_CHARS = 16  # a shorter argument may be wrong, but is too little to call garbage
 ESSAY = "Write a long, detailed essay of at least {} words on the history of {}."
 TOPICS = ("bridges", "printing", "farming", "railways", "astronomy", "medicine", "music", "maps")
 
@@ -29,6 +34,7 @@ class Depth(StrEnum):
     RECALL = "recall_tokens"
     LONG_REPLY = "long_reply_tokens"
     PARALLEL = "parallel_probes"
+    TOOLS = "tool_probe"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +53,11 @@ class Trial:
             Depth.RECALL: "a prompt of {:,} tokens",
             Depth.LONG_REPLY: "a reply of {:,} tokens",
             Depth.PARALLEL: "{} requests at once",
+            Depth.TOOLS: "a tool call",
         }[self.depth].format(self.size)
+
+
+TOOL_CALL = Trial(Depth.TOOLS, 1)  # it has no other size
 
 
 class Flaw(IntEnum):
@@ -78,6 +88,8 @@ class Miss:
 
 async def run_trial(trial: Trial, asker: Asker, rng: Random, *, graded: bool) -> Miss | None:
     """Unless `graded`, any sound reply to a long prompt will do. Raises NoEvidence."""
+    if trial == TOOL_CALL:
+        return await _tool_call(asker)
     recall = _recall if graded else _long_prompt
     run = {Depth.RECALL: recall, Depth.LONG_REPLY: _long_reply, Depth.PARALLEL: _parallel}
     return await run[trial.depth](asker, trial.size, rng)
@@ -102,11 +114,13 @@ async def _long_prompt(asker: Asker, tokens: int, rng: Random) -> Miss | None:
     return _miss_in_reply(await _request_past_loop(asker, prompt, ANSWER_TOKENS))
 
 
-async def _request_past_loop(asker: Asker, prompt: str, tokens: int) -> ProbeAssessment:
+async def _request_past_loop(
+    asker: Asker, prompt: str, tokens: int, tools: tuple[Json, ...] = ()
+) -> ProbeAssessment:
     """Ask again after a loop, which a healthy small model often falls into at temperature 0."""
-    assessed = await asker.request(prompt, tokens)
+    assessed = await asker.request(prompt, tokens, tools=tools)
     if assessed.loops and not assessed.certain:
-        return await asker.request(prompt, tokens, temperature=TEMPERATURES[-1])
+        return await asker.request(prompt, tokens, temperature=TEMPERATURES[-1], tools=tools)
     return assessed
 
 
@@ -152,6 +166,40 @@ async def _parallel(asker: Asker, count: int, rng: Random) -> Miss | None:
             unanswered = NoEvidence(f"a question gets garbage alone too: {alone.detail}")
     if unanswered:
         raise unanswered
+    return None
+
+
+async def _tool_call(asker: Asker) -> Miss | None:
+    assessed = await _request_past_loop(asker, TOOL_PROMPT, TOOL_TOKENS, (TOOL,))
+    reply, cause = assessed.reply, assessed.cause
+    if cause in {Cause.BAD_REQUEST, Cause.GRAMMAR} and reply.fault:
+        return Miss(Flaw.WRONG, assessed.detail)  # a refusal, which harms no engine
+    # A server that cannot read a call drops it, or passes it on with the model's own markers.
+    unread = cause in {Cause.EMPTY, Cause.BAD_REQUEST} or (
+        cause is Cause.SPECIAL_TOKENS and call_as_text(reply) and not assessed.certain
+    )
+    if not unread and (miss := _miss_in_reply(assessed)):
+        # A second try would make Ollama load the model again, and crash it again.
+        died = miss.flaw is Flaw.ERROR and reply.fault and server_is_down(reply.fault)
+        return Miss(Flaw.CRASH, miss.detail) if died else miss
+    if miss := _garbage_in_arguments(assessed, asker):
+        return miss
+    if not (problem := call_problem(reply)):
+        return None
+    thought = reply.reasoning or asker.options.hidden_tokens or split_thinking(reply.text)[0]
+    if thought and reply.finish_reason == "length":
+        raise NoEvidence(STILL_THINKING)
+    return Miss(Flaw.WRONG, problem)
+
+
+def _garbage_in_arguments(assessed: ProbeAssessment, asker: Asker) -> Miss | None:
+    """Users' arguments may hold any data. These should name a city, so the rules for text apply."""
+    values = (call.arguments.split(":", 1)[-1].strip('"} \n') for call in assessed.reply.calls)
+    for value in (each for each in values if len(each) > CITY_MAX_CHARS):
+        as_text = replace(assessed.reply, text=value, reasoning="", calls=())
+        found = assess(as_text, TOOL_PROMPT, asker.target)
+        if found.degenerate and (miss := _miss_in_reply(found)):
+            return Miss(miss.flaw, f"in its arguments, {miss.detail}")
     return None
 
 

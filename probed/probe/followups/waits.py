@@ -18,12 +18,14 @@ class Harm(StrEnum):
     RELOADS = auto()  # any probe reloads the model
     OPTIONS = auto()  # logprobs or the thinking switch break the request, or the server
     LONG_PROMPT = auto()  # the default long prompt got an error, or no reply in time
+    TOOL_CALL = auto()  # the tool probe crashed or hung the server
 
 
 _FIRST_AND_LONGEST_S = {
     Harm.RELOADS: (HOUR_S, 24 * HOUR_S),
     Harm.OPTIONS: (HOUR_S, 7 * 24 * HOUR_S),
     Harm.LONG_PROMPT: (6 * HOUR_S, 7 * 24 * HOUR_S),
+    Harm.TOOL_CALL: (6 * HOUR_S, 7 * 24 * HOUR_S),
 }
 
 

@@ -11,8 +11,8 @@ from tests.support.fake_servers.http import HttpServer, Response, forever
 
 @dataclass
 class Behaviour:
-    """How a model answers. `text`, `reasoning`, `logprob` and `error` may be functions of the
-    request. Clearing `hang` or `busy` lets waiting requests through.
+    """How a model answers. `text`, `reasoning`, `tool_calls`, `logprob` and `error` may be
+    functions of the request. Clearing `hang` or `busy` lets waiting requests through.
     """
 
     text: Any = "Hello there!"  # or a list of tokens
@@ -213,7 +213,7 @@ class FakeServer(HttpServer, Changing):
         async for thinking, token, _ in self.tokens(model, request):
             key = reasoning_key if thinking else "content"
             message[key] = message.get(key, "") + token
-        return message | tool_calls(model)
+        return message | tool_calls(model, request)
 
     def _expire(self):
         for model in self.models.values():
@@ -222,8 +222,9 @@ class FakeServer(HttpServer, Changing):
                 model.state = self.idle_state
 
 
-def tool_calls(model):
-    return {"tool_calls": model.tool_calls} if model.tool_calls else {}
+def tool_calls(model, request):
+    calls = value_for(model.tool_calls, request)
+    return {"tool_calls": calls} if calls else {}
 
 
 def value_for(setting, request):

@@ -113,7 +113,7 @@ class FakeOllama(FakeServer):
             yield _line(error=model.stream_error[1])
         elif model.cut_after is None:
             yield _line(
-                message={"role": "assistant", "content": "", **tool_calls(model)},
+                message={"role": "assistant", "content": "", **tool_calls(model, request)},
                 done=True,
                 done_reason=model.finish_reason,
                 load_duration=load_ns,

@@ -76,7 +76,9 @@ class FakeOpenAI(FakeServer):
             yield _event(**self.failure(*model.stream_error).body)
         elif model.cut_after is None:
             yield _event(
-                choices=[{"finish_reason": model.finish_reason, "delta": tool_calls(model)}]
+                choices=[
+                    {"finish_reason": model.finish_reason, "delta": tool_calls(model, request)}
+                ]
             )
             usage = {"prompt_tokens": 35, "completion_tokens": count}
             yield _event(choices=[], usage=usage, **self.closing_fields(model))
