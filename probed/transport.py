@@ -115,7 +115,11 @@ class Transport:
     Requests raise Fault, whose detail names at most the host and port, or LocalError.
     """
 
-    def __init__(self, *, use_proxy: bool = False) -> None:
+    def __init__(
+        self, *, use_proxy: bool = False, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """`headers` go with every request."""
+        self._headers = {**_HEADERS, **(headers or {})}
         self._use_proxy = use_proxy
         self._session: aiohttp.ClientSession | None = None
         self._resolver: _Resolver | None = None
@@ -209,7 +213,7 @@ class Transport:
                 # With a limit, hung targets would hold up the others.
                 connector=aiohttp.TCPConnector(limit=0, force_close=True, resolver=self._resolver),
                 cookie_jar=aiohttp.DummyCookieJar(),
-                headers=_HEADERS,
+                headers=self._headers,
                 timeout=aiohttp.ClientTimeout(),
                 auto_decompress=False,
                 trust_env=self._use_proxy,

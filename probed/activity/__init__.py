@@ -9,5 +9,7 @@ Callers collect samples, and the functions here say what the samples show.
     usage           which users' turns a restart would interrupt
     skipping        when a probe must wait, because it would disturb the server's users
     proxied         the requests that the proxy has reported
+    runaways        whether the proxy keeps ending replies that have no end
+    rescues         what the spare has answered, and the cut streams that were finished
     proxy_protocol  the messages between the proxy and the daemon
 """

@@ -14,11 +14,15 @@ from probed.detect import Finding
 from probed.model import Json
 from probed.model.causes import Cause
 from probed.model.traffic import Admission, RequestShape, Suspicion
+from probed.text import printable
 
 MODELS_MAX = 64  # named in one message, for each target
 NAME_MAX_CHARS = 200
 PROBLEM_MAX_CHARS = 1000
+SPARE_PROBLEM_MAX_CHARS = 200
 UNNAMED = ""  # stands for any model, where a request's is unknown
+# On each request to a spare. A proxy that gets it neither waits nor uses a spare of its own.
+SPARE_HEADER = "X-Probed-Fallback"
 
 T = TypeVar("T")
 
@@ -79,9 +83,7 @@ class TrafficUpdate:
     bad_replies: int = 0  # garbage and errors that clients got, since the last message
     spared: int = 0  # requests that the spare answered, since this proxy started
     continued: int = 0  # cut streams that were finished, since this proxy started
-    spare_problem: str = (
-        ""  # why the spare failed the latest request that it got, in probed's words
-    )
+    spare_problem: str = ""  # why the spare failed its latest request, in probed's words
     draining: bool = False  # from an old proxy, which only finishes its open requests
 
 
@@ -160,5 +162,8 @@ def _bounded(update: TrafficUpdate) -> TrafficUpdate:
         for reply in update.replies
     )
     return replace(
-        update, models={model_key(name): each for name, each in models}, replies=tuple(replies)
+        update,
+        models={model_key(name): each for name, each in models},
+        replies=tuple(replies),
+        spare_problem=printable(update.spare_problem[:SPARE_PROBLEM_MAX_CHARS]),
     )

@@ -14,7 +14,7 @@ from probed.cli.remote import STATUS, Remote, Unusable, complete_target, daemon_
 from probed.cli.terminal import columns, plain, show, show_live, until
 from probed.model import Json
 from probed.model.probes import Warn
-from probed.model.status import State
+from probed.model.status import Spare, State
 from probed.model.units import Hold
 from probed.text import clip, duration, quote
 
@@ -142,6 +142,19 @@ def _proxy_note(target: Json) -> tuple[str, str]:
     return f"{name} is up", "dim"
 
 
+def _rescue_notes(proxy: Json) -> Iterator[tuple[str, str]]:
+    answered = f"requests it has answered: {proxy['spared']}"
+    if proxy["spare"] == Spare.FAILED:
+        why = f": {proxy['spare_problem']}" if proxy["spare_problem"] else ""
+        yield f"the spare failed its latest request{why}; check it with `probed doctor`", "yellow"
+    elif proxy["spare"] == Spare.STANDING_IN:
+        yield f"the spare is standing in; {answered}", "yellow"
+    elif proxy["spare"]:
+        yield f"the spare is not in use; {answered}", "dim"
+    if proxy["continued"]:
+        yield f"cut streams that the proxy finished: {proxy['continued']}", "dim"
+
+
 def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
     """Each note under a target's row, with its style."""
     probe, hold = target["last_probe"] or {}, target["hold"]
@@ -163,6 +176,7 @@ def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
         yield "alerts are muted until the pause ends", "yellow"
     if target["proxy"]:
         yield _proxy_note(target)
+        yield from _rescue_notes(target["proxy"])
     if target["turns"]:
         yield f"open turns: {target['turns']}", ""
     if len(target["models"]) > 1:

@@ -14,6 +14,8 @@ from math import inf
 from probed.activity.failures import FailingRequests
 from probed.activity.proxied import STALE_S
 from probed.activity.proxy_protocol import ProxyMessage, TrafficUpdate, model_key
+from probed.activity.rescues import Rescues
+from probed.activity.runaways import Runaways
 from probed.config import Address
 from probed.config.values import url_address
 from probed.daemon.target import TargetLoop
@@ -47,6 +49,8 @@ class _Watched:
     wanted: Address  # by the config
     address: Address  # where the proxy listens, which differs until it has followed a reload
     failures: FailingRequests = field(default_factory=FailingRequests)
+    runaways: Runaways = field(default_factory=Runaways)
+    rescues: Rescues = field(default_factory=Rescues)
     silent_ticks: int = 0
     unresponsive: bool = False
     reported: tuple[bool, frozenset[Warn]] = (False, frozenset())
@@ -132,7 +136,14 @@ class ProxyWatch:
 
     def receive_update(self, loop: TargetLoop, update: TrafficUpdate, now: float) -> None:
         watched = self._watched.get(loop.name)
-        if watched is None or update.draining:
+        if watched is None:
+            return
+        if update.url == watched.url:
+            watched.rescues.receive(update)
+            for reply in update.replies:
+                if not loop.target.skips(reply.model):
+                    watched.runaways.add(reply, now)
+        if update.draining:
             return
         watched.heard()
         if not (self.config_problem or self._has_served(watched)):
@@ -149,7 +160,16 @@ class ProxyWatch:
         watched, proxied = self._watched.get(loop.name), loop.prober.proxied
         live = proxied.connected(now)
         address = watched.address if watched else loop.target.proxy
-        return ProxyStatus(address=str(address), connected=live, waiting=proxied.waiting * live)
+        rescues, has_spare = watched.rescues if watched else Rescues(), loop.target.fallback
+        return ProxyStatus(
+            address=str(address),
+            connected=live,
+            waiting=proxied.waiting * live,
+            continued=rescues.continued,
+            spare=rescues.spare if has_spare else None,
+            spared=rescues.spared,
+            spare_problem=rescues.problem if has_spare else "",
+        )
 
     def warnings(self, loop: TargetLoop, now: float) -> dict[Warn, str]:
         if (watched := self._watched.get(loop.name)) is None:
@@ -169,6 +189,8 @@ class ProxyWatch:
             )
         if failing := watched.failures.warning:
             warnings[Warn.PROXY_FAILING] = failing
+        if runaways := watched.runaways.warning:
+            warnings[Warn.SPIKE] = runaways
         return warnings
 
     async def _keep_watching(self) -> None:
@@ -197,7 +219,11 @@ class ProxyWatch:
         watched.unresponsive = lost and watched.silent_ticks > SILENT_TICKS
 
     def _review(self, loop: TargetLoop, watched: _Watched, now: float) -> None:
-        watched.failures.follow_server(_sound_at(self._last_reported(loop), loop, now), now)
+        sound_at = _sound_at(self._last_reported(loop), loop, now)
+        watched.failures.follow_server(sound_at, now)
+        watched.runaways.follow_server(sound_at, now)
+        if sound_at not in {None, _NOT_YET}:
+            watched.rescues.server_is_sound()
         found = loop.prober.proxied.connected(now), frozenset(self.warnings(loop, now))
         if found != watched.reported and all(unit.observed for unit in loop.units):
             watched.reported = found

@@ -67,11 +67,21 @@ class Tally:
     total: Histogram = Histogram()
 
 
+class Spare(StrEnum):
+    IDLE = auto()
+    STANDING_IN = auto()  # it has answered since the server was last sound
+    FAILED = auto()  # its latest request, however long ago
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ProxyStatus:
     address: str
     connected: bool
     waiting: int = 0  # requests and replies that it holds
+    continued: int = 0  # cut streams that it finished
+    spare: Spare | None = None  # None without `fallback`
+    spared: int = 0  # requests that the spare answered
+    spare_problem: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

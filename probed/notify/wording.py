@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from probed.detect import Finding
 from probed.model.causes import Cause, Verdict
 from probed.model.probes import Warn
-from probed.model.status import State, TargetStatus
+from probed.model.status import Spare, State, TargetStatus
 from probed.model.traffic import EXCERPT_CHARS, Judged, generation_params
 from probed.model.units import Hold, Incident, Method, Outcome
 from probed.notify.alert import Kind
@@ -73,7 +73,8 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.CPU_FALLBACK: "Check the GPU's driver and free memory, then restart the server.",
     Kind.SAMPLING_LOOP: _PENALTIES,
     Kind.STARVED: "Give the server another slot, or less load.",
-    Kind.SPIKE: f"While probes pass, suspect the prompts or the sampling settings. {_PENALTIES}",
+    Kind.SPIKE: "While probes pass, suspect the prompts or the sampling settings. If one "
+    f"conversation keeps causing it, start that one afresh. {_PENALTIES}",
     Kind.TEMPLATE: "Check the model's chat template and stop tokens. No restart cures this.",
     Kind.PROBE_RELOADS: "Give `extra_body` the load options that your clients send.",
     Kind.LOAD_FAILED: "The server's log should say why. Check free memory and the model's file.",
@@ -143,6 +144,7 @@ def opened(kind: Kind, status: TargetStatus) -> AlertText:
     elif kind in OUTAGE:
         evidence = {"status": status.full_reason, "hold": status.hold, **_probe(status)}
         evidence["kernel"] = status.gpu_fault
+        evidence["spare"] = _spare(status)
     else:
         evidence = {"warning": status.warnings[Warn(kind)], "status": status.full_reason}
         evidence |= {} if kind in _NOT_FROM_PROBES else _probe(status)
@@ -249,6 +251,13 @@ def _identity(status: TargetStatus) -> dict[str, str | None]:
         "model": (status.last_probe and status.last_probe.model) or status.model,
         "server": " ".join(filter(None, [status.server, status.server_version])),
     }
+
+
+def _spare(status: TargetStatus) -> str:
+    """Whether users are served all the same, which says how urgent an outage is."""
+    if status.proxy and status.proxy.spare is Spare.FAILED:
+        return f"failed its latest request: {status.proxy.spare_problem}"
+    return "standing in" if status.proxy and status.proxy.spare is Spare.STANDING_IN else ""
 
 
 def _probe(status: TargetStatus) -> dict[str, str | None]:

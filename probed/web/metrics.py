@@ -10,7 +10,7 @@ from prometheus_client.utils import floatToGoString
 
 from probed import __version__
 from probed.model.probes import Warn
-from probed.model.status import LATENCY_BUCKETS_S, Histogram, Snapshot, State, TargetStatus
+from probed.model.status import LATENCY_BUCKETS_S, Histogram, Snapshot, Spare, State, TargetStatus
 from probed.model.units import Method
 
 SAMPLES_PER_PIECE = 100
@@ -131,6 +131,28 @@ FAMILIES = (
         "proxy_waiting",
         "Requests and replies that the proxy holds.",
         lambda t: t.proxy.waiting if t.proxy else None,
+    ),
+    Family(
+        "proxy_continued",
+        "counter",
+        "Cut streams that the proxy finished.",
+        lambda t: [("_total", {}, t.proxy.continued)] if t.proxy else [],
+    ),
+    Family(
+        "proxy_spared",
+        "counter",
+        "Requests that the spare answered.",
+        lambda t: [("_total", {}, t.proxy.spared)] if t.proxy and t.proxy.spare else [],
+    ),
+    Family(
+        "spare_state",
+        "gauge",
+        "1 for the spare's state, 0 for the others.",
+        lambda t: (
+            [("", {"state": state}, state is t.proxy.spare) for state in Spare]
+            if t.proxy and t.proxy.spare
+            else []
+        ),
     ),
 )
 

@@ -17,7 +17,7 @@ from probed.history.summary import DaySummary, Summary, TargetSummary, known_med
 from probed.model import Json
 from probed.model.causes import Verdict
 from probed.model.probes import Asking, ProbeResult, Warn
-from probed.model.status import DrillStatus, Sample, Snapshot, State, TargetStatus
+from probed.model.status import DrillStatus, ProxyStatus, Sample, Snapshot, State, TargetStatus
 from probed.model.traffic import Traffic
 from probed.model.units import Incident
 from probed.notify.wording import next_step, state_advice
@@ -86,8 +86,12 @@ def target(status: TargetStatus, trusted: bool) -> Json:
             "tokens_per_s": number(status.baseline_tokens_per_s),
         },
         "traffic": _traffic(status.traffic),
-        "proxy": asdict(status.proxy) if status.proxy else None,
+        "proxy": _proxy(status.proxy, trusted) if status.proxy else None,
     }
+
+
+def _proxy(proxy: ProxyStatus, trusted: bool) -> Json:
+    return asdict(proxy) | {"spare_problem": _text(proxy.spare_problem, trusted)}
 
 
 def _model(result: ProbeResult | None, trusted: bool) -> Json:

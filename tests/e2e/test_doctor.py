@@ -134,3 +134,12 @@ def test_a_stopped_service_and_a_bad_config(box, install):
     assert code == 2 and "probed.service is inactive" in fault
     box.write(CONFIG, "targets: {chat: {urll: x}}")
     assert doctor(box) == (3, [])
+
+
+def test_a_spare_is_checked_and_loads_nothing(box, install):
+    install(pool={"proxy": 18000, "fallback": box.llama_unit.url})
+    code, [fault] = doctor(box)
+    assert code == 2 and fault.startswith("FAIL spare") and "wants a key" in fault
+    install(chat={"proxy": 18000, "fallback": box.ollama_unit.url})
+    code, [fault] = doctor(box)
+    assert code == 1 and fault.startswith("warn spare") and "give it one name" in fault

@@ -27,6 +27,7 @@ from probed.setup.doctor import checks
 from probed.setup.doctor.checks import Diagnosis, Grade
 from probed.setup.doctor.proxy import ProxyChecks
 from probed.setup.doctor.restart import RestartChecks, as_root
+from probed.setup.doctor.spare import check_spare
 from probed.setup.layout import with_sudo
 from probed.setup.service import Service, daemon_status, daemon_url
 from probed.store.store import read_documents
@@ -158,6 +159,7 @@ class Doctor:
                 if server == "llamacpp" and not any(result.grade for result in results):
                     results += await _ignored_name(target, transport)
             results += await self._proxy.run(target, listener, transport, ask=not dormant)
+            results += await check_spare(target, listener, status, transport, ask=not dormant)
             return results + [result async for result in self._restart.run(target, model, listener)]
 
     def _as_service(self, result: Diagnosis, target: Target, status: Json) -> Diagnosis:

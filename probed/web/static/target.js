@@ -91,6 +91,7 @@ function why(target, now) {
     target.hold && flag("hold", `Restart held${target.hold_until ? until(target.hold_until) : ""}: ${held}`),
     target.paused_until && !heldByPause && flag("pause", `Paused${until(target.paused_until)}`),
     target.muted && flag("muted", "Alerts are muted"),
+    target.proxy?.spare && target.proxy.spare !== "idle" && flag("spare", `Spare: ${spareWords(target.proxy)}`),
     target.warnings.map((name) => flag(name, [spaced(name), target.warning_details[name]].filter(Boolean).join(": "))),
     nextStep(target),
   ];
@@ -117,6 +118,11 @@ function proxyWords(target) {
   return connected ? `up${waiting ? `, holds ${waiting}` : ""}` : "not connected";
 }
 
+function spareWords({ spare, spared, spare_problem: problem }) {
+  const state = { idle: "not in use", standing_in: "standing in", failed: "failed its latest request" }[spare];
+  return `${state}${problem ? ` (${problem})` : ""}, has answered ${spared}`;
+}
+
 function details(target) {
   const { last_probe: probe, proxy, traffic } = target;
   const lines = (texts) => texts.length && texts.map((text) => html("p", {}, visible(text)));
@@ -133,6 +139,8 @@ function details(target) {
     ["Unit", target.unit && visible(target.unit)],
     ["Restarts", (target.unit || target.restarts > 0) && `${target.restarts} recent`],
     ["Proxy", proxy && `${visible(proxy.address)}, ${proxyWords(target)}`],
+    ["Spare", proxy?.spare === "idle" && spareWords(proxy)],
+    ["Cut streams", proxy?.continued && `${proxy.continued} finished`],
     ["Turns", target.turns && `${target.turns} open`],
     ["Traffic", traffic.ok + traffic.unavailable && `${traffic.ok} good, ${traffic.unavailable} bad${causes && ` (${causes})`}`],
   ];
