@@ -28,7 +28,7 @@ _INNER_KEYS = (*REPLY_KEYS, "message", "content", "answer", "turns", "body")
 _REASONING_KEYS = ("reasoning", "reasoning_content", "thinking", "thought")
 _CALL_KEYS = ("tool_calls", "function_call")
 _ID_KEYS = ("custom_id", "id", "question_id", "uid")
-_ITEMS = ("message", "reasoning", "function_call")  # of the output of OpenAI's Responses
+_ITEMS = ("message", "reasoning", "function_call", "custom_tool_call")  # in OpenAI's Responses
 _NOT_THE_MODEL = ("user", "human", "system", "developer", "tool", "function")
 _UNFINISHED = {
     Cause.BAD_BODY: "the stream ends without its last frame",
@@ -49,7 +49,7 @@ class Saved:
 class SavedResponse(Reader):
     """One response of an API, whole or chunk by chunk, with all its choices and all its text."""
 
-    choices_max = sys.maxsize
+    choices_max = calls_max = sys.maxsize
     kept_chars = REPLY_MAX_CHARS
 
     def __init__(self, whole: Json | None = None) -> None:
@@ -60,7 +60,9 @@ class SavedResponse(Reader):
     def precedes(self, chunk: Chunk) -> bool:
         """Whether `chunk` has more for a finished choice, and so begins the next response."""
         return not chunk.recap and any(
-            (new.text or new.reasoning) and (old := self.choices.get(new.index)) and old.finish
+            (new.text or new.reasoning or new.arguments)
+            and (old := self.choices.get(new.index))
+            and old.finish
             for new in chunk.choices
         )
 
@@ -70,7 +72,9 @@ class SavedResponse(Reader):
             yield Saved(path, error=error or "a response with no reply in it")
         for choice in self.reply().choices:
             buffer, fault = self.choices[choice.index], choice.fault
-            too_long = max(buffer.text.chars, buffer.reasoning.chars) > REPLY_MAX_CHARS
+            too_long = (
+                max(buffer.text.chars, buffer.reasoning.chars, buffer.calls.chars) > REPLY_MAX_CHARS
+            )
             yield Saved(
                 _join(path, f"choices.{choice.index}") if len(self.choices) > 1 else path,
                 choice,
@@ -166,16 +170,20 @@ def _in_object(record: Json, path: str, depth: int) -> Iterator[Saved]:
     if "choices" in keys and not _all_objects(record["choices"]):
         keys.remove("choices")  # the options of a question
     keys = [key for key in keys if isinstance(record[key], str | list | dict)] or keys[:1]
-    earlier: set[tuple[str, str]] = set()
+    earlier: set[tuple[str, str, str]] = set()
     for key in keys:
         found = list(_under(record, key, path, depth))
-        yield from (each for each in found if (each.choice.text, each.error) not in earlier)
-        earlier |= {(each.choice.text, each.error) for each in found}
+        yield from (each for each in found if _content(each) not in earlier)
+        earlier |= set(map(_content, found))
     if not keys and any(map(record.get, _CALL_KEYS + _REASONING_KEYS)):
         # Beside unknown keys with text, the reply may be one of those.
         known = (*_CALL_KEYS, *_REASONING_KEYS, *_ID_KEYS, "finish_reason", "model", "prompt")
         if inner or not any(record[key] for key in record if key not in known):
             yield from _message(record, None, path)
+
+
+def _content(saved: Saved) -> tuple[str, str, str]:
+    return saved.choice.text, saved.choice.arguments, saved.error
 
 
 def _under(record: Json, key: str, path: str, depth: int) -> Iterator[Saved]:

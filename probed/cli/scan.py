@@ -92,7 +92,9 @@ def scan(
 
 def _sentence(saved: Saved, finding: Finding) -> str:
     place = f"{saved.place} ({clip(saved.id, 40)})" if saved.id else saved.place
-    shown = quote(saved.choice.text or saved.choice.reasoning, 60)
+    choice = saved.choice
+    said = "" if finding.rule == "arguments" else choice.text or choice.reasoning
+    shown = quote(said or choice.arguments, 60)
     return printable(": ".join(filter(None, (place, finding.cause, str(finding), shown))))
 
 

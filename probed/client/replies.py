@@ -85,12 +85,16 @@ class CallOutput:
             return None
         if assessment.cause is Cause.NAN:  # a report has no logprobs, and they outrank the text
             return {"text": "", "error": Cause.NAN, "finish_reason": choice.finish}
+        cut_call = choice.calls and choice.finish == "length"
         return {
             "text": with_reasoning(choice)[-TEXT_MAX_CHARS:],
+            **({"arguments": [call.arguments for call in choice.calls]} if choice.calls else {}),
             # The daemon's rules for a whole text may miss the loop that this was cut off for.
             "error": choice.loop.cause if choice.loop else fault and fault.cause,
             # This is how a report says that no text was due.
-            "finish_reason": "tool_calls" if may_be_empty(choice) else choice.finish,
+            "finish_reason": "tool_calls"
+            if may_be_empty(choice) and not cut_call
+            else choice.finish,
         }
 
     def result(self, answer: Json | None) -> Result:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from probed.detect import Finding, Thresholds, judge_probe, judge_text
+from probed.detect.arguments import judge_arguments
 from probed.detect.garbage import is_flood, sole_character, special_run
 from probed.detect.judge import LAYOUT
 from probed.detect.logprobs import flat_logprobs, nan_logprobs
@@ -52,7 +53,7 @@ class Assessment:
     @property
     def certain(self) -> bool:
         """Whether it is garbage from any model: NaN, or one character or token over and over."""
-        text = self.choice.reasoning + self.choice.text
+        text = self.choice.reasoning + self.choice.text or self.choice.arguments
         number = self.choice.finish == "stop" and text.strip().isdecimal()
         return self.cause is Cause.NAN or (self.degenerate and is_flood(text) and not number)
 
@@ -100,6 +101,8 @@ def with_reasoning(choice: Choice) -> str:
 def _assess_finished(reply: Reply, choice: Choice, rules: Rules) -> Assessment:
     """Garbage outranks an error, which it often leads to. An error outranks an empty text."""
     findings = _findings(choice, rules)
+    if choice.calls:
+        findings += _call_findings(choice, rules)
     fault = reply.fault or choice.fault
     if not (findings or fault or choice.loop):
         return Assessment(reply, choice)
@@ -107,7 +110,7 @@ def _assess_finished(reply: Reply, choice: Choice, rules: Rules) -> Assessment:
     garbage = next((each for each in findings if each.cause not in ("", Cause.EMPTY)), None)
     if not garbage and choice.loop:
         garbage, findings = choice.loop, (choice.loop, *findings)
-    if fault and not (garbage and len(choice.words) >= PARTIAL_MIN_CHARS):
+    if fault and not (garbage and len(choice.words + choice.arguments) >= PARTIAL_MIN_CHARS):
         return Assessment(reply, choice, fault.cause)
     empty = next((each for each in findings if each.cause == Cause.EMPTY), None)
     if empty and rules.needs_text:
@@ -154,6 +157,17 @@ def _findings(choice: Choice, rules: Rules) -> tuple[Finding, ...]:
         strict=rules.strict,
         thresholds=rules.thresholds,
     ).findings
+
+
+def _call_findings(choice: Choice, rules: Rules) -> tuple[Finding, ...]:
+    """The first garbage in a tool call. Each is judged alone, since calls may well be equal."""
+    for call in choice.calls:
+        cut = choice.finish == "length" and call is choice.calls[-1]
+        if found := judge_arguments(
+            string(call.arguments), truncated=cut, thresholds=rules.thresholds
+        ):
+            return (found,)
+    return ()
 
 
 def _answered_otherwise(choice: Choice) -> bool:

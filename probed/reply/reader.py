@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from probed.detect import Finding, LoopWatcher, Thresholds, Token
+from probed.detect.arguments import ArgumentsWatcher
 from probed.detect.judge import STEP_CHARS
 from probed.detect.types import DEFAULTS
 from probed.model.causes import Cause, Fault
@@ -84,7 +85,7 @@ class Reply:
 class _TextTail:
     """The end of a text that arrives in pieces, and the loop that it fell into."""
 
-    def __init__(self, watcher: LoopWatcher | None, kept_chars: int) -> None:
+    def __init__(self, watcher: LoopWatcher | ArgumentsWatcher | None, kept_chars: int) -> None:
         self.chars = 0
         self.loop: Finding | None = None
         self._watcher = watcher
@@ -122,7 +123,8 @@ class _CallBuffer:
 class _Calls:
     """A choice's latest tool calls, whose pieces may arrive in turns."""
 
-    def __init__(self, kept_chars: int, calls_max: int) -> None:
+    def __init__(self, limits: Thresholds | None, kept_chars: int, calls_max: int) -> None:
+        self._limits = limits  # None: nobody watches
         self.chars = 0
         self.loop: Finding | None = None
         self._kept_chars = kept_chars
@@ -132,7 +134,10 @@ class _Calls:
     def add(self, piece: CallChunk) -> None:
         call = self._continued_by(piece)
         if call is None:
-            call = _CallBuffer("", label(piece.id), piece.index, _TextTail(None, self._kept_chars))
+            watcher = ArgumentsWatcher(self._limits) if self._limits else None
+            call = _CallBuffer(
+                "", label(piece.id), piece.index, _TextTail(watcher, self._kept_chars)
+            )
             self._calls.append(call)
         if piece.name and not call.name:
             call.name = label(piece.name)
@@ -326,7 +331,7 @@ class Reader:
     def _new_choice(self, index: int) -> ChoiceBuffer:
         # Reasoning stutters and recovers, so it is allowed as much repetition as code.
         text, reasoning = self._new_text(self._profile), self._new_text(self._profile and "code")
-        calls = _Calls(self.kept_chars, self.calls_max)
+        calls = _Calls(self._thresholds if self._profile else None, self.kept_chars, self.calls_max)
         self.choices[index] = ChoiceBuffer(text, reasoning, calls, deque(maxlen=self.logprobs_max))
         return self.choices[index]
 
