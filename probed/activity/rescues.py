@@ -2,7 +2,7 @@
 
 from probed.activity.handover import DRAINING_MAX
 from probed.activity.proxy_protocol import TrafficUpdate
-from probed.model.status import Spare
+from probed.model.status import SpareState
 
 PROXIES_MAX = DRAINING_MAX + 1
 
@@ -34,7 +34,7 @@ class Rescues:
         self._standing_in = False
 
     @property
-    def spare(self) -> Spare:
+    def spare(self) -> SpareState:
         if self.problem:
-            return Spare.FAILED
-        return Spare.STANDING_IN if self._standing_in else Spare.IDLE
+            return SpareState.FAILED
+        return SpareState.STANDING_IN if self._standing_in else SpareState.IDLE

@@ -14,7 +14,7 @@ from probed.cli.remote import STATUS, Remote, Unusable, complete_target, daemon_
 from probed.cli.terminal import columns, plain, show, show_live, until
 from probed.model import Json
 from probed.model.probes import Warn
-from probed.model.status import Spare, State
+from probed.model.status import SpareState, State
 from probed.model.units import Hold
 from probed.text import clip, duration, quote
 
@@ -144,10 +144,10 @@ def _proxy_note(target: Json) -> tuple[str, str]:
 
 def _rescue_notes(proxy: Json) -> Iterator[tuple[str, str]]:
     answered = f"requests it has answered: {proxy['spared']}"
-    if proxy["spare"] == Spare.FAILED:
+    if proxy["spare"] == SpareState.FAILED:
         why = f": {proxy['spare_problem']}" if proxy["spare_problem"] else ""
         yield f"the spare failed its latest request{why}; check it with `probed doctor`", "yellow"
-    elif proxy["spare"] == Spare.STANDING_IN:
+    elif proxy["spare"] == SpareState.STANDING_IN:
         yield f"the spare is standing in; {answered}", "yellow"
     elif proxy["spare"]:
         yield f"the spare is not in use; {answered}", "dim"

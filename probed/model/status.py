@@ -67,7 +67,7 @@ class Tally:
     total: Histogram = Histogram()
 
 
-class Spare(StrEnum):
+class SpareState(StrEnum):
     IDLE = auto()
     STANDING_IN = auto()  # it has answered since the server was last sound
     FAILED = auto()  # its latest request, however long ago
@@ -79,7 +79,7 @@ class ProxyStatus:
     connected: bool
     waiting: int = 0  # requests and replies that it holds
     continued: int = 0  # cut streams that it finished
-    spare: Spare | None = None  # None without `fallback`
+    spare: SpareState | None = None  # None without `fallback`
     spared: int = 0  # requests that the spare answered
     spare_problem: str = ""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from probed.detect import Finding
 from probed.model.causes import Cause, Verdict
 from probed.model.probes import Warn
-from probed.model.status import Spare, State, TargetStatus
+from probed.model.status import SpareState, State, TargetStatus
 from probed.model.traffic import EXCERPT_CHARS, Judged, generation_params
 from probed.model.units import Hold, Incident, Method, Outcome
 from probed.notify.alert import Kind
@@ -255,9 +255,9 @@ def _identity(status: TargetStatus) -> dict[str, str | None]:
 
 def _spare(status: TargetStatus) -> str:
     """Whether users are served all the same, which says how urgent an outage is."""
-    if status.proxy and status.proxy.spare is Spare.FAILED:
+    if status.proxy and status.proxy.spare is SpareState.FAILED:
         return f"failed its latest request: {status.proxy.spare_problem}"
-    return "standing in" if status.proxy and status.proxy.spare is Spare.STANDING_IN else ""
+    return "standing in" if status.proxy and status.proxy.spare is SpareState.STANDING_IN else ""
 
 
 def _probe(status: TargetStatus) -> dict[str, str | None]:

@@ -10,7 +10,14 @@ from prometheus_client.utils import floatToGoString
 
 from probed import __version__
 from probed.model.probes import Warn
-from probed.model.status import LATENCY_BUCKETS_S, Histogram, Snapshot, Spare, State, TargetStatus
+from probed.model.status import (
+    LATENCY_BUCKETS_S,
+    Histogram,
+    Snapshot,
+    SpareState,
+    State,
+    TargetStatus,
+)
 from probed.model.units import Method
 
 SAMPLES_PER_PIECE = 100
@@ -149,7 +156,7 @@ FAMILIES = (
         "gauge",
         "1 for the spare's state, 0 for the others.",
         lambda t: (
-            [("", {"state": state}, state is t.proxy.spare) for state in Spare]
+            [("", {"state": state}, state is t.proxy.spare) for state in SpareState]
             if t.proxy and t.proxy.spare
             else []
         ),

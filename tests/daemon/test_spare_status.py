@@ -7,10 +7,14 @@ import pytest
 
 from probed.activity.proxy_protocol import ProxiedReply, TrafficUpdate, decode_message
 from probed.cli.status import _notes
+from probed.config import Address, Target
 from probed.model.causes import Cause
 from probed.model.probes import Warn
+from probed.setup.doctor.spare import check_spare
+from probed.transport import Transport
 from probed.web import metrics, views
 from tests.support.daemon import probed, write_config
+from tests.support.fake_servers import FakeLlama
 from tests.support.ports import free_port
 
 pytestmark = pytest.mark.virtual_time
@@ -36,7 +40,7 @@ def watched(tmp_path, server, unit, hook):
                     await asyncio.sleep(1)
 
             async def reload(**more):
-                write_config(tmp_path, top, chat=chat | more)
+                write_config(tmp_path, {"chat": chat | more}, **top)
                 await daemon.core.reload()
 
             await daemon.reaches("healthy")
@@ -116,6 +120,18 @@ async def test_a_reload_applies_the_keys_and_keeps_the_evidence(watched, server)
         await tell(60)
         await reload(fallback=free_port(), end_loops=True, tool_probe=True)
         assert (daemon.status().state, daemon.status().proxy.spare) == ("unhealthy", "idle")
+
+
+async def test_doctor_takes_another_probed_s_proxy_for_a_spare(behind, server):
+    async with FakeLlama() as own, behind(server) as (_, user), Transport() as transport:
+        spare = Address(port=user.port).url
+        target = Target(name="chat", url=own.url, proxy=Address(port=free_port()), fallback=spare)
+        sound = await check_spare(target, None, {}, transport, ask=True)
+        assert not any(each.grade for each in sound)
+        assert "Hello" in sound[-1].detail
+        server.text = "G" * 40
+        broken = await check_spare(target, None, {}, transport, ask=True)
+        assert broken[-1].grade
 
 
 def test_the_spare_s_problem_is_one_short_line():

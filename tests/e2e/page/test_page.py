@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from probed.model.probes import Warn
-from probed.model.status import ProxyStatus, Spare, State
+from probed.model.status import ProxyStatus, SpareState, State
 from tests.support.page import MARKUP
 from tests.support.ports import free_port
 from tests.unit.web.fake_backend import TOKEN, broken, healthy, incident, serving
@@ -62,14 +62,14 @@ def test_a_spare_is_shown_as_it_stands_in_and_fails(page, url, backend):
         backend.change("chat", proxy=proxy)
 
     flag = page.locator('.flag[data-key="spare"]')
-    show(spare=Spare.IDLE, continued=2)
+    show(spare=SpareState.IDLE, continued=2)
     page.goto(url)
     expect(page.locator(".target")).to_contain_text("not in use, has answered 3")
     expect(page.locator(".target")).to_contain_text("2 finished")
     expect(flag).to_have_count(0)
-    show(spare=Spare.STANDING_IN)
+    show(spare=SpareState.STANDING_IN)
     expect(flag).to_have_text("Spare: standing in, has answered 3")
-    show(spare=Spare.FAILED, spare_problem="<b>no connection</b>")
+    show(spare=SpareState.FAILED, spare_problem="<b>no connection</b>")
     expect(flag).to_contain_text("failed its latest request (<b>no connection</b>)")
 
 
