@@ -3,8 +3,9 @@
 No I/O, and nothing outside the standard library.
 
 A rule is a function that returns a `Finding` or None. To add one:
-1. Write it in `loops` (repetition), `garbage` (character runs, special tokens, token salad) or
-   `logprobs`. Its limit is a field of `Thresholds`, which makes it a config key too.
+1. Write it in `loops` (repetition), `garbage` (character runs, special tokens, token salad),
+   `decay` (a sound start that falls apart) or `logprobs`. Its limit is a field of `Thresholds`,
+   which makes it a config key too.
 2. Call it from `judge_probe` or `judge_text`, in `judge`.
 3. List it in docs/detectors.md, and check `python -m tests.bench.accuracy` for false alarms.
 

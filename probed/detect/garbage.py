@@ -109,6 +109,48 @@ def _is_emoji(char: str) -> bool:
     return char >= "\u2600" and unicodedata.category(char) == "So"
 
 
+# Noise from flat logits. Sampling then draws from the first few dozen tokens of the vocabulary:
+# special tags, and single characters from `!` to about `H`.
+
+NOISE_CHARS = 400  # of the start are read
+NOISE_POINTS = 3
+
+_NOISE_TAG = r"<\|?[a-z]\w{1,30}\|?>"
+_TRAINING_TAG = r"<(?:repo_name|file_sep|gh_stars|empty_output|(?:issue|jupyter)_[a-z]+)>"
+# A spreadsheet's formula or number format, an entity, an escaped address, a quoted placeholder.
+_NOTATION = r"""=\(*+\$?[A-H]|\W{0,2}#[,.](?:#|\Z)|&#\d\d|(?:%[\dA-F]{2}){2}|(["'])<\w+>\1?\Z"""
+_ILL_FORMED = r"""(?x)
+      \A [!%&),/;?]                                 # nothing begins so
+    | ([!#$%&]) (?= (?!\1) [!#$%&] )                # different signs side by side
+    | [-+/,(] (?= [!%&),/] | \$\$ | \*(?!\*) )      # an operator with nothing to work on
+    | [#&] (?= [-+*/().,] ) | (?<!\$) \$ (?= [+/),] | \*(?!\*) )
+    | (?<!\*) \* (?= [!#%&),/] )
+    | \d (?= [#$&] [\d(] ) | (?<=.) [!%)] (?= \d )  # a sign inside a number
+    | [!#$%&(*+/-] (?= ["'] [!#$%&'"\d] ) (?<!\*\*) (?<!\A\()"""
+
+
+def flat_noise(text: str) -> Finding | None:
+    """The text, or the start of one, is only such tokens, in an order that means nothing."""
+    text = text[:NOISE_CHARS].strip()
+    signs, tags = re.subn(_NOISE_TAG, "", text)
+    if not re.fullmatch("[!-H]+", signs) or re.match(_NOTATION, text):
+        return None
+    rare = len(set(signs) & set("!#$%&"))
+    training_tags = len(re.findall(_TRAINING_TAG, text))
+    if not (rare or training_tags):  # arithmetic, Morse, a smiley
+        return None
+    points = (
+        len({found[0] for found in re.finditer(_ILL_FORMED, signs)})
+        + max(rare - 1, 0)
+        + (signs.count(")") > signs.count("("))
+        + 2 * training_tags
+        + (tags > 0 and not text.startswith("<"))
+    )
+    if points < NOISE_POINTS:
+        return None
+    return Finding("flat_noise", "salad", points, NOISE_POINTS, "only signs, in no order")
+
+
 # Token salad: a reply that does not repeat, and is not language either.
 # No single sign proves it. A greeting may start in lower case, come in a language that is not
 # listed here, or hold `ChatGPT` or `:)`. So each sign scores points, and it takes several.

@@ -3,9 +3,10 @@
 The first rule that fires gives the cause, so their order here matters.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from probed.detect import garbage, logprobs, loops
+from probed.detect import decay, garbage, logprobs, loops
 from probed.detect.markup import (
     ends_in_thinking,
     is_code,
@@ -26,6 +27,10 @@ CONTEXT_CHARS = 400  # what is read, before a repeat, to tell prose from a table
 LAYOUT = "-=_*#~.·…—–+|:^ \t\r\n" + "".join(map(chr, range(0x2500, 0x25A2)))  # and box drawing
 PADDING = frozenset(" -=─━═")
 BORDERS = "|│┃║"
+DECAY_STEP_CHARS = 16 * STEP_CHARS  # the rules for decay run once for every this many
+TABLE_COPIES = 100  # of an HTML cell or row, which must also fill the whole tail
+
+_TABLE_TAG = r"(?i)<(?:t[dhr]|col|[eflux]cel)\b"  # HTML, and the cells of OCR models
 
 _INVISIBLE = (
     "`\x00\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"  # with the backticks of an empty fence
@@ -88,6 +93,7 @@ def judge_text(
         # Thinking may repeat itself, as long as an answer follows.
         if last:
             findings += loops.text_loops(part, thresholds, code=code, finish_reason=finish_reason)
+            findings += () if code else decay.decay(part, thresholds, truncated=truncated)
         else:
             findings.append(loops.stuck_word(part, thresholds))
         findings += (
@@ -95,6 +101,7 @@ def judge_text(
             garbage.mixed_scripts(part, thresholds),
         )
     findings.append(logprobs.flat_logprobs(tokens, thresholds))
+    findings.append(None if code else garbage.flat_noise(text))
     return _judgement(findings, truncated=truncated)
 
 
@@ -128,6 +135,10 @@ def _character_rules(
     yield garbage.any_run(text) if strict else None
     # White space inside a text is layout. Only a flood at its end is a fault.
     yield garbage.blank_run(text[len(text.rstrip()) :], limits.blank_run)
+    # So is a far longer one with a last few characters after it, unless it pads a table's cell.
+    start, end = text[: -loops.CLOSING_CHARS], text[-loops.CLOSING_CHARS :]
+    if start[-1:].isspace() and not any(border in end for border in (*BORDERS, "</")):
+        yield garbage.blank_run(start[len(start.rstrip()) :], limits.runaway_chars * STREAM_FACTOR)
 
 
 def _judgement(findings: Iterable[Finding | None], *, truncated: bool) -> Judgement:
@@ -161,6 +172,8 @@ class LoopWatcher:
         self._fenced = False
         self._thinking = False
         self._skip_chars = 0  # until a repeat that was found to be data is checked again
+        self._chars = 0
+        self._table_chars = 0  # for which a repeat in a table has filled the tail
         self._finding: Finding | None = None
 
     def feed(self, chunk: str) -> Finding | None:
@@ -183,19 +196,44 @@ class LoopWatcher:
         if ">" in piece or "]" in piece:
             self._thinking = ends_in_thinking(self._tail[-TAG_CHARS:], was=self._thinking)
         self._skip_chars -= STEP_CHARS
+        self._chars += STEP_CHARS
+        return self._exact_loop() or (None if self._chars % DECAY_STEP_CHARS else self._decay())
+
+    def _exact_loop(self) -> Finding | None:
         limits = self._limits
+        table_chars, self._table_chars = self._table_chars, 0
         for repeat in loops.tail_repeats(self._tail):
             if (
                 repeat.copies < limits.loop_copies
                 or repeat.chars < limits.loop_chars * STREAM_FACTOR
             ):
                 continue
+            if "<" in repeat.unit and re.search(_TABLE_TAG, 2 * repeat.unit):
+                # A form may have many empty cells in a row, and many rows of them.
+                if repeat.chars + len(repeat.unit) <= loops.TAIL_CHARS:
+                    continue
+                self._table_chars = table_chars + STEP_CHARS
+                copies = repeat.copies + table_chars // len(repeat.unit)
+                found = loops.repeat_finding(
+                    "runaway", repeat._replace(copies=copies), copies, TABLE_COPIES
+                )
+                return found if copies >= TABLE_COPIES else None
             if self._in_prose(repeat):
                 return loops.repeat_finding("loop", repeat, repeat.copies, limits.loop_copies)
             if self._pads_a_cell(repeat):
                 return None
             return loops.runaway(self._tail, limits, limits.runaway_chars * STREAM_FACTOR)
         return None
+
+    def _decay(self) -> Finding | None:
+        """The kinds of decay that go on to the token limit. Text without spaces is still of use."""
+        if self._code or self._fenced:
+            return None
+        chain_chars = self._limits.chain_chars * STREAM_FACTOR
+        found = None
+        if decay.ends_unpunctuated(self._tail, chain_chars):  # far cheaper than the rule
+            found = decay.word_chain(self._tail, chain_chars)
+        return found or decay.mutating_loop(self._tail, self._limits.mutating_chars * STREAM_FACTOR)
 
     def _pads_a_cell(self, repeat: loops.Repeat) -> bool:
         """Whether the repeat is padding in a table row, which may be of any width.

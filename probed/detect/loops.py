@@ -7,7 +7,8 @@ from itertools import compress, count
 from operator import eq
 from typing import NamedTuple
 
-from probed.detect.markup import in_open_fence, mask_structure
+from probed.detect.markup import in_open_fence, mask_structure, with_plain_tables
+from probed.detect.templates import without_template
 from probed.detect.types import Finding, Thresholds
 
 UNIT_MAX_CHARS = 1000  # the longest repeating unit that is looked for
@@ -139,7 +140,7 @@ def _repeated_lines(text: str, limit: int) -> Iterator[Finding]:
 
 def _repeated_phrases(text: str, limit: float, *, cut_off: bool) -> Iterator[Finding]:
     """Too many repeated phrases. A finished list often follows a template, so it must repeat
-    long phrases as well as short ones.
+    long phrases as well as short ones. Worked steps and a song may repeat even those.
     """
     unspaced = _is_unspaced(text[-SAMPLE_CHARS:])
     for words, chars in (SHORT_PHRASE, LONG_PHRASE):
@@ -148,6 +149,10 @@ def _repeated_phrases(text: str, limit: float, *, cut_off: bool) -> Iterator[Fin
             return
         if cut_off or len(re.findall(_ITEM, text)) < LIST_MIN_ITEMS:
             break
+    for parts in () if cut_off else without_template(text):
+        ratios = (redundancy(p, chars) if unspaced else repetition_ratio(p, words) for p in parts)
+        if max(ratios) <= limit:
+            return
     detail = f"{ratio:.0%} of {words}-word phrases are repeats"
     yield Finding("repetition_ratio", "loop", ratio, limit, detail)
 
@@ -211,7 +216,7 @@ def stale_end(text: str, limits: Thresholds) -> Finding | None:
 
 def cycle(text: str, limits: Thresholds) -> Finding | None:
     """The same lines or sentences keep coming in the same order, however they are numbered."""
-    lines = _sentences(text)
+    lines = _sentences(with_plain_tables(text))
     if len(lines) - len(set(lines)) < limits.cycle_lines:
         return None
     followed: dict[tuple[str, str], str] = {}  # for each pair of lines, the line that came next

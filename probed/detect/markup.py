@@ -27,10 +27,16 @@ _STRUCTURED_LINE = r"""(?x)
     | [^|\t]*+ [|\t] [^|\t]*+ [|\t] | [^,]*+ ,(?![ ]) [^,]*+ ,(?![ ])           # rows of cells
     | [-=_*#~.+|:^/\\\d\s,()\[\]{}─-▟]++ $                      # rules, numbers, brackets
     | (?: [#;%] | // | /\* | -- ) [ ]? ([^\w\s]) \1{7,120}+ \W{0,4} $           # a comment rule
+    | (?! (?P<same>\w++) (?: [ ](?P=same) )++ \s?$ )                            # chords
+      (?: [A-G][#b♯♭]? (?: maj | min | dim | aug | sus | add | [m\d] ){0,4}+ (?: /[A-G][#b]? )?
+          (?: [-–,\ ]++ | \s?$ ) ){2,16}+ $
     | .* (?: [;{}\[(] | [)\]"'\d], ) \s? $                      # ends as a line of code does
 """
 _STRUCTURED_SPAN = r"""(?x)
       `[^`\n]{1,200}+`                                          # inline code
+    | <t[dhr][ >] .*+                                           # an HTML table
+    | (?<![\w.]) [A-Za-z_][\w.]{0,80}+ \( (?: \w{1,40}+[ ]?= | ["'{] )          # a call
+      (?: [^()\n]++ | \( [^()\n]*+ \) )*+ \)
     | (?<![\w+/]) (?=[\w+/]{0,64}?\d) (?=[\w+/]{0,64}?[A-Za-z])
       [A-Za-z\d+/]{40,}+                                        # base64, hashes
     | [ ]{8,}+                                                  # columns
@@ -85,6 +91,24 @@ def _closes(tag: str) -> bool:
 
 def in_open_fence(text: str) -> bool:
     return text.count("```") % 2 == 1
+
+
+def without_fenced(text: str) -> str:
+    return re.sub(_FENCED, "```", text) if "```" in text or "~~~" in text else text
+
+
+def with_plain_tables(text: str) -> str:
+    """Write HTML tables as Markdown does, one row a line, so that tags do not count as words."""
+    if "</t" not in text:
+        return text
+    rows = re.split(r"</?tr\b[^<>]{0,400}+>", text)
+    cells = (re.split(r"</?t[dh]\b[^<>]{0,400}+>", row) for row in rows)
+    return "\n".join(
+        re.sub(r"&#?\w{1,8};|<[^<>]{1,400}+>", "", "|".join(map(str.strip, row)))
+        if len(row) > 1
+        else row[0]
+        for row in cells
+    )
 
 
 def without_special_tokens(text: str) -> str:

@@ -28,13 +28,18 @@ VARIED_CHARS = 12  # different ones; a loop of a few fragments has fewer
 _SHORT_RUN = r"([^\s\-=_*#`~)\]}0─━═])\1{3}\Z|(\W{0,2}[^\W\d]\S{1,15} ?)\2{2}\Z"
 _TAG = r"<\|?\w{1,30}\|?>"
 _NUMBER = r"""[\s*"(\[]*+[-+$]?\d++(?:[-.,:/]\d++)*+%?[\s*")\].]*+"""
+_DECIMAL = r"(?<!\w)\d++[.,]\d++\Z"  # it may recur
 # How JSON and a call of a function begin, also behind a tag such as <tool_call>.
-_STRUCTURED = r"""\s*+(?:<\w++>\s*+)?(?:[\[{]\s*+["\[{\d\]}]|\[?[A-Za-z][\w.]*+\(\w*+[="')])"""
+_STRUCTURED = r"""(?x) \s*+ (?: <\|?\w++\|?>\s*+ | \[TOOL_CALLS\]\s*+ )?
+    (?: [\[{] \s*+ ["'\[{\d\]}] | \[? \s*+ [A-Za-z][\w.]*+ \( \s*+ \w*+ [ ]? [="'){] )"""
 _CODE = r"[=;{}_]|\w\(|\A\W{1,8}\Z"
 _DATA = r"(?s)\d\W{0,3}\s\W{0,3}\d|\A[\[{].*[\]}]\Z"
+_PATTERN = r"/?\^(?=.*[\[(]).*\$/?\Z"  # a regular expression
+_DRAWING = r"[^\n]*+\n(?:(?=[^\n]*?[ ]{2})[^\n]*+\n?){2}"  # lines with gaps in them
 _ROLE = r"(?m)^(?:\w{1,12} )?assistant[.:]?$"
-# Code, addresses and formulas have their own spelling.
-_LITERAL = r"(?s)```.*?(?:```|\Z)|`[^`\n]{1,200}+`|https?://\S+|\$\$?[^$]{1,200}+\$\$?"
+# Code, addresses, formulas, hashtags and the names of products have their own spelling.
+_LITERAL = r"""(?sx) ```.*?(?:```|\Z) | `[^`\n]{1,200}+` | https?://\S+ | \$\$?[^$]{1,200}+\$\$?
+    | (?<!\S) [#@][A-Za-z]\w++ | (?<!\S) (?:[A-Z][a-z]++){2,4}+ (?=[,.:]?(?!\S))"""
 _GLUED = r"[a-z]{40}"
 _FLAWS = (
     r"\b[a-z]{17}|[a-z][A-Z]{1,2}[a-z]{12}",  # overlong words, other than German nouns
@@ -53,7 +58,7 @@ def recheck_reason(text: str, *, finished: bool = True, continues: bool = False)
         return "run"
     if re.fullmatch(_NUMBER, text) or re.match(_STRUCTURED, text):
         return None
-    if finished and re.search(_SHORT_RUN, text[-TAIL_CHARS:]) and not in_open_fence(text):
+    if finished and _ends_in_short_run(text):
         return "run"
     if continues and re.search(_CODE, re.sub(_TAG, "", text[-END_CHARS:])):
         return None  # the rules below are for prose
@@ -89,12 +94,20 @@ def _end(text: str) -> str:
     return fence + start.rpartition("\n")[2][:OPENING_CHARS].replace("`", "") + end
 
 
+def _ends_in_short_run(text: str) -> bool:
+    tail = text[-TAIL_CHARS:]
+    return bool(re.search(_SHORT_RUN, tail)) and not (
+        re.search(_DECIMAL, tail) or in_open_fence(text)
+    )
+
+
 def _has_no_words(text: str) -> bool:
     """Only tags and symbols: the start of the vocabulary, which is what flat logits select."""
     text, tags = re.subn(_TAG, "", text.strip())
     if not text.isascii() or re.search("[A-Za-z]", text):
         return False
-    return bool(tags) or not re.search(_DATA, text)
+    meant = re.search(_DATA, text) or re.match(_PATTERN, text) or re.match(_DRAWING, text)
+    return bool(tags) or not meant
 
 
 def _is_repetitive(prose: str) -> bool:

@@ -71,6 +71,10 @@ class Thresholds:
     runaway_chars: int = 256
     stale_end: float = 0.7
     cycle_lines: int = 20
+    chain_chars: int = 350
+    glued_chars: int = 80
+    mutating_chars: int = 160
+    equal_items: int = 6
 
     def __post_init__(self) -> None:
         for field in fields(self):
