@@ -1,6 +1,7 @@
 """Applications' reports about real replies: each one judged, and counted without its text."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 
 from probed.config import Target
@@ -16,7 +17,7 @@ from probed.model.traffic import (
 )
 from probed.reply.assess import Rules, assess
 from probed.reply.errors import classify_error
-from probed.reply.reader import TEXT_MAX_CHARS, Choice, Reply
+from probed.reply.reader import CALLS_MAX, TEXT_MAX_CHARS, Call, Choice, Reply
 from probed.reply.shapes import finish_reason
 from probed.store import Store
 from probed.text import clip
@@ -24,8 +25,12 @@ from probed.text import clip
 
 def judge_report(report: Report, target: Target) -> Judged:
     """Judge a report, and keep of it only what may be logged and stored."""
+    calls = _latest_calls(report.arguments)
     choice = Choice(
-        text=(report.text or "")[-TEXT_MAX_CHARS:], finish=finish_reason(report.finish_reason)
+        text=(report.text or "")[-TEXT_MAX_CHARS:],
+        calls=calls,
+        non_text=bool(calls),
+        finish=finish_reason(report.finish_reason),
     )
     fault = None
     if report.error:
@@ -40,9 +45,21 @@ def judge_report(report: Report, target: Target) -> Judged:
     return Judged(
         cause=cause,
         findings=findings if keep else tuple(replace(f, detail="") for f in findings),
-        excerpt=clip(report.text or report.error or "", EXCERPT_CHARS) if keep else "",
+        excerpt=clip(report.text or choice.arguments or report.error or "", EXCERPT_CHARS)
+        if keep
+        else "",
         params=generation_params(report.params),
     )
+
+
+def _latest_calls(arguments: Sequence[str]) -> list[Call]:
+    """As much of a report's tool calls as the reader would have kept."""
+    calls, room = [], TEXT_MAX_CHARS
+    for each in reversed(arguments[-CALLS_MAX:]):
+        if room > 0:
+            calls.append(Call("", each[-room:]))
+            room -= len(each)
+    return calls[::-1]
 
 
 def shape_of(report: Report, turns: int) -> RequestShape:

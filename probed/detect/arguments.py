@@ -4,11 +4,9 @@ Arguments hold files and data, which repeat more than any reply does. So only ex
 and what is repeated decides how long it may go on.
 """
 
-import json
 import math
 import re
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from probed.detect import garbage, loops
 from probed.detect.markup import SPECIAL_TOKEN
@@ -26,6 +24,7 @@ _ESCAPE = (
     r"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}"
     r'|["\\/bfnrt])'
 )
+_CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 _CUT_ESCAPE = r"(?:\\u[dD][89abAB]\w\w)?(?:\\(?:u\w{0,3})?)?\Z"
 # What a table holds where it has nothing to say.
 _BLANK_CELL = r"""(?xi)
@@ -34,6 +33,7 @@ _BLANK_CELL = r"""(?xi)
 """
 _KEY = r"""["'][\w -]{1,40}\\?["'] ?:"""
 _TAG = r"</?[A-Za-z][^<>]{0,200}>"
+# Signs of a table or a list: a comma after an item, a tab or a bar, numbers in a row, a setting.
 _CELLS = r"""[\]})],|["'],\s*["'\d\[{]|[^\s] ?[\t|]|\d[, ] ?-?\d|[:=] ?-?\d"""
 _SENTENCE = r"[^\W\d] [^\W\dA-Z]++ [^\W\dA-Z]|[ぁ-ヺ一-鿿]{8}"
 
@@ -67,6 +67,11 @@ def judge_arguments(
         or ArgumentsWatcher(thresholds).feed(text)
         or _repeat_at_cut(text, thresholds, truncated=truncated)
     )
+
+
+def unescaped(text: str) -> str:
+    """Arguments with JSON's escapes undone. They need not be valid JSON."""
+    return _unescape(text, len(text))[0]
 
 
 class ArgumentsWatcher:
@@ -120,6 +125,7 @@ def _limit(unit: str, limits: Thresholds) -> float:
 
 
 def _patience(unit: str) -> _Patience:
+    """Tell what kind of thing is repeated."""
     if not unit.strip() or (len(unit) == 1 and unit in _PADDING):
         return _PADDED
     if _is_encoded(unit):
@@ -174,8 +180,7 @@ def _repeat_at_cut(text: str, limits: Thresholds, *, truncated: bool) -> Finding
         return None
     text = text[-loops.TAIL_CHARS * ESCAPE_MAX_CHARS :]
     end = re.sub(_CUT_ESCAPE, "", text[-ESCAPE_MAX_CHARS:])
-    text = text[:-ESCAPE_MAX_CHARS] + end
-    text = _unescape(text, len(text))[0]
+    text = unescaped(text[:-ESCAPE_MAX_CHARS] + end)
     for repeat in loops.tail_repeats(text):
         patience = _patience(repeat.unit)
         limit = patience.at_cut * limits.runaway_chars
@@ -214,6 +219,9 @@ def _unescape(text: str, chars: int) -> tuple[str, int]:
     return "".join(parts) + text[end:chars], max(end, chars)
 
 
-@lru_cache(maxsize=16)
 def _character(escape: str) -> str:
-    return str(json.loads(f'"{escape}"'))
+    if escape[1] != "u":
+        return _CONTROLS.get(escape[1], escape[1])
+    if len(escape) < ESCAPE_MAX_CHARS:
+        return chr(int(escape[2:], 16))
+    return bytes.fromhex(escape.replace("\\u", "")).decode("utf-16-be")

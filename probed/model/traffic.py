@@ -59,7 +59,7 @@ class Report:
     """What an application says about one real reply."""
 
     text: str | None = None
-    arguments: tuple[str, ...] | None = None  # of each tool call
+    arguments: tuple[str, ...] = ()  # of each tool call
     error: str | None = None
     finish_reason: str | None = None
     model: str | None = None

@@ -91,7 +91,10 @@ def report(body: Json) -> Report:
     for key, value in strings.items():
         if value is not None and not isinstance(value, str):
             raise Rejected(400, f'"{key}" must be a string')
-    if strings["text"] is None and not strings["error"]:
+    arguments = [] if body.get("arguments") is None else body["arguments"]
+    if not isinstance(arguments, list) or not all(isinstance(each, str) for each in arguments):
+        raise Rejected(400, '"arguments" must be a list of strings, one for each tool call')
+    if strings["text"] is None and not (strings["error"] or arguments):
         raise Rejected(400, 'a report needs "text" or "error"')
     if strings["profile"] not in (None, "prose", "code"):
         raise Rejected(400, '"profile" must be "prose" or "code"')
@@ -101,7 +104,7 @@ def report(body: Json) -> Report:
     tokens = body.get("prompt_tokens")
     if tokens is not None and (type(tokens) is not int or tokens < 0):
         raise Rejected(400, '"prompt_tokens" must be a whole number')
-    return Report(**strings, params=params or {}, prompt_tokens=tokens)
+    return Report(**strings, arguments=tuple(arguments), params=params or {}, prompt_tokens=tokens)
 
 
 def proxy_message(body: Json) -> ProxyMessage:

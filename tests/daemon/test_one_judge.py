@@ -65,6 +65,10 @@ def parts(thinking, text=None):
     return {"content": [thought, *([{"type": "text", "text": text}] if text else [])]}
 
 
+def calling(arguments):
+    return {"tool_calls": [CALL[0] | {"function": {"name": "greet", "arguments": arguments}}]}
+
+
 CRASH = {"code": 500, "message": "Compute error."}
 TABLE = {
     "sound": Row({"content": "Hello!"}, None),
@@ -84,6 +88,15 @@ TABLE = {
     "a tool call": Row({"tool_calls": CALL}, None, "tool_calls", probe="bad_request"),
     "garbage and a tool call": Row(
         {"content": BANGS, "tool_calls": CALL}, "char_run", "tool_calls"
+    ),
+    "a loop in a call": Row(calling(json.dumps({"q": "so it goes " * 400})), "loop", "tool_calls"),
+    "a call cut in a loop": Row(calling('{"q": "' + "again " * 20), "loop", "length"),
+    "one character in a call": Row(calling(json.dumps({"q": BANGS})), "char_run", "tool_calls"),
+    "a call cut in its data": Row(
+        calling('{"q": [1, 2, 3, 4'), None, "length", probe="bad_request"
+    ),
+    "zeros in a call": Row(
+        calling(json.dumps({"q": "0,0,0,0\n" * 400})), None, "tool_calls", probe="bad_request"
     ),
     "aborted": Row({"content": "Hello there"}, "server_error", "abort"),
     "aborted while empty": Row({"content": ""}, "server_error", "abort"),
@@ -162,6 +175,7 @@ def plain_report(row):
     error = f"Error code: {row.error['code']} - {row.error['message']}" if row.error else None
     return {
         "text": f"<think>{thinking}</think>{content}" if thinking else content,
+        "arguments": [call["function"]["arguments"] for call in row.message.get("tool_calls", ())],
         "finish_reason": row.finish,
         "error": error if row.error or row.finish else "bad_body",
     }

@@ -238,3 +238,24 @@ def test_scan_tells_saved_streams_of_calls_apart_and_quotes_the_arguments():
     assert "in a tool call" in result.stdout
     assert '"q' in result.stdout
     assert result.stdout.endswith("1 ok, 1 degenerate\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("chat.sse", None),
+        ("responses.sse", None),
+        ("chat-cut.sse", "loop"),
+        ("chat-cut.json", "loop"),
+    ],
+)
+def test_what_llama_server_really_sent(name, cause):
+    body = (Path(__file__).parents[2] / "corpus/tool-calls" / name).read_bytes()
+    reader = Reader(streamed=name.endswith(".sse"), profile="prose")
+    reader.feed(body)
+    reader.end_body()
+    [call] = reader.reply().choices[0].calls
+    assert call.name == "weather"
+    assert call.arguments.startswith('{"city": "again again' if cause else '{"city": "Paris"}')
+    assert assess(reader.reply(), Rules()).cause == cause
+    assert scanned(body) == [cause]
