@@ -5,10 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from probed.model import Json
-
-DEFAULT_TEMPERATURE = 0.7  # assumed where the request leaves it to the server
-# For each parameter, what a retry adds and where it stops.
-STEPS = {"temperature": (0.3, 1.2), "frequency_penalty": (0.4, 1.2), "presence_penalty": (0.3, 0.9)}
+from probed.reply.sampling import raised
 
 
 def numbers(kwargs: Mapping[str, Any]) -> Json:
@@ -23,15 +20,11 @@ def numbers(kwargs: Mapping[str, Any]) -> Json:
 
 def loosen(chat: Callable[..., Any], kwargs: Json) -> Json:
     """The arguments for a retry, in the place where `chat` takes them. No value is lowered."""
-    current = {"temperature": DEFAULT_TEMPERATURE, **numbers(kwargs)}
-    raised = {}
-    for name, (step, limit) in STEPS.items():
-        value = current.get(name, 0.0)
-        raised[name] = max(value, min(round(value + step, 2), limit))
+    values = raised(numbers(kwargs))
     named, takes_any = _parameters(chat)
     if "temperature" not in named and ("options" in named or "options" in kwargs):  # as Ollama
-        return {**kwargs, "options": {**_mapping(kwargs.get("options")), **raised}}
-    return {**kwargs, **{name: raised[name] for name in raised if takes_any or name in named}}
+        return {**kwargs, "options": {**_mapping(kwargs.get("options")), **values}}
+    return {**kwargs, **{name: values[name] for name in values if takes_any or name in named}}
 
 
 def _mapping(value: Any) -> Json:
