@@ -4,7 +4,6 @@ No I/O and no clock. `exchange.py` asks again after every change, and carries th
 """
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from math import inf
 
 from probed.activity.proxy_protocol import AdmissionUpdate
@@ -13,11 +12,9 @@ from probed.model.traffic import Admission, Admit, Suspicion
 from probed.text import duration
 
 WAITING_MAX = 256  # requests, for each target
-SENDS_MAX = 2  # of one request
+SENDS_MAX = 2  # of one request, beside one to the spare
 CONNECTS_MAX = 3  # for each send; a connection that fails has sent nothing
 HOLD_S = 10.0  # of a reply that fails a rule, unless a probe has failed
-STREAM_HOLD_S = 5.0  # of a stream's first tokens
-VERDICT_LAG_S = 1.0  # from the end of a probe until the proxy has its verdict
 CRASHES_MAX = 2  # a request that was in flight at this many is refused
 
 SERVER_FAILED = "the server failed while it had this request"
@@ -35,6 +32,7 @@ class TargetView:
     sound_after: int = 0  # a sound reply has followed the rechecks up to this number
     next_retry_at: float = -inf  # when another request that met a crash may be sent
     waiting: int = 0  # requests that wait for this target
+    spare_rests: bool = False  # it has just failed a request
     proxy_wait_s: float
     probe_timeout_s: float
 
@@ -45,6 +43,11 @@ class TargetView:
     @property
     def probe_failed(self) -> bool:
         return self.admission.admit is Admit.CHECK or self.admission.admit in BLOCKING
+
+    @property
+    def fails_with_garbage(self) -> bool:
+        cause = self.admission.cause
+        return cause is not None and cause.verdict is Verdict.DEGENERATE
 
 
 # The stages of a request that need a decision.
@@ -68,14 +71,25 @@ class Recheck:
 
 @dataclass(frozen=True, slots=True)
 class Withheld:
-    """The server's reply is suspect or cut short, and the client has seen none of it."""
+    """The server's reply is suspect or cut short. The client has had none of it, or not its end."""
 
     recheck: Recheck
+    cut: bool = False  # a stream that broke off, which even a sound server has yet to finish
 
 
 @dataclass(frozen=True, slots=True)
 class Dropped:
-    """The proxy has hung up on a stream of garbage, and the client has seen none of it."""
+    """The proxy has hung up on a stream that looks like garbage."""
+
+    recheck: Recheck | None = None  # None: no verdict is awaited
+
+
+@dataclass(frozen=True, slots=True)
+class Runaway:
+    """The reply had no end. Even from a sound server it is of no use."""
+
+    recheck: Recheck | None  # None: probes have just refuted such replies
+    how: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +107,7 @@ class LocalFailure:
     reason: str
 
 
-Stage = Queued | Withheld | Dropped | ConnectFailed | LocalFailure
+Stage = Queued | Withheld | Dropped | Runaway | ConnectFailed | LocalFailure
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -105,6 +119,8 @@ class RequestState:
     sends: int = 0
     failed_connects: int = 0  # since the last send
     why_not_again: str = ""  # why it must not be sent a second time
+    begun: bool = False  # the client has had part of a stream, so a resend would continue that
+    may_use_spare: bool = False
     crashes: int = 0  # at which this request, or an equal one, was in flight
 
 
@@ -114,6 +130,8 @@ class RequestState:
 @dataclass(frozen=True, slots=True)
 class Forward:
     """Send the request to the server."""
+
+    spare: bool = False  # to the spare; if that fails it, the request is where it was
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +152,8 @@ class Resend:
     """Drop any withheld reply, and queue the request again."""
 
     may_wait: bool = True
+    cleared: bool = False  # the server is sound, so the same reply is to pass next time
+    after_runaway: bool = False  # of a sound server
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,14 +172,6 @@ class Refuse:
 ProxyDecision = Forward | Wait | Release | Resend | Refuse
 
 
-class StreamStart(Enum):
-    """What happens to a stream of which the client has had nothing yet."""
-
-    PASS = auto()
-    HOLD = auto()  # and decide again after its next piece
-    DROP = auto()
-
-
 def decide(target: TargetView, request: RequestState, now: float) -> ProxyDecision:
     match request.stage:
         case Queued(exempt=True):
@@ -167,15 +179,16 @@ def decide(target: TargetView, request: RequestState, now: float) -> ProxyDecisi
         case Queued() | Withheld() if request.crashes >= CRASHES_MAX and target.update.shield:
             message = "the server has crashed twice while it had this request; change the request"
             return Refuse(422, message, servers_fault=False, final=True)
+        case _ if _turns_to_spare(target, request):
+            return Forward(spare=True)
         case Queued():
             return _admit(target, request, now)
-        case Withheld(recheck):
-            broken = _is_broken(target, request, recheck, now)
-            if broken is None:
-                return Wait(_verdict_wait_s(target, request, recheck, now))
-            return _resend(target, request) if broken else Release()
-        case Dropped():
-            return _resend(target, request)
+        case Withheld() as withheld:
+            return _after_withholding(target, request, withheld, now)
+        case Dropped(recheck):
+            return _after_dropping(target, request, recheck, now)
+        case Runaway() as runaway:
+            return _after_runaway(target, request, runaway, now)
         case ConnectFailed() as failure:
             return _after_failed_connect(target, request, failure, now)
         case LocalFailure(reason):
@@ -195,37 +208,34 @@ def withholds(target: TargetView, suspicion: Suspicion | None) -> bool:
     return suspicion is not Suspicion.ODD or target.probe_failed
 
 
-def stream_start(
-    target: TargetView,
-    *,
-    varied: bool,
-    garbage: bool,
-    repeatable: bool,
-    held_s: float,
-    queued_s: float = 0,
-    flowing_s: float = 0,
-) -> StreamStart:
-    """What has been sent cannot be taken back, so after a bad reply a stream's start is kept.
-
-    Its first token took `queued_s`, and came `flowing_s` ago.
-    """
-    admission = target.admission
-    fails_with_garbage = admission.cause and admission.cause.verdict is Verdict.DEGENERATE
-    restart_is_near = admission.admit is Admit.WAIT and not admission.due_s
-    if repeatable and fails_with_garbage and (restart_is_near or garbage):
-        return StreamStart.DROP
-    suspect = fails_with_garbage or target.suspicion in {Suspicion.FAILED, Suspicion.CERTAIN}
-    if not (suspect and target.update.shield) or held_s >= STREAM_HOLD_S:
-        return StreamStart.PASS
-    # A stream that was slow to begin may have queued behind the probe, which has then just ended.
-    verdict_is_near = admission.admit is Admit.CHECK or flowing_s < min(queued_s, VERDICT_LAG_S)
-    return StreamStart.HOLD if verdict_is_near or not varied else StreamStart.PASS
+def is_answered(target: TargetView, recheck: Recheck) -> bool:
+    """Whether a probe or another user's sound reply has followed it."""
+    # After a crash, a sound reply may come from the next process.
+    sound_reply = target.sound_after >= recheck.number and recheck.suspicion < Suspicion.DOWN
+    return target.update.checked >= recheck.number or sound_reply
 
 
 def confirmed_fault(target: TargetView) -> Admission | None:
     """The fault that probes have confirmed, if any. It ends a suspect stream with an error."""
     admission = target.admission
     return admission if admission.admit in BLOCKING and admission.cause else None
+
+
+def _turns_to_spare(target: TargetView, request: RequestState) -> bool:
+    """Garbage alone is not enough, since a user can ask a sound server for it."""
+    if not request.may_use_spare or target.spare_rests or request.why_not_again:
+        return False
+    match request.stage:
+        case Queued():
+            return target.admission.admit is not Admit.PASS
+        case ConnectFailed():
+            return True
+        case Withheld(Recheck(suspicion=Suspicion.DOWN)):
+            return True
+        case LocalFailure():
+            return False
+        case _:
+            return target.probe_failed
 
 
 def _admit(target: TargetView, request: RequestState, now: float) -> ProxyDecision:
@@ -257,13 +267,55 @@ def _courtesy_wait(target: TargetView, request: RequestState, now: float) -> Wai
     return Wait(min(request.wait_left_s, until - now))
 
 
-def _resend(target: TargetView, request: RequestState) -> ProxyDecision:
-    if not request.why_not_again and request.sends < SENDS_MAX:
-        return Resend()
+def _may_resend(request: RequestState) -> bool:
+    return not request.why_not_again and request.sends < SENDS_MAX
+
+
+def _resend(target: TargetView, request: RequestState, *, cleared: bool = False) -> ProxyDecision:
+    if _may_resend(request):
+        return Resend(cleared=cleared)
     why = request.why_not_again or "it has been sent twice"
     fault = confirmed_fault(target) or Admission(why=SERVER_FAILED)
     message = _joined(fault.why, f"the request is not resent: {why}")
     return Refuse(503, message, fault.due_s, final=request.why_not_again == SIDE_EFFECTS)
+
+
+def _after_withholding(
+    target: TargetView, request: RequestState, withheld: Withheld, now: float
+) -> ProxyDecision:
+    if withheld.cut and request.begun and request.why_not_again:
+        return Release()  # no verdict could save it
+    broken = _is_broken(target, request, withheld.recheck, now)
+    if broken is None:
+        return Wait(_verdict_wait_s(target, request, withheld.recheck, now))
+    if broken or (withheld.cut and _may_resend(request)):
+        return _resend(target, request)
+    return Release()
+
+
+def _after_dropping(
+    target: TargetView, request: RequestState, recheck: Recheck | None, now: float
+) -> ProxyDecision:
+    if recheck is None:
+        return _resend(target, request)
+    broken = _is_broken(target, request, recheck, now)
+    if broken is None:
+        return Wait(_verdict_wait_s(target, request, recheck, now))
+    return _resend(target, request, cleared=not broken)
+
+
+def _after_runaway(
+    target: TargetView, request: RequestState, runaway: Runaway, now: float
+) -> ProxyDecision:
+    if _may_resend(request):
+        recheck = runaway.recheck
+        broken = _is_broken(target, request, recheck, now) if recheck else target.probe_failed
+        if recheck and broken is None:
+            return Wait(_verdict_wait_s(target, request, recheck, now))
+        if broken or not request.begun:
+            return Resend(after_runaway=not broken)
+    message = f"the reply was ended, since the model {runaway.how}"
+    return Refuse(502, message, final=not target.probe_failed)
 
 
 def _after_failed_connect(
@@ -298,10 +350,7 @@ def _is_broken(
         return True
     if admit is Admit.CHECK:
         return True if request.wait_left_s <= 0 else None
-    # After a crash, a sound reply may come from the next process.
-    sound_reply = target.sound_after >= recheck.number and recheck.suspicion < Suspicion.DOWN
-    cleared = update.checked >= recheck.number or sound_reply
-    if not cleared and _verdict_wait_s(target, request, recheck, now) > 0:
+    if not is_answered(target, recheck) and _verdict_wait_s(target, request, recheck, now) > 0:
         return None
     return recheck.epoch not in (None, update.epoch)  # a probe of the next process proves nothing
 

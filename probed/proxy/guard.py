@@ -38,6 +38,7 @@ ACCEPTED_AFTER_S = 0.1  # a request that the server refuses has ended by then
 LOG_LOCAL_FAILURE_EVERY_S = 60.0
 RETRY_ALONE_S = 3.0  # for which a request that met a crash runs before the next such one is sent
 ORIGINS_MAX = 64
+SPARE_RESTS_S = 10.0  # after garbage or a crash, the spare gets no request for this long
 VERDICT_SOON_S = 5.0  # a probe that takes longer waits in a queue, and may do so for minutes
 
 
@@ -65,6 +66,7 @@ class Guard:
         self.target = target
         self.update = AdmissionUpdate()  # while the daemon is away, everything passes
         self.bad_replies = 0  # that clients got, and the daemon has not acknowledged
+        self.continued = 0  # streams that were cut, and then finished
         self.openings = Openings()
         self.crashes = Crashes()
         self.capacity = Capacity()
@@ -81,6 +83,7 @@ class Guard:
         self._next_retry_at = -inf
         self._news_at = -inf  # of the latest recheck, or change in the daemon's update
         self._last_recheck = 0
+        self._spared, self._spare_problem, self._spare_rests_until = 0, "", -inf
         self._aliases: set[str] = set()
         self._local_failure_logged_at = -inf
         self._changed = asyncio.get_running_loop().create_future()
@@ -108,6 +111,7 @@ class Guard:
             sound_after=sound_after,
             next_retry_at=self._next_retry_at,
             waiting=self._waiting,
+            spare_rests=time.monotonic() < self._spare_rests_until,
             proxy_wait_s=self.target.proxy_wait,
             probe_timeout_s=self.target.timeout,
         )
@@ -182,6 +186,25 @@ class Guard:
             self._wake_requests()
         self._on_traffic(False)
 
+    def spare_answered(self, *, counts: bool) -> None:
+        self._spared += counts
+        self._spare_problem = ""
+        self._on_traffic(False)
+
+    def spare_failed(self, problem: str, *, rest: bool = True) -> None:
+        if problem != self._spare_problem:
+            log.warning("%s: the spare failed a request: %s", self.target.name, problem)
+        self._spare_problem = problem
+        if rest:
+            self._spare_rests_until = time.monotonic() + SPARE_RESTS_S
+        self._on_traffic(False)
+
+    def retarget(self, target: Target) -> None:
+        """Take the settings of a reload."""
+        if target.fallback != self.target.fallback:
+            self._spare_problem, self._spare_rests_until = "", -inf
+        self.target = target
+
     def log_local_failure(self, reason: str) -> None:
         """The daemon is not told of these, so the log is where an operator finds them."""
         if (now := time.monotonic()) >= self._local_failure_logged_at + LOG_LOCAL_FAILURE_EVERY_S:
@@ -227,6 +250,9 @@ class Guard:
             replies=replies,
             waiting=self._waiting,
             bad_replies=self.bad_replies,
+            spared=self._spared,
+            continued=self.continued,
+            spare_problem=self._spare_problem,
         )
 
     def receive(self, update: AdmissionUpdate | None) -> None:

@@ -2,11 +2,15 @@
 
 import re
 from ipaddress import ip_address
+from urllib.parse import urlsplit
 
 import h11
 
+from probed.activity.proxy_protocol import SPARE_HEADER
 from probed.config.values import url_address
 from probed.proxy.errors import Refusal
+
+_OF_THE_BODY = rb"content-[\w-]+|transfer-encoding|accept-encoding|expect|idempotency-key"
 
 
 def check_framing(head: h11.Request) -> None:
@@ -61,7 +65,24 @@ def as_last(head: h11.Request, raw: bytes) -> bytes:
     return raw.replace(b"\n", b"\nConnection: close\r\n", 1)
 
 
+def for_spare(raw: bytes, url: str) -> bytes:
+    """Name the spare, and tell a proxy there not to pass the request on to its own."""
+    mark = b"\n%s: 1\r\n" % SPARE_HEADER.encode()
+    return _set(raw, b"host", urlsplit(url).netloc.encode("idna")).replace(b"\n", mark, 1)
+
+
+def for_body(raw: bytes, path: str, length: int) -> bytes:
+    """The client's head, with its key, for a JSON body that the proxy has written."""
+    fields = re.sub(_field(_OF_THE_BODY) + rb"\r?\n", b"", raw.partition(b"\n")[2])
+    start = f"POST {path} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {length}"
+    host = b"" if re.search(_field(b"host"), fields) else b"Host: localhost\r\n"  # HTTP/1.0
+    return start.encode() + b"\r\n" + host + fields
+
+
+def _field(names: bytes) -> bytes:
+    """A pattern for a field, with any folded lines of it."""
+    return rb"(?im)^(%s):[^\r\n]*(?:\r?\n[ \t][^\r\n]*)*" % names
+
+
 def _set(raw: bytes, name: bytes, value: bytes) -> bytes:
-    """Replace a field's value, with any folded lines of it."""
-    field = rb"(?im)^(%s):[^\r\n]*(?:\r?\n[ \t][^\r\n]*)*" % name
-    return re.sub(field, lambda found: b"%s: %s" % (found[1], value), raw)
+    return re.sub(_field(name), lambda found: b"%s: %s" % (found[1], value), raw)

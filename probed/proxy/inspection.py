@@ -6,139 +6,40 @@ A bug in here leaves the reply unjudged, and it still reaches the client.
 import re
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import h11
-import msgspec
 
 from probed.activity.proxy_protocol import ProxiedReply, model_key
 from probed.config import Target
-from probed.detect import Finding
-from probed.detect.recheck import is_varied
+from probed.detect.runs import ENDLESS_COPIES
 from probed.model.causes import Cause, Fault, Verdict
 from probed.model.traffic import RequestShape, Suspicion
 from probed.proxy.errors import log_bug
 from probed.proxy.messages import MESSAGE_MAX_BYTES, header
 from probed.proxy.request import RequestFacts, Route
+from probed.proxy.watch import LATER_RUN, ReplyWatch
 from probed.reply.assess import Rules, assess
 from probed.reply.errors import RUNNER_CRASHED, status_fault
 from probed.reply.fields import label
-from probed.reply.frames import Frame, is_html
-from probed.reply.reader import Reader, Reply
-from probed.reply.shapes import Chunk, token_mark
+from probed.reply.frames import is_html
+from probed.reply.reader import Reply
+from probed.reply.splice import Delivered
 
 ERROR_MAX_BYTES = 16 << 10
-FIRST_CHECK_CHARS = 16  # a stream's text is checked each time it has doubled
-CHECK_MAX_CHARS = 256  # or has grown by this much for each choice
-SKIM_AFTER_OUTPUTS = 16  # so the start of every stream is judged
 OPENING_CHARS = 16  # further in, rounding changes a healthy reply too often
 OPENINGS_MAX = 256
 STEADY_REPLIES = 5  # with one opening; a prompt on which rounding matters seldom gets so far
 
 
-class ReplyWatch(Reader):
-    """Judges the body of a 200 reply while it passes, and once more when it ends."""
+class Progress(NamedTuple):
+    """How far a stream has come."""
 
-    def __init__(self, target: Target, *, streamed: bool, continues: bool = False) -> None:
-        super().__init__(streamed=streamed, profile=target.profile, thresholds=target.thresholds)
-        self._rules = Rules(profile=target.profile, thresholds=target.thresholds)
-        self._cause: Cause | None = None
-        self._findings: tuple[Finding, ...] = ()
-        self._suspicion: Suspicion | None = None
-        self._continues = continues
-        self.prompt_tokens = 0
-        self._next_check = FIRST_CHECK_CHARS
-        self.may_skim = False  # the proxy is short of time, so tokens need only be counted
-        self._token_mark = b""  # of the latest token that was only counted
-
-    @property
-    def skimmed(self) -> bool:
-        """Whether its text has gaps, so that only the way in which it ends can be judged."""
-        return bool(self._token_mark)
-
-    @property
-    def judged(self) -> bool:
-        """Whether it was understood as generated output, or as an error."""
-        return bool(self.choices or self.fault) and (self.closed or not self.too_large)
-
-    @property
-    def cause(self) -> Cause | None:
-        return self._cause if self._cause and self.judged else None
-
-    @property
-    def suspicion(self) -> Suspicion | None:
-        return self._suspicion if self._suspicion and self.judged else None
-
-    @property
-    def varied(self) -> bool:
-        """Whether it has begun with more than a run or a tight loop."""
-        choices = self.reply(finished=False).choices
-        return any(each.non_text or is_varied(each.reasoning + each.text) for each in choices)
-
-    @property
-    def findings(self) -> tuple[Finding, ...]:
-        """Why it is garbage, without the details, which quote the user's text."""
-        return tuple(replace(each, detail="") for each in self._findings if each.cause)
-
-    def add_chunk(self, chunk: Chunk) -> None:
-        super().add_chunk(chunk)
-        self.prompt_tokens = chunk.prompt_tokens or self.prompt_tokens
-        if self.closed:
-            self._check(finished=True)
-        elif self.streamed and (self.chars >= self._next_check or (self.loop and not self._cause)):
-            self._next_check = self.chars + min(self.chars, CHECK_MAX_CHARS * len(self.choices))
-            self._check(finished=False)
-
-    def skip_token(self, piece: bytes) -> bool:
-        """Count a piece that is just one token of a skimmed stream, at less cost than `feed`."""
-        mark = self._token_mark
-        if mark and mark in piece and self._frames.is_one(piece) and not self.closed:
-            self.outputs += 1
-            return True
-        return False
-
-    def finish(self) -> None:
-        """The body has ended."""
-        self.end_body()
-        if not (self.closed or self.too_large):
-            self._check(finished=True)
-            if self.streamed:  # its last frame never came
-                self._suspicion = self._suspicion or Suspicion.ODD
-            self.closed = True
-
-    def abandon(self) -> None:
-        """The client or the server has hung up part-way."""
-        if not (self.closed or self.too_large):
-            self._check(finished=False)
-            self.closed = True
-
-    def _skip(self, frame: Frame) -> bool:
-        skims = self.may_skim and self.outputs >= SKIM_AFTER_OUTPUTS and not self._cause
-        if frame.error or not (skims and (mark := token_mark(frame.data))):
-            return False
-        self._token_mark = mark
-        self.outputs += 1
-        return True
-
-    def _parse(self, frame: Frame) -> Any:
-        try:
-            return msgspec.json.decode(frame.data)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            return super()._parse(frame)  # which is slower, but takes NaN and broken UTF-8
-
-    def _check(self, *, finished: bool) -> None:
-        reply = self.reply(finished=finished)
-        if self.skimmed:
-            fault = reply.fault or next((each.fault for each in reply.choices if each.fault), None)
-            if not (finished and fault):
-                return
-            reply = Reply(fault=fault)
-        assessment = assess(reply, self._rules)
-        # The first cause stands until the whole text can decide.
-        if finished or not self._cause:
-            self._cause, self._findings = assessment.cause, assessment.findings
-            self._suspicion = assessment.suspicion or (None if finished else self._suspicion)
+    frames: bool = False  # more than a head and comments
+    chars: int = 0
+    outputs: int = 0
+    suspicion: Suspicion | None = None
+    ended: bool = False
 
 
 class Openings:
@@ -173,7 +74,7 @@ class Inspection:
     def __init__(
         self, target: Target, route: Route, head: h11.Response, facts: RequestFacts
     ) -> None:
-        self._status, self._route = head.status_code, route
+        self._status, self._route, self._end_loops = head.status_code, route, target.end_loops
         kind, encoding = header(head, b"content-type"), header(head, b"content-encoding")
         self.failed = self._status >= 400
         self.sse = b"event-stream" in kind
@@ -187,7 +88,7 @@ class Inspection:
         self.encoded = encoding not in {b"", b"identity"}
         packed = encoding in {b"gzip", b"deflate"}
         self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32) if packed else None
-        judged = route.judged and not target.skips(facts.model)
+        judged = route.judged and not (target.skips(facts.model) or facts.renders)
         if judged and self._status == 200 and (packed or not self.encoded):
             self._watch = ReplyWatch(target, streamed=self.streamed, continues=facts.continues)
 
@@ -206,6 +107,66 @@ class Inspection:
     @property
     def varied(self) -> bool:
         return self._watch is None or self._watch.varied
+
+    @property
+    def could_be_garbage(self) -> bool:
+        return self._watch is not None and self._watch.could_be_garbage
+
+    @property
+    def in_run(self) -> bool:
+        return self._watch is not None and self._watch.in_run
+
+    @property
+    def ended(self) -> bool:
+        return self._watch is not None and self._watch.ended
+
+    @property
+    def calm(self) -> bool:
+        """Whether nothing in a stream under way could be a reason to keep it back."""
+        watch = self._watch
+        return watch is None or not (self.suspicion or watch.in_run)
+
+    @property
+    def runaway(self) -> str:
+        """How a reply that would not end by itself went on, in words for its user, or ""."""
+        if (watch := self._watch) is None or (self.streamed and watch.ended):
+            return ""
+        stopped = watch.ended and all(each.finish == "stop" for each in watch.choices.values())
+        if watch.endless and not stopped:
+            return f"repeated one character or special token {ENDLESS_COPIES} times"
+        loops = watch.loop if self.streamed else self.cause is Cause.LOOP
+        return "fell into a loop" if self._end_loops and loops else ""
+
+    @property
+    def progress(self) -> Progress:
+        if (watch := self._watch) is None:
+            return Progress(True, 0, self.outputs)
+        frames = watch.first_frame is not None
+        return Progress(frames, watch.chars, watch.outputs, self.suspicion, watch.ended)
+
+    def sound_part(self, sent: Progress, *, garbage: bool, cleared: bool) -> Delivered | None:
+        """The plain text that the client has had, if it can be trusted and is known in full.
+
+        `garbage`: probes get garbage, so all that follows the fault is garbage too. Only a run
+        shows where that began. `cleared`: a probe has passed since the text failed a rule.
+        """
+        watch = self._watch
+        if not (watch and watch.first_frame) or sent.ended:
+            return None
+        if not sent.outputs:
+            return Delivered(first_frame=watch.first_frame)
+        choices = watch.reply().choices
+        plain = len(choices) == 1 and not (choices[0].reasoning or choices[0].non_text)
+        if not plain or watch.skimmed or watch.chars != len(choices[0].text):
+            return None
+        chars, tokens = sent.chars, sent.outputs
+        if garbage:
+            chars, tokens = min(watch.run_start, (chars, tokens))
+            if not watch.in_run or sent.suspicion or sent.outputs - tokens >= LATER_RUN:
+                return None
+        elif (self.garbage or (sent.suspicion or 0) >= Suspicion.FAILED) and not cleared:
+            return None
+        return Delivered(first_frame=watch.first_frame, text=choices[0].text[:chars], tokens=tokens)
 
     @property
     def cut_short(self) -> bool:
@@ -280,6 +241,7 @@ class Inspection:
         watch = self._watch
         understood = whole and watch is not None and watch.judged and not watch.skimmed
         sound = understood and not (self.suspicion or self.cause)
+        choices = watch.reply().choices if watch and sound else ()
         varied, shape = sound and self.varied, self._shape(facts, parallel)
         return ProxiedReply(
             model=facts.model or self.model,
@@ -287,6 +249,7 @@ class Inspection:
             cause=self.cause,
             sound=sound,
             varied=varied,
+            tool_call=sound and any(each.calls for each in choices),
             out_of_memory=b"memory" in self._error.lower(),
             findings=self._watch.findings if self._watch and self.garbage else (),
             params=facts.params if self.garbage else {},

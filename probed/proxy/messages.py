@@ -5,6 +5,7 @@ h11 only finds the boundaries. The bytes that are passed on are the ones that ca
 
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Self
 
 import h11
@@ -182,6 +183,21 @@ class Copy:
             self.data += piece
         return self.whole
 
+    def clear(self) -> None:
+        """Begin a new copy."""
+        self.drop()
+        self.whole = True
+
     def drop(self) -> None:
         self._budget.left += max(len(self.data) - FREE_BYTES, 0)
         self.data, self.whole = bytearray(), False
+
+
+def body_of(request: bytes) -> bytes:
+    """The body of a whole request that has been read before, without its framing."""
+    parser = h11.Connection(h11.SERVER, HEAD_MAX_BYTES)
+    parser.receive_data(request)
+    events = takewhile(
+        lambda event: type(event) in {h11.Request, h11.Data}, iter(parser.next_event, None)
+    )
+    return b"".join(event.data for event in events if type(event) is h11.Data)

@@ -2,59 +2,89 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 
 import h11
 
 from probed.activity.proxy_protocol import ProxiedReply
 from probed.model.causes import Cause
-from probed.model.traffic import Admission, Suspicion
-from probed.proxy import decide
+from probed.model.traffic import Suspicion
+from probed.proxy import decide, spare
 from probed.proxy.answer import SLOW_CLIENT_S
-from probed.proxy.decide import SERVER_FAILED, Dropped, Recheck, StreamStart, Withheld
+from probed.proxy.decide import SERVER_FAILED, Dropped, Recheck, Runaway, Wait, Withheld
 from probed.proxy.errors import Refusal
-from probed.proxy.guard import Guard, ProxiedTurn
+from probed.proxy.flow import Flow, StreamState, flow
+from probed.proxy.guard import ProxiedTurn
 from probed.proxy.inspection import Inspection
-from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
-from probed.proxy.peer import BUFFER_BYTES, Peer, pipe
+from probed.proxy.messages import CopyBudget, Malformed, MessageReader, header
+from probed.proxy.outflow import Outflow
+from probed.proxy.peer import Peer, pipe
+from probed.proxy.rechecking import Rechecking
 from probed.proxy.request import ClientRequest
+from probed.proxy.upstream import Upstream
+from probed.reply.splice import Splice
 from probed.text import duration
 
 SILENCE_S = 6 * 3600.0  # of a server or a tunnel; probes find a hang long before
 HALF_CLOSED_S = 30.0  # for which a reply goes on after the client has closed its sending side
-HELD_POLL_S = 0.25  # how often a held stream is decided on, while the server sends nothing
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sending:
+    """How one send differs from the client's request, if it does."""
+
+    message: bytes | None = None  # in place of the client's bytes
+    splice: Splice | None = None  # its reply is the rest of one that was cut
+    cleared: bool = False  # a probe has passed since an earlier reply to it looked like garbage
 
 
 class Relay:
     """After `send`, either the client has its reply, or `withheld` is set."""
 
     def __init__(
-        self, request: ClientRequest, server: Peer, guard: Guard, budget: CopyBudget
+        self,
+        request: ClientRequest,
+        server: Peer,
+        upstream: Upstream,
+        budget: CopyBudget,
+        sending: Sending,
     ) -> None:
-        self.withheld: Withheld | Dropped | None = None
+        self.withheld: Withheld | Dropped | Runaway | None = None
         self.model = request.upload.facts.model
-        self._request, self._answer = request, request.answer
-        self._server, self._guard = server, guard
-        self._sent_at, self._sent_under, self._epoch = time.monotonic(), guard.update, guard.epoch
+        self.reply: Inspection | None = None
+        self.out = Outflow(request.answer, budget, sending.splice)
+        self.rechecking = Rechecking(upstream.guard, cleared=sending.cleared)
+        self._request, self._answer, self._message = request, request.answer, sending.message
+        self._server, self._guard = server, upstream.guard
+        self._stands_in_for = upstream.stands_in_for
+        self._silence_s = spare.SILENCE_S if self._stands_in_for else SILENCE_S
+        self._sent_under, self._epoch = self._guard.update, self._guard.epoch
+        self._sent_at = self._piece_at = self._first_token_at = time.monotonic()
         self._reader = MessageReader.of_response(server, request.head)
-        self._head: h11.Response | None = None
-        self._held = Copy(budget)
-        self._held_body = Copy(budget)  # a stream's, unframed, to follow the proxy's own head
-        self._reply: Inspection | None = None
         self._turn: ProxiedTurn | None = None
         self._upload_refusal: Refusal | None = None
-        self._reported: Suspicion | None = None  # the gravest that a stream has reported
+        self._judged_ahead = 0  # bytes of the next piece, which the shortcut has declined
         self._client_left = self._recorded = self._cut = False
 
     @property
     def keeps_alive(self) -> bool:
-        return self._reader.keeps_alive and not self._answer.own_head
+        return self._answer.keeps_alive if self._answer.reframed else self._reader.keeps_alive
 
     @property
     def cause(self) -> Cause | None:
         """What was wrong with the reply."""
-        return self._reply.cause if self._reply else None
+        return self.reply.cause if self.reply else None
+
+    @property
+    def unfit(self) -> bool:
+        """Whether a spare has answered with an error, or in the wrong model's place."""
+        if not (self._stands_in_for and self.out.head):
+            return False
+        asked, answered = self._request.upload.facts.model, self.reply.model if self.reply else ""
+        other = spare.is_other_model(self._stands_in_for.view(asked), asked, answered)
+        return other or self.out.head.status_code >= 300 or self.cause is Cause.NOT_A_MODEL_SERVER
 
     async def send(self) -> None:
         """Send the request and read the reply. Raises as `Exchange.run` does."""
@@ -62,40 +92,49 @@ class Relay:
         try:
             await self._read_response()
         except Malformed:
-            if self._reader.at_eof:
+            if self._reader.at_eof or self._stands_in_for:
                 await self._server_hung_up()
             else:
                 await self._tunnel()  # not valid HTTP, but the client may understand it
         except TimeoutError:
-            silent = f"the server was silent for {duration(SILENCE_S)}"
-            raise Refusal(504, silent, servers_fault=True) from None
+            if not self._stands_in_for:
+                silent = f"the server was silent for {duration(SILENCE_S)}"
+                raise Refusal(504, silent, servers_fault=True) from None
+            self.withheld = Dropped()
         finally:
             self._sending.cancel()
             self._server.abort()
-            if self._reply and not self._recorded:
-                self._reply.end(whole=False)
-                self._record(self._reply, whole=False)
+            if self.reply and not self._recorded:
+                self.reply.end(whole=False)
+                self._record(self.reply, whole=False)
             if self._turn:
                 self._guard.end_turn(self._turn)
         await asyncio.wait([self._sending])  # it may be reading from the client
 
     async def release(self) -> None:
-        """Give the client the reply that was withheld, which has ended."""
-        if not (self._held.data or self._answer.begun):
+        """Give the client the rest of a reply that has ended, so that no cut one looks whole."""
+        reply, answer = self.reply, self._answer
+        if self.out.is_empty:
             nothing = "the server closed the connection without a reply"
             raise Refusal(502, nothing, servers_fault=True)
-        await self._send_held()
-        await self._end()
-
-    def drop(self) -> None:
-        self._held.drop()
-        self._held_body.drop()
+        answer.stop_comments()
+        await self.out.flush()
+        if answer.ends_at_close or answer.reframed:
+            reset = self._reader.at_eof and self._server.was_reset
+            cut = self._cut or reset or bool(reply and reply.cut_short)
+        else:  # the server's own framing shows a cut too, but names no cause
+            open_stream = answer.takes_frames and not (reply and reply.ended)
+            cut = self._cut and open_stream and self._guard.update.shield
+        await (answer.end_with_error(Refusal(503, SERVER_FAILED)) if cut else answer.end())
 
     async def _send_request(self) -> None:
         """Pass on the request, and later the client's hang-up, which is what stops a generation."""
         request, server = self._request, self._server
         try:
-            await request.upload.send(server, SILENCE_S)
+            if self._message:
+                await server.send(self._message, SILENCE_S)
+            else:
+                await request.upload.send(server, SILENCE_S)
         except ConnectionError:
             return  # the server may have answered early
         except Refusal as refusal:
@@ -116,138 +155,168 @@ class Relay:
     # Reading the response.
 
     async def _read_response(self) -> None:
-        request, reader = self._request, self._reader
-        head, raw = await reader.head(SILENCE_S)
+        request, reader, out = self._request, self._reader, self.out
+        head, raw = await self._read_head()
         while not (isinstance(head, h11.Response) or reader.switched):  # a 1xx response
-            if not (self._answer.own_head or (raw.split()[1] == b"100" and request.continued)):
+            if not (self._answer.has_head or (raw.split()[1] == b"100" and request.continued)):
                 await request.client.send(raw, SLOW_CLIENT_S)
             request.continued = True
-            head, raw = await reader.head(SILENCE_S)
+            head, raw = await self._read_head()
         if reader.switched or not isinstance(head, h11.Response):
-            await self._send(raw, b"")
+            await out.add(raw, b"")
             await self._tunnel()
             return
-        self._head = head
+        out.head = head
         if origin := header(request.head, b"origin"):
             self._guard.note_origin(origin, header(head, b"access-control-allow-origin"))
         if request.route.work:
-            await self._read_model_reply(head, raw)
+            facts = request.upload.facts
+            facts = replace(facts, continues=True) if out.splice else facts
+            self.reply = out.reply = Inspection(self._guard.target, request.route, head, facts)
+        await out.add(raw, b"", between_chunks=True)
+        if self.unfit:
+            self.withheld = Dropped()
+        elif self.reply:
+            await self._read_model_reply(self.reply)
         else:
-            await self._send(raw, b"")
             while not reader.complete:
-                await self._send(*await reader.piece(SILENCE_S))
-            await self._end()
-
-    async def _read_model_reply(self, head: h11.Response, raw: bytes) -> None:
-        request, guard = self._request, self._guard
-        reply = Inspection(guard.target, request.route, head, request.upload.facts)
-        self._reply = reply
-        if not reply.failed:
-            guard.note_served(self.model)
-        # An error cannot follow the proxy's own head as it is, so all of it must be read first.
-        as_frame = reply.failed and self._answer.own_head
-        holds = as_frame or (reply.can_be_held and guard.update.shield)
-        if not ((holds or reply.streamed) and self._held.add(raw)):
-            await self._send(raw, b"")
-        elif await self._hold(reply):
-            return
-        await self._stream(reply)
-
-    async def _hold(self, reply: Inspection) -> bool:
-        """Keep a reply back for as long as it should be. Returns False if the rest is to stream."""
-        began = first_token_at = time.monotonic()
-        while not self._reader.complete:
-            start = StreamStart.HOLD
-            if reply.streamed:
-                start = self._stream_start(reply, began, first_token_at)
-            if start is StreamStart.DROP:
-                self.withheld = Dropped()
-                return True
-            if start is StreamStart.PASS:
-                await self._send_held()
-                return False
-            raw, body = await self._next_held_piece(reply)
-            if not reply.outputs:
-                first_token_at = time.monotonic()
-            reply.feed(body)
-            raw_kept = self._held.add(raw)
-            body_kept = not reply.streamed or self._held_body.add(body)
-            if not (raw_kept and body_kept):  # too large to keep
-                await self._send_held()
-                await self._send(b"" if raw_kept else raw, b"" if body_kept else body)
-                return False
-        self._finish(reply)
-        if decide.withholds(self._guard.view(self.model), reply.suspicion):
-            assert reply.suspicion
-            number = self._guard.recheck(self.model, reply.suspicion)
-            self.withheld = Withheld(Recheck(number, self._guard.epoch, reply.suspicion))
-        else:
-            self._recheck(reply)
+                await out.flush()
+                await out.add(*await reader.piece(self._silence_s))
             await self.release()
-        return True
 
-    def _stream_start(self, reply: Inspection, began: float, first_token_at: float) -> StreamStart:
-        return decide.stream_start(
-            self._guard.view(self.model),
-            varied=reply.varied,
-            garbage=reply.garbage,
-            repeatable=not self._request.upload.why_not_again,
-            held_s=time.monotonic() - began,
-            queued_s=first_token_at - self._sent_at,
-            flowing_s=time.monotonic() - first_token_at,
-        )
+    async def _read_head(self) -> tuple[h11.Event, bytes]:
+        """Raises TimeoutError, at a spare once it is no longer worth waiting for."""
+        if (own := self._stands_in_for) is None:
+            return await self._reader.head(SILENCE_S)
+        while True:
+            with suppress(TimeoutError):
+                return await self._reader.head(spare.POLL_S)
+            streamed = self._request.upload.facts.streamed
+            patience_s = spare.patience_s(own.view(self.model), streamed=streamed)
+            if time.monotonic() > self._sent_at + patience_s:
+                raise TimeoutError
 
-    async def _next_held_piece(self, reply: Inspection) -> tuple[bytes, bytes]:
-        if not reply.streamed:
-            return await self._reader.piece(SILENCE_S)
-        with suppress(TimeoutError):
-            return await self._reader.piece(HELD_POLL_S)
-        return b"", b""
-
-    async def _stream(self, reply: Inspection) -> None:
-        """Pass the reply on as it comes, judging each piece first.
+    async def _read_model_reply(self, reply: Inspection) -> None:
+        """Judge each piece before it is passed on.
 
         In that order, a recheck is pending by the time the user can send the next request.
         """
-        reader, at_once = self._reader, partial(self._pass_at_once, reply)
-        with self._guard.capacity.judging(reply):
-            while not self._recorded:
-                raw = body = b""
-                if not reader.complete:
-                    raw, body = await reader.piece(SILENCE_S, at_once)
-                self._judge(reply, body)
-                await self._answer.send(raw, body)
-                fault = reply.suspicion and not self._recorded and self._confirmed_fault()
-                if fault and await self._end_with_error(reply, fault):
+        guard, reader, out = self._guard, self._reader, self.out
+        if not reply.failed:
+            guard.note_served(self.model)
+        # An error cannot follow another head as it is, so all of it must be read first.
+        as_frame = reply.failed and self._answer.has_head
+        whole = as_frame or (reply.can_be_held and guard.update.shield)
+        with guard.capacity.judging(reply) if reply.streamed else nullcontext():
+            while not reader.complete:
+                step = self._flow(reply) if reply.streamed else Flow.PASS
+                if step is Flow.STOP or self.unfit:
+                    self._stop(reply)
                     return
-        await self._end()
+                if step is Flow.PASS and (out.begun or not whole):
+                    await out.flush()
+                raw, body = await self._next_piece(reply, step)
+                self._judge(reply, body[self._judged_ahead :])
+                self._judged_ahead = 0
+                between_chunks = reader.between_chunks and not reader.complete
+                await out.add(raw, body, between_chunks=between_chunks)
+        self.withheld = self._why_withheld(reply)
+        if not self.withheld:
+            await self.release()
+
+    async def _next_piece(self, reply: Inspection, step: Flow | Wait) -> tuple[bytes, bytes]:
+        if isinstance(step, Wait):
+            with suppress(TimeoutError):
+                return await self._reader.piece(step.seconds)
+            return b"", b""
+        flowing = reply.streamed and self.out.sent.outputs > 0
+        shortcut = partial(self._pass_at_once, reply) if flowing else None
+        return await self._reader.piece(self._silence_s, shortcut)
 
     def _pass_at_once(self, reply: Inspection, raw: bytes, body: bytes) -> bool:
         """The shortcut for a piece that needs no waiting, as nearly every token does."""
-        if not self._answer.takes_raw or self._confirmed_fault():
+        if not self._answer.takes_raw:
             return False
         if self._turn and reply.skip_token(body):
             self._turn.outputs += 1
         else:
             self._judge(reply, body)
+            # Saves making a view for each token.
+            if not (reply.calm and self._guard.all_pass) and self._flow(reply) is not Flow.PASS:
+                self._judged_ahead = len(body)
+                return False
+            self.out.note_sent()
         self._request.client.write(raw)
         return True
 
-    def _confirmed_fault(self) -> Admission | None:
-        guard = self._guard
-        if guard.all_pass:  # saves making a view for each token
-            return None
-        return decide.confirmed_fault(guard.view(self.model))
-
     def _judge(self, reply: Inspection, body: bytes) -> None:
-        if not self._client_left:
+        if body and not self._client_left:
+            self._piece_at = time.monotonic()
+            if not reply.outputs:
+                self._first_token_at = self._piece_at
             reply.feed(body)
         if self._reader.complete:
             self._finish(reply)
         if self._turn:
             self._turn.outputs = max(self._turn.outputs, reply.outputs)
-        self._recheck(reply)
+        if suspicion := reply.suspicion:
+            self.rechecking.report(self.model, suspicion)
+            if self._turn:
+                self._turn.suspect = True
         self._guard.capacity.count(len(body))
+
+    # Keeping it from the client.
+
+    def _flow(self, reply: Inspection) -> Flow | Wait:
+        now, out, view = time.monotonic(), self.out, self._guard.view(self.model)
+        opened, asked_at = out.sent.outputs > 0, self.rechecking.asked_at
+        stream = StreamState(
+            opened=opened,
+            begun=out.begun,
+            has_output=reply.outputs > 0,
+            repeatable=not self._request.upload.why_not_again,
+            could_be_garbage=reply.could_be_garbage,
+            varied=opened or reply.varied,
+            in_run=reply.in_run,
+            ended=reply.ended,
+            runaway=bool(reply.runaway),
+            suspicion=reply.suspicion,
+            cleared=self.rechecking.cleared(view, reply.suspicion),
+            held_s=0 if out.held_at is None else now - out.held_at,
+            queued_s=self._first_token_at - self._sent_at,
+            flowing_s=now - self._first_token_at,
+            quiet_s=now - self._piece_at,
+            suspect_s=0 if asked_at is None else now - asked_at,
+        )
+        return flow(view, stream)
+
+    def _stop(self, reply: Inspection) -> None:
+        """Hang up on a stream. A probe that has already failed is verdict enough."""
+        probe_failed = self._guard.view(self.model).probe_failed
+        recheck = self.rechecking.asked
+        if reply.runaway and not probe_failed:
+            self.withheld = Runaway(recheck, reply.runaway)
+        else:
+            self.withheld = Dropped(None if probe_failed else recheck)
+
+    def _why_withheld(self, reply: Inspection) -> Withheld | Dropped | Runaway | None:
+        """Whether what is left of a reply that has ended must wait."""
+        view, suspicion = self._guard.view(self.model), reply.suspicion
+        if self.unfit:
+            return Dropped()
+        if not view.update.shield or (self.out.begun and not reply.streamed):
+            return None
+        if reply.runaway:
+            return Runaway(self.rechecking.asked, reply.runaway)
+        # When its runner dies, Ollama's /v1 ends a stream in good order. A spare may be an Ollama.
+        unmarked = self._reader.at_eof or view.update.kind == "ollama" or self._stands_in_for
+        died = suspicion is Suspicion.DOWN or bool(unmarked and reply.cut_short)
+        if reply.streamed and died and not reply.garbage:
+            return Withheld(self.rechecking.ask(self.model, Suspicion.DOWN), cut=True)
+        if decide.withholds(view, suspicion) and not self.rechecking.cleared(view, suspicion):
+            assert suspicion
+            return Withheld(self.rechecking.ask(self.model, suspicion))
+        return None
 
     async def _server_hung_up(self) -> None:
         """The connection ended before the response did."""
@@ -255,102 +324,38 @@ class Relay:
             raise self._upload_refusal
         if self._client_left:
             raise ConnectionResetError
-        request, guard, rest = self._request, self._guard, self._reader.rest()
+        request, guard, reply = self._request, self._guard, self.reply
         self._cut = True
-        if reply := self._reply:
-            if reply.suspicion and guard.update.shield and self._answer.begun and not rest:
-                fault = decide.confirmed_fault(guard.view(self.model))
-                self._cut = not await self._end_with_error(reply, fault)
+        if reply:
             reply.broke_off()
             self._record(reply, whole=False)
         elif request.route.work:
             judged = request.route.judged
             guard.record(ProxiedReply(model=self.model, judged=judged, cause=Cause.RESET))
-        recheck = guard.recheck(self.model) if request.route.work else 0
+        number = guard.recheck(self.model) if request.route.work else 0
         self._blame()
-        if not self._cut:
-            return
-        if self._answer.begun or not self._held.add(rest):
-            await self._send_held()
-            await self._send(rest, b"")
-            await self._end()
-        elif recheck:
-            self.withheld = Withheld(Recheck(recheck, self._epoch))
+        await self.out.add(self._reader.rest(), b"")
+        stream = reply if reply and reply.streamed and guard.update.shield else None
+        if (number or self._stands_in_for) and (stream or not self.out.begun):
+            cut = bool(stream and not stream.garbage)
+            self.withheld = Withheld(Recheck(number, self._epoch), cut=cut)
         else:
             await self.release()
 
     async def _tunnel(self) -> None:
         """Pass bytes both ways unread, as for a WebSocket."""
-        if self._answer.own_head:
+        if self._answer.reframed or (self._answer.has_head and not self.out.begun):
             raise Refusal(502, "the server's reply is not valid HTTP", servers_fault=True)
         client, server = self._request.client, self._server
-        await self._send_held()
-        await self._send(self._reader.rest(), b"")
+        await self.out.add(self._reader.rest(), b"")
+        await self.out.flush()
         self._sending.cancel()
         await asyncio.wait([self._sending])
         self._sending = asyncio.create_task(pipe(client, server, SILENCE_S))
         with suppress(ConnectionError):
             await pipe(server, client, SILENCE_S)
 
-    # Sending to the client.
-
-    async def _send(self, raw: bytes, body: bytes) -> None:
-        if not self._answer.begun:
-            self._begin()
-        await self._answer.send(raw, body)
-
-    async def _send_held(self) -> None:
-        if not self._answer.begun:
-            self._begin()
-        raw, body = self._held.data, self._held_body.data
-        for start in range(0, len(raw), BUFFER_BYTES):
-            end = start + BUFFER_BYTES
-            await self._answer.send(bytes(raw[start:end]), bytes(body[start:end]))
-        self.drop()
-
-    def _begin(self) -> None:
-        """Raises Refusal if the proxy has promised a stream, and the server's reply is none."""
-        reply = self._reply
-        if self._answer.own_head and not (reply and reply.sse and reply.streamed):
-            fault = reply.fault if reply else None
-            status = fault.status if fault and fault.status else 502
-            raise Refusal(status, f"the server sent {fault.detail if fault else 'no stream'}")
-        if self._answer.own_head and reply and reply.encoded:
-            raise Refusal(502, "the server compressed a stream that had to wait; ask again")
-        self._answer.begin(self._head)
-
-    async def _end(self) -> None:
-        """End the client's reply, in such a way that a cut one does not look whole."""
-        reply, answer = self._reply, self._answer
-        if not (answer.ends_at_close or answer.own_head):
-            return  # the server's own framing shows a cut
-        reset = self._reader.at_eof and self._server.was_reset
-        if not (self._cut or reset or (reply and reply.cut_short)):
-            await answer.end()
-        elif not (reply and await self._end_with_error(reply, None)):
-            raise ConnectionResetError
-
-    async def _end_with_error(self, reply: Inspection, fault: Admission | None) -> bool:
-        """End a stream with an error frame. Returns False in mid-frame, where none can follow."""
-        fits = self._answer.fits_error(between_chunks=self._reader.between_chunks)
-        if not (fits and reply.between_frames):
-            return False
-        refusal = Refusal(503, fault.why if fault else SERVER_FAILED)
-        await self._answer.end_with_error(refusal, sse=reply.sse)
-        return True
-
     # Telling the guard.
-
-    def _recheck(self, reply: Inspection) -> None:
-        """Ask for a probe, unless this reply has already asked for as grave a reason."""
-        suspicion = reply.suspicion
-        if suspicion is None or (self._reported and suspicion <= self._reported):
-            return
-        self._reported = suspicion
-        if self._turn:
-            self._turn.suspect = True
-        if decide.wants_probe(self._guard.view(self.model), suspicion):
-            self._guard.recheck(self.model, suspicion)
 
     def _finish(self, reply: Inspection) -> None:
         # What follows a client's hang-up, such as "context canceled", says nothing of the server.
@@ -369,7 +374,7 @@ class Relay:
         model = self._guard.view(self.model).model
         if not (digest and before.shield) or before.admission(model).cause:
             return  # nobody would confirm it, or the server was failing before
-        if self._reply and self._reply.tells_of_crash:
+        if self.reply and self.reply.tells_of_crash:
             if before.stopped_at == self._guard.update.stopped_at:
                 crashes.crashed(digest, self._sent_at, time.monotonic())
         else:
@@ -377,12 +382,13 @@ class Relay:
 
     def _record(self, reply: Inspection, *, whole: bool) -> None:
         """Queue the outcome for the daemon, and end the turn."""
-        facts, turn = self._request.upload.facts, self._turn
+        guard, facts, turn = self._guard, self._request.upload.facts, self._turn
         self._recorded = True
         self.model = self.model or reply.model
-        if whole:
-            reply.compare(facts, self._guard.openings)
-        self._guard.record(reply.summary(facts, turn.parallel if turn else 1, whole=whole))
+        if whole and not self._message:
+            reply.compare(facts, guard.openings)
+        summary = reply.summary(facts, turn.parallel if turn else 1, whole=whole)
+        guard.record(replace(summary, runaway=bool(reply.runaway and guard.update.shield)))
         if turn:
             turn.outputs = max(turn.outputs, reply.outputs, int(whole and not reply.failed))
-            self._guard.end_turn(turn)
+            guard.end_turn(turn)

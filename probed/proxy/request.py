@@ -1,20 +1,24 @@
 """A client's request: its route, the facts read from its body, and its bytes."""
 
 import hashlib
+import json
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import h11
 
-from probed.activity.proxy_protocol import UNNAMED, model_key
+from probed.activity.proxy_protocol import SPARE_HEADER, UNNAMED, model_key
 from probed.model import Json
 from probed.model.causes import Fault
 from probed.model.traffic import generation_params, load_options, prompt_tokens
+from probed.proxy import heads
 from probed.proxy.answer import SLOW_CLIENT_S, ClientAnswer
 from probed.proxy.decide import SIDE_EFFECTS
 from probed.proxy.errors import Refusal
-from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, header
+from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, body_of, header
 from probed.proxy.peer import BUFFER_BYTES, Peer
+from probed.reply.continuation import Ask
 from probed.reply.fields import mapping, parse_json, string
 from probed.reply.shapes import Dialect
 from probed.text import duration
@@ -28,6 +32,9 @@ _WORK = rb"""(?x) /(?: completion | infill | generate | generate_stream | invoca
     | embed | embeddings? | rerank | reranking | score | classify | pooling | predict
     | audio/(?:speech|transcriptions|translations) | images/(?:generations|edits) )$"""
 _MONITORING = rb"/(?:health\w*|ready\w*|live\w*|ping|metrics|api/version|)$"
+# What applications ask before they run a model. Ollama's own command first sends `HEAD /`.
+_LOOKS_UP = rb"""(?x) GET [ ] .*/(?: models | api/tags ) | HEAD [ ] /
+    | POST [ ] .*/(?: api/show | (?:de)?tokenize | count_tokens )"""
 _DIALECTS = (
     (rb"/v1/messages", Dialect.ANTHROPIC),
     (rb"/responses$", Dialect.RESPONSES),
@@ -49,16 +56,19 @@ class Route:
     work: bool = False  # it runs a model, so it is a turn
     judged: bool = False  # its reply is text that probed can judge
     monitoring: bool = False  # a health check or a scrape, which must never be kept waiting
+    looks_up: bool = False  # it changes nothing, and a server with the same models can answer it
 
 
 def route_of(method: bytes, target: bytes) -> Route:
     path = target.partition(b"?")[0]
     path = path.rstrip(b"/") or path
     dialect = next((each for sign, each in _DIALECTS if re.search(sign, path)), Dialect.OPENAI)
+    looks_up = bool(re.fullmatch(_LOOKS_UP, method + b" " + path))
     if method != b"POST":
-        return Route(dialect, monitoring=bool(re.search(_MONITORING, path)))
+        return Route(dialect, monitoring=bool(re.search(_MONITORING, path)), looks_up=looks_up)
     judged = bool(re.search(_JUDGED, path))
-    return Route(dialect, work=judged or bool(re.search(_WORK, path)), judged=judged)
+    work = judged or bool(re.search(_WORK, path))
+    return Route(dialect, work=work, judged=judged, looks_up=looks_up)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +79,7 @@ class RequestFacts:
     streamed: bool = False
     unloads: bool = False  # it only unloads a model, as `ollama stop` does
     continues: bool = False  # Ollama is to complete a text, and not to answer it
+    renders: bool = False  # Ollama is only to show its prompt
     may_act: bool = True  # running it may have side effects, so it must not run twice
     prompt_tokens: int = 0  # at least
     greedy_hash: int | None = None  # of a request at temperature 0, whose reply should repeat
@@ -83,7 +94,7 @@ class Upload:
         self, reader: MessageReader, head: bytes, route: Route, budget: CopyBudget
     ) -> None:
         self.facts = RequestFacts()
-        self._reader, self._route = reader, route
+        self._reader, self._route, self._head = reader, route, head
         self._raw, self._body = Copy(budget), Copy(budget)
         self._hash, self._hashed = hashlib.blake2b(b"".join(_LENGTH.findall(head))), 0
         self._unkept = b""  # read, and neither sent nor in the copy
@@ -93,6 +104,11 @@ class Upload:
     @property
     def complete(self) -> bool:
         return self._reader.complete
+
+    @property
+    def kept(self) -> bool:
+        """Whether there is a copy of all of it."""
+        return self.complete and self._raw.whole
 
     @property
     def digest(self) -> bytes:
@@ -106,6 +122,15 @@ class Upload:
         if self._lost:
             return "it is too large"
         return SIDE_EFFECTS if self._route.judged and self.facts.may_act else ""
+
+    def as_received(self) -> tuple[bytes, bytes]:
+        """Its head, and its body in the client's framing. It must have been kept."""
+        return self._head, bytes(self._raw.data[len(self._head) :])
+
+    def rewritten(self, ask: Ask) -> tuple[bytes, bytes]:
+        """A head and a body that ask something else in the client's name."""
+        body = json.dumps(ask.body).encode()
+        return heads.for_body(self._head, ask.path, len(body)), body
 
     async def read_ahead(self) -> None:
         """Read as much as can be kept, to learn the model. Raises Refusal."""
@@ -158,7 +183,7 @@ class Upload:
             self._body.drop()
 
 
-@dataclass(slots=True)
+@dataclass
 class ClientRequest:
     client: Peer
     head: h11.Request
@@ -171,9 +196,24 @@ class ClientRequest:
         self.answer = ClientAnswer(self.client, self.head, self.route.dialect)
 
     @property
-    def answered(self) -> bool:
-        """Whether the client has had some of a reply."""
-        return self.answer.begun
+    def from_a_proxy(self) -> bool:
+        """Whether this server is being asked as another's spare."""
+        return bool(header(self.head, SPARE_HEADER.lower().encode()))
+
+    @property
+    def may_use_spare(self) -> bool:
+        """One that acts on this server, or on what it has stored, means nothing to another."""
+        upload, route = self.upload, self.route
+        portable = route.looks_up or (route.work and not upload.facts.unloads)
+        return portable and upload.kept and not (upload.why_not_again or self.from_a_proxy)
+
+    @cached_property
+    def ask(self) -> Ask | None:
+        """What it asks, read from its copy only when it must be asked in other words."""
+        if not self.upload.kept or self.upload.why_not_again:
+            return None
+        body = parse_json(body_of(b"".join(self.upload.as_received())))
+        return Ask(self.head.target.decode(), mapping(body))
 
     async def read_ahead(self) -> None:
         """Read the body before any server has asked for it. Raises Refusal."""
@@ -196,6 +236,7 @@ def _facts(body: bytes, route: Route) -> RequestFacts | None:
         streamed=route.judged and (native if stream is None else stream is True),
         unloads=native and request.get("keep_alive") in (0, "0", "0s") and not asks,
         continues=native and bool(request.get("suffix") or request.get("raw")),
+        renders=bool(request.get("_debug_render_only")),
         may_act=_may_act(request),
         prompt_tokens=prompt_tokens(request) if len(body) <= COUNTED_MAX_BYTES else 0,
         greedy_hash=hash(body) if params.get("temperature") == 0 else None,

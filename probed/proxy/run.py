@@ -13,17 +13,17 @@ from probed.config import Address, Target
 from probed.proxy import errors, heads
 from probed.proxy.answer import SLOW_CLIENT_S
 from probed.proxy.errors import Refusal
-from probed.proxy.exchange import Exchange, Upstream, refuse
+from probed.proxy.exchange import Exchange, refuse
 from probed.proxy.guard import Guard
 from probed.proxy.link import AskDaemon, DaemonLink
 from probed.proxy.messages import HEAD_MAX_BYTES, CopyBudget, Malformed, MessageReader
 from probed.proxy.peer import Peer
 from probed.proxy.request import ClientRequest, Upload, route_of
 from probed.proxy.tcp import BindError, ProxyNetwork
+from probed.proxy.upstream import Upstream
 from probed.reply.shapes import Dialect
 from probed.tasks import Tasks
 from probed.text import duration
-from probed.transport import tls_context
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,8 @@ class Proxy:
             self.guards.pop(name).receive(None)
         for address, target in wanted.items():
             entrance, upstream = self._entrances[address], upstreams[address]
-            self.guards[target.name], upstream.guard.target = upstream.guard, target
+            self.guards[target.name] = upstream.guard
+            upstream.guard.retarget(target)
             entrance.upstream = upstream
             entrance.host = heads.server_host(target.url, beyond_loopback=entrance.beyond_loopback)
             log.info("%s: %s passes to %s", target.name, address, target.url)
@@ -114,8 +115,7 @@ class Proxy:
 
     def _upstream_for(self, target: Target) -> Upstream:
         guard = self.guards.get(target.name) or Guard(target, self.link.send_soon)
-        tls = tls_context(target.ca_file) if target.url.startswith("https:") else None
-        return Upstream(guard, self.network, tls)
+        return Upstream.of(target, guard, self.network)
 
     async def _listen_only_on(self, upstreams: Mapping[Address, Upstream]) -> None:
         """Bind the new addresses before the old ones go. Undoes it all on a BindError."""
@@ -153,7 +153,8 @@ class _Client:
     @property
     def served(self) -> bool:
         """Whether it is waiting on the server, and not the proxy on it."""
-        return self.request is not None and (self.request.upload.complete or self.request.answered)
+        request = self.request
+        return request is not None and (request.upload.complete or request.answer.has_head)
 
 
 class Clients:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from probed.config import Target
 from probed.detect import Token, judge_probe, logprob_distance
-from probed.proxy.inspection import ReplyWatch
+from probed.proxy.watch import ReplyWatch
 
 DRIFT_THRESHOLD = 0.5
 

@@ -75,11 +75,11 @@ async def test_garbage_stays_held_when_the_server_then_hangs(behind, unit, kind)
 
 
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
-async def test_a_streaming_user_meets_one_bad_reply(behind, unit, kind):
+async def test_a_streaming_user_meets_no_garbage(behind, unit, kind):
     async with kind() as server, behind(server) as (daemon, user):
         server.text, unit.restart_s = GARBAGE, 1
-        assert [(await user.ask(stream=True)).text for _ in range(3)] == [GARBAGE, HELLO, HELLO]
-        assert await bad_replies(daemon) == 1
+        assert [(await user.ask(stream=True)).text for _ in range(3)] == [HELLO] * 3
+        assert await bad_replies(daemon) == 0
         assert unit.restarts == 1
 
 
@@ -264,7 +264,7 @@ async def test_a_dry_run_holds_and_cuts_nothing(behind):
 @pytest.mark.parametrize("kind", [FakeLlama, FakeOllama])
 async def test_an_endless_stream_of_garbage_is_ended_and_holds_no_restart(behind, unit, kind):
     async with kind() as server, behind(server) as (daemon, user):
-        server.text, server.drip_s = by_prompt(["G"] * 5000, GARBAGE), 0.02
+        server.text, server.drip_s = by_prompt([" and so on"] * 5000, GARBAGE), 0.02
         unit.restart_s = 1
         answer = await user.ask(stream=True)
         assert answer.error.startswith("probed: the server ") and answer.took_s < 10
@@ -275,7 +275,7 @@ async def test_an_endless_stream_of_garbage_is_ended_and_holds_no_restart(behind
 async def test_a_stream_of_garbage_that_breaks_off_ends_with_an_error_too(behind):
     async with FakeLlama() as server, behind(server) as (_, user):
         server.text, server.drip_s, server.reset_after = by_prompt([LOOP] * 9, HELLO), 0.1, 5
-        assert "failed while it had this request" in (await user.ask(stream=True)).error
+        assert "cannot be continued" in (await user.ask(stream=True)).error
 
 
 async def test_a_sound_stream_holds_the_restart_and_later_ones_wait(behind, unit):
@@ -466,7 +466,7 @@ async def test_a_bug_in_judging_lets_the_reply_through(behind, monkeypatch, capl
         raise ValueError(chunk)
 
     async with FakeLlama() as server, behind(server) as (_, user):
-        monkeypatch.setattr("probed.proxy.inspection.ReplyWatch.feed", broken)
+        monkeypatch.setattr("probed.proxy.watch.ReplyWatch.feed", broken)
         server.text = by_prompt(STORY, HELLO)
         assert [(await user.ask(stream=each)).text for each in (False, True)] == [STORY, STORY]
         assert caplog.text.count("left a reply unjudged") == 1 and "Boat" not in caplog.text

@@ -123,7 +123,6 @@ async def test_a_refusal_puts_no_sdk_to_sleep_for_long(behind, cooldown, retries
         (b"data: what probed cannot read\n\n", "whole"),
         (FRAME, "with an error"),
         (b"", "with an error"),
-        (FRAME + b'data: {"cho', "with an error"),
     ],
 )
 async def test_a_cut_stream_that_is_not_chunked_does_not_look_whole(body, ends):
@@ -134,6 +133,14 @@ async def test_a_cut_stream_that_is_not_chunked_does_not_look_whole(body, ends):
         assert received.startswith(response)
         added = received.removeprefix(response)
         assert added == b"" if ends == "whole" else b'\n\ndata: {"error"' in b"\n\n" + added
+
+
+async def test_nor_does_one_that_is_cut_in_mid_frame():
+    response = b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n" + FRAME + b"data: {"
+    async with FakeLlama() as server, proxy_alone(server.url) as user:
+        server.routes[user.path] = response
+        with pytest.raises(ConnectionResetError):
+            await raw_stream(user, "1.0")
 
 
 async def test_nor_does_one_that_follows_comments(behind, unit):

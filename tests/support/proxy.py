@@ -48,7 +48,8 @@ class User:
         self.path, self.model = "/v1/chat/completions", "smol"
 
     async def ask(self, prompt=PROMPT, *, stream=False, **more):
-        body = {"model": self.model, "messages": [{"content": prompt}], "stream": stream, **more}
+        body = {"model": self.model, "messages": [{"role": "user", "content": prompt}]}
+        body |= {"stream": stream, **more}
         began, timeout = time.monotonic(), aiohttp.ClientTimeout(total=7200)
         async with aiohttp.request("POST", self.url + self.path, json=body, timeout=timeout) as got:
             text, first_s = await got.content.readany(), time.monotonic() - began

@@ -11,8 +11,8 @@ import pytest
 from probed.activity.proxy_protocol import AdmissionUpdate, DaemonAnswer
 from probed.config import Target
 from probed.model.traffic import Suspicion
-from probed.proxy import capacity, inspection
-from probed.proxy.inspection import SKIM_AFTER_OUTPUTS, ReplyWatch
+from probed.proxy import capacity
+from probed.proxy.watch import SKIM_AFTER_OUTPUTS, ReplyWatch
 from probed.reply.shapes import token_mark
 from tests.corpus import rows as corpus
 from tests.support.proxy import proxy_alone
@@ -40,7 +40,7 @@ def skimmed(body):
 
 @pytest.mark.parametrize("row", STREAMED, ids=lambda row: "-".join(map(str, [*row.values()][:4])))
 def test_in_every_api_a_skimmed_token_counts_and_the_last_frame_is_seen(row, monkeypatch):
-    monkeypatch.setattr(inspection, "SKIM_AFTER_OUTPUTS", 4)
+    monkeypatch.setattr("probed.proxy.watch.SKIM_AFTER_OUTPUTS", 4)
     watch = skimmed(row["body"].encode())
     assert (watch.skimmed, watch.outputs, watch.cause, watch.suspicion) == (True, 16, None, None)
 

@@ -20,13 +20,11 @@ from probed.proxy.decide import (
     Release,
     RequestState,
     Resend,
-    StreamStart,
     TargetView,
     Wait,
     Withheld,
     confirmed_fault,
     decide,
-    stream_start,
     wants_probe,
     withholds,
 )
@@ -220,39 +218,6 @@ def test_the_decision(view, state, now, decision):
 )
 def test_which_replies_bring_a_probe_and_wait_for_it(view, suspicion, probes, holds):
     assert (wants_probe(view, suspicion), withholds(view, suspicion)) == (probes, holds)
-
-
-PASS, HOLD, DROP = StreamStart
-
-
-@pytest.mark.parametrize(
-    ("view", "stream", "start"),
-    [
-        (target(), {}, PASS),
-        (target(), {"garbage": True}, PASS),
-        (target(suspicion=ODD), {}, PASS),
-        (target(suspicion=FAILED), {}, HOLD),
-        (target(suspicion=CERTAIN), {"garbage": True}, HOLD),
-        (target(suspicion=CERTAIN), {"varied": True}, PASS),
-        (target(suspicion=CERTAIN), {"held_s": 5}, PASS),
-        (target(suspicion=CERTAIN, shield=False), {}, PASS),
-        (target(suspicion=FAILED), {"varied": True, "queued_s": 2, "flowing_s": 0.5}, HOLD),
-        (target(suspicion=FAILED), {"varied": True, "queued_s": 2, "flowing_s": 1}, PASS),
-        (target(suspicion=FAILED), {"varied": True, "queued_s": 0.05, "flowing_s": 0.05}, PASS),
-        (target(suspicion=ODD), {"varied": True, "queued_s": 2}, PASS),
-        (target(SUSPECT), {}, HOLD),
-        (target(SUSPECT), {"varied": True}, HOLD),
-        (target(SUSPECT), {"varied": True, "held_s": 5}, PASS),
-        (target(SUSPECT), {"garbage": True}, DROP),
-        (target(BROKEN), {"varied": True}, DROP),
-        (target(BROKEN), {"varied": True, "repeatable": False}, PASS),
-        (target(COOLING), {"varied": True}, PASS),
-        (target(replace(BROKEN, cause=Cause.TIMEOUT)), {}, PASS),
-    ],
-)
-def test_what_becomes_of_the_start_of_a_stream(view, stream, start):
-    stream = {"varied": False, "garbage": False, "repeatable": True, "held_s": 0} | stream
-    assert stream_start(view, **stream) is start
 
 
 @pytest.mark.parametrize("admission", [Admission(), SUSPECT, STARTING, BROKEN, COOLING, HOPELESS])

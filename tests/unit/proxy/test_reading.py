@@ -15,7 +15,8 @@ from probed.client.replies import CallOutput
 from probed.config import Target
 from probed.detect import Thresholds
 from probed.model.traffic import Suspicion
-from probed.proxy.inspection import Openings, ReplyWatch
+from probed.proxy.inspection import Openings
+from probed.proxy.watch import ReplyWatch
 from probed.reply.reader import DOCUMENT_MAX_BYTES, FRAME_MAX_BYTES
 from tests.corpus import rows as corpus
 
