@@ -42,6 +42,9 @@ class Scenario:
     streamed_share: float = 0.6  # of users
     looping_share: float = 0.1  # of requests through the proxy: they prompt a sound model to loop
     odd_share: float = 0.1  # of them: a sound model's reply is odd, and as many are ratings
+    runaway_share: float = 0  # of them: a sound model's stream turns into one character, for good
+    anew_share: float = 0.3  # of servers: asked to continue a reply, their models begin another
+    spares: tuple[str | None, ...] = (None,)  # the `fallback`: "sound" or "dead"
     starved_share: float = 0.1  # of visits: a neighbour takes the processor instead
     stops: tuple[str, ...] = ("stop", "stop", "freeze", "failed stop")
     renamed_share: float = 0  # of paused targets
@@ -71,6 +74,8 @@ class Scenario:
 PROXIED = Scenario(
     proxied=True,
     fronts=(None,),
+    spares=(None, None, "sound", "dead"),
+    runaway_share=0.03,
     server_counts=(1,),
     loads=(0.02, 0.05, 0.2),
     faults=(*FAULTS, "garbage", "garbage", "garbage"),

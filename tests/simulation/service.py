@@ -16,6 +16,7 @@ from tests.simulation.servers import KINDS, STUCK, Fault
 BYSTANDER = "bystander.service"  # a healthy unit that has nothing to do with any port
 STOP_MAX_S = 60
 PROXY_PORT_OFFSET = 200
+SPARE_PORT_OFFSET = 400
 PASSES_STORED = 3  # after so many, no crash of probed has lost them all
 CRASH_AFTER_S, RESTART_SEC = 35, 5
 MEMORY_LIMIT, MEMORY_FULL_S = 256 << 20, 2 * HOUR
@@ -43,6 +44,11 @@ class Service:
         self.quirk = rng.choice([q for q in scenario.quirks if q in (None, *self.kind.quirks)])
         self.counters = self.kind.counters and self.quirk not in {"broken metrics", "slow metrics"}
         self.slots = 1 if self.kind.on_demand else rng.choice(scenario.slots)
+        behind_proxy = world.rng(f"proxy of {name}")
+        self.starts_anew = behind_proxy.random() < scenario.anew_share
+        self.spare = behind_proxy.choice(scenario.spares)
+        if self.spare:
+            settings = {**settings, "fallback": f"http://127.0.0.1:{port + SPARE_PORT_OFFSET}"}
         self.targets = self._configure(settings)
         self.settings = self.targets[0]
         self.referee, self.proxy_referee = Referee(self), ProxyReferee(self)

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from probed.proxy import decide, exchange
+from probed.proxy import continuing, decide, exchange, flow, outflow, relay
 from probed.proxy.decide import Forward, Refuse, Release, Wait, Withheld
 from probed.proxy.peer import Peer
+from probed.reply import splice
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import MINUTE, PROXIED
 from tests.simulation.world import simulate
@@ -24,6 +25,9 @@ SOUND = replace(
     incurable_share=0,
     endless_share=0,
     looping_share=0.3,
+    runaway_share=0,
+    anew_share=0,
+    spares=(None,),
     chat_every_s=5,
     fault_every_s=None,
     visit_every_s=None,
@@ -33,24 +37,38 @@ SOUND = replace(
     crash_in_restart_share=0,
 )
 GARBAGE = replace(SOUND, faults=("garbage",), fault_every_s=MINUTE)
+CUT = replace(
+    SOUND,
+    faults=("dead",),
+    faults_at_s=(3 * MINUTE,),
+    loads=(0.1,),
+    chat_every_s=None,
+    visit_every_s=1,
+    overlapping_share=1,
+    starved_share=0,
+    streamed_share=1,
+)
 WORLDS = {
-    "sound": SOUND,
+    "sound": replace(SOUND, spares=("sound",), runaway_share=0.15),
     "garbage": GARBAGE,
     "slow cure": replace(GARBAGE, faults=("dead",), loads=(0.5,)),
     "no cure": replace(GARBAGE, incurable_share=1, settings={"cooldown": 2 * MINUTE}),
-    "streams in a restart": replace(
-        SOUND,
-        faults=("dead",),
-        faults_at_s=(3 * MINUTE,),
-        loads=(0.1,),
-        chat_every_s=None,
-        visit_every_s=1,
-        overlapping_share=1,
-        starved_share=0,
-        streamed_share=1,
+    "streams in a restart": CUT,
+    # The second fault cuts the continuations.
+    "cut again": replace(
+        CUT, faults_at_s=(100, 146), loads=(0.02,), looping_share=0, settings={"cooldown": 10}
     ),
+    "starts anew": replace(CUT, anew_share=1),
+    "ollama": replace(CUT, servers=("ollama",), looping_share=0),
+    "floods": replace(CUT, faults=("garbage",), looping_share=0),
+    "spare": replace(GARBAGE, faults=("dead", "garbage"), loads=(0.1,), spares=("sound",)),
     "poison": replace(SOUND, poison_every_s=2 * MINUTE),
 }
+
+
+def run(world):
+    """A fault at a set time is over early."""
+    return simulate(world, SEED, HOURS / 2 if world.faults_at_s else HOURS)
 
 
 def deciding(kind, instead):
@@ -71,6 +89,29 @@ def release_at_once(state):
     return isinstance(state.stage, Withheld) and Release()
 
 
+def flowing(instead):
+    """The proxy does `instead(stream)` with a stream's next piece, if that gives anything."""
+    return relay, "flow", lambda target, stream: instead(stream) or flow.flow(target, stream)
+
+
+def hold_opening(stream):
+    return (
+        stream.has_output
+        and not (stream.opened or stream.ended)
+        and stream.flowing_s < 0.2
+        and Wait(0.1)
+    )
+
+
+def continue_again(out, delivered=outflow.Outflow.delivered, **verdict):
+    out.splice = None
+    return delivered(out, **verdict)
+
+
+async def pass_unchecked(*_):
+    return True
+
+
 # By the rule that it breaks: the world, and what is wrong with the proxy.
 BREAKAGES = {
     "garbage passed": ("garbage", deciding(Wait, release_at_once)),
@@ -82,6 +123,25 @@ BREAKAGES = {
     "crashed too often": ("poison", (decide, "CRASHES_MAX", 99)),
     "request changed": ("sound", sending(b"Tell me", b"Tell us")),
     "reply changed": ("sound", sending(b"sorry", b"Sorry")),
+    "flood passed": ("floods", flowing(lambda _: flow.Flow.PASS)),
+    "opening held": ("sound", flowing(hold_opening)),
+    "runaway went on": ("sound", flowing(lambda stream: stream.runaway and flow.Flow.PASS)),
+    "continued wrongly": ("starts anew", (continuing.Continuing, "_passes", pass_unchecked)),
+    "continued twice": (
+        "cut again",
+        (decide, "CRASHES_MAX", 99),
+        (outflow.Outflow, "delivered", continue_again),
+    ),
+    "two ids": ("streams in a restart", (splice, "_IDENTITY", ())),
+    "no end": (
+        "streams in a restart",
+        sending(b'"finish_reason":"stop"', b'"finish_reason":  null'),
+    ),
+    "spare used": (
+        "sound",
+        deciding(Wait, lambda state: state.may_use_spare and Forward(spare=True)),
+    ),
+    "waited beside a spare": ("spare", (decide, "_turns_to_spare", lambda *_: False)),
 }
 
 
@@ -91,14 +151,15 @@ def test_a_broken_proxy_breaks_the_rule(rule, monkeypatch):
     for breakage in breakages:
         monkeypatch.setattr(*breakage)
     with pytest.raises(Violation) as caught:
-        simulate(WORLDS[world], SEED, HOURS)
+        run(WORLDS[world])
     assert caught.value.rule == rule
 
 
 def test_the_real_proxy_breaks_none_in_the_same_worlds():
-    seen = sum((simulate(world, SEED, HOURS).seen for world in WORLDS.values()), Counter())
+    seen = sum((run(world).seen for world in WORLDS.values()), Counter())
     expected = ("sound server", "loop released", "garbage withheld", "waited", "refused")
-    expected += ("comments", "crashing request refused")
+    expected += ("comments", "crashing request refused", "flood withheld", "runaway ended")
+    expected += ("continued", "continued raw", "check failed", "spared")
     assert [what for what in expected if not seen[f"proxy: {what}"]] == []
 
 

@@ -106,7 +106,9 @@ class Users:
         job = Job(model, needs_s, next(self._connections), streams)
         if service.settings.proxy:
             loops, odd = self._world.scenario.looping_share, self._world.scenario.odd_share
-            shares = {"loop": loops, "odd": odd, "rating": odd, "prose": 1 - loops - 2 * odd}
+            runaways = self._world.scenario.runaway_share
+            shares = {"loop": loops, "odd": odd, "rating": odd, "runaway": runaways}
+            shares["prose"] = 1 - sum(shares.values())
             [prompts] = self._rng.choices(list(shares), list(shares.values()))
             return await self._world.proxy.ask(service, job, patience_s=patience_s, prompts=prompts)
         with suppress(TimeoutError):
