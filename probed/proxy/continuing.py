@@ -21,6 +21,7 @@ from probed.reply.fields import parse_json
 from probed.reply.reader import Reader
 
 CHECK_HOLDS_S = 300.0  # for the streams of one fault; a model can be replaced under its name
+FAILURE_HOLDS_S = 5.0  # for those that were waiting for the same check
 CHECKS_KEPT = 64
 
 
@@ -48,15 +49,13 @@ class Continuing:
         ways = continuation.ways(ask, ollama=self._ollama)
         key = hash((ask.path, json.dumps(checks[0].body, sort_keys=True), ways))
         async with self._upstream.checking:  # a crash cuts many streams, and one check serves all
-            if key in checked and time.monotonic() < checked[key][1] + CHECK_HOLDS_S:
-                return checked[key][0]
-            for way in ways:
-                if await self._passes(way, checks):
-                    checked[key] = way, time.monotonic()
-                    if len(checked) > CHECKS_KEPT:
-                        del checked[next(iter(checked))]
-                    return way
-        return None
+            if key not in checked or time.monotonic() >= checked[key][1]:
+                way = await anext((way for way in ways if await self._passes(way, checks)), None)
+                checked.pop(key, None)
+                checked[key] = way, time.monotonic() + (CHECK_HOLDS_S if way else FAILURE_HOLDS_S)
+                if len(checked) > CHECKS_KEPT:
+                    del checked[next(iter(checked))]
+            return checked[key][0]
 
     async def _passes(self, way: Way, asks: list[Ask]) -> bool:
         for check, ask in zip(CHECKS, asks, strict=True):

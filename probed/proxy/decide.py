@@ -75,6 +75,7 @@ class Withheld:
 
     recheck: Recheck
     cut: bool = False  # a stream that broke off, which even a sound server has yet to finish
+    has_end: bool = False  # before that came the server's own error frame, or a finish reason
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +120,7 @@ class RequestState:
     sends: int = 0
     failed_connects: int = 0  # since the last send
     why_not_again: str = ""  # why it must not be sent a second time
-    begun: bool = False  # the client has had part of a stream, so a resend would continue that
+    mid_stream: bool = False  # the client has had part of a reply, so a resend would continue it
     may_use_spare: bool = False
     crashes: int = 0  # at which this request, or an equal one, was in flight
 
@@ -257,7 +258,7 @@ def _admit(target: TargetView, request: RequestState, now: float) -> ProxyDecisi
 
 def _courtesy_wait(target: TargetView, request: RequestState, now: float) -> Wait:
     """A wait after which the request is sent anyway. It may be of no length."""
-    if target.admission.admit is Admit.DRILL:
+    if target.admission.admit is Admit.DRILL and request.wait_left_s > 0:
         # All of `proxy_wait` is kept for the restart that follows.
         return Wait(request.since + target.proxy_wait_s - now, counts=False)
     if target.admission.admit is Admit.CHECK:
@@ -283,12 +284,11 @@ def _resend(target: TargetView, request: RequestState, *, cleared: bool = False)
 def _after_withholding(
     target: TargetView, request: RequestState, withheld: Withheld, now: float
 ) -> ProxyDecision:
-    if withheld.cut and request.begun and request.why_not_again:
-        return Release()  # no verdict could save it
-    broken = _is_broken(target, request, withheld.recheck, now)
+    hopeless = withheld.cut and request.mid_stream and request.why_not_again
+    broken = False if hopeless else _is_broken(target, request, withheld.recheck, now)
     if broken is None:
         return Wait(_verdict_wait_s(target, request, withheld.recheck, now))
-    if broken or (withheld.cut and _may_resend(request)):
+    if broken or (withheld.cut and (_may_resend(request) or not withheld.has_end)):
         return _resend(target, request)
     return Release()
 
@@ -312,7 +312,7 @@ def _after_runaway(
         broken = _is_broken(target, request, recheck, now) if recheck else target.probe_failed
         if recheck and broken is None:
             return Wait(_verdict_wait_s(target, request, recheck, now))
-        if broken or not request.begun:
+        if broken or not request.mid_stream:
             return Resend(after_runaway=not broken)
     message = f"the reply was ended, since the model {runaway.how}"
     return Refuse(502, message, final=not target.probe_failed)

@@ -28,7 +28,6 @@ from probed.proxy.decide import (
     RequestState,
     Resend,
     Stage,
-    TargetView,
     Wait,
     decide,
 )
@@ -56,7 +55,7 @@ class Exchange:
         self._relay: Relay | None = None  # whose reply is withheld, or has gone to the client
         self._delivered: Delivered | None = None  # of a stream that is to be continued
         self._loosened: Ask | None = None  # in place of the request, after a loop
-        self._cleared = self._spare_tried = self._probes_got_garbage = False
+        self._cleared = self._spare_tried = False
         # Another proxy that has turned to this one does its own waiting.
         wait_s = 0 if request.from_a_proxy else self._guard.target.proxy_wait
         self._state = RequestState(stage=Queued(), since=time.monotonic(), wait_left_s=wait_s)
@@ -86,9 +85,9 @@ class Exchange:
 
     async def _step(self) -> bool:
         """Carry out one decision. Returns whether the client now has its reply."""
-        guard, view = self._guard, self._guard.view(self._model)
-        self._update_state(view)
-        match decide(view, self._state, time.monotonic()):
+        guard = self._guard
+        self._update_state()
+        match decide(guard.view(self._model), self._state, time.monotonic()):
             case Forward(spare=True):
                 assert self._upstream.spare
                 return await self._try_spare(self._upstream.spare)
@@ -111,29 +110,30 @@ class Exchange:
     def _model(self) -> str:
         return self._request.upload.facts.model or (self._relay.model if self._relay else "")
 
-    def _update_state(self, view: TargetView) -> None:
+    def _update_state(self) -> None:
         request, relay = self._request, self._relay
         if self._guard.crashes or self._state.crashes:
             crashes = self._guard.crashes.count(request.upload.digest)
             self._state = replace(self._state, crashes=crashes)
         if self._upstream.spare:
-            may_use_spare = request.may_use_spare and not self._spare_tried
+            may_use_spare = request.may_use_spare and not (
+                self._spare_tried or request.client.ended.done()
+            )
             self._state = replace(self._state, may_use_spare=may_use_spare)
         if relay and relay.out.has_delivered:
-            # Where the last sound text ends depends on whether probes find garbage.
-            self._probes_got_garbage |= view.fails_with_garbage
+            # Asked at each step, since where the sound text ends depends on the probes.
             self._delivered = self._to_continue(relay)
             why_not = request.upload.why_not_again if self._delivered else CANNOT_CONTINUE
             sends = SENDS_MAX - 1  # a continuation is a request of its own, and is sent once
-            self._state = replace(self._state, begun=True, why_not_again=why_not, sends=sends)
+            self._state = replace(self._state, mid_stream=True, why_not_again=why_not, sends=sends)
 
     def _to_continue(self, relay: Relay) -> Delivered | None:
-        ask, cleared = self._request.ask, relay.rechecking.cleared(self._guard.view(self._model))
-        delivered = relay.out.delivered(garbage=self._probes_got_garbage, cleared=cleared)
+        ask, delivered = self._request.ask, relay.delivered()
         if not (ask and ask.api and delivered):
             return None
-        plain = is_plain(ask) and with_tokens_left(ask, delivered.tokens)
-        return delivered if plain or not delivered.text else None
+        if not relay.out.sent.outputs:
+            return delivered  # any reply can follow frames that hold nothing
+        return delivered if is_plain(ask) and with_tokens_left(ask, delivered.tokens) else None
 
     def _queue_again(self, resend: Resend) -> None:
         request = self._request
@@ -208,7 +208,8 @@ class Exchange:
         if ask or upstream.stands_in_for:
             head, body = request.upload.rewritten(ask) if ask else request.upload.as_received()
             message = upstream.addressed(head) + body
-        sending = Sending(message=message, splice=splice, cleared=self._cleared)
+        last = self._state.sends + 1 >= SENDS_MAX and not upstream.stands_in_for
+        sending = Sending(message=message, splice=splice, cleared=self._cleared, last=last)
         return Relay(request, await upstream.connect(), upstream, self._budget, sending)
 
     async def _continuation(self, upstream: Upstream, delivered: Delivered) -> Ask | None:
@@ -217,8 +218,10 @@ class Exchange:
         assert ask
         self._start_comments()
         continuing = Continuing(upstream, request, ollama=self._guard.update.kind == "ollama")
-        # The first request may have to load the model.
-        return await continuing.ask(ask, delivered.text, max(target.grace, target.timeout))
+        within_s = max(target.grace, target.timeout)  # the server may have to load the model
+        if upstream.stands_in_for:
+            within_s = target.timeout
+        return await continuing.ask(ask, delivered.text, within_s)
 
     async def _send(self, relay: Relay) -> bool:
         """Returns whether the client has its reply."""

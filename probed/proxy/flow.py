@@ -28,7 +28,7 @@ class Flow(Enum):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StreamState:
     opened: bool = False  # the client has had output
-    begun: bool = False  # the client has had the head, at least
+    head_sent: bool = False
     has_output: bool = True
     repeatable: bool = True  # its request may be sent again
 
@@ -82,7 +82,7 @@ def _hold_s(target: TargetView, stream: StreamState) -> float:
     to_come = Suspicion.FAILED if stream.opened else Suspicion.CERTAIN  # if the run goes on
     if stream.in_run and withholds(target, to_come) and not stream.cleared:
         return min(RUN_HOLD_S - stream.held_s, RUN_QUIET_S - stream.quiet_s)
-    if stream.opened:
+    if stream.opened or (stream.head_sent and not stream.has_output):
         return 0
     return max(_opening_hold_s(stream), _suspect_hold_s(target, stream))
 
@@ -94,7 +94,7 @@ def _awaits_verdict(target: TargetView, stream: StreamState) -> bool:
 
 def _opening_hold_s(stream: StreamState) -> float:
     if not stream.has_output:
-        return 0 if stream.begun else HEAD_HOLD_S - stream.held_s
+        return HEAD_HOLD_S - stream.held_s
     return OPENING_HOLD_S - stream.flowing_s if stream.could_be_garbage else 0
 
 

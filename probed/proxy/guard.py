@@ -83,7 +83,8 @@ class Guard:
         self._next_retry_at = -inf
         self._news_at = -inf  # of the latest recheck, or change in the daemon's update
         self._last_recheck = 0
-        self._spared, self._spare_problem, self._spare_rests_until = 0, "", -inf
+        self._spared, self._spare_problem = 0, ""
+        self._spare_rest: asyncio.TimerHandle | None = None
         self._aliases: set[str] = set()
         self._local_failure_logged_at = -inf
         self._changed = asyncio.get_running_loop().create_future()
@@ -111,7 +112,7 @@ class Guard:
             sound_after=sound_after,
             next_retry_at=self._next_retry_at,
             waiting=self._waiting,
-            spare_rests=time.monotonic() < self._spare_rests_until,
+            spare_rests=self._spare_rest is not None,
             proxy_wait_s=self.target.proxy_wait,
             probe_timeout_s=self.target.timeout,
         )
@@ -195,14 +196,14 @@ class Guard:
         if problem != self._spare_problem:
             log.warning("%s: the spare failed a request: %s", self.target.name, problem)
         self._spare_problem = problem
-        if rest:
-            self._spare_rests_until = time.monotonic() + SPARE_RESTS_S
+        if rest and not self._spare_rest:
+            self._spare_rest = asyncio.get_running_loop().call_later(SPARE_RESTS_S, self._end_rest)
         self._on_traffic(False)
 
     def retarget(self, target: Target) -> None:
         """Take the settings of a reload."""
         if target.fallback != self.target.fallback:
-            self._spare_problem, self._spare_rests_until = "", -inf
+            self._spare_problem = ""
         self.target = target
 
     def log_local_failure(self, reason: str) -> None:
@@ -276,6 +277,10 @@ class Guard:
     def _known_as(self, model: str) -> str:
         """The name under which the daemon speaks of the model that a request names."""
         return model if self.update.by_model and model not in self._aliases else UNNAMED
+
+    def _end_rest(self) -> None:
+        self._spare_rest = None
+        self._wake_requests()
 
     def _wake_requests(self) -> None:
         self._changed.set_result(None)

@@ -73,10 +73,10 @@ def for_spare(raw: bytes, url: str) -> bytes:
 
 def for_body(raw: bytes, path: str, length: int) -> bytes:
     """The client's head, with its key, for a JSON body that the proxy has written."""
-    fields = re.sub(_field(_OF_THE_BODY) + rb"\r?\n", b"", raw.partition(b"\n")[2])
-    start = f"POST {path} HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {length}"
-    host = b"" if re.search(_field(b"host"), fields) else b"Host: localhost\r\n"  # HTTP/1.0
-    return start.encode() + b"\r\n" + host + fields
+    line, _, fields = raw.partition(b"\n")
+    start = b"POST %s %s\r\n" % (path.encode(), line.split()[-1])
+    body = b"Content-Type: application/json\r\nContent-Length: %d\r\n" % length
+    return start + body + re.sub(_field(_OF_THE_BODY) + rb"\r?\n", b"", fields)
 
 
 def _field(names: bytes) -> bytes:

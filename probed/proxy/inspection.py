@@ -144,11 +144,13 @@ class Inspection:
         frames = watch.first_frame is not None
         return Progress(frames, watch.chars, watch.outputs, self.suspicion, watch.ended)
 
-    def sound_part(self, sent: Progress, *, garbage: bool, cleared: bool) -> Delivered | None:
+    def sound_part(
+        self, sent: Progress, *, probes_got_garbage: bool, cleared: bool
+    ) -> Delivered | None:
         """The plain text that the client has had, if it can be trusted and is known in full.
 
-        `garbage`: probes get garbage, so all that follows the fault is garbage too. Only a run
-        shows where that began. `cleared`: a probe has passed since the text failed a rule.
+        If probes got garbage, so is all that follows the fault, and only a run shows its place.
+        `cleared`: a probe has passed since the text failed a rule.
         """
         watch = self._watch
         if not (watch and watch.first_frame) or sent.ended:
@@ -160,10 +162,11 @@ class Inspection:
         if not plain or watch.skimmed or watch.chars != len(choices[0].text):
             return None
         chars, tokens = sent.chars, sent.outputs
-        if garbage:
-            chars, tokens = min(watch.run_start, (chars, tokens))
-            if not watch.in_run or sent.suspicion or sent.outputs - tokens >= LATER_RUN:
+        if probes_got_garbage:
+            run_chars, run_tokens = watch.run_start
+            if not watch.in_run or sent.suspicion or tokens - run_tokens >= LATER_RUN:
                 return None
+            chars, tokens = min(chars, run_chars), min(tokens, run_tokens)
         elif (self.garbage or (sent.suspicion or 0) >= Suspicion.FAILED) and not cleared:
             return None
         return Delivered(first_frame=watch.first_frame, text=choices[0].text[:chars], tokens=tokens)

@@ -37,11 +37,13 @@ class Outflow:
         """Whether the client has had so much that no other reply can just take its place."""
         return self.begun and (self.sent.frames or not self._answer.takes_frames)
 
-    def delivered(self, *, garbage: bool, cleared: bool) -> Delivered | None:
+    def delivered(self, *, probes_got_garbage: bool, cleared: bool) -> Delivered | None:
         """What a continuation would go on from, if one can follow. See `Inspection.sound_part`."""
         if self.splice or not (self.reply and self._answer.takes_frames):
             return None
-        part = self.reply.sound_part(self.sent, garbage=garbage, cleared=cleared)
+        part = self.reply.sound_part(
+            self.sent, probes_got_garbage=probes_got_garbage, cleared=cleared
+        )
         return part and replace(part, took_s=self._sent_at - self._opened_at)
 
     async def add(self, raw: bytes, body: bytes, *, between_chunks: bool = False) -> None:
@@ -82,7 +84,7 @@ class Outflow:
             self._begin()
         raw, body = self._raw.data, self._body.data
         self._answer.between_frames = False  # no comment may come between two slices
-        for start in range(0, len(raw), BUFFER_BYTES):
+        for start in range(0, max(len(raw), len(body)), BUFFER_BYTES):
             end = start + BUFFER_BYTES
             await self._send(bytes(raw[start:end]), bytes(body[start:end]))
         self._raw.clear()

@@ -9,19 +9,20 @@ from probed.proxy.guard import Guard
 
 
 class Rechecking:
-    def __init__(self, guard: Guard, *, cleared: bool) -> None:
-        """`cleared`: a probe has already shown that this request's garbage is no fault."""
-        self.asked: Recheck | None = None  # for the gravest suspicion, unless that was muted
+    def __init__(self, guard: Guard, *, cleared_before: bool) -> None:
+        """`cleared_before`: a probe has already shown that this request's garbage is no fault."""
+        self.asked: Recheck | None = None  # None also while such replies bring no probe
         self.asked_at: float | None = None
-        self._guard = guard
-        self._gravest = Suspicion.CERTAIN if cleared else None
+        self._guard, self._cleared_before = guard, cleared_before
+        self._suspicion: Suspicion | None = None
 
-    def report(self, model: str, suspicion: Suspicion) -> None:
-        """Ask for a probe, unless this reply has been as suspect before, or none is wanted."""
-        if self._gravest and suspicion <= self._gravest:
+    def follow(self, model: str, suspicion: Suspicion | None) -> None:
+        """Ask for a probe each time the reply becomes more suspect, if one is wanted."""
+        before, self._suspicion = self._suspicion, suspicion
+        if suspicion is None or (before and suspicion <= before):
             return
-        self._gravest, self.asked = suspicion, None
-        if decide.wants_probe(self._guard.view(model), suspicion):
+        self.asked = None  # an earlier verdict was on something else
+        if not self._vouched_for and decide.wants_probe(self._guard.view(model), suspicion):
             self.ask(model, suspicion)
 
     def ask(self, model: str, suspicion: Suspicion) -> Recheck:
@@ -31,9 +32,15 @@ class Rechecking:
             self.asked_at = time.monotonic()
         return self.asked
 
-    def cleared(self, target: TargetView, suspicion: Suspicion | None = None) -> bool:
-        """Whether garbage as grave as this has had its verdict, or is to get none."""
-        needed = max(suspicion or Suspicion.FAILED, Suspicion.FAILED)
-        if target.probe_failed or self._gravest is None or self._gravest < needed:
+    def cleared(self, target: TargetView) -> bool:
+        """Whether the reply looks like garbage, and has had its verdict or is to get none."""
+        if target.probe_failed:
             return False
-        return self.asked is None or decide.is_answered(target, self.asked)
+        if self._vouched_for:
+            return True
+        garbage = self._suspicion is not None and self._suspicion >= Suspicion.FAILED
+        return garbage and (self.asked is None or decide.is_answered(target, self.asked))
+
+    @property
+    def _vouched_for(self) -> bool:
+        return self._cleared_before and self._suspicion is not Suspicion.DOWN

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import h11
 
@@ -24,8 +26,10 @@ from probed.proxy.peer import Peer, pipe
 from probed.proxy.rechecking import Rechecking
 from probed.proxy.request import ClientRequest
 from probed.proxy.upstream import Upstream
-from probed.reply.splice import Splice
+from probed.reply.splice import Delivered, Splice
 from probed.text import duration
+
+T = TypeVar("T")
 
 SILENCE_S = 6 * 3600.0  # of a server or a tunnel; probes find a hang long before
 HALF_CLOSED_S = 30.0  # for which a reply goes on after the client has closed its sending side
@@ -38,6 +42,7 @@ class Sending:
     message: bytes | None = None  # in place of the client's bytes
     splice: Splice | None = None  # its reply is the rest of one that was cut
     cleared: bool = False  # a probe has passed since an earlier reply to it looked like garbage
+    last: bool = False  # the request cannot be sent again after this
 
 
 class Relay:
@@ -55,18 +60,18 @@ class Relay:
         self.model = request.upload.facts.model
         self.reply: Inspection | None = None
         self.out = Outflow(request.answer, budget, sending.splice)
-        self.rechecking = Rechecking(upstream.guard, cleared=sending.cleared)
+        self._rechecking = Rechecking(upstream.guard, cleared_before=sending.cleared)
         self._request, self._answer, self._message = request, request.answer, sending.message
         self._server, self._guard = server, upstream.guard
         self._stands_in_for = upstream.stands_in_for
-        self._silence_s = spare.SILENCE_S if self._stands_in_for else SILENCE_S
+        self._last_send = sending.last
         self._sent_under, self._epoch = self._guard.update, self._guard.epoch
         self._sent_at = self._piece_at = self._first_token_at = time.monotonic()
         self._reader = MessageReader.of_response(server, request.head)
         self._turn: ProxiedTurn | None = None
         self._upload_refusal: Refusal | None = None
         self._judged_ahead = 0  # bytes of the next piece, which the shortcut has declined
-        self._client_left = self._recorded = self._cut = False
+        self._client_left = self._recorded = self._cut = self._probes_got_garbage = False
 
     @property
     def keeps_alive(self) -> bool:
@@ -85,6 +90,13 @@ class Relay:
         asked, answered = self._request.upload.facts.model, self.reply.model if self.reply else ""
         other = spare.is_other_model(self._stands_in_for.view(asked), asked, answered)
         return other or self.out.head.status_code >= 300 or self.cause is Cause.NOT_A_MODEL_SERVER
+
+    def delivered(self) -> Delivered | None:
+        """What a continuation would go on from, as far as this server's probes have told by now."""
+        view = self._guard.view(self.model)
+        self._probes_got_garbage |= view.fails_with_garbage
+        cleared = self._rechecking.cleared(view)
+        return self.out.delivered(probes_got_garbage=self._probes_got_garbage, cleared=cleared)
 
     async def send(self) -> None:
         """Send the request and read the reply. Raises as `Exchange.run` does."""
@@ -119,13 +131,14 @@ class Relay:
             raise Refusal(502, nothing, servers_fault=True)
         answer.stop_comments()
         await self.out.flush()
-        if answer.ends_at_close or answer.reframed:
-            reset = self._reader.at_eof and self._server.was_reset
-            cut = self._cut or reset or bool(reply and reply.cut_short)
-        else:  # the server's own framing shows a cut too, but names no cause
-            open_stream = answer.takes_frames and not (reply and reply.ended)
-            cut = self._cut and open_stream and self._guard.update.shield
-        await (answer.end_with_error(Refusal(503, SERVER_FAILED)) if cut else answer.end())
+        if not (answer.ends_at_close or answer.reframed):
+            return  # the server's own framing shows a cut
+        reset = self._reader.at_eof and self._server.was_reset
+        unfinished = (reply and reply.cut_short) or (self.out.splice and not self.out.splice.ended)
+        if self._cut or reset or unfinished:
+            await answer.end_with_error(Refusal(503, SERVER_FAILED))
+        else:
+            await answer.end()
 
     async def _send_request(self) -> None:
         """Pass on the request, and later the client's hang-up, which is what stops a generation."""
@@ -156,12 +169,12 @@ class Relay:
 
     async def _read_response(self) -> None:
         request, reader, out = self._request, self._reader, self.out
-        head, raw = await self._read_head()
+        head, raw = await self._read(reader.head)
         while not (isinstance(head, h11.Response) or reader.switched):  # a 1xx response
             if not (self._answer.has_head or (raw.split()[1] == b"100" and request.continued)):
                 await request.client.send(raw, SLOW_CLIENT_S)
             request.continued = True
-            head, raw = await self._read_head()
+            head, raw = await self._read(reader.head)
         if reader.switched or not isinstance(head, h11.Response):
             await out.add(raw, b"")
             await self._tunnel()
@@ -171,7 +184,11 @@ class Relay:
             self._guard.note_origin(origin, header(head, b"access-control-allow-origin"))
         if request.route.work:
             facts = request.upload.facts
-            facts = replace(facts, continues=True) if out.splice else facts
+            facts = (
+                replace(facts, continues=True)
+                if out.splice and out.splice.delivered.text
+                else facts
+            )
             self.reply = out.reply = Inspection(self._guard.target, request.route, head, facts)
         await out.add(raw, b"", between_chunks=True)
         if self.unfit:
@@ -181,19 +198,19 @@ class Relay:
         else:
             while not reader.complete:
                 await out.flush()
-                await out.add(*await reader.piece(self._silence_s))
+                await out.add(*await self._read(reader.piece))
             await self.release()
 
-    async def _read_head(self) -> tuple[h11.Event, bytes]:
+    async def _read(self, read: Callable[[float], Awaitable[T]]) -> T:
         """Raises TimeoutError, at a spare once it is no longer worth waiting for."""
         if (own := self._stands_in_for) is None:
-            return await self._reader.head(SILENCE_S)
+            return await read(SILENCE_S)
         while True:
             with suppress(TimeoutError):
-                return await self._reader.head(spare.POLL_S)
+                return await read(spare.POLL_S)
             streamed = self._request.upload.facts.streamed
             patience_s = spare.patience_s(own.view(self.model), streamed=streamed)
-            if time.monotonic() > self._sent_at + patience_s:
+            if time.monotonic() > self._piece_at + patience_s:
                 raise TimeoutError
 
     async def _read_model_reply(self, reply: Inspection) -> None:
@@ -231,7 +248,7 @@ class Relay:
             return b"", b""
         flowing = reply.streamed and self.out.sent.outputs > 0
         shortcut = partial(self._pass_at_once, reply) if flowing else None
-        return await self._reader.piece(self._silence_s, shortcut)
+        return await self._read(partial(self._reader.piece, shortcut=shortcut))
 
     def _pass_at_once(self, reply: Inspection, raw: bytes, body: bytes) -> bool:
         """The shortcut for a piece that needs no waiting, as nearly every token does."""
@@ -239,6 +256,7 @@ class Relay:
             return False
         if self._turn and reply.skip_token(body):
             self._turn.outputs += 1
+            self._piece_at = time.monotonic()
         else:
             self._judge(reply, body)
             # Saves making a view for each token.
@@ -259,29 +277,28 @@ class Relay:
             self._finish(reply)
         if self._turn:
             self._turn.outputs = max(self._turn.outputs, reply.outputs)
-        if suspicion := reply.suspicion:
-            self.rechecking.report(self.model, suspicion)
-            if self._turn:
-                self._turn.suspect = True
+            self._turn.suspect |= reply.suspicion is not None
+        self._rechecking.follow(self.model, reply.suspicion)
         self._guard.capacity.count(len(body))
 
     # Keeping it from the client.
 
     def _flow(self, reply: Inspection) -> Flow | Wait:
         now, out, view = time.monotonic(), self.out, self._guard.view(self.model)
-        opened, asked_at = out.sent.outputs > 0, self.rechecking.asked_at
+        opened, asked_at = out.sent.outputs > 0, self._rechecking.asked_at
+        repeatable = not (self._last_send or self._request.upload.why_not_again)
         stream = StreamState(
             opened=opened,
-            begun=out.begun,
+            head_sent=out.begun,
             has_output=reply.outputs > 0,
-            repeatable=not self._request.upload.why_not_again,
+            repeatable=repeatable and (self._request.can_be_spliced or not out.has_delivered),
             could_be_garbage=reply.could_be_garbage,
             varied=opened or reply.varied,
             in_run=reply.in_run,
             ended=reply.ended,
             runaway=bool(reply.runaway),
             suspicion=reply.suspicion,
-            cleared=self.rechecking.cleared(view, reply.suspicion),
+            cleared=self._rechecking.cleared(view),
             held_s=0 if out.held_at is None else now - out.held_at,
             queued_s=self._first_token_at - self._sent_at,
             flowing_s=now - self._first_token_at,
@@ -293,7 +310,7 @@ class Relay:
     def _stop(self, reply: Inspection) -> None:
         """Hang up on a stream. A probe that has already failed is verdict enough."""
         probe_failed = self._guard.view(self.model).probe_failed
-        recheck = self.rechecking.asked
+        recheck = self._rechecking.asked
         if reply.runaway and not probe_failed:
             self.withheld = Runaway(recheck, reply.runaway)
         else:
@@ -304,18 +321,19 @@ class Relay:
         view, suspicion = self._guard.view(self.model), reply.suspicion
         if self.unfit:
             return Dropped()
-        if not view.update.shield or (self.out.begun and not reply.streamed):
+        if self._client_left or not view.update.shield or (self.out.begun and not reply.streamed):
             return None
         if reply.runaway:
-            return Runaway(self.rechecking.asked, reply.runaway)
+            return Runaway(self._rechecking.asked, reply.runaway)
         # When its runner dies, Ollama's /v1 ends a stream in good order. A spare may be an Ollama.
         unmarked = self._reader.at_eof or view.update.kind == "ollama" or self._stands_in_for
         died = suspicion is Suspicion.DOWN or bool(unmarked and reply.cut_short)
         if reply.streamed and died and not reply.garbage:
-            return Withheld(self.rechecking.ask(self.model, Suspicion.DOWN), cut=True)
-        if decide.withholds(view, suspicion) and not self.rechecking.cleared(view, suspicion):
+            recheck = self._rechecking.ask(self.model, Suspicion.DOWN)
+            return Withheld(recheck, cut=True, has_end=reply.ended)
+        if decide.withholds(view, suspicion) and not self._rechecking.cleared(view):
             assert suspicion
-            return Withheld(self.rechecking.ask(self.model, suspicion))
+            return Withheld(self._rechecking.ask(self.model, suspicion))
         return None
 
     async def _server_hung_up(self) -> None:
@@ -338,7 +356,7 @@ class Relay:
         stream = reply if reply and reply.streamed and guard.update.shield else None
         if (number or self._stands_in_for) and (stream or not self.out.begun):
             cut = bool(stream and not stream.garbage)
-            self.withheld = Withheld(Recheck(number, self._epoch), cut=cut)
+            self.withheld = Withheld(Recheck(number, self._epoch), cut, bool(reply and reply.ended))
         else:
             await self.release()
 

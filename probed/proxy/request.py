@@ -207,10 +207,15 @@ class ClientRequest:
         portable = route.looks_up or (route.work and not upload.facts.unloads)
         return portable and upload.kept and not (upload.why_not_again or self.from_a_proxy)
 
+    @property
+    def can_be_spliced(self) -> bool:
+        """Whether its API lets a second reply follow the frames of a first."""
+        return self.route.dialect in {Dialect.OPENAI, Dialect.OLLAMA}
+
     @cached_property
     def ask(self) -> Ask | None:
         """What it asks, read from its copy only when it must be asked in other words."""
-        if not self.upload.kept or self.upload.why_not_again:
+        if not (self.route.judged and self.upload.kept) or self.upload.why_not_again:
             return None
         body = parse_json(body_of(b"".join(self.upload.as_received())))
         return Ask(self.head.target.decode(), mapping(body))

@@ -26,8 +26,8 @@ class Upstream:
     tls: ssl.SSLContext | None = None
     spare: "Upstream | None" = None
     stands_in_for: Guard | None = None  # set on a spare
-    # By the hash of a check: the way of continuing that passed it, and when.
-    checked: dict[int, tuple[Way, float]] = field(default_factory=dict)
+    # By the hash of a check: the way of continuing that passed it, if any, and until when.
+    checked: dict[int, tuple[Way | None, float]] = field(default_factory=dict)
     checking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @classmethod

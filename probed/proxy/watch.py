@@ -49,7 +49,8 @@ class ReplyWatch(Reader):
         self._run_suspicion: Suspicion | None = None  # ends with the run, or with the reply
         self._continues = continues
         self._next_check, self._next_run_check = FIRST_CHECK_CHARS, ENDLESS_COPIES
-        self._opening, self._unit, self._pieces = "", "", 0
+        self._opening, self._followed = "", 0  # the start that could be garbage, and its pieces
+        self._unit, self._pieces = "", 0  # of the latest equal pieces
         self._token_mark = b""  # of the latest token that was only counted
 
     @property
@@ -90,7 +91,7 @@ class ReplyWatch(Reader):
         super().add_chunk(chunk)
         self.prompt_tokens = chunk.prompt_tokens or self.prompt_tokens
         grew = self.outputs > before[1]
-        if self.streamed and grew and chunk.choices:
+        if self.streamed and grew and chunk.choices and not chunk.choices[0].index:
             self._follow_run(chunk.choices[0], before)
         if self.chars >= self._next_run_check:
             self._check_run()
@@ -147,7 +148,7 @@ class ReplyWatch(Reader):
         piece = choice.text or choice.reasoning or choice.arguments
         unit = run_unit(piece)
         if self.could_be_garbage:
-            opening = self._opening + piece
+            opening, self._followed = self._opening + piece, self._followed + 1
             self.could_be_garbage = not choice.non_text and could_be_garbage(opening)
             self._opening = opening if len(opening) <= OPENING_CHARS else self._opening
         elif not (unit or self._unit):
@@ -162,7 +163,8 @@ class ReplyWatch(Reader):
             self._run_suspicion = Suspicion.FAILED if suspect else None
             return
         # A tokenizer has long pieces for a ruler, whereas a broken model repeats one character.
-        self.in_run = self._pieces >= OPENING_RUN and not (unit in _RULERS and len(piece) > 1)
+        ruler, from_the_start = unit in _RULERS and len(piece) > 1, self._pieces == self._followed
+        self.in_run = self._pieces >= OPENING_RUN and from_the_start and not ruler
         if self.in_run and self._pieces >= CERTAIN_RUN:
             self._run_suspicion = Suspicion.CERTAIN
         else:

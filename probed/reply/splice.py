@@ -33,6 +33,7 @@ class Splice:
         """`ask` is the client's own request."""
         assert ask.api
         self.delivered = delivered
+        self.ended = False  # the reply's end has been rewritten
         self._api, self._frames = ask.api, FrameParser()
         self._with_usage = bool(mapping(ask.body.get("stream_options")).get("include_usage"))
         first = delivered.first_frame
@@ -52,14 +53,15 @@ class Splice:
 
     def _rewrite(self, frame: Frame) -> bytes:
         if frame.data == b"[DONE]":
-            self._opening = ""
+            self._opening, self.ended = "", True
             return _DONE
         parsed = mapping(parse_json(frame.data))
         chunk = read_chunk(parsed) or Chunk()
         if frame.error or chunk.error is not None:
             raise inner_fault(chunk.error or parsed)
         piece = chunk.choices[0] if chunk.choices else ChoiceChunk()
-        self._check_seam(piece, last=chunk.last)
+        self.ended |= chunk.last or bool(piece.finish)
+        self._check_seam(piece)
         if "response" in parsed and not self._api.native:
             events = self._as_openai(piece, chunk)
             return b"".join(map(self._framed, events)) + _DONE * chunk.last
@@ -67,14 +69,14 @@ class Splice:
             parsed["message"] = {"role": "assistant", "content": parsed.pop("response")}
         return self._framed(parsed)
 
-    def _check_seam(self, piece: ChoiceChunk, *, last: bool) -> None:
+    def _check_seam(self, piece: ChoiceChunk) -> None:
         if self.delivered.text and (piece.reasoning or piece.non_text):
             raise Fault(Cause.BAD_BODY, "more than plain text")
         if self._opening:
             self._text += piece.text
             if self._text.lstrip().startswith(self._opening.lstrip()):
                 raise Fault(Cause.BAD_BODY, "the reply from its start again")
-            if last or not self._opening.lstrip().startswith(self._text.lstrip()):
+            if self.ended or not self._opening.lstrip().startswith(self._text.lstrip()):
                 self._opening = ""
 
     def _as_openai(self, piece: ChoiceChunk, chunk: Chunk) -> list[Json]:
@@ -95,9 +97,8 @@ class Splice:
     def _framed(self, event: Json) -> bytes:
         event |= self._identity
         self._count_both_parts(event)
-        if self.delivered.text:
-            for choice in mappings(event.get("choices")):
-                mapping(choice.get("delta")).pop("role", None)  # some clients would join the two
+        for choice in mappings(event.get("choices")):
+            mapping(choice.get("delta")).pop("role", None)  # some clients would join the two
         line = json.dumps(event, separators=(",", ":")).encode()
         return line + b"\n" if self._api.native else b"data: " + line + b"\n\n"
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.daemon.test_proxy_streams import longest_gap_s, raw_stream
-from tests.support.fake_servers import FakeLlama
+from tests.support.fake_servers import FakeLlama, FakeOllama, Response
 from tests.support.proxy import PROMPT
 from tests.support.speaker import STORY, TOKENS, about_the_harbour, speaks, starts_anew
 
@@ -172,3 +172,25 @@ async def test_text_from_a_server_that_writes_garbage_is_not_built_on(behind, un
         await asyncio.sleep(0.5)
         await crash(server, unit, after_tokens=0)
         assert (await asking).error and len(about_the_harbour(server)) == 1
+
+
+async def test_an_ollama_whose_runner_dies_does_not_end_a_stream_as_if_whole(behind):
+    frame = 'data: {"choices": [{"delta": {"content": "Once upon"}, "finish_reason": null}]}\n\n'
+
+    async def in_good_order():
+        yield frame
+        await asyncio.sleep(1)
+
+    async with FakeOllama() as server, behind(server) as (_, user):
+        user.path = "/v1/chat/completions"
+        sse = {"Content-Type": "text/event-stream"}
+        server.routes[user.path] = lambda _: Response(in_good_order(), 200, sse)
+        answer = await user.ask(stream=True, tools=[{"type": "function"}])
+        assert (answer.text, "the server failed" in answer.error) == ("Once upon", True)
+
+
+async def test_garbage_that_got_out_is_not_put_before_a_schema_s_reply(behind, unit):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        server.text, server.drip_s = ["G"] * 16, 0.15
+        answer = await user.ask(stream=True, response_format={"type": "json_object"})
+        assert set(answer.text) == {"G"} and answer.error

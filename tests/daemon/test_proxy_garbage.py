@@ -6,7 +6,7 @@ import json
 import pytest
 
 from probed.model.probes import Warn
-from tests.support.fake_servers import FakeLlama, FakeMinimal, FakeOllama
+from tests.support.fake_servers import FakeLlama, FakeMinimal, FakeOllama, Response
 from tests.support.proxy import PROMPT, by_prompt, sent_by_users
 from tests.support.speaker import HELLO, TOKENS
 
@@ -73,6 +73,7 @@ async def test_a_user_who_asks_for_a_flood_gets_it_whole(behind, unit, slots):
         (["I", " am"], 0.1, 0.1),
         (["I", " am"], 0.9, 0.25),
         (["1", "1", " men"], 0.2, 0.25),
+        (list("10000000000"), 0.04, 0.25),
         (["----"] * 20, 0.02, 0.25),
         (["<think>", "Well"], 0.1, 0.1),
     ],
@@ -195,3 +196,29 @@ async def test_a_sound_call_switches_the_tool_probe_on(behind):
         await user.ask()
         await asyncio.sleep(900)
         assert asks_for_tools()
+
+
+async def test_no_stream_is_hung_up_on_that_could_not_be_sent_again(behind):
+    async def rule_after_a_long_prompt():
+        yield 'data: {"type": "message_start", "message": {}}\n\n'
+        await asyncio.sleep(2)
+        for _ in range(60):
+            await asyncio.sleep(TOKEN_S)
+            delta = {"type": "text_delta", "text": "-"}
+            yield f"data: {json.dumps({'type': 'content_block_delta', 'delta': delta})}\n\n"
+        yield 'data: {"type": "message_stop"}\n\n'
+
+    async with FakeLlama() as server, behind(server) as (_, user):
+        user.path, server.drip_s = "/v1/messages", 1
+        sse = {"Content-Type": "text/event-stream"}
+        server.routes[user.path] = lambda _: Response(rule_after_a_long_prompt(), 200, sse)
+        answer = await user.ask(stream=True)
+        assert (len(answer.frames), answer.error) == (62, None)
+
+
+async def test_a_run_that_was_cleared_does_not_vouch_for_what_follows(behind):
+    async with FakeLlama() as server, behind(server) as (_, user):
+        server.text = by_prompt([*TOKENS, *["0"] * 20, *TOKENS, *LOOP], HELLO)
+        server.drip_s = 0.5
+        asyncio.get_running_loop().call_later(50, setattr, server, "text", "".join(LOOP[:9]))
+        assert (await user.ask(stream=True)).error

@@ -158,3 +158,57 @@ async def test_a_proxy_that_is_asked_as_a_spare_keeps_nobody_waiting(behind, uni
         async with proxy_alone(f"http://127.0.0.1:{free_port()}", fallback=user.url) as other:
             answer = await other.ask()
         assert (answer.status, answer.took_s, spare.requests) == (502, 0, [])
+
+
+async def test_a_user_who_leaves_is_no_crash(behind, spare):
+    async def ends_in_good_order(reader, writer):
+        """As Go's servers do when the client hangs up."""
+        frame = b'data: {"choices": [{"delta": {"content": "Once upon"}}]}\n\n'
+        writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+        writer.write(b"%x\r\n%s\r\n" % (len(frame), frame))
+        await reader.read()
+        writer.write(b"0\r\n\r\n")
+        writer.close()
+
+    async with (
+        await asyncio.start_server(ends_in_good_order, "127.0.0.1", port := free_port()),
+        FakeLlama() as server,
+        behind(server, fallback=f"http://127.0.0.1:{port}") as (daemon, user),
+    ):
+        await server.stop()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(user.ask(stream=True), 2)
+        await asyncio.sleep(2)
+        assert not daemon.status().proxy.spare_problem
+
+
+async def test_those_who_wait_turn_to_the_spare_when_its_rest_ends(behind, unit, spare):
+    async with FakeLlama() as server, behind(server, fallback=spare.url) as (_, user):
+        server.text, unit.restart_s, spare.text = GARBAGE, 100, GARBAGE
+        first = asyncio.create_task(user.ask())
+        await asyncio.sleep(5)
+        spare.text = SPARE
+        answer = await user.ask()
+        assert (answer.text, (await first).text) == (SPARE, HELLO) and answer.took_s < 10
+
+
+@pytest.mark.parametrize("fault", [{"stall_after": 0}, {"frozen": True}])
+async def test_a_hung_spare_is_left_once_the_server_is_back(behind, unit, spare, fault):
+    async with FakeLlama(text=speaks) as server, behind(server, fallback=spare.url) as (_, user):
+        server.drip_s = TOKEN_S
+        for name, value in fault.items():
+            setattr(spare, name, value)
+        crashing = asyncio.create_task(crash(server, unit))
+        cut = asyncio.create_task(user.ask(stream=True))
+        await asyncio.sleep(1)
+        for answer in await asyncio.gather(cut, user.ask(stream=True)):
+            assert (answer.text, answer.error) == (STORY, None) and answer.took_s < 40
+        await crashing
+
+
+async def test_the_server_s_garbage_says_nothing_of_the_spare_s_text(behind, unit, spare):
+    async with FakeLlama() as server, behind(server, fallback=spare.url) as (_, user):
+        spare.text, spare.drip_s, spare.reset_after = speaks, TOKEN_S, 10
+        server.text, unit.restart_s = GARBAGE, 5
+        unit.on_restart = lambda: setattr(server, "text", speaks)
+        assert (await user.ask(stream=True)).text == STORY

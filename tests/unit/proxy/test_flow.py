@@ -32,7 +32,7 @@ LAST = {"opened": True, "ended": True}
         (target(), {}, PASS),
         (target(), {"has_output": False}, HOLD),
         (target(), {"has_output": False, "held_s": 1}, PASS),
-        (target(), {"has_output": False, "begun": True}, PASS),
+        (target(), {"has_output": False, "head_sent": True}, PASS),
         (target(), DOUBTFUL, HOLD),
         (target(), {**DOUBTFUL, "flowing_s": 0.24}, PASS),
         (target(), {**DOUBTFUL, "ended": True}, PASS),
