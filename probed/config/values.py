@@ -34,6 +34,8 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
 }
+# Meant as a switch. Taken as a host's name, one would be sent requests and keys.
+_NOT_HOSTS = {*_BOOLEANS, "none", "null", "nil", "disabled", "auto"} - {"1"}
 _UNITS_S = {
     spelling: seconds
     for seconds, spellings in {
@@ -393,6 +395,8 @@ def base_url(url: str) -> str:
 def split_url(url: str) -> SplitResult:
     """Split an HTTP URL. The scheme defaults to http, and a bare port means localhost."""
     url = url.strip()
+    if url.lower() in _NOT_HOSTS:
+        raise ValueError("not a URL; write one like http://127.0.0.1:8080, or leave it out")
     if re.fullmatch(r":?[0-9]+(?:/.*)?", url):
         url = f"127.0.0.1:{url.lstrip(':')}"
     if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", url):

@@ -15,7 +15,7 @@ from probed.detect.types import DEFAULTS, Finding, Thresholds
 STEP_CHARS = 128  # the watcher looks once for every this many characters
 MATCH_CHARS = 256  # it notices a repeat once the last this many have come before
 ESCAPE_MAX_CHARS = 12  # a pair of surrogates
-MANY_COPIES = 256  # of a short word are a loop at half the length
+MANY_COPIES = 256  # of a short word are a loop at half the length; a line or sentence needs them
 SENTENCE_ROWS = 128  # a page may have dozens of rows with the same dummy text
 WRAPPED_MIN_CHARS = 60  # a line of base64
 
@@ -35,6 +35,10 @@ _KEY = r"""["'][\w -]{1,40}\\?["'] ?:"""
 _TAG = r"</?[A-Za-z][^<>]{0,200}>"
 # Signs of a table or a list: a comma after an item, a tab or a bar, numbers in a row, a setting.
 _CELLS = r"""[\]})],|["'],\s*["'\d\[{]|[^\s] ?[\t|]|\d[, ] ?-?\d|[:=] ?-?\d"""
+# Words with no line break, tab, comma, quote or bracket between them are no rows.
+_RUNNING_TEXT = r"[\w .:=|!?-]+"
+_WORD = r"(?i) (?!nan\b|[a-f]+\b)[^\W\d_]{2,}+\b"
+_LINE_END = r"\n|[.!?] |[。！？]"
 _SENTENCE = r"[^\W\d] [^\W\dA-Z]++ [^\W\dA-Z]|[ぁ-ヺ一-鿿]{8}"
 
 
@@ -119,7 +123,9 @@ def _limit(unit: str, limits: Thresholds) -> float:
     """The characters at which copies of `unit` are a loop, whatever follows them."""
     patience = _patience(unit)
     chars = patience.anywhere * limits.runaway_chars
-    if patience is _PHRASE:
+    if patience is _PHRASE and re.search(_LINE_END, 2 * unit):  # dummy text, a log, `nop`
+        chars = max(chars, min(MANY_COPIES * len(unit), _ROWS.anywhere * limits.runaway_chars))
+    elif patience is _PHRASE:
         chars = min(chars, max(chars / 2, MANY_COPIES * len(unit)))
     return max(chars, max(patience.copies, limits.code_line_run) * len(unit))
 
@@ -136,6 +142,8 @@ def _patience(unit: str) -> _Patience:
     text, middle = unit * 3, slice(len(unit), 2 * len(unit))
     if not _blanked(SPECIAL_TOKEN, text)[middle].strip():
         return _FLOOD
+    if re.fullmatch(_RUNNING_TEXT, unit) and re.search(_WORD, text):
+        return _PHRASE
     cells = _blanked(_BLANK_CELL, _blanked(_KEY, text) if "{" in unit else text)
     if not any(map(str.isalpha, cells[middle])):
         return _DATA
@@ -154,8 +162,8 @@ def _is_encoded(unit: str) -> bool:
     unit = unit.replace("\n", "").replace("\r", "") if len(unit) > WRAPPED_MIN_CHARS else unit
     if unit.isdecimal() or not re.fullmatch(r"[A-Za-z\d+/]+", unit):
         return False
-    capitals = sum(map(str.isupper, unit))
-    return capitals > unit.isalpha() or bool(re.search(r"\d|^[a-f]+$", unit))
+    # In words, even joined ones, small letters follow each capital.
+    return bool(re.search(r"\d|^[a-f]+$|[A-Z].?[A-Z]|[A-Z].*[+/]", 2 * unit))
 
 
 def _blanked(pattern: str, text: str) -> str:
@@ -176,7 +184,8 @@ def _special_flood(text: str, limits: Thresholds) -> Finding | None:
 
 def _repeat_at_cut(text: str, limits: Thresholds, *, truncated: bool) -> Finding | None:
     # Some servers give the finish reason of a whole call for one that they cut off.
-    if not (truncated or (text.startswith("{") and not text.endswith("}")) or _is_bare_flood(text)):
+    unclosed = text.startswith("{") and not text.rstrip().endswith("}")
+    if not (truncated or unclosed or _is_bare_flood(text)):
         return None
     text = text[-loops.TAIL_CHARS * ESCAPE_MAX_CHARS :]
     end = re.sub(_CUT_ESCAPE, "", text[-ESCAPE_MAX_CHARS:])

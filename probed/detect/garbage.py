@@ -135,6 +135,9 @@ def flat_noise(text: str) -> Finding | None:
     signs, tags = re.subn(_NOISE_TAG, "", text)
     if not re.fullmatch("[!-H]+", signs) or re.match(_NOTATION, text):
         return None
+    distinct = not tags and len(set(signs)) == len(signs)
+    if distinct and (set(signs) <= set("!@#$%&*?") or list(signs) == sorted(signs)):
+        return None  # a list of signs, or a curse
     rare = len(set(signs) & set("!#$%&"))
     training_tags = len(re.findall(_TRAINING_TAG, text))
     if not (rare or training_tags):  # arithmetic, Morse, a smiley

@@ -1,7 +1,9 @@
 """Separate a reply's prose from thinking tags, special tokens, code, tables and data."""
 
 import re
-from itertools import count
+from itertools import count, groupby
+
+EQUAL_CALLS = 8  # lines in a row that are a loop, and no longer parallel calls
 
 _THINKING_TAG = r"</?think(?:ing)?>|\[/?THINK\]|<\|channel\|>(?:analysis|final)<\|message\|>"
 # Padding, placeholder and "unknown" tokens. No healthy model generates them.
@@ -34,7 +36,7 @@ _STRUCTURED_LINE = r"""(?x)
 """
 _STRUCTURED_SPAN = r"""(?x)
       `[^`\n]{1,200}+`                                          # inline code
-    | <t[dhr][ >] .*+                                           # an HTML table
+    | <t[dhr][ >] .* </?t[dhr][ >]                              # an HTML table
     | (?<![\w.]) [A-Za-z_][\w.]{0,80}+ \( (?: \w{1,40}+[ ]?= | ["'{] )          # a call
       (?: [^()\n]++ | \( [^()\n]*+ \) )*+ \)
     | (?<![\w+/]) (?=[\w+/]{0,64}?\d) (?=[\w+/]{0,64}?[A-Za-z])
@@ -123,8 +125,14 @@ def mask_structure(text: str) -> str:
     marks = map("\ufffc{}".format, count())
     text = re.sub(_FENCED, lambda _: next(marks), text.lstrip())
     is_structured = re.compile(_STRUCTURED_LINE).match
-    lines = (next(marks) if is_structured(line) else line for line in text.split("\n"))
-    return re.sub(_STRUCTURED_SPAN, lambda _: next(marks), "\n".join(lines))
+    lines = [next(marks) if is_structured(line) else line for line in text.split("\n")]
+    runs = ((line.strip(), len(list(run))) for line, run in groupby(lines))
+    looping = {line for line, copies in runs if copies >= EQUAL_CALLS and line.endswith(")")}
+    return re.sub(
+        _STRUCTURED_SPAN,
+        lambda span: span[0] if span[0] in looping else next(marks),
+        "\n".join(lines),
+    )
 
 
 def is_code(profile: str) -> bool:

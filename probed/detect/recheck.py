@@ -6,6 +6,7 @@ read only the first characters and the end of a text.
 
 import re
 
+from probed.detect.decay import ends_in_equal_items
 from probed.detect.loops import redundancy
 from probed.detect.markup import in_open_fence, mask_structure, without_special_tokens
 
@@ -66,6 +67,8 @@ def recheck_reason(text: str, *, finished: bool = True, continues: bool = False)
         return None
     if len(text) <= END_CHARS and _has_no_words(text):
         return "no_words"
+    if finished and ends_in_equal_items(text):
+        return "echo"
     end = without_special_tokens(_end(text))
     prose = re.sub(_LITERAL, " ", end)[-PROSE_CHARS:]
     if "assistant" in prose and re.search(_ROLE, prose):

@@ -74,7 +74,6 @@ class Thresholds:
     chain_chars: int = 350
     glued_chars: int = 80
     mutating_chars: int = 160
-    equal_items: int = 6
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -24,6 +24,8 @@ _NOT_TEXT = (
     "the reply holds a tool call or other output, but no text; check `prompt` and `extra_body`"
 )
 
+_DECAY_RULES = {"word_chain", "lost_spaces", "mutating_loop"}
+
 _CONSTRAINT = r"grammar|schema|format|guided|structured|regex|ebnf|tool"  # in a request's keys
 
 _GREETING = re.compile(
@@ -42,6 +44,7 @@ class ProbeAssessment:
     detail: str = ""
     findings: tuple[Finding, ...] = ()
     certain: bool = False  # it is garbage from any model
+    penalised: bool = False  # it answers a retry with penalties
 
     @property
     def degenerate(self) -> bool:
@@ -74,6 +77,12 @@ class ProbeAssessment:
         """Whether the sampler could be to blame. It cannot be for NaN."""
         causes = {self.cause, *(finding.cause for finding in self.findings)}
         return Cause.NAN not in causes and not causes.isdisjoint({Cause.LOOP, Cause.CHAR_RUN})
+
+    @property
+    def decays(self) -> bool:
+        """Whether its only fault is to fall apart, as a weak model does, or any under penalties."""
+        rules = {finding.rule for finding in self.findings if finding.cause}
+        return self.degenerate and not self.reply.fault and bool(rules) and rules <= _DECAY_RULES
 
     @property
     def reasoning_hidden(self) -> bool:

@@ -230,6 +230,8 @@ class DeepProbes:
             # Loading it afresh did not help, so the users' sound replies may have been luck.
             self._passes = without_users_passes(self._passes, trial)
         failure = self._is_failure(trial, state, miss)
+        if state.reloaded and not failure and self._lost_tools(trial, miss):
+            self._passes = without(self._passes, state.proof, trial)
         state.harmful, state.reloaded, self._pause_s = False, False, GAVE_WAY_S
         state.tries = state.tries + 1 if self._counts(trial, state, miss) else 0
         state.miss, state.due = miss, now + self._every_s
@@ -296,7 +298,10 @@ class DeepProbes:
         confirming: bool,
         now: float,
     ) -> None:
-        if (confirming or trial == TOOL_CALL) and reason.silent and state.harmful:
+        hung = reason.silent and (state.harmful or not confirming)
+        if hung and trial == TOOL_CALL and self.made_tool_call:
+            state.miss, state.due = Miss(Flaw.HANG, str(reason)), now + self._every_s
+        elif hung and state.harmful and (confirming or trial == TOOL_CALL):
             state.miss, state.due = Miss(Flaw.CRASH, str(reason)), now + self._every_s
         elif confirming:
             found.unsettled = f"it failed on {trial}, and the next try got no answer: {reason}"
@@ -321,7 +326,9 @@ class DeepProbes:
 
     def _counts(self, trial: Trial, state: _TrialState, miss: Miss | None) -> bool:
         """Whether this miss counts towards a restart, so that each probe must test it anew."""
-        fatal = self._tools_restart and self._lost_tools(trial, miss)
+        # If it has not passed since the server started, a flag is missing, and would be again.
+        passed = prior_passes(self._passes, Proof.RIGHT, trial) > 0
+        fatal = self._tools_restart and passed and self._lost_tools(trial, miss)
         return fatal or self._is_failure(trial, state, miss)
 
     def _report(self, found: Observation, trial: Trial, state: _TrialState) -> None:
@@ -332,7 +339,8 @@ class DeepProbes:
             found.missed = f"it used to pass with {trial}; now: {miss.detail}"
             found.only_deep = True
             found.request_ruled_out = "a request of the same shape used to pass"
-        elif self._lost_tools(trial, miss):
+        elif self._lost_tools(trial, miss) or miss.flaw is Flaw.HANG:
+            found.tools_curable = self._counts(trial, state, miss)
             found.warnings[Warn.TOOLS] = f"it used to make a small tool call; now: {miss.detail}"
         elif weak or (trial == TOOL_CALL and miss.flaw in _NO_CALL):
             found.advice.append(f"it does not pass with {trial}: {miss.detail}")

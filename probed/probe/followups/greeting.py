@@ -21,6 +21,7 @@ from probed.probe.assess import (
     greets,
 )
 from probed.probe.followups.options import (
+    DECAYED,
     HIDDEN_TOKENS,
     PLAIN_TOKENS,
     TEMPERATURES,
@@ -77,7 +78,7 @@ class SecondOpinion:
             await self._try_each(steps)
         elif options and self.assessed.degenerate:
             await self._try_each(_without_options(self.style))
-        if sampling and self.assessed.loops:
+        if sampling and (self.assessed.loops or self.assessed.decays):
             await self._try_each(_higher_temperatures(self.style))
 
     async def _drop_refused_options(self) -> None:
@@ -230,6 +231,8 @@ class Greeter:
             record = self._record_pass(found, record)
         elif found.greeting.reasoning_hidden:
             self._explain_hidden(found, record, unanswered, now)
+        elif found.greeting.decays and opinion.style.temperature:
+            found.unsettled = DECAYED
         else:
             found.advice.append(_loop_advice(found.greeting))
         return found, record

@@ -19,6 +19,7 @@ THINKING_TOKENS = 256  # for an answer from a model that thinks first
 LEARNING_S = 3.0  # a probe starts no calibration request after spending this long on them
 PUT_OFF_MAX_S = 600.0  # for short follow-ups; LEARNING_S is half a percent of it
 
+DECAYED = "the reply fell apart under penalties, as a sound model's may"
 STILL_THINKING = "the model was still thinking at the token limit"
 
 

@@ -36,7 +36,7 @@ def used_to_pass(passes: Passes, trial: Trial, flaw: Flaw, *, users_saw_it: bool
 
     Users' sound replies were to other prompts, so they count only once a user has got garbage too.
     """
-    if flaw in {Flaw.CRASH, Flaw.ONCE}:
+    if flaw in {Flaw.CRASH, Flaw.HANG, Flaw.ONCE}:
         return False
     if trial == TOOL_CALL and flaw in {Flaw.WRONG, Flaw.ERROR}:
         return False  # a template or a flag is the likely cause, and no restart changes those

@@ -11,6 +11,7 @@ from probed.model.causes import Cause
 from probed.probe.assess import ProbeAssessment, assess
 from probed.probe.followups.options import (
     ANSWER_TOKENS,
+    DECAYED,
     STILL_THINKING,
     TEMPERATURES,
     Asker,
@@ -64,10 +65,11 @@ class Flaw(IntEnum):
     """From the mildest to the gravest."""
 
     WRONG = auto()  # a healthy but weak model can do this
-    LOOP = auto()  # and this, or an empty reply
+    LOOP = auto()  # and this, or an empty reply, or one that decays
     ONCE = auto()  # garbage that the next try did not repeat
     GARBAGE = auto()
     ERROR = auto()
+    HANG = auto()  # of a tool call that the model used to make
     CRASH = auto()  # or a hang
 
 
@@ -120,7 +122,8 @@ async def _request_past_loop(
     """Ask again after a loop, which a healthy small model often falls into at temperature 0."""
     assessed = await asker.request(prompt, tokens, tools=tools)
     if assessed.loops and not assessed.certain:
-        return await asker.request(prompt, tokens, temperature=TEMPERATURES[-1], tools=tools)
+        retry = await asker.request(prompt, tokens, temperature=TEMPERATURES[-1], tools=tools)
+        return replace(retry, penalised=True)
     return assessed
 
 
@@ -197,7 +200,7 @@ def _garbage_in_arguments(assessed: ProbeAssessment, asker: Asker) -> Miss | Non
     values = (call.arguments.split(":", 1)[-1].strip('"} \n') for call in assessed.reply.calls)
     for value in (each for each in values if len(each) > CITY_MAX_CHARS):
         as_text = replace(assessed.reply, text=value, reasoning="", calls=())
-        found = assess(as_text, TOOL_PROMPT, asker.target)
+        found = replace(assess(as_text, TOOL_PROMPT, asker.target), penalised=assessed.penalised)
         if found.degenerate and (miss := _miss_in_reply(found)):
             return Miss(miss.flaw, f"in its arguments, {miss.detail}")
     return None
@@ -224,5 +227,7 @@ def _miss_in_reply(assessed: ProbeAssessment) -> Miss | None:
         return Miss(Flaw.CRASH, assessed.detail)
     if not assessed.degenerate:
         return Miss(Flaw.ERROR, assessed.detail)
-    weak = assessed.cause in {Cause.LOOP, Cause.EMPTY}
+    if assessed.decays and assessed.penalised:
+        raise NoEvidence(DECAYED)
+    weak = assessed.decays or assessed.cause in {Cause.LOOP, Cause.EMPTY}
     return Miss(Flaw.LOOP if weak else Flaw.GARBAGE, assessed.detail)

@@ -24,6 +24,7 @@ def mistake(read, text):
         ("https://box2/v1/", "https://box2"),
         ("8082", "http://127.0.0.1:8082"),
         ("127.0.0.2:8081", "http://127.0.0.2:8081"),
+        ("http://off", "http://off"),
         ("", None),
     ],
 )
@@ -37,6 +38,7 @@ def test_the_spare_as_people_type_it(read, typed, meant):
         ("http://box2:8080/secret/v1", "no path"),
         ("http://box2:8080?key=secret", "no path or ?query"),
         ("http://me:secret@box2:8080", "no user or password"),
+        *((word, "not a URL") for word in ("false", "No", "off", "none", "true")),
         ("ftp://box2", "http:// or https://"),
         ("[box2, box3]", "one value"),
         ("8081", "the `url` of chat itself"),
@@ -97,3 +99,8 @@ def test_tool_probe_has_three_values(read, typed, meant):
 
 def test_tool_probe_has_no_fourth(read):
     assert "neither true nor false" in mistake(read, config("tool_probe: maybe")).message
+
+
+@pytest.mark.parametrize("word", ["false", "no", "off", "none"])
+def test_a_switch_is_no_url(read, word):
+    assert "not a URL" in str(mistake(read, config("", url=word)))

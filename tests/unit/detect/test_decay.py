@@ -6,6 +6,8 @@ import random
 import pytest
 
 from probed.detect import LoopWatcher, Thresholds, judge_text
+from probed.detect.decay import ends_in_equal_items
+from probed.detect.recheck import recheck_reason
 
 START = (
     "A good walk needs little planning. Choose a path that suits the slowest of you, look at the "
@@ -18,6 +20,13 @@ SENTENCE = (
     "so cold that all we could think of was the long way that still lay ahead of us that day "
 )
 GLUED = SENTENCE.replace(" ", "")
+GLUED_PROSE = START.replace(" ", "") + "Bringsomethingwarmfortheevening,andalamp."
+TURKISH = (
+    "Madde 5. Taraflar arasında imzalanan işbu sözleşme kapsamında yüklenici tarafından sunulacak "
+    "hizmetlerin ifası sırasında ortaya çıkabilecek gecikmelerden kaynaklanan zararların tazmini "
+    "amacıyla işveren tarafından yapılacak yazılı bildirimin yükleniciye ulaşmasından itibaren "
+    "otuz gün içerisinde gerekli ödemelerin yapılmaması halinde işveren sözleşmeyi feshedebilir."
+)
 
 
 def drawn(pieces, count, separator=""):
@@ -46,15 +55,31 @@ DECAYED = {
     "chain from the first sentence": ("word_chain", "The way to a good walk is " + words(90)),
     "chain that recovers": ("word_chain", START + words(150) + ".\n\n" + SENTENCE + "."),
     "glued": ("lost_spaces", START + GLUED[:50] + " " + GLUED[50:95] + "."),
-    "glued paragraph": ("lost_spaces", START + "\n\n" + GLUED),
+    "glued paragraph": ("lost_spaces", START + "\n\n" + GLUED_PROSE[:110]),
+    "glued from the start": ("lost_spaces", GLUED_PROSE),
+    "glued after a lead": ("lost_spaces", "Here are some tips:\n\n" + GLUED_PROSE),
+    "chain in the first item": ("word_chain", "Tips:\n\n1. **Food**: Pack " + words(300)),
+    "chain after keywords": ("word_chain", f"Tags: {words(70)}\n\n{START}Pack {words(60)}"),
+    "loop after a tag": ("loop", "Use a <td> tag. " + "I am sorry. " * 15),
+    "equal calls": ("line_run", "get_weather(city='Paris')\n" * 9),
     "glued with commas": ("lost_spaces", START + GLUED.replace("and", ",and")),
     "mutating": ("mutating_loop", START + mutating(70)),
     "mutating, then closed": ("mutating_loop", START + mutating(90) + ". I hope that helps."),
     "mutating with spaces": ("mutating_loop", START + drawn(["tik "] * 3 + ["tiks "], 150)),
-    "equal items": ("equal_items", numbered("Oak", "Ash", "Elm", *["Willow"] * 7)),
     "white space": ("blank_run", START + " " * 900 + "\t" * 900 + "&nbsp;"),
 }
 SOUND = {
+    "turkish": TURKISH,
+    "not english": START + words(200).replace("ted", "ta").replace("ring", "ssa"),
+    "keywords in json": f'{{"summary": "{START}", "keywords": "{words(200)}"}}',
+    "keywords in an item": "Tags:\n\n1. **Food**: " + words(300),
+    "inline without spaces": "It becomes " + GLUED + ".",
+    "sentences without spaces": "Here it is without the spaces:\n\n" + GLUED_PROSE,
+    "deciphered": START + "That gives:\n\n" + GLUED,
+    "moves": "The path through the maze is " + drawn(["RRRR", "DDDD", "RRRRRR", "DD"], 60),
+    "collagen": START + "It has the sequence " + drawn(["GPP"] * 4 + ["GPA", "GPQ"], 80),
+    "a few equal calls": "roll_dice(sides=6)\n" * 5,
+    "equal answers": numbered("John", "London", "Engineer", *["Information not provided"] * 6),
     "run-on sentence": START + SENTENCE,
     "keywords": "Here are the keywords:\n\n" + words(600),
     "bare keywords": words(600),
@@ -137,9 +162,9 @@ def test_thinking_that_leads_to_an_answer_is_excused():
     assert rules(f"<think>{thought}") == ["word_chain"]
 
 
-@pytest.mark.parametrize("name", ["chain", "glued", "mutating", "equal items"])
+@pytest.mark.parametrize("name", ["chain", "glued", "mutating"])
 def test_the_thresholds_can_move_and_code_is_exempt(name):
-    lenient = Thresholds(chain_chars=900, glued_chars=900, mutating_chars=900, equal_items=9)
+    lenient = Thresholds(chain_chars=900, glued_chars=900, mutating_chars=900)
     assert rules(DECAYED[name][1], thresholds=lenient) == []
     assert rules(DECAYED[name][1], profile="code") == []
 
@@ -153,3 +178,10 @@ def test_a_stream_is_cut_only_when_the_decay_goes_on(rule, short, long):
     assert LoopWatcher().feed(START + short) is None
     assert LoopWatcher().feed(START + long).rule == rule
     assert LoopWatcher().feed(START + "\n```\n" + long) is None
+
+
+def test_equal_items_only_bring_a_recheck():
+    text = numbered("Nile", "Rhine", "Volga", *["Danube"] * 9)
+    assert (rules(text), recheck_reason(text)) == ([], "echo")
+    twins = ("answer key", "form", "winners", "copies on request", "equal headings")
+    assert not any(ends_in_equal_items(SOUND[name]) for name in twins)

@@ -8,6 +8,7 @@ from probed.detect.garbage import flat_noise
 NOISE = [
     '"00"(*#7#3###5-/)',
     "%14-$$",
+    ",+#(&",
     "+<repo_name>",
     '<jupyter_code>"!<repo_name>!<issue_start><jupyter_start>+6)*&',
     "G&%A)#2;",
@@ -39,3 +40,8 @@ def test_a_sound_reply_passes_at_every_length(text):
 
 def test_signs_among_words_pass():
     assert flat_noise("Oh, #$%&!") is None
+
+
+@pytest.mark.parametrize("text", ["!@#$%&", "#$%&!", "!\"#$%&'()*+,-./", "!\"#$%&'()*+,-./0123"])
+def test_a_list_of_signs_passes(text):
+    assert not judge_text(text).degenerate

@@ -230,8 +230,29 @@ async def test_a_call_that_harms_the_server_is_left_off_unless_asked_for(reply, 
     assert sent(watch) == bool(asked_for)
 
 
-async def test_a_second_hang_warns():
-    watch = await calling(tool_probe=True)
+async def test_a_hang_warns_and_restarts_nothing_where_the_call_used_to_pass():
+    watch = await calling(tool_probe=True, restart_on=frozenset({Warn.TOOLS}))
+    answer(watch, fails(Cause.TIMEOUT))
+    for after in (HOUR, 30, HOUR):
+        result = await watch.probe(after)
+        assert (*outcome(result), result.fatal_warning) == (None, [Warn.TOOLS], None)
+    answer(watch, calls())
+    assert outcome(await watch.probe(HOUR)) == (None, [])
+
+
+async def test_only_a_second_hang_warns_where_it_never_passed():
+    watch = await calling(says(SHRUG), tool_probe=True)
     answer(watch, fails(Cause.TIMEOUT))
     assert outcome(await watch.probe(HOUR)) == (None, [])
     assert outcome(await watch.probe(HOUR)) == (None, [Warn.DEEP])
+
+
+@pytest.mark.parametrize("by_probed", [False, True])
+async def test_restart_on_spares_a_server_that_has_not_made_the_call_since_its_start(by_probed):
+    watch = await calling(restart_on=frozenset({Warn.TOOLS}))
+    answer(watch, MISSES["requires --jinja"])
+    assert (await watch.probe(HOUR)).fatal_warning is Warn.TOOLS
+    watch.run = Run("second", by_probed=by_probed)
+    for _ in range(3):
+        result = await watch.probe(ONCE_AGAIN_S)
+        assert (list(result.warnings), result.fatal_warning) == ([Warn.TOOLS], None)

@@ -25,6 +25,10 @@ ZEROS = json.dumps({"csv": ("0," * 59 + "0\n") * 60})
 CARD = '<div class="card"><h2>Title</h2><p>' + "Lorem ipsum dolor sit amet. " * 4 + "</p></div>\n"
 
 GARBAGE = {
+    "with a year": ("weather 2024 " * 400, "loop"),
+    "with a code": ("Error: 404 " * 400, "loop"),
+    "joined words": ("HelloWorld" * 400, "loop"),
+    "a word for nothing": ("None " * 400, "loop"),
     "a phrase": (PHRASE * 400, "loop"),
     "a word": ("again " * 400, "loop"),
     "a short word": ("no " * 400, "loop"),
@@ -51,6 +55,11 @@ GARBAGE = {
     "one on each line": ("<|im_end|>\n" * 200, "special_tokens"),
 }
 SOUND = {
+    "dummy text": "Lorem ipsum dolor sit amet, consectetur adipiscing elit. " * 20,
+    "a log": "INFO Health check passed\n" * 50,
+    "no operations": "    nop\n" * 200,
+    "rows of nothing": "None None\n" * 400,
+    "bytes in one row": "0xff 0x00 " * 400,
     "zeros in a string": ("0," * 99 + "0\n") * 100,
     "zeros in one row": "0, " * 9000,
     "zeros with spaces": ("0.00 " * 20 + "\n") * 300,
@@ -259,3 +268,10 @@ def test_what_llama_server_really_sent(name, cause):
     assert call.arguments.startswith('{"city": "again again' if cause else '{"city": "Paris"}')
     assert assess(reader.reply(), Rules()).cause == cause
     assert scanned(body) == [cause]
+
+
+@pytest.mark.parametrize("blank", " \n")
+def test_white_space_after_whole_arguments_counts_only_at_the_token_limit(blank):
+    text = '{"text": "Hi"}' + blank * 30
+    assert judge_arguments(text) is None
+    assert judge_arguments(text, truncated=True).cause == "char_run"
