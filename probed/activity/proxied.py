@@ -22,6 +22,7 @@ STALE_S = 3.0  # the proxy sends an update at least once a second
 LOAD_FAILURE_S = 3600.0  # how long a failed load is shown, unless the model loads first
 
 _NEVER = (-inf, -inf)
+_BROKEN_OFF = {Cause.SERVER_ERROR, Cause.BAD_BODY}
 
 V = TypeVar("V")
 
@@ -47,6 +48,7 @@ class ProxiedTraffic:
         # By model: the latest sound reply and the latest varied one, unless a bad one followed.
         self._sound_at: dict[str, tuple[float, float]] = {}
         self._errors: dict[str, _ServerError] = {}
+        self._broken_off: dict[str, bool] = {}  # the latest reply was, since the last probe
         # Users can put any words in `model`, so only these keys may be shown or stored.
         self._listed: set[str] | None = None  # None until the server has been asked
 
@@ -105,6 +107,11 @@ class ProxiedTraffic:
             if (own := self._keys(used, [name]))
         }
 
+    def take_broken_off(self, model: str) -> bool:
+        """Whether a user's latest reply since the last call ended as it does when a runner dies."""
+        taken = [self._broken_off.pop(key) for key in self._keys(self._broken_off, [model])]
+        return any(taken)
+
     def among(self, model: str, keys: Iterable[str]) -> bool:
         """Whether one of the proxy's `keys` stands for this model."""
         return bool(self._keys(keys, [model]))
@@ -153,6 +160,7 @@ class ProxiedTraffic:
 
     def _note(self, reply: ProxiedReply, now: float) -> None:
         key = reply.model
+        _put(self._broken_off, key, reply.cause in _BROKEN_OFF)
         # A reply that is only odd, or was not judged, neither speaks for the server nor against.
         sound = reply.sound or (reply.cause is None and self._ended.get(key, False))
         if reply.load_options is not None or reply.sound:

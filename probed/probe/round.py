@@ -388,7 +388,8 @@ class Prober:
         subject = {"server": server.kind, "version": self.version, "digest": model.digest}
         subject["probe"] = kind.value
         lookout = Lookout(partial(self._has_users, plan), self._host, server, model)
-        greeted = False
+        # Then the server loads the model anew, whatever the probe's options.
+        greeted, runner_died = False, self.proxied.take_broken_off(model.name)
 
         async def send(ask: Ask) -> ProbeReply:
             return await (lookout.send(partial(exchange, ask)) if ask.optional else exchange(ask))
@@ -418,7 +419,7 @@ class Prober:
                 raise SwappedOut
             if request.waiting:
                 self._open.queued[model.name] = request
-            return reply
+            return replace(reply, reloaded=False) if runner_died else reply
 
         with self.models.learning(model.name, subject, plan.run) as sequence:
             if kind is ProbeKind.CHAT:

@@ -45,8 +45,8 @@ async def test_a_request_that_crashes_the_server_runs_twice_and_spares_others(be
                 answers.append(await user.ask(stream=stream))
             except Exception:  # a stream that has begun is cut
                 await asyncio.sleep(0.5)
-        crashing.cancel()
-        assert (len(sent_by_users(server)), (await bystander).text) == (2, HELLO)
+        assert ((await bystander).text, len(sent_by_users(server))) == (HELLO, 2)
+        crashing.cancel()  # only now, since it also starts the server again
         assert (answers[-1].status, answers[-1].headers["X-Should-Retry"]) == (422, "false")
         assert "crashed twice" in answers[-1].error
 
@@ -59,6 +59,21 @@ async def test_so_does_one_that_crashes_ollama_s_runner_until_the_window_has_pas
         server.error = None
         await asyncio.sleep(102)
         assert (await user.ask()).text == HELLO
+
+
+async def test_the_load_after_a_runner_s_crash_is_not_blamed_on_the_probe(behind):
+    def dies(request):
+        if request.prompt != PROMPT:
+            return None
+        server.use(num_thread=2)  # so that the next request takes a load
+        return 500, "model runner has unexpectedly stopped"
+
+    async with FakeOllama(idle_s=300, slow_loads=True) as server, behind(server) as (daemon, user):
+        await asyncio.sleep(35)
+        server.error = dies
+        await user.ask()
+        await asyncio.sleep(5)
+        assert ("reload", user.model) in server.effects and not daemon.status().warnings
 
 
 async def test_equal_requests_at_one_crash_count_it_once(behind):
