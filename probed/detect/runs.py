@@ -36,6 +36,8 @@ def could_be_garbage(opening: str) -> bool:
     token = _TOKEN.match(text)
     if token and token[0].startswith(text.replace(token[0], "").strip()):
         return True
+    if text[:1].isalpha() and not text[:1].isascii():
+        return False  # in many scripts nearly every token is one letter
     return not text.strip(text[:1]) or bool(_FIRST_TOKENS.fullmatch(opening))
 
 

@@ -149,7 +149,9 @@ class ReplyWatch(Reader):
         unit = run_unit(piece)
         if self.could_be_garbage:
             opening, self._followed = self._opening + piece, self._followed + 1
-            self.could_be_garbage = not choice.non_text and could_be_garbage(opening)
+            # A tokenizer has long pieces for Markdown, but a broken model repeats one character.
+            markup = unit in _RULERS and len(piece) > 1 and not piece.isspace()
+            self.could_be_garbage = not (choice.non_text or markup) and could_be_garbage(opening)
             self._opening = opening if len(opening) <= OPENING_CHARS else self._opening
         elif not (unit or self._unit):
             return  # nearly every token
@@ -162,9 +164,7 @@ class ReplyWatch(Reader):
             suspect = self.in_run and self._pieces >= SUSPECT_RUN
             self._run_suspicion = Suspicion.FAILED if suspect else None
             return
-        # A tokenizer has long pieces for a ruler, whereas a broken model repeats one character.
-        ruler, from_the_start = unit in _RULERS and len(piece) > 1, self._pieces == self._followed
-        self.in_run = self._pieces >= OPENING_RUN and from_the_start and not ruler
+        self.in_run = self._pieces >= OPENING_RUN and self._pieces == self._followed
         if self.in_run and self._pieces >= CERTAIN_RUN:
             self._run_suspicion = Suspicion.CERTAIN
         else:

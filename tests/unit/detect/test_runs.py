@@ -23,12 +23,12 @@ def test_only_one_character_or_token_makes_a_run(text, copies):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "\n", "...", "GGG", "哈", "<unused3> <unus", '"00"(*#', "+<a_b>"]
+    "text", ["", "\n", "...", "GGG", "█", "<unused3> <unus", '"00"(*#', "+<a_b>"]
 )
 def test_a_start_that_could_be_garbage(text):
     assert could_be_garbage(text)
 
 
-@pytest.mark.parametrize("text", ["The", "I'm", "你好", "1. ", '{"', "**S", "<think>\nWell", "# A"])
+@pytest.mark.parametrize("text", ["The", "I'm", "你", "1. ", '{"', "**S", "<think>\nWell", "# A"])
 def test_a_start_that_cannot(text):
     assert not could_be_garbage(text)
