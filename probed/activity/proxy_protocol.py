@@ -98,6 +98,7 @@ class AdmissionUpdate:
     models: Mapping[str, Admission] = field(default_factory=dict)
     by_model: bool = False  # a request's `model` chooses among several
     names: tuple[str, ...] | None = None  # of the running models, if other names may be aliases
+    unprobed: bool = False  # the server's process has had no probe yet, and may still be loading
     checked: int = 0  # rechecks up to this number have had their probe
     deferred: bool = False  # the next recheck waits for the rate limit
     muted: tuple[Suspicion, ...] = ()  # these bring no probe for now, after false alarms

@@ -32,7 +32,7 @@ class Continuing:
         self._upstream, self._request, self._ollama = upstream, request, ollama
 
     async def ask(self, ask: Ask, text: str, within_s: float) -> Ask | None:
-        """What goes on from `text`, or None if nothing is shown to. Raises OSError, to connect."""
+        """What goes on from `text`, or None if nothing is shown to. Raises OSError."""
         timeout = asyncio.timeout(within_s)
         try:
             async with timeout:
@@ -77,19 +77,25 @@ class Continuing:
         return None
 
     async def _fetch(self, ask: Ask) -> bytes:
-        """The body of the reply, or nothing after any error. The caller bounds the time."""
+        """The body of the reply, or nothing if it is refused. The caller bounds the time.
+
+        Raises OSError if the server is down or loading, which says nothing about continuing.
+        """
         head, body = self._request.upload.rewritten(ask)
         server, received = await self._upstream.connect(), b""
         reader, wait_s = MessageReader.of_response(server, self._request.head), CHECK_HOLDS_S
         try:
             await server.send(self._upstream.addressed(head) + body, wait_s)
             response, _ = await reader.head(wait_s)
-            if not (isinstance(response, h11.Response) and response.status_code == 200):
+            status = response.status_code if isinstance(response, h11.Response) else 0
+            if status in {502, 503}:
+                raise ConnectionRefusedError
+            if status != 200:
                 return b""
             while not reader.complete and len(received) <= MESSAGE_MAX_BYTES:
                 received += (await reader.piece(wait_s))[1]
-        except (Malformed, ConnectionError, TimeoutError):
-            return b""
+        except Malformed:
+            raise ConnectionResetError from None
         finally:
             server.abort()
         return received

@@ -263,6 +263,8 @@ def _courtesy_wait(target: TargetView, request: RequestState, now: float) -> Wai
         return Wait(request.since + target.proxy_wait_s - now, counts=False)
     if target.admission.admit is Admit.CHECK:
         return Wait(min(request.wait_left_s, request.since + target.probe_timeout_s - now))
+    if request.sends and target.update.unprobed:  # its last send must not meet a load
+        return Wait(request.wait_left_s)
     # Those that met a crash go one by one, so that a second crash finds only its cause in flight.
     until = target.next_retry_at if request.crashes and target.update.shield else now
     return Wait(min(request.wait_left_s, until - now))

@@ -35,12 +35,14 @@ def admit(
     `by_model`: a request's `model` chooses among several. `on_demand`: a request loads its model.
     """
     found: dict[str, Admission] = {}
+    unprobed = False
     for unit, own_models in units:
         view, member = describe(unit, target, now), unit.members[target]
         paused = now < (member.paused_until or now)  # another target's pause leaves this shielded
         mistaken = view.state is State.MISCONFIGURED and not view.unproven_warning
         if paused or mistaken or member.policy.dry_run:
             return AdmissionUpdate(by_model=by_model)  # do not stand in the users' way
+        unprobed |= all(model.condition is Condition.NEW for model in member.models.values())
         own = _of_unit(unit, target, view, now)
         if SERVER in own and own_models is not None:
             own = dict.fromkeys(own_models, own.pop(SERVER)) | own
@@ -53,6 +55,7 @@ def admit(
         server=found.get(SERVER, Admission()) if by_model else _strictest(found),
         models=models and {**models, UNNAMED: _strictest(found)},
         by_model=by_model,
+        unprobed=unprobed,
     )
 
 

@@ -40,6 +40,21 @@ async def test_a_crash_is_a_pause(behind, unit):
         await daemon.shows(lambda status: status.proxy.continued == 1)
 
 
+@pytest.mark.parametrize("down_s", [0.2, 1, 2.5, 4, 7])
+async def test_nothing_is_spent_on_a_server_whose_port_opens_before_its_load(behind, unit, down_s):
+    async def crash_and_load():
+        await crash(server, unit, down_s=down_s)
+        server.loading, unit.started = True, time.monotonic()
+        await asyncio.sleep(30)
+        server.loading = False
+
+    async with FakeLlama(text=speaks) as server, behind(server) as (_, user):
+        server.drip_s = TOKEN_S
+        asking = user.ask(stream=True), user.ask(seed=1)
+        streamed, whole, _ = await asyncio.gather(*asking, crash_and_load())
+        assert (streamed.text, streamed.error, whole.text) == (STORY, None, STORY)
+
+
 async def test_a_long_pause_has_comments(behind, unit):
     async with FakeLlama(text=speaks) as server, behind(server) as (_, user):
         server.drip_s = TOKEN_S

@@ -146,6 +146,8 @@ WITHHELD = {
         Wait(120),
     ),
     "the second crash": (target(STARTING), withheld(crashes=2, sends=2), 0, CRASHES),
+    "a new process": (target(unprobed=True), queued(), 0, Forward()),
+    "a new process, and a last send": (target(unprobed=True), queued(sends=1), 0, Wait(120)),
     "dropped": (target(SUSPECT), request(Dropped(), sends=1), 0, Resend()),
     "side effects": (
         target(BROKEN),
