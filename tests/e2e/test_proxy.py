@@ -1,6 +1,6 @@
 """`probed proxy` in front of real llama-server and real Ollama, as unchanged applications meet it.
 
-The settings are the defaults, but for `cooldown`: each server is broken three times in a row.
+The settings are the defaults, but for `OFTEN`: each server is broken several times in a row.
 """
 
 import os
@@ -17,11 +17,13 @@ from probed.config import Target
 from tests.support.applications import ANSWER, QUESTION, healthy_replies, package_chat, user
 from tests.support.behind_proxy import behind_proxy
 from tests.support.box import LlamaUnit, OllamaUnit, Probed
+from tests.support.cut_streams import OLLAMA_APIS, OPENAI_APIS, TEXT, killer, read_stream
 from tests.support.rig import MODEL, http, ollama_blob
 from tests.support.waiting import wait_for
 
 DEFAULTS = Target(name="chat", url="http://llm.invalid")
 SERVERS = ("llama", "ollama")
+OFTEN = {"cooldown": 0, "max_restarts": 10}
 MAX_TOKENS = 16
 COUNTRIES = ("France", "Italy", "Japan", "Spain", "Egypt", "Canada", "Kenya", "Peru")
 
@@ -54,7 +56,10 @@ def servers(shared_box):
         each.name: healthy_replies(package_chat(each, each.url, MAX_TOKENS, stream=False))
         for each in servers
     }
-    targets = {each.name: each.target(cooldown=0) for each in servers}
+    targets = {each.name: each.target(**OFTEN) for each in servers}
+    spared = shared_box.llama(name="spared")
+    targets["spared"] = spared.target(**OFTEN, fallback=servers[0].url)
+    servers, healthy["spared"] = (*servers, spared), healthy["llama"]
     daemon, urls = behind_proxy(shared_box, **targets)
     return {s.name: Proxied(s, daemon, urls[s.name], healthy[s.name]) for s in servers}
 
@@ -139,9 +144,58 @@ def test_users_are_shielded_from_a_fault(proxied, fault):
         wait_for(lambda: all(map(served, users)), what="the cure", timeout=150)
     unstreamed, streamed = ([reply for reply in each() if reply.kind != "good"] for each in users)
     assert unstreamed == []
-    assert len(streamed) <= 1, streamed
+    # A loop begins with words, which a stream's user has had by the time that it shows.
+    assert len(streamed) <= (fault == "loop"), streamed
     proxied.wait_healthy()
     assert server.starts == starts + 1
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of completions
+@pytest.mark.parametrize(
+    ("proxied", "victim", "api"),
+    [
+        *(("llama", "server", api) for api in OPENAI_APIS),
+        *(("ollama", "runner", api) for api in OPENAI_APIS + OLLAMA_APIS),
+        ("ollama", "server", "ollama-chat"),
+    ],
+    indirect=["proxied"],
+)
+def test_a_stream_that_a_crash_cuts_is_finished(proxied, victim, api):
+    server, seed = proxied.server, int(victim == "server")
+    uncut = read_stream(server, server.url, api)
+    assert (uncut.error, uncut.finishes, uncut.ids) == ("", ["length"], api in OPENAI_APIS)
+    assert TEXT.startswith(uncut.text)
+    continued = proxied.status()["proxy"]["continued"]
+    kill = killer(server, runner=victim == "runner")
+    assert read_stream(server, proxied.url, api, seed=seed, cut=kill) == uncut
+    wait_for(lambda: proxied.status()["proxy"]["continued"] == continued + 1, what="its count")
+
+
+@pytest.mark.parametrize("fault", ["kill", "nan"])
+@pytest.mark.parametrize("proxied", ["spared"], indirect=True)
+def test_a_spare_stands_in_until_the_server_is_back(proxied, servers, fault):
+    server, spare, starts = proxied.server, servers["llama"], proxied.server.starts
+    spare.wait_healthy()
+    uncut = read_stream(server, server.url, "openai-chat")
+    spared = proxied.status()["proxy"]["spared"]
+    assert proxied.daemon.post("/targets/spared/pause")[0] < 300  # only the spare can answer now
+    if fault == "nan":
+        server.corrupt(fault)
+    for cut in (killer(server) if fault == "kill" else None, None):
+        assert read_stream(server, proxied.url, "openai-chat", cut=cut) == uncut
+    wait_for(lambda: proxied.status()["proxy"]["spared"] == spared + 2, what="the spare's count")
+    assert (proxied.status()["proxy"]["spare"], server.starts) == ("standing_in", starts)
+
+    assert proxied.daemon.post("/targets/spared/resume")[0] < 300
+    wait_for(lambda: server.starts == starts + 1, what="the restart")
+    proxied.wait_healthy()
+    wait_for(lambda: proxied.status()["proxy"]["spare"] == "idle", what="the way back")
+    spare.server.systemctl("kill", "--signal=STOP")  # only the server can answer now
+    try:
+        assert read_stream(server, proxied.url, "openai-chat") == uncut
+    finally:
+        spare.server.systemctl("kill", "--signal=CONT")
+    assert proxied.status()["proxy"]["spared"] == spared + 2
 
 
 def test_a_failed_load_is_told(proxied):

@@ -7,7 +7,7 @@ the referee. The openai and ollama packages are as they come, but retry nothing.
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import ollama
@@ -40,19 +40,23 @@ def plain_chat(url, max_tokens):
     return chat
 
 
-def package_chat(server, url, max_tokens, *, stream):
+def package_chat(server, url, max_tokens, *, stream, greedy=True):
     """A function from a question to its reply's pieces, by the usual package for this server."""
     make = _ollama_chat if isinstance(server, OllamaUnit) else _openai_chat
-    return make(url, max_tokens, stream)
+    return make(url, max_tokens, stream, {"temperature": 0} if greedy else {})
 
 
-def _openai_chat(url, max_tokens, stream):
+def openai_client(url):
     direct = openai.DefaultHttpxClient(trust_env=False)
-    client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=direct)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=direct)
+
+
+def _openai_chat(url, max_tokens, stream, sampling):
+    client = openai_client(url)
 
     def chat(question):
         reply = client.chat.completions.create(
-            **_asking(question), temperature=0, max_tokens=max_tokens, stream=stream
+            **_asking(question), **sampling, max_tokens=max_tokens, stream=stream
         )
         if stream:
             yield from (choice.delta.content or "" for chunk in reply for choice in chunk.choices)
@@ -62,9 +66,9 @@ def _openai_chat(url, max_tokens, stream):
     return chat
 
 
-def _ollama_chat(url, max_tokens, stream):
+def _ollama_chat(url, max_tokens, stream, sampling):
     client = ollama.Client(url, trust_env=False, timeout=PACKAGE_TIMEOUT_S)
-    options = {"temperature": 0, "num_predict": max_tokens}
+    options = sampling | {"num_predict": max_tokens}
 
     def chat(question):
         reply = client.chat(**_asking(question), options=options, stream=stream)
@@ -88,24 +92,29 @@ class Reply(NamedTuple):
     starts: int  # of the server, when the reply ended
     text: str
     error: str
+    starts_at_text: int  # when its text began
 
 
 def ask(server, chat, healthy):
-    sent, text, error = time.monotonic(), "", ""
+    """With no `healthy` replies to compare with, any text is good."""
+    sent, text, error, starts_at_text = time.monotonic(), "", "", 0
     try:
         for piece in chat(QUESTION):
+            starts_at_text = starts_at_text if text else server.starts
             text += piece
     except Exception as failure:  # whatever a package raises, its application meets
         error = repr(failure)
+    healthy = healthy or {text}
     sound = any(each.startswith(text) for each in healthy) if error else text in healthy
     kind = "garbage" if not sound else "error" if error else "good"
-    return Reply(kind, sent, time.monotonic(), server.starts, text, error)
+    return Reply(kind, sent, time.monotonic(), server.starts, text, error, starts_at_text)
 
 
 @contextmanager
-def user(server, chat, healthy, *, waits=True):
+def user(server, chat, healthy, *, waits=True, turn=None):
     """Asks once a second, and if it `waits`, never before the last reply has ended.
 
+    If it waits, it holds the lock `turn` during each request.
     Yields a function that gives the replies so far. At the end it waits for the rest.
     """
     requests, done = [], threading.Event()
@@ -113,10 +122,11 @@ def user(server, chat, healthy, *, waits=True):
     def send():
         due = time.monotonic()
         while not done.wait(due - time.monotonic()):
-            requests.append(pool.submit(ask, server, chat, healthy))
-            due += 1
-            if waits:
-                due = max(due, requests[-1].result().ended)
+            with turn or nullcontext():
+                requests.append(pool.submit(ask, server, chat, healthy))
+                due += 1
+                if waits:
+                    due = max(due, requests[-1].result().ended)
 
     with ThreadPoolExecutor(2 * PLAIN_TIMEOUT_S) as pool:
         sender = pool.submit(send)
