@@ -12,6 +12,7 @@ The unit has `Restart=always`, as Ollama's own has, and probed has its default s
 
 import argparse
 import sys
+import time
 from collections import Counter
 from itertools import cycle
 from random import Random
@@ -45,6 +46,8 @@ def measure(box, victim, args):
     daemon, urls = behind_proxy(box, chat=server.target(**settings))
     rng, outcomes, pauses_s = Random(args.seed), Counter(), []
     for number, api in zip(range(args.kills), cycle(apis)):
+        if daemon.status("chat").get("state") == "asleep":  # until its next look, in `interval`
+            daemon.post("/targets/chat/probe")
         daemon.wait_state("chat", "healthy")
         cut, after = killer(server, runner=victim == "ollama-runner"), rng.randint(1, LAST_CUT)
         # The proxy refuses a request that has met two crashes, so each has a seed of its own.
@@ -56,7 +59,8 @@ def measure(box, victim, args):
         print(f"  {api:19}{kind:6} after {streamed.pause_s:4.1f} s at {seam!r}")
         if kind != "whole":
             print(f"    {streamed}, but uncut {uncut[api]}")
-    status = daemon.wait_state("chat", "healthy")
+    time.sleep(1)  # for the proxy's last report
+    status = daemon.status("chat")
     print(
         f"{victim}: {', '.join(f'{n} {kind}' for kind, n in outcomes.items())};"
         f" a pause of {median(pauses_s):.1f} s ({min(pauses_s):.1f} to {max(pauses_s):.1f});"
