@@ -93,7 +93,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("file", type=Path, metavar="FILE")
-    parser.add_argument("--pace", action="append", type=float, metavar="MS", help="default: 20, 300")
+    parser.add_argument(
+        "--pace", action="append", type=float, metavar="MS", help="default: 20, 300"
+    )
     args = parser.parse_args()
     if any(pace_ms < 1 for pace_ms in args.pace or ()):
         parser.error("--pace must be at least 1")

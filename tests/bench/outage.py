@@ -234,7 +234,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--server", action="append", choices=SERVERS, help="default: each")
-    parser.add_argument("--watcher", action="append", choices=WATCHERS, help="default: the first three")
+    parser.add_argument(
+        "--watcher", action="append", choices=WATCHERS, help="default: the first three"
+    )
     parser.add_argument("--fault", action="append", choices=FAULTS, help="default: nan")
     parser.add_argument("--user", action="append", choices=USERS, help="default: plain")
     parser.add_argument("--runs", type=int, default=5, help="of each combination")

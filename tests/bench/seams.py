@@ -28,7 +28,9 @@ LAST_CUT = MAX_TOKENS - 10  # the server goes on while the signal is on its way
 
 
 def outcome(streamed, uncut):
-    if not uncut.text.startswith(streamed.text) or not (streamed.error or streamed.text == uncut.text):
+    if not uncut.text.startswith(streamed.text) or not (
+        streamed.error or streamed.text == uncut.text
+    ):
         return "wrong text"
     return "error" if streamed.error else "whole" if streamed == uncut else "wrong id or usage"
 
@@ -64,7 +66,7 @@ def measure(box, victim, args):
     print(
         f"{victim}: {', '.join(f'{n} {kind}' for kind, n in outcomes.items())};"
         f" a pause of {median(pauses_s):.1f} s ({min(pauses_s):.1f} to {max(pauses_s):.1f});"
-        f" probed continued {status['proxy']['continued']}, and restarted {status['restarts']} times"
+        f" continued {status['proxy']['continued']}, restarted {status['restarts']} times"
     )
     if args.verbose:
         print(box.log())

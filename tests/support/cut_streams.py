@@ -1,4 +1,4 @@
-"""Streams of a real server that is killed in mid-reply, as the openai and ollama packages read them."""
+"""Streams of a real server that is killed in mid-reply, as the usual packages read them."""
 
 import time
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class Streamed:
 
 
 def read_stream(server, url, api, *, seed=0, cut=None, cut_after=8):
-    """Calls `cut` after that many pieces. At temperature 0, `seed` only makes it another request."""
+    """Calls `cut` after that many pieces. `seed` makes it another request with the same reply."""
     streamed, pieces, ids = Streamed(), 0, set()
     read = _read_ollama if api in OLLAMA_APIS else _read_openai
     piece_at = None
