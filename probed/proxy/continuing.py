@@ -16,7 +16,7 @@ from probed.proxy.messages import MESSAGE_MAX_BYTES, Malformed, MessageReader
 from probed.proxy.request import ClientRequest
 from probed.proxy.upstream import Upstream
 from probed.reply import continuation
-from probed.reply.continuation import CHECKS, Ask, Way
+from probed.reply.continuation import CHECKS, ApiRequest, Way
 from probed.reply.fields import parse_json
 from probed.reply.reader import Reader
 
@@ -31,7 +31,7 @@ class Continuing:
     def __init__(self, upstream: Upstream, request: ClientRequest, *, ollama: bool) -> None:
         self._upstream, self._request, self._ollama = upstream, request, ollama
 
-    async def ask(self, ask: Ask, text: str, within_s: float) -> Ask | None:
+    async def ask(self, ask: ApiRequest, text: str, within_s: float) -> ApiRequest | None:
         """What goes on from `text`, or None if nothing is shown to. Raises OSError."""
         timeout = asyncio.timeout(within_s)
         try:
@@ -43,7 +43,7 @@ class Continuing:
                 return None
             raise
 
-    async def _checked_way(self, ask: Ask) -> Way | None:
+    async def _checked_way(self, ask: ApiRequest) -> Way | None:
         checked = self._upstream.checked
         checks = [continuation.checking(ask, check) for check in CHECKS]
         ways = continuation.ways(ask, ollama=self._ollama)
@@ -57,7 +57,7 @@ class Continuing:
                     del checked[next(iter(checked))]
             return checked[key][0]
 
-    async def _passes(self, way: Way, asks: list[Ask]) -> bool:
+    async def _passes(self, way: Way, asks: list[ApiRequest]) -> bool:
         for check, ask in zip(CHECKS, asks, strict=True):
             continued = await self._in_way(way, ask, check.text)
             reader = Reader(streamed=True)
@@ -67,7 +67,7 @@ class Continuing:
                 return False
         return True
 
-    async def _in_way(self, way: Way, ask: Ask, text: str) -> Ask | None:
+    async def _in_way(self, way: Way, ask: ApiRequest, text: str) -> ApiRequest | None:
         if way is Way.APPEND:
             return continuation.appended(ask, text)
         with suppress(Fault):
@@ -76,7 +76,7 @@ class Continuing:
                 return continuation.raw(ask, prompt + text)
         return None
 
-    async def _fetch(self, ask: Ask) -> bytes:
+    async def _fetch(self, ask: ApiRequest) -> bytes:
         """The body of the reply, or nothing if it is refused. The caller bounds the time.
 
         Raises OSError if the server is down or loading, which says nothing about continuing.

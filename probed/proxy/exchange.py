@@ -38,7 +38,7 @@ from probed.proxy.peer import Peer
 from probed.proxy.relay import Relay, Sending
 from probed.proxy.request import ClientRequest
 from probed.proxy.upstream import Upstream
-from probed.reply.continuation import Ask, is_plain, with_tokens_left
+from probed.reply.continuation import ApiRequest, is_plain, with_tokens_left
 from probed.reply.errors import cause_of, local_errno
 from probed.reply.sampling import loosened
 from probed.reply.shapes import Dialect
@@ -54,7 +54,7 @@ class Exchange:
         self._upstream, self._guard = upstream, upstream.guard
         self._relay: Relay | None = None  # whose reply is withheld, or has gone to the client
         self._delivered: Delivered | None = None  # of a stream that is to be continued
-        self._loosened: Ask | None = None  # in place of the request, after a loop
+        self._loosened: ApiRequest | None = None  # in place of the request, after a loop
         self._cleared = self._spare_tried = False
         # Another proxy that has turned to this one does its own waiting.
         wait_s = 0 if request.from_a_proxy else self._guard.target.proxy_wait
@@ -141,7 +141,7 @@ class Exchange:
             self._relay.out.drop()
             self._relay = None
         if resend.after_runaway and self._guard.target.end_loops and (ask := request.ask):
-            self._loosened = Ask(ask.path, loosened(ask.body, request.route.dialect))
+            self._loosened = ApiRequest(ask.path, loosened(ask.body, request.route.dialect))
         self._cleared = resend.cleared
         self._enter(Queued())
         if not resend.may_wait:
@@ -212,7 +212,7 @@ class Exchange:
         sending = Sending(message=message, splice=splice, cleared=self._cleared, last=last)
         return Relay(request, await upstream.connect(), upstream, self._budget, sending)
 
-    async def _continuation(self, upstream: Upstream, delivered: Delivered) -> Ask | None:
+    async def _continuation(self, upstream: Upstream, delivered: Delivered) -> ApiRequest | None:
         request, target = self._request, self._guard.target
         ask = request.ask and with_tokens_left(self._loosened or request.ask, delivered.tokens)
         assert ask

@@ -20,7 +20,7 @@ MAKE_WAY_S = 0.5  # a probe that takes longer is queued behind this very garbage
 POLL_S = 0.1  # how often a held stream is decided on, while the server sends nothing
 
 
-class Flow(Enum):
+class Gate(Enum):
     PASS = auto()
     STOP = auto()  # hang up on the server, and send none of what is held
 
@@ -47,14 +47,14 @@ class StreamState:
     suspect_s: float = 0.0  # since it asked for a probe
 
 
-def flow(target: TargetView, stream: StreamState) -> Flow | Wait:
+def flow(target: TargetView, stream: StreamState) -> Gate | Wait:
     """`Wait`: keep it back, and decide again after its next piece or that long."""
     if not target.update.shield:
-        return Flow.PASS
+        return Gate.PASS
     if _must_stop(target, stream):
-        return Flow.STOP
+        return Gate.STOP
     left_s = _hold_s(target, stream)
-    return Wait(min(left_s, POLL_S)) if left_s > 0 else Flow.PASS
+    return Wait(min(left_s, POLL_S)) if left_s > 0 else Gate.PASS
 
 
 def _must_stop(target: TargetView, stream: StreamState) -> bool:

@@ -32,7 +32,7 @@ OPENINGS_MAX = 256
 STEADY_REPLIES = 5  # with one opening; a prompt on which rounding matters seldom gets so far
 
 
-class Progress(NamedTuple):
+class StreamProgress(NamedTuple):
     """How far a stream has come."""
 
     frames: bool = False  # more than a head and comments
@@ -138,14 +138,14 @@ class Inspection:
         return "fell into a loop" if self._end_loops and loops else ""
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> StreamProgress:
         if (watch := self._watch) is None:
-            return Progress(True, 0, self.outputs)
+            return StreamProgress(True, 0, self.outputs)
         frames = watch.first_frame is not None
-        return Progress(frames, watch.chars, watch.outputs, self.suspicion, watch.ended)
+        return StreamProgress(frames, watch.chars, watch.outputs, self.suspicion, watch.ended)
 
     def sound_part(
-        self, sent: Progress, *, probes_got_garbage: bool, cleared: bool
+        self, sent: StreamProgress, *, probes_got_garbage: bool, cleared: bool
     ) -> Delivered | None:
         """The plain text that the client has had, if it can be trusted and is known in full.
 

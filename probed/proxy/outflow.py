@@ -8,7 +8,7 @@ import h11
 from probed.model.causes import Fault
 from probed.proxy.answer import ClientAnswer
 from probed.proxy.errors import Refusal
-from probed.proxy.inspection import Inspection, Progress
+from probed.proxy.inspection import Inspection, StreamProgress
 from probed.proxy.messages import Copy, CopyBudget
 from probed.proxy.peer import BUFFER_BYTES
 from probed.reply.splice import Delivered, Splice
@@ -20,7 +20,7 @@ class Outflow:
         self.reply: Inspection | None = None
         self.splice = splice
         self.begun = False  # the client has had some of this reply
-        self.sent = Progress()  # of a stream, when the client last had all that had been read
+        self.sent = StreamProgress()  # of a stream, when the client last had all that had been read
         self.held_at: float | None = None  # when the first of what is held came
         self._answer = answer
         self._raw = Copy(budget)

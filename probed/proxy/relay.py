@@ -17,7 +17,7 @@ from probed.proxy import decide, spare
 from probed.proxy.answer import SLOW_CLIENT_S
 from probed.proxy.decide import SERVER_FAILED, Dropped, Recheck, Runaway, Wait, Withheld
 from probed.proxy.errors import Refusal
-from probed.proxy.flow import Flow, StreamState, flow
+from probed.proxy.flow import Gate, StreamState, flow
 from probed.proxy.guard import ProxiedTurn
 from probed.proxy.inspection import Inspection
 from probed.proxy.messages import CopyBudget, Malformed, MessageReader, header
@@ -226,11 +226,11 @@ class Relay:
         whole = as_frame or (reply.can_be_held and guard.update.shield)
         with guard.capacity.judging(reply) if reply.streamed else nullcontext():
             while not reader.complete:
-                step = self._flow(reply) if reply.streamed else Flow.PASS
-                if step is Flow.STOP or self.unfit:
+                step = self._flow(reply) if reply.streamed else Gate.PASS
+                if step is Gate.STOP or self.unfit:
                     self._stop(reply)
                     return
-                if step is Flow.PASS and (out.begun or not whole):
+                if step is Gate.PASS and (out.begun or not whole):
                     await out.flush()
                 raw, body = await self._next_piece(reply, step)
                 self._judge(reply, body[self._judged_ahead :])
@@ -241,7 +241,7 @@ class Relay:
         if not self.withheld:
             await self.release()
 
-    async def _next_piece(self, reply: Inspection, step: Flow | Wait) -> tuple[bytes, bytes]:
+    async def _next_piece(self, reply: Inspection, step: Gate | Wait) -> tuple[bytes, bytes]:
         if isinstance(step, Wait):
             with suppress(TimeoutError):
                 return await self._reader.piece(step.seconds)
@@ -260,7 +260,7 @@ class Relay:
         else:
             self._judge(reply, body)
             # Saves making a view for each token.
-            if not (reply.calm and self._guard.all_pass) and self._flow(reply) is not Flow.PASS:
+            if not (reply.calm and self._guard.all_pass) and self._flow(reply) is not Gate.PASS:
                 self._judged_ahead = len(body)
                 return False
             self.out.note_sent()
@@ -283,7 +283,7 @@ class Relay:
 
     # Keeping it from the client.
 
-    def _flow(self, reply: Inspection) -> Flow | Wait:
+    def _flow(self, reply: Inspection) -> Gate | Wait:
         now, out, view = time.monotonic(), self.out, self._guard.view(self.model)
         opened, asked_at = out.sent.outputs > 0, self._rechecking.asked_at
         repeatable = not (self._last_send or self._request.upload.why_not_again)

@@ -18,7 +18,7 @@ from probed.proxy.decide import SIDE_EFFECTS
 from probed.proxy.errors import Refusal
 from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, body_of, header
 from probed.proxy.peer import BUFFER_BYTES, Peer
-from probed.reply.continuation import Ask
+from probed.reply.continuation import ApiRequest
 from probed.reply.fields import mapping, parse_json, string
 from probed.reply.shapes import Dialect
 from probed.text import duration
@@ -127,7 +127,7 @@ class Upload:
         """Its head, and its body in the client's framing. It must have been kept."""
         return self._head, bytes(self._raw.data[len(self._head) :])
 
-    def rewritten(self, ask: Ask) -> tuple[bytes, bytes]:
+    def rewritten(self, ask: ApiRequest) -> tuple[bytes, bytes]:
         """A head and a body that ask something else in the client's name."""
         body = json.dumps(ask.body).encode()
         return heads.for_body(self._head, ask.path, len(body)), body
@@ -213,12 +213,12 @@ class ClientRequest:
         return self.route.dialect in {Dialect.OPENAI, Dialect.OLLAMA}
 
     @cached_property
-    def ask(self) -> Ask | None:
+    def ask(self) -> ApiRequest | None:
         """What it asks, read from its copy only when it must be asked in other words."""
         if not (self.route.judged and self.upload.kept) or self.upload.why_not_again:
             return None
         body = parse_json(body_of(b"".join(self.upload.as_received())))
-        return Ask(self.head.target.decode(), mapping(body))
+        return ApiRequest(self.head.target.decode(), mapping(body))
 
     async def read_ahead(self) -> None:
         """Read the body before any server has asked for it. Raises Refusal."""

@@ -27,7 +27,7 @@ _NOT_FOR_CHECKS = (*GENERATION_PARAMS, *_LIMITS, "stop", "seed", "logit_bias", "
 _OPENAI_OPTIONS = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty", "stop")
 
 
-class Api(StrEnum):
+class StreamApi(StrEnum):
     """The APIs whose streams can be continued. Each value is the end of its path."""
 
     CHAT = "/chat/completions"
@@ -37,11 +37,11 @@ class Api(StrEnum):
 
     @property
     def native(self) -> bool:
-        return self in {Api.OLLAMA_CHAT, Api.OLLAMA_GENERATE}
+        return self in {StreamApi.OLLAMA_CHAT, StreamApi.OLLAMA_GENERATE}
 
     @property
     def chats(self) -> bool:
-        return self in {Api.CHAT, Api.OLLAMA_CHAT}
+        return self in {StreamApi.CHAT, StreamApi.OLLAMA_CHAT}
 
 
 class Way(Enum):
@@ -50,20 +50,20 @@ class Way(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class ApiRequest:
     """A request: its path and its body."""
 
     path: str
     body: Json
 
     @property
-    def api(self) -> Api | None:
+    def api(self) -> StreamApi | None:
         path = self.path.partition("?")[0].rstrip("/")
-        return next((api for api in Api if path.endswith(api)), None)
+        return next((api for api in StreamApi if path.endswith(api)), None)
 
 
 @dataclass(frozen=True, slots=True)
-class Check:
+class KnownText:
     """A reply that any model finishes in one way."""
 
     question: str
@@ -73,12 +73,14 @@ class Check:
 
 # A new answer begins with neither a space nor a comma.
 CHECKS = (
-    Check("Repeat this: The quick brown fox jumps over the lazy dog.", "The quick brown", " fox"),
-    Check("Count from one to ten in words, with commas.", "One, two, three, four", ", five"),
+    KnownText(
+        "Repeat this: The quick brown fox jumps over the lazy dog.", "The quick brown", " fox"
+    ),
+    KnownText("Count from one to ten in words, with commas.", "One, two, three, four", ", five"),
 )
 
 
-def is_plain(ask: Ask) -> bool:
+def is_plain(ask: ApiRequest) -> bool:
     """Whether the request can only have been answered with one plain text."""
     body, api = ask.body, ask.api
     if api is None or any(map(body.get, _NOT_PLAIN)):
@@ -95,16 +97,16 @@ def is_plain(ask: Ask) -> bool:
     return bool(messages) and messages[-1].get("role") != "assistant"
 
 
-def ways(ask: Ask, *, ollama: bool) -> tuple[Way, ...]:
+def ways(ask: ApiRequest, *, ollama: bool) -> tuple[Way, ...]:
     """The ways that may work for a plain request, the likeliest first."""
-    if ask.api is Api.OLLAMA_GENERATE and ask.body.get("raw"):
+    if ask.api is StreamApi.OLLAMA_GENERATE and ask.body.get("raw"):
         return (Way.APPEND,)
-    append = () if ask.api is Api.OLLAMA_GENERATE else (Way.APPEND,)
+    append = () if ask.api is StreamApi.OLLAMA_GENERATE else (Way.APPEND,)
     render = () if _has_media(ask.body) else (Way.RENDER,)  # a rendered prompt only names them
     return (*render, *append) if ollama else (*append, *render)
 
 
-def with_tokens_left(ask: Ask, used: int) -> Ask | None:
+def with_tokens_left(ask: ApiRequest, used: int) -> ApiRequest | None:
     """The request, with what is left of its limit of tokens. None if nothing is."""
 
     def lowered(values: Json) -> Json:
@@ -115,39 +117,39 @@ def with_tokens_left(ask: Ask, used: int) -> Ask | None:
     outer, inner = lowered(ask.body), lowered(options)
     if any(left <= 0 for left in (*outer.values(), *inner.values())):
         return None
-    return Ask(ask.path, ask.body | outer | ({"options": options | inner} if inner else {}))
+    return ApiRequest(ask.path, ask.body | outer | ({"options": options | inner} if inner else {}))
 
 
-def appended(ask: Ask, text: str) -> Ask:
+def appended(ask: ApiRequest, text: str) -> ApiRequest:
     body, api = ask.body, ask.api
     assert api
     if not api.chats:
-        return Ask(ask.path, body | {"prompt": body["prompt"] + text})
+        return ApiRequest(ask.path, body | {"prompt": body["prompt"] + text})
     messages = [*body["messages"], {"role": "assistant", "content": text}]
     # llama.cpp and Ollama leave a last assistant message open unasked. vLLM and SGLang do not.
     flags = {} if api.native else {"continue_final_message": True, "add_generation_prompt": False}
-    return Ask(ask.path, body | {"messages": messages} | flags)
+    return ApiRequest(ask.path, body | {"messages": messages} | flags)
 
 
-def rendering(ask: Ask) -> Ask:
+def rendering(ask: ApiRequest) -> ApiRequest:
     """Asks Ollama for the prompt that it would run. Its /v1/completions cannot tell."""
-    if ask.api is Api.COMPLETIONS:
+    if ask.api is StreamApi.COMPLETIONS:
         ask = _generate(ask, ask.body["prompt"])
     body = {key: value for key, value in ask.body.items() if key != "stream_options"}
-    return Ask(ask.path, body | {"stream": False, "_debug_render_only": True})
+    return ApiRequest(ask.path, body | {"stream": False, "_debug_render_only": True})
 
 
 def rendered_prompt(reply: object) -> str:
     return string(mapping(mapping(reply).get("_debug_info")).get("rendered_template"))
 
 
-def raw(ask: Ask, prompt: str) -> Ask:
+def raw(ask: ApiRequest, prompt: str) -> ApiRequest:
     """Has Ollama go on from a rendered prompt, with the request's own settings."""
     generate = _generate(ask, prompt)
-    return Ask(generate.path, generate.body | {"raw": True})
+    return ApiRequest(generate.path, generate.body | {"raw": True})
 
 
-def checking(ask: Ask, check: Check) -> Ask:
+def checking(ask: ApiRequest, check: KnownText) -> ApiRequest:
     """A check, with any setting of the request that could change the template or the load."""
     api = ask.api
     assert api
@@ -158,16 +160,18 @@ def checking(ask: Ask, check: Check) -> Ask:
     else:
         body |= {"temperature": 0, "max_tokens": CHECK_TOKENS}
     if api.chats:
-        return Ask(ask.path, body | {"messages": [{"role": "user", "content": check.question}]})
-    return Ask(ask.path, _without(body, ("images",)) | {"prompt": check.question + "\n"})
+        return ApiRequest(
+            ask.path, body | {"messages": [{"role": "user", "content": check.question}]}
+        )
+    return ApiRequest(ask.path, _without(body, ("images",)) | {"prompt": check.question + "\n"})
 
 
-def _generate(ask: Ask, prompt: str) -> Ask:
+def _generate(ask: ApiRequest, prompt: str) -> ApiRequest:
     body, api = ask.body, ask.api
     assert api
     if api.native:
         kept = _without(body, ("messages", "system", "template", "think"))
-        return Ask(Api.OLLAMA_GENERATE.value, kept | {"prompt": prompt})
+        return ApiRequest(StreamApi.OLLAMA_GENERATE.value, kept | {"prompt": prompt})
     # As Ollama itself reads an OpenAI request.
     given = {key: body[key] for key in _OPENAI_OPTIONS if body.get(key) is not None}
     options = {"temperature": 1.0, "top_p": 1.0} | given
@@ -176,7 +180,7 @@ def _generate(ask: Ask, prompt: str) -> Ask:
     if body.get("max_tokens") is not None:
         options["num_predict"] = body["max_tokens"]
     native = {"model": body.get("model"), "prompt": prompt, "options": options}
-    return Ask(Api.OLLAMA_GENERATE.value, native)
+    return ApiRequest(StreamApi.OLLAMA_GENERATE.value, native)
 
 
 def _has_media(body: Json) -> bool:

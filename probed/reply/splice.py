@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from probed.model import Json
 from probed.model.causes import Cause, Fault
-from probed.reply.continuation import Api, Ask
+from probed.reply.continuation import ApiRequest, StreamApi
 from probed.reply.errors import inner_fault
 from probed.reply.fields import count, mapping, mappings, parse_json
 from probed.reply.frames import Frame, FrameParser
@@ -29,7 +29,7 @@ class Delivered:
 
 
 class Splice:
-    def __init__(self, ask: Ask, delivered: Delivered) -> None:
+    def __init__(self, ask: ApiRequest, delivered: Delivered) -> None:
         """`ask` is the client's own request."""
         assert ask.api
         self.delivered = delivered
@@ -65,7 +65,7 @@ class Splice:
         if "response" in parsed and not self._api.native:
             events = self._as_openai(piece, chunk)
             return b"".join(map(self._framed, events)) + _DONE * chunk.last
-        if "response" in parsed and self._api is Api.OLLAMA_CHAT:
+        if "response" in parsed and self._api is StreamApi.OLLAMA_CHAT:
             parsed["message"] = {"role": "assistant", "content": parsed.pop("response")}
         return self._framed(parsed)
 

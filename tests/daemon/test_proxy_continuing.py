@@ -75,7 +75,7 @@ async def test_many_streams_share_one_check(behind, unit):
 async def test_a_sound_server_is_never_checked(behind):
     async with FakeLlama(text=speaks) as server, behind(server) as (_, user):
         assert (await user.ask(stream=True)).text == STORY
-        await asyncio.sleep(4000)
+        await asyncio.sleep(120)
         assert all(len(request.json["messages"]) == 1 for request in server.chats)
 
 

@@ -192,11 +192,11 @@ async def test_a_sound_call_switches_the_tool_probe_on(behind):
 
     async with FakeLlama() as server, behind(server) as (_, user):
         await user.ask()
-        await asyncio.sleep(900)
+        await asyncio.sleep(400)
         assert not asks_for_tools()
         server.tool_calls = by_prompt(call('{"city": "Oslo"}'), None)
         await user.ask()
-        await asyncio.sleep(900)
+        await asyncio.sleep(400)
         assert asks_for_tools()
 
 

@@ -47,7 +47,7 @@ async def test_a_sound_server_sends_it_nothing(behind, spare, stream, text):
         assert (await user.ask(stream=stream)).text == text
         server.error = by_prompt((500, "your template is odd"), None)
         assert (await user.ask(stream=stream)).status == 500
-        await asyncio.sleep(4000)
+        await asyncio.sleep(120)
         assert spare.requests == []
 
 

@@ -123,9 +123,9 @@ BREAKAGES = {
     "crashed too often": ("poison", (decide, "CRASHES_MAX", 99)),
     "request changed": ("sound", sending(b"Tell me", b"Tell us")),
     "reply changed": ("sound", sending(b"sorry", b"Sorry")),
-    "flood passed": ("floods", flowing(lambda _: flow.Flow.PASS)),
+    "flood passed": ("floods", flowing(lambda _: flow.Gate.PASS)),
     "opening held": ("sound", flowing(hold_opening)),
-    "runaway went on": ("sound", flowing(lambda stream: stream.runaway and flow.Flow.PASS)),
+    "runaway went on": ("sound", flowing(lambda stream: stream.runaway and flow.Gate.PASS)),
     "continued wrongly": ("starts anew", (continuing.Continuing, "_passes", pass_unchecked)),
     "continued twice": (
         "cut again",

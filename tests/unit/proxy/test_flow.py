@@ -6,7 +6,7 @@ import pytest
 
 from probed.model.causes import Cause
 from probed.proxy.decide import Wait
-from probed.proxy.flow import Flow, StreamState, flow
+from probed.proxy.flow import Gate, StreamState, flow
 from tests.unit.proxy.test_decide import (
     BROKEN,
     CERTAIN,
@@ -18,7 +18,7 @@ from tests.unit.proxy.test_decide import (
     target,
 )
 
-PASS, STOP, HOLD = Flow.PASS, Flow.STOP, "hold"
+PASS, STOP, HOLD = Gate.PASS, Gate.STOP, "hold"
 DOUBTFUL = {"could_be_garbage": True, "varied": False}
 FLOOD = {**DOUBTFUL, "in_run": True, "suspicion": CERTAIN, "flowing_s": 1}
 RUN = {"opened": True, "in_run": True}

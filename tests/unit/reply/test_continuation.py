@@ -6,7 +6,7 @@ import pytest
 
 from probed.model.causes import Fault
 from probed.reply import continuation
-from probed.reply.continuation import CHECKS, Ask, Way, is_plain, ways, with_tokens_left
+from probed.reply.continuation import CHECKS, ApiRequest, Way, is_plain, ways, with_tokens_left
 from probed.reply.reader import Reader
 from probed.reply.sampling import loosened
 from probed.reply.shapes import Dialect
@@ -23,7 +23,7 @@ RAW = b"""{"model":"smol:latest","response":" fox","done":false}
 
 
 def chat(path=CHAT, **more):
-    return Ask(path, {"model": "m", "messages": MESSAGES, **more})
+    return ApiRequest(path, {"model": "m", "messages": MESSAGES, **more})
 
 
 @pytest.mark.parametrize(
@@ -32,16 +32,16 @@ def chat(path=CHAT, **more):
         (chat(), True),
         (chat(tools=[], n=1, logprobs=False, response_format={"type": "text"}), True),
         (chat("/api/chat", format=None), True),
-        (Ask("/openai/v1/completions?x=1", {"prompt": "a"}), True),
+        (ApiRequest("/openai/v1/completions?x=1", {"prompt": "a"}), True),
         (chat("/api/chat", format="json"), False),
         (chat(grammar="root ::= x"), False),
         (chat(messages=[*MESSAGES, {"role": "assistant", "content": "So"}]), False),
         (chat("/v1/messages"), False),
-        (Ask(COMPLETIONS, {"prompt": "a", "logprobs": 0}), False),
-        (Ask(COMPLETIONS, {"prompt": ["a", "b"]}), False),
-        (Ask(COMPLETIONS, {"prompt": "a", "echo": True}), False),
-        (Ask("/api/generate", {"prompt": "a", "suffix": "b"}), False),
-        (Ask("/api/generate", {"prompt": "a", "context": [1]}), False),
+        (ApiRequest(COMPLETIONS, {"prompt": "a", "logprobs": 0}), False),
+        (ApiRequest(COMPLETIONS, {"prompt": ["a", "b"]}), False),
+        (ApiRequest(COMPLETIONS, {"prompt": "a", "echo": True}), False),
+        (ApiRequest("/api/generate", {"prompt": "a", "suffix": "b"}), False),
+        (ApiRequest("/api/generate", {"prompt": "a", "context": [1]}), False),
     ],
 )
 def test_only_one_plain_text_is_continued(ask, plain):
@@ -79,7 +79,7 @@ def test_a_check_keeps_the_load_options_and_none_of_the_user_s_words():
 def test_an_openai_request_keeps_its_settings_as_a_raw_one():
     ask = continuation.raw(chat(max_tokens=5, stop="END", seed=3, temperature=0), "P")
     options = {"temperature": 0, "top_p": 1.0, "seed": 3, "stop": ["END"], "num_predict": 5}
-    assert ask == Ask(
+    assert ask == ApiRequest(
         "/api/generate", {"model": "m", "prompt": "P", "options": options, "raw": True}
     )
 
