@@ -236,14 +236,19 @@ class Engine:
         finally:
             run.restarting = False
 
-    async def was_stopped(self, name: str) -> bool:
-        """Whether the engine was asked to stop a container that has been removed since."""
+    async def was_stopped(self, name: str) -> bool | None:
+        """Whether the engine was asked to stop a container that has been removed since.
+
+        None: it cannot be told, as Podman often logs such a stop just as it logs an exit.
+        """
         run = next((r for r in reversed(self._runs.values()) if r.container.name == name), None)
         if run and not run.seen_stopping:
             with suppress(EngineError):
                 events = await self._events(run.container, run.seen_up)
                 run.seen_stopping = replies.shows_stop(events)
-        return bool(run and run.seen_stopping)
+        if run and run.seen_stopping:
+            return True
+        return None if self._api.is_podman else False
 
     async def first_process(self, name: str) -> tuple[str, int]:
         """Its id, and its first process's pid on the engine's host. ("", 0) unless it runs."""

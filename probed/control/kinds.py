@@ -141,7 +141,7 @@ class ContainerControl(Control):
             self._cpu_wait = ContainerCpuWait(container_id, pid)
         return await asyncio.to_thread(self._cpu_wait.read_s)
 
-    async def was_stopped(self) -> bool:
+    async def was_stopped(self) -> bool | None:
         return await self._engine.was_stopped(self._container)
 
     async def memory(self) -> MemoryUse | None:
@@ -231,8 +231,8 @@ class SystemdControl(Control):
         # If a process of the unit waits on the container, its exit will show why that is gone.
         if inner.phase is Phase.MISSING and (status.exited or not (fell or self._has_process)):
             asked = await wrapped.was_stopped()
-            if asked or not status.exited:
-                detail = f"{wrapped.name} was {'stopped and ' * asked}removed"
+            if asked is not False or not status.exited:
+                detail = f"{wrapped.name} was {'stopped and ' if asked else ''}removed"
                 inner = UnitStatus(phase=Phase.STOPPED, detail=detail, unasked=not asked)
         if fell and inner.phase not in {Phase.STOPPING, Phase.STOPPED}:
             return status  # a stop of the container also ends the client that waits on it

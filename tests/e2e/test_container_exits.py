@@ -44,7 +44,10 @@ async def test_a_unit_that_ends_with_its_container(box, system, asked, options):
         status = await eventually(
             lambda: control.status(targets, fresh=True), lambda s: s.phase is Phase.STOPPED
         )
-    assert (status.unasked, status.exited) == (not asked, not asked)
+    if options:  # Podman may log such a stop as it logs an exit, so neither is taken for a crash
+        assert not status.exited and (asked or status.unasked)
+    else:
+        assert (status.unasked, status.exited) == (not asked, not asked)
 
 
 async def test_its_wait_for_a_cpu_rises_only_while_it_competes(system):

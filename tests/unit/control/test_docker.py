@@ -220,3 +220,10 @@ async def test_the_container_that_a_unit_wraps(docker, engine, unit, lines, name
 async def test_a_unit_without_a_container_tool_costs_no_request(docker, engine):
     assert await engine.wrapped_by("x.service", ["llama-server -m /srv/docker"]) is None
     assert docker.requests == []
+
+
+@pytest.mark.parametrize("events", [("die",), ("kill:15", "die", "stop")])
+async def test_docker_tells_how_a_removed_container_ended(docker, engine, events):
+    await engine.status("llm")
+    docker.happened(*events, ago_s=0)
+    assert await engine.was_stopped("llm") is ("stop" in events)
