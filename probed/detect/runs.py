@@ -57,9 +57,7 @@ def final_copies(text: str) -> int:
     return max(copies, count)
 
 
-def endless_run(copies: int) -> Finding | None:
-    """The finding for a text that ends in this many copies."""
-    if copies < ENDLESS_COPIES:
-        return None
+def endless_run(copies: int) -> Finding:
+    """The finding for a text that ends in ENDLESS_COPIES or more."""
     detail = f"one character or special token {copies} times in a row"
     return Finding("endless_run", "char_run", copies, ENDLESS_COPIES, detail)

@@ -388,8 +388,9 @@ class Prober:
         subject = {"server": server.kind, "version": self.version, "digest": model.digest}
         subject["probe"] = kind.value
         lookout = Lookout(partial(self._has_users, plan), self._host, server, model)
-        # Then the server loads the model anew, whatever the probe's options.
-        greeted, runner_died = False, self.proxied.take_broken_off(model.name)
+        greeted = False
+        # After its runner has died, any request loads the model anew, whatever its options.
+        runner_died = self.proxied.take_broken_off(model.name)
 
         async def send(ask: Ask) -> ProbeReply:
             return await (lookout.send(partial(exchange, ask)) if ask.optional else exchange(ask))

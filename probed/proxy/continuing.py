@@ -23,6 +23,7 @@ from probed.reply.reader import Reader
 CHECK_HOLDS_S = 300.0  # for the streams of one fault; a model can be replaced under its name
 FAILURE_HOLDS_S = 5.0  # for those that were waiting for the same check
 CHECKS_KEPT = 64
+SILENCE_S = 300.0  # of the server, in the reply to a check
 
 
 class Continuing:
@@ -83,17 +84,17 @@ class Continuing:
         """
         head, body = self._request.upload.rewritten(ask)
         server, received = await self._upstream.connect(), b""
-        reader, wait_s = MessageReader.of_response(server, self._request.head), CHECK_HOLDS_S
+        reader = MessageReader.of_response(server, self._request.head)
         try:
-            await server.send(self._upstream.addressed(head) + body, wait_s)
-            response, _ = await reader.head(wait_s)
+            await server.send(self._upstream.addressed(head) + body, SILENCE_S)
+            response, _ = await reader.head(SILENCE_S)
             status = response.status_code if isinstance(response, h11.Response) else 0
             if status in {502, 503}:
                 raise ConnectionRefusedError
             if status != 200:
                 return b""
             while not reader.complete and len(received) <= MESSAGE_MAX_BYTES:
-                received += (await reader.piece(wait_s))[1]
+                received += (await reader.piece(SILENCE_S))[1]
         except Malformed:
             raise ConnectionResetError from None
         finally:

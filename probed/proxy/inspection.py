@@ -131,8 +131,7 @@ class Inspection:
         """How a reply that would not end by itself went on, in words for its user, or ""."""
         if (watch := self._watch) is None or (self.streamed and watch.ended):
             return ""
-        stopped = watch.ended and all(each.finish == "stop" for each in watch.choices.values())
-        if watch.endless and not stopped:
+        if watch.endless and not (watch.ended and watch.stopped):
             return f"repeated one character or special token {ENDLESS_COPIES} times"
         loops = watch.loop if self.streamed else self.cause is Cause.LOOP
         return "fell into a loop" if self._end_loops and loops else ""

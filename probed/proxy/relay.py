@@ -58,7 +58,6 @@ class Relay:
     ) -> None:
         self.withheld: Withheld | Dropped | Runaway | None = None
         self.model = request.upload.facts.model
-        self.reply: Inspection | None = None
         self.out = Outflow(request.answer, budget, sending.splice)
         self._rechecking = Rechecking(upstream.guard, cleared_before=sending.cleared)
         self._request, self._answer, self._message = request, request.answer, sending.message
@@ -72,6 +71,10 @@ class Relay:
         self._upload_refusal: Refusal | None = None
         self._judged_ahead = 0  # bytes of the next piece, which the shortcut has declined
         self._client_left = self._recorded = self._cut = self._probes_got_garbage = False
+
+    @property
+    def reply(self) -> Inspection | None:
+        return self.out.reply
 
     @property
     def keeps_alive(self) -> bool:
@@ -184,12 +187,9 @@ class Relay:
             self._guard.note_origin(origin, header(head, b"access-control-allow-origin"))
         if request.route.work:
             facts = request.upload.facts
-            facts = (
-                replace(facts, continues=True)
-                if out.splice and out.splice.delivered.text
-                else facts
-            )
-            self.reply = out.reply = Inspection(self._guard.target, request.route, head, facts)
+            if out.splice and out.splice.delivered.text:
+                facts = replace(facts, continues=True)
+            out.reply = Inspection(self._guard.target, request.route, head, facts)
         await out.add(raw, b"", between_chunks=True)
         if self.unfit:
             self.withheld = Dropped()

@@ -74,6 +74,11 @@ class ReplyWatch(Reader):
         return max(filter(None, (self._suspicion, self._run_suspicion)))
 
     @property
+    def stopped(self) -> bool:
+        """Whether the model has ended every choice by itself, and not at a limit."""
+        return all(each.finish == "stop" for each in self.choices.values())
+
+    @property
     def varied(self) -> bool:
         """Whether it has begun with more than a run or a tight loop."""
         choices = self.reply(finished=False).choices
@@ -93,7 +98,7 @@ class ReplyWatch(Reader):
         grew = self.outputs > before[1]
         if self.streamed and grew and chunk.choices and not chunk.choices[0].index:
             self._follow_run(chunk.choices[0], before)
-        if self.chars >= self._next_run_check:
+        if self.chars >= self._next_run_check and not self.endless:
             self._check_run()
         if self.closed or self.ended or (chunk.choices and chunk.choices[-1].finish):
             self.ended = self.closed or all(each.finish for each in self.choices.values())
@@ -178,7 +183,7 @@ class ReplyWatch(Reader):
         copies = max(map(final_copies, texts), default=0)
         self._next_run_check = self.chars + max(ENDLESS_COPIES - copies, 1)
         if copies >= ENDLESS_COPIES and not self.skimmed:
-            self.endless, self._next_run_check = endless_run(copies), 1 << 62
+            self.endless = endless_run(copies)
             self._check(finished=False)
 
     def _check(self, *, finished: bool) -> None:
@@ -195,7 +200,6 @@ class ReplyWatch(Reader):
         if finished or not self._cause:
             self._cause, self._findings = assessment.cause, assessment.findings
             self._suspicion = assessment.suspicion or (None if finished else self._suspicion)
-        stopped = finished and all(each.finish == "stop" for each in reply.choices)
-        if self.endless and not (assessment.degenerate or stopped):
+        if self.endless and not (assessment.degenerate or (finished and self.stopped)):
             self._cause, self._findings = Cause(self.endless.cause), (self.endless,)
             self._suspicion = max(self._suspicion or Suspicion.FAILED, Suspicion.FAILED)
