@@ -61,6 +61,7 @@ class Warn(StrEnum):
     NEVER_PASSED = auto()
     RECURRING = auto()
     CORRUPTED_REQUESTS = auto()
+    GPU = auto()
 
 
 class Asking(StrEnum):

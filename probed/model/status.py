@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from probed.model.causes import Cause
+from probed.model.gpus import GpuFault, GpuProcess, GpuReading, GpuUse
 from probed.model.probes import Asking, ProbeResult, Warn
 from probed.model.traffic import Traffic
 from probed.model.units import Hold, Method
@@ -112,6 +113,9 @@ class TargetStatus:
     tally: Tally = Tally()
     proxy: ProxyStatus | None = None
     gpu_fault: str = ""  # the kernel's last line about one, while restarts have not helped
+    gpus: tuple[GpuUse, ...] = ()  # on which it holds memory now
+    gpu_faults: tuple[GpuFault, ...] = ()  # of the GPUs that it uses, or last used
+    gpu_rivals: tuple[GpuProcess, ...] = ()  # others that hold much of those, or else of any GPU
     muted: bool = False  # its pause holds back alerts too
     drill: bool = False  # it is `restarting` for one
 
@@ -168,6 +172,7 @@ class Snapshot:
     targets: Mapping[str, TargetStatus]
     dry_run: bool = False
     problems: tuple[str, ...] = ()  # probed's own, such as a full disk or a refused reload
+    gpus: GpuReading = GpuReading()
     outdated: bool = False  # probed was installed anew since this one started
 
     @property

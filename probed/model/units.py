@@ -23,6 +23,7 @@ class Hold(StrEnum):
     FLEET = auto()
     PROOF = auto()  # probed cannot rule out that a restart would be wrong
     GRACE = auto()
+    GPU = auto()  # its driver says that no restart of the server can help
 
 
 class Phase(StrEnum):

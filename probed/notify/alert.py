@@ -40,6 +40,7 @@ class Kind(StrEnum):
     NEVER_PASSED = auto()
     RECURRING = auto()
     CORRUPTED_REQUESTS = auto()
+    GPU = auto()
 
     # About probed itself.
     FLEET = auto()
