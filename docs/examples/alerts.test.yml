@@ -26,6 +26,18 @@ tests:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "probed on a has a problem of its own; see `probed status`"}
 
+  - name: a GPU that is lost
+    interval: 1m
+    input_series:
+      - {series: 'probed_gpu_fault{instance="a", gpu="0000:01:00.0", kind="lost"}', values: _ 1x5}
+    alert_rule_test:
+      - {eval_time: 0m, alertname: GpuFault, exp_alerts: []}
+      - eval_time: 1m
+        alertname: GpuFault
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, gpu: "0000:01:00.0", kind: lost}
+            exp_annotations: {summary: "A GPU on a has the fault lost; see `probed status`"}
+
   - name: a proxy that stays down
     interval: 1m
     input_series:

@@ -18,6 +18,13 @@ groups:
         annotations:
           summary: "probed on {{ $labels.instance }} has a problem of its own; see `probed status`"
 
+      - alert: GpuFault
+        # It fires even while every model still answers, and for a GPU that none of them uses.
+        expr: probed_gpu_fault == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "A GPU on {{ $labels.instance }} has the fault {{ $labels.kind }}; see `probed status`"
+
       - alert: ModelNotRecovering
         # Summed, so that passing between the two states does not reset the timer.
         expr: sum without (state) (probed_state{state=~"unhealthy|restarting"}) > 0

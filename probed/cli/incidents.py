@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from probed.cli import Problem
+from probed.cli import Problem, gpus
 from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
 from probed.cli.terminal import clock, columns, plain, show
 from probed.client.api import route
@@ -146,8 +146,10 @@ def _fence(text: str, at_least: int) -> str:
 
 
 def _facts(incident: Json) -> Iterator[tuple[str, str]]:
-    recover_s = incident["recover_s"]
+    recover_s, evidence = incident["recover_s"], incident["evidence"] or {}
     facts = {
+        "GPU fault": gpus.incident_fault(evidence),
+        "Advice": evidence.get("advice"),
         "Time": incident["time"],
         "Target": incident["target"],
         "Unit": incident["unit"],
@@ -157,7 +159,6 @@ def _facts(incident: Json) -> Iterator[tuple[str, str]]:
         "Reason": incident["reason"],
         "Action": incident["method"],
         "Outcome": _joined(": ", incident["outcome"], incident["outcome_detail"]),
-        "Advice": (incident["evidence"] or {}).get("advice"),
         "Took": recover_s is not None and f"{duration(recover_s)}, from the action to a good reply",
     }
     return ((label, value) for label, value in facts.items() if value)
@@ -178,7 +179,7 @@ def _sections(incident: Json) -> Iterator[tuple[str, list[str]]]:
         "Unit": _pairs(evidence.get("unit")),
         "Journal": evidence.get("journal"),
         "Kernel": evidence.get("kernel"),
-        "GPU": (evidence.get("gpu") or "").splitlines(),
+        "GPU": list(gpus.incident_lines(evidence)),
     }
     yield from ((title, lines) for title, lines in sections.items() if lines)
 

@@ -4,12 +4,13 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 import click
 from rich.text import Text
 
-from probed.cli import Problem
+from probed.cli import Problem, gpus
 from probed.cli.remote import STATUS, Remote, Unusable, complete_target, daemon_options
 from probed.cli.terminal import columns, plain, show, show_live, until
 from probed.model import Json
@@ -87,6 +88,7 @@ def _poll(read: Callable[[], Json]) -> Iterator[Json | Unusable]:
 
 
 def _table(status: Json, token_advice: str) -> Iterator[Text]:
+    yield from starmap(plain, gpus.fault_lines(status))
     for problem in status["problems"]:
         for line in f"Problem: {problem}".split("\n"):
             yield plain(line, "bold red")
@@ -100,6 +102,7 @@ def _table(status: Json, token_advice: str) -> Iterator[Text]:
         yield row
         for note, style in _notes(target, status["time"]):
             yield plain(f"  {note}", style)
+    yield from starmap(plain, gpus.gpu_lines(status))
     if status["dry_run"]:
         yield plain("Dry run: probed watches and restarts nothing.", "yellow")
     if status["text_hidden"]:

@@ -1,4 +1,4 @@
-"""`/metrics`. A label is a target's name or one of probed's own words, never a server's."""
+"""`/metrics`. A label is a target's name, a GPU's id or one of probed's words, never a server's."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from probed import __version__
+from probed.model.gpus import GpuReading
 from probed.model.probes import Warn
 from probed.model.status import (
     LATENCY_BUCKETS_S,
@@ -162,6 +163,14 @@ FAMILIES = (
         ),
     ),
 )
+GPU_USE = Family(
+    "target_gpu_memory_bytes",
+    "gauge",
+    "Memory that the target's server holds on this GPU.",
+    lambda t: [
+        ("", {"gpu": use.gpu}, use.memory_bytes) for use in t.gpus if use.memory_bytes is not None
+    ],
+)
 
 
 def render(snapshot: Snapshot) -> Iterator[bytes]:
@@ -177,6 +186,27 @@ def render(snapshot: Snapshot) -> Iterator[bytes]:
         yield generate_latest(_Only(metric))
     for family in FAMILIES:
         yield from _pieces(family, snapshot.targets.values())
+    if snapshot.gpus.gpus:
+        yield from _pieces(GPU_USE, snapshot.targets.values())
+    yield from (generate_latest(_Only(each)) for each in _gpus(snapshot.gpus) if each.samples)
+
+
+def _gpus(reading: GpuReading) -> Iterator[Metric]:
+    for name, help, values in (
+        ("memory_used_bytes", "Memory in use.", [g.memory_used_bytes for g in reading.gpus]),
+        ("memory_total_bytes", "All of its memory.", [g.memory_total_bytes for g in reading.gpus]),
+        ("temperature_celsius", "Its temperature.", [g.temperature_c for g in reading.gpus]),
+    ):
+        metric = Metric(f"probed_gpu_{name}", help, "gauge")
+        for gpu, value in zip(reading.gpus, values, strict=True):
+            if value is not None:
+                metric.add_sample(metric.name, {"gpu": gpu.id}, value)
+        yield metric
+    metric = Metric("probed_gpu_fault", "1 while a GPU, or its driver, has this fault.", "gauge")
+    # Two Xids on one GPU are one series.
+    for id, kind in dict.fromkeys((fault.gpu, fault.kind) for fault in reading.faults):
+        metric.add_sample(metric.name, {"gpu": id, "kind": kind}, 1)
+    yield metric
 
 
 def _pieces(family: Family, targets: Iterable[TargetStatus]) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 A model can be quoted inside any sentence that probed writes, so a caller who may not see model text
 (`trusted` is false) gets names, probed's own fixed words and numbers, and no sentence at all.
+Only a GPU's fault and its advice are open, since they can quote nothing.
 """
 
 import math
@@ -22,6 +23,7 @@ from probed.model.traffic import Traffic
 from probed.model.units import Incident
 from probed.notify.wording import next_step, state_advice
 from probed.text import clip, quote, redact, rfc3339, scrub
+from probed.web import gpu_views
 from probed.web.access import Caller
 
 SCHEMA = 1
@@ -46,6 +48,7 @@ def overview(snapshot: Snapshot, trusted: bool) -> Json:
         "dry_run": snapshot.dry_run,
         "problems": [_text(problem, trusted) or HIDDEN_PROBLEM for problem in snapshot.problems],
         "text_hidden": not trusted,
+        **gpu_views.gpus(snapshot.gpus),
     }
 
 
@@ -85,6 +88,7 @@ def target(status: TargetStatus, trusted: bool) -> Json:
             "first_token_s": number(status.baseline_first_token_s),
             "tokens_per_s": number(status.baseline_tokens_per_s),
         },
+        "gpus": [asdict(use) for use in status.gpus],
         "traffic": _traffic(status.traffic),
         "proxy": _proxy(status.proxy, trusted) if status.proxy else None,
     }

@@ -14,6 +14,7 @@ import yaml
 
 from probed.model.units import Method
 from probed.web.metrics import FAMILIES
+from tests.support.gpu_readings import ONE_LOST, USE
 from tests.support.ports import free_port
 from tests.support.waiting import require, wait_for
 from tests.unit.web.fake_backend import FakeBackend, broken, healthy, serving
@@ -41,7 +42,9 @@ def rules():
 
 @pytest.fixture(scope="module")
 def backend():
-    return FakeBackend(broken("code"), *(healthy(f"chat{n}") for n in range(30)))
+    backend = FakeBackend(broken("code", gpus=(USE,)), *(healthy(f"chat{n}") for n in range(30)))
+    backend.gpus = ONE_LOST
+    return backend
 
 
 @pytest.fixture(scope="module")
@@ -106,10 +109,12 @@ def test_the_rules_and_the_docs_name_the_real_metrics(api):
 
 def test_a_broken_target_raises_its_alerts_and_a_healthy_one_none(api):
     def alerts():
-        return {(a["labels"]["alertname"], a["labels"]["target"]) for a in api("alerts")["alerts"]}
+        labels = (alert["labels"] for alert in api("alerts")["alerts"])
+        return {(each["alertname"], each.get("target")) for each in labels}
 
     names = ("ModelNotRecovering", "ModelRestartHeld", "ModelWarning")
-    wait_for(lambda: alerts() == {(name, "code") for name in names}, what="the alerts")
+    expected = {("GpuFault", None), *((name, "code") for name in names)}
+    wait_for(lambda: alerts() == expected, what="the alerts")
 
 
 def test_every_query_of_the_dashboard_gives_data(api, backend):

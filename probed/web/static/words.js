@@ -60,6 +60,7 @@ const HOLDS = {
   fleet: "other restarts came first",
   proof: "no proof that nobody was being served",
   grace: "the server had only just started",
+  gpu: "the GPU's driver says that no restart can help",
 };
 
 // Grace excuses not answering, and never a wrong answer.
@@ -74,6 +75,7 @@ export function appearance(target) {
 }
 
 export const causeWords = (cause) => CAUSES[cause] ?? spaced(cause);
+export const warningWords = (warning) => (warning === "gpu" ? "GPU fault" : spaced(warning));
 export const holdWords = (hold) => HOLDS[hold] ?? spaced(hold);
 
 export const spaced = (word) => word.replaceAll("_", " ");

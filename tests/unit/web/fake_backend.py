@@ -10,6 +10,7 @@ from dataclasses import replace
 from probed.config import Address
 from probed.detect import Finding, judge_text
 from probed.model.causes import Cause
+from probed.model.gpus import GpuReading
 from probed.model.probes import ProbeResult, Warn
 from probed.model.status import Histogram, Snapshot, State, Tally, TargetStatus
 from probed.model.traffic import Traffic
@@ -117,6 +118,7 @@ class FakeBackend:
         self.targets = {target.name: target for target in targets}
         self.is_alive = True
         self.problems = ()
+        self.gpus = GpuReading()
         self.samples = []
         self.records = []
         self.held = Backlog()  # outages and days
@@ -132,7 +134,9 @@ class FakeBackend:
 
     async def snapshot(self):
         self.snapshots += 1
-        return Snapshot(at=time.time(), targets=dict(self.targets), problems=self.problems)
+        return Snapshot(
+            at=time.time(), targets=dict(self.targets), problems=self.problems, gpus=self.gpus
+        )
 
     def target(self, name):
         if name not in self.targets:
