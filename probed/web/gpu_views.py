@@ -22,6 +22,7 @@ def gpus(reading: GpuReading) -> Json:
         "gpus": listed,
         "gpu_faults": [_fault(each) for each in reading.faults],
         "gpu_advice": gpu_advice(reading.faults),
+        "gpu_problem": bool(reading.problem),  # its words are in `problems`
     }
 
 

@@ -33,7 +33,7 @@ REPORT_BURST_S = 0.1
 REPORT_ACTIVE_S = 5.0  # targets that reported this recently divide the share
 
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
-_SCRIPTS = ("api", "charts", "dom", "events", "page", "report", "target", "words")
+_SCRIPTS = ("api", "charts", "dom", "events", "gpus", "page", "report", "target", "words")
 _PAGE_FILES = {
     "index.html": "text/html",
     "page.css": "text/css",

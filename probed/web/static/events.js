@@ -2,6 +2,7 @@
 
 import { Resource } from "./api.js";
 import { facts, fill, html } from "./dom.js";
+import { incidentFault, incidentGpus } from "./gpus.js";
 import { badge, causeWords, clock, duration, finding, holdWords, readError, reply, spaced, verdictWords, visible, withCommands } from "./words.js";
 
 const ENDINGS = {
@@ -101,22 +102,23 @@ const PROOFS = {
 };
 
 function details(incident) {
-  const { probes = [], journal, kernel, proofs = {}, gpu, advice } = incident.evidence ?? {};
+  const { probes = [], journal, kernel, proofs = {}, gpu, gpus, advice } = incident.evidence ?? {};
   const block = (text) => text && html("pre", { tabindex: 0 }, visible(text));
   const command = `sudo probed incidents ${incident.id}`;
   const last = probes.at(-1);
   return [
+    ["GPU fault", incidentFault(gpus)],
+    ["Advice", advice && withCommands(advice)],
     ["Unit", visible(incident.unit)],
     ["Server", visible([incident.server, incident.server_version, incident.model].filter(Boolean).join(" "))],
     ["Outcome", visible(incident.outcome_detail ?? "")],
-    ["Advice", advice && visible(advice)],
     ["Probes", last && probes.map((probe) => html("p", {}, probe.time && `${clock(probe.time)}: `, verdictWords(probe)))],
     ["Last reply", last?.text && reply(last.text)],
     ["Finding", last && finding(last, last.cause, !CODED.test(incident.reason) ? incident.reason : null)],
     ...Object.entries(PROOFS).map(([key, label]) => [label, visible(proofs[key] ?? "")]),
     ["Journal", journal === null ? withCommands(`It may hold prompts and keys, so run \`${command}\``) : block(journal?.join("\n"))],
     ["Kernel", block(kernel?.join("\n"))],
-    ["GPU", block(gpu)],
+    ["GPU", gpus ? incidentGpus(gpus) : block(gpu)], // earlier releases kept nvidia-smi's text
     ["Evidence", incident.evidence === null && "needs the token"],
     ["In full", html("code", {}, `${command} --markdown`)],
   ];

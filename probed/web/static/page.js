@@ -3,6 +3,7 @@
 import { Resource, get, hasToken, setToken, errorWords } from "./api.js";
 import { Choice, RowList, byId, fill, html } from "./dom.js";
 import { IncidentRow, OutageRow } from "./events.js";
+import { gpuLines, gpuNotice } from "./gpus.js";
 import { REPORT_AGE_MS, ReportRow, overall, worstFirst } from "./report.js";
 import { TargetRow } from "./target.js";
 import { STATES, badReply, badge, clock, duration, plural, spaced, readError, withCommands } from "./words.js";
@@ -64,6 +65,7 @@ function draw() {
   drawCounts(targets);
   drawNotices(status);
   drawTargets(targets);
+  fill(byId("gpus"), gpuLines(status));
   drawReport();
   drawOutages();
   drawIncidents();
@@ -79,6 +81,7 @@ function headline(targets) {
   return [
     ["✕", !known.alive && "probed has stopped probing"],
     ["✕", some((t) => !t.ok && !(t.drill && t.state === "restarting"), "needs attention", "need attention")],
+    ["✕", known.status.gpu_faults.length && "A GPU needs attention"],
     ["!", some(badReply, "gave a bad reply", "gave bad replies")],
     ["!", known.status.problems.length && "probed itself needs attention"],
     ["!", some((t) => t.state === "suspect" || t.warnings.length, "bears watching", "bear watching")],
@@ -105,6 +108,7 @@ function drawNotices(status) {
   const notice = (tone, title, text) => html("p", { class: `notice ${tone}` }, html("b", {}, title), " ", withCommands(text));
   fill(byId("notices"),
     !known.alive && notice("bad", "Stalled.", "probed answers, but its probes are not running. The states below may be old."),
+    gpuNotice(status),
     status.problems.map((problem) => notice("bad", "Problem:", problem)),
     status.dry_run && notice("", "Dry run.", "probed watches and restarts nothing."));
   byId("unlock").hidden = !status.text_hidden;

@@ -3,8 +3,10 @@
 import { Resource } from "./api.js";
 import { Chart, MEASURES, Plot, timeScale, timeline } from "./charts.js";
 import { facts, fill, html, place } from "./dom.js";
+import { gpuUses } from "./gpus.js";
 import {
-  ago, appearance, badge, causeWords, clock, cutOff, duration, finding, holdWords, percent, readError, reply, spaced, verdictWords, visible, withCommands,
+  ago, appearance, badge, causeWords, clock, cutOff, duration, finding, holdWords, percent, readError, reply, spaced, verdictWords, visible,
+  warningWords, withCommands,
 } from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
@@ -92,7 +94,7 @@ function why(target, now) {
     target.paused_until && !heldByPause && flag("pause", `Paused${until(target.paused_until)}`),
     target.muted && flag("muted", "Alerts are muted"),
     target.proxy?.spare && target.proxy.spare !== "idle" && flag("spare", `Spare: ${spareWords(target.proxy)}`),
-    target.warnings.map((name) => flag(name, [spaced(name), target.warning_details[name]].filter(Boolean).join(": "))),
+    target.warnings.map((name) => flag(name, [warningWords(name), target.warning_details[name]].filter(Boolean).join(": "))),
     nextStep(target),
   ];
 }
@@ -137,6 +139,7 @@ function details(target) {
     ["Models", models.length > 1 && lines(models.map(([name, model]) => `${name}: ${verdictWords(model)}`))],
     ["Server", visible([target.server, target.server_version].filter(Boolean).join(" "))],
     ["Unit", target.unit && visible(target.unit)],
+    ["GPU", gpuUses(target)],
     ["Restarts", (target.unit || target.restarts > 0) && `${target.restarts} recent`],
     ["Proxy", proxy && `${visible(proxy.address)}, ${proxyWords(target)}`],
     ["Spare", proxy?.spare === "idle" && spareWords(proxy)],
