@@ -1,7 +1,6 @@
 """The daemon's one way to the machine that it runs on. The simulation passes in its own."""
 
 import asyncio
-import shutil
 from collections.abc import Sequence
 
 from probed.control.engine import Engine
@@ -9,9 +8,8 @@ from probed.control.port_owner import PortOwners
 from probed.control.systemd.manager import Managers
 from probed.host import command, journal
 from probed.host.command import Completed
+from probed.host.gpus import GpuReader
 from probed.host.scanner import Scanner
-
-GPU_REPORT_WAIT_S = 10.0  # nvidia-smi hangs on the very faults that it is wanted for
 
 
 class LocalSystem:
@@ -23,13 +21,15 @@ class LocalSystem:
         # A thread of its own, so that one target's slow scan hides no other's port owner.
         self._port_scanner = Scanner()
         self.ports = PortOwners(self._port_scanner, self.managers)
+        self.gpus = GpuReader(lambda unit: self.managers["system"].processes(unit))
         self._engines: dict[str | None, Engine] = {}
 
     async def close(self) -> None:
         self.scanner.close()
         self._port_scanner.close()
         self.managers.close()
-        await asyncio.gather(*(engine.close() for engine in set(self._engines.values())))
+        engines = set(self._engines.values())
+        await asyncio.gather(self.gpus.release(), *(engine.close() for engine in engines))
 
     def engine(self, socket: str | None) -> Engine:
         """The container engine at `socket`. Two spellings of one path give the same object."""
@@ -50,8 +50,3 @@ class LocalSystem:
     async def gpu_faults(self) -> list[str]:
         """The kernel's recent lines about a failing GPU."""
         return await journal.gpu_faults()
-
-    async def gpu_report(self) -> str | None:
-        """The output of nvidia-smi, if it is installed. Raises OSError."""
-        program = shutil.which("nvidia-smi")
-        return (await self.run([program], GPU_REPORT_WAIT_S)).output if program else None

@@ -15,12 +15,26 @@ PROCESSES_MAX = 256
 
 _MOUNTS = ("/sys/fs/cgroup", "/sys/fs/cgroup/unified")
 _USER_MANAGER = re.compile(r"user@(\d+)\.service")
+_CONTAINER = re.compile(
+    r"(?:(?:docker|libpod|libpod-payload|cri-containerd|crio|nerdctl)-)?([0-9a-f]{64})(?:\.scope)?"
+)
+_V1_MOUNT = "/sys/fs/cgroup/systemd"
 
 
 class CgroupOwner(NamedTuple):
     unit: str | None = None
     scope: Scope = "system"
     manager_uid: int | None = None  # of a user unit
+
+    @property
+    def full_name(self) -> str:
+        """A name that no unit of another manager has."""
+        return f"{self.unit} of uid {self.manager_uid}" if self.scope == "user" else self.unit or ""
+
+
+def own_unit(unit: str, scope: Scope) -> CgroupOwner:
+    """A unit of the system's manager, or of this user's."""
+    return CgroupOwner(unit, scope, os.getuid() if scope == "user" else None)
 
 
 def owner_of(cgroup: str) -> CgroupOwner:
@@ -42,6 +56,48 @@ def manager_of(init_scope: str) -> CgroupOwner:
     if manager:
         return CgroupOwner(None, "user", int(manager[1]))
     return CgroupOwner() if init_scope == "/init.scope" else owner_of(init_scope)
+
+
+def system_unit_of(cgroup: str) -> str:
+    """The unit of the system's manager that holds a cgroup, however deep inside."""
+    owner = owner_of(cgroup)
+    return f"user@{owner.manager_uid}.service" if owner.scope == "user" else owner.unit or "-.slice"
+
+
+def container_of(cgroup: str) -> str:
+    """The full id of the outermost container that a cgroup belongs to, or ""."""
+    return next((found[1] for found in map(_CONTAINER.fullmatch, cgroup.split("/")) if found), "")
+
+
+def holds_container(cgroup: str) -> bool:
+    with suppress(OSError):
+        folder = Path((_mount() or _V1_MOUNT) + cgroup) if cgroup else None
+        return any(container_of(entry.name) for entry in folder.iterdir()) if folder else False
+    return False
+
+
+def of_processes(wanted: Collection[int]) -> dict[int, str]:
+    """Each process's cgroup, if it can be found. For those that /proc hides, it walks the tree."""
+    found = {pid: cgroup for pid in wanted if (cgroup := _of_process(pid))}
+    mount, missing = _mount() or _V1_MOUNT, {str(pid) for pid in wanted if pid} - {*map(str, found)}
+    for folder, _, _ in islice(os.walk(mount), CGROUPS_MAX):
+        if not missing:
+            break
+        with suppress(OSError):
+            here = missing.intersection(Path(folder, "cgroup.procs").read_text().split())
+            found |= dict.fromkeys(map(int, here), folder.removeprefix(mount) or "/")
+            missing -= here
+    return found
+
+
+def _of_process(pid: int) -> str:
+    with suppress(OSError):
+        lines = Path(f"/proc/{pid}/cgroup").read_text(errors="replace").splitlines()
+        by_kind = {kind: path for _, kind, path in (line.split(":", 2) for line in lines)}
+        cgroup = max(by_kind.get("", ""), by_kind.get("name=systemd", ""), key=len)
+        # Seen from a container, a path begins with `..`, and may have lost its unit's name.
+        return cgroup if container_of(cgroup) or not cgroup.startswith("/..") else ""
+    return ""
 
 
 def paths(ids: Collection[int]) -> dict[int, str]:

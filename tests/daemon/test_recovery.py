@@ -313,18 +313,18 @@ async def test_slow_evidence_does_not_block_the_restart_and_is_added_later(
 ):
     answer = asyncio.Event()
 
-    async def gpu(_):
+    async def kernel(_):
         await answer.wait()
-        return "GPU 0 has fallen off the bus"
+        return ["fallen off the bus"]
 
-    monkeypatch.setattr("probed.control.system.LocalSystem.gpu_report", gpu)
+    monkeypatch.setattr("probed.control.system.LocalSystem.gpu_faults", kernel)
     server.text = GARBAGE
     async with watch(grace=0, extra_body={"api_key": "hunter2"}) as daemon:
         await daemon.reaches("healthy", restarts=1)
         answer.set()
         await daemon.probes(2)
         [incident] = await daemon.incidents()
-    assert (incident.outcome, incident.evidence["gpu"]) == ("cured", "GPU 0 has fallen off the bus")
+    assert (incident.outcome, incident.evidence["kernel"]) == ("cured", ["fallen off the bus"])
     assert "hunter2" not in str(incident)
 
 

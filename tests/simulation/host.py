@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from probed.control.errors import RecoveryError
 from probed.host.command import Completed
 from probed.host.sockets import Flow
+from probed.model.gpus import GpuReading
 from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
 from tests.simulation.referee import Violation
 from tests.simulation.service import BYSTANDER, CRASH_AFTER_S, MEMORY_LIMIT
@@ -23,14 +24,22 @@ async def _no_lines(*_):
     return []
 
 
+class NoGpus:
+    release = _nothing
+
+    async def read(self):
+        return GpuReading()
+
+
 class SimulatedSystem:
     """It outlives each probed, as a real machine does."""
 
-    close = gpu_report = _nothing
+    close = _nothing
     gpu_faults = _no_lines
 
     def __init__(self, world):
         self._units = Units(world)
+        self.gpus = NoGpus()
         self.managers = {"system": self._units}
         self.scanner = self.ports = Ports(world, self._units)
 
@@ -109,7 +118,7 @@ class Units:
         return service.server.engine.waited_s() if service and service.server else None
 
     async def first_process(self, container):
-        return "", 0  # so its wait for a processor shows only in the host's
+        return container, 0  # with no pid, its wait for a processor shows only in the host's
 
     async def memory(self, container):
         share = (await self.service(container)).memory_share

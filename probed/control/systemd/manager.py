@@ -123,10 +123,14 @@ class Manager:
 
     async def command_lines(self, unit: str) -> list[str]:
         """The command line of each process in the unit. They may hold secrets."""
+        return list((await self.processes(unit)).values())[:COMMAND_LINES_MAX]
+
+    async def processes(self, unit: str) -> dict[int, str]:
+        """All of those command lines, by pid."""
         found: list[Any] = await self._ask_or(
             lambda: self._bus.call(ROOT, MANAGER, "GetUnitProcesses", unit), [[]]
         )
-        return [line for _cgroup, _pid, line in found[0][:COMMAND_LINES_MAX]]
+        return {pid: line for _cgroup, pid, line in found[0]}
 
     async def logs(self, unit: str, lines: int) -> list[str]:
         """The unit's last journal lines, without secrets. [] if they cannot be read."""

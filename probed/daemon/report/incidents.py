@@ -115,7 +115,6 @@ async def collect_from_host(control: Control, into: Json) -> None:
         add("unit", control.describe()),
         add("journal", control.journal()),
         add("kernel", kernel()),
-        add("gpu", control.system.gpu_report()),
     )
 
 

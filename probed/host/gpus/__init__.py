@@ -1,0 +1,161 @@
+"""Read this machine's GPUs. A short-lived child asks the drivers, so probed holds no device."""
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+
+from probed.host.gpus import answers, cards
+from probed.host.gpus.answers import NO_ANSWER, NOT_LOADED, DriverFindings
+from probed.host.gpus.cards import Cards
+from probed.host.gpus.child import QueryProcess
+from probed.host.gpus.holders import GpuHolders, UnitProcesses
+from probed.host.gpus.kernel import KernelFaults
+from probed.model import Json
+from probed.model.gpus import Gpu, GpuFault, GpuFaultKind, GpuReading
+
+log = logging.getLogger(__name__)
+
+# Without persistence mode, the driver takes seconds to start each idle GPU, one after another.
+DEADLINE_S, DEADLINE_PER_GPU_S = 15.0, 5.0
+REAP_S, RELEASE_S = 1.0, 5.0
+MISSED_S = 3600.0  # for how long a GPU that is no longer listed is a fault
+BOOT_S = 120.0  # until then, the driver may be on its way
+# A library with nothing behind it is asked less and less often, until the kernel shows a change.
+IDLE_FIRST_S, IDLE_MAX_S = 15.0, 6 * 3600.0
+
+_NO_LIBRARY = f"probed cannot find {cards.LIBRARY}, which comes with NVIDIA's driver"
+_NO_DEVICES = "probed cannot open /dev/nvidiactl, though NVIDIA's driver is loaded"
+
+
+class GpuReader:
+    def __init__(self, unit_processes: UnitProcesses | None = None) -> None:
+        self._holders, self._kernel = GpuHolders(unit_processes), KernelFaults()
+        self._turn = asyncio.Lock()
+        self._child: QueryProcess | None = None
+        self._releases = 0
+        self._last = GpuReading()
+        self._names: dict[str, str] = {}  # of the GPUs that were listed, by id
+        self._amd: set[str] = set()  # which of those are AMD's
+        self._missed_since: dict[str, float] = {}
+        self._cards = Cards()
+        self._idle_s = self._idle_until = 0.0
+
+    async def read(self) -> GpuReading:
+        """Never raises. If `release` cuts it short, it gives the reading before."""
+        releases = self._releases
+        async with self._turn:
+            try:
+                self._last = await self._read(releases)
+            except Exception:
+                log.exception("cannot read the GPUs")
+                self._last = self._unread("probed cannot read the GPUs; its log says why")
+            return self._last
+
+    async def release(self) -> None:
+        """End the child, so that nothing of probed's keeps a GPU from being reset."""
+        self._releases += 1
+        if child := self._child:
+            child.kill()
+            await child.ended(RELEASE_S)
+
+    async def _read(self, releases: int) -> GpuReading:
+        stuck = self._child and not await self._child.ended(self._child.left_s())
+        if releases != self._releases:
+            return self._last
+        try:
+            reading = self._while_stuck() if stuck else await self._ask(releases)
+        except OSError as error:
+            reading = self._unread(f"probed cannot start its reader of the GPUs: {error}")
+        if releases != self._releases:
+            return self._last
+        logged = await self._kernel.read() if reading != GpuReading() else []
+        return replace(reading, faults=tuple(dict.fromkeys([*reading.faults, *logged])))
+
+    async def _ask(self, releases: int) -> GpuReading:
+        self._child = None
+        if (present := Cards.find()) != self._cards:
+            self._cards, self._idle_s, self._idle_until = present, 0.0, 0.0
+        # NVML wakes every card, so it is left alone only if all of them sleep.
+        dozing = present.nvidia if all(map(cards.is_asleep, present.nvidia)) else ()
+        asleep = [*dozing, *filter(cards.is_asleep, present.amd)]
+        amd = [card for card in present.amd if card not in asleep]
+        nvidia = present.library and not dozing and time.monotonic() >= self._idle_until
+        said: dict[str, Json] = {}
+        timed_out = False
+        if nvidia or amd:
+            extra = max(len(present.nvidia) - 1, 0)
+            self._child = child = QueryProcess(nvidia, amd, DEADLINE_S + DEADLINE_PER_GPU_S * extra)
+            said = await child.answers()
+            await child.ended(REAP_S)
+            timed_out = child.timed_out and "query" in said
+        if releases != self._releases:
+            return self._last
+        self._amd.update(present.amd)
+        found = self._of_nvidia(said) if nvidia else DriverFindings()
+        if present.nvidia and not present.library:
+            found = DriverFindings(problem=_NO_LIBRARY, complete=False)
+        of_amd = answers.of_amd(said, amd)
+        faults = [*found.faults, *of_amd.faults]
+        if not timed_out and _lacks_answer(said, faults):
+            return self._unread("probed's reader of the GPUs ended before it had read them")
+        gpus = [*found.gpus, *of_amd.gpus, *(Gpu(id=card) for card in asleep)]
+        gpus, lost = self._with_missing(gpus, found.complete)
+        gpus = await self._holders.identify(gpus) if gpus else []
+        return GpuReading(gpus=tuple(gpus), faults=(*faults, *lost), problem=found.problem)
+
+    def _of_nvidia(self, said: dict[str, Json]) -> DriverFindings:
+        known = self._names.keys() - self._amd - self._missed_since.keys()
+        found = answers.of_nvidia(said, known, self._cards.nvidia)
+        if said.get("nvidia", {}).get("error") == NOT_LOADED:
+            found = self._without_driver()
+        if found == DriverFindings() and not known:
+            self._idle_s = min(max(self._idle_s * 2, IDLE_FIRST_S), IDLE_MAX_S)
+            self._idle_until = time.monotonic() + self._idle_s
+        return found
+
+    def _without_driver(self) -> DriverFindings:
+        if self._cards.nvidia:  # NVML says the same when it is shut out
+            return DriverFindings(problem=_NO_DEVICES, complete=False)
+        unbound = [card for card in cards.nvidia_on_bus() if not cards.driver_of(card)]
+        if unbound and time.clock_gettime(time.CLOCK_BOOTTIME) < BOOT_S:
+            return DriverFindings(complete=False)
+        faults = [answers.fault(c, GpuFaultKind.NO_DRIVER, None, "has no driver") for c in unbound]
+        return DriverFindings([Gpu(id=card) for card in unbound], faults)
+
+    def _with_missing(self, gpus: list[Gpu], all_nvidia: bool) -> tuple[list[Gpu], list[GpuFault]]:
+        """Add the GPUs that were listed earlier, and fill in the names that were."""
+        now, listed = time.monotonic(), {gpu.id: gpu for gpu in gpus}
+        self._names |= {g.id: g.name or self._names.get(g.id, "") for g in gpus if ":" in g.id}
+        gone = [c for c in self._names if c not in listed and (all_nvidia or c in self._amd)]
+        self._missed_since = {card: self._missed_since.get(card, now) for card in gone}
+        for card in gone:
+            given_away = cards.driver_of(card) not in {"", "nvidia", "amdgpu"}  # as to a VM
+            if given_away or now - self._missed_since[card] > MISSED_S:
+                del self._names[card], self._missed_since[card]
+        for card, name in self._names.items():
+            listed[card] = replace(listed.get(card) or Gpu(id=card), name=name)
+        lost = [
+            answers.fault(card, GpuFaultKind.LOST, None, "is no longer listed by its driver")
+            for card in self._missed_since
+        ]
+        return [listed[card] for card in sorted(listed)], lost
+
+    def _while_stuck(self) -> GpuReading:
+        """A second child would only get stuck beside the first."""
+        faults = [each for each in self._last.faults if each.logged_at is None]
+        if not any(each.kind is GpuFaultKind.NO_ANSWER for each in faults):
+            faults.append(NO_ANSWER)
+        return replace(self._unread(""), faults=tuple(faults))
+
+    def _unread(self, problem: str) -> GpuReading:
+        """Nothing new is known, so the faults that last still stand."""
+        gpus = tuple(Gpu(id=gpu.id, name=gpu.name) for gpu in self._last.gpus)
+        faults = tuple(each for each in self._last.faults if each.logged_at is None)
+        return GpuReading(gpus=gpus, faults=faults, problem=problem)
+
+
+def _lacks_answer(said: dict[str, Json], faults: list[GpuFault]) -> bool:
+    """Whether a GPU or driver left its answer out, as against answering with a time-out."""
+    timeouts = any(facts.get("error") == answers.TIMEOUT for facts in said.values())
+    return not timeouts and any(each.kind is GpuFaultKind.NO_ANSWER for each in faults)
