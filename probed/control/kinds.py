@@ -14,7 +14,7 @@ from probed.control.siblings import SiblingWatch
 from probed.control.system import LocalSystem
 from probed.control.systemd.manager import Manager
 from probed.control.systemd.names import template_of
-from probed.host import memory
+from probed.host import cgroups, memory
 from probed.host.memory import MemoryUse
 from probed.model import Json
 from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
@@ -68,6 +68,10 @@ class Control(ABC):
 
     async def memory(self) -> MemoryUse | None:
         return None
+
+    async def gpu_owners(self) -> frozenset[str]:
+        """What its processes run in, for `GpuProcess.belongs_to`. Empty if that is not known."""
+        return frozenset()
 
     async def port_facts(self, url: str) -> PortFacts:
         return await self.system.ports.facts(url)
@@ -140,6 +144,10 @@ class ContainerControl(Control):
         if self._cpu_wait is None or self._cpu_wait.process != (container_id, pid):
             self._cpu_wait = ContainerCpuWait(container_id, pid)
         return await asyncio.to_thread(self._cpu_wait.read_s)
+
+    async def gpu_owners(self) -> frozenset[str]:
+        container_id, _ = await self._engine.first_process(self._container)
+        return frozenset([container_id] if container_id else [])
 
     async def was_stopped(self) -> bool | None:
         return await self._engine.was_stopped(self._container)
@@ -269,6 +277,17 @@ class SystemdControl(Control):
             return await self._wrapped.memory()
         self._cgroup = self._cgroup or await self._manager.cgroup(self.unit)
         return memory.of_cgroup(self._cgroup) if self._cgroup else None
+
+    async def gpu_owners(self) -> frozenset[str]:
+        own = frozenset([cgroups.own_unit(self.unit, self._manager.scope).full_name])
+        if self._wrapped:
+            return inner | own if (inner := await self._wrapped.gpu_owners()) else inner
+        described = await self._manager.describe(self.unit)
+        if not described or starts_container(described):
+            # Its container is unknown, and counts as the unit's only if it runs in its cgroup.
+            inside = cgroups.holds_container(await self._manager.cgroup(self.unit))
+            return own if inside else frozenset()
+        return own
 
     async def port_facts(self, url: str) -> PortFacts:
         return await self.system.ports.facts(url, self.unit, self._manager.scope)
