@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -16,6 +16,7 @@ from probed.activity.usage import LEASES_MAX
 from probed.config import Settings
 from probed.daemon import stored, users
 from probed.daemon.drill import Drill
+from probed.daemon.gpu_watch import GpuWatch
 from probed.daemon.host import Outside
 from probed.daemon.readiness import Readiness
 from probed.daemon.reload import Reloader
@@ -28,6 +29,7 @@ from probed.daemon.units import Supervisors
 from probed.fleet import FleetGate, member_name
 from probed.history.summary import Summary
 from probed.model.causes import Cause
+from probed.model.gpus import GpuFault
 from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
 from probed.model.traffic import Judged, Report
 from probed.model.units import Incident
@@ -78,13 +80,17 @@ class Daemon:
         self._proxy = self._reporter.proxy
         fleet = FleetGate(settings.fleet, member_name(settings.listen)) if settings.fleet else None
         self._readiness = Readiness(self._loops, fleet, self._notifier, self._reporter.refresh)
-        self._supervisors = Supervisors(store, system, FleetSlots(fleet), self._reporter.transition)
+        self._gpus = GpuWatch(system.gpus, self._alert_on_gpus)
+        self._supervisors = Supervisors(
+            store, system, FleetSlots(fleet), self._gpus, self._reporter.transition
+        )
         self._services = Services(
             store,
             outside.new_transport(),
             self.schedule,
             self._supervisors,
             system.scanner,
+            self._gpus,
             WeakValueDictionary(),
         )
 
@@ -120,11 +126,13 @@ class Daemon:
             first_at = began + first_s - first_s % SLOT_S
             loop.rounds.start(interval_s, max(first_at - time.monotonic(), 0))
         self._proxy.configure()
+        self._gpus.configure(target.interval for target in settings.targets.values())
 
     def start(self) -> None:
         self.schedule.start()
         self._notifier.start()
         self._readiness.start()
+        self._gpus.start()
         self._review_config()
 
     async def reload(self) -> None:
@@ -141,6 +149,7 @@ class Daemon:
             loop.stop()
         await asyncio.gather(*(loop.rounds.stopped() for loop in self._loops.values()))
         await self._supervisors.close()
+        await self._gpus.close()
         self.schedule.stop()
         await self._notifier.close()
         await self._services.transport.close()
@@ -161,6 +170,7 @@ class Daemon:
         problems |= {*self._notifier.problems, *self._supervisors.problems()}
         problems |= {self._readiness.fleet_problem, self._reloader.start_problem}
         problems |= {self._proxy.config_problem or "", self._proxy.unanswered}
+        problems.add(self._gpus.reading.problem)
         for index, loop in enumerate(list(self._loops.values()), 1):
             if self._loops.get(loop.name) is loop:  # a reload may come between two batches
                 targets[loop.name] = self._reporter.status(loop)
@@ -172,6 +182,7 @@ class Daemon:
             targets=targets,
             dry_run=self.settings.dry_run,
             problems=tuple(sorted(filter(None, problems))),
+            gpus=self._gpus.reading,
             outdated=_installed() != self._installed,
         )
 
@@ -265,6 +276,7 @@ class Daemon:
 
     async def rebaseline(self, name: str) -> None:
         self._loop(name).prober.models.rebaseline()
+        self._loop(name).gpus.forget()
         self.probe(name)
         lines.operator(self.target(name), "the baseline is forgotten, and will be learned anew")
         await self._store.flush()
@@ -280,6 +292,10 @@ class Daemon:
             self._notifier.about_itself(Kind.CONFIG, problem)
         if self._reloader.on_trial and self._proxy.runs_config and not self._store.problem:
             self._tasks.start(self._reloader.keep())
+
+    def _alert_on_gpus(self, faults: Collection[GpuFault]) -> None:
+        users = (name for name, loop in self._loops.items() if faults and loop.gpus.view().faults)
+        self._notifier.about_gpus(faults, users)
 
     def _count(self, loop: TargetLoop, replies: list[Judged]) -> None:
         spiked = loop.traffic.spike is not None

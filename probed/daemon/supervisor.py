@@ -190,12 +190,6 @@ class Supervisor:
         """The latest."""
         return self._incidents.latest
 
-    @property
-    def gpu_fault(self) -> str:
-        """The kernel's last line about a GPU fault, until a good reply comes."""
-        incident = self._incidents.latest if self.unit.last_uncured else None
-        return str(incident.evidence.get("kernel", [""])[-1]) if incident else ""
-
     # Events.
 
     def send(self, event: Event) -> list[Action]:

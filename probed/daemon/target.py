@@ -13,6 +13,8 @@ from probed.activity.usage import Leases, Usage, reported_usage
 from probed.config import Target
 from probed.control.systemd.names import PLACEHOLDER
 from probed.daemon import stored
+from probed.daemon.gpu_use import ServerGpus
+from probed.daemon.gpu_watch import GpuWatch
 from probed.daemon.host import LocalSignals
 from probed.daemon.report.incidents import ProbeEvidence
 from probed.daemon.schedule import NextRound, Rounds, Schedule
@@ -59,6 +61,7 @@ class Services:
     schedule: Schedule
     supervisors: Supervisors
     scanner: Scanner
+    gpus: GpuWatch
     uses: MutableMapping[str, Uses]  # by URL
 
 
@@ -128,6 +131,7 @@ class TargetLoop:
 
     def resume(self, *, refill: bool) -> None:
         stored.resume(self._services.store, self.name)
+        self.gpus.overrule()
         self._send(Resumed(self.name, refill))
         self.rounds.now()
 
@@ -171,6 +175,7 @@ class TargetLoop:
             await supervisor.settled()
         if self._port_read_in is None or self._identity.port.socket:
             await self._read_port(answering=False)
+        await self.gpus.find_owners(self.units, self._identity.port, self.target.require_gpu)
 
         began = time.monotonic()
         plans = {
@@ -239,6 +244,7 @@ class TargetLoop:
         return {}
 
     def _judge_and_send(self, observed: Observed, leaking: set[Supervisor], began: float) -> None:
+        self.gpus.follow(self.target, self.prober, observed, self._unit_of)
         results = {
             name: judge(
                 name,
@@ -261,6 +267,7 @@ class TargetLoop:
                 answered=self._identity.answered,
                 port=self._identity.port,
                 leak=str(leak or ""),
+                gpus=self.gpus.facts(supervisor.unit.key),
                 took_s=time.monotonic() - began,
                 extra=self.rounds.extra,
             )
@@ -308,7 +315,8 @@ class TargetLoop:
                 earlier = (a.began for a in attempts if a is not supervisor.unit.pending)
                 since = max(earlier, default=-math.inf)
                 kind = prober.server.kind if prober.server else ""
-                return ProbeEvidence(kind, prober.version, prober.evidence(model, since))
+                evidence = prober.evidence(model, since) | self.gpus.evidence()
+                return ProbeEvidence(kind, prober.version, evidence)
             case Unload(model):
                 try:
                     await prober.unload(model)
@@ -408,6 +416,7 @@ class TargetLoop:
 
     def _set_unit(self) -> None:
         self._identity = stored.ServerIdentity(self.target, self._services.store)
+        self.gpus = ServerGpus(self.target, self._services.store, self._services.gpus)
         self._port_read_in = None
         if self.prober.models.last_running:
             self._identity.note_answer()  # a store of 0.1.0 shows it only by these models

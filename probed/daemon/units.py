@@ -10,6 +10,7 @@ from probed.control import siblings
 from probed.control.kinds import CommandControl, ContainerControl, Control, NoUnit, SystemdControl
 from probed.control.system import LocalSystem
 from probed.control.systemd.names import are_siblings, resolve_unit, template_of
+from probed.daemon.gpu_watch import GpuWatch
 from probed.daemon.supervisor import Box, FleetSlots, Supervisor, Transition
 from probed.model.units import Phase, Scope
 from probed.store import Store
@@ -43,9 +44,10 @@ class Supervisors:
         store: Store,
         system: LocalSystem,
         slots: FleetSlots,
+        gpus: GpuWatch,
         report: Callable[[Transition], None],
     ) -> None:
-        self._store, self._system = store, system
+        self._store, self._system, self._gpus = store, system, gpus
         self._box = Box(
             store, slots, lambda: (s.unit for s in self._by_key.values()), report, self._escalate
         )
@@ -169,7 +171,8 @@ class Supervisors:
 
     async def _escalate(self, target: Target) -> None:
         if target.escalate_unit:
-            await self._system.managers[target.scope].start(target.escalate_unit)
+            async with self._gpus.released():
+                await self._system.managers[target.scope].start(target.escalate_unit)
 
     def _named(self, choice: UnitChoice, name: str) -> Control:
         system = self._system

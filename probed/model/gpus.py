@@ -3,6 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from math import inf
+
+RIVAL_SHARE = 0.1  # of a GPU's memory; a desktop holds less
+RIVALS_MAX = 3  # that are named
 
 
 class GpuFaultKind(StrEnum):
@@ -80,6 +84,28 @@ class GpuReading:
     faults: tuple[GpuFault, ...] = ()
     problem: str = ""  # why probed cannot read a GPU that is there, through no fault of the GPU
 
+    def used_by(self, owners: Collection[str]) -> tuple["GpuUse", ...]:
+        uses = []
+        for gpu in self.gpus:
+            if sizes := [p.memory_bytes for p in gpu.processes or () if p.belongs_to(owners)]:
+                uses.append(GpuUse(gpu.id, sum(filter(None, sizes)) or None))
+        return tuple(uses)
+
+    def among(self, ids: Collection[str]) -> list[Gpu]:
+        """These GPUs, or all if none is named."""
+        return [gpu for gpu in self.gpus if not ids or gpu.id in ids]
+
+    def rivals(self, owners: Collection[str], ids: Collection[str]) -> tuple[GpuProcess, ...]:
+        """Others that hold a good part of these GPUs, the largest first."""
+        found = (
+            process
+            for gpu in self.among(ids)
+            for process in gpu.processes or ()
+            if not process.belongs_to(owners)
+            and (process.memory_bytes or 0) >= RIVAL_SHARE * (gpu.memory_total_bytes or inf)
+        )
+        return tuple(sorted(found, key=lambda each: -(each.memory_bytes or 0))[:RIVALS_MAX])
+
     def faults_of(self, ids: Collection[str]) -> list[GpuFault]:
         """The faults of these GPUs, and of their driver."""
         return [fault for fault in self.faults if ids and (not fault.gpu or fault.gpu in ids)]
@@ -91,6 +117,15 @@ class GpuUse:
 
     gpu: str
     memory_bytes: int | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GpuFacts:
+    """What recovery needs to know of one server's GPUs."""
+
+    incurable: GpuFault | None = None  # a fault that no restart of the server can cure
+    on_cpu: frozenset[str] = frozenset()  # the models that have lost their GPU
+    restart_for: str | None = None  # one of them, if a restart may bring it back
 
 
 def gigabytes(size: float) -> str:

@@ -112,7 +112,6 @@ class TargetStatus:
     traffic: Traffic = field(default_factory=Traffic)
     tally: Tally = Tally()
     proxy: ProxyStatus | None = None
-    gpu_fault: str = ""  # the kernel's last line about one, while restarts have not helped
     gpus: tuple[GpuUse, ...] = ()  # on which it holds memory now
     gpu_faults: tuple[GpuFault, ...] = ()  # of the GPUs that it uses, or last used
     gpu_rivals: tuple[GpuProcess, ...] = ()  # others that hold much of those, or else of any GPU
@@ -172,7 +171,7 @@ class Snapshot:
     targets: Mapping[str, TargetStatus]
     dry_run: bool = False
     problems: tuple[str, ...] = ()  # probed's own, such as a full disk or a refused reload
-    gpus: GpuReading = GpuReading()
+    gpus: GpuReading = field(default_factory=GpuReading)
     outdated: bool = False  # probed was installed anew since this one started
 
     @property

@@ -110,6 +110,7 @@ class Attempt:
     settled: bool = False  # a good reply or `probed resume` has come since, and no relapse
     held: bool = False  # it cured the server, which then stayed sound
     drill: bool = False
+    for_gpu: bool = False  # the server answered well, but had fallen back to the CPU
     refunded: bool = False  # by `probed resume --refill`
 
     @property
@@ -146,8 +147,8 @@ class Incident:
     recover_s: float | None = None  # from the attempt to the good reply
     drill: bool = False
     # Keys, each where it could be had: `probes` (a list, oldest first, of ProbeResult's fields and
-    # `verdict`), `baseline`, `signals`, `unit` (objects), `journal`, `kernel` (lines), `gpu`,
-    # `advice` (text).
+    # `verdict`), `baseline`, `signals`, `unit` and `gpus` (objects), `journal`, `kernel` (lines),
+    # `advice` (text). Releases up to 0.2.0 stored nvidia-smi's output as `gpu`.
     evidence: Json = field(default_factory=dict)
 
 

@@ -76,6 +76,7 @@ _PRIORITIES = {
     Kind.STOPPED: 8,
     Kind.PROXY_UNRESPONSIVE: 8,
     Kind.SPIKE: 8,
+    Kind.GPU: 8,
     Kind.CONFIG: 7,
     Kind.DEGENERATE_REPORT: 7,
     Kind.RESTARTED: 6,

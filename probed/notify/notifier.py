@@ -6,10 +6,11 @@ import logging
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from probed.config import Receiver, Target
+from probed.model.gpus import GpuFault
 from probed.model.status import TargetStatus
 from probed.model.traffic import Judged
 from probed.model.units import Incident
@@ -113,13 +114,21 @@ class Notifier:
 
     def about_itself(self, kind: Kind, problem: str) -> None:
         """Open an alert about probed itself with its problem, or close it with ""."""
-        record = self._records[_OWN_KEY]
-        if bool(problem) == (kind in record.open):
-            return
-        if problem:
-            record.open[kind] = self._post(
-                _alert(ITSELF, kind, wording.about_itself(kind, problem))
-            )
+        if bool(problem) != (kind in self._records[_OWN_KEY].open):
+            self._set_own(kind, wording.about_itself(kind, problem) if problem else None)
+
+    def about_gpus(self, faults: Collection[GpuFault], targets: Iterable[str]) -> None:
+        """Open the alert `gpu`, send it again for other faults, or close it if there is none."""
+        text = wording.about_gpus(faults, targets)
+        sent = self._records[_OWN_KEY].open.get(Kind.GPU)
+        if (sent.details["gpu"] if sent else "") != wording.without_markup(
+            text.details["gpu"] or ""
+        ):
+            self._set_own(Kind.GPU, text if faults else None)
+
+    def _set_own(self, kind: Kind, text: wording.AlertText | None) -> None:
+        if text:
+            self._records[_OWN_KEY].open[kind] = self._post(_alert(ITSELF, kind, text))
         else:
             text = wording.AlertText(f"no longer has the alert {kind}", {})
             self._resolve(_OWN_KEY, Kind.CLEARED, frozenset({kind}), text)

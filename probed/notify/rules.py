@@ -50,7 +50,8 @@ def step(
 ) -> tuple[AlertState, AlertChanges]:
     """The next state, and the alerts that this status opens and closes."""
     wanted = [] if status.muted else alerts_for(status, gave_up=Kind.GAVE_UP in before.open)
-    opened = [kind for kind in wanted if kind not in before.open]
+    # A GPU's fault is one alert for the machine, however many targets use that GPU.
+    opened = [kind for kind in wanted if kind not in before.open and kind is not Kind.GPU]
     # abs: the time of the last spike may come from before a step of the clock.
     cooling = before.spike_at is not None and abs(now - before.spike_at) < spike_cooldown
     if cooling and Kind.SPIKE in opened:

@@ -1,25 +1,22 @@
 """What alerts say. No I/O and no clock."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from probed.detect import Finding
 from probed.model.causes import Cause, Verdict
+from probed.model.gpus import GpuFault
 from probed.model.probes import Warn
 from probed.model.status import SpareState, State, TargetStatus
 from probed.model.traffic import EXCERPT_CHARS, Judged, generation_params
 from probed.model.units import Hold, Incident, Method, Outcome
 from probed.notify.alert import Kind
+from probed.notify.gpu_wording import faults_in_words, gpu_advice
 from probed.notify.rules import OUTAGE, alerts_for
 from probed.text import clip, duration, printable, quote, redact
 
 DETAIL_CHARS = 400
-GPU_ADVICE = (
-    "The kernel has logged a fault of the GPU, so a restart is unlikely to be enough. "
-    "Reload the driver or reboot; `escalate_unit` lets probed do that."
-)
-
 DRILL_ADVICE = "This is a drill, and nothing is wrong."
 
 _HEADLINES = {
@@ -70,7 +67,8 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.CRASHED: "Look for the cause, such as lack of memory, in the server's and kernel's logs.",
     Kind.DRIFT: "If you changed the model or the server on purpose, run `probed rebaseline NAME`",
     Kind.SLOW: "Check the GPU for throttling, and for other programs that use it.",
-    Kind.CPU_FALLBACK: "Check the GPU's driver and free memory, then restart the server.",
+    Kind.CPU_FALLBACK: "Check the GPU's driver and free memory. If the model is meant to run as it "
+    "does now, run `probed rebaseline NAME`",
     Kind.SAMPLING_LOOP: _PENALTIES,
     Kind.STARVED: "Give the server another slot, or less load.",
     Kind.SPIKE: "While probes pass, suspect the prompts or the sampling settings. If one "
@@ -143,7 +141,7 @@ def opened(kind: Kind, status: TargetStatus) -> AlertText:
         evidence = {"status": status.full_reason or status.state}
     elif kind in OUTAGE:
         evidence = {"status": status.full_reason, "hold": status.hold, **_probe(status)}
-        evidence["kernel"] = status.gpu_fault
+        evidence["gpu"] = faults_in_words(status.gpu_faults)
         evidence["spare"] = _spare(status)
     else:
         evidence = {"warning": status.warnings[Warn(kind)], "status": status.full_reason}
@@ -164,6 +162,12 @@ def state_advice(status: TargetStatus) -> str:
     return _advice(kinds[0], status, own="") if kinds else ""
 
 
+def about_gpus(faults: Collection[GpuFault], targets: Iterable[str]) -> AlertText:
+    """`targets` are those that use a GPU with a fault."""
+    details = {"gpu": faults_in_words(faults), "used_by": ", ".join(targets)}
+    return AlertText("has found a GPU fault", {**details, "advice": gpu_advice(faults)})
+
+
 def about_itself(kind: Kind, problem: str) -> AlertText:
     """For an alert about probed itself."""
     return AlertText(_HEADLINES[kind], {"status": problem, "advice": _ADVICE[kind]})
@@ -173,7 +177,6 @@ def restarted(status: TargetStatus, incident: Incident) -> AlertText:
     verb = {Method.UNLOAD: "unloaded", Method.ESCALATE: "escalated"}.get(
         incident.method, "restarted"
     )
-    kernel = incident.evidence.get("kernel", [""])[-1]
     advice = f"The evidence is kept. See: probed incidents {incident.id}"
     failed = incident.outcome in {Outcome.FAILED, Outcome.DENIED, Outcome.STOPPED}
     return AlertText(
@@ -183,8 +186,8 @@ def restarted(status: TargetStatus, incident: Incident) -> AlertText:
             "outcome": incident.outcome_detail,
             **_probe(status),
             **_identity(status),
-            "kernel": kernel,
-            "advice": f"{GPU_ADVICE} {advice}" if kernel else advice,
+            "gpu": faults_in_words(status.gpu_faults),
+            "advice": f"{gpu_advice(status.gpu_faults)} {advice}".strip(),
         },
     )
 
@@ -296,6 +299,8 @@ def _own_advice(status: TargetStatus) -> str:
 
 
 def _advice(kind: Kind, status: TargetStatus, own: str) -> str:
+    if kind is Kind.GPU or status.hold is Hold.GPU:
+        return gpu_advice(status.gpu_faults)
     if kind in _NOT_FROM_PROBES or kind is Kind.STOPPED:
         return _ADVICE[kind]
     if kind not in OUTAGE:
@@ -306,4 +311,4 @@ def _advice(kind: Kind, status: TargetStatus, own: str) -> str:
     general = next((_ADVICE[key] for key in (kind, status.hold, verdict) if key in _ADVICE), "")
     general = general.replace("NAME", status.name)
     # The general advice comes last, since it may end in a command.
-    return " ".join(filter(None, [status.gpu_fault and GPU_ADVICE, own and f"{own}.", general]))
+    return " ".join(filter(None, [gpu_advice(status.gpu_faults), own and f"{own}.", general]))

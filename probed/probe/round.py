@@ -74,6 +74,7 @@ class Prober:
     ) -> None:
         self.target = target
         self.models = LoadedModels(target, store, Uses() if uses is None else uses)
+        self.unlisted_models = 0  # that the server holds too, such as those of `skip_models`
         self.in_round = asyncio.Lock()
         self._host, self._store, self._leases = host, store, leases or Leases()
         stored = (store.get(_LOAD_OPTIONS, target.name) if store else None) or {}
@@ -266,6 +267,7 @@ class Prober:
             return dict.fromkeys(held or [SERVER], seen)
 
         self.models.state(SERVER).answered()
+        self.unlisted_models = survey.others
         loaded = await self._surveyor.note_use(server, survey)
         self._confirm_anew(loaded)
         self._tools.note_listed(self.models.awake)

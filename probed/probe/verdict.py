@@ -35,12 +35,12 @@ class Observation:
     # From follow-up requests, each in plain words.
     missed: str = ""  # questions or a deep probe that it used to pass
     only_deep: bool = False  # it missed only a deep probe, and serves short requests well
-    tools_curable: bool = False  # a restart may end the warning `tools`
     schema_problem: str = ""
     settings_problem: str = ""  # it has never passed, and probed's settings may be why
     unsettled: str = ""  # the follow-up that would have settled its verdict got no answer
     drift: float | None = None
     warnings: dict[Warn, str] = field(default_factory=dict)
+    incurable: set[Warn] = field(default_factory=set)  # the warnings that no restart would end
     advice: list[str] = field(default_factory=list)
 
     @classmethod
@@ -95,8 +95,7 @@ def judge(
         kind = "an embedding" if seen.greeting.reply.vector else "a chat"
         why = f"it has never passed a probe, so it may not be {kind} model, or may be damaged"
         return replace(result, detail=f"{why}; {result.detail}")
-    curable = (name for name in result.warnings if name is not Warn.TOOLS or seen.tools_curable)
-    fatal = [name for name in curable if name in target.restart_on]
+    fatal = [name for name in result.warnings if name in target.restart_on - seen.incurable]
     if fatal and cause is None:
         return replace(result, fatal_warning=fatal[0])
     down = cause is Cause.REFUSED or (seen.greeting.cut_off and cause is not Cause.OVERLOADED)

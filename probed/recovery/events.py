@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from probed.activity.usage import Usage
 from probed.model.causes import Cause
+from probed.model.gpus import GpuFacts
 from probed.model.probes import ProbeResult
 from probed.model.units import Attempt, Outcome, Policy, PortFacts, UnitStatus
 
@@ -72,6 +73,7 @@ class RoundEnded:
     answered: bool = True  # the URL has, at some time, answered as a model server
     port: PortFacts = field(default_factory=PortFacts)
     leak: str = ""  # why the unit is to be restarted now, although its replies are sound
+    gpus: GpuFacts = field(default_factory=GpuFacts)
     took_s: float = 0.0
     extra: bool = False  # it is no round of the plain schedule
 

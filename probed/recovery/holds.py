@@ -4,7 +4,7 @@ The restart itself reads this `Decision`. So do the status, the proxy and the sc
 `view.describe`. Each hold is a function below, in one of three lists:
 
     _forbidding   holds every restart, even a drill
-    _pacing       holds restarts for failures and leaks, but no drill or escalation
+    _pacing       holds every restart but a drill or an escalation
     _model_holds  holds only the restart for one model's failure
 """
 
@@ -18,7 +18,7 @@ from probed.model.units import DOWN_ON_PURPOSE, Hold, Phase
 from probed.recovery import ledger, preconditions
 from probed.recovery.evidence import Condition, ModelEvidence
 from probed.recovery.state import Held, Member, Unit
-from probed.text import duration
+from probed.text import duration, quote
 
 DOUBLINGS_MAX = 32  # of the cooldown; it only keeps the number finite
 IDLE_START_S = 60.0  # how long a start that shows no work keeps other units waiting
@@ -37,6 +37,7 @@ _DRILL = ProbeResult(detail="an operator asked for a drill", request_ruled_out="
 class Motive(Enum):
     FAILURE = auto()
     LEAK = auto()
+    CPU_FALLBACK = auto()
     DRILL = auto()
 
 
@@ -68,7 +69,8 @@ class Decision:
 def decide(unit: Unit, target: str, now: float) -> Decision:
     member = unit.members[target]
     failing = {name: each for name, each in member.models.items() if each.sustained(member.policy)}
-    if not (failing or member.leak or member.drill or unit.last_uncured):
+    while_sound = member.leak or member.gpus.restart_for is not None or member.drill
+    if not (failing or while_sound or unit.last_uncured):
         return Decision()
 
     # Of several models, the one whose own holds end first speaks for the target. If they end
@@ -84,7 +86,8 @@ def decide(unit: Unit, target: str, now: float) -> Decision:
         return Decision(None, holds + from_last_try)
     if curable and (failure := failing[model].failure):
         return Decision(Due(Motive.FAILURE, model, failure), holds + from_last_try)
-    if due := _leak(unit, target, now) or _drill(unit, target, now):
+    due = _leak(unit, target, now) or _cpu_fallback(unit, target, now) or _drill(unit, target, now)
+    if due:
         return Decision(due, from_last_try)
     return Decision(None, holds + from_last_try)
 
@@ -116,7 +119,7 @@ def _end(held: Held) -> float:
 def _forbidding(unit: Unit, target: str) -> list[Held | None]:
     """The holds that forbid any restart, even a drill."""
     cannot = [_no_unit(unit), _dry_run(unit, target), _out_of_reach(unit)]
-    return [*cannot, _stop(unit), _pause(unit), _sibling(unit)]
+    return [*cannot, _stop(unit), _pause(unit), _sibling(unit), _gpu(unit)]
 
 
 def _pacing(unit: Unit, now: float) -> list[Held | None]:
@@ -171,6 +174,14 @@ def _sibling(unit: Unit) -> Held | None:
     return Held(Hold.PROOF, unit.status.sibling) if unit.status.sibling else None
 
 
+def _gpu(unit: Unit) -> Held | None:
+    """It holds a sound server's restart too, since the next process might not get the GPU."""
+    fault = unit.gpu_fault
+    if fault is None or fault.cure is None or ledger.escalator(unit):
+        return None
+    return Held(Hold.GPU, f"{fault.detail}, and only {fault.cure.in_words} will help")
+
+
 def _gave_up(unit: Unit) -> Held | None:
     if not (ledger.gave_up(unit) and (last := unit.last_uncured)):
         return None
@@ -213,11 +224,13 @@ def _grace(evidence: ModelEvidence, now: float) -> Held | None:
 # Restarts of a sound server. These are due only while nothing holds them.
 
 
-def _leak(unit: Unit, target: str, now: float) -> Due | None:
-    if not (leak := unit.members[target].leak):
-        return None
+def _may_restart_sound(unit: Unit, target: str, now: float) -> bool:
     sound = not unit.last_uncured and all(member.sound for member in unit.members.values())
-    if not sound or preconditions.wrong_unit(unit, target) or unit_holds(unit, target, now):
+    return sound and not (preconditions.wrong_unit(unit, target) or unit_holds(unit, target, now))
+
+
+def _leak(unit: Unit, target: str, now: float) -> Due | None:
+    if not ((leak := unit.members[target].leak) and _may_restart_sound(unit, target, now)):
         return None
     result = ProbeResult(
         fatal_warning=Warn.MEMORY,
@@ -225,6 +238,18 @@ def _leak(unit: Unit, target: str, now: float) -> Due | None:
         request_ruled_out="the kernel counts its memory, and no file cache is in that",
     )
     return Due(Motive.LEAK, SERVER, result, not unit.members[target].policy.restart_leaking)
+
+
+def _cpu_fallback(unit: Unit, target: str, now: float) -> Due | None:
+    model = unit.members[target].gpus.restart_for
+    if model is None or not _may_restart_sound(unit, target, now):
+        return None
+    result = ProbeResult(
+        fatal_warning=Warn.CPU_FALLBACK,
+        detail=f"cpu_fallback: {quote(model)} had the GPU, and now runs on the CPU",
+        request_ruled_out="a probe has no say in where a model runs",
+    )
+    return Due(Motive.CPU_FALLBACK, model, result, needs_gap=True)
 
 
 def _drill(unit: Unit, target: str, now: float) -> Due | None:

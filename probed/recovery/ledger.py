@@ -77,8 +77,10 @@ def budget_used(unit: Unit, now: float) -> str:
 
 
 def escalator(unit: Unit) -> str | None:
-    """The target whose `escalate_unit` is the next step, once restarts have not helped."""
-    if not _out_of_restarts(unit) or unit.tried(Method.ESCALATE) or not unit.tried(Method.RESTART):
+    """The target whose `escalate_unit` is the next step, once restarts cannot help."""
+    if unit.tried(Method.ESCALATE) or not _out_of_restarts(unit):
+        return None
+    if not (unit.tried(Method.RESTART) or (_gpu_failed(unit) and limits(unit).max_restarts)):
         return None
     return next((name for name, m in unit.members.items() if m.policy.escalate_unit), None)
 
@@ -89,7 +91,17 @@ def gave_up(unit: Unit) -> bool:
 
 def _out_of_restarts(unit: Unit) -> bool:
     uncured = unit.uncured_attempts
-    return uncured > 0 and not unit.pending and uncured >= limits(unit).max_restarts
+    used_up = uncured > 0 and uncured >= limits(unit).max_restarts
+    return not unit.pending and (used_up or _gpu_failed(unit))
+
+
+def _gpu_failed(unit: Unit) -> bool:
+    """Whether it fails, on a GPU that needs more than a restart of the unit."""
+    return unit.gpu_fault is not None and any(
+        model.calls_for_restart(member.policy)
+        for member in unit.members.values()
+        for model in member.models.values()
+    )
 
 
 # An attempt's life.
@@ -152,6 +164,8 @@ def follow_round(unit: Unit, round: RoundEnded, now: float) -> Step:
     relapsed = attempt.settled and same and same.calls_for_restart(member.policy)
     if attempt.target != round.target and attempt.target in unit.members and not relapsed:
         return unit, []
+    if attempt.settled and attempt.for_gpu and attempt.model in round.gpus.on_cpu:
+        return _still_on_cpu(unit, attempt)
     if attempt.settled:
         return _follow_cure(unit, attempt, models, member.policy, now)
     if models and all(model.condition is Condition.OK for model in models):
@@ -234,6 +248,14 @@ def _follow_cure(
         return unit, []
     attempts = (replace(a, held=True) if a is cure else a for a in unit.attempts)
     return _amend_all(replace(unit, sound_since=None), attempts)
+
+
+def _still_on_cpu(unit: Unit, cure: Attempt) -> Step:
+    """Where it runs shows only after its first good reply. It serves, so nothing more is tried."""
+    failed = replace(cure, outcome=Outcome.NOT_CURED)
+    attempts = tuple(failed if each is cure else each for each in unit.attempts)
+    unit = replace(unit, attempts=attempts, sound_since=None)
+    return unit, [Record(failed, "it answers well, but still runs on the CPU")]
 
 
 def _seems_sound(model: ModelEvidence) -> bool:

@@ -118,6 +118,7 @@ def _with_results(unit: Unit, round: RoundEnded, now: float) -> Unit:
         port=round.port,
         internal_errors=0,
         leak=round.leak,
+        gpus=round.gpus,
     )
 
 
@@ -234,6 +235,7 @@ def _recover(unit: Unit, target: str, due: Due, attempt_id: str, now: float) -> 
         began=now,
         invocation=unit.status.invocation,
         drill=due.motive is Motive.DRILL,
+        for_gpu=due.motive is Motive.CPU_FALLBACK,
     )
     evidence = replace(member.models.get(due.model) or ModelEvidence(), failure=due.result)
     reason = evidence.summary(member.policy) if due.motive is Motive.FAILURE else due.result.reason

@@ -5,6 +5,7 @@ A run is one life of the server's process. Evidence is dropped with the run, exc
 
 from dataclasses import replace
 
+from probed.model.gpus import GpuFacts
 from probed.model.probes import SERVER
 from probed.model.units import DOWN_ON_PURPOSE, Outcome, Phase, Policy, Run, UnitStatus
 from probed.recovery.events import Joined
@@ -112,9 +113,8 @@ def begin_anew(unit: Unit, started: float | None, now: float) -> Unit:
             run, evidence = replace(run, passed=False), ModelEvidence()
         else:
             evidence = _first_evidence(run, status, unit.policy(name), now)
-        members[name] = replace(
-            member, run=run, models={SERVER: evidence}, unloaded={}, leak="", drill=False
-        )
+        member = replace(member, run=run, models={SERVER: evidence}, unloaded={})
+        members[name] = replace(member, leak="", gpus=GpuFacts(), drill=False)
     return replace(unit, members=members, epoch=unit.epoch + 1, waiting=None, turn_since=None)
 
 

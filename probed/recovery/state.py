@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any, Self
 
+from probed.model.gpus import GpuFacts, GpuFault
 from probed.model.units import (
     Attempt,
     Hold,
@@ -36,6 +37,7 @@ class Member:
     internal_errors: int = 0  # rounds in a row that gave no verdict, through probed's own fault
     internal_error: str = ""  # the last of them
     leak: str = ""  # why it is to be restarted for its memory, as of its latest round
+    gpus: GpuFacts = field(default_factory=GpuFacts)  # as of its latest round
     drill: bool = False  # an operator wants one, and it has not begun
 
     @property
@@ -121,6 +123,11 @@ class Unit:
         """Latest first. A drill that is over may lie between a cure and its relapse."""
         attempts = (a for a in reversed(self.attempts) if not (a.drill and a.settled))
         return takewhile(lambda attempt: not attempt.settled, attempts)
+
+    @property
+    def gpu_fault(self) -> GpuFault | None:
+        """A fault of its GPU that, by the driver's word, no restart of the unit can cure."""
+        return next((m.gpus.incurable for m in self.members.values() if m.gpus.incurable), None)
 
     @property
     def crash_looping(self) -> bool:

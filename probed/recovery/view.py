@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from probed.model.status import State
-from probed.model.units import Attempt, Method, Outcome, Phase, Policy
+from probed.model.units import Attempt, Hold, Method, Outcome, Phase, Policy
 from probed.recovery import ledger, preconditions, runs
 from probed.recovery.evidence import Condition, ModelEvidence
 from probed.recovery.holds import decide
@@ -67,7 +67,9 @@ def describe(unit: Unit, target: str, now: float) -> View:
     if attempted := _of_attempts(unit, target, view):
         view = replace(attempted, unproven_warning=view.unproven_warning)
     if view.state in {State.UNHEALTHY, State.GAVE_UP}:
-        return replace(view, held=decide(unit, target, now).held)
+        held = decide(unit, target, now).held
+        needs_person = held and held.hold is Hold.GPU and not unit.pending
+        return replace(view, state=State.GAVE_UP if needs_person else view.state, held=held)
     if view.state is State.RESTARTING:
         return view
     if phase is Phase.MISSING:
@@ -165,8 +167,8 @@ def _of_attempts(unit: Unit, target: str, view: View) -> View | None:
     if ledger.gave_up(unit) and (view.state is State.UNHEALTHY or (mine and unconfirmed)):
         escalated = unit.tried(Method.ESCALATE)
         restarts = unit.uncured_attempts - escalated
-        count = "1 restart" if restarts == 1 else f"{restarts} restarts in a row"
-        count += " and the escalation" * escalated
+        tried = ["1 restart" if restarts == 1 else f"{restarts} restarts in a row"] * bool(restarts)
+        count = " and ".join(tried + ["the escalation"] * escalated)
         result = "helped only briefly" if attempt.outcome is Outcome.CURED else "did not help"
         return View(State.GAVE_UP, f"{count} {result}; {view.reason}")
     return None

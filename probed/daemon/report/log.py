@@ -8,7 +8,7 @@ from probed.control.kinds import Control
 from probed.model.probes import Warn
 from probed.model.status import State, TargetStatus
 from probed.model.units import Attempt, Method, Outcome, Phase, UnitStatus
-from probed.notify.wording import GPU_ADVICE
+from probed.notify.gpu_wording import gpu_advice
 from probed.recovery.events import Recover
 from probed.recovery.view import attempt_in_words
 from probed.text import duration, quote
@@ -119,7 +119,7 @@ def _more(status: TargetStatus) -> str:
     left_s = status.hold_until and status.hold_until - time.time()
     until = f" (for up to {duration(left_s)})" if left_s else ""
     advice = status.last_probe.advice if status.last_probe else ""
-    advice = f"{GPU_ADVICE} {advice}".strip() if status.gpu_fault else advice
+    advice = f"{gpu_advice(status.gpu_faults)} {advice}".strip()
     return f"{until}; advice: {advice}" if advice else until
 
 

@@ -51,6 +51,8 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
         warnings[Warn.MEMORY] = str(leak)
     if often := max(ledger.recurring(supervisor.unit, now) for supervisor in views):
         warnings[Warn.RECURRING] = often
+    gpus = loop.gpus.view()
+    warnings = gpus.warnings | warnings | gpus.warnings  # these come first, and in their own words
     if loop.refusal:
         warnings[Warn.CANNOT_RESTART] = loop.refusal
     paused_until, pending = wall_time(worst.unit.members[name].paused_until), worst.unit.pending
@@ -87,7 +89,9 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
         traffic=loop.traffic.summary(),
         tally=tally,
         proxy=proxy.status(loop, now),
-        gpu_fault=worst.gpu_fault,
+        gpus=gpus.used,
+        gpu_faults=gpus.faults,
+        gpu_rivals=gpus.rivals,
     )
 
 

@@ -340,7 +340,8 @@ class DeepProbes:
             found.only_deep = True
             found.request_ruled_out = "a request of the same shape used to pass"
         elif self._lost_tools(trial, miss) or miss.flaw is Flaw.HANG:
-            found.tools_curable = self._counts(trial, state, miss)
+            if not self._counts(trial, state, miss):
+                found.incurable.add(Warn.TOOLS)
             found.warnings[Warn.TOOLS] = f"it used to make a small tool call; now: {miss.detail}"
         elif weak or (trial == TOOL_CALL and miss.flaw in _NO_CALL):
             found.advice.append(f"it does not pass with {trial}: {miss.detail}")

@@ -40,10 +40,6 @@ RELOADS_FIX = (
     "{options: {num_thread: 4}}, or run `probed rebaseline` if they send none"
 )
 RELOADS = f"{RELOADS_PROBLEM}; {RELOADS_FIX}"
-_GPU_UNKNOWN = (
-    "`require_gpu` cannot be checked, as this server does not say where its model runs; "
-    "set `min_tokens_per_s`"
-)
 _IF_INTENDED = "if the change is intended, run `probed rebaseline`"
 
 
@@ -264,8 +260,6 @@ class ProbeSequence:
         record, target = self.record, self._target
         if warning := cpu_fallback(record.baseline, model.vram_share, required=target.require_gpu):
             found.warnings[Warn.CPU_FALLBACK] = warning
-        if target.require_gpu and model.vram_share is None and not target.min_tokens_per_s:
-            found.advice.append(_GPU_UNKNOWN)
         if baseline := record.current:
             seen = Fingerprint.of(found.greeting.reply)
             found.drift, warning = baseline.drift(seen, self._target.drift_threshold)
