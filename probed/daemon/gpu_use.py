@@ -254,10 +254,8 @@ class ServerGpus:
 
 def _only(prober: Prober, models: list[Model]) -> bool:
     """Whether the server runs just one model, so that any GPU memory must be that one's."""
-    held = (m for m in prober.models.listed.values() if m.residence is not Residence.ASLEEP)
-    return len(models) == 1 and not prober.unlisted_models and all(
-        model.residence is Residence.READY for model in held
-    )
+    loading = any(each.residence is Residence.LOADING for each in prober.models.listed.values())
+    return len(models) == 1 and not (loading or prober.unlisted_models)
 
 
 def _obstacle(prober: Prober, model: Model, had: Placement, driver: DriverView) -> str:
