@@ -19,6 +19,8 @@ _BY_KIND = {
     GpuFaultKind.NO_DRIVER: "Load it with `sudo modprobe nvidia`. After a kernel upgrade, the "
     "driver may have to be installed again.",
     GpuFaultKind.NO_ANSWER: f"Read {_KERNEL_LOG}. If the driver stays stuck, reboot.",
+    GpuFaultKind.NEEDS_RESET: "Follow the driver's advice once the servers can be stopped: see "
+    "`nvidia-smi -q`.",
     GpuFaultKind.MEMORY_ERRORS: "Reset the GPU or reboot soon, so that it retires the bad memory. "
     "If the errors come back, replace it.",
     GpuFaultKind.KERNEL: "Restarting the program that met it is usually enough. If it comes back, "

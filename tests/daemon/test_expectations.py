@@ -11,8 +11,6 @@ from probed.model.probes import Warn
 from probed.model.status import State
 from probed.model.traffic import Report
 from probed.model.units import Hold, Method, Outcome, Phase
-from probed.notify import wording
-from probed.notify.alert import Kind
 from probed.probe.once import check_once
 from probed.transport import Transport
 from tests.support.fake_servers import FakeLlama, FakeOllama, FakeVllm
@@ -286,13 +284,9 @@ async def test_an_escalation_that_leaves_the_server_stopped_is_told(escalating, 
 
 
 @pytest.mark.parametrize("kernel", [[], [XID]])
-async def test_the_kernels_gpu_lines_change_the_advice(watch, systemd, kernel):
+async def test_an_incident_keeps_the_kernels_gpu_lines(watch, systemd, kernel):
     systemd.kernel = kernel
     async with FakeLlama(text=GARBAGE) as server, watch(server, grace=30, cooldown=10) as daemon:
-        await asyncio.sleep(600)
-        [latest] = await daemon.core.incidents(None, 1)
-        incident, status = await daemon.core.incident(latest.id), daemon.status()
+        await asyncio.sleep(60)
+        incident = (await daemon.incidents())[0]
         assert incident.evidence.get("kernel", []) == kernel
-        alerts = wording.restarted(status, incident), wording.opened(Kind.GAVE_UP, status)
-        for said in (incident.evidence, *(alert.details for alert in alerts)):
-            assert ("unlikely to be enough" in said.get("advice", "")) is bool(kernel)

@@ -12,7 +12,6 @@ from typing import Any
 from probed.control.kinds import Control
 from probed.model import Json
 from probed.model.units import Attempt, Incident, Outcome
-from probed.notify.wording import GPU_ADVICE
 from probed.recovery.events import Recover
 from probed.store import Store
 from probed.text import REDACTED, scrub
@@ -106,15 +105,10 @@ async def collect_from_host(control: Control, into: Json) -> None:
         except OSError as error:
             log.debug("no %s for the incident: %s", key, error)
 
-    async def kernel() -> list[str]:
-        if lines := await control.system.gpu_faults():
-            into["advice"] = GPU_ADVICE
-        return lines
-
     await asyncio.gather(
         add("unit", control.describe()),
         add("journal", control.journal()),
-        add("kernel", kernel()),
+        add("kernel", control.system.gpu_faults()),
     )
 
 

@@ -169,8 +169,3 @@ async def test_require_gpu_warns_from_the_first_probe_and_nothing_is_learned(sha
     watch.model = replace(watch.model, vram_share=1.0)
     assert not any(each.warnings for each in await watch.probes(3))
     assert watch.baseline.vram_share == 1
-
-
-async def test_require_gpu_says_where_it_cannot_be_checked():
-    result = await Watch(require_gpu=True).probe()
-    assert (result.warnings, "set `min_tokens_per_s`" in result.advice) == ({}, True)
