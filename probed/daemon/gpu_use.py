@@ -103,7 +103,9 @@ class ServerGpus:
             for each in list(units)
         }
         self._by_port = bool(port.holder and not port.forwards and not any(found.values()))
-        self._owners = dict.fromkeys(found, frozenset({port.holder})) if self._by_port else found
+        if self._by_port:
+            found = dict.fromkeys(found, self._watch.reading.units_named(port.holder))
+        self._owners = found
 
     def follow(
         self,

@@ -91,6 +91,11 @@ class GpuReading:
                 uses.append(GpuUse(gpu.id, sum(filter(None, sizes)) or None))
         return tuple(uses)
 
+    def units_named(self, name: str) -> frozenset[str]:
+        """The system's unit of this name, and any user's, which is "NAME of uid N"."""
+        units = (process.unit for gpu in self.gpus for process in gpu.processes or ())
+        return frozenset({name, *(unit for unit in units if unit.partition(" ")[0] == name)})
+
     def among(self, ids: Collection[str]) -> list[Gpu]:
         """These GPUs, or all if none is named."""
         return [gpu for gpu in self.gpus if not ids or gpu.id in ids]

@@ -2,14 +2,16 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import pytest
 
+from probed.control.systemd.manager import Manager
 from probed.host.gpus import GpuReader
 from probed.model.gpus import Gpu, GpuCure, GpuFault, GpuFaultKind, GpuProcess, GpuReading, GpuUse
 from probed.model.probes import Warn
 from probed.model.status import State
-from probed.model.units import Hold, Method, Outcome
+from probed.model.units import Hold, Method, Outcome, PortFacts
 from probed.notify.wording import next_step
 from tests.support.daemon import probed
 from tests.support.fake_servers import FakeLlama, FakeOllama, FakeVllm
@@ -57,8 +59,12 @@ class Cards:
 
 
 @pytest.fixture
-def cards(monkeypatch):
+def cards(monkeypatch, systemd):
+    async def describe(_manager, name):
+        return {"Id": name}
+
     cards = Cards()
+    monkeypatch.setattr(Manager, "describe", describe)
     monkeypatch.setattr(GpuReader, "read", cards.read)
     monkeypatch.setattr(GpuReader, "release", cards.release)
     return cards
@@ -73,7 +79,7 @@ def watch(tmp_path, unit, hook, cards):
 
 
 def alerts(hook):
-    return [request.body["event"] for request in hook.requests]
+    return [request.json["kind"] for request in hook.requests]
 
 
 async def settle(daemon):
@@ -166,6 +172,7 @@ async def test_it_lets_go_and_escalates_first(watch, server, unit, systemd, card
 
     def reset():
         held.append(cards.open)
+        cards.read_s = 0.1
         if cures:
             cards.restore()
             server.heal()
@@ -179,25 +186,13 @@ async def test_it_lets_go_and_escalates_first(watch, server, unit, systemd, card
         server.text = GARBAGE
         await asyncio.sleep(900)
         outcome = Outcome.CURED if cures else Outcome.NOT_CURED
-        assert (await attempts(daemon))[0] == (Method.ESCALATE, outcome)
+        assert await attempts(daemon) == [(Method.ESCALATE, outcome)]
         assert held == [False]
         assert daemon.status().state == (State.HEALTHY if cures else State.GAVE_UP)
+        assert daemon.status().reason.startswith("the escalation did not help") is not cures
         incident = (await daemon.incidents())[-1]
         assert incident.evidence["gpus"]["reading"]["faults"][0]["detail"] == LOST.detail
         assert "Reboot" in incident.evidence["advice"]
-
-
-async def test_an_escalation_that_left_the_fault_brings_no_restart(
-    watch, server, unit, systemd, cards
-):
-    systemd.add("gpu-reset.service")
-    async with watch(server, escalate_unit="gpu-reset", grace=30) as daemon:
-        await settle(daemon)
-        cards.lose()
-        server.text = GARBAGE
-        await asyncio.sleep(900)
-        assert (daemon.status().state, unit.restarts) == (State.GAVE_UP, 0)
-        assert daemon.status().reason.startswith("the escalation did not help")
 
 
 @pytest.mark.parametrize(
@@ -378,6 +373,17 @@ async def test_one_that_never_had_the_gpu_warns_only_under_require_gpu(
         assert (Warn.CPU_FALLBACK in daemon.status().warnings, unit.restarts) == (required, 0)
 
 
+@pytest.mark.parametrize("unit_name", ["llm.service", "llm.service of uid 1000"])
+async def test_without_a_unit_the_ports_holder_stands_for_it(
+    watch, server, systemd, cards, hook, unit_name
+):
+    systemd.port = PortFacts(holder="llm.service")
+    cards.processes = (replace(SERVER, unit=unit_name),)
+    async with watch(server, unit=None, require_gpu=True) as daemon:
+        await settle(daemon)
+        assert (daemon.status().gpus, alerts(hook)) == ((GpuUse(FIRST, 8 * GB),), [])
+
+
 async def test_require_gpu_says_where_it_cannot_be_checked(watch, server, cards):
     cards.processes = None
     async with watch(server, require_gpu=True) as daemon:
@@ -391,11 +397,10 @@ async def test_a_server_that_another_program_slows_is_not_at_fault(
     watch, server, unit, cards, shared
 ):
     server.text = "Hello there, my dear friend, and how are you on this fine day?"
-    server.drip_s = 0.02
     async with watch(server, restart_on=["slow"]) as daemon:
         await settle(daemon)
         cards.processes = (SERVER, TRAINER) if shared else (SERVER,)
-        server.drip_s = 0.4
+        server.tokens_per_s = 2
         await asyncio.sleep(300)
         assert bool(unit.restarts) is not shared
         assert ("train.service" in daemon.status().warnings.get(Warn.SLOW, "")) is shared
