@@ -307,13 +307,12 @@ def test_a_users_own_unit_is_healed(box, scope):
         assert http(probed.url)[0] == 0
 
 
-def test_a_restart_command_gets_the_docker_group_and_nvidia_smi_its_devices(box):
+def test_a_restart_command_gets_the_docker_group(box):
     llama = box.llama()
     box.run("groupadd", "--force", "--system", "docker")
-    # Stand-ins: the box has neither Docker nor a GPU. Only the group may use this "socket".
+    # A stand-in: the box has no Docker. Only the group may use this "socket".
     box.run("sh", "-ec", "mkfifo -m 660 /run/docker.sock; chgrp docker /run/docker.sock")
     box.write("/usr/local/bin/docker", '#!/bin/sh\necho "$@" >/run/docker.sock\n', 0o755)
-    box.write("/usr/local/bin/nvidia-smi", "#!/bin/sh\necho one GPU\n", 0o755)
     engine = "ExecStart=sh -c 'read line </run/docker.sock && systemctl restart llama'"
     box.add_unit("engine.service", f"[Service]\n{engine}\n")
     configure(box, targets={"chat": {"url": llama.url, "restart_command": "docker restart llm"}})
@@ -321,7 +320,6 @@ def test_a_restart_command_gets_the_docker_group_and_nvidia_smi_its_devices(box)
     assert "as good as root" in box.run("probed", "install").stdout
     assert not box.path(RULE).exists()
     probed = installed(box)
-    assert probed.show("PrivateDevices") == "no" and "char-nvidia*" in probed.show("DeviceAllow")
     probed.wait_state("chat", "healthy")
     llama.corrupt("nan")
     wait_for(lambda: llama.starts == 2)

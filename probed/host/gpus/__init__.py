@@ -79,6 +79,8 @@ class GpuReader:
         # NVML wakes every card, so it is left alone only if all of them sleep.
         dozing = present.nvidia if all(map(cards.is_asleep, present.nvidia)) else ()
         asleep = [*dozing, *filter(cards.is_asleep, present.amd)]
+        if any(each.logged_at is None for each in self._last.faults):
+            dozing, asleep = (), []  # or the fault would seem to end whenever its card sleeps
         amd = [card for card in present.amd if card not in asleep]
         nvidia = present.library and not dozing and time.monotonic() >= self._idle_until
         said: dict[str, Json] = {}
@@ -109,7 +111,7 @@ class GpuReader:
         found = answers.of_nvidia(said, known, self._cards.nvidia)
         if said.get("nvidia", {}).get("error") == NOT_LOADED:
             found = self._without_driver()
-        if found == DriverFindings() and not known:
+        if found == DriverFindings() and self._names.keys() <= self._amd:
             self._idle_s = min(max(self._idle_s * 2, IDLE_FIRST_S), IDLE_MAX_S)
             self._idle_until = time.monotonic() + self._idle_s
         return found

@@ -4,7 +4,6 @@ import asyncio
 import grp
 import os
 import pwd
-import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from probed.control import port_owner
 from probed.control.container_state import starts_container
 from probed.control.systemd.manager import Manager
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL, template_of
+from probed.host.gpus.cards import Cards, nvidia_on_bus
 from probed.setup import SetupError, named
 from probed.setup.install.config import ChosenConfig, Receipt, choose_config
 from probed.setup.install.containers import EngineSocket, engine_sockets, wrapper_notes
@@ -76,7 +76,8 @@ class Facts:
     proxy: ProxyAddresses = field(default_factory=ProxyAddresses)
     host: Host = field(default_factory=Host)
     launcher: Launcher | None = None
-    nvidia: bool = False
+    nvidia: bool = False  # a card or the library, so also before the driver is installed
+    amd: bool = False
     lingers: bool = True  # the account's user services outlive its login
 
 
@@ -96,7 +97,7 @@ def facts_for(
     account = _account(units.user_ids if layout.scope == "system" else {os.geteuid()})
     needed = [*named.secret_files(settings), *named.plain_files(settings), *program.paths]
     needed += [program.package, layout.config, layout.config.parent]
-    variables = named.secret_variables(settings)
+    variables, cards = named.secret_variables(settings), Cards.find()
     return Facts(
         layout=layout,
         config=config,
@@ -115,7 +116,8 @@ def facts_for(
         proxy=proxy,
         host=Host.this(layout, program.python),
         launcher=find_launcher(layout, program),
-        nvidia=shutil.which("nvidia-smi") is not None,
+        nvidia=cards.library or bool(nvidia_on_bus()),
+        amd=bool(cards.amd),
         lingers=Path("/var/lib/systemd/linger", account.name).exists(),
     )
 

@@ -282,15 +282,12 @@ def _containers(facts: Facts) -> Iterator[Need]:
 def _evidence(facts: Facts) -> Iterator[Need]:
     targets = facts.config.settings.targets.values()
     restarts = any(t.unit or t.container or t.restart_command for t in targets)
-    if restarts and "systemd-journal" in facts.groups:
-        why = "The service may read the journal, to keep its last lines with each incident."
+    if (restarts or facts.nvidia or facts.amd) and "systemd-journal" in facts.groups:
+        why = "The service may read the journal, for servers' last lines and GPUs' faults."
         yield Need(why, ("SupplementaryGroups=systemd-journal",))
-    if facts.nvidia:
-        yield Need(
-            "The service may open NVIDIA's devices, to keep nvidia-smi's output with incidents.",
-            ("PrivateDevices=no", "DevicePolicy=closed", "DeviceAllow=char-nvidia* rw")
-            + (("SupplementaryGroups=video",) if "video" in facts.groups else ()),
-        )
+    if facts.nvidia and "video" in facts.groups:
+        why = "The service joins the group video, to which some systems keep NVIDIA's devices."
+        yield Need(why, ("SupplementaryGroups=video",))
 
 
 def _low_port(facts: Facts) -> Iterator[Need]:

@@ -404,6 +404,13 @@ async def test_sleeping_cards_are_not_woken(reader, nvml, amd, sysfs, children):
     assert len(children) == 1
 
 
+async def test_a_fault_does_not_end_because_its_card_sleeps(reader, amd):
+    (amd / "ras/umc_err_count").write_text("ue: 1\nce: 0\n")
+    await reader.read()
+    (amd / "power/runtime_status").write_text("suspended")
+    assert faults(await reader.read()) == [("memory_errors", AMD, None)]
+
+
 def line(message, age_s=5):
     return f"{datetime.fromtimestamp(time.time() - age_s, UTC):%FT%T.%f%z} box kernel: {message}"
 

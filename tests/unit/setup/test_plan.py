@@ -34,6 +34,9 @@ def program(venv="/opt/probed"):
     return Program(Path(venv, "bin/python"), Path(venv, "lib/probed"), (Path(venv),))
 
 
+WITH_GPU = {"nvidia": True, "groups": {"video"}}
+
+
 def facts(layout, target=(), top=(), **given):
     targets = {"chat": Target(name="chat", url="http://127.0.0.1:1", **dict(target))}
     settings = Settings(**{"targets": targets, "state_dir": layout.state_dir, **dict(top)})
@@ -94,13 +97,27 @@ def test_a_config_with_a_receivers_url_is_for_the_service_alone(layout):
     assert (write.mode, write.group, write.shown) == (0o640, "probed", False)
 
 
+@pytest.mark.parametrize(
+    ("gpu", "joined"),
+    [
+        ({}, []),
+        ({"amd": True}, ["systemd-journal"]),
+        ({"nvidia": True}, ["systemd-journal", "video"]),
+    ],
+)
+def test_a_gpu_brings_the_groups_that_reading_it_takes(layout, gpu, joined):
+    install(layout, target={"unit": None}, groups={"systemd-journal", "video"}, **gpu)
+    lines = settings_in(layout.drop_in) if layout.drop_in.exists() else []
+    assert lines == [f"SupplementaryGroups={group}" for group in joined]
+
+
 def test_a_second_install_writes_nothing(layout):
-    install(layout, nvidia=True)
-    assert all(isinstance(step, RunCommand) for step in install(layout, nvidia=True).steps)
+    install(layout, **WITH_GPU)
+    assert all(isinstance(step, RunCommand) for step in install(layout, **WITH_GPU).steps)
 
 
 def test_what_is_no_longer_needed_is_taken_away(layout):
-    install(layout, nvidia=True)
+    install(layout, **WITH_GPU)
     plan = install(layout, units=Restartable())
     removed = [step.path for step in plan.steps if isinstance(step, Remove)]
     assert removed == [layout.drop_in, layout.rule]
@@ -115,7 +132,7 @@ def test_somebodys_own_unit_is_left_by_uninstall_and_backed_up_by_install(layout
 
 
 def test_uninstall_keeps_config_and_state_unless_asked(layout):
-    install(layout, nvidia=True)
+    install(layout, **WITH_GPU)
     apply(Write(layout.state_dir / "token", b"", ""))
     apply(Write(layout.drop_in.with_name("override.conf"), b"", ""))
 
