@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, aclosing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -168,10 +168,15 @@ async def _check_all(
             return busy
         status = statuses.get(target.name)
         return await check_once(
-            target, transport, status, stored, _command_lines, health.read_flows
+            target, transport, status, stored, _command_lines, health.read_flows, read_driver
         )
 
-    async with Transport() as transport:
+    async with Transport() as transport, AsyncExitStack() as stack:
+        read_driver = None
+        if any(target.require_gpu for target in targets):
+            from probed.setup.gpus import GpuLook
+
+            read_driver = (await stack.enter_async_context(aclosing(GpuLook()))).driver
         found = await asyncio.gather(*map(one, targets))
     return {target.name: models for target, models in zip(targets, found, strict=True)}
 

@@ -1,7 +1,7 @@
 """A single round outside the daemon: no baseline, no unit, and nothing remembered."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 
 from probed.activity.samples import Flows, HostSignals
@@ -10,12 +10,14 @@ from probed.model import Json
 from probed.model.probes import ProbeResult, RoundPlan, Signs
 from probed.probe.learned import stored_asking
 from probed.probe.models import TIMER_PATTERN
+from probed.probe.placement import DriverView, check_required, on_gpu
 from probed.probe.round import Prober
 from probed.probe.verdict import judge
 from probed.transport import Transport
 
 ReadLines = Callable[[str, str], list[str]]  # from a URL and a pattern
 ReadFlows = Callable[[str], Flows | None]  # from a URL
+ReadDriver = Callable[[Target, str], Awaitable[DriverView]]  # for one of its models
 
 TIMEOUTS_MAX = 2  # for which a probe waits while others are served
 
@@ -42,6 +44,7 @@ async def check_once(
     stored: Mapping[str, Json] | None = None,
     read_lines: ReadLines = lambda *_: [],
     read_flows: ReadFlows = lambda _: None,
+    read_driver: ReadDriver | None = None,
 ) -> tuple[str | None, dict[str, ProbeResult]]:
     """The kind of server, and a result for each model that it holds, or else one for "".
 
@@ -55,6 +58,10 @@ async def check_once(
     for model, asking in (stored_asking(target, stored or {}) | shown).items():
         prober.models.limit_asking(model, asking)
     observed = await prober.round(lambda _: plan)
+    for each in prober.models.awake if target.require_gpu else ():
+        if (seen := observed.get(each.name)) and seen.passed and not seen.skip:
+            driver = await read_driver(target, each.name) if read_driver else None
+            check_required(seen, on_gpu(each, None, driver), timed=bool(target.min_tokens_per_s))
     results = {model: judge(model, seen, target) for model, seen in observed.items()}
     return prober.server.kind if prober.server else None, results
 

@@ -23,11 +23,12 @@ from probed.probe.once import check_once
 from probed.servers.recognise import connect
 from probed.setup import named
 from probed.setup.discover import is_dormant
-from probed.setup.doctor import checks
+from probed.setup.doctor import checks, gpus
 from probed.setup.doctor.checks import Diagnosis, Grade
 from probed.setup.doctor.proxy import ProxyChecks
 from probed.setup.doctor.restart import RestartChecks, as_root
 from probed.setup.doctor.spare import check_spare
+from probed.setup.gpus import GpuLook
 from probed.setup.layout import with_sudo
 from probed.setup.service import Service, daemon_status, daemon_url
 from probed.store.store import read_documents
@@ -47,6 +48,7 @@ class Doctor:
         self._managers = Managers()
         self._restart = RestartChecks(settings, service, self._managers)
         self._proxy = ProxyChecks(settings, service.layout if service else None)
+        self._gpus = GpuLook()
         self._slots = asyncio.Semaphore(TARGETS_AT_ONCE)
         self._status: Json | None = None
         self._stored: dict[str, Json] = {}
@@ -62,10 +64,13 @@ class Doctor:
             async with Transport() as transport:
                 targets = self._settings.targets.values()
                 tasks = [asyncio.create_task(self._target(each, transport)) for each in targets]
+                if found := await self._gpu():
+                    yield "GPU", found
                 for target, task in zip(targets, tasks, strict=True):
                     yield target.name, await task
         finally:
             self._managers.close()
+            await self._gpus.aclose()
         if self._settings.fleet:
             yield "fleet", [await self._etcd(self._settings.fleet)]
         if self._settings.notify:
@@ -121,6 +126,11 @@ class Doctor:
         elif detail:
             yield Diagnosis("version", Grade.WARN, detail, "restart the daemon")
 
+    async def _gpu(self) -> list[Diagnosis]:
+        install = self._service.layout.command("install") if self._service else with_sudo("install")
+        reading = await self._gpus.reading()
+        return list(gpus.diagnose(reading, self._status or {}, f"run `{install}`"))
+
     async def _etcd(self, fleet: Fleet) -> Diagnosis:
         gate = FleetGate(fleet, "doctor")
         try:
@@ -151,7 +161,12 @@ class Doctor:
                 ]
             else:
                 server, probes = await check_once(
-                    target, transport, status, self._stored, port_command_lines
+                    target,
+                    transport,
+                    status,
+                    self._stored,
+                    port_command_lines,
+                    read_driver=self._gpus.driver,
                 )
                 model = next(iter(probes)) or model
                 answers = checks.answers(target, server, probes)

@@ -1,0 +1,49 @@
+"""Diagnose the GPUs from the doctor's own reading and the daemon's. No I/O."""
+
+from collections.abc import Iterator
+
+from probed.model import Json
+from probed.model.gpus import Gpu, GpuReading, gigabytes
+from probed.notify.gpu_wording import gpu_advice
+from probed.setup.doctor.checks import Diagnosis, Grade
+
+
+def diagnose(reading: GpuReading, status: Json, reinstall: str) -> Iterator[Diagnosis]:
+    """Nothing on a machine without a GPU. `status` is the daemon's, or empty if none runs.
+
+    Only the daemon may know of a fault, such as a GPU that was listed an hour ago.
+    """
+    faults = {each.detail: (each.gpu, gpu_advice([each])) for each in reading.faults}
+    for each in status.get("gpu_faults", ()):
+        faults.setdefault(each["detail"], (each["gpu"] or "", each["advice"]))
+    for detail, (_, advice) in faults.items():
+        yield Diagnosis("gpu", Grade.FAIL, detail, advice)
+    if reading.problem:
+        fix = "check that `nvidia-smi` works for this user; until then, a GPU's fault goes unseen"
+        yield Diagnosis("gpu", Grade.WARN, reading.problem, fix)
+    faulty = {gpu for gpu, _ in faults.values()}
+    for gpu in reading.gpus:
+        if not faulty & {"", gpu.id} and (gpu.memory_total_bytes or not reading.problem):
+            yield Diagnosis("gpu", Grade.OK, _summary(gpu))
+    if _hidden_from_daemon(reading, status):
+        detail = "the running probed cannot read a GPU that this command can"
+        fix = f"{reinstall}; if that does not help, see whether a drop-in hides /dev from it"
+        yield Diagnosis("service", Grade.FAIL, detail, fix)
+
+
+def _hidden_from_daemon(reading: GpuReading, status: Json) -> bool:
+    """A daemon that has no GPU and no problem may only be waiting for its first reading."""
+    if not status.get("gpu_problem"):
+        return False
+    read = {gpu["id"] for gpu in status["gpus"] if gpu["memory_total_bytes"]}
+    return any(gpu.memory_total_bytes and gpu.id not in read for gpu in reading.gpus)
+
+
+def _summary(gpu: Gpu) -> str:
+    used, total, heat = gpu.memory_used_bytes, gpu.memory_total_bytes, gpu.temperature_c
+    parts = [
+        f"{gpu.id} {gpu.name}".strip(),
+        f"{gigabytes(used)} of {gigabytes(total)} used" if used is not None and total else "",
+        "" if heat is None else f"{heat:.0f} C",
+    ]
+    return ", ".join(filter(None, parts))
