@@ -17,6 +17,7 @@ from probed.cli.remote import Remote, Unreachable, complete_target, daemon_optio
 from probed.cli.terminal import clock, columns, plain, show
 from probed.client.api import route
 from probed.model import Json
+from probed.model.server_errors import error_in_words
 from probed.text import duration, printable, quote, scrub
 from probed.web import views
 from probed.web.access import Caller
@@ -123,6 +124,10 @@ def _for_terminal(incident: Json) -> Iterator[Text]:
 
 
 def _as_markdown(incident: Json) -> str:
+    if error := incident["server_error"]:  # its line may hold a prompt, and the journal holds it
+        evidence = (incident["evidence"] or {}) | {"journal": None}
+        hidden = error | {"line": error["line"] and None}
+        incident = incident | {"server_error": hidden, "evidence": evidence}
     parts = [
         f"## probed incident {_code_span(incident['id'])}",
         "\n".join(f"- **{label}:** {_code_span(value)}" for label, value in _facts(incident)),
@@ -147,9 +152,13 @@ def _fence(text: str, at_least: int) -> str:
 
 def _facts(incident: Json) -> Iterator[tuple[str, str]]:
     recover_s, evidence = incident["recover_s"], incident["evidence"] or {}
+    error = incident["server_error"] or {}
+    own, for_gpu = error.get("advice") or "", evidence.get("advice") or ""
+    where = f"`sudo probed incidents {incident['id']}` shows the line from its log"
     facts = {
+        "Error": error and error_in_words(error, where),
         "GPU fault": gpus.incident_fault(evidence),
-        "Advice": evidence.get("advice"),
+        "Advice": own if for_gpu in own else _joined(" ", own, for_gpu),
         "Time": incident["time"],
         "Target": incident["target"],
         "Unit": incident["unit"],

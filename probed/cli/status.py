@@ -15,6 +15,7 @@ from probed.cli.remote import STATUS, Remote, Unusable, complete_target, daemon_
 from probed.cli.terminal import columns, plain, show, show_live, until
 from probed.model import Json
 from probed.model.probes import Warn
+from probed.model.server_errors import error_in_words
 from probed.model.status import SpareState, State
 from probed.model.units import Hold
 from probed.text import clip, duration, quote
@@ -100,6 +101,8 @@ def _table(status: Json, token_advice: str) -> Iterator[Text]:
     yield head
     for row, target in zip(rows, targets.values(), strict=True):
         yield row
+        if error := target["server_error"]:
+            yield plain(f"  {error_in_words(error)}", "bold red")
         for note, style in _notes(target, status["time"]):
             yield plain(f"  {note}", style)
     yield from starmap(plain, gpus.gpu_lines(status))

@@ -291,7 +291,8 @@ class Engine:
         except EngineError as error:
             log.debug("no log of container %s: %s", name, error)
             return []
-        return [replies.safe_line(line) for line in replies.log_lines(body)[-lines:]]
+        safe = map(replies.safe_line, replies.log_lines(body)[-lines:])
+        return await asyncio.to_thread(list, safe)
 
     async def running(self) -> list[RunningContainer]:
         """The running containers. Raises EngineError."""

@@ -23,6 +23,7 @@ from probed.text import digest, duration, quote, scrub
 RESTART_COMMAND_S = 300.0
 STATUS_COMMAND_S = 10.0
 JOURNAL_LINES = 40
+SEARCHED_LINES = 2000  # for the cause of a failure, above any traceback or usage text
 CONTAINER_SEARCHES = 6  # for a unit's container after each start; later, only when a probe fails
 
 _RUNNING = UnitStatus(phase=Phase.RUNNING)
@@ -86,6 +87,10 @@ class Control(ABC):
         return {}
 
     async def journal(self) -> list[str]:
+        return []
+
+    async def long_logs(self) -> list[list[str]]:
+        """Each log in which the cause of a failure may stand, the server's own first."""
         return []
 
 
@@ -172,6 +177,9 @@ class ContainerControl(Control):
 
     async def journal(self) -> list[str]:
         return await self._engine.logs(self._container, JOURNAL_LINES)
+
+    async def long_logs(self) -> list[list[str]]:
+        return [await self._engine.logs(self._container, SEARCHED_LINES)]
 
 
 @dataclass
@@ -308,6 +316,10 @@ class SystemdControl(Control):
         if self._wrapped and (lines := await self._wrapped.journal()):
             return lines
         return await self._manager.logs(self.unit, JOURNAL_LINES)
+
+    async def long_logs(self) -> list[list[str]]:
+        inner = await self._wrapped.long_logs() if self._wrapped else []
+        return [*inner, await self._manager.logs(self.unit, SEARCHED_LINES)]
 
     async def _find_container(self, targets: Iterable[Target]) -> ContainerControl | None:
         """The container that the unit wraps, once it runs. At the unit's start there is none."""

@@ -150,6 +150,7 @@ class Daemon:
         await asyncio.gather(*(loop.rounds.stopped() for loop in self._loops.values()))
         await self._supervisors.close()
         await self._gpus.close()
+        await self._reporter.errors.close()
         self.schedule.stop()
         await self._notifier.close()
         await self._services.transport.close()

@@ -190,6 +190,11 @@ class Supervisor:
         """The latest."""
         return self._incidents.latest
 
+    def add_evidence(self, evidence: Json) -> None:
+        """Add to the latest incident."""
+        if evidence and self.incident:
+            self._incidents.add(self.incident.id, evidence)
+
     # Events.
 
     def send(self, event: Event) -> list[Action]:

@@ -47,7 +47,8 @@ class _Exit(asyncio.SubprocessProtocol):
 class _Output:
     """A pipe, and the end of what has come through it."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self.read_end, self.write_end = os.pipe()
         self.data = b""
         self.drained = asyncio.Event()
@@ -59,18 +60,20 @@ class _Output:
 
     def _read(self) -> None:
         if data := os.read(self.read_end, OUTPUT_MAX_BYTES):
-            self.data = (self.data + data)[-OUTPUT_MAX_BYTES:]
+            self.data = (self.data + data)[-self._max_bytes :]
         else:
             asyncio.get_running_loop().remove_reader(self.read_end)
             self.drained.set()
 
 
-async def run(argv: Sequence[str], timeout_s: float) -> Completed:
+async def run(
+    argv: Sequence[str], timeout_s: float, max_bytes: int = OUTPUT_MAX_BYTES
+) -> Completed:
     """Run it, and kill its process group on time-out, on cancel, or if probed dies.
 
     Raises OSError if it cannot start.
     """
-    return await _run(argv, timeout_s, lasting=False)
+    return await _run(argv, timeout_s, max_bytes, lasting=False)
 
 
 async def launch(argv: Sequence[str], timeout_s: float) -> Completed:
@@ -78,9 +81,11 @@ async def launch(argv: Sequence[str], timeout_s: float) -> Completed:
     return await _run([*await _own_scope(argv[0]), *argv], timeout_s, lasting=True)
 
 
-async def _run(argv: Sequence[str], timeout_s: float, *, lasting: bool) -> Completed:
+async def _run(
+    argv: Sequence[str], timeout_s: float, max_bytes: int = OUTPUT_MAX_BYTES, *, lasting: bool
+) -> Completed:
     with ExitStack() as cleanup:
-        output = cleanup.enter_context(closing(_Output()))
+        output = cleanup.enter_context(closing(_Output(max_bytes)))
         if lasting:
             cleanup.enter_context(_afterwards(_DISCARD_OUTPUT, output.read_end))
         # Shielded: cancelled halfway, asyncio would kill the command and leave its children.

@@ -1,5 +1,6 @@
 """Write probed's log, natively under systemd, and read other units' logs."""
 
+import asyncio
 import json
 import logging
 import os
@@ -25,6 +26,7 @@ BACKLOG_MAX = 1000  # entries kept while journald is stalled or away
 RETRY_S = 0.5
 BURST_RETRY_S = 0.01  # a healthy journald's queue may hold as few as 10 entries
 TAIL_LINE_MAX_CHARS = 1000
+READ_MAX_BYTES = 512 * 1024  # Go's dump of a crashed runner can take several hundred kB
 READ_TIMEOUT_S = 1.0
 HISTORY_ENTRIES = 50
 GPU_SINCE, GPU_LINES, GPU_WAIT_S = "-1h", 20, 5.0
@@ -173,7 +175,8 @@ async def tail(unit: str, scope: Scope, lines: int, timeout_s: float) -> list[st
     """A unit's last lines, printable and without secrets. [] if they cannot be read."""
     match = f"--user-unit={unit}" if scope == "user" else f"--unit={unit}"
     found = await _journalctl([match, f"--lines={lines}", "--output=short-iso"], timeout_s) or []
-    return [clip(printable(scrub(line)), TAIL_LINE_MAX_CHARS) for line in found[-lines:]]
+    safe = (clip(printable(scrub(line)), TAIL_LINE_MAX_CHARS) for line in found[-lines:])
+    return await asyncio.to_thread(list, safe)
 
 
 async def gpu_faults() -> list[str]:
@@ -199,12 +202,13 @@ async def history(unit: str, scope: Scope) -> list[Json] | None:
 
 async def _journalctl(arguments: list[str], timeout_s: float) -> list[str] | None:
     try:
-        done = await command.run(["journalctl", "--quiet", "--no-pager", *arguments], timeout_s)
+        argv = ["journalctl", "--quiet", "--no-pager", *arguments]
+        done = await command.run(argv, timeout_s, READ_MAX_BYTES)
     except OSError:
         return None
     if done.code != 0:
         return None
     lines = done.output.split("\n")
     # If the output was cut, its first line may be half of a secret, which `scrub` would miss.
-    cut = len(done.output.encode()) >= command.OUTPUT_MAX_BYTES
+    cut = len(done.output.encode()) >= READ_MAX_BYTES
     return [line for line in lines[cut:] if line]

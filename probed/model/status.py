@@ -7,6 +7,7 @@ from enum import StrEnum, auto
 from probed.model.causes import Cause
 from probed.model.gpus import GpuFault, GpuProcess, GpuReading, GpuUse
 from probed.model.probes import Asking, ProbeResult, Warn
+from probed.model.server_errors import ServerError
 from probed.model.traffic import Traffic
 from probed.model.units import Hold, Method
 
@@ -90,6 +91,7 @@ class TargetStatus:
     name: str
     state: State
     reason: str = ""  # for the state, in plain words
+    server_error: ServerError | None = None  # why it died or fails, until it answers well again
     unexplained: bool = False  # it is `stopped`, and nobody was seen to ask for that
     passed_before: bool = False  # this run has, so it is `starting` only because probed is
     hold: Hold | None = None

@@ -8,10 +8,12 @@ from probed.detect import Finding
 from probed.model.causes import Cause, Verdict
 from probed.model.gpus import GpuFault
 from probed.model.probes import Warn
+from probed.model.server_errors import WHERE_THE_LINE_IS
 from probed.model.status import SpareState, State, TargetStatus
 from probed.model.traffic import EXCERPT_CHARS, Judged, generation_params
 from probed.model.units import Hold, Incident, Method, Outcome
 from probed.notify.alert import Kind
+from probed.notify.error_wording import error_advice, with_holders
 from probed.notify.gpu_wording import faults_in_words, gpu_advice
 from probed.notify.rules import OUTAGE, alerts_for
 from probed.text import clip, duration, printable, quote, redact
@@ -57,6 +59,7 @@ _NOT_FROM_PROBES = {
     Kind.RECURRING,
     Kind.CORRUPTED_REQUESTS,
 }
+_FROM_ERRORS = {*OUTAGE, Kind.LOAD_FAILED}  # the server's error, where one is known, explains these
 _PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
 _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.GAVE_UP: "Restarts have not cured it. Check the model file, the GPU and the server's log, "
@@ -64,7 +67,7 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     Kind.MISCONFIGURED: "No restart can cure this. Check the URL, model and key: probed doctor",
     Kind.STOPPED: "It may have been stopped on purpose, so probed leaves it down. The server's "
     "log should say why. Start it if it should run.",
-    Kind.CRASHED: "Look for the cause, such as lack of memory, in the server's and kernel's logs.",
+    Kind.CRASHED: "Look for the cause in the server's and kernel's logs.",
     Kind.DRIFT: "If you changed the model or the server on purpose, run `probed rebaseline NAME`",
     Kind.SLOW: "Check the GPU for throttling, and for other programs that use it.",
     Kind.CPU_FALLBACK: "Check the GPU's driver and free memory. If the model is meant to run as it "
@@ -111,7 +114,7 @@ _ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
     "let probed restart it now, run `probed resume NAME --refill`",
     Verdict.DEGENERATE: "If this comes back, check the model file's checksum and the GPU's memory.",
     Verdict.HTTPERROR: "The server's log should say why it fails requests.",
-    Verdict.UNREACHABLE: "Look for a crash or lack of memory in the server's and kernel's logs.",
+    Verdict.UNREACHABLE: "Look for the cause in the server's and kernel's logs.",
 }
 
 _LOOKALIKES = str.maketrans("<>[]*`~|", "‹›［］∗'∼¦")
@@ -146,20 +149,20 @@ def opened(kind: Kind, status: TargetStatus) -> AlertText:
     else:
         evidence = {"warning": status.warnings[Warn(kind)], "status": status.full_reason}
         evidence |= {} if kind in _NOT_FROM_PROBES else _probe(status)
+    if kind in _FROM_ERRORS:
+        evidence = {"error": _error(status), **evidence}
     advice = _advice(kind, status, _own_advice(status))
     return AlertText(_HEADLINES[kind], {**evidence, **_identity(status), "advice": advice})
 
 
 def next_step(status: TargetStatus) -> str:
     """What to do about the target: the advice of its worst alert, else of its last probe."""
-    kinds, own = _needs_a_person(status), _own_advice(status)
-    return _advice(kinds[0], status, own) if kinds else own
+    return _worst_advice(status, _own_advice(status))
 
 
 def state_advice(status: TargetStatus) -> str:
     """`next_step` without the last probe's own advice, which can quote the model."""
-    kinds = _needs_a_person(status)
-    return _advice(kinds[0], status, own="") if kinds else ""
+    return _worst_advice(status, own="")
 
 
 def about_gpus(faults: Collection[GpuFault], targets: Iterable[str]) -> AlertText:
@@ -182,6 +185,7 @@ def restarted(status: TargetStatus, incident: Incident) -> AlertText:
     return AlertText(
         f"could not be {verb}" if failed else f"was {verb}",
         {
+            "error": _error(status),
             "reason": incident.reason,
             "outcome": incident.outcome_detail,
             **_probe(status),
@@ -193,14 +197,16 @@ def restarted(status: TargetStatus, incident: Incident) -> AlertText:
 
 
 def crashed(status: TargetStatus, count: int) -> AlertText:
+    error = status.server_error
     times = "" if count == 1 else f" {count} times"
     return AlertText(
         f"crashed{times}, and was started again",
         {
+            "error": error.kind.in_words if error else None,
             "crashes": str(count),
             "status": "its service manager started it again, not probed",
             **_identity(status),
-            "advice": _ADVICE[Kind.CRASHED],
+            "advice": error_advice(status) or _ADVICE[Kind.CRASHED],
         },
     )
 
@@ -256,6 +262,13 @@ def _identity(status: TargetStatus) -> dict[str, str | None]:
     }
 
 
+def _error(status: TargetStatus) -> str:
+    """Only the kind, since the line itself may hold a prompt or a key."""
+    if (error := status.server_error) is None:
+        return ""
+    return f"{error.kind.in_words}; {WHERE_THE_LINE_IS}" if error.logged else error.kind.in_words
+
+
 def _spare(status: TargetStatus) -> str:
     """Whether users are served all the same, which says how urgent an outage is."""
     if status.proxy and status.proxy.spare is SpareState.FAILED:
@@ -298,9 +311,28 @@ def _own_advice(status: TargetStatus) -> str:
     return status.last_probe.advice if status.last_probe else ""
 
 
+def _worst_advice(status: TargetStatus, own: str) -> str:
+    kinds = _needs_a_person(status)
+    if status.server_error and not (kinds and kinds[0] in _FROM_ERRORS):
+        return error_advice(status)
+    return _advice(kinds[0], status, own) if kinds else own
+
+
+def _after_mending(kind: Kind, status: TargetStatus) -> str:
+    """What brings the server back once the cause of its error is gone, unless probed does."""
+    if kind is Kind.GAVE_UP or status.hold is Hold.BUDGET:
+        return f"Then run `probed resume {status.name} --refill`"
+    queued = status.hold in {None, Hold.FLEET, Hold.TURN}
+    return "" if queued and kind is not Kind.STOPPED else "Then restart the server."
+
+
 def _advice(kind: Kind, status: TargetStatus, own: str) -> str:
     if kind is Kind.GPU or status.hold is Hold.GPU:
         return gpu_advice(status.gpu_faults)
+    if status.server_error and kind in _FROM_ERRORS and not status.drill:
+        return f"{error_advice(status)} {_after_mending(kind, status)}".strip()
+    if kind is Kind.LOAD_FAILED:
+        return with_holders(status, _ADVICE[kind])
     if kind in _NOT_FROM_PROBES or kind is Kind.STOPPED:
         return _ADVICE[kind]
     if kind not in OUTAGE:
@@ -308,7 +340,8 @@ def _advice(kind: Kind, status: TargetStatus, own: str) -> str:
     if status.drill:
         return DRILL_ADVICE
     verdict = status.last_probe.verdict if status.last_probe else None
-    general = next((_ADVICE[key] for key in (kind, status.hold, verdict) if key in _ADVICE), "")
+    hold = None if status.hold is Hold.FLEET else status.hold  # the same key as Kind.FLEET
+    general = next((_ADVICE[key] for key in (kind, hold, verdict) if key in _ADVICE), "")
     general = general.replace("NAME", status.name)
     # The general advice comes last, since it may end in a command.
     return " ".join(filter(None, [gpu_advice(status.gpu_faults), own and f"{own}.", general]))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from probed.client.api import Api, Request, is_status
 from probed.config import Settings
-from probed.config.paths import ADDRESS_FILE
+from probed.config.paths import ADDRESS_FILE, TOKEN_FILE
 from probed.host import journal
 from probed.model import Json
 from probed.model.units import Scope
@@ -76,10 +76,14 @@ def daemon_url(settings: Settings) -> str:
     return settings.listen.url
 
 
-def daemon_status(settings: Settings) -> Json | None:
-    """GET /status without a token, or None if no probed answers."""
+def daemon_status(settings: Settings, *, with_token: bool = False) -> Json | None:
+    """GET /status, or None if no probed answers. `with_token`: if this user may read it."""
+    token = None
+    if with_token:
+        with suppress(OSError, ValueError):
+            token = (settings.state_dir / TOKEN_FILE).read_text().strip()
     with suppress(OSError, ValueError):
-        response = Api(daemon_url(settings)).send(Request("GET", "/status"), ANSWER_WAIT_S)
+        response = Api(daemon_url(settings), token).send(Request("GET", "/status"), ANSWER_WAIT_S)
         if is_status(response.body):
             return response.body
     return None

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from probed.activity import proxy_protocol
 from probed.model import Json
-from probed.model.status import Snapshot
+from probed.model.status import Snapshot, TargetStatus
 from probed.text import quote
 from probed.web import bodies, views
 from probed.web.access import Caller, Permission
@@ -47,8 +47,8 @@ class Routes:
         self._backend = backend
         self._metrics = CachedView(backend.snapshot, _render_metrics)
         self._status = {
-            trusted: CachedView(backend.snapshot, partial(_render_status, trusted=trusted))
-            for trusted in (False, True)
+            caller: CachedView(backend.snapshot, partial(_render_status, caller=caller))
+            for caller in (Caller(False, False), Caller(True, False), Caller(True, True))
         }
         self._reading_store = asyncio.Lock()  # one large read in memory at a time
         self._report_limit = ReportLimit()
@@ -91,10 +91,10 @@ class Routes:
         return web.Response(body=_page_file(name), content_type=_PAGE_FILES[name], charset="utf-8")
 
     async def status(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        return await send(request, await self._status[caller.trusted].blocks(), JSON)
+        return await send(request, await self._status[caller].blocks(), JSON)
 
     async def target_status(self, request: web.Request, caller: Caller) -> web.Response:
-        return json_response(views.target(self._backend.target(_name(request)), caller.trusted))
+        return json_response(_target(self._backend.target(_name(request)), caller))
 
     async def health(self, request: web.Request, caller: Caller) -> web.Response:
         alive = self._backend.alive()
@@ -232,7 +232,7 @@ class Routes:
 
     async def _changed(self, request: web.Request) -> web.Response:
         self._expire_status()
-        return json_response(views.target(self._backend.target(_name(request)), True))
+        return json_response(_target(self._backend.target(_name(request)), Caller(True, True)))
 
     def _expire_status(self) -> None:
         """Drop the cached `/status`, so that the next one shows an action's effect."""
@@ -258,10 +258,15 @@ def _page_file(name: str) -> bytes:
     return files("probed.web").joinpath("static", name).read_bytes()
 
 
-def _render_status(snapshot: Snapshot, trusted: bool) -> Iterator[bytes]:
-    yield encode(views.overview(snapshot, trusted)).removesuffix(b"}") + b',"targets":{'
+def _target(status: TargetStatus, caller: Caller) -> Json:
+    return views.target(status, caller.trusted, has_token=caller.has_token)
+
+
+def _render_status(snapshot: Snapshot, caller: Caller) -> Iterator[bytes]:
+    overview = views.overview(snapshot, caller.trusted) | views.hidden(caller)
+    yield encode(overview).removesuffix(b"}") + b',"targets":{'
     for index, (name, status) in enumerate(snapshot.targets.items()):
-        yield b"," * bool(index) + encode(name) + b":" + encode(views.target(status, trusted))
+        yield b"," * bool(index) + encode(name) + b":" + encode(_target(status, caller))
     yield b"}}\n"
 
 

@@ -23,7 +23,7 @@ from probed.model.traffic import Traffic
 from probed.model.units import Incident
 from probed.notify.wording import next_step, state_advice
 from probed.text import clip, quote, redact, rfc3339, scrub
-from probed.web import gpu_views
+from probed.web import error_views, gpu_views
 from probed.web.access import Caller
 
 SCHEMA = 1
@@ -52,7 +52,7 @@ def overview(snapshot: Snapshot, trusted: bool) -> Json:
     }
 
 
-def target(status: TargetStatus, trusted: bool) -> Json:
+def target(status: TargetStatus, trusted: bool, *, has_token: bool = False) -> Json:
     probe = status.last_probe
     return {
         "state": status.state,
@@ -60,6 +60,7 @@ def target(status: TargetStatus, trusted: bool) -> Json:
         "unexplained": status.unexplained,
         "verdict": probe.verdict if probe else None,
         "cause": probe.cause if probe else None,
+        "server_error": error_views.of_target(status, Caller(trusted, has_token)),
         "reason": _text(status.full_reason, trusted),
         "state_reason": _text(status.reason, trusted),
         "hold_reason": _text(status.hold_reason, trusted),
@@ -166,7 +167,7 @@ def hidden(caller: Caller) -> Json:
 
 def incident(record: Incident, caller: Caller, *, evidence: bool = True) -> Json:
     trusted = caller.trusted
-    view = {
+    view: Json = {
         "id": record.id,
         "time": rfc3339(record.at),
         "target": record.target,
@@ -184,7 +185,9 @@ def incident(record: Incident, caller: Caller, *, evidence: bool = True) -> Json
         "drill": record.drill,
     }
     if evidence:
-        shown = record.evidence if caller.has_token else _without_logs_and_commands(record.evidence)
+        view["server_error"] = error_views.of_incident(record, caller)
+        shown = {key: each for key, each in record.evidence.items() if key != "server_error"}
+        shown = shown if caller.has_token else _without_logs_and_commands(shown)
         view["evidence"] = _scrubbed(shown) if trusted else None
     return view
 

@@ -8,6 +8,7 @@ from probed.control.kinds import Control
 from probed.model.probes import Warn
 from probed.model.status import State, TargetStatus
 from probed.model.units import Attempt, Method, Outcome, Phase, UnitStatus
+from probed.notify.error_wording import error_advice
 from probed.notify.gpu_wording import gpu_advice
 from probed.recovery.events import Recover
 from probed.recovery.view import attempt_in_words
@@ -45,6 +46,10 @@ def status_changed(before: TargetStatus | None, now: TargetStatus) -> None:
             _more(now),
             extra=_fields(now),
         )
+    error, earlier = now.server_error, before and before.server_error
+    if error and not (earlier and earlier.kind is error.kind):  # never the line itself
+        words, advice = error.kind.in_words, error_advice(now)
+        log.error("%s: %s; advice: %s", now.name, words, advice, extra=_fields(now))
     had = before.warnings if before else {}
     for warning, detail in now.warnings.items():
         if warning not in had:

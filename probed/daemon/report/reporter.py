@@ -4,11 +4,13 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from probed.daemon.proxy_watch import ProxyWatch
 from probed.daemon.report import log as lines
 from probed.daemon.report.history import History
+from probed.daemon.report.server_errors import ServerErrors, as_evidence
 from probed.daemon.report.status import counted, plus, status_of
 from probed.daemon.supervisor import Transition
 from probed.daemon.target import TargetLoop
@@ -42,10 +44,13 @@ class Reporter:
         self._reported: WeakKeyDictionary[TargetLoop, _Reported] = WeakKeyDictionary()
         self.history = History(store)
         self.proxy = ProxyWatch(loops, self.last_reported, self.refresh, store)
+        self.errors = ServerErrors(self.refresh)
         self.problem = ""
 
     def status(self, loop: TargetLoop) -> TargetStatus:
-        return status_of(loop, self._of(loop).tally, self.proxy)
+        status = status_of(loop, self._of(loop).tally, self.proxy)
+        error = self.errors.of(loop, status.last_probe)
+        return replace(status, server_error=error) if error else status
 
     def last_reported(self, loop: TargetLoop) -> TargetStatus | None:
         return self._of(loop).status
@@ -54,9 +59,11 @@ class Reporter:
         """Report one step. A part that fails does not stop the others."""
         for part in (
             self._count,
+            self._follow_errors,
             self._log,
             self._refresh_targets,
             self._alert_on_restart,
+            self._explain_incident,
             self._report_crashes,
             self._keep_history,
         ):
@@ -75,7 +82,8 @@ class Reporter:
         try:
             lines.status_changed(before, status)
         finally:
-            self._notifier.observe(status)
+            if not self.errors.alerts_wait(loop):
+                self._notifier.observe(status)
 
     def _count(self, step: Transition) -> None:
         if isinstance(step.event, RoundEnded) and (loop := self._loops.get(step.event.target)):
@@ -87,6 +95,21 @@ class Reporter:
             reported = self._of(loop)
             attempts = plus(reported.tally.attempts, step.before.attempts[-1].method)
             reported.tally = replace(reported.tally, attempts=attempts)
+
+    def _follow_errors(self, step: Transition) -> None:
+        if isinstance(step.event, RoundEnded | UnitSeen):
+            for loop in self._affected(step):
+                self.errors.follow(loop, step)
+
+    def _explain_incident(self, step: Transition) -> None:
+        def explain(loop: TargetLoop, incident_id: str) -> None:
+            for unit in loop.units:
+                if unit.incident and unit.incident.id == incident_id:
+                    unit.add_evidence(as_evidence(self.status(loop), unit.incident))
+
+        for action in step.actions:
+            if isinstance(action, Recover) and (loop := self._loops.get(action.attempt.target)):
+                self.errors.after_read(loop, partial(explain, loop, action.attempt.id))
 
     def _log(self, step: Transition) -> None:
         if isinstance(step.event, UnitSeen):
@@ -136,7 +159,10 @@ class Reporter:
         acted = step.event
         if isinstance(acted, Acted) and step.incident and (loop := self._restarted(step)):
             incident = replace(step.incident, outcome=acted.outcome, outcome_detail=acted.detail)
-            self._notifier.restarted(self.status(loop), incident)
+            status = self.status(loop)
+            if self.errors.alerts_wait(loop):  # or this alert would overtake the outage's first
+                self._notifier.observe(status)
+            self._notifier.restarted(status, incident)
 
     def _report_crashes(self, step: Transition) -> None:
         """Report crashes that the service manager healed, perhaps between two probes."""
@@ -146,9 +172,14 @@ class Reporter:
         for loop in filter(None, map(self._loops.get, step.after.members)):
             reported = self._of(loop)
             reported.tally = replace(reported.tally, crashes=reported.tally.crashes + count)
-            status = self.status(loop)
-            lines.crashed(status, step.control)
-            self._notifier.crashed(status)
+            self.errors.after_read(loop, partial(self._report_crash, loop, step))
+
+    def _report_crash(self, loop: TargetLoop, step: Transition) -> None:
+        status = self.status(loop)
+        # The next run may already have answered well, which takes the error off the status.
+        status = replace(status, server_error=self.errors.last_crash(loop))
+        lines.crashed(status, step.control)
+        self._notifier.crashed(status)
 
     def _restarted(self, step: Transition) -> TargetLoop | None:
         """The target for which this step touched the server, unless a reload has removed it."""

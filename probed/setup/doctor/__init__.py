@@ -27,6 +27,7 @@ from probed.setup.doctor import checks, gpus
 from probed.setup.doctor.checks import Diagnosis, Grade
 from probed.setup.doctor.proxy import ProxyChecks
 from probed.setup.doctor.restart import RestartChecks, as_root
+from probed.setup.doctor.server_error import led_by, read_error
 from probed.setup.doctor.spare import check_spare
 from probed.setup.gpus import GpuLook
 from probed.setup.layout import with_sudo
@@ -56,7 +57,7 @@ class Doctor:
     async def examine(self, *, send: bool) -> AsyncIterator[Section]:
         """Yield a title and its diagnoses, section by section. `send`: send a test alert."""
         self._use_service_secrets()
-        self._status = await asyncio.to_thread(daemon_status, self._settings)
+        self._status = await asyncio.to_thread(daemon_status, self._settings, with_token=True)
         if self._status is None:
             self._stored = read_documents(self._settings.state_dir, learned.KIND)
         yield "probed", [*self._daemon(), *self._version(), *self._proxy.leftovers()]
@@ -175,7 +176,9 @@ class Doctor:
                     results += await _ignored_name(target, transport)
             results += await self._proxy.run(target, listener, transport, ask=not dormant)
             results += await check_spare(target, listener, status, transport, ask=not dormant)
-            return results + [result async for result in self._restart.run(target, model, listener)]
+            results += [result async for result in self._restart.run(target, model, listener)]
+            error = status.get("server_error") or await read_error(target, model, self._managers)
+            return led_by(error, results)
 
     def _as_service(self, result: Diagnosis, target: Target, status: Json) -> Diagnosis:
         """Correct a diagnosis of the key, since the service may have another than this shell."""

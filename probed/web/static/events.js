@@ -3,7 +3,7 @@
 import { Resource } from "./api.js";
 import { facts, fill, html } from "./dom.js";
 import { incidentFault, incidentGpus } from "./gpus.js";
-import { badge, causeWords, clock, duration, finding, holdWords, readError, reply, spaced, verdictWords, visible, withCommands } from "./words.js";
+import { badge, causeWords, clock, duration, finding, holdWords, readError, reply, serverError, spaced, verdictWords, visible, withCommands } from "./words.js";
 
 const ENDINGS = {
   probed: "cured by probed",
@@ -105,10 +105,12 @@ function details(incident) {
   const { probes = [], journal, kernel, proofs = {}, gpu, gpus, advice } = incident.evidence ?? {};
   const block = (text) => text && html("pre", { tabindex: 0 }, visible(text));
   const command = `sudo probed incidents ${incident.id}`;
-  const last = probes.at(-1);
+  const [last, error] = [probes.at(-1), incident.server_error];
+  const nextSteps = [error?.advice, !error?.advice?.includes(advice) && advice].filter(Boolean).join(" ");
   return [
+    ["Error", error && serverError(error, `incidents ${incident.id}`)],
     ["GPU fault", incidentFault(gpus)],
-    ["Advice", advice && withCommands(advice)],
+    ["Advice", nextSteps && withCommands(nextSteps)],
     ["Unit", visible(incident.unit)],
     ["Server", visible([incident.server, incident.server_version, incident.model].filter(Boolean).join(" "))],
     ["Outcome", visible(incident.outcome_detail ?? "")],

@@ -5,8 +5,8 @@ import { Chart, MEASURES, Plot, timeScale, timeline } from "./charts.js";
 import { facts, fill, html, place } from "./dom.js";
 import { gpuUses } from "./gpus.js";
 import {
-  ago, appearance, badge, causeWords, clock, cutOff, duration, finding, holdWords, percent, readError, reply, spaced, verdictWords, visible,
-  warningWords, withCommands,
+  ago, appearance, badge, causeWords, clock, cutOff, duration, finding, holdWords, percent, readError, reply, serverError, spaced, verdictWords,
+  visible, warningWords, withCommands,
 } from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
@@ -84,6 +84,7 @@ function why(target, now) {
   const flag = (key, words) => html("p", { class: "flag", "data-key": key }, visible(words));
   const heldByPause = target.hold === "paused" && target.hold_until;
   return [
+    target.server_error && html("p", { class: "reason", "data-key": "error" }, serverError(target.server_error, "status")),
     // A bad reply gets a line of its own, so the reason need not quote it too.
     reason && html("p", { class: "reason" }, visible(garbage ? reason.replace(`: ${target.last_probe.quote}`, "") : reason)),
     garbage

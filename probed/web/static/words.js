@@ -143,3 +143,9 @@ export function finding(probe, cause, reason) {
   if (!found.detail || reason?.includes(found.detail)) return rule;
   return [`${visible(found.detail)} `, html("span", { class: "dim" }, `(${rule})`)];
 }
+
+// The line is a server's own text, so nothing in it is shown as a command. Without the token it is null.
+export function serverError({ summary, line }, command) {
+  if (line === null) return withCommands(`${summary}; \`sudo probed ${command}\` shows the line from its log`);
+  return visible(line ? `${summary}: ${line}` : summary);
+}
