@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from math import inf
 
 from probed.host.gpus import GpuReader
@@ -56,9 +57,9 @@ class GpuWatch:
         try:
             await self._let_go()
             yield
+            self.escalated_at = time.monotonic()
         finally:
             self._escalations -= 1
-            self.escalated_at = time.monotonic()
             if self._running and not self._escalations:
                 self.start()
 
@@ -86,6 +87,9 @@ class GpuWatch:
     def _take(self, reading: GpuReading, began: float) -> None:
         if reading.problem and reading.problem != self.reading.problem:
             log.warning("%s", reading.problem)
+        # The kernel logs no reset, so a fault that it logged ends with the escalation.
+        faults = (f for f in reading.faults if (f.logged_at or inf) > self.escalated_at)
+        reading = replace(reading, faults=tuple(faults))
         self.reading, self.read_at = reading, began
         new = {each.detail: each for each in reading.faults if each.detail not in self._alerting}
         for fault in new.values():

@@ -119,6 +119,7 @@ class TargetStatus:
     gpu_rivals: tuple[GpuProcess, ...] = ()  # others that hold much of those, or else of any GPU
     muted: bool = False  # its pause holds back alerts too
     drill: bool = False  # it is `restarting` for one
+    for_gpu: bool = False  # it was sound, and is `restarting` to get its GPU back
 
     @property
     def full_reason(self) -> str:

@@ -102,7 +102,7 @@ class Alert:
     @property
     def message(self) -> str:
         return "\n".join(
-            f"{name.replace('_', ' ').capitalize()}: {value}"
+            f"{name.replace('_', ' ').capitalize().replace('Gpu', 'GPU')}: {value}"
             for name, value in self.details.items()
         )
 

@@ -155,7 +155,7 @@ def alerts_for(status: TargetStatus, *, gave_up: bool = False) -> list[Kind]:
         kinds.append(Kind.GAVE_UP)
     elif status.state is State.MISCONFIGURED and not _cannot_pass(status):
         kinds.append(Kind.MISCONFIGURED)
-    elif status.state in {State.UNHEALTHY, State.RESTARTING} and not gave_up:
+    elif status.state in {State.UNHEALTHY, State.RESTARTING} and not (gave_up or status.for_gpu):
         kinds.append(Kind.UNHEALTHY)
         if status.hold in _SURPRISING_HOLDS:
             kinds.append(Kind.HELD)

@@ -218,6 +218,7 @@ def recovered(status: TargetStatus, after_s: float, failed: Iterable[str] = ()) 
         "recovered",
         {
             "status": f"a probe passed, {duration(after_s)} after the first alert",
+            "warning": "; ".join(status.warnings.values()),
             **_probe(status),
             **_identity(status),
         },

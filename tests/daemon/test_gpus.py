@@ -38,6 +38,7 @@ class Cards:
 
     def __init__(self):
         self.processes, self.faults, self.ids = (SERVER,), (), [FIRST, SECOND]
+        self.on_second = ()
         self.read_s, self.open = 0.1, False
 
     def lose(self):
@@ -50,7 +51,7 @@ class Cards:
         self.open = True
         await asyncio.sleep(self.read_s)
         self.open = False
-        held = {FIRST: self.processes, SECOND: ()}
+        held = {FIRST: self.processes, SECOND: self.on_second}
         gpus = (Gpu(id=id, memory_total_bytes=24 * GB, processes=held[id]) for id in self.ids)
         return GpuReading(gpus=tuple(gpus), faults=self.faults)
 
@@ -232,13 +233,81 @@ async def test_a_run_that_does_without_the_lost_gpu_is_healed(watch, server, uni
         await settle(daemon)
         cards.lose()
         unit.started = time.monotonic()
-        await asyncio.sleep(100)
+        await asyncio.sleep(200)
+        warnings = daemon.status().warnings
+        assert warnings[Warn.GPU] == LOST.detail
+        assert warnings[Warn.CPU_FALLBACK].endswith("its GPU has a fault")
+        assert unit.restarts == 0
         server.text = GARBAGE
         await asyncio.sleep(100)
         assert (daemon.status().state, unit.restarts) == (State.HEALTHY, 1)
 
 
+async def test_one_lost_gpu_of_two_is_the_servers_too(watch, server, unit, cards):
+    cards.on_second = (SERVER,)
+    async with watch(server) as daemon:
+        await settle(daemon)
+        cards.lose()
+        await asyncio.sleep(100)
+        server.text = GARBAGE
+        await asyncio.sleep(100)
+        assert (daemon.status().hold, unit.restarts) == (Hold.GPU, 0)
+
+
+async def test_an_escalation_ends_a_logged_fault(watch, server, systemd, cards):
+    systemd.add("gpu-reset.service", server.heal)
+    async with watch(server, escalate_unit="gpu-reset") as daemon:
+        await settle(daemon)
+        await asyncio.sleep(5)
+        cards.faults, server.text = (xid(GpuCure.RESET),), GARBAGE
+        await asyncio.sleep(100)
+        assert await attempts(daemon) == [(Method.ESCALATE, Outcome.CURED)]
+        assert daemon.status().warnings == {}
+
+
 # Falling back to the CPU.
+
+
+@pytest.mark.parametrize(("left", "restarts"), [(0.3, 1), (3, 0)])
+async def test_a_server_that_only_opens_the_gpu_is_on_the_cpu(
+    watch, server, unit, cards, left, restarts
+):
+    async with watch(server) as daemon:
+        await settle(daemon)
+        cards.processes = (replace(SERVER, memory_bytes=int(left * GB)),)
+        await asyncio.sleep(300)
+        assert unit.restarts == restarts
+
+
+async def test_several_models_fall_together(watch, unit, cards):
+    unit.on_restart = cards.restore
+    async with FakeOllama("a", "b") as server, watch(server) as daemon:
+        await used_for(server, 200, "a", "b")
+        cards.processes = ()
+        await used_for(server, 400, "a", "b")
+        assert (unit.restarts, daemon.status().warnings) == (1, {})
+
+
+async def test_models_that_load_on_demand_share_the_one_restart(watch, unit, cards):
+    async with FakeOllama("a", "b") as server, watch(server) as daemon:
+        await used_for(server, 200, "a", "b")
+        cards.processes = ()
+        for name, other in ("ab", "ba"):
+            server.models[name].vram_share = 0
+            server.unload(server.models[other])
+            await used_for(server, 700, name)
+            assert daemon.status().warnings[Warn.CPU_FALLBACK].endswith("did not help")
+        assert unit.restarts == 1
+
+
+async def test_ollamas_word_waits_for_a_reading_of_who_holds_the_gpu(watch, unit, cards):
+    async with FakeOllama() as server, watch(server):
+        await used_for(server, 200)
+        server.unload(server.model)
+        await asyncio.sleep(60)
+        cards.processes, cards.read_s, server.model.vram_share = (TRAINER,), 14, 0
+        await used_for(server, 300)
+        assert unit.restarts == 0
 
 
 @pytest.mark.parametrize("kind", [FakeLlama, FakeVllm, FakeOllama])
@@ -265,7 +334,8 @@ async def test_if_that_does_not_help_it_keeps_serving(watch, server, unit, cards
         assert (status.state, unit.restarts) == (State.HEALTHY, 1)
         assert status.warnings[Warn.CPU_FALLBACK].endswith("a restart did not help")
         assert await attempts(daemon) == [(Method.RESTART, Outcome.NOT_CURED)]
-        assert alerts(hook).count("cpu_fallback") == 1
+        assert alerts(hook) == ["cpu_fallback", "restarted", "recovered"]
+        assert "CPU" in hook.requests[-1].json["details"]["warning"]
         await daemon.core.rebaseline("chat")
         await asyncio.sleep(200)
         assert (daemon.status().warnings, unit.restarts) == ({}, 1)

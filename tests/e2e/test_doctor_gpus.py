@@ -38,7 +38,7 @@ def test_require_gpu_and_a_lost_gpu(box, named):
     for library in ("/share/nvml", ""):
         code, said = run("check", library)
         assert code == 1 and "warning cpu_fallback" in said
-    assert "holds no memory on any GPU" in run("doctor")[1]
+    assert "holds no memory on any NVIDIA or AMD GPU" in run("doctor")[1]
 
     nvml.set(Card(error=LOST))
     code, said = run("doctor")

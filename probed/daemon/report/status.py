@@ -74,6 +74,7 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
         paused_until=paused_until,
         muted=paused_until is not None and loop.pause_mutes,
         drill=bool(pending and pending.drill and view.state is State.RESTARTING),
+        for_gpu=bool(pending and pending.for_gpu and view.state is State.RESTARTING),
         turns=loop.leases.count(now) + prober.proxied.turns(now),
         unit=unit,
         model=model,
