@@ -13,7 +13,10 @@ def diagnose(reading: GpuReading, status: Json, reinstall: str) -> Iterator[Diag
 
     Only the daemon may know of a fault, such as a GPU that was listed an hour ago.
     """
-    faults = {each.detail: (each.gpu, gpu_advice([each])) for each in reading.faults}
+    # A GPU that is already lost gives only its index, while the daemon remembers its address.
+    told = {each["kind"] for each in status.get("gpu_faults", ())}
+    own = (each for each in reading.faults if not (each.gpu.isdecimal() and each.kind in told))
+    faults = {each.detail: (each.gpu, gpu_advice([each])) for each in own}
     for each in status.get("gpu_faults", ()):
         faults.setdefault(each["detail"], (each["gpu"] or "", each["advice"]))
     for detail, (_, advice) in faults.items():
@@ -23,7 +26,9 @@ def diagnose(reading: GpuReading, status: Json, reinstall: str) -> Iterator[Diag
         yield Diagnosis("gpu", Grade.WARN, reading.problem, fix)
     faulty = {gpu for gpu, _ in faults.values()}
     for gpu in reading.gpus:
-        if not faulty & {"", gpu.id} and (gpu.memory_total_bytes or not reading.problem):
+        if not (faulty & {"", gpu.id} or reading.faults_of([gpu.id])) and (
+            gpu.memory_total_bytes or not reading.problem
+        ):
             yield Diagnosis("gpu", Grade.OK, _summary(gpu))
     if _hidden_from_daemon(reading, status):
         detail = "the running probed cannot read a GPU that this command can"

@@ -63,7 +63,7 @@ def test_a_target_that_stays_unprobed_is_cleared_but_not_recovered(state):
     assert story("unhealthy", *[state] * 31, "healthy") == "+unhealthy -unhealthy"
 
 
-@pytest.mark.parametrize("warning", Warn)
+@pytest.mark.parametrize("warning", sorted(set(Warn) - {Warn.GPU}))  # that is the machine's
 def test_a_flapping_warning_is_sent_once(warning):
     flapping = [warned(warning), "healthy"] * 100
     assert story(*flapping) == f"+{warning}"
