@@ -58,4 +58,5 @@ def test_reloading_the_driver_cures_what_restarts_did_not(box):
     probed.wait_state("chat", "healthy", restarts=2)
     report = probed.cli("incidents", probed.get("/incidents")[1]["incidents"][-1]["id"]).stdout
     assert XID in report and "usb" not in report
-    assert "a restart is unlikely to be enough" in " ".join(report.split())
+    # This server was never seen on a GPU, so the kernel's line leads to no advice.
+    assert "Reboot the machine" not in " ".join(report.split())
