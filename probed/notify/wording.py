@@ -213,9 +213,9 @@ def crashed(status: TargetStatus, count: int) -> AlertText:
 
 def recovered(status: TargetStatus, after_s: float, failed: Iterable[str] = ()) -> AlertText:
     own = next(filter(None, map(status.models.get, sorted(failed))), status.last_probe)
-    status = replace(status, last_probe=own)
+    status, on_cpu = replace(status, last_probe=own), Warn.CPU_FALLBACK in status.warnings
     return AlertText(
-        "recovered",
+        "answers again, but may be on the CPU" if on_cpu else "recovered",
         {
             "status": f"a probe passed, {duration(after_s)} after the first alert",
             "warning": "; ".join(status.warnings.values()),

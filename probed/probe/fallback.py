@@ -71,39 +71,38 @@ class FallbackTracker:
             had = None
         driver = seen.driver if seen.settled else None
         where = placement.on_gpu(model, had, driver)
-        count = self._off_gpu.get(model.name, 0) + seen.new_reading if where is False else 0
-        self._off_gpu[model.name] = count
+        count = 0 if where else self._off_gpu.get(model.name, 0)
+        self._off_gpu[model.name] = count = count + (seen.new_reading and where is False)
         # The server's own word needs no second reading. Whether a restart can help needs one.
         said = model.vram_share == 0 and (seen.settled or not seen.driver.reading.gpus)
-        sure = said or count >= SIGHTINGS if where is False else seen.settled
+        fallen = said or count >= SIGHTINGS
         obstacle = _obstacle(seen, model, members, had) if had else NEVER_SEEN
 
         own = driver if seen.all_its_own and len(members) == len(seen.models) else None
         if where and seen.settled and (now := placement.placed(model, had, own)):
             history.models[model.name] = now
             history.restart_due_in = None
-        if where is not False or not (had and sure):
-            return Whereabouts(where, sure, obstacle)
+        if not (had and fallen):
+            sure = fallen or (seen.settled and where is not False)
+            return Whereabouts(False if fallen else where, sure, obstacle)
 
-        had = _count_restart(history, had, seen.run, possible=not obstacle)
-        history.models[model.name] = had
+        if where is None:
+            obstacle = obstacle or "its GPU cannot be read"
+        # Once a restart was due, a start by anybody uses it up.
+        earlier = {had.restart_due_in, history.restart_due_in} - {None, seen.run}
+        if earlier:
+            history.models[model.name] = replace(had, restart_due_in=min(earlier, key=str))
+        else:
+            history.restart_due_in = None if obstacle else seen.run
+            history.models[model.name] = replace(had, restart_due_in=history.restart_due_in)
         if obstacle:
-            outlook = f"a restart would not help, since {obstacle}"
-        elif had.restarted:
+            outlook = f"probed will not restart it, since {obstacle}"
+        elif earlier:
             outlook = "a restart did not help"
         else:
             outlook = "one restart is due, and waits for a gap between requests"
         warning = f"{quote(model.name)} had the GPU, and now runs on the CPU; {outlook}"
-        return Whereabouts(False, True, obstacle, warning, not (obstacle or had.restarted))
-
-
-def _count_restart(history: GpuHistory, had: Placement, run: str, *, possible: bool) -> Placement:
-    """Once the restart was due, a start by anybody uses it up."""
-    if history.restart_due_in not in {None, run}:
-        return replace(had, restarted=True)
-    if not had.restarted:
-        history.restart_due_in = run if possible else None
-    return had
+        return Whereabouts(False, True, obstacle, warning, not (obstacle or earlier))
 
 
 def _obstacle(seen: Sighting, model: Model, members: Sequence[Model], had: Placement) -> str:

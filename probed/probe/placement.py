@@ -35,7 +35,7 @@ class Placement:
     gpus: tuple[str, ...] = ()  # empty if only the server said that it ran on one
     own_bytes: int = 0
     others_bytes: int = 0  # that other servers and programs held of the same GPUs
-    restarted: bool = False  # for a fall to the CPU, and it has not been on a GPU since
+    restart_due_in: str | None = None  # the run in which it fell, until it is back on a GPU
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +79,8 @@ def on_gpu(model: Model, had: Placement | None, driver: DriverView | None) -> bo
         empty = own is not None and own < min(EMPTY_SHARE * had.own_bytes, EMPTY_MAX_BYTES)
         return listed and not empty
     if model.vram_share is not None:
-        return True
+        doubted = had and had.gpus and had.restart_due_in is not None
+        return None if doubted else True
     listed = driver.on_gpu() if driver else None
     if driver and model.upstream and listed is False:
         others = (each for gpu in driver.reading.gpus for each in gpu.processes or ())
@@ -91,7 +92,7 @@ def placed(model: Model, had: Placement | None, driver: DriverView | None) -> Pl
     """What to remember of a model that is on a GPU. Give `driver` only if the memory is its own."""
     share, usual = model.vram_share, had and had.vram_share
     if had and share is not None and usual and usual - share > VRAM_SHARE_DROP:
-        return replace(had, restarted=False)  # a spill sets no standard
+        return replace(had, restart_due_in=None)  # a spill sets no standard
     uses = driver.reading.used_by(driver.owners) if driver else ()
     if not (uses or share):
         return had
@@ -100,7 +101,7 @@ def placed(model: Model, had: Placement | None, driver: DriverView | None) -> Pl
         digest=model.digest,
         context_length=model.context_length,
         vram_share=share,
-        restarted=False,
+        restart_due_in=None,
     )
     if not (driver and uses):
         return new

@@ -131,7 +131,7 @@ class Recover:
     attempt: Attempt
     cause: Cause | None
     reason: str
-    budget: str  # how much of it is now used, in plain words
+    budget: str  # how much of it is now used, in plain words; for an escalation, why it is made
     preconditions: Mapping[str, str] = field(default_factory=dict)  # how each is known to hold
     escalator: str | None = None  # the target whose `escalate_unit` is to be started
 

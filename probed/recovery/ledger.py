@@ -271,7 +271,8 @@ def _relapse(unit: Unit, now: float) -> Step:
     for index, attempt in reversed(list(enumerate(attempts))):
         if attempt.drill:
             continue
-        if not attempt.counts or next_began - attempt.began > gap_s:
+        # The server was sound at a restart for its GPU, so the trouble began after that.
+        if attempt.for_gpu or not attempt.counts or next_began - attempt.began > gap_s:
             break
         attempts[index], next_began = replace(attempt, settled=False), attempt.began
     return _amend_all(unit, attempts)

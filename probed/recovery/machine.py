@@ -247,6 +247,8 @@ def _recover(unit: Unit, target: str, due: Due, attempt_id: str, now: float) -> 
     unit = ledger.begin(unit, attempt).with_member(target, drill=False)
     unit = replace(unit, acting=True, waiting=None, turn_since=None)
     budget = "a drill" if attempt.drill else ledger.budget_used(unit, now)
+    if escalator:
+        budget = unit.gpu_fault.detail if unit.gpu_fault else "restarts did not help"
     return unit, [Recover(attempt, due.result.cause, reason, budget, known, escalator)]
 
 

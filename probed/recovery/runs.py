@@ -123,7 +123,7 @@ def _with_status(unit: Unit, status: UnitStatus, now: float) -> Unit:
     stopped_run = unit.stopped_run
     if status.phase is Phase.STOPPED and not status.unasked:
         stopped_run = invocation or stopped_run
-    elif status.phase in {Phase.STOPPED, Phase.RUNNING}:
+    elif status.phase in {Phase.STOPPED, Phase.RUNNING} or status.exited:
         stopped_run = ""
     unit = replace(unit, status=replace(status, invocation=invocation), stopped_run=stopped_run)
     members = {name: replace(m, run=next_run(m.run, unit, now)) for name, m in unit.members.items()}

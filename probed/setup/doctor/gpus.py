@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from probed.model import Json
 from probed.model.gpus import Gpu, GpuReading, gigabytes
+from probed.model.probes import Warn
 from probed.notify.gpu_wording import gpu_advice
 from probed.setup.doctor.checks import Diagnosis, Grade
 
@@ -30,6 +31,11 @@ def diagnose(reading: GpuReading, status: Json, reinstall: str) -> Iterator[Diag
             gpu.memory_total_bytes or not reading.problem
         ):
             yield Diagnosis("gpu", Grade.OK, _summary(gpu))
+    for name, target in status.get("targets", {}).items():
+        if Warn.CPU_FALLBACK in target["warnings"]:  # only the daemon knows where it used to run
+            why = target.get("warning_details", {}).get(Warn.CPU_FALLBACK) or "it runs on the CPU"
+            fix = f"restart it once the GPU is free; if that is meant, `probed rebaseline {name}`"
+            yield Diagnosis("gpu", Grade.WARN, f"{name}: {why}", fix)
     if _hidden_from_daemon(reading, status):
         detail = "the running probed cannot read a GPU that this command can"
         fix = f"{reinstall}; if that does not help, see whether a drop-in hides /dev from it"

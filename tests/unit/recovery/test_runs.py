@@ -66,3 +66,12 @@ def test_an_end_without_evidence_is_not_blamed_on_a_restart_that_started_the_ser
     assert machine.unit.status.phase is Phase.STOPPED
     machine.see(phase=Phase.STOPPED, name="llama.service", unasked=True, exited=True)
     assert machine.unit.status.phase is Phase.CRASHED
+
+
+def test_a_stop_is_forgotten_once_a_later_run_has_exited_by_itself():
+    machine = Machine()
+    machine.apply(UnitSeen(UnitStatus(phase=Phase.STOPPED, invocation="first")))
+    assert machine.unit.stopped_run == "first"
+    exited = UnitStatus(phase=Phase.STOPPED, invocation="second", unasked=True, exited=True)
+    machine.apply(UnitSeen(exited))
+    assert (machine.unit.status.phase, machine.unit.stopped_run) == (Phase.CRASHED, "")

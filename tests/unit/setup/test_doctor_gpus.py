@@ -103,3 +103,16 @@ async def test_require_gpu_in_a_single_probe(reading, owners, says, required):
         [result] = (await check_once(target, transport, read_driver=driver))[1].values()
     assert (Warn.CPU_FALLBACK in result.warnings) == (required and says == "cpu")
     assert ("cannot be checked" in result.advice) == (required and says == "unknown")
+
+
+@pytest.mark.parametrize(("warning", "found"), [("cpu_fallback", [Grade.WARN]), ("drift", [])])
+def test_a_fall_to_the_cpu_that_only_the_daemon_knows_of_is_told(warning, found):
+    status = {"targets": {"chat": {"warnings": [warning]}}}
+    assert [each.grade for each in diagnose(GpuReading(), status, "")] == found
+
+
+def test_a_gpu_that_was_lost_before_doctor_could_name_it_is_one_fault():
+    by_index = GpuReading(faults=(replace(FELL_OFF, gpu="1", detail="GPU 1 has fallen off"),))
+    told = {"kind": FELL_OFF.kind, "gpu": FELL_OFF.gpu, "detail": FELL_OFF.detail, "advice": ""}
+    found = diagnose(by_index, {"gpu_faults": [told]}, "")
+    assert [each.detail for each in found] == [FELL_OFF.detail]
