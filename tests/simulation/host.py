@@ -39,7 +39,7 @@ class SimulatedSystem:
 
     def __init__(self, world):
         self._units = Units(world)
-        self.gpus = NoGpus()
+        self.gpus = world.driver if world.driver.cards else NoGpus()
         self.managers = {"system": self._units}
         self.scanner = self.ports = Ports(world, self._units)
 
@@ -98,6 +98,9 @@ class Units:
             raise RecoveryError(Outcome.DENIED, f"{unit} has started anew")
         if not await service.restart():
             raise RecoveryError(Outcome.STOPPED, f"{unit} was stopped on purpose")
+
+    async def start(self, unit):
+        await (await self.service(unit.removeprefix("reset-"))).escalate()
 
     async def cpu_s(self, unit):
         return (await self.work_done(unit)).get("cpu_s")

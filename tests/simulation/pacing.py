@@ -77,6 +77,13 @@ class Pacing:
         self._seems_cured_at = self._sound_since = None
         self._on_trial = True
 
+    def attempted_otherwise(self):
+        """An escalation, or a restart for a fallback. It may delay the next, and need not."""
+        self.helps = False
+        self.new_trouble()
+        self.most.add(time.monotonic())
+        self._sound_since = None
+
     def forgive(self):
         self._least = Debt(self._settings)
 

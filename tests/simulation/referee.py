@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 
 from tests.simulation.pacing import NEVER, Pacing
 from tests.simulation.scenario import LONG_GARBAGE, MINUTE, SHORT_S, WRONG
@@ -20,6 +21,7 @@ CPU_KNOWN_AFTER = 20  # good probes
 ATTEMPTS_TO_CURE = 2  # an unload, and then a restart
 OUTAGE_ALERTS = {"unhealthy", "restarted", "held", "gave_up", "starved"}
 MAY_PRESS, PRESSES = 0.7, 0.85  # shares of a memory limit that a leak has taken
+PACING = {"cooldown", "budget", "gave up"}  # the rules that bind no escalation
 SILENT = {"hang", "spin"}
 
 
@@ -193,6 +195,33 @@ class Referee:
         self._attempts.append(now)
         return True
 
+    def escalation(self, *, for_gpu):
+        """Returns whether probed may start it."""
+        early = not for_gpu and self._pacing.most.in_a_row < self._settings.max_restarts
+        rules = self._rules(time.monotonic(), None)
+        broken = next((r for r, broken in rules if broken and r not in {*PACING, "futile"}), None)
+        return self._other_attempt({broken: broken, "escalation": early}, "probed escalates for")
+
+    def fallback_restart(self, gpu_rules):
+        """Returns whether probed may make it."""
+        now, service = time.monotonic(), self._service
+        rules = {
+            "stopped": service.stopped,
+            "loading": not service.up,
+            "paused": now < self.paused_until,
+            "turn": self._declared_by(now) or self.served_since(now, now),
+        }
+        return self._other_attempt(rules | gpu_rules, "for its GPU, probed restarts")
+
+    def _other_attempt(self, rules, what):
+        for rule in (rule for rule, broken in rules.items() if broken):
+            self.fail(rule, what)
+            return False
+        self._attempts.append(time.monotonic())
+        self._misanswered, self._unconfirmed = None, True
+        self._pacing.attempted_otherwise()
+        return True
+
     def _rules(self, now, model):
         service, settings = self._service, self._settings
         server, fault = service.server, service.fault
@@ -205,6 +234,7 @@ class Referee:
         garbled = server and server.garbled >= settings.failure_threshold
         yield "grace", new and not garbled and now < server.started + settings.grace
         yield "paused", now < self.paused_until
+        yield "futile", service.gpu_referee.is_futile(now)
         yield "cooldown", now < self._pacing.least.cooldown_ends()
         yield "budget", now < self._pacing.least.budget_returns()
         yield "gave up", now < self._pacing.least.last_resort()
@@ -299,6 +329,7 @@ class Referee:
             return False  # no reply could confirm the restart
         used_at = service.server.engine.connected_at()
         held_at = max(used_at, self.paused_until, self._queued_at, self._disturbed_at)
+        held_at = max(held_at, service.gpu_referee.held_until)
         return max(held_at, service.disturbed_at) < drill.began - SLACK_S
 
     # No outage lasts, and none goes untold.
@@ -337,6 +368,7 @@ class Referee:
             "budget": self._pacing.most.budget_returns(),
             "giving up": self._pacing.most.last_resort(),
             "another restart": self._queued_at,
+            "its GPU": self._service.gpu_referee.held_until,
             "precondition": self._precondition_met_at(visible),
         }
         if self._told:
@@ -350,6 +382,17 @@ class Referee:
         turns_end = max(due, self._turn_at) + self._probe_s() + SLACK_S
         if now > min(turns_end, due + settings.turn_wait):
             self.fail("cure", f"for {now - free:.0f}s nothing has held a restart of")
+
+    def decided_by(self, since):
+        """When probed must have chosen its next step, though the budget or the cooldown hold."""
+        visible = max(self._visible_since(), self._blocked_at())
+        holds = self.paused_until, self._queued_at, self._precondition_met_at(visible)
+        due = self._noticed_by(max(since, visible, *holds))
+        return inf if self._never_worked else due + self._settings.turn_wait
+
+    @property
+    def gave_up(self):
+        return any(kind == "gave_up" for _, kind in self._open_alerts)
 
     def _audit_memory(self, now):
         service = self._service

@@ -12,6 +12,13 @@ LONG_GARBAGE = "garbage on long prompts"
 SHORT_S = 40  # the longest of the requests that overlap; above the default `timeout`
 # Of healthy servers. Each kind of server has some of them.
 QUIRKS = ("batches", "broken metrics", "slow metrics", "dies on logprobs", "leaks", "thinks")
+GPU_FAULTS = (
+    *("lost", "needs a reset"),  # its server fails, and no restart cures that
+    *("mismatch", "wedged", "Xid"),  # under sound servers
+    "endless reading",  # a wedge that even the reader's deadline does not end
+    *("fallback", "lasting fallback"),  # to the CPU; a restart cures only the first
+    *("gone", "taken"),  # likewise, because the GPU is lost or another process has filled it
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,9 +56,15 @@ class Scenario:
     stops: tuple[str, ...] = ("stop", "stop", "freeze", "failed stop")
     renamed_share: float = 0  # of paused targets
     called_off_share: float = 0.2  # of drills
+    gpu_share: float = 0  # of machines: each server with a unit or a container has a GPU
+    escalating_share: float = 0.5  # of those servers: an `escalate_unit` resets it
+    gpu_faults: tuple[str, ...] = GPU_FAULTS
+    gpu_faults_last_s: tuple[float, ...] = (10 * MINUTE, HOUR, 2 * HOUR)  # until an operator comes
 
     fault_every_s: float | None = 2 * HOUR
     faults_at_s: tuple[float, ...] = ()  # besides those
+    gpu_fault_every_s: float | None = None
+    gpu_faults_at_s: tuple[float, ...] = ()  # in place of those
     steady_user: bool = False  # asks once a second
     memory: str | None = None  # a container's: it has a "leak", or a "cache" that levels off
     visit_every_s: float | None = HOUR

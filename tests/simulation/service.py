@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from probed.config import Address, Target
 from tests.simulation.fronts import FRONTS, Published
+from tests.simulation.gpu_referee import GpuReferee
 from tests.simulation.probe_referee import ProbeReferee
 from tests.simulation.proxy_referee import ProxyReferee
 from tests.simulation.referee import Referee
@@ -15,6 +16,7 @@ from tests.simulation.servers import KINDS, STUCK, Fault
 
 BYSTANDER = "bystander.service"  # a healthy unit that has nothing to do with any port
 STOP_MAX_S = 60
+RESET_S = 40  # of a GPU, while its server is stopped
 PROXY_PORT_OFFSET = 200
 SPARE_PORT_OFFSET = 400
 PASSES_STORED = 3  # after so many, no crash of probed has lost them all
@@ -49,10 +51,11 @@ class Service:
         self.spare = behind_proxy.choice(scenario.spares)
         if self.spare:
             settings = {**settings, "fallback": f"http://127.0.0.1:{port + SPARE_PORT_OFFSET}"}
-        self.targets = self._configure(settings)
+        self.card, escalate_unit = world.driver.plug_in(self)
+        self.targets = self._configure({**settings, "escalate_unit": escalate_unit})
         self.settings = self.targets[0]
         self.referee, self.proxy_referee = Referee(self), ProxyReferee(self)
-        self.probe_referee = ProbeReferee(self)
+        self.probe_referee, self.gpu_referee = ProbeReferee(self), GpuReferee(self)
 
         self.server = None  # while no process runs
         self.fault = None
@@ -140,6 +143,8 @@ class Service:
             allowed, what = referee.drill_restart(), "for a drill"
         elif self.memory_share and not self.fault:
             allowed, what = referee.leak_restart(), "for its memory"
+        elif self.card and self.card.on_cpu and not self.fault:
+            allowed, what = self.gpu_referee.fallback_restart(), "for its GPU"
         else:
             allowed, what = self._attempt(), f"of {self.fault and self.fault.kind}"
         if not allowed:
@@ -149,6 +154,16 @@ class Service:
         self.world.restart_began()
         await asyncio.wait([job])
         return not job.cancelled()
+
+    async def escalate(self):
+        """Its `escalate_unit` stops it, resets its GPU and starts it."""
+        if self.gpu_referee.escalation():
+            self.note("escalation")
+            job = self._begin_job(then_start=True, extra_s=RESET_S)
+            self.world.driver.referee.escalating(job)
+            self.card.reset()
+            self.world.restart_began()
+            await asyncio.wait([job])
 
     def unload_asked(self, model):
         self._attempt(model)
@@ -178,6 +193,7 @@ class Service:
             return "garbage"
         self.server.greeted = True
         self.referee.greeted(model)
+        self.gpu_referee.greeted(target)
         return "ok"
 
     def _attempt(self, model=None):
@@ -238,6 +254,8 @@ class Service:
         share = self.rng.choice(self.world.scenario.loads)
         share = share if self.has_unit else min(share, UNSEEN_LOAD_MAX)
         self.server = self.kind(self, share * self.settings.grace)
+        if self.card:
+            self.card.server_started()
         self.invocation += 1
         self.started, self.ready = self.server.started, self.server.ready
         self.disturbed_at = self.ready
@@ -251,9 +269,9 @@ class Service:
             server.engine.kill()
             self._waited_s += server.engine.waited_s()
 
-    def _begin_job(self, *, then_start):
+    def _begin_job(self, *, then_start, extra_s=0):
         async def run():
-            await asyncio.sleep(self.rng.uniform(1, STOP_MAX_S))
+            await asyncio.sleep(self.rng.uniform(1, STOP_MAX_S) + extra_s)
             self.job = None
             if then_start:
                 self.start()

@@ -13,9 +13,12 @@ pytestmark = pytest.mark.timeout(1800)  # in CI it gets only the CPU that other 
 DAYS = int(os.environ.get("SIMULATED_DAYS", 3))
 # A probe every 30 s makes a day dear, so that box is small and one seed in ten has it.
 AT_DEFAULTS = Scenario(default_settings=True, server_counts=(1,), target_counts=(1,))
+WITH_GPUS = Scenario(drill_every_s=6 * HOUR, gpu_share=1, gpu_fault_every_s=HOUR)
 
 
 def scenario_of(seed):
+    if seed % 5 == 2:
+        return WITH_GPUS
     return AT_DEFAULTS if seed % 10 == 1 else Scenario(drill_every_s=6 * HOUR)
 
 

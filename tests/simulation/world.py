@@ -14,6 +14,7 @@ from unittest.mock import patch
 from probed.config import Address, Receiver, Settings
 from tests.simulation import mishaps
 from tests.simulation.daemon import Probed
+from tests.simulation.gpus import Driver
 from tests.simulation.host import SimulatedSystem
 from tests.simulation.network import WEBHOOK_PORT
 from tests.simulation.proxy import SimulatedProxy
@@ -74,6 +75,7 @@ class World:
 
         settings = choose_settings(scenario, rng)
         self.note("settings", settings or "default")
+        self.driver = Driver(self)
         self.services = {
             f"s{n}": Service(self, f"s{n}", FIRST_PORT + n, settings)
             for n in range(rng.choice(scenario.server_counts))
@@ -113,6 +115,9 @@ class World:
             self._repeat(f"pauses {name}", scenario.pause_every_s, pauses)
             drills = partial(mishaps.drill, self, service)
             self._repeat(f"drills {name}", scenario.drill_every_s, drills)
+        if self.driver.cards:
+            self._repeat("GPU faults", scenario.gpu_fault_every_s, self.driver.mishap)
+            self.spawn(self._at("set GPU faults", scenario.gpu_faults_at_s, self.driver.mishap))
         self._repeat("reloads", scenario.reload_every_s, partial(mishaps.reload, self))
         self._repeat("crashes", scenario.crash_every_s, partial(mishaps.crash, self))
         self._repeat("steps", scenario.clock_step_every_s, partial(mishaps.clock_step, self))
@@ -143,7 +148,10 @@ class World:
 
     def alert(self, alert):
         self.note(f"alert {alert['kind']}", alert["target"])
-        self.services[alert["target"].partition("-")[0]].referee.alerted(alert)
+        if "gpu" in (alert["kind"], *alert["resolves"]):
+            self.driver.referee.alerted(alert)
+        else:
+            self.services[alert["target"].partition("-")[0]].referee.alerted(alert)
 
     def restart_began(self):
         if self._rng.random() < self.scenario.crash_in_restart_share:
@@ -187,6 +195,8 @@ class World:
             await asyncio.sleep(AUDIT_EVERY_S)
             for service in self.services.values():
                 service.referee.audit()
+                service.gpu_referee.audit()
+            self.driver.referee.audit()
 
     def _ended(self, task):
         del self.tasks[task]
