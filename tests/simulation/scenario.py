@@ -65,6 +65,7 @@ class Scenario:
     faults_at_s: tuple[float, ...] = ()  # besides those
     gpu_fault_every_s: float | None = None
     gpu_faults_at_s: tuple[float, ...] = ()  # in place of those
+    long_replies_at_s: tuple[float, ...] = ()  # each takes half an hour
     steady_user: bool = False  # asks once a second
     memory: str | None = None  # a container's: it has a "leak", or a "cache" that levels off
     visit_every_s: float | None = HOUR

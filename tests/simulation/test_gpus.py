@@ -11,7 +11,7 @@ from probed.daemon.report import status
 from probed.model.gpus import GpuFault, GpuFaultKind
 from probed.model.status import State
 from probed.notify.notifier import Notifier
-from probed.probe import placement
+from probed.probe import fallback, placement
 from probed.recovery import holds, ledger
 from probed.recovery.state import Unit
 from tests.simulation.referee import Violation
@@ -29,7 +29,7 @@ def with_gpu(fault, **changes):
 
 
 GARBAGE = {"faults": ("garbage",), "faults_at_s": (30 * MINUTE,)}
-IN_USE = {"visit_every_s": 1, "overlapping_share": 1, "overlapping_s": 40 * MINUTE}
+IN_USE = {"long_replies_at_s": (9 * MINUTE,)}
 BRIEF = {"gpu_faults_last_s": (20 * MINUTE,)}
 # Each world, its alerts `gpu`, and all that probed does to the server in it.
 WORLDS = {
@@ -69,6 +69,12 @@ def test_a_wedged_driver_changes_nothing_for_the_server_by_even_a_moment():
     assert worlds[0].services["s0"].greetings == worlds[1].services["s0"].greetings
 
 
+def test_ollama_gets_one_restart_however_many_models_fall_back():
+    late = {"gpu_faults_at_s": (45 * MINUTE,), "chat_every_s": 2 * MINUTE}
+    world = simulate(with_gpu("lasting fallback", servers=("ollama",), **late), seed=1, hours=1.2)
+    assert steps(world) == ["restart for its GPU"]
+
+
 def seeing_faults(watch, reading, began, real=GpuWatch._take):
     real(watch, replace(reading, faults=(GpuFault(kind=GpuFaultKind.KERNEL, detail="?"),)), began)
 
@@ -95,7 +101,7 @@ def no_obstacle(*_, **__):
     return ""
 
 
-def as_it_was(had, *_, **__):
+def as_it_was(history, had, *_, **__):
     return had
 
 
@@ -115,7 +121,7 @@ GUARDS = {
         "endless reading",
         "delay",
     ),
-    "one restart": (placement, "with_restart", as_it_was, "lasting fallback", "one restart"),
+    "one restart": (fallback, "_count_restart", as_it_was, "lasting fallback", "one restart"),
     "a gap": (holds, "_cpu_fallback", in_any_turn, "in use", "turn"),
     "a free GPU": (placement, "obstacle", no_obstacle, "taken", "no GPU to return to"),
 }

@@ -40,6 +40,9 @@ class Users:
         await self.ask(model, rng.uniform(1, 25), patience_s=10 * MINUTE, streams=streams)
         self._world.chats_s.append(time.monotonic() - began)
 
+    async def ask_at_length(self, rng):
+        await self.ask(rng.choice(self._service.kind.names), HOUR / 2, patience_s=MINUTE)
+
     async def ask_steadily(self):
         """Once a second, unless the last answer has yet to come."""
         model = self._service.kind.names[0]

@@ -104,6 +104,7 @@ class World:
             faults = partial(mishaps.fault, self, service, users)
             self._repeat(f"faults {name}", scenario.fault_every_s, faults)
             self.spawn(self._at(f"set faults {name}", scenario.faults_at_s, faults))
+            self.spawn(self._at(f"replies {name}", scenario.long_replies_at_s, users.ask_at_length))
             if scenario.steady_user:
                 self.spawn(users.ask_steadily())
             self._repeat(f"stops {name}", scenario.stop_every_s, partial(mishaps.stop, service))
