@@ -9,6 +9,7 @@ from tests.simulation.referee import SLACK_S, Violation
 READ_WITHIN_S = 50  # the longest pause between two readings, and a wedged driver's deadline
 GREETINGS_TO_KNOW = 3  # of each target; by then, probed has stored which GPU the server uses
 PROBED_WITHIN = 3  # intervals, of which users may have spared it one probe
+ONLY_FOR_RESTARTS = {"cooldown", "budget", "gave up", "futile"}  # rules
 
 
 class DriverReferee:
@@ -98,15 +99,28 @@ class GpuReferee:
     def escalation(self):
         """Returns whether probed may start it."""
         self._escalated = True
-        return self._service.referee.escalation(for_gpu=time.monotonic() < self.held_until)
+        now, referee = time.monotonic(), self._service.referee
+        for rule, broken in referee.rules(now, None):
+            if broken and rule not in ONLY_FOR_RESTARTS:
+                referee.fail(rule, "probed escalates for")
+                return False
+        restarts_left = referee.pacing.most.in_a_row < self._settings.max_restarts
+        early = restarts_left and now >= self.held_until
+        return referee.other_attempt({"escalation": early}, "too early, probed escalates for")
 
     def fallback_restart(self):
         """Returns whether probed may make it."""
-        card = self._card
+        now, card, referee = time.monotonic(), self._card, self._service.referee
         card.fallback_restarts += 1
-        no_room = card.unavailable and time.monotonic() > self._acted_on_by(came_first=False)
-        rules = {"one restart": card.fallback_restarts > 1, "no GPU to return to": no_room}
-        return self._service.referee.fallback_restart(rules)
+        rules = {
+            "stopped": self._service.stopped,
+            "loading": not self._service.up,
+            "paused": now < referee.paused_until,
+            "turn": referee.declared_by(now) or referee.served_since(now, now),
+            "one restart": card.fallback_restarts > 1,
+            "no GPU to return to": card.unavailable and now > self._acted_on_by(came_first=False),
+        }
+        return referee.other_attempt(rules, "for its GPU, probed restarts")
 
     def audit(self):
         now, service = time.monotonic(), self._service
@@ -122,7 +136,7 @@ class GpuReferee:
             return
         if self._settings.escalate_unit and not self._escalated:
             referee.fail("next step", "a restart cannot help, yet nothing escalates for")
-        elif not referee.gave_up:
+        elif not any(kind == "gave_up" for _, kind in referee.open_alerts):
             referee.fail("next step", "a restart cannot help, yet probed has not given up on")
 
     def _audit_probes(self, now):

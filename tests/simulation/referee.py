@@ -21,7 +21,6 @@ CPU_KNOWN_AFTER = 20  # good probes
 ATTEMPTS_TO_CURE = 2  # an unload, and then a restart
 OUTAGE_ALERTS = {"unhealthy", "restarted", "held", "gave_up", "starved"}
 MAY_PRESS, PRESSES = 0.7, 0.85  # shares of a memory limit that a leak has taken
-PACING = {"cooldown", "budget", "gave up"}  # the rules that bind no escalation
 SILENT = {"hang", "spin"}
 
 
@@ -49,10 +48,10 @@ class Referee:
         self.turns = {}  # those that are declared, each with the daemon that was told, and when
         self._attempts = []
         self._started = self._queued_at = self._turn_at = NEVER
-        self._open_alerts = {}  # when each came, by target and kind
+        self.open_alerts = {}  # when each came, by target and kind
         self._misanswered = None  # when probed first was, by this fault since the last attempt
         self._uses = []  # of the broken model, as far apart as probed can count them
-        self._pacing = Pacing(service.settings)
+        self.pacing = Pacing(service.settings)
         self._unconfirmed = False  # probed may have yet to see the good reply that proves a cure
         self._seemed_cured = False  # a good greeting has followed the last attempt
         self._failed_models, self._owed = [], Counter()
@@ -69,31 +68,31 @@ class Referee:
 
     def started(self):
         self._started, self.start_unseen = time.monotonic(), False
-        self._pacing.disturbed()
+        self.pacing.disturbed()
         if self._service.kind.on_demand and not self._service.fault:
-            self._pacing.seems_cured()  # with no model loaded, no greeting need follow
+            self.pacing.seems_cured()  # with no model loaded, no greeting need follow
 
     def stopped(self):
         self._disturbed_at = time.monotonic()
-        self._pacing.helps &= not self._unconfirmed
-        self._pacing.new_trouble()
-        self._pacing.disturbed()
+        self.pacing.helps &= not self._unconfirmed
+        self.pacing.new_trouble()
+        self.pacing.disturbed()
 
     def resumed(self):
         self.paused_until = time.monotonic()
-        self._pacing.forgive()
+        self.pacing.forgive()
 
     def struck(self):
         self._disturbed_at = time.monotonic()
         self._failed_models = list(self._service.server.loaded())
         if self._service.kind.on_demand and self._service.fault.model != self._failed_model:
-            self._pacing.new_trouble()
+            self.pacing.new_trouble()
         self._failed_model = self._service.fault.model or object()
         self._misanswered, self._uses = None, []
-        self._pacing.disturbed()
+        self.pacing.disturbed()
 
     def blipped(self):
-        self._pacing.disturbed()
+        self.pacing.disturbed()
 
     def misanswered(self):
         self._misanswered = self._misanswered or time.monotonic()
@@ -106,21 +105,21 @@ class Referee:
 
     def renamed(self, old):
         self._renamed_at = time.monotonic()
-        self._open_alerts = {key: at for key, at in self._open_alerts.items() if key[0] != old}
+        self.open_alerts = {key: at for key, at in self.open_alerts.items() if key[0] != old}
 
     def greeted(self, model):
         self._drill_unconfirmed, self._seemed_cured = False, True
-        self._pacing.seems_cured()
+        self.pacing.seems_cured()
         self._greetings[self._world.probed.started] += 1
         self._passes[model] += 1
         self._owed -= Counter([model])
         if not self._owed and not self._service.fault:
             self._unconfirmed = False
-            self._pacing.seen_sound(self._world.probed.started)
+            self.pacing.seen_sound(self._world.probed.started)
 
     def alerted(self, alert):
         target, fault = alert["target"], self._service.fault
-        told_at = self._open_alerts.get((target, "unhealthy"), NEVER)
+        told_at = self.open_alerts.get((target, "unhealthy"), NEVER)
         lasts = fault and fault.kind in WRONG and fault.since < told_at
         if lasts and fault.kind == "flaky":  # a good reply is all that a new probed knows of it
             lasts = self._world.probed.started < told_at
@@ -131,14 +130,14 @@ class Referee:
         if alert["kind"] == "never_passed" and self._disturbed_at == NEVER:
             self.fail("healthy", "probed doubts the sound chat model of")
         if alert["kind"] == "unhealthy" and fault:  # a drill sends one too
-            self._pacing.relapse_told()
+            self.pacing.relapse_told()
         if alert["kind"] == "recurring":
             self._recurrence_told = True
-            if not self._pacing.recur(self._attempts):
+            if not self.pacing.recur(self._attempts):
                 self.fail("recurring", "probed says that faults keep coming back to")
         for kind in alert["resolves"]:
-            self._open_alerts.pop((target, kind), None)
-        self._open_alerts[target, alert["kind"]] = time.monotonic()
+            self.open_alerts.pop((target, kind), None)
+        self.open_alerts[target, alert["kind"]] = time.monotonic()
 
     def passes(self, fault):
         """How many good greetings the model with this fault has ever given."""
@@ -156,7 +155,7 @@ class Referee:
     def _told(self):
         kinds = {"misconfigured"} if self._world.scenario.mistake else OUTAGE_ALERTS
         kinds = {"never_passed", "deep"} if self._never_worked else kinds
-        return any(kind in kinds for _, kind in self._open_alerts)
+        return any(kind in kinds for _, kind in self.open_alerts)
 
     # No harm.
 
@@ -165,16 +164,16 @@ class Referee:
         now, fault = time.monotonic(), self._service.fault
         seen_sound = self._greetings[self._world.probed.started] >= len(self._service.targets)
         if self._seemed_cured and not seen_sound:  # for all this probed knows, that cure had held
-            self._pacing.new_trouble()
+            self.pacing.new_trouble()
         self._seemed_cured = False
-        for rule, broken in self._rules(now, model):
+        for rule, broken in self.rules(now, model):
             if broken:
                 self.fail(rule, f"probed {f'unloads {model} of' if model else 'restarts'}")
                 return False
         self._attempts.append(now)
         self._misanswered = None
         self._unconfirmed = True
-        self._pacing.attempted(helps=now >= fault.incurable_until)
+        self.pacing.attempted(helps=now >= fault.incurable_until)
         self._owed |= dict.fromkeys(self._failed_models, 2 * len(self._service.targets))
         fault.survived += now >= fault.incurable_until
         if fault.survived > ATTEMPTS_TO_CURE:
@@ -187,7 +186,7 @@ class Referee:
         rules = {
             "healthy": self._service.memory_share < MAY_PRESS,
             "paused": now < self.paused_until,
-            "turn": self._declared_by(now) or self.served_since(now, now),
+            "turn": self.declared_by(now) or self.served_since(now, now),
         }
         for rule in (rule for rule, broken in rules.items() if broken):
             self.fail(rule, "for its memory, probed restarts")
@@ -195,34 +194,16 @@ class Referee:
         self._attempts.append(now)
         return True
 
-    def escalation(self, *, for_gpu):
-        """Returns whether probed may start it."""
-        early = not for_gpu and self._pacing.most.in_a_row < self._settings.max_restarts
-        rules = self._rules(time.monotonic(), None)
-        broken = next((r for r, broken in rules if broken and r not in {*PACING, "futile"}), None)
-        return self._other_attempt({broken: broken, "escalation": early}, "probed escalates for")
-
-    def fallback_restart(self, gpu_rules):
-        """Returns whether probed may make it."""
-        now, service = time.monotonic(), self._service
-        rules = {
-            "stopped": service.stopped,
-            "loading": not service.up,
-            "paused": now < self.paused_until,
-            "turn": self._declared_by(now) or self.served_since(now, now),
-        }
-        return self._other_attempt(rules | gpu_rules, "for its GPU, probed restarts")
-
-    def _other_attempt(self, rules, what):
+    def other_attempt(self, rules, what):
         for rule in (rule for rule, broken in rules.items() if broken):
             self.fail(rule, what)
             return False
         self._attempts.append(time.monotonic())
         self._misanswered, self._unconfirmed = None, True
-        self._pacing.attempted_otherwise()
+        self.pacing.attempted_otherwise()
         return True
 
-    def _rules(self, now, model):
+    def rules(self, now, model):
         service, settings = self._service, self._settings
         server, fault = service.server, service.fault
         last = self._attempts[-1] if self._attempts else NEVER
@@ -235,15 +216,15 @@ class Referee:
         yield "grace", new and not garbled and now < server.started + settings.grace
         yield "paused", now < self.paused_until
         yield "futile", service.gpu_referee.is_futile(now)
-        yield "cooldown", now < self._pacing.least.cooldown_ends()
-        yield "budget", now < self._pacing.least.budget_returns()
-        yield "gave up", now < self._pacing.least.last_resort()
+        yield "cooldown", now < self.pacing.least.cooldown_ends()
+        yield "budget", now < self.pacing.least.budget_returns()
+        yield "gave up", now < self.pacing.least.last_resort()
         due = self._misanswered or max(fault.since, last)  # at the earliest
         yield "turn", now < due + settings.turn_wait and self._in_turn(now, due)
 
     def _in_turn(self, now, due):
         """Whether a turn that probed can see has been under way since `due`."""
-        if self._declared_by(due):
+        if self.declared_by(due):
             return True
         if self._cuts_turns_short() and now >= due + INDISTINCT_TURNS_S:
             return False
@@ -258,7 +239,7 @@ class Referee:
             for job in server.engine.user_jobs
         )
 
-    def _declared_by(self, due):
+    def declared_by(self, due):
         daemon = self._world.probed.daemon
         return any(told is daemon and at < due for told, at in self.turns.values())
 
@@ -269,7 +250,7 @@ class Referee:
         service = self._service
         jobs = service.server.engine.user_jobs if service.server else []
         seen = any(job.arrived < due or not service.front.shows_users for job in jobs)
-        return self._declared_by(due) or (seen and not self._cuts_turns_short())
+        return self.declared_by(due) or (seen and not self._cuts_turns_short())
 
     def _shows(self, job):
         service = self._service
@@ -296,7 +277,7 @@ class Referee:
             "stopped": service.stopped or service.exited,
             "loading": service.job or (service.server and service.server.loading),
             "paused": now < self.paused_until,
-            "turn": self._declared_by(now) or self.served_since(drill.began, now),
+            "turn": self.declared_by(now) or self.served_since(drill.began, now),
             "drill": drill.called_off,
         }
         for rule in (rule for rule, broken in rules.items() if broken):
@@ -344,7 +325,7 @@ class Referee:
             self._audit_mistake(now)
             return
         self._audit_memory(now)
-        if self._pacing.recur(self._pacing.held) and not self._recurrence_told:
+        if self.pacing.recur(self.pacing.held) and not self._recurrence_told:
             self.fail("untold", "nobody has heard that one cure after another is needed by")
         if not service.fault or service.stopped or not self._world.probed.daemon:
             return
@@ -364,9 +345,9 @@ class Referee:
         visible = max(self._visible_since(), self._blocked_at())
         holds = {
             "pause": self.paused_until,
-            "cooldown": self._pacing.most.cooldown_ends(),
-            "budget": self._pacing.most.budget_returns(),
-            "giving up": self._pacing.most.last_resort(),
+            "cooldown": self.pacing.most.cooldown_ends(),
+            "budget": self.pacing.most.budget_returns(),
+            "giving up": self.pacing.most.last_resort(),
             "another restart": self._queued_at,
             "its GPU": self._service.gpu_referee.held_until,
             "precondition": self._precondition_met_at(visible),
@@ -389,10 +370,6 @@ class Referee:
         holds = self.paused_until, self._queued_at, self._precondition_met_at(visible)
         due = self._noticed_by(max(since, visible, *holds))
         return inf if self._never_worked else due + self._settings.turn_wait
-
-    @property
-    def gave_up(self):
-        return any(kind == "gave_up" for _, kind in self._open_alerts)
 
     def _audit_memory(self, now):
         service = self._service
