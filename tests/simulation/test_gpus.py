@@ -11,7 +11,8 @@ from probed.daemon.report import status
 from probed.model.gpus import GpuFault, GpuFaultKind
 from probed.model.status import State
 from probed.notify.notifier import Notifier
-from probed.probe import fallback, placement
+from probed.probe import placement
+from probed.probe.fallback import FallbackTracker
 from probed.recovery import holds, ledger
 from probed.recovery.state import Unit
 from tests.simulation.referee import Violation
@@ -101,8 +102,8 @@ def no_obstacle(*_, **__):
     return ""
 
 
-def as_it_was(history, had, *_, **__):
-    return had
+def in_one_run(tracker, history, seen, real=FallbackTracker.follow):
+    return real(tracker, history, replace(seen, run=""))
 
 
 # The guard, what takes its place, the world, and the rule that is then broken.
@@ -121,7 +122,7 @@ GUARDS = {
         "endless reading",
         "delay",
     ),
-    "one restart": (fallback, "_count_restart", as_it_was, "lasting fallback", "one restart"),
+    "one restart": (FallbackTracker, "follow", in_one_run, "lasting fallback", "one restart"),
     "a gap": (holds, "_cpu_fallback", in_any_turn, "in use", "turn"),
     "a free GPU": (placement, "obstacle", no_obstacle, "taken", "no GPU to return to"),
 }
