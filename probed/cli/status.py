@@ -103,7 +103,7 @@ def _table(status: Json, token_advice: str) -> Iterator[Text]:
         yield row
         if error := target["server_error"]:
             yield plain(f"  {error_in_words(error)}", "bold red")
-        for note, style in _notes(target, status["time"]):
+        for note, style in _notes(target, status["time"], status["gpu_advice"]):
             yield plain(f"  {note}", style)
     yield from starmap(plain, gpus.gpu_lines(status))
     if status["dry_run"]:
@@ -161,8 +161,8 @@ def _rescue_notes(proxy: Json) -> Iterator[tuple[str, str]]:
         yield f"cut streams that the proxy finished: {proxy['continued']}", "dim"
 
 
-def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
-    """Each note under a target's row, with its style."""
+def _notes(target: Json, now: str, said: str) -> Iterator[tuple[str, str]]:
+    """Each note under a target's row, with its style. `said` is advice that stands above."""
     probe, hold = target["last_probe"] or {}, target["hold"]
     # Without the token, the sentences are hidden and only the hold's name is left.
     reason, held = target["state_reason"] or "", target["hold_reason"] or hold
@@ -193,5 +193,5 @@ def _notes(target: Json, now: str) -> Iterator[tuple[str, str]]:
         yield f"models: {', '.join(verdicts)}", ""
     for warning, detail in target["warning_details"].items():
         yield f"warning {warning}{f': {detail}' if detail else ''}", "yellow"
-    if advice := target["advice"] or probe.get("advice"):
+    if (advice := target["advice"] or probe.get("advice")) and advice != said:
         yield f"advice: {advice}", ""
