@@ -161,7 +161,7 @@ def _rescue_notes(proxy: Json) -> Iterator[tuple[str, str]]:
         yield f"cut streams that the proxy finished: {proxy['continued']}", "dim"
 
 
-def _notes(target: Json, now: str, said: str) -> Iterator[tuple[str, str]]:
+def _notes(target: Json, now: str, said: str = "") -> Iterator[tuple[str, str]]:
     """Each note under a target's row, with its style. `said` is advice that stands above."""
     probe, hold = target["last_probe"] or {}, target["hold"]
     # Without the token, the sentences are hidden and only the hold's name is left.

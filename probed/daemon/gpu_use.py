@@ -21,7 +21,7 @@ from probed.model.probes import Warn
 from probed.model.servers import Model, Residence
 from probed.model.units import PortFacts
 from probed.notify.gpu_wording import faults_in_words, gpu_advice
-from probed.probe.fallback import NEVER_SEEN, FallbackTracker, GpuHistory, Sighting, Whereabouts
+from probed.probe.fallback import NEVER_SEEN, FallbackTracker, GpuHistory, SoundRound, Whereabouts
 from probed.probe.learned import RECORDS_MAX
 from probed.probe.placement import DriverView, check_required
 from probed.probe.round import Prober
@@ -189,7 +189,7 @@ class ServerGpus:
             return {}
         shared = self._by_port or len(unit.unit.members) > 1 or prober.unlisted_models
         loading = any(each.residence is Residence.LOADING for each in prober.models.listed.values())
-        sighting = Sighting(
+        sound = SoundRound(
             run=run,
             models=models,
             driver=DriverView(watch.reading, owners, record.does_without == run),
@@ -198,7 +198,7 @@ class ServerGpus:
             all_its_own=not (shared or loading),
             placed_by_clients=[each.name for each in models if _sets_layers(prober, each.name)],
         )
-        spell.read_at, spell.found = watch.read_at, spell.tracker.follow(record.history, sighting)
+        spell.read_at, spell.found = watch.read_at, spell.tracker.follow(record.history, sound)
         if not all(where.sure for where in spell.found.values()):
             watch.read_soon()
         return spell.found

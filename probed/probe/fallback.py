@@ -26,7 +26,7 @@ class GpuHistory:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Sighting:
+class SoundRound:
     """One round in which all of a unit's models were sound."""
 
     run: str
@@ -53,7 +53,7 @@ class FallbackTracker:
     def __init__(self) -> None:
         self._off_gpu: dict[str, int] = {}  # readings in a row
 
-    def follow(self, history: GpuHistory, seen: Sighting) -> Mapping[str, Whereabouts]:
+    def follow(self, history: GpuHistory, seen: SoundRound) -> Mapping[str, Whereabouts]:
         """Where each model is. It updates `history`."""
         found = {model.name: self._follow(history, seen, model, [model]) for model in seen.models}
         if len(seen.models) > 1 and seen.all_its_own:
@@ -64,7 +64,7 @@ class FallbackTracker:
         return found
 
     def _follow(
-        self, history: GpuHistory, seen: Sighting, model: Model, members: Sequence[Model]
+        self, history: GpuHistory, seen: SoundRound, model: Model, members: Sequence[Model]
     ) -> Whereabouts:
         had = history.models.get(model.name)
         if had and had.digest and model.digest and had.digest != model.digest:
@@ -105,7 +105,7 @@ class FallbackTracker:
         return Whereabouts(False, True, obstacle, warning, not (obstacle or earlier))
 
 
-def _obstacle(seen: Sighting, model: Model, members: Sequence[Model], had: Placement) -> str:
+def _obstacle(seen: SoundRound, model: Model, members: Sequence[Model], had: Placement) -> str:
     displaced = any(each.vram_share for each in seen.models if each not in members)
     asked_for = any(each.name in seen.placed_by_clients for each in members)
     return placement.obstacle(model, had, seen.driver, displaced=displaced, asked_for=asked_for)

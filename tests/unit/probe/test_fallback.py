@@ -2,7 +2,7 @@
 
 from probed.model.gpus import Gpu, GpuProcess, GpuReading
 from probed.model.servers import Model
-from probed.probe.fallback import SIGHTINGS, FallbackTracker, GpuHistory, Sighting
+from probed.probe.fallback import SIGHTINGS, FallbackTracker, GpuHistory, SoundRound
 from probed.probe.placement import DriverView
 
 ON, OFF, UNKNOWN = (GpuProcess(pid=1, memory_bytes=8 << 30, unit="llm.service"),), (), None
@@ -16,7 +16,7 @@ def after(history, run, models, *lists):
     for processes in lists:
         gpu = Gpu(id="0000:01:00.0", memory_total_bytes=24 << 30, processes=processes)
         driver = DriverView(GpuReading(gpus=(gpu,)), {"llm.service"})
-        seen = Sighting(
+        seen = SoundRound(
             run=run, models=models, driver=driver, settled=True, new_reading=True, all_its_own=True
         )
         for _ in range(SIGHTINGS):
