@@ -6,11 +6,17 @@ They share one box and one probed, so that their waits overlap.
 import json
 import re
 import socket
+import time
 
 import pytest
 
+from probed.activity.server_log import Stretch, message_of
+from probed.control.kinds import ContainerControl
+from probed.control.system import LocalSystem
+from probed.daemon.report.server_errors import read_error
 from tests.support import rig
 from tests.support.box import OllamaUnit, _in_box
+from tests.support.podman import Podman
 from tests.support.ports import free_port
 from tests.support.receiver import Listener
 from tests.support.waiting import wait_for
@@ -56,7 +62,8 @@ def watched(shared_box):
         wait_for(daemon.status)
         daemon.cli("pause", "loop")  # or the others' restarts would wait for its own
         for name in CASES:
-            wait_for(lambda name=name: daemon.status(name).get("server_error"), timeout=60)
+            for key in ("last_probe", "server_error"):
+                wait_for(lambda n=name, key=key: daemon.status(n)[key], what=f"{name}'s {key}")
         yield daemon, receiver
 
 
@@ -93,8 +100,9 @@ def test_alerts_the_log_and_open_routes_have_only_the_kind(watched):
         found = {body["target"]: body for body in reversed(receiver.bodies) if body}
         return found if found.keys() >= CASES.keys() else None
 
-    for alert in wait_for(first_alerts, what="an alert of each", timeout=90).values():
-        assert alert["details"]["error"], alert
+    alerts = wait_for(first_alerts, what="an alert of each", timeout=90)
+    for alert in map(alerts.get, CASES):
+        assert alert["details"].get("error"), alert
     paths = ("/status", "/incidents?evidence=1", "/metrics", "/report")
     told = json.dumps([receiver.bodies, daemon.messages(), *map(daemon.get, paths)])
     for name, (kind, line, _) in CASES.items():
@@ -115,7 +123,7 @@ def test_incidents_lead_with_the_line(watched):
         left.remove(name := incident["target"])
         daemon.box.systemctl("stop", name)  # units on one box are restarted one at a time
         daemon.box.systemctl("reset-failed", name, check=False)
-        daemon.cli("probe", name, check=False)
+        daemon.post(f"/targets/{name}/probe")
         _, line, advice = CASES[name]
         _, first, second, *_ = daemon.cli("incidents", incident["id"]).stdout.splitlines()
         assert line in first
@@ -128,3 +136,19 @@ def test_the_doctor_reads_the_log_itself_while_probed_is_down(watched):
     daemon, _ = watched
     daemon.systemctl("stop")
     assert CASES["ollama"][1] in daemon.cli("doctor", check=False).stdout
+
+
+async def test_a_real_containers_log_is_read_from_the_run_that_died():
+    script = "if [ -e /ran ]; then exit 139; fi; touch /ran; echo 'Error: unknown flag' >&2; exit 1"
+    system = LocalSystem()
+    with Podman() as podman:
+        control = ContainerControl(system, system.engine(podman.socket), "llm")
+        podman.run("llm", "sh", "-c", script)
+        podman("wait", "llm")
+        first, again_at = await read_error(control, Stretch(died=True)), time.time()
+        podman("start", "llm")
+        podman("wait", "llm")
+        second = await read_error(control, Stretch(died=True, since=again_at))
+        await system.close()
+    assert (first.kind, message_of(first.logged)) == ("bad_flag", "Error: unknown flag")
+    assert second.kind == "signal"

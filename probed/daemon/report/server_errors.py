@@ -193,7 +193,7 @@ class ServerErrors:
                 return
             (failure, stretch), watch.wanted = watch.wanted, None
             watch.read_at = time.monotonic()
-            error = await _read_error(supervisor.control, stretch)
+            error = await read_error(supervisor.control, stretch)
         if failure.died:
             watch.last_crash = error
         if watch.failure:  # or it has answered well meanwhile
@@ -210,7 +210,7 @@ def as_evidence(status: TargetStatus, incident: Incident) -> Json:
     return {"server_error": {"kind": error.kind, "advice": error_advice(status), **where}}
 
 
-async def _read_error(control: Control, stretch: Stretch) -> ServerError | None:
+async def read_error(control: Control, stretch: Stretch) -> ServerError | None:
     found = (decisive_error(log, stretch) for log in await control.long_logs())
     error = next(filter(None, found), None)
     # The engine forgets how a container ended once it runs again.
