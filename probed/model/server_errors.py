@@ -40,7 +40,7 @@ _IN_WORDS = {
 @dataclass(frozen=True, slots=True)
 class ServerError:
     kind: ErrorKind
-    # The log's whole line; empty if the error came in a reply. It can hold a user's prompt or a
+    # The log's whole line; empty if the log has none. It can hold a user's prompt or a
     # key, so only a caller with the token may see it.
     logged: str = field(default="", repr=False)
     port_holder: str = ""  # the other unit that listens on the target's port

@@ -14,8 +14,8 @@ from probed.cli.status import _table
 from probed.control.kinds import SEARCHED_LINES
 from probed.control.systemd.manager import Manager
 from probed.daemon.report.server_errors import READ_GAP_S
-from probed.model.server_errors import ErrorKind
-from probed.model.units import Phase
+from probed.model.server_errors import ErrorKind, ServerError
+from probed.model.units import Phase, PortFacts
 from probed.web import views
 from probed.web.access import Caller
 from tests.support.daemon import probed
@@ -215,3 +215,15 @@ async def test_a_runner_that_fails_under_a_living_ollama(alerting, journal, in_l
         assert (error.kind, cause in error.logged) == (ErrorKind.GPU_MEMORY, in_log)
         server.routes.clear()
         assert (await daemon.reaches("healthy")).server_error is None
+
+
+@pytest.mark.parametrize("foreign", [True, False])
+async def test_a_silent_death_is_put_down_to_the_port_if_another_unit_has_it(
+    alerting, server, systemd, crash, foreign
+):
+    systemd.port = PortFacts(holder="old.service", foreign=True) if foreign else PortFacts()
+    await crash()
+    async with alerting(server) as daemon:
+        await asyncio.sleep(8)
+        error = daemon.status().server_error
+    assert error == (ServerError(ErrorKind.PORT_IN_USE, "", "old.service") if foreign else None)

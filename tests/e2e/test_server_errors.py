@@ -33,6 +33,23 @@ CASES = {
 RESTARTED = ["flag", "file", "deaf"]  # probed restarts nothing whose port another unit serves
 
 
+def cannot_bind(box, name, port):
+    """llama-server's log is written by a thread, which so early an exit often overtakes."""
+    server = box.llama("--port", port, name=name, wait=False)
+
+    def said_so():
+        wait_for(lambda: server.show("ActiveState") == "failed")
+        run = box.journal(f"_SYSTEMD_INVOCATION_ID={server.show('InvocationID')}")
+        if any("couldn't bind" in entry["MESSAGE"] for entry in run):
+            return True
+        server.systemctl("reset-failed")
+        server.systemctl("start", check=False)
+        return False
+
+    wait_for(said_so, what=f"{name} to log its error")
+    return server.target(url=f"http://127.0.0.1:{port}")
+
+
 @pytest.fixture(scope="module")
 def watched(shared_box):
     box = shared_box
@@ -45,7 +62,7 @@ def watched(shared_box):
         "loop": box.llama(
             "-c", "x", name="loop", service="Restart=always\nRestartSec=3", wait=False
         ).target(),
-        "port": box.llama("--port", taken.port, name="port", wait=False).target(url=taken.url),
+        "port": cannot_bind(box, "port", taken.port),
     }
     ollama = OllamaUnit(box, "ollama", None, taken.port)
     settings = f"Environment=HOME=/share/ollama OLLAMA_HOST=127.0.0.1:{taken.port}"
@@ -53,8 +70,7 @@ def watched(shared_box):
     targets["ollama"] = ollama.target()
     with Listener() as receiver, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", port := free_port()))
-        server = box.llama("--port", port, name="deaf", wait=False)
-        targets["deaf"] = server.target(url=f"http://127.0.0.1:{port}")
+        targets["deaf"] = cannot_bind(box, "deaf", port)
         daemon = box.probed(
             {"targets": targets, "notify": [{"type": "webhook", "url": receiver.url}]},
             service="SupplementaryGroups=systemd-journal",  # as `probed install` grants it
@@ -74,7 +90,8 @@ def doctor(watched):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_status_leads_with_the_line(watched, name):
-    _, line, advice = CASES[name]
+    kind, line, advice = CASES[name]
+    assert watched[0].status(name)["server_error"]["kind"] == kind
     _, _, first, *rest = watched[0].cli("status", name).stdout.splitlines()
     assert line in first
     assert any(note.startswith(f"  advice: {advice}") for note in rest), rest
@@ -105,8 +122,7 @@ def test_alerts_the_log_and_open_routes_have_only_the_kind(watched):
         assert alert["details"].get("error"), alert
     paths = ("/status", "/incidents?evidence=1", "/metrics", "/report")
     told = json.dumps([receiver.bodies, daemon.messages(), *map(daemon.get, paths)])
-    for name, (kind, line, _) in CASES.items():
-        assert daemon.status(name)["server_error"]["kind"] == kind
+    for _, line, _ in CASES.values():
         assert json.dumps(line)[1:-1] not in told
 
 

@@ -29,6 +29,7 @@ ALERT_WAIT_S = 2.0  # how long an alert waits for the first read
 FAILED_LOAD_S = 300.0  # how long before probed hears of it a user's load may have failed
 
 _ERRORS = {Cause.SERVER_ERROR, Cause.RESET}
+_NOT_UP = {Cause.LOADING, Cause.CRASH_LOOP}
 _IN_REPLIES = {
     ErrorKind.GPU_MEMORY,
     ErrorKind.HOST_MEMORY,
@@ -61,6 +62,10 @@ class _LogWatch:
     alerts_wait: bool = False
     after_read: list[Callable[[], None]] = field(default_factory=list)
 
+    @property
+    def died(self) -> bool:
+        return self.failure is not None and self.failure.died
+
 
 class ServerErrors:
     def __init__(self, changed: Callable[[TargetLoop], None]) -> None:
@@ -75,10 +80,14 @@ class ServerErrors:
         """The target's error: from its log, or else from the server's reply to `probe`."""
         logged = None
         for supervisor, watch in self._watches.get(loop, {}).items():
-            if watch.error and supervisor in loop.units:
-                port = supervisor.unit.members[loop.name].port
+            if supervisor not in loop.units:
+                continue
+            port = supervisor.unit.members[loop.name].port
+            # llama-server often exits on a taken port before it has written any of its log.
+            taken = ServerError(ErrorKind.PORT_IN_USE) if watch.died and port.foreign else None
+            if error := watch.error or taken:
                 other = not (port.ours or port.forwards or port.socket)
-                logged = replace(watch.error, port_holder=port.holder if other else "")
+                logged = replace(error, port_holder=port.holder if other else "")
         unclear = logged is None or logged.kind is ErrorKind.OTHER
         replied = unclear and probe and probe.cause is Cause.SERVER_ERROR and kind_of(probe.detail)
         return ServerError(replied) if replied and replied in _IN_REPLIES else logged
@@ -117,11 +126,10 @@ class ServerErrors:
             self._explain(loop, supervisor, _Symptom(before.invocation, died=True), stretch)
         elif now.phase is Phase.STOPPED:
             watch.failure = watch.error = None
+        elif watch.died and member.port.foreign:
+            return  # a good reply comes from whoever has taken its port
         elif isinstance(event, RoundEnded) and event.target == loop.name:
-            # While the server cannot have its port, whoever has it may answer well.
-            taken = watch.error and watch.error.kind is ErrorKind.PORT_IN_USE
-            if not (taken and member.port.foreign):
-                self._after_round(loop, supervisor, step, event)
+            self._after_round(loop, supervisor, step, event)
 
     async def close(self) -> None:
         self._tasks.cancel()
@@ -133,8 +141,7 @@ class ServerErrors:
         watch, status = self._watches[loop][supervisor], step.after.status
         results = ended.results.values()
         causes = {result.cause for result in results if result.cause}
-        died = watch.failure is not None and watch.failure.died
-        if died and any(r.down or r.cause in {Cause.LOADING, Cause.CRASH_LOOP} for r in results):
+        if watch.died and any(r.down or r.cause in _NOT_UP for r in results):
             return  # the next run has yet to get further
         stretch = Stretch(False, max(watch.good_at, _began(status)))
         counted = any(model.streak for model in step.after.members[loop.name].models.values())
