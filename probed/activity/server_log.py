@@ -72,6 +72,7 @@ _KINDS = {  # the first that matches
     ErrorKind.HOST_MEMORY: r"more system memory|too large for system|defaultcpuallocator"
     r"|allocate (?:cpu\w*|\w+_host) buffer|ggml_backend_cpu\w+: failed to alloc",
     ErrorKind.GPU_MEMORY: r"(?:cuda|hip|rocm)\w*(?: error:| failed:| failure)? out of memory"
+    r"|\[(?:cuda|hip)\]: out of memory|cuda error \S+ out of memory"
     r"|outofmemoryerror|outofdevicememory|alloc_failed|less than desired gpu memory"
     r"|allocate (?:cuda|rocm|vulkan)\d+ buffer|no available memory for the cache"
     r"|available kv cache memory|stored in kv cache|not enough (?:gpu )?memory.*mem.fraction",
@@ -79,7 +80,8 @@ _KINDS = {  # the first that matches
     ErrorKind.GPU_ERROR: r"(?:cuda|hip|rocm) (?:\w+ )?error|cu(?:blas|dnn)_status|device.?lost"
     r"|memory access fault by gpu|no (?:cuda|hip) gpus|no nvidia driver|nvml ?error"
     r"|cuda driver|cudagetdevicecount|could not select device driver",
-    ErrorKind.PORT_IN_USE: r"address already in use|couldn't bind|port is already allocated",
+    ErrorKind.PORT_IN_USE: r"address already in use|couldn't bind|port is already allocated"
+    r"|bind: (?:permission denied|cannot assign)",
     ErrorKind.BAD_FLAG: r"^error: invalid (?:argument|parameter)|error while handling (?:arg|env)"
     r"|unknown (?:argument|(?:shorthand )?flag|command)|unrecognized arguments"
     r"|error: argument |arguments are required|ambiguous option",
@@ -241,10 +243,16 @@ def _errors(run: Iterable[_Line]) -> Iterator[tuple[_Line, str]]:
             yield line, message
 
 
+def _unquoted(quoted: re.Match[str]) -> str:
+    """vLLM's own kernels quote CUDA's words."""
+    by_cuda = quoted[0] == "'out of memory'" and "Cuda error" in quoted.string
+    return "out of memory" if by_cuda else "''"
+
+
 def _cause(errors: Sequence[tuple[_Line, str]]) -> ServerError | None:
     """The error that the last ones follow from."""
     # What an error quotes may be anything, such as a user's words or a file's name.
-    found = [(line, text, kind_of(re.sub(_QUOTED, "''", text))) for line, text in errors]
+    found = [(line, text, kind_of(re.sub(_QUOTED, _unquoted, text))) for line, text in errors]
     telling = [e for e in found if e[2] is not ErrorKind.OTHER or not re.search(_VAGUE, e[1])]
     if not telling:
         return ServerError(ErrorKind.OTHER, errors[-1][0].logged) if errors else None

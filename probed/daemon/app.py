@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from math import isfinite
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -80,7 +81,7 @@ class Daemon:
         self._proxy = self._reporter.proxy
         fleet = FleetGate(settings.fleet, member_name(settings.listen)) if settings.fleet else None
         self._readiness = Readiness(self._loops, fleet, self._notifier, self._reporter.refresh)
-        self._gpus = GpuWatch(system.gpus, self._alert_on_gpus)
+        self._gpus = GpuWatch(system.gpus, store, self._alert_on_gpus)
         self._supervisors = Supervisors(
             store, system, FleetSlots(fleet), self._gpus, self._reporter.transition
         )
@@ -178,12 +179,14 @@ class Daemon:
                 problems.add(loop.internal_error)
             if index % BATCH == 0:
                 await asyncio.sleep(0)
+        escalated_at = time.time() - time.monotonic() + self._gpus.escalated_at
         return Snapshot(
             at=time.time(),
             targets=targets,
             dry_run=self.settings.dry_run,
             problems=tuple(sorted(filter(None, problems))),
             gpus=self._gpus.reading,
+            escalated_at=escalated_at if isfinite(escalated_at) else None,
             outdated=_installed() != self._installed,
         )
 
@@ -294,9 +297,9 @@ class Daemon:
         if self._reloader.on_trial and self._proxy.runs_config and not self._store.problem:
             self._tasks.start(self._reloader.keep())
 
-    def _alert_on_gpus(self, faults: Collection[GpuFault]) -> None:
+    def _alert_on_gpus(self, faults: Collection[GpuFault], again: bool) -> None:
         users = (name for name, loop in self._loops.items() if faults and loop.gpus.view().faults)
-        self._notifier.about_gpus(faults, users)
+        self._notifier.about_gpus(faults, users, again=again)
 
     def _count(self, loop: TargetLoop, replies: list[Judged]) -> None:
         spiked = loop.traffic.spike is not None

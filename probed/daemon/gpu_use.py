@@ -5,7 +5,7 @@ stored, because a dead server, or one on the CPU, holds no GPU to tell by.
 """
 
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from math import inf
@@ -19,7 +19,7 @@ from probed.model import Json
 from probed.model.gpus import GpuFacts, GpuFault, GpuProcess, GpuReading, GpuUse, holders_in_words
 from probed.model.probes import Warn
 from probed.model.servers import Model, Residence
-from probed.model.units import PortFacts
+from probed.model.units import Phase, PortFacts
 from probed.notify.gpu_wording import faults_in_words, gpu_advice
 from probed.probe.fallback import NEVER_SEEN, FallbackTracker, GpuHistory, SoundRound, Whereabouts
 from probed.probe.learned import RECORDS_MAX
@@ -79,6 +79,7 @@ class ServerGpus:
         self._owners: dict[str, frozenset[str]] = {}  # like the other tables, by the unit's key
         self._spells: dict[str, _Spell] = {}
         self._worked_at: dict[str, float] = {}  # a fault that was logged earlier did it no harm
+        self._dead = False
         self._by_port = False  # its owner is only the port's holder, which may run more than it
 
     def forget(self) -> None:
@@ -90,8 +91,12 @@ class ServerGpus:
         """The kernel logs no reset of a GPU, so an operator must be able to say that it is over."""
         self._worked_at = dict.fromkeys(self._owners, time.monotonic())
 
-    async def find_owners(self, units: Iterable[Supervisor], port: PortFacts, need: bool) -> None:
+    async def find_owners(self, units: Collection[Supervisor], port: PortFacts, need: bool) -> None:
         """Learn whose processes are the server's. `need`: even if the machine shows no GPU."""
+        states = [each.unit for each in units]
+        self._dead = all(
+            each.status.phase is Phase.CRASHED or each.crash_looping for each in states
+        )
         wanted = need or self._watch.reading.gpus or self._records
         found = {
             each.unit.key: await each.control.gpu_owners() if wanted else frozenset()
@@ -151,8 +156,8 @@ class ServerGpus:
         used = reading.used_by(owners)
         last = (self._records[key].gpus for key in self._owners if key in self._records)
         ids = {use.gpu for use in used}.union(*last)
-        # Without an owner, its own processes would pass for rivals.
-        rivals = reading.rivals(owners, ids) if owners else ()
+        # Without an owner, a running server's own processes would pass for rivals.
+        rivals = reading.rivals(owners, ids) if owners or self._dead else ()
         return GpuView(used, tuple(reading.faults_of(ids)), rivals, fallback)
 
     def evidence(self) -> Json:

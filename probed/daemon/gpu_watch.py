@@ -5,35 +5,40 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
 from math import inf
 
 from probed.host.gpus import GpuReader
 from probed.model.gpus import GpuFault, GpuReading
 from probed.notify.gpu_wording import gpu_advice
 from probed.notify.rules import CLEAR_AFTER_S
+from probed.store import Store
 from probed.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 EVERY_MIN_S, EVERY_MAX_S = 5.0, 30.0  # between those, as often as the most probed target
 PAUSE_S = 2.0  # between two readings, however often one is asked for
+_ESCALATION = "gpu", "escalated"  # its kind and key in the store
+
+# Gets the present faults when one is new, and none once all are over. The flag says that this
+# probed has sent the alert before, so that the same words are news.
+Alerter = Callable[[Collection[GpuFault], bool], None]
 
 
 class GpuWatch:
-    def __init__(self, reader: GpuReader, alert: Callable[[Collection[GpuFault]], None]) -> None:
-        """`alert` gets the present faults when one is new, and none once they are over."""
+    def __init__(self, reader: GpuReader, store: Store, alert: Alerter) -> None:
         self.reading = GpuReading()
         self.read_at = -inf  # when that reading began
-        self.escalated_at = -inf  # what was read before this may have been cured
+        # What was read or logged before this may have been cured.
+        self.escalated_at = store.get_moment(*_ESCALATION) or -inf
+        self._store = store
         self._reader, self._alert = reader, alert
         self._every_s = EVERY_MAX_S
         self._wanted = asyncio.Event()
         self._tasks = Tasks()
         self._escalations = 0
         self._running = False
-        self._alerting: dict[str, GpuFault] = {}  # by their words
-        self._fault_seen_at = -inf
+        self._seen_at: dict[str, float] = {}  # each fault that was told of, by its words
 
     def configure(self, intervals_s: Iterable[float]) -> None:
         self._every_s = max(min([EVERY_MAX_S, *intervals_s]), EVERY_MIN_S)
@@ -58,6 +63,7 @@ class GpuWatch:
             await self._let_go()
             yield
             self.escalated_at = time.monotonic()
+            self._store.put_moment(*_ESCALATION, self.escalated_at)
         finally:
             self._escalations -= 1
             if self._running and not self._escalations:
@@ -87,22 +93,18 @@ class GpuWatch:
     def _take(self, reading: GpuReading, began: float) -> None:
         if reading.problem and reading.problem != self.reading.problem:
             log.warning("%s", reading.problem)
-        # The kernel logs no reset, so a fault that it logged ends with the escalation.
-        faults = (f for f in reading.faults if (f.logged_at or inf) > self.escalated_at)
-        reading = replace(reading, faults=tuple(faults))
+        reading = reading.after(self.escalated_at)
         self.reading, self.read_at = reading, began
-        new = {each.detail: each for each in reading.faults if each.detail not in self._alerting}
-        for fault in new.values():
+        # A fault is over only after a quiet spell, so a driver that answers now and then sends
+        # one alert. A reading that shows no GPU's state ends none.
+        told = self._seen_at
+        blind = reading.problem and all(gpu.memory_total_bytes is None for gpu in reading.gpus)
+        standing = {words: at for words, at in told.items() if blind or began - at < CLEAR_AFTER_S}
+        self._seen_at = standing | {fault.detail: began for fault in reading.faults}
+        new = [fault for fault in reading.faults if fault.detail not in told]
+        for fault in new:
             log.error("%s; advice: %s", fault.detail, gpu_advice([fault]))
-        # The alert changes only for a fault that it has not told of, and closes after a quiet
-        # spell. So a driver that answers only now and then sends one alert.
-        if reading.faults:
-            self._fault_seen_at = began
-        if new:
-            self._alerting |= new
-            self._alert(reading.faults)
-        elif not reading.problem and began - self._fault_seen_at >= CLEAR_AFTER_S:
-            if self._alerting:
-                log.info("the GPUs show no fault any more")
-            self._alerting = {}
-            self._alert(())
+        if told and not self._seen_at:
+            log.info("the GPUs show no fault any more")
+        if new or not (self._seen_at or blind):
+            self._alert(reading.faults, bool(told))

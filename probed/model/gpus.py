@@ -1,7 +1,7 @@
 """What probed knows of this machine's GPUs: their faults, and who holds their memory."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from math import inf
 
@@ -83,6 +83,11 @@ class GpuReading:
     gpus: tuple[Gpu, ...] = ()
     faults: tuple[GpuFault, ...] = ()
     problem: str = ""  # why probed cannot read a GPU that is there, through no fault of the GPU
+
+    def after(self, escalated_at: float) -> "GpuReading":
+        """The kernel logs no reset, so the faults that it logged end with an escalation."""
+        faults = (each for each in self.faults if (each.logged_at or inf) > escalated_at)
+        return replace(self, faults=tuple(faults))
 
     def used_by(self, owners: Collection[str]) -> tuple["GpuUse", ...]:
         uses = []

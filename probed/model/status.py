@@ -175,6 +175,7 @@ class Snapshot:
     dry_run: bool = False
     problems: tuple[str, ...] = ()  # probed's own, such as a full disk or a refused reload
     gpus: GpuReading = field(default_factory=GpuReading)
+    escalated_at: float | None = None  # the last time; it ends the faults logged before then
     outdated: bool = False  # probed was installed anew since this one started
 
     @property

@@ -117,13 +117,14 @@ class Notifier:
         if bool(problem) != (kind in self._records[_OWN_KEY].open):
             self._set_own(kind, wording.about_itself(kind, problem) if problem else None)
 
-    def about_gpus(self, faults: Collection[GpuFault], targets: Iterable[str]) -> None:
-        """Open the alert `gpu`, send it again for other faults, or close it if there is none."""
+    def about_gpus(
+        self, faults: Collection[GpuFault], targets: Iterable[str], *, again: bool
+    ) -> None:
+        """Send the alert `gpu`, or close it. `again`: even if the open one says the same."""
         text = wording.about_gpus(faults, targets)
         sent = self._records[_OWN_KEY].open.get(Kind.GPU)
-        if (sent.details["gpu"] if sent else "") != wording.without_markup(
-            text.details["gpu"] or ""
-        ):
+        words = wording.without_markup(text.details["gpu"] or "")
+        if (again and faults) or words != (sent.details["gpu"] if sent else ""):
             self._set_own(Kind.GPU, text if faults else None)
 
     def _set_own(self, kind: Kind, text: wording.AlertText | None) -> None:

@@ -49,6 +49,7 @@ def overview(snapshot: Snapshot, trusted: bool) -> Json:
         "problems": [_text(problem, trusted) or HIDDEN_PROBLEM for problem in snapshot.problems],
         "text_hidden": not trusted,
         **gpu_views.gpus(snapshot.gpus),
+        "escalated_at": _time(snapshot.escalated_at),
     }
 
 

@@ -6,13 +6,16 @@ from dataclasses import replace
 
 import pytest
 
+from probed.control.kinds import SystemdControl
 from probed.control.systemd.manager import Manager
 from probed.host.gpus import GpuReader
 from probed.model.gpus import Gpu, GpuCure, GpuFault, GpuFaultKind, GpuProcess, GpuReading, GpuUse
 from probed.model.probes import Warn
 from probed.model.status import State
-from probed.model.units import Hold, Method, Outcome, PortFacts
+from probed.model.units import Hold, Method, Outcome, Phase, PortFacts
 from probed.notify.wording import next_step
+from probed.setup.doctor.gpus import since_escalation
+from probed.web import views
 from tests.support.daemon import probed
 from tests.support.fake_servers import FakeLlama, FakeOllama, FakeVllm
 from tests.support.waiting import until
@@ -139,6 +142,29 @@ async def test_only_a_new_fault_is_told_again(watch, server, cards, hook):
     assert alerts(hook) == ["gpu", "gpu"]
 
 
+async def test_a_fault_that_returns_is_told_though_another_has_stood(watch, server, cards, hook):
+    async with watch(server) as daemon:
+        await settle(daemon)
+        for faults in [(STUCK, LOST), (STUCK,), (STUCK, LOST)]:
+            cards.faults = faults
+            await asyncio.sleep(400)
+    assert alerts(hook) == ["gpu", "gpu"]
+
+
+@pytest.mark.parametrize("phase", [Phase.RUNNING, Phase.CRASHED])
+async def test_a_dead_server_has_rivals_even_if_its_processes_are_unknown(
+    watch, server, unit, cards, monkeypatch, phase
+):
+    async def unknown(_control):
+        return frozenset()
+
+    monkeypatch.setattr(SystemdControl, "gpu_owners", unknown)
+    cards.processes, unit.phase = (TRAINER,), phase
+    async with watch(server) as daemon:
+        await asyncio.sleep(60)
+        assert daemon.status().gpu_rivals == (TRAINER,) * (phase is Phase.CRASHED)
+
+
 async def test_a_stuck_driver_delays_no_restart(watch, server, unit, cards):
     async with watch(server) as daemon:
         await settle(daemon)
@@ -263,6 +289,12 @@ async def test_an_escalation_ends_a_logged_fault(watch, server, systemd, cards):
         await asyncio.sleep(100)
         assert await attempts(daemon) == [(Method.ESCALATE, Outcome.CURED)]
         assert daemon.status().warnings == {}
+    async with watch(server) as daemon:
+        await asyncio.sleep(60)
+        status = views.overview(await daemon.core.snapshot(), trusted=True)
+        assert status["gpu_faults"] == []
+        doctors = GpuReading(faults=(*cards.faults, later := xid(None)))
+        assert since_escalation(doctors, status, time.monotonic()).faults == (later,)
 
 
 # Falling back to the CPU.

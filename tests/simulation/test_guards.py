@@ -210,7 +210,7 @@ def always(*_):
     return True
 
 
-def nothing(*_):
+def nothing(*_, **__):
     return None
 
 

@@ -69,7 +69,8 @@ class GpuReader:
             reading = self._unread(f"probed cannot start its reader of the GPUs: {error}")
         if releases != self._releases:
             return self._last
-        logged = await self._kernel.read() if reading != GpuReading() else []
+        has_gpu = self._cards.nvidia or reading != GpuReading()
+        logged = await self._kernel.read() if has_gpu else []
         return replace(reading, faults=tuple(dict.fromkeys([*reading.faults, *logged])))
 
     async def _ask(self, releases: int) -> GpuReading:
@@ -111,7 +112,8 @@ class GpuReader:
         found = answers.of_nvidia(said, known, self._cards.nvidia)
         if said.get("nvidia", {}).get("error") == NOT_LOADED:
             found = self._without_driver()
-        if found == DriverFindings() and self._names.keys() <= self._amd:
+        no_card = not self._cards.nvidia and self._names.keys() <= self._amd
+        if found == DriverFindings() and no_card:
             self._idle_s = min(max(self._idle_s * 2, IDLE_FIRST_S), IDLE_MAX_S)
             self._idle_until = time.monotonic() + self._idle_s
         return found

@@ -20,28 +20,9 @@ _CURES = {
     **dict.fromkeys((155, 156, 158), GpuCure.RESET),
     **dict.fromkeys((79, 151), GpuCure.REBOOT),
 }
+# Those that the catalogue says to ignore, and then some more.
 _HARMLESS = (
-    *(
-        14,
-        37,
-        38,
-        43,
-        44,
-        63,
-        66,
-        67,
-        92,
-        93,
-        106,
-        107,
-        108,
-        121,
-        137,
-        141,
-        152,
-        153,
-        157,
-    ),  # IGNORE
+    *(14, 37, 38, 43, 44, 63, 66, 67, 92, 93, 106, 107, 108, 121, 137, 141, 152, 153, 157),
     *(160, 161, 162),
     45,  # a process was killed
     *range(144, 151),  # NVLink's, and mostly corrected; the driver's advice tells of the others
@@ -57,6 +38,8 @@ _AMD_EVENTS = {
 _XID_START = r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})[^)]*\): "
 _XID = _XID_START + rf"(?!(?:{'|'.join(map(str, _HARMLESS))}),)(\d{{1,4}}),"
 _GRAVE_XID = _XID_START + rf"(?:{'|'.join(map(str, _CURES))}),"
+# The driver then leaves the card out of its count, and logs this at each try to open it.
+_NO_START = r"NVRM: GPU ([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d): RmInitAdapter failed"
 _AMD = (
     r"amdgpu ([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d): (?:amdgpu: |\[drm\] |\*ERROR\* )*"
     r"(GPU reset begin|GPU Recovery Failed|ring(?= \S+ timeout(?!, but soft recovered)))"
@@ -69,7 +52,7 @@ class KernelFaults:
 
     async def read(self) -> list[GpuFault]:
         """A fault stands for its hour, also if the journal cannot be read again."""
-        lines = await _lines(f"^(?:{_XID}|{_AMD})")
+        lines = await _lines(f"^(?:{_XID}|{_NO_START}|{_AMD})")
         if len(lines) >= FLOOD_LINES:
             lines += await _lines(f"^{_GRAVE_XID}")
         now, wall_now = time.monotonic(), time.time()
@@ -101,6 +84,8 @@ def _parse(line: str) -> tuple[float, GpuFault] | None:
     if xid := re.match(_XID, entry[2]):
         card, number = f"{xid[1].lower()}.0", int(xid[2])
         found = fault(card, GpuFaultKind.KERNEL, _CURES.get(number), f"reported Xid {number}")
+    elif failed := re.match(_NO_START, entry[2]):
+        found = fault(failed[1], GpuFaultKind.LOST, None, "cannot be started by its driver")
     elif event := re.match(_AMD, entry[2]):
         found = fault(event[1], GpuFaultKind.KERNEL, None, _AMD_EVENTS[event[2]])
     else:

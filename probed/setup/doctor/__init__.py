@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -129,8 +130,9 @@ class Doctor:
 
     async def _gpu(self) -> list[Diagnosis]:
         install = self._service.layout.command("install") if self._service else with_sudo("install")
-        reading = await self._gpus.reading()
-        return list(gpus.diagnose(reading, self._status or {}, f"run `{install}`"))
+        status, now = self._status or {}, time.monotonic()
+        reading = gpus.since_escalation(await self._gpus.reading(), status, now)
+        return list(gpus.diagnose(reading, status, f"run `{install}`"))
 
     async def _etcd(self, fleet: Fleet) -> Diagnosis:
         gate = FleetGate(fleet, "doctor")

@@ -1,12 +1,21 @@
 """Diagnose the GPUs from the doctor's own reading and the daemon's. No I/O."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from probed.model import Json
 from probed.model.gpus import Gpu, GpuReading, gigabytes
 from probed.model.probes import Warn
 from probed.notify.gpu_wording import gpu_advice
 from probed.setup.doctor.checks import Diagnosis, Grade
+
+
+def since_escalation(reading: GpuReading, status: Json, now: float) -> GpuReading:
+    """Without the logged faults that an escalation has dealt with. `now` is monotonic."""
+    if not status.get("escalated_at"):
+        return reading
+    ago = datetime.fromisoformat(status["time"]) - datetime.fromisoformat(status["escalated_at"])
+    return reading.after(now - ago.total_seconds())
 
 
 def diagnose(reading: GpuReading, status: Json, reinstall: str) -> Iterator[Diagnosis]:

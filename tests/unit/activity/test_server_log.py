@@ -220,3 +220,16 @@ def test_so_do_a_container_engines():
 
 def test_a_long_line_is_clipped():
     assert len(picked(journal(f"Error: {'x' * 900}"))[1]) == 300
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        ("Triton Error [CUDA]: out of memory", ErrorKind.GPU_MEMORY),
+        ("Cuda error /src/custom_all_reduce.cuh:453 'out of memory'", ErrorKind.GPU_MEMORY),
+        ("no such model 'out of memory'", ErrorKind.OTHER),
+        ("listen tcp 0.0.0.0:80: bind: permission denied", ErrorKind.PORT_IN_USE),
+    ],
+)
+def test_errors_that_read_like_another_kind(error, kind):
+    assert picked(container_log(f"Error: {error}"))[0] is kind

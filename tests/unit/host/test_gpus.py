@@ -443,6 +443,16 @@ async def test_which_of_the_kernels_lines_are_faults(logged, message, expected):
     assert "python" not in str(found)
 
 
+async def test_a_card_that_its_driver_cannot_start_is_no_box_without_a_gpu(
+    reader, nvml, sysfs, logged
+):
+    nvml.set()
+    sysfs.card(FIRST, "nvidia")
+    assert not (await reader.read()).faults
+    logged.append(line(f"NVRM: GPU {FIRST}: RmInitAdapter failed! (0x26:0x56:1474)"))
+    assert faults(await reader.read()) == [("lost", FIRST, None)]
+
+
 async def test_an_xid_is_one_fault_that_stands_for_an_hour(reader, nvml, logged, monkeypatch):
     logged += [line(xid(79), 3700), line(xid(31), 900), line(xid(31), 600)]
     [fault] = (await reader.read()).faults
