@@ -68,6 +68,7 @@ class StreamingResponse:
             self._received += len(chunk)
             chunk = self._inflate(chunk)
             if max(self._received, self._inflated) > self._max_bytes:
+                del chunk  # a fault's traceback would keep it
                 raise Fault(Cause.BAD_BODY, f"the reply is over {self._max_bytes:,} bytes")
             if chunk:
                 return chunk
@@ -75,9 +76,12 @@ class StreamingResponse:
 
     async def whole(self) -> Response:
         body = bytearray()
-        while chunk := await self.read():
-            body += chunk
-        return Response(self.status, self.headers, bytes(body))
+        try:
+            while chunk := await self.read():
+                body += chunk
+            return Response(self.status, self.headers, bytes(body))
+        finally:
+            body.clear()  # a fault's traceback would keep it
 
     def _inflate(self, chunk: bytes) -> bytes:
         if self._inflater is None:

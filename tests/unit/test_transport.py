@@ -136,6 +136,19 @@ async def test_compression_is_undone_but_a_bomb_is_not(transport):
             tracemalloc.stop()
 
 
+async def test_a_fault_keeps_none_of_the_body_that_caused_it(transport):
+    """Recognising a server asks many routes at once, and a fault lives until it is collected."""
+    bomb = Response(gzip.compress(bytes(8 << 20)), 200, {"Content-Encoding": "gzip"})
+    async with HttpServer({"*": bomb}) as server:
+        tracemalloc.start()
+        try:
+            faults = [await failure(transport, server.url) for _ in range(4)]
+            held = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+    assert ({fault.cause for fault in faults}, held < 2 << 20) == ({Cause.BAD_BODY}, True)
+
+
 @pytest.mark.parametrize(
     ("raw", "cause"),
     [
