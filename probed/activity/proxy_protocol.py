@@ -13,7 +13,7 @@ import msgspec
 from probed.detect import Finding
 from probed.model import Json
 from probed.model.causes import Cause
-from probed.model.traffic import Admission, RequestShape, Suspicion
+from probed.model.traffic import Admission, Cost, RequestShape, Suspicion
 from probed.text import printable
 
 MODELS_MAX = 64  # named in one message, for each target
@@ -81,6 +81,8 @@ class TrafficUpdate:
     replies: tuple[ProxiedReply, ...] = ()  # since the last message
     waiting: int = 0  # requests and replies that are being held
     bad_replies: int = 0  # garbage and errors that clients got, since the last message
+    cost: Cost = field(default_factory=Cost)  # since this proxy started
+    open_requests: int = 0  # of those in `cost`
     spared: int = 0  # requests that the spare answered, since this proxy started
     continued: int = 0  # cut streams that were finished, since this proxy started
     spare_problem: str = ""  # why the spare failed its latest request, in probed's words

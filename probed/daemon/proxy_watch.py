@@ -138,6 +138,7 @@ class ProxyWatch:
         watched = self._watched.get(loop.name)
         if watched is None:
             return
+        loop.costs.receive(update, now)
         if update.url == watched.url:
             watched.rescues.receive(update)
             for reply in update.replies:

@@ -13,6 +13,7 @@ from probed.activity.usage import Leases, Usage, reported_usage
 from probed.config import Target
 from probed.control.systemd.names import PLACEHOLDER
 from probed.daemon import stored
+from probed.daemon.costs import CostLog
 from probed.daemon.gpu_use import ServerGpus
 from probed.daemon.gpu_watch import GpuWatch
 from probed.daemon.host import LocalSignals
@@ -33,6 +34,7 @@ from probed.host import memory
 from probed.host.scanner import Scanner
 from probed.model.causes import Cause, Fault
 from probed.model.probes import SERVER, RoundPlan, Skip, Warn
+from probed.model.traffic import Cost
 from probed.model.units import Outcome, Policy
 from probed.probe.models import Uses
 from probed.probe.round import Prober
@@ -74,6 +76,7 @@ class TargetLoop:
         self.leases = Leases()
         self.rechecks = Rechecks()
         self.traffic = TrafficLog(target, services.store)
+        self.costs = CostLog(self.name, services.store)
         self.proxy_set_at = time.monotonic()  # when the config named its present proxy
         self.internal_error = ""  # why the last round gave no verdict, if the fault was probed's
         self.refusal = ""  # the text of the warning `cannot_restart`, which `readiness` sets
@@ -119,6 +122,7 @@ class TargetLoop:
     def stop(self) -> None:
         self.rounds.stop()
         self.prober.hang_up()
+        self.costs.save()
 
     def close(self) -> None:
         self.stop()
@@ -146,6 +150,14 @@ class TargetLoop:
         """How many bad replies users got since the last call; None if nothing reports them."""
         bad, self._bad_replies = self._bad_replies, self._bad_replies and 0
         return bad
+
+    def take_cost(self) -> Cost | None:
+        """What users have met in the proxy since the last call; None while no proxy reports."""
+        return self.costs.take(time.monotonic())
+
+    def open_requests(self) -> int:
+        """The requests that the proxy has counted, and that have not ended."""
+        return self.costs.open_requests(time.monotonic())
 
     def recheck_interval_s(self, now: float) -> float:
         """From the start of one round to the next, while the proxy waits for a verdict."""

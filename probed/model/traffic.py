@@ -78,6 +78,26 @@ class Traffic:
     window_degenerate: int = 0
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cost:
+    """Users' requests to a model through the proxy. Each counts at most once in each field."""
+
+    requests: int = 0
+    garbage: int = 0  # it reached the user
+    waited: int = 0  # the proxy held the request or its reply, for a verdict or a cure
+    spared: int = 0  # it was sent to the spare
+    refused: int = 0  # it ended in an error, and not for a mistake of the user's
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(
+            requests=self.requests + other.requests,
+            garbage=self.garbage + other.garbage,
+            waited=self.waited + other.waited,
+            spared=self.spared + other.spared,
+            refused=self.refused + other.refused,
+        )
+
+
 EXCERPT_CHARS = 200
 
 GENERATION_PARAMS = (
