@@ -18,7 +18,7 @@ from probed.history.outages import PLANNED
 from probed.model import Json
 from probed.model.units import Hold
 from probed.text import duration, quote
-from probed.web import views
+from probed.web import report_views
 
 CHANGE_MIN = 0.1  # a trend that changes by a smaller share is noise
 
@@ -52,8 +52,8 @@ _OUTAGE_HEADS = (
 @click.option(
     "-n",
     "--limit",
-    type=click.IntRange(1, views.OUTAGES_MAX),
-    help=f"How many outages to list. Default: 20, or with --json {views.OUTAGES_DEFAULT}.",
+    type=click.IntRange(1, report_views.OUTAGES_MAX),
+    help=f"How many outages to list. Default: 20, or with --json {report_views.OUTAGES_DEFAULT}.",
 )
 @daemon_options
 def report(
@@ -70,9 +70,9 @@ def report(
     running, this reads its store.
     """
     since_s = seconds("--since", since)
-    if not 0 < since_s <= views.SINCE_MAX_S:
+    if not 0 < since_s <= report_views.SINCE_MAX_S:
         raise Problem("--since must be above 0 and at most 3650d")
-    limit = limit or (views.OUTAGES_DEFAULT if as_json else 20)
+    limit = limit or (report_views.OUTAGES_DEFAULT if as_json else 20)
     remote = Remote(config, url)
     path = route("report", since=f"{since_s:f}", limit=limit, target=name or None)
     try:
@@ -93,7 +93,7 @@ def _from_store(state_dir: Path, name: str | None, since_s: float, limit: int) -
     summary = read_past(state_dir, name, now - since_s, now)
     if name and name not in summary.targets:
         raise Problem(f"nothing is on record for {quote(name)}")
-    return views.report(summary, limit, True)
+    return report_views.report(summary, limit, True)
 
 
 def _time(span_s: float | None) -> str:

@@ -16,7 +16,7 @@ from probed.activity import proxy_protocol
 from probed.model import Json
 from probed.model.status import Snapshot, TargetStatus
 from probed.text import quote
-from probed.web import bodies, views
+from probed.web import bodies, report_views, timeline, views
 from probed.web.access import Caller, Permission
 from probed.web.backend import Backend, Rejected
 from probed.web.bodies import JSON, CachedView, encode, json_response, send
@@ -113,9 +113,9 @@ class Routes:
         span_s = max(1, bodies.seconds("span", span, default_s=SPAN_DEFAULT_S, max_s=SPAN_MAX_S))
         async with self._reading_store:
             start = time.time() - span_s
-            samples = await self._backend.history(_name(request), start - views.LOOK_BACK_S)
+            samples = await self._backend.history(_name(request), start - timeline.LOOK_BACK_S)
             return json_response(
-                await asyncio.to_thread(views.timeline, samples, start, start + span_s)
+                await asyncio.to_thread(timeline.timeline, samples, start, start + span_s)
             )
 
     async def incidents(self, request: web.Request, caller: Caller) -> web.StreamResponse:
@@ -149,16 +149,19 @@ class Routes:
     async def summary(self, request: web.Request, caller: Caller) -> web.Response:
         query, now = request.query, time.time()
         since_s = bodies.seconds(
-            "since", query.get("since"), default_s=views.SINCE_DEFAULT_S, max_s=views.SINCE_MAX_S
+            "since",
+            query.get("since"),
+            default_s=report_views.SINCE_DEFAULT_S,
+            max_s=report_views.SINCE_MAX_S,
         )
         limit = bodies.limit(
-            query.get("limit"), default=views.OUTAGES_DEFAULT, most=views.OUTAGES_MAX
+            query.get("limit"), default=report_views.OUTAGES_DEFAULT, most=report_views.OUTAGES_MAX
         )
         async with self._reading_store:
             summary = await self._backend.past(query.get("target"), now - since_s, now)
             if summary is None:
                 raise Rejected(503, "probed cannot read its store; `probed status` says why")
-            return json_response(views.report(summary, limit, caller.trusted))
+            return json_response(report_views.report(summary, limit, caller.trusted))
 
     async def begin_turn(self, request: web.Request, caller: Caller) -> web.Response:
         ttl_s = _ttl_s(await bodies.read_json(request))

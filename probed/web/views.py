@@ -6,19 +6,14 @@ Only a GPU's fault and its advice are open, since they can quote nothing.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from itertools import pairwise
-from statistics import median
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from probed import __version__
-from probed.history.outages import Outage
-from probed.history.summary import DaySummary, Summary, TargetSummary, known_median
 from probed.model import Json
-from probed.model.causes import Verdict
 from probed.model.probes import Asking, ProbeResult, Warn
-from probed.model.status import DrillStatus, ProxyStatus, Sample, Snapshot, State, TargetStatus
+from probed.model.status import DrillStatus, ProxyStatus, Snapshot, TargetStatus
 from probed.model.traffic import Traffic
 from probed.model.units import Incident
 from probed.notify.wording import next_step, state_advice
@@ -239,161 +234,3 @@ def _text(text: str | None, trusted: bool) -> str | None:
     if not trusted:
         return None
     return text and clip(redact(text), TEXT_MAX_CHARS)
-
-
-# /report: outages and days
-
-SINCE_DEFAULT_S, SINCE_MAX_S = 7 * 86400.0, 3650 * 86400.0
-OUTAGES_DEFAULT, OUTAGES_MAX = 100, 1000  # listed in one answer
-DAYS_TARGETS_MAX = 50  # with more, days are given only for a target that is named
-
-
-def report(summary: Summary, limit: int, trusted: bool) -> Json:
-    with_days = len(summary.targets) <= DAYS_TARGETS_MAX
-    return {
-        "schema": SCHEMA,
-        "since": rfc3339(summary.since),
-        "until": rfc3339(summary.until),
-        "text_hidden": not trusted,
-        "targets": {
-            name: _target_summary(each, with_days) for name, each in summary.targets.items()
-        },
-        "outages_total": len(summary.outages),
-        "outages": [_outage(outage, trusted) for outage in summary.outages[:limit]],
-    }
-
-
-def _target_summary(target: TargetSummary, with_days: bool) -> Json:
-    return {
-        "availability": _share(target.availability),
-        "watched_s": number(target.watched_s),
-        "down_s": number(target.down_s),
-        "outages": target.outages,
-        "causes": dict(target.causes),
-        "notice_s": number(target.notice_s),
-        "cure_s": number(target.cure_s),
-        "longest_s": number(target.longest_s),
-        "bad_replies": target.bad_replies,
-        "trend": {
-            name: halves and {"before": number(halves[0]), "after": number(halves[1])}
-            for name, halves in target.trend.items()
-        },
-        "days": [_day(day) for day in target.days] if with_days else [],
-    }
-
-
-def _day(day: DaySummary) -> Json:
-    return {
-        "date": rfc3339(day.start)[:10],
-        "availability": _share(day.availability),
-        "down_s": number(day.down_s),
-        "outages": day.outages,
-        "bad_replies": day.bad_replies,
-        "first_token_s": number(day.first_token_s),
-        "tokens_per_s": number(day.tokens_per_s),
-        "memory_bytes": day.memory_bytes,
-    }
-
-
-def _outage(outage: Outage, trusted: bool) -> Json:
-    return {
-        "id": f"{outage.target}@{rfc3339(outage.began)}",
-        "target": outage.target,
-        "unit": outage.unit,
-        "model": outage.model,
-        "cause": outage.cause,
-        "reason": scrub(outage.reason) if trusted else None,
-        "began": rfc3339(outage.began),
-        "ended": rfc3339(outage.until) if outage.ended else None,
-        "down_s": number(outage.down_s),
-        "notice_s": number(outage.notice_s),
-        "ended_by": outage.healer if outage.ended else None,
-        "holds": list(outage.holds),
-        "incidents": list(outage.incidents),
-        "bad_replies": outage.bad_replies,
-    }
-
-
-def _share(value: float | None) -> float | None:
-    """Rounded finely enough to keep one second in a year."""
-    return None if value is None else round(value, 9)
-
-
-# /history: a target's probes in equal slots of time, for the page
-
-SLOTS = 90
-GAP_MIN_S = 60.0
-LOOK_BACK_S = 3600.0
-_UNRATED = {State.ASLEEP, State.STOPPED, State.MISCONFIGURED}  # neither up nor down
-
-
-@dataclass(slots=True)
-class _Slot:
-    worst: Sample | None = None
-    probes: list[Sample] = field(default_factory=list)
-
-
-def timeline(samples: Sequence[Sample], start: float, end: float) -> Json:
-    """The slots and the availability, taking each probe's result to hold until the next.
-
-    So `samples` should begin `LOOK_BACK_S` before `start`. Counting probes instead would overstate
-    outages, since failures are probed more often.
-    """
-    samples = sorted((s for s in samples if s.at <= end), key=lambda sample: sample.at)
-    slot_s = (end - start) / SLOTS
-    slots = [_Slot() for _ in range(SLOTS)]
-    max_gap_s = _max_gap_s(samples)
-    up_s = rated_s = 0.0
-    for sample, following in zip(samples, [*(s.at for s in samples[1:]), end], strict=False):
-        since, until = max(sample.at, start), min(following, sample.at + max_gap_s)
-        first = min(int((since - start) / slot_s), SLOTS - 1)
-        if sample.at >= start:
-            slots[first].probes.append(sample)
-        elif until <= start:
-            continue
-        for slot in slots[first : int((until - start) / slot_s) + 1]:
-            if slot.worst is None or _severity(sample) >= _severity(slot.worst):
-                slot.worst = sample
-        if sample.state not in _UNRATED:
-            rated_s += until - since
-            up_s += 0 if _failed(sample) else until - since
-    return {
-        "schema": SCHEMA,
-        "start": rfc3339(start),
-        "slot_s": slot_s,
-        "probes": sum(len(slot.probes) for slot in slots),
-        "availability": number(up_s / rated_s) if rated_s else None,
-        "slots": [_slot(slot) for slot in slots],
-    }
-
-
-def _max_gap_s(samples: Sequence[Sample]) -> float:
-    """How long a result can hold. Beyond three usual intervals, probed was not watching."""
-    gaps = [after.at - before.at for before, after in pairwise(samples) if before.cause is None]
-    return max(GAP_MIN_S, 3 * median(gaps)) if gaps else GAP_MIN_S
-
-
-def _failed(sample: Sample) -> bool:
-    return sample.cause is not None and sample.state not in {State.BUSY, *_UNRATED}
-
-
-def _severity(sample: Sample) -> tuple[bool, bool, bool]:
-    # The fault that led to a restart says more than the refusals during it, and so does garbage.
-    garbage = sample.cause is not None and sample.cause.verdict is Verdict.DEGENERATE
-    coming_up = sample.state in (State.STARTING, State.RESTARTING) and not garbage
-    return _failed(sample), sample.cause is not None, not coming_up
-
-
-def _slot(slot: _Slot) -> Json | None:
-    if slot.worst is None:
-        return None
-    cause = slot.worst.cause
-    good = [probe for probe in slot.probes if probe.cause is None]
-    return {
-        "state": slot.worst.state,
-        "verdict": cause.verdict if cause else "ok",
-        "cause": cause,
-        "probes": len(slot.probes),
-        "first_token_s": number(known_median([probe.first_token_s for probe in good])),
-        "tokens_per_s": number(known_median([probe.tokens_per_s for probe in good])),
-    }

@@ -2,7 +2,7 @@ import pytest
 
 from probed.model.causes import Cause
 from probed.model.status import Sample, State
-from probed.web.views import SLOTS, timeline
+from probed.web.timeline import SLOTS, timeline
 
 
 def probes(times, state=State.HEALTHY, cause=None, speed=10.0):
