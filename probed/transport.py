@@ -27,7 +27,8 @@ from probed.text import duration, keep_secret
 BODY_MAX_BYTES = 1 << 20
 HEADER_MAX_BYTES = 8190
 
-_HEADERS = {"User-Agent": f"probed/{__version__}", "Accept-Encoding": "identity"}
+USER_AGENT = f"probed/{__version__}"
+_HEADERS = {"User-Agent": USER_AGENT, "Accept-Encoding": "identity"}
 
 
 class LocalError(OSError):

@@ -170,6 +170,7 @@ class ProxyWatch:
             spare=rescues.spare if has_spare else None,
             spared=rescues.spared,
             spare_problem=rescues.problem if has_spare else "",
+            cost=loop.costs.total,
         )
 
     def warnings(self, loop: TargetLoop, now: float) -> dict[Warn, str]:

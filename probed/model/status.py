@@ -8,7 +8,7 @@ from probed.model.causes import Cause
 from probed.model.gpus import GpuFault, GpuProcess, GpuReading, GpuUse
 from probed.model.probes import Asking, ProbeResult, Warn
 from probed.model.server_errors import ServerError
-from probed.model.traffic import Traffic
+from probed.model.traffic import Cost, Traffic
 from probed.model.units import Hold, Method
 
 
@@ -84,6 +84,7 @@ class ProxyStatus:
     spare: SpareState | None = None  # None without `fallback`
     spared: int = 0  # requests that the spare answered
     spare_problem: str = ""
+    cost: Cost = field(default_factory=Cost)  # since probed started
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -12,6 +12,7 @@ from contextlib import suppress
 import h11
 
 from probed.model.causes import Fault
+from probed.proxy import heads
 from probed.proxy.messages import MESSAGE_MAX_BYTES, Malformed, MessageReader
 from probed.proxy.request import ClientRequest
 from probed.proxy.upstream import Upstream
@@ -83,6 +84,8 @@ class Continuing:
         Raises OSError if the server is down or loading, which says nothing about continuing.
         """
         head, body = self._request.upload.rewritten(ask)
+        if self._upstream.stands_in_for:
+            head = heads.as_own(head)
         server, received = await self._upstream.connect(), b""
         reader = MessageReader.of_response(server, self._request.head)
         try:

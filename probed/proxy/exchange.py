@@ -179,6 +179,7 @@ class Exchange:
         if relay is None:
             guard.spare_failed(FAILED_CHECK, rest=False)
             return False
+        self._request.cost.count("spared")
         self._relay, dropped = relay, before
         try:
             if await self._send(relay):
@@ -247,6 +248,7 @@ class Exchange:
 
     async def _wait(self, wait: Wait) -> None:
         client_ended = self._request.client.ended
+        self._request.cost.count("waited")
         self._start_comments()
         waited_s = await self._guard.wait_for_change(client_ended, wait.seconds)
         if client_ended.done():
@@ -278,6 +280,8 @@ class Exchange:
 
 async def refuse(peer: Peer, request: ClientRequest | None, refusal: Refusal, guard: Guard) -> None:
     """Answer in the server's place. Raises ConnectionError if it is too late for that."""
+    if request and (refusal.status >= 500 or refusal.final):  # the rest are the client's mistakes
+        request.cost.count("refused")
     if request is None:
         response = errors.response(refusal, Dialect.OPENAI, guard.update.kind)
     elif request.answer.has_head:

@@ -12,6 +12,7 @@ from probed.proxy.decide import TargetView, Wait, confirmed_fault, withholds
 
 HEAD_HOLD_S = 1.0  # of the head and frames without output, so that they can go with the first token
 OPENING_HOLD_S = 0.22  # of a first token that could be garbage
+BRIEF_HOLD_S = 1.5  # longer than those two together; a stream that is held beyond it has waited
 SUSPECT_HOLD_S = 5.0  # of any first tokens, after another user's bad reply
 VERDICT_LAG_S = 1.0  # from the end of a probe until the proxy has its verdict
 RUN_HOLD_S = 20.0  # of a run, or of a last frame whose body does not end

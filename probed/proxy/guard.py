@@ -26,6 +26,7 @@ from probed.activity.proxy_protocol import (
 from probed.config import Target
 from probed.model.traffic import Admission, Admit, Suspicion
 from probed.proxy.capacity import Capacity
+from probed.proxy.cost import Costs
 from probed.proxy.crashes import Crashes
 from probed.proxy.decide import BLOCKING, TargetView
 from probed.proxy.inspection import Openings
@@ -67,6 +68,7 @@ class Guard:
         self.update = AdmissionUpdate()  # while the daemon is away, everything passes
         self.bad_replies = 0  # that clients got, and the daemon has not acknowledged
         self.continued = 0  # streams that were cut, and then finished
+        self.costs = Costs(lambda: on_traffic(False))
         self.openings = Openings()
         self.crashes = Crashes()
         self.capacity = Capacity()
@@ -251,6 +253,8 @@ class Guard:
             replies=replies,
             waiting=self._waiting,
             bad_replies=self.bad_replies,
+            cost=self.costs.total,
+            open_requests=self.costs.open_requests,
             spared=self._spared,
             continued=self.continued,
             spare_problem=self._spare_problem,

@@ -9,6 +9,7 @@ import h11
 from probed.activity.proxy_protocol import SPARE_HEADER
 from probed.config.values import url_address
 from probed.proxy.errors import Refusal
+from probed.transport import USER_AGENT
 
 _OF_THE_BODY = rb"content-[\w-]+|transfer-encoding|accept-encoding|expect|idempotency-key"
 
@@ -69,6 +70,12 @@ def for_spare(raw: bytes, url: str) -> bytes:
     """Name the spare, and tell a proxy there not to pass the request on to its own."""
     mark = b"\n%s: 1\r\n" % SPARE_HEADER.encode()
     return _set(raw, b"host", urlsplit(url).netloc.encode("idna")).replace(b"\n", mark, 1)
+
+
+def as_own(raw: bytes) -> bytes:
+    """Name probed as the sender, so that a proxy further on does not count a user's request."""
+    raw = re.sub(_field(b"user-agent") + rb"\r?\n", b"", raw)
+    return raw.replace(b"\n", b"\nUser-Agent: %s\r\n" % USER_AGENT.encode(), 1)
 
 
 def for_body(raw: bytes, path: str, length: int) -> bytes:

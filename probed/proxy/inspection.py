@@ -143,6 +143,14 @@ class Inspection:
         frames = watch.first_frame is not None
         return StreamProgress(frames, watch.chars, watch.outputs, self.suspicion, watch.ended)
 
+    def garbage_in(self, sent: StreamProgress) -> bool:
+        """Whether that much of a stream holds garbage. The few tokens that begin a run do not."""
+        if not (self.garbage and self._watch and sent.outputs):
+            return False
+        if self._watch.in_run and not sent.suspicion:
+            return sent.outputs - self._watch.run_start[1] >= LATER_RUN
+        return True
+
     def sound_part(
         self, sent: StreamProgress, *, probes_got_garbage: bool, cleared: bool
     ) -> Delivered | None:

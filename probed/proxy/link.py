@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 ANSWER_S = 2.0  # a daemon that takes longer counts as down
 # Between messages: while a probe's verdict is awaited, while there is traffic, and otherwise.
 URGENT_GAP_S, ACTIVE_GAP_S, IDLE_GAP_S = 0.05, 0.25, 1.0
+SEND_REST_S, SEND_REST_POLL_S = 0.5, 0.01  # at the exit, for which new clients may be waiting
 REPLIES_MAX = 400  # in one message, to keep it below the daemon's limit on a body
 TRAFFIC_DELAY_S = 0.02  # lets a new request reach the server before the daemon is told of it
 
@@ -100,6 +101,14 @@ class DaemonLink:
             await self._exchange()
             self.tried.set()
             await self._wait_until_next()
+
+    async def send_rest(self) -> None:
+        """Before an exit, let `run` tell the daemon what is new, unless the daemon is away."""
+        self._urgent.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SEND_REST_S):
+                while not self._problem and (self._traffic.is_set() or not self._connected):
+                    await asyncio.sleep(SEND_REST_POLL_S)
 
     async def _wait_until_next(self) -> None:
         guards = self._guards.values()

@@ -11,13 +11,13 @@ from typing import TypeVar
 import h11
 
 from probed.activity.proxy_protocol import ProxiedReply
-from probed.model.causes import Cause
+from probed.model.causes import MISTAKES, Cause
 from probed.model.traffic import Suspicion
 from probed.proxy import decide, spare
 from probed.proxy.answer import SLOW_CLIENT_S
 from probed.proxy.decide import SERVER_FAILED, Dropped, Recheck, Runaway, Wait, Withheld
 from probed.proxy.errors import Refusal
-from probed.proxy.flow import Gate, StreamState, flow
+from probed.proxy.flow import BRIEF_HOLD_S, Gate, StreamState, flow
 from probed.proxy.guard import ProxiedTurn
 from probed.proxy.inspection import Inspection
 from probed.proxy.messages import CopyBudget, Malformed, MessageReader, header
@@ -124,6 +124,7 @@ class Relay:
                 self._record(self.reply, whole=False)
             if self._turn:
                 self._guard.end_turn(self._turn)
+            self._count_harm(whole=self.out.sent.ended)
         await asyncio.wait([self._sending])  # it may be reading from the client
 
     async def release(self) -> None:
@@ -134,11 +135,14 @@ class Relay:
             raise Refusal(502, nothing, servers_fault=True)
         answer.stop_comments()
         await self.out.flush()
+        self._count_harm(whole=True)
         if not (answer.ends_at_close or answer.reframed):
             return  # the server's own framing shows a cut
         reset = self._reader.at_eof and self._server.was_reset
         unfinished = (reply and reply.cut_short) or (self.out.splice and not self.out.splice.ended)
         if self._cut or reset or unfinished:
+            if not self._client_left:
+                self._request.cost.count("refused")
             await answer.end_with_error(Refusal(503, SERVER_FAILED))
         else:
             await answer.end()
@@ -243,6 +247,8 @@ class Relay:
 
     async def _next_piece(self, reply: Inspection, step: Gate | Wait) -> tuple[bytes, bytes]:
         if isinstance(step, Wait):
+            if (held_at := self.out.held_at) and time.monotonic() > held_at + BRIEF_HOLD_S:
+                self._request.cost.count("waited")
             with suppress(TimeoutError):
                 return await self._reader.piece(step.seconds)
             return b"", b""
@@ -385,6 +391,18 @@ class Relay:
             self._blame()
         elif whole and not reply.failed:
             self._guard.crashes.served(self._request.upload.digest)
+
+    def _count_harm(self, *, whole: bool) -> None:
+        """Count what the client has had of a reply that has ended: all of it, or what has flowed.
+
+        Only the end can tell garbage from a long run in a sound text.
+        """
+        reply, cost = self.reply, self._request.cost
+        garbage = reply is not None and reply.garbage and not reply.failed
+        if reply and garbage and (whole or reply.garbage_in(self.out.sent)):
+            cost.count("garbage")
+        if whole and (self._cut or not (garbage or self.cause in {None, *MISTAKES})):
+            cost.count("refused")
 
     def _blame(self) -> None:
         """Note that the server may have crashed while it had this request."""

@@ -14,6 +14,7 @@ from probed.model.causes import Fault
 from probed.model.traffic import generation_params, load_options, prompt_tokens
 from probed.proxy import heads
 from probed.proxy.answer import SLOW_CLIENT_S, ClientAnswer
+from probed.proxy.cost import RequestCost
 from probed.proxy.decide import SIDE_EFFECTS
 from probed.proxy.errors import Refusal
 from probed.proxy.messages import Copy, CopyBudget, Malformed, MessageReader, body_of, header
@@ -191,6 +192,7 @@ class ClientRequest:
     upload: Upload
     continued: bool = False  # the client has had its 100 Continue
     answer: ClientAnswer = field(init=False)
+    cost: RequestCost = field(default_factory=RequestCost)
 
     def __post_init__(self) -> None:
         self.answer = ClientAnswer(self.client, self.head, self.route.dialect)
@@ -199,6 +201,11 @@ class ClientRequest:
     def from_a_proxy(self) -> bool:
         """Whether this server is being asked as another's spare."""
         return bool(header(self.head, SPARE_HEADER.lower().encode()))
+
+    @property
+    def from_probed(self) -> bool:
+        """Whether it is a probe or a check, as from `doctor` or from another box."""
+        return header(self.head, b"user-agent").startswith(b"probed/")
 
     @property
     def may_use_spare(self) -> bool:

@@ -50,6 +50,7 @@ async def running(
             await asyncio.wait_for(proxy.link.tried.wait(), FIRST_ANSWER_S)
         await network.start_accepting()
         yield proxy
+        await proxy.link.send_rest()
     finally:
         await proxy.close(0)
         tasks.cancel()
@@ -240,6 +241,8 @@ class Clients:
             async with self._make_room(client) as has_room:
                 # Read even without room, so that the refusal has the shape of the client's API.
                 request = client.request = await self._read_head(peer, reader, entrance, last)
+                if request.route.work and not request.from_probed:
+                    request.cost.begin(entrance.upstream.guard.costs)
                 heads.check_framing(request.head)
                 if not has_room:
                     raise _full()
@@ -253,6 +256,7 @@ class Clients:
         finally:
             if request:
                 request.upload.drop()
+                request.cost.end()
 
     @asynccontextmanager
     async def _make_room(self, client: _Client) -> AsyncIterator[bool]:

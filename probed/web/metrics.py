@@ -62,6 +62,12 @@ def _restarts(target: TargetStatus) -> Series:
     return [("_total", {"method": way}, target.tally.attempts.get(way, 0)) for way in Method]
 
 
+def _affected(target: TargetStatus) -> Series:
+    if target.proxy:
+        for effect in ("garbage", "waited", "spared", "refused"):
+            yield "_total", {"effect": effect}, getattr(target.proxy.cost, effect)
+
+
 FAMILIES = (
     Family("probes", "counter", "Probes by verdict and cause.", _probes),
     Family(
@@ -139,6 +145,18 @@ FAMILIES = (
         "proxy_waiting",
         "Requests and replies that the proxy holds.",
         lambda t: t.proxy.waiting if t.proxy else None,
+    ),
+    Family(
+        "proxy_requests",
+        "counter",
+        "Users' requests to a model that reached the proxy.",
+        lambda t: [("_total", {}, t.proxy.cost.requests)] if t.proxy else [],
+    ),
+    Family(
+        "proxy_affected_requests",
+        "counter",
+        "Requests that met garbage, waited, went to the spare or were refused.",
+        _affected,
     ),
     Family(
         "proxy_continued",
