@@ -80,6 +80,7 @@ class TargetLoop:
         self.proxy_set_at = time.monotonic()  # when the config named its present proxy
         self.internal_error = ""  # why the last round gave no verdict, if the fault was probed's
         self.refusal = ""  # the text of the warning `cannot_restart`, which `readiness` sets
+        self.bad_since = 0.0  # when the first of the bad replies came that are not yet taken
         self._services = services
         self._bad_replies: int | None = None  # None: no proxy or application has reported any reply
         self._recheck_failed = False  # and no round has passed since
@@ -144,6 +145,8 @@ class TargetLoop:
             supervisor.turn_ended()
 
     def note_replies(self, *, bad: int) -> None:
+        if bad and not self._bad_replies:
+            self.bad_since = time.monotonic()
         self._bad_replies = (self._bad_replies or 0) + bad
 
     def take_bad_replies(self) -> int | None:
