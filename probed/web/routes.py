@@ -33,12 +33,17 @@ REPORT_BURST_S = 0.1
 REPORT_ACTIVE_S = 5.0  # targets that reported this recently divide the share
 
 _METRICS = "text/plain; version=0.0.4; charset=utf-8"
-_SCRIPTS = ("api", "charts", "dom", "events", "gpus", "page", "report", "target", "words")
+_PAGE_TYPES = {
+    "html": "text/html",
+    "css": "text/css",
+    "svg": "image/svg+xml",
+    "js": "text/javascript",
+}
+_STATIC = files("probed.web") / "static"
 _PAGE_FILES = {
-    "index.html": "text/html",
-    "page.css": "text/css",
-    "icon.svg": "image/svg+xml",
-    **{f"{name}.js": "text/javascript" for name in _SCRIPTS},
+    file.name: kind
+    for file in _STATIC.iterdir()
+    if (kind := _PAGE_TYPES.get(file.name.rpartition(".")[2]))
 }
 
 
@@ -258,7 +263,7 @@ def _no_such_turn(id: str) -> Rejected:
 
 @cache
 def _page_file(name: str) -> bytes:
-    return files("probed.web").joinpath("static", name).read_bytes()
+    return (_STATIC / name).read_bytes()
 
 
 def _target(status: TargetStatus, caller: Caller) -> Json:
