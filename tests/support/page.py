@@ -96,7 +96,14 @@ def record(**changes):
         "outages": 3,
         "causes": {"crash": 1, "char_run": 2},
         "notice_s": 12,
+        "notice_max_s": 42,
         "cure_s": 116,
+        "cure_max_s": 116,
+        "ongoing": None,
+        "removed": False,
+        "estimated": False,
+        "misconfigured_s": 0,
+        "bad_replies_range": None,
         "longest_s": 128,
         "bad_replies": 17,
         "trend": {
@@ -121,6 +128,14 @@ def outage(**changes):
         "ended": rfc3339(time.time() - 559),
         "down_s": 128,
         "notice_s": 12,
+        "notice_max_s": 42,
+        "last_good": rfc3339(time.time() - 717),
+        "kind": "fault",
+        "planned": False,
+        "causes": [changes.get("cause", "char_run")],
+        "restarts_failed": 0,
+        "unwatched_s": 0,
+        "cost": None,
         "ended_by": "probed",
         "holds": [],
         "incidents": ["a1b2c3"],
@@ -139,3 +154,8 @@ def report(targets=None, outages=None, **changes):
         "outages_total": len(outages),
         "outages": outages,
     } | changes
+
+
+def answer_report(page, make):
+    """Answer /report with what `make` gives for the address that was asked for."""
+    page.route("**/report?*", lambda route: route.fulfill(json=make(route.request.url)))

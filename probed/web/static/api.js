@@ -3,6 +3,7 @@
 const TIMEOUT_MS = 5000;
 const STORE_TIMEOUT_MS = 15000;
 const RETRY_MS = [1000, 30000]; // doubles from the first to the second
+const REST_PER_READ = 5; // a path that keeps changing takes at most a sixth of the time
 const KEY = "probed-token";
 
 export const hasToken = () => Boolean(sessionStorage.getItem(KEY));
@@ -30,6 +31,7 @@ export class Resource {
   error = null;
   #failures = 0;
   #dueAt = 0;
+  #restUntil = 0;
 
   constructor(changed) {
     this.changed = changed;
@@ -37,8 +39,9 @@ export class Resource {
 
   // Called at every draw. It fetches when the path or `version` is new, the answer is old, or a retry is due.
   async load(path, maxAgeMs, version) {
+    const began = performance.now();
     if (path !== this.path) Object.assign(this, { path, value: null, error: null });
-    else if (this.pending || (version === this.version && performance.now() < this.#dueAt)) return;
+    else if (this.pending || began < this.#restUntil || (version === this.version && began < this.#dueAt)) return;
     const pending = get(path, STORE_TIMEOUT_MS);
     Object.assign(this, { pending, version });
     const result = await pending.then((value) => ({ value, error: null }), (error) => ({ error: errorWords(error) }));
@@ -46,7 +49,9 @@ export class Resource {
     Object.assign(this, result, { pending: null });
     const waitMs = result.error ? Math.min(RETRY_MS[0] * 2 ** this.#failures, RETRY_MS[1]) : maxAgeMs;
     this.#failures = result.error ? this.#failures + 1 : 0;
-    this.#dueAt = performance.now() + waitMs;
+    const now = performance.now();
+    this.#dueAt = now + waitMs;
+    this.#restUntil = result.error ? 0 : now + Math.min((now - began) * REST_PER_READ, RETRY_MS[1]);
     this.changed();
   }
 }

@@ -1,7 +1,7 @@
 // The timeline of verdicts, and line charts of any figure over time.
 
 import { fill, html, place, svg } from "./dom.js";
-import { badReply, causeWords, clock, duration, percent, plural, rate, spaced } from "./words.js";
+import { badReply, causeWords, clock, duration, isPlanned, plural, rate, spaced, zone } from "./words.js";
 
 const HEIGHT = 84;
 const DOTS_MAX = 31;
@@ -57,27 +57,32 @@ export class Plot {
   }
 }
 
-// Where the slots of a /history lie in time, and which restarts fell in them.
-export function timeScale(history, incidents) {
+// Where the slots of a /history lie in time, and which restarts and planned outages fell in them.
+export function timeScale(history, incidents, outages) {
   const count = history.slots.length;
   const startOf = (slot) => Date.parse(history.start) + slot * history.slot_s * 1000;
-  const restarts = incidents
-    .filter((incident) => incident.outcome !== "denied")
-    .map((incident) => (Date.parse(incident.time) - startOf(0)) / 1000 / history.slot_s)
-    .filter((slot) => slot >= 0)
-    .map((slot) => Math.min(slot, count - 0.01));
+  const slotOf = (time) => Math.min((Date.parse(time) - startOf(0)) / 1000 / history.slot_s, count - 0.01);
+  const done = incidents.filter(({ outcome, time }) => outcome !== "denied" && slotOf(time) >= 0);
+  const minute = (slot) => new Date(startOf(slot)).toLocaleTimeString("en-GB", { timeStyle: "short" });
+  const day = new Date(startOf(0)).toLocaleDateString("en", { month: "short", day: "numeric" });
+  const today = new Date(startOf(0)).toDateString() === new Date().toDateString();
   return {
-    restarts,
+    restarts: done.map(({ time }) => slotOf(time)),
+    restartIn: (slot) => done.find(({ time }) => Math.floor(slotOf(time)) === slot),
+    planned(slot) {
+      const during = outages.filter(({ began, ended }) => Date.parse(began) < startOf(slot + 1) && (!ended || Date.parse(ended) >= startOf(slot)));
+      return during.length > 0 && during.every(({ cause }) => isPlanned(cause));
+    },
     when: (slot) => clock(startOf(slot)),
-    times: [0, count / 2, count].map((slot) => clock(startOf(slot)).slice(slot ? -"00:00:00".length : 0, -":00".length)),
+    times: [today ? minute(0) : `${day} ${minute(0)}`, minute(count / 2), `${minute(count)} ${zone(startOf(count))}`],
   };
 }
 
 // Height and shape tell the verdicts apart without colour. Each part is [y, height].
-function shape(slot) {
+function shape(slot, planned) {
   if (!slot) return ["none", [[29, 1]]];
   if (slot.verdict === "ok") return ["good", [[19, 11]]];
-  if (NO_FAULT.has(slot.state) && !badReply(slot)) return ["calm", [[26, 4]]];
+  if ((NO_FAULT.has(slot.state) && !badReply(slot)) || (planned && slot.state === "restarting")) return ["calm", [[26, 4]]];
   return ["bad", slot.verdict === "degenerate" ? [[9, 21]] : [[9, 9], [21, 9]]];
 }
 
@@ -87,20 +92,24 @@ function slotWords(slot) {
   return causeWords(slot.cause) + (NO_FAULT.has(slot.state) ? `, ${spaced(slot.state)}` : "");
 }
 
-export function timeline({ slots, availability }, { restarts, when, times }) {
+export function timeline({ slots }, { restarts, restartIn, planned, when, times }) {
   const count = slots.length;
   const bar = (slot, index) => {
-    const [tone, parts] = shape(slot);
+    const [tone, parts] = shape(slot, planned(index));
     const [x, width] = [across(index + 0.14, count), across(0.72, count)];
     return svg("g", { class: tone, "data-key": index }, parts.map(([y, height]) => svg("rect", { x, y, width, height, rx: 0.5 })));
   };
   const mark = (slot) => svg("svg", { x: across(slot, count), class: "restart" }, svg("path", { d: "M-4.5 0h9L0 7z" }));
-  const available = availability === null ? "no probes" : `${percent(availability)} available`;
+  const remark = (at) => {
+    const restart = restartIn(at);
+    if (restart) return restart.drill ? ", planned restart (a drill)" : ", restart";
+    return slots[at]?.cause && planned(at) ? ", planned" : "";
+  };
   return {
     kind: "timeline", height: 30, count, times,
-    label: `Verdicts over time: ${available}, ${plural(restarts.length, "restart")}`,
+    label: `Verdicts over time, with ${plural(restarts.length, "restart")}`,
     shapes: () => [slots.map(bar), restarts.map(mark)],
-    describe: (at) => `${when(at)}: ${slotWords(slots[at])}${restarts.some((slot) => Math.floor(slot) === at) ? ", restart" : ""}`,
+    describe: (at) => `${when(at)}: ${slotWords(slots[at])}${remark(at)}`,
   };
 }
 

@@ -84,8 +84,11 @@ export class RowList {
       if (event.detail && summary && selected(summary)) event.preventDefault();
     });
     this.more.addEventListener("click", () => {
+      const before = new Set(this.rows.keys());
       this.limit += step;
       changed();
+      // A hidden button cannot keep the focus, so the first new row takes it.
+      if (this.more.hidden) this.focus([...this.rows.keys()].find((key) => !before.has(key)));
     });
   }
 
@@ -93,9 +96,17 @@ export class RowList {
     this.limit = this.step;
   }
 
-  // `entries` are [key, data]. A row that is being read stays, even if it sinks past the limit.
-  draw(entries, { make, context, whenEmpty }) {
-    const shown = entries.filter(([key], index) => index < this.limit || (this.rows.has(key) && inUse(this.rows.get(key).node)));
+  focus(key) {
+    const node = this.rows.get(key)?.node;
+    if (!node) return;
+    const head = node.querySelector("summary") ?? Object.assign(node, { tabIndex: -1 });
+    head.focus();
+  }
+
+  // `entries` are [key, data]. A row that is `pinned` or being read is shown even past the limit.
+  draw(entries, { make, context, whenEmpty, pinned = () => false }) {
+    const shown = entries.filter(([key, data], index) =>
+      index < this.limit || pinned(data) || (this.rows.has(key) && inUse(this.rows.get(key).node)));
     this.rows = new Map(shown.map(([key, data], index) => {
       const row = this.rows.get(key) ?? make(key, data, index);
       row.update(data, context);

@@ -6,7 +6,7 @@ import { visible, withCommands } from "./words.js";
 // As in the daemon's own sentences.
 const gigabytes = (size) => `${(size / 1e9).toFixed(1)} GB`;
 const holds = (who, size) => (size === null ? `${who} uses it` : `${who} holds ${gigabytes(size)}`);
-const faultWords = (faults) => visible([...new Set(faults.map(({ detail }) => detail))].join("; "));
+const faultWords = (faults) => withCommands([...new Set(faults.map(({ detail }) => detail))].join("; "));
 
 function line(gpu, faulty, users) {
   const { memory_used_bytes: used, memory_total_bytes: total, temperature_c: heat, busy_share: busy } = gpu;
@@ -23,7 +23,7 @@ function line(gpu, faulty, users) {
 
 export const gpuNotice = ({ gpu_faults: faults, gpu_advice: advice }) =>
   faults.length && html("p", { class: "notice bad", "data-key": "gpu" },
-    html("b", {}, "GPU fault:"), ` ${faultWords(faults)}\n`, html("b", {}, "Next step: "), withCommands(advice));
+    html("b", {}, "GPU fault:"), " ", faultWords(faults), "\n", html("b", {}, "Next step: "), withCommands(advice));
 
 export const gpuLines = ({ gpus, targets }) =>
   gpus.map((gpu) => line(gpu, gpu.faults.length, Object.entries(targets).flatMap(([name, target]) =>
@@ -45,5 +45,5 @@ export function incidentGpus({ reading, used }) {
       used.filter((use) => use.gpu === gpu.id).map((use) => holds("this server", use.memory_bytes))),
     gpu.processes?.map(holder),
   ]);
-  return (reading.problem || lines.length) && [reading.problem && html("p", {}, visible(reading.problem)), lines];
+  return (reading.problem || lines.length) && [reading.problem && html("p", {}, withCommands(reading.problem)), lines];
 }

@@ -2,23 +2,26 @@
 
 import { Resource, get, hasToken, setToken, errorWords } from "./api.js";
 import { Choice, RowList, byId, fill, html } from "./dom.js";
-import { IncidentRow, OutageRow } from "./events.js";
+import { IncidentRow, LinkedIncident, OutageRow } from "./events.js";
 import { gpuLines, gpuNotice } from "./gpus.js";
-import { REPORT_AGE_MS, ReportRow, overall, worstFirst } from "./report.js";
+import { REPORT_AGE_MS, ReportRow, overall, stillDown, worstFirst } from "./report.js";
 import { TargetRow } from "./target.js";
-import { STATES, badReply, badge, clock, duration, plural, spaced, readError, withCommands } from "./words.js";
+import { STATES, badReply, badge, causeWords, clock, duration, isPlanned, plural, spaced, readError, withCommands } from "./words.js";
 
 const POLL_MS = 2000;
 const POLL_MS_PER_TARGET = 5; // a thousand targets are a megabyte, so they are asked for less often
 const INCIDENTS_AGE_MS = 30000;
+const OPEN_OUTAGE_AGE_MS = 5000; // its length grows
 const INCIDENTS_MAX = 100;
 const OUTAGES_MAX = 200;
 const OPEN_MAX = 3;
 const ORDER = Object.keys(STATES);
+const UP = new Set(["healthy", "busy", "asleep"]);
 
 const known = { status: null, alive: true, answeredAt: null, offline: false };
 const incidents = new Resource(draw);
 const report = new Resource(draw);
+const linked = new LinkedIncident(draw, () => (byId("filter").value = ""));
 const span = new Choice("spans", "3600", draw);
 const range = new Choice("ranges", "7d", draw);
 const lists = {
@@ -47,7 +50,8 @@ function drawOffline(error) {
   const since = known.answeredAt;
   document.title = "✕ probed is not answering";
   fill(byId("silence"), html("b", {}, "✕ probed is not answering"),
-    html("span", {}, `(${errorWords(error)}). ${since ? `What you see is from ${clock(since)} and may be wrong. ` : ""}Still trying.`));
+    html("span", {}, `(${errorWords(error)}). ${since ? `What you see is from ${clock(since)} and may be wrong. ` : ""}Still trying. `),
+    html("span", {}, withCommands("On that machine, run `systemctl status probed`")));
   fill(byId("pulse"), since ? `No answer for ${duration(Math.max(1, Math.round((Date.now() - since) / 1000)))}` : "No answer");
   fill(byId("headline"), "State unknown");
 }
@@ -56,12 +60,16 @@ function draw() {
   const { status, offline } = known;
   if (!status) return;
   const targets = Object.entries(status.targets);
+  // The lists below are read again as soon as a row above tells a new story.
+  const changes = status.text_hidden + targets.map(([name, t]) => [name, UP.has(t.state) || t.state, t.hold, t.restarts, t.crashes]).join();
+  const reportPath = `report?since=${range.value}&limit=${OUTAGES_MAX}`;
   if (!offline) {
-    const changes = status.text_hidden + targets.map(([, t]) => t.state + t.restarts).join();
     incidents.load(`incidents?evidence=0&limit=${INCIDENTS_MAX}`, INCIDENTS_AGE_MS, changes);
     drawHeadline(targets);
   }
-  report.load(`report?since=${range.value}&limit=${OUTAGES_MAX}`, REPORT_AGE_MS, status.text_hidden);
+  if (!offline || reportPath !== report.path) {
+    report.load(reportPath, outages().some(isOpen) || targets.some(([, t]) => !t.ok) ? OPEN_OUTAGE_AGE_MS : REPORT_AGE_MS, changes);
+  }
   drawCounts(targets);
   drawNotices(status);
   drawTargets(targets);
@@ -69,8 +77,13 @@ function draw() {
   drawReport();
   drawOutages();
   drawIncidents();
+  byId("filter").hidden = !byId("filter").value && Object.values(lists).every((list) => list.rows.size <= OPEN_MAX);
   fill(byId("version"), `probed ${status.version}`);
 }
+
+const records = () => Object.entries(report.value?.targets ?? {});
+const outages = () => report.value?.outages ?? [];
+const isOpen = (outage) => !outage.ended;
 
 function headline(targets) {
   const some = (test, one, many) => {
@@ -84,8 +97,8 @@ function headline(targets) {
     ["✕", known.status.gpu_faults.length && "A GPU needs attention"],
     ["!", some(badReply, "gave a bad reply", "gave bad replies")],
     ["!", known.status.problems.length && "probed itself needs attention"],
-    ["!", some((t) => t.state === "suspect" || t.warnings.length, "bears watching", "bear watching")],
-    ["↻", some((t) => t.drill, "is in a drill", "are in a drill")],
+    ["!", some((t) => t.state === "suspect" || t.warnings.length, "may have a problem", "may have problems")],
+    ["↻", some((t) => t.drill, "is in a planned drill", "are in a planned drill")],
     ["↑", some((t) => t.state === "starting", "is starting", "are starting")],
     ["✓", targets.length ? "Nothing needs attention" : "No targets"],
   ].find(([, words]) => words);
@@ -107,13 +120,13 @@ function drawCounts(targets) {
 function drawNotices(status) {
   const notice = (tone, title, text) => html("p", { class: `notice ${tone}` }, html("b", {}, title), " ", withCommands(text));
   fill(byId("notices"),
-    !known.alive && notice("bad", "Stalled.", "probed answers, but its probes are not running. The states below may be old."),
+    !known.alive && notice("bad", "Stalled.", "probed answers, but its probes are not running. The states below may be old. Run `sudo systemctl restart probed`"),
     gpuNotice(status),
     status.problems.map((problem) => notice("bad", "Problem:", problem)),
     status.dry_run && notice("", "Dry run.", "probed watches and restarts nothing."));
   byId("unlock").hidden = !status.text_hidden;
   fill(byId("unlock-why"), hasToken() ? "That token is wrong. " : "Replies and reasons need the token. ",
-    'It is in the file "token" in probed\'s state folder.');
+    withCommands("It is in probed's state folder, usually here: `sudo cat /var/lib/probed/token`"));
 }
 
 // Trouble first. The rest keep the config's order, so that no row jumps when it turns busy.
@@ -125,12 +138,20 @@ function rank(target) {
 }
 
 // A state's name matches only that state, since "unhealthy" contains "healthy".
+// A row about the past matches by its target as that is now, and by its `own` words.
 function filter() {
   const words = byId("filter").value.toLowerCase().replace(/gave\s+up?/, "gave_up").split(/\s+/);
-  return (name, { state = "", model, unit, server, cause, hold, paused_until, warnings = [] } = {}) => {
-    const text = [name, model, unit, server, cause, hold, paused_until && "paused", ...warnings].join(" ").toLowerCase();
+  return (name, { state = "", model, unit, server, cause, hold, paused_until, warnings = [] } = {}, ...own) => {
+    const text = [name, model, unit, server, cause, hold, paused_until && "paused", ...warnings, ...own].join(" ").toLowerCase();
     return words.every((word) => (ORDER.includes(word) ? word === state : state.startsWith(word) || text.includes(word)));
   };
+}
+
+function matchingEvents(events) {
+  const matches = filter();
+  return events.filter(({ target, model, unit, cause, causes = cause ? [cause] : [], drill }) =>
+    matches(target, known.status.targets[target], model, unit, ...causes, ...causes.map(causeWords),
+      drill ? "planned drill" : isPlanned(cause) ? "planned" : ""));
 }
 
 function drawTargets(targets) {
@@ -142,48 +163,55 @@ function drawTargets(targets) {
     context: {
       now: Date.parse(known.status.time) + ageS * 1000, ageS, offline: known.offline,
       span: span.value, incidents: incidents.value?.incidents ?? [],
+      range: range.value, records: new Map(records()), outages: outages(),
     },
     whenEmpty: targets.length ? "No target matches." : "The config names no targets.",
   });
-  byId("filter").hidden = targets.length <= OPEN_MAX && !byId("filter").value;
 }
 
 // An empty list reads as "none" only after a successful response.
 const nothing = (resource, words) => (resource.error ? "Not known." : resource.value ? words : "Reading…");
 
 function drawReport() {
-  const [matches, all] = [filter(), Object.entries(report.value?.targets ?? {})];
-  fill(byId("report-note"), readError("The report", report), report.value && overall(report.value));
-  lists.report.draw(worstFirst(all.filter(([name]) => matches(name, known.status.targets[name]))), {
+  const [matches, all] = [filter(), records()];
+  const matching = all.filter(([name, { causes }]) =>
+    matches(name, known.status.targets[name], ...Object.keys(causes).flatMap((cause) => [cause, causeWords(cause)])));
+  fill(byId("report-note"), readError("The report", report), matching.length && overall(report.value, matching));
+  lists.report.draw(worstFirst(matching), {
     make: (name) => new ReportRow(name),
     context: range.value,
-    whenEmpty: nothing(report, all.length ? "No target matches the filter above." : "Nothing on record yet."),
+    pinned: stillDown,
+    whenEmpty: nothing(report, all.length ? "No target matches the filter." : "Nothing on record yet."),
   });
 }
 
 function drawOutages() {
-  const { outages = [], outages_total: total = 0 } = report.value ?? {};
-  fill(byId("outages-note"), total > outages.length &&
-    html("p", { class: "dim" }, `The latest ${outages.length} of ${plural(total, "outage")}.`));
-  lists.outages.draw(outages.map((outage) => [outage.id, outage]), {
+  const [all, total] = [outages(), report.value?.outages_total];
+  fill(byId("outages-note"), total > all.length && html("p", { class: "dim" }, `The latest ${all.length} of ${plural(total, "outage")}.`));
+  lists.outages.draw(matchingEvents(all).map((outage) => [outage.id, outage]), {
     make: () => new OutageRow(),
-    whenEmpty: nothing(report, `None in the last ${range.value}.`),
+    pinned: isOpen,
+    whenEmpty: nothing(report, all.length ? "No outage matches the filter." : `None in the last ${range.value}.`),
   });
 }
 
 function drawIncidents() {
-  const outages = report.value?.outages ?? [];
-  fill(byId("incidents-note"), readError("Incidents", incidents));
-  lists.incidents.draw((incidents.value?.incidents ?? []).map((incident) => [incident.id, incident]), {
+  const latest = incidents.value?.incidents;
+  const all = linked.among(latest);
+  fill(byId("incidents-note"), readError("Incidents", incidents), linked.note(),
+    latest?.length >= INCIDENTS_MAX && html("p", { class: "dim" }, `The latest ${INCIDENTS_MAX} incidents.`));
+  lists.incidents.draw(matchingEvents(all).map((incident) => [incident.id, incident]), {
     make: () => new IncidentRow(),
-    context: { outages, textHidden: known.status.text_hidden },
-    whenEmpty: nothing(incidents, "None on record."),
+    context: { outages: outages(), textHidden: known.status.text_hidden },
+    pinned: ({ id }) => id === linked.id,
+    whenEmpty: nothing(incidents, all.length ? "No incident matches the filter." : "None on record."),
   });
+  // The report's rows stand above, and would push the incident out of view if they came later.
+  if (report.value || report.error) linked.open(lists.incidents, byId("incidents-note"));
 }
 
 byId("filter").addEventListener("input", () => {
-  lists.targets.rewind();
-  lists.report.rewind();
+  for (const list of Object.values(lists)) list.rewind();
   draw();
 });
 byId("unlock").addEventListener("submit", (event) => {

@@ -3,7 +3,7 @@
 import { Resource } from "./api.js";
 import { Chart, MEASURES } from "./charts.js";
 import { fill, html, place } from "./dom.js";
-import { bytes, causeWords, clock, duration, percent, plural, readError } from "./words.js";
+import { badge, between, bytes, causeWords, clock, duration, isPlanned, percent, plural, readError } from "./words.js";
 
 export const REPORT_AGE_MS = 60000;
 const STEADY = 0.1; // a smaller change is noise
@@ -17,15 +17,33 @@ const FIGURES = {
 };
 const TRENDS = { ...FIGURES, outages: { title: "Outages a day", format: (value) => Number(value.toPrecision(2)), worse: 1 } };
 
+export const stillDown = (record) => record.ongoing === "fault";
+
 export const worstFirst = (entries) =>
-  entries.toSorted(([, a], [, b]) => (a.availability ?? 2) - (b.availability ?? 2) || b.outages - a.outages);
+  entries.toSorted(([, a], [, b]) => stillDown(b) - stillDown(a) || Boolean(b.ongoing) - Boolean(a.ongoing) ||
+    (a.availability ?? 2) - (b.availability ?? 2) || b.outages - a.outages);
 
 // Summed from the targets, whose figures leave out stops on purpose and drills.
-export function overall({ targets, since, until }) {
-  const [total, downS] = ["outages", "down_s"].map((key) => Object.values(targets).reduce((sum, target) => sum + target[key], 0));
+export function overall({ since, until }, records) {
+  const [total, downS] = ["outages", "down_s"].map((key) => records.reduce((sum, [, record]) => sum + record[key], 0));
+  const open = records.filter(([, record]) => stillDown(record)).length;
   return html("p", { class: "dim" },
-    `${total ? plural(total, "outage") : "No outage"}${downS ? `, ${duration(downS)} down in all,` : ""}`,
-    ` from ${clock(since)} to ${clock(until)}.`, total && " Times to notice and to cure are medians.");
+    `From ${clock(since)} to ${clock(until)}: ${total ? plural(total, "outage") : "no outage on record"}`,
+    downS && `, ${duration(downS)} down in all`, open && `, ${plural(open, "target")} still down`, ".");
+}
+
+export const availability = ({ availability: share, estimated }) => (share === null ? "unknown" : `${estimated ? "about " : ""}${percent(share)}`);
+
+const ONGOING = {
+  fault: [["bad", "✕"], "still down"],
+  planned: [["calm", "□"], "planned stop"],
+  misconfigured: [["warn", "?"], "misconfigured"],
+};
+
+function causeCounts({ causes }, planned) {
+  const counts = Object.entries(causes).filter(([cause]) => cause !== "misconfigured" && isPlanned(cause) === planned)
+    .sort(([, a], [, b]) => b - a);
+  return counts.map(([cause, count]) => `${count} × ${causeWords(cause)}`).join(", ");
 }
 
 export class ReportRow {
@@ -41,18 +59,28 @@ export class ReportRow {
 
   update(record, range) {
     Object.assign(this, { record, range });
-    const stat = (value, format, label) => html("p", { class: "stat" }, html("b", {}, value === null ? "–" : format(value)), html("span", {}, label));
+    const stat = (value, label) => html("p", { class: "stat" }, html("b", {}, value), html("span", {}, label));
+    const median = (least, most) => (least === null ? "–" : between(least, most));
     const count = (value) => value.toLocaleString("en");
-    const causes = Object.entries(record.causes).sort(([, a], [, b]) => b - a).map(([cause, n]) => `${n} × ${causeWords(cause)}`);
+    const [faults, planned] = [causeCounts(record, false), causeCounts(record, true)];
+    const note = (key, ...words) => html("p", { class: "causes", "data-key": key }, words);
+    const badReplies = record.bad_replies === null ? record.bad_replies_range?.map(count).join(" to ") : count(record.bad_replies);
+    this.node.dataset.tone = ONGOING[record.ongoing]?.[0][0] ?? "";
     fill(this.summary,
-      html("div", { class: "who" }, html("h3", {}, this.name), record.watched_s > 0 && html("p", { class: "dim" }, `watched ${duration(record.watched_s)}`)),
+      html("div", { class: "who" }, html("h3", {}, this.name),
+        record.ongoing && badge(...ONGOING[record.ongoing]),
+        record.removed && html("p", { class: "removed dim" }, "no longer in the config"),
+        record.watched_s > 0 && html("p", { class: "dim" }, `watched ${duration(record.watched_s)}`)),
       html("div", { class: "stats" },
-        stat(record.availability, percent, "available"),
-        stat(record.outages, count, record.outages === 1 ? "outage" : "outages"),
-        stat(record.notice_s, duration, "to notice"),
-        stat(record.cure_s, duration, "to cure"),
-        stat(record.bad_replies ?? "unknown", count, "bad replies"),
-        causes.length && html("p", { class: "causes" }, causes.join(", "), record.longest_s && `. Longest: ${duration(record.longest_s)}`)),
+        stat(availability(record), "available"),
+        stat(record.down_s || record.watched_s ? FIGURES.down_s.format(record.down_s) : "unknown", "time down"),
+        stat(count(record.outages), record.outages === 1 ? "outage" : "outages"),
+        stat(median(record.notice_s, record.notice_max_s), "median to notice"),
+        stat(median(record.cure_s, record.cure_max_s), "median to cure"),
+        stat(badReplies ?? "unknown", "bad replies"),
+        record.misconfigured_s && note("misconfigured", `Misconfigured for ${duration(record.misconfigured_s)}, which counts as neither up nor down`),
+        faults && note("faults", faults, record.longest_s && `. Longest: ${duration(record.longest_s)}`),
+        planned && note("planned", `Planned, and not counted: ${planned}`)),
       html("div", { class: "trends" }, trends(record.trend)));
     this.drawDays();
   }

@@ -4,9 +4,10 @@ import { Resource } from "./api.js";
 import { Chart, MEASURES, Plot, timeScale, timeline } from "./charts.js";
 import { facts, fill, html, place } from "./dom.js";
 import { gpuUses } from "./gpus.js";
+import { availability } from "./report.js";
 import {
-  ago, appearance, badge, causeWords, clock, cutOff, duration, finding, holdWords, percent, readError, reply, serverError, spaced, verdictWords,
-  visible, warningWords, withCommands,
+  ago, appearance, badge, causeWords, clock, cutOff, duration, finding, holdWords, incidentLink, plural, readError, reply,
+  serverError, spaced, verdictWords, visible, warningWords, withCommands,
 } from "./words.js";
 
 const HISTORY_AGE_MS = [2000, 60000];
@@ -42,24 +43,26 @@ export class TargetRow {
 
   draw() {
     const { target, parts } = this;
-    const { now, ageS, offline, incidents } = this.context;
+    const { now, ageS, offline, records, range } = this.context;
+    const [incidents, outages] = [this.context.incidents, this.context.outages].map((all) => all.filter((each) => each.target === this.name));
+    const record = records.get(this.name);
     const probe = target.last_probe;
     const history = this.history.error ? null : this.history.value;
-    const scale = history && timeScale(history, incidents.filter(({ target }) => target === this.name));
+    const scale = history && timeScale(history, incidents, outages);
     this.node.dataset.tone = appearance(target)[0];
     fill(parts.state, offline && html("span", { class: "dim" }, "was "), badge(appearance(target), spaced(target.state)));
     fill(parts.who, html("h3", {}, this.name), html("p", { class: "dim" }, visible(target.model ?? target.server ?? "")));
-    fill(parts.why, why(target, now));
+    fill(parts.why, why(target, now), currentIncident(target, outages));
     if (history) {
       this.timeline.show(timeline(history, scale));
       place(parts.past, [this.timeline.node]);
     } else fill(parts.past, readError("History", this.history) || html("p", { class: "dim" }, "Reading…"));
     fill(parts.figures,
-      html("p", { title: "Share of the time shown in which the latest probe found no fault" },
-        history?.availability == null ? "–" : [html("b", {}, percent(history.availability)), html("span", { class: "dim" }, " up")]),
-      html("p", { class: "age dim" }, probe ? ago(Math.max((probe.age_s ?? 0) + ageS, offline ? 1 : 0)) : "no probe yet"));
+      html("p", { class: "share" },
+        record?.availability == null ? "–" : [html("b", {}, availability(record)), html("span", { class: "dim" }, ` available in ${range}`)]),
+      html("p", { class: "age dim" }, probe ? `probed ${ago(Math.max((probe.age_s ?? 0) + ageS, offline ? 1 : 0))}` : "no probe yet"));
     if (!this.node.open) return;
-    fill(parts.facts, facts(details(target)));
+    fill(parts.facts, facts(details(target, incidents[0])));
     place(parts.charts, history ? this.charts.map(([, chart]) => chart.node) : []);
     if (history) this.drawCharts(history.slots, scale);
   }
@@ -73,6 +76,11 @@ export class TargetRow {
   }
 }
 
+function currentIncident(target, outages) {
+  const id = !target.ok && outages.find(({ ended }) => !ended)?.incidents.at(-1);
+  return id && html("p", { class: "link" }, incidentLink(id, `Evidence for the latest restart (incident ${id})`));
+}
+
 function why(target, now) {
   const text = target.last_probe?.text;
   const garbage = target.cause && text?.trim() && [...text];
@@ -81,18 +89,21 @@ function why(target, now) {
     const leftS = Math.round((Date.parse(time) - now) / 1000);
     return ` until ${clock(time)}${leftS > 0 ? ` (${duration(leftS)} more)` : ""}`;
   };
-  const flag = (key, words) => html("p", { class: "flag", "data-key": key }, visible(words));
-  const heldByPause = target.hold === "paused" && target.hold_until;
+  const flag = (key, words) => html("p", { class: "flag", "data-key": key }, withCommands(words));
+  const pauseEndsHold = target.hold === "paused" && Math.abs(Date.parse(target.hold_until) - Date.parse(target.paused_until)) < 1000;
   return [
     target.server_error && html("p", { class: "reason", "data-key": "error" }, serverError(target.server_error, "status")),
     // A bad reply gets a line of its own, so the reason need not quote it too.
-    reason && html("p", { class: "reason" }, visible(garbage ? reason.replace(`: ${target.last_probe.quote}`, "") : reason)),
+    reason && html("p", { class: "reason" }, withCommands(garbage ? reason.replace(`: ${target.last_probe.quote}`, "") : reason)),
     garbage
       ? html("p", { class: "garbage" }, reply(garbage.slice(0, GARBAGE_CHARS).join("")), garbage.length > GARBAGE_CHARS && "…")
       : text && !reason?.includes(`"${text.slice(0, QUOTED_CHARS)}`) && html("p", { class: "said" }, reply(text)),
-    target.drill && flag("drill", "A drill is under way"),
+    target.drill && flag("drill", "Planned: this restart is a drill, and nothing is wrong"),
     target.hold && flag("hold", `Restart held${target.hold_until ? until(target.hold_until) : ""}: ${held}`),
-    target.paused_until && !heldByPause && flag("pause", `Paused${until(target.paused_until)}`),
+    // Beside a longer hold, a countdown would promise a restart when the pause ends.
+    target.paused_until && !pauseEndsHold && flag("pause", target.hold
+      ? `Paused by an operator until ${clock(target.paused_until)}`
+      : `Paused${until(target.paused_until)}: probed watches it, but will not restart it`),
     target.muted && flag("muted", "Alerts are muted"),
     target.proxy?.spare && target.proxy.spare !== "idle" && flag("spare", `Spare: ${spareWords(target.proxy)}`),
     target.warnings.map((name) => flag(name, [warningWords(name), target.warning_details[name]].filter(Boolean).join(": "))),
@@ -100,14 +111,14 @@ function why(target, now) {
   ];
 }
 
-// A probe's own advice can quote the model, so it stands apart and nothing in it is shown as a command.
+// A probe's own advice can quote the model, so it stands apart.
 function nextStep({ advice, state_advice: stateAdvice, ok, last_probe: probe }) {
-  const general = advice === null && !ok ? "enter the token above, or run `probed status` on that machine." : stateAdvice;
+  const general = advice === null && !ok ? "Enter the token above to see it, or run `sudo probed status` on that machine." : stateAdvice;
   const own = advice !== stateAdvice && probe?.advice;
   if (!general && !own) return null;
   return html("div", { class: "advice" },
-    html("p", {}, html("b", {}, "Next step: "), general ? withCommands(general) : visible(own)),
-    general && own && html("p", { class: "dim" }, `Also, ${visible(own)}`));
+    html("p", {}, html("b", {}, "Next step: "), withCommands(general || own)),
+    general && own && html("p", { class: "dim" }, withCommands(`Also: ${own}`)));
 }
 
 // Without the token, the sentences are hidden and only the names are left.
@@ -118,15 +129,15 @@ function reasons({ state_reason, hold_reason, cause, hold }) {
 function proxyWords(target) {
   const { connected, waiting } = target.proxy;
   if (cutOff(target)) return "not responding";
-  return connected ? `up${waiting ? `, holds ${waiting}` : ""}` : "not connected";
+  return connected ? `up${waiting ? `, ${plural(waiting, "request")} waiting` : ""}` : "not connected";
 }
 
 function spareWords({ spare, spared, spare_problem: problem }) {
   const state = { idle: "not in use", standing_in: "standing in", failed: "failed its latest request" }[spare];
-  return `${state}${problem ? ` (${problem})` : ""}, has answered ${spared}`;
+  return `${state}${problem ? ` (${problem})` : ""}, has answered ${plural(spared, "request")}`;
 }
 
-function details(target) {
+function details(target, incident) {
   const { last_probe: probe, proxy, traffic } = target;
   const lines = (texts) => texts.length && texts.map((text) => html("p", {}, visible(text)));
   const causes = Object.entries(traffic.causes).map(([cause, count]) => `${count} × ${causeWords(cause)}`).join(", ");
@@ -135,17 +146,18 @@ function details(target) {
     ["Reply", probe && (probe.text === null ? html("span", { class: "dim" }, "needs the token") : reply(probe.text))],
     ["Reasoning", probe?.reasoning && reply(probe.reasoning)],
     [target.cause ? "Finding" : "Remark", probe && finding(probe, target.cause, target.reason)],
-    ["Advice", probe?.advice && !target.advice?.includes(probe.advice) && visible(probe.advice)],
+    ["Advice", probe?.advice && !target.advice?.includes(probe.advice) && withCommands(probe.advice)],
     ["Last probe", probe && `at ${clock(probe.time)}, took ${duration(probe.total_s ?? 0)}`],
     ["Models", models.length > 1 && lines(models.map(([name, model]) => `${name}: ${verdictWords(model)}`))],
     ["Server", visible([target.server, target.server_version].filter(Boolean).join(" "))],
     ["Unit", target.unit && visible(target.unit)],
     ["GPU", gpuUses(target)],
-    ["Restarts", (target.unit || target.restarts > 0) && `${target.restarts} recent`],
+    ["Restarts", (target.unit || target.restarts > 0) && `${target.restarts || "none"} recently`],
+    ["Incident", incident && incidentLink(incident.id, `${incident.id}, at ${clock(incident.time)}${incident.drill ? " (a planned drill)" : ""}`)],
     ["Proxy", proxy && `${visible(proxy.address)}, ${proxyWords(target)}`],
-    ["Spare", proxy?.spare === "idle" && spareWords(proxy)],
-    ["Cut streams", proxy?.continued && `${proxy.continued} finished`],
-    ["Turns", target.turns && `${target.turns} open`],
-    ["Traffic", traffic.ok + traffic.unavailable && `${traffic.ok} good, ${traffic.unavailable} bad${causes && ` (${causes})`}`],
+    ["Spare", proxy?.spare === "idle" && withCommands(spareWords(proxy))],
+    ["Cut streams", proxy?.continued && `${proxy.continued} finished by the proxy`],
+    ["In use", target.turns && `${plural(target.turns, "request")} in progress`],
+    ["Users' replies", traffic.ok + traffic.unavailable && `${traffic.ok} good, ${traffic.unavailable} bad${causes && ` (${causes})`}`],
   ];
 }

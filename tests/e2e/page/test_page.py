@@ -17,7 +17,14 @@ def test_it_shows_a_target_and_its_past_and_fetches_nothing_else(page, url):
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(url)
     target = page.locator(".target")
-    for words in ("healthy", "Hello", "chat.service", "baseline 70ms", "baseline 44 tok/s", "94.9"):
+    for words in (
+        "healthy",
+        "Hello",
+        "chat.service",
+        "baseline 70ms",
+        "baseline 44 tok/s",
+        "99.93",
+    ):
         expect(target).to_contain_text(words)
     expect(target.locator(".timeline .restart")).to_have_count(1)
     expect(target.locator(".timeline .bad").first).to_be_visible()
@@ -68,7 +75,7 @@ def test_a_spare_is_shown_as_it_stands_in_and_fails(page, url, backend):
     expect(page.locator(".target")).to_contain_text("2 finished")
     expect(flag).to_have_count(0)
     show(spare=SpareState.STANDING_IN)
-    expect(flag).to_have_text("Spare: standing in, has answered 3")
+    expect(flag).to_have_text("Spare: standing in, has answered 3 requests")
     show(spare=SpareState.FAILED, spare_problem="<b>no connection</b>")
     expect(flag).to_contain_text("failed its latest request (<b>no connection</b>)")
 

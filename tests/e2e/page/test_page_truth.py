@@ -31,7 +31,7 @@ def test_a_drill_and_muted_alerts_are_named(page, url, backend):
     backend.change("chat", state=State.RESTARTING, paused_until=time.time() + 600)
     amend_status(page, "chat", drill=True, muted=True)
     page.goto(url)
-    expect(page.locator("h1")).to_have_text("chat is in a drill")
+    expect(page.locator("h1")).to_have_text("chat is in a planned drill")
     expect(page.locator(".target .flag")).to_contain_text(["drill", "Paused until", "muted"])
 
 
@@ -42,7 +42,7 @@ def test_garbage_within_grace_is_not_all_well(page, url, backend):
     ]
     page.goto(url)
     expect(page.locator("h1")).to_have_text("chat is starting")
-    expect(page.locator(".target .figures")).to_contain_text(re.compile(r"^0% up"))
+    expect(page.locator(".timeline .bad").first).to_be_visible()
     expect(page.locator(".timeline .calm")).to_have_count(0)
     for state, words in [
         (State.STARTING, "chat gave a bad reply"),
@@ -63,7 +63,7 @@ def test_one_fault_reads_as_plain_words_and_one_finding(page, url, backend):
     expect(page.locator(".incident .reason")).to_have_text("one character over and over")
     expect(page.locator(".target dd[data-key=Finding]")).to_contain_text("'@' repeated 90 times")
     text = page.locator(".target").inner_text()
-    assert (text.count("threshold"), text.count("repeated")) == (1, 1)
+    assert (text.count("threshold"), text.count("repeated")) == (0, 1)
     assert "degenerate" not in page.locator("main").inner_text()
 
 
@@ -72,7 +72,7 @@ def test_without_sentences_there_are_still_plain_words(page, backend):
     amend_status(page, "chat", advice=None)
     with serving(backend, "0.0.0.0") as url:
         page.goto(url)
-        for words in ("one character over and over", "budget was spent", "enter the token"):
+        for words in ("one character over and over", "budget used up", "Enter the token"):
             expect(page.locator(".target summary")).to_contain_text(words)
         page.click(".incident summary")
         expect(page.locator(".incident")).to_contain_text("needs the token")
@@ -101,14 +101,13 @@ def test_evidence_is_retried_and_a_withheld_journal_names_the_command(page, url)
 def test_unread_history_is_not_the_old_range(page, url):
     page.goto(url)
     target = page.locator(".target")
-    expect(target).to_contain_text("% up")
+    expect(target.locator(".timeline")).to_be_visible()
     page.route("**/history/**", lambda route: route.fulfill(status=503))
     page.click("#spans >> text=24h")
     expect(target).to_contain_text("History could not be read (HTTP 503)")
-    expect(target).not_to_contain_text("% up")
     expect(target.locator(".plot")).to_have_count(0)
     page.unroute("**/history/**")
-    expect(target).to_contain_text("% up")
+    expect(target.locator(".timeline")).to_be_visible()
     expect(target).not_to_contain_text("could not be read")
 
 
@@ -135,7 +134,7 @@ def test_when_probed_is_down_the_page_is_legible_and_ages_are_true(page, url, ba
     expect(page.locator("h1")).to_have_text("State unknown")
     page.clock.fast_forward("02:00:30")
     chat = page.locator(".target[data-name=chat]")
-    expect(chat.locator(".age")).to_have_text("2h ago")
+    expect(chat.locator(".age")).to_have_text("probed 2h ago")
     expect(chat.locator(".state")).to_have_text(re.compile("was .healthy"))
     assert not re.search(r"\bnow\b", page.locator("main").inner_text())
     assert_legible()

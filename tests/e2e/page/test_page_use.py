@@ -9,7 +9,7 @@ from tests.support.page import garbling, poll
 from tests.unit.web.fake_backend import healthy
 
 SELECTION = "getSelection().toString()"
-TIME = r"\d\d:\d\d"
+TIME = r"\d\d:\d\d( \S+)?"
 
 
 def select(locator, length):
