@@ -9,6 +9,7 @@ import click
 from probed import __version__
 
 USAGE_ERROR = 3
+ARGUMENTS = "probed.arguments"  # the key in click's `meta` of all that was typed after `probed`
 
 # Each command, in the order of --help, and the module that defines it.
 _MODULES = {
@@ -43,6 +44,10 @@ class Problem(click.ClickException):
 
 
 class _LazyGroup(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[ARGUMENTS] = tuple(args)
+        return super().parse_args(ctx, args)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 

@@ -2,23 +2,27 @@
 
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 import click
 
-from probed.cli import Problem
-from probed.cli.options import Command, is_closed, load_config, seconds
+from probed.cli import USAGE_ERROR, Problem
+from probed.cli.options import Command, follow_up, is_closed, load_config, seconds
 from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
 from probed.cli.terminal import clock
 from probed.client.api import route
 from probed.model import Json
+from probed.model.status import State
 from probed.model.units import Hold
-from probed.text import duration, printable, quote
+from probed.text import clip, duration, printable, quote
 
 RELOAD_WAIT_S = 90.0  # longer than the daemon waits for a config to load
 DRILL_POLL_S = 0.25
 DRILL_FAILED = 1  # the exit code
+NAMES_MAX_CHARS = 300  # of the list of targets in an error
 
 
 def _names_or_all(command: Command) -> Command:
@@ -32,27 +36,50 @@ def _names_or_all(command: Command) -> Command:
 @click.option(
     "--for", "span", default="1h", show_default=True, metavar="DURATION", help="Such as 30m or 2d."
 )
-@click.option("--mute", is_flag=True, help="Hold back new alerts too.")
+@click.option("--mute", is_flag=True, help="Send no new alerts either.")
 @daemon_options
 def pause(
     names: tuple[str, ...], every: bool, span: str, mute: bool, config: Path | None, url: str | None
 ) -> None:
-    """Hold back restarts of targets for a while.
+    """Keep probed from restarting targets for a while, as for maintenance.
 
-    Probes go on. The pause outlasts a restart of probed, and ends by itself or with `resume`.
+    Probes go on. The pause ends by itself or with `resume`, but not when probed is restarted.
     """
     for_s = seconds("--for", span)
     remote, body = Remote(config, url), {"for": for_s, "mute": mute}
     held = "restarts and alerts" if mute else "restarts"
     for name in _target_names(remote, names, every):
-        target = remote.ask("POST", route("targets", name, "pause"), body)
+        target = _act(remote, name, "pause", body)
         end = f", until {clock(target['paused_until'])}" if target["paused_until"] else ""
         click.echo(f"{name}: {held} paused for {duration(for_s)}{end}. Probing goes on.")
+        if _held_beyond_pause(target):
+            click.echo(f"  The end of the pause brings no restart. {_why_no_restart(target)}")
+            if target["advice"]:
+                click.echo(f"  {printable(target['advice'])}")
+    resume = follow_up("resume", *(names or ["--all"]))
+    click.echo(f"To end the pause sooner, run `{resume}`.")
+
+
+def _held_beyond_pause(target: Json) -> bool:
+    """`hold_until` is when the last of a target's holds ends, or None if one has no end."""
+    if not (target["hold"] and target["paused_until"] and target["hold_until"]):
+        return bool(target["hold"] and target["paused_until"])
+    held, paused = (datetime.fromisoformat(target[key]) for key in ("hold_until", "paused_until"))
+    return (held - paused).total_seconds() > 1
+
+
+def _why_no_restart(target: Json) -> str:
+    when = f"before {clock(target['hold_until'])}" if target["hold_until"] else "for now"
+    return f"No restart {when}: {printable(target['hold_reason'] or target['hold'])}."
 
 
 @click.command()
 @_names_or_all
-@click.option("--refill", is_flag=True, help="Give back the restart budget, and end the cooldown.")
+@click.option(
+    "--refill",
+    is_flag=True,
+    help="Forget recent restarts, so that neither `max_restarts` nor `cooldown` delays the next.",
+)
 @daemon_options
 def resume(
     names: tuple[str, ...], every: bool, refill: bool, config: Path | None, url: str | None
@@ -60,35 +87,60 @@ def resume(
     """End a pause. With --refill, let probed try again after it gave up."""
     remote = Remote(config, url)
     for name in _target_names(remote, names, every):
-        target = remote.ask("POST", route("targets", name, "resume"), {"refill": refill})
-        line = f"{name}: resumed{', with a full restart budget' * refill}; it is {target['state']}."
-        if target["hold"] in {Hold.BUDGET, Hold.COOLDOWN}:
-            line += f" Its restart waits for the {target['hold']}, unless you add --refill."
-        click.echo(line)
+        target = _act(remote, name, "resume", {"refill": refill})
+        state = "still failing" if target["state"] == State.GAVE_UP else target["state"]
+        click.echo(f"{name}: resumed{', with a full restart budget' * refill}. It is {state}.")
+        if target["hold"]:
+            click.echo(f"  {_why_no_restart(target)}")
+        elif target["state"] == State.UNHEALTHY:
+            click.echo("  probed checks it again now, and may restart it if it still fails.")
+        # Without an end, something else holds it too, or `max_restarts` is 0.
+        if target["hold"] in {Hold.BUDGET, Hold.COOLDOWN} and target["hold_until"]:
+            click.echo(f"  To allow a restart now, run `{follow_up('resume', name, '--refill')}`.")
 
 
 def _target_names(remote: Remote, names: tuple[str, ...], every: bool) -> list[str]:
     """The targets to act on. All are checked first, so a misspelt name leaves nothing half done."""
-    if bool(names) == every:
-        raise Problem("give either the names of targets or --all")
+    if names and every:
+        raise Problem("give either the names of targets or --all, not both")
     if len(names) == 1:
         return list(names)
     known = remote.status()["targets"]
-    if unknown := [quote(name) for name in names if name not in known]:
-        raise Problem(f"unknown target {', '.join(unknown)}; nothing was changed")
+    if not (names or every):
+        raise Problem(f"name a target, or add --all. {_targets_are(known)}")
+    _require_known(names, known)
     return list(dict.fromkeys(names or known))
+
+
+def _act(remote: Remote, name: str, action: str, body: Json | None = None) -> Json:
+    """Ask the daemon to act on a target. If the name is wrong, the error has the right ones."""
+    try:
+        return remote.ask("POST", route("targets", name, action), body)
+    except Problem as error:
+        if error.exit_code == USAGE_ERROR:
+            _require_known([name], remote.status()["targets"])
+        raise
+
+
+def _require_known(names: Iterable[str], known: Json) -> None:
+    if unknown := ", ".join(quote(name) for name in names if name not in known):
+        raise Problem(f"unknown target {unknown}; nothing was changed. {_targets_are(known)}")
+
+
+def _targets_are(known: Json) -> str:
+    return f"The targets are: {printable(clip(', '.join(known), NAMES_MAX_CHARS))}"
 
 
 @click.command()
 @click.argument("name", shell_complete=complete_target)
 @daemon_options
 def rebaseline(name: str, config: Path | None, url: str | None) -> None:
-    """Forget a target's baseline and learn it anew.
+    """Learn a target's usual speed and replies (its baseline) anew.
 
     Use it after a deliberate change of weights, settings or hardware has raised a `drift` or `slow`
     warning.
     """
-    Remote(config, url).ask("POST", route("targets", name, "rebaseline"))
+    _act(Remote(config, url), name, "rebaseline")
     click.echo(f"{name}: baseline forgotten; the next good probes set a new one.")
 
 
@@ -125,22 +177,22 @@ def reload(config: Path | None, url: str | None) -> None:
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @daemon_options
 def drill(name: str, yes: bool, config: Path | None, url: str | None) -> None:
-    """Restart a sound server, to prove that probed can heal it and tell you.
+    """Restart a healthy server, to test that restarts and alerts work.
 
-    It waits for users' turns, restarts the real unit, confirms a good reply, and sends the usual
-    alerts, marked as a drill. It spends no restart budget.
+    It waits for users' requests to finish, restarts the real server, confirms a good reply, and
+    sends the usual alerts, marked as a drill. It does not count towards `max_restarts`.
 
     \b
     Exit codes:
       0  every step passed
-      1  a step failed, or you line no
+      1  a step failed, or you answered no
       2  probed does not answer
       3  it cannot begin, as when the target is paused or unhealthy
     """
     remote, path = Remote(config, url), route("targets", name, "drill")
     if not yes:
-        _confirm_drill(name, remote.ask("POST", path, {"dry_run": True})["unit"])
-    progress = remote.ask("POST", path)
+        _confirm_drill(name, _act(remote, name, "drill", {"dry_run": True})["unit"])
+    progress = _act(remote, name, "drill")
     try:
         progress = _follow_drill(remote, path, progress)
     except KeyboardInterrupt:
@@ -149,7 +201,8 @@ def drill(name: str, yes: bool, config: Path | None, url: str | None) -> None:
             click.echo(f"\n{'The restart goes on' if begun else 'Nothing was restarted'}.")
         raise
     passed = progress["passed"]
-    evidence = f" See: probed incidents {progress['incident']}" if progress["incident"] else ""
+    incident = progress["incident"]
+    evidence = f" For the details, run `{follow_up('incidents', incident)}`." if incident else ""
     click.echo(f"The drill {'passed' if passed else 'failed'}.{evidence}")
     sys.exit(0 if passed else DRILL_FAILED)
 
@@ -161,7 +214,8 @@ def _confirm_drill(name: str, unit: str) -> None:
     except click.Abort:
         if sys.stdin.isatty():
             raise
-        raise Problem("there is nobody to ask; add --yes") from None
+        again = follow_up("drill", name, "--yes")
+        raise Problem(f"no answer, so nothing was restarted. To go ahead, run `{again}`") from None
     if not agreed:
         click.echo("Nothing was restarted.")
         sys.exit(DRILL_FAILED)

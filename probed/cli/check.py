@@ -54,9 +54,9 @@ def _unhealthy_on_error(*, healthcheck: bool) -> Iterator[None]:
 
 
 @click.command(cls=_Check)
-@click.argument("url", required=False)
+@click.argument("url", metavar="[URL|NAME]", required=False)
 @config_option
-@click.option("--timeout", type=parse_duration, metavar="D", help="How long to wait, such as 10s.")
+@click.option("--timeout", type=parse_duration, metavar="DURATION", help="Such as 10s or 2m.")
 @click.option("--model", metavar="NAME", help="The model to ask. Default: any loaded.")
 @click.option("--api-key-env", metavar="VAR", help="The variable that holds the API key.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -72,7 +72,10 @@ def check(
     as_json: bool,
     healthcheck: bool,
 ) -> None:
-    """Probe a URL, or every target in the config, once. Restarts nothing and loads no model.
+    """Probe a server once, and say whether it is well.
+
+    Give a URL or a target's name, or neither for every target in the config. This restarts
+    nothing and loads no model.
 
     \b
     Exit codes:

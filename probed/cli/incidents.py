@@ -7,16 +7,19 @@ in a code span or block whose fence it cannot close.
 import json
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 import click
 from rich.text import Text
 
 from probed.cli import Problem, gpus
+from probed.cli.options import follow_up
 from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
 from probed.cli.terminal import clock, columns, plain, show
 from probed.client.api import route
 from probed.model import Json
+from probed.model.causes import cause_named
 from probed.model.server_errors import error_in_words
 from probed.text import duration, printable, quote, scrub
 from probed.web import views
@@ -24,6 +27,13 @@ from probed.web.access import Caller
 
 _HEADS = ("ID", "TIME", "TARGET", "CAUSE", "ACTION", "OUTCOME", "RESTART TOOK")
 _STYLES = {"cured": "green", "pending": "yellow", "asleep": "cyan", "stopped": "cyan"}
+_OUTCOMES = {  # those whose names do not explain themselves
+    "not_cured": "did not help",
+    "asleep": "not confirmed",
+    "failed": "could not restart",
+    "stopped": "stopped meanwhile",
+    "denied": "not permitted",
+}
 
 
 @click.command()
@@ -51,9 +61,10 @@ def incidents(
     config: Path | None,
     url: str | None,
 ) -> None:
-    """List probed's restarts, or show the evidence for one. `probed report` has the outages.
+    """List probed's restarts, or show the evidence for the one with this ID.
 
-    The first characters of an ID are enough. While probed is not running, this reads its store.
+    The first characters of an ID are enough. This works while probed is stopped, too. For outages
+    and their length, see `probed report`.
     """
     if markdown and as_json:
         raise Problem("choose one of --markdown and --json")
@@ -74,7 +85,7 @@ def incidents(
     if as_json:
         click.echo(json.dumps(answer, indent=2))
     elif not records:
-        click.echo("No incidents on record.")
+        click.echo(f"No restarts on record. For outages, run `{follow_up('report')}`.")
     elif markdown:
         click.echo(_as_markdown(records[0]))
     else:
@@ -94,7 +105,8 @@ def _from_store(
         return {"schema": views.SCHEMA, **views.hidden(caller), "incidents": records}
     if record := read_incident(state_dir, id):
         return views.incident(record, caller) | views.hidden(caller)
-    raise Problem(f"no single incident has an id that starts with {quote(id)}")
+    listing = follow_up("incidents")
+    raise Problem(f"no single incident has an id that starts with {quote(id)}; see `{listing}`")
 
 
 def _table(incidents: list[Json]) -> list[Text]:
@@ -103,14 +115,23 @@ def _table(incidents: list[Json]) -> list[Text]:
             plain(incident["id"], "bold"),
             plain(clock(incident["time"])),
             plain(incident["target"]),
-            plain("drill" if incident["drill"] else incident["cause"] or "-"),
+            plain("drill" if incident["drill"] else _cause(incident) or "-"),
             plain(incident["method"]),
-            plain(incident["outcome"], _STYLES.get(incident["outcome"], "red")),
+            plain(_outcome(incident), _STYLES.get(incident["outcome"], "red")),
             plain("-" if incident["recover_s"] is None else duration(incident["recover_s"])),
         ]
         for incident in incidents
     ]
     return columns(_HEADS, rows)
+
+
+def _cause(incident: Json) -> str | None:
+    cause = cause_named(incident["cause"])
+    return cause.in_words if cause else incident["cause"]
+
+
+def _outcome(incident: Json) -> str:
+    return _OUTCOMES.get(incident["outcome"], str(incident["outcome"]))
 
 
 def _for_terminal(incident: Json) -> Iterator[Text]:
@@ -155,19 +176,20 @@ def _facts(incident: Json) -> Iterator[tuple[str, str]]:
     error = incident["server_error"] or {}
     own, for_gpu = error.get("advice") or "", evidence.get("advice") or ""
     where = f"`sudo probed incidents {incident['id']}` shows the line from its log"
+    codes = _joined(": ", incident["verdict"], incident["cause"])
     facts = {
         "Error": error and error_in_words(error, where),
         "GPU fault": gpus.incident_fault(evidence),
         "Advice": own if for_gpu in own else _joined(" ", own, for_gpu),
-        "Time": incident["time"],
+        "Time": f"{datetime.fromisoformat(incident['time']).astimezone():%Y-%m-%d %H:%M:%S %Z}",
         "Target": incident["target"],
         "Unit": incident["unit"],
         "Server": _joined(" ", incident["server"], incident["server_version"]),
         "Model": incident["model"],
-        "Fault": _joined(": ", incident["verdict"], incident["cause"]),
+        "Fault": codes and f"{_cause(incident)} [{codes}]",
         "Reason": incident["reason"],
         "Action": incident["method"],
-        "Outcome": _joined(": ", incident["outcome"], incident["outcome_detail"]),
+        "Outcome": _joined(": ", _outcome(incident), incident["outcome_detail"]),
         "Took": recover_s is not None and f"{duration(recover_s)}, from the action to a good reply",
     }
     return ((label, value) for label, value in facts.items() if value)
@@ -176,12 +198,13 @@ def _facts(incident: Json) -> Iterator[tuple[str, str]]:
 def _sections(incident: Json) -> Iterator[tuple[str, list[str]]]:
     """Each section's title and lines. Only the lines can hold a model's text."""
     evidence = incident["evidence"] or {}
+    if checks := [_sentence(each) for each in (evidence.get("proofs") or {}).values() if each]:
+        yield "Checks before restarting", checks
     probes = evidence.get("probes", [])
     for number, probe in enumerate(probes, 1):
         yield f"Probe {number} of {len(probes)}", list(_probe_lines(probe))
     requests = list(dict.fromkeys(_json(p["request"]) for p in probes if p.get("request")))
     sections = {
-        "Proofs": _pairs(evidence.get("proofs")),
         "Request": requests,
         "Baseline": _pairs(evidence.get("baseline")),
         "Progress signals": _pairs(evidence.get("signals")),
@@ -191,6 +214,13 @@ def _sections(incident: Json) -> Iterator[tuple[str, list[str]]]:
         "GPU": list(gpus.incident_lines(evidence)),
     }
     yield from ((title, lines) for title, lines in sections.items() if lines)
+
+
+def _sentence(check: str) -> str:
+    """Earlier releases stored a clause, which may begin with a unit's name."""
+    if check.endswith("."):
+        return check
+    return f"{check[0].upper() + check[1:] if check.split()[0].rstrip(',').isalpha() else check}."
 
 
 def _probe_lines(probe: Json) -> Iterator[str]:

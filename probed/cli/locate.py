@@ -27,11 +27,12 @@ class DaemonLocation:
 
     @property
     def config_remark(self) -> str:
-        """A clause that says why the config could not be used, or ""."""
+        """A clause that says why the config could not be used, or "" if that does no harm."""
         if self.settings or self.config is None:
             return ""
         if is_closed(self.config):
-            return ", which only sudo can read"
+            # A service leaves its address where everybody can read it.
+            return "" if service_of(self.config) else ", which only root can read"
         return ", which is not valid; see `probed validate`"
 
     def state_dirs_of(self, url: str) -> Iterator[Path]:

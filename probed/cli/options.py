@@ -1,16 +1,18 @@
 """What several commands share: options, and finding, loading and naming the config."""
 
+import filecmp
 import os
+import shlex
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from probed.cli import Problem
+from probed.cli import ARGUMENTS, Problem
 from probed.config import ConfigError, Settings, find_config, parse_duration
-from probed.config.paths import service_of
+from probed.config.paths import installed, service_of, user_config
 from probed.config.secrets import named_secrets
 from probed.text import printable
 
@@ -44,7 +46,7 @@ def seconds(option: str, text: str) -> float:
 
 
 def load_config(given: Path | None) -> Settings:
-    """Find and load the config, and announce which file it is. Raises Problem."""
+    """Find and load the config, and name it if another could be meant. Raises Problem."""
     if (path := find_config(given)) is None:
         raise Problem(NO_CONFIG)
     settings = read_config(path)
@@ -80,12 +82,26 @@ def is_closed(path: Path) -> bool:
 
 
 def as_root(*flags: str) -> str:
-    """Advice to run the current command again with sudo."""
+    """Advice to run the current command again with sudo: as it was typed, or with `flags`."""
     from probed.setup.layout import with_sudo
 
-    context = click.get_current_context(silent=True)
-    verb = context.info_name if context else None
-    return f"run `{with_sudo(' '.join([verb, *flags]))}`" if verb else "use sudo"
+    if (context := click.get_current_context(silent=True)) is None:
+        return "use sudo"
+    typed = shlex.join(context.meta.get(ARGUMENTS, ()))
+    command = typed if typed and not flags else " ".join([context.info_name or "", *flags])
+    return f"run `{with_sudo(printable(command))}`"
+
+
+def follow_up(*words: str) -> str:
+    """How to type another command for the same daemon: with this one's sudo, -c and --url."""
+    from probed.setup.layout import with_sudo
+
+    given = click.get_current_context().params
+    for flag, name in (("-c", "config"), ("--url", "url")):
+        words += (flag, str(given[name])) if given.get(name) else ()
+    command = printable(shlex.join(words))
+    under_sudo = os.geteuid() == 0 and os.environ.get("SUDO_USER")
+    return with_sudo(command) if under_sudo else f"probed {command}"
 
 
 def config_name(path: Path) -> str:
@@ -94,12 +110,30 @@ def config_name(path: Path) -> str:
 
 
 def announce_config(given: Path | None, path: Path, remark: str = "") -> None:
-    """Say once, on stderr, which config is used, unless the user named it with -c."""
+    """Name the config once, on stderr, if it cannot be used or the reader may expect another."""
     context = click.get_current_context(silent=True)
     typed = given is not None and given != Path(os.environ.get("PROBED_CONFIG", ""))
-    if context and not typed and not context.meta.get(__name__):
+    if not context or typed or context.meta.get(__name__):
+        return
+    if other := _rival(path):
+        remark += f"; {config_name(other)} is not used here"
+    if remark:
         context.meta[__name__] = True
         click.echo(f"Config: {config_name(path)}{remark}", err=True)
+
+
+def _rival(path: Path) -> Path | None:
+    """Another service's config, or a copy in a home folder that was edited after this file."""
+    from probed.setup.layout import sudo_users_config
+
+    for service in installed():
+        if os.path.realpath(service.config) != os.path.realpath(path):
+            return service.config
+    copy = sudo_users_config() or user_config()
+    with suppress(OSError):
+        if copy.stat().st_mtime > path.stat().st_mtime and not filecmp.cmp(copy, path, False):
+            return copy
+    return None
 
 
 def service_variables(path: Path, settings: Settings) -> dict[str, str | None] | None:

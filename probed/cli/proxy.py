@@ -10,7 +10,7 @@ import click
 
 from probed.cli import Problem, proxy_setup
 from probed.cli.locate import daemons_for_proxy
-from probed.cli.options import NO_CONFIG, announce_config, config_option, config_problem
+from probed.cli.options import NO_CONFIG, config_name, config_option, config_problem
 from probed.config import ConfigError, find_config
 from probed.model.causes import Fault
 
@@ -20,14 +20,17 @@ from probed.model.causes import Fault
 @click.option("-v", "--verbose", is_flag=True, help="Log details too.")
 @click.pass_context
 def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
-    """Stand in front of each target that has `proxy`, and shield its users.
+    """Run the proxy, which keeps garbage and restarts away from users.
 
-    Requests pass whether or not the daemon runs. SIGHUP reloads the config; SIGTERM lets open
-    requests end, and stops.
+    It serves each target that has `proxy` in the config. To set it up as a service, use `add`.
+
+    Requests pass whether or not `probed run` is running. SIGHUP reloads the config. SIGTERM
+    stops the proxy once open requests have ended.
     """
     if context.invoked_subcommand:
         if config:
-            raise Problem(f"put -c after `{context.invoked_subcommand}`, if that takes it")
+            verb = f"probed proxy {context.invoked_subcommand}"
+            raise Problem(f"`{verb}` changes the installed service's config; leave out -c")
         return
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
@@ -41,7 +44,8 @@ def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
     setup_logging(verbose, native=False)
     if (path := find_config(config)) is None:
         raise Problem(NO_CONFIG)
-    announce_config(config, path)
+    if config is None:
+        logging.getLogger(__name__).info("the config is %s", config_name(path))
     try:
         settings, mistakes = load_at_start(path, partial(load_with_timeout, path))
         if not any(target.proxy for target in settings.targets.values()):

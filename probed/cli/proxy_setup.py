@@ -34,8 +34,7 @@ def add(name: str, user: bool, dry_run: bool) -> None:
     """Put the proxy in front of a target, at the address that its clients use.
 
     Moves Ollama to a loopback port, which restarts it, and checks the result. For another server,
-    it says what to change. Exits 2 if it failed and put everything back, and 3 if it changed
-    nothing.
+    it says what to change. Exits 2 if a step failed and was undone, and 3 if it could not begin.
     """
     from probed.cli.setup import chosen_layout, exit_on_error
     from probed.setup import SetupError, move
@@ -60,9 +59,10 @@ def add(name: str, user: bool, dry_run: bool) -> None:
 @click.command()
 @_arguments
 def remove(name: str, user: bool, dry_run: bool) -> None:
-    """Take a target's proxy out, and give Ollama its address back, which restarts it.
+    """Remove a target's proxy, so that its clients reach the server directly.
 
-    For another server, it says what to change. The exit codes are those of `add`.
+    Gives Ollama its old address back, which restarts it. For another server, it says what to
+    change. The exit codes are those of `add`.
     """
     from probed.cli.setup import chosen_layout, exit_on_error
     from probed.setup import move

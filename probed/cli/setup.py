@@ -36,7 +36,9 @@ FOUND_NOTHING = STEP_FAILED = 2  # exit codes
 
 _GRADES = {Grade.OK: ("ok  ", "green"), Grade.WARN: ("warn", "yellow"), Grade.FAIL: ("FAIL", "red")}
 
-_user = click.option("--user", is_flag=True, help="A user service, for your own units.")
+_user = click.option(
+    "--user", is_flag=True, help="As a user service, for units of `systemctl --user`."
+)
 _dry_run = click.option("-n", "--dry-run", is_flag=True, help="Print the plan, and change nothing.")
 
 
@@ -167,20 +169,25 @@ def _install_command(path: Path, targets: Iterable[Target]) -> str:
 
 @click.command()
 @config_file_option(
-    "The config to install. Default: the service's own, else what `probed init` wrote or would."
+    "The config to install. Default: the service's own, else the one from `probed init`, "
+    "else a new one for the servers that are found."
 )
 @_user
 @_dry_run
 def install(config: Path | None, user: bool, dry_run: bool) -> None:
-    """Run probed as a hardened service that may restart the configured units and no others.
+    """Install and start probed as a systemd service.
 
-    If a target has `proxy`, it also sets up `probed proxy` behind a socket unit.
+    The service may restart the units in the config, and no others. If a target has `proxy`, this
+    also sets up the proxy.
 
-    Run it again after adding a unit or upgrading. It keeps the service's config, unless told.
+    Run it again after adding a unit or upgrading. It keeps the service's config, unless you name
+    another with -c.
+
     Exits 2 if a step fails or the service does not come up, and 3 if it could not begin.
     """
     with exit_on_error(USAGE_ERROR):
-        layout = chosen_layout("install", user, dry_run)
+        option = f" -c {shlex.quote(str(config))}" if config else ""
+        layout = chosen_layout(f"install{option}", user, dry_run)
         if not dry_run:
             require_systemd(layout)
         facts = gather(layout, config)
@@ -197,21 +204,21 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
     click.echo(
         f"\nprobed is running, with {printable(str(layout.config))}.\n"
         f"See `probed status` or {daemon_url(settings)}/, "
-        f"and check every link with `{layout.command('doctor')}`."
+        f"and check the whole set-up with `{layout.command('doctor')}`."
     )
 
 
 @click.command()
 @_user
 @_dry_run
-@click.option("--purge", is_flag=True, help="Also remove the config, the state and the user.")
+@click.option("--purge", is_flag=True, help="Also remove the config, history and user.")
 def uninstall(user: bool, dry_run: bool, purge: bool) -> None:
-    """Stop the services and remove what `probed install` wrote, but for the config and state.
+    """Stop and remove the services. Keeps the config and the history.
 
-    An Ollama that made room for the proxy is restarted at its own address.
+    If `probed proxy add` moved Ollama to another port, Ollama is restarted at its old address.
     """
     with exit_on_error(USAGE_ERROR):
-        layout = chosen_layout("uninstall", user, dry_run)
+        layout = chosen_layout("uninstall" + " --purge" * purge, user, dry_run)
     plan = uninstall_plan(
         layout,
         read_files(layout),
@@ -296,15 +303,16 @@ def exit_on_error(code: int) -> Iterator[None]:
 )
 @click.option("--send-test", is_flag=True, help="Send a test alert to each receiver.")
 def doctor(config: Path | None, send_test: bool) -> None:
-    """Check the service and each server, key, model, unit, permission, etcd and receiver.
+    """Check the whole set-up, and print the fix for each fault.
 
-    Prints the fix for each fault. Restarts nothing and loads no model. For a system service, run
-    it with sudo.
+    It checks the service, each server with its key, models and unit, the permission to restart,
+    etcd and the receivers of alerts. It restarts nothing and loads no model. For a system
+    service, run it with sudo.
 
     \b
     Exit codes:
       0  all is well
-      1  a warning, or a link could not be checked
+      1  a warning, or something could not be checked
       2  a fault
       3  a usage or config error
     """
@@ -315,10 +323,13 @@ def doctor(config: Path | None, send_test: bool) -> None:
     with exit_on_error(USAGE_ERROR):
         settings = load_as_service(path, service.layout) if service else load(path)
         click.echo(f"Config: {printable(str(path))} is valid")
-        grades = asyncio.run(_print_checks(Doctor(settings, service), send_test))
+        grades = asyncio.run(_print_checks(Doctor(settings, service, config), send_test))
     counts = ((grades.count(Grade.FAIL), "fault"), (grades.count(Grade.WARN), "warning"))
     found = ", ".join(f"{n} {word}{'' if n == 1 else 's'}" for n, word in counts if n)
     click.echo(f"\n{found or 'All is well'}.")
+    if found and service:
+        apply_it = service.layout.command("install")
+        click.echo(f"If you change {printable(str(path))}, apply it with `{apply_it}`.")
     sys.exit(int(max(grades)))
 
 

@@ -28,7 +28,7 @@ def validate(config: Path | None) -> None:
     """Check a config, and list every mistake with its fix.
 
     Exits 0 if the config is valid, else 3. A secret that cannot be read is only a warning. The
-    installed service's config is judged as the service would, with the service's variables.
+    installed service's config is checked with the service's environment, not this shell's.
     """
     if (path := find_config(config)) is None:
         raise Problem(NO_CONFIG)
@@ -58,7 +58,7 @@ def _unused_copies(path: Path) -> Iterator[str]:
 def _secret_warnings(path: Path, settings: Settings) -> list[str]:
     variables, unknown = service_variables(path, settings), []
     if variables is None:
-        unknown = [f"the service's variables were not checked; {as_root()}"]
+        unknown = [f"the secrets in the service's environment were not checked; {as_root()}"]
         variables = {name: "-" for _, name, _ in named_secrets(settings) if name}
     with environment(variables):
         return unreadable_secrets(settings) + unknown

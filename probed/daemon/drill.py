@@ -87,20 +87,20 @@ class Drill:
             if why := self._why_called_off(now):
                 raise _Failed(f"{why}; nothing was restarted")
             if now - began > wait_s + (0 if self._waiting else self._loop.target.timeout):
-                why = self._waiting or "no probe has been served"
+                why = self._waiting or "the server has answered no probe"
                 raise _Failed(f"{why}, after {duration(now - began)}; nothing was restarted")
             if now - probed_at >= PROBE_EVERY_S:
                 probed_at = now
                 self._loop.rounds.within(0)
             await asyncio.sleep(POLL_S)
-        return f"waited while {self._waiting}" if self._waiting else "no user's turn is under way"
+        return f"waited while {self._waiting}" if self._waiting else "no user's request is running"
 
     def _why_called_off(self, now: float) -> str:
         member = self._supervisor.unit.members.get(self._loop.name)
         if self._called_off or now - self._watched_at > UNWATCHED_S:
             return "the drill was called off"
         if member is None:
-            return "the target has left its unit"
+            return "the target's config or unit changed meanwhile"
         return self.refusal or ("" if member.drill else "the server was started anew meanwhile")
 
     async def _restart(self) -> str:
@@ -116,7 +116,7 @@ class Drill:
         self._waiting = "the server is starting"
         while (incident := self._incident) and incident.outcome is Outcome.PENDING:
             if self._loop.name not in self._supervisor.unit.members:
-                raise _Failed("the target has left its unit")
+                raise _Failed("the target's config or unit changed meanwhile")
             await asyncio.sleep(POLL_S)
         if incident is None or incident.outcome is not Outcome.CURED:
             raise _Failed(incident.outcome_detail if incident else "it needed another restart")

@@ -17,8 +17,13 @@ CONNECTS_MAX = 3  # for each send; a connection that fails has sent nothing
 HOLD_S = 10.0  # of a reply that fails a rule, unless a probe has failed
 CRASHES_MAX = 2  # a request that was in flight at this many is refused
 
-SERVER_FAILED = "the server failed while it had this request"
-SIDE_EFFECTS = "it may have had side effects"
+SERVER_FAILED = "the server failed while handling this request"
+SIDE_EFFECTS = "it may have had side effects, such as a tool call. Check before you send it again."
+NO_RESTART = "it is not being restarted automatically. Tell whoever runs the server."
+CRASHED_TWICE = (
+    "the server crashed twice while handling this request, so it is not sent again. "
+    "Change the request, for example by making it shorter."
+)
 BLOCKING = frozenset({Admit.WAIT, Admit.REFUSE})
 
 
@@ -178,8 +183,7 @@ def decide(target: TargetView, request: RequestState, now: float) -> ProxyDecisi
         case Queued(exempt=True):
             return Forward()
         case Queued() | Withheld() if request.crashes >= CRASHES_MAX and target.update.shield:
-            message = "the server has crashed twice while it had this request; change the request"
-            return Refuse(422, message, servers_fault=False, final=True)
+            return Refuse(422, CRASHED_TWICE, servers_fault=False, final=True)
         case _ if _turns_to_spare(target, request):
             return Forward(spare=True)
         case Queued():
@@ -245,11 +249,12 @@ def _admit(target: TargetView, request: RequestState, now: float) -> ProxyDecisi
         wait = _courtesy_wait(target, request, now)
         return wait if wait.seconds > 0 and not full else Forward()
     if admission.admit is Admit.REFUSE:
-        why = "no restart is coming"
+        why = NO_RESTART
     elif full:
         why = f"{WAITING_MAX} requests are waiting already"
     elif admission.due_s >= request.wait_left_s:
-        why = f"it will not be back within {duration(target.proxy_wait_s)}"
+        due = f"it will not be restarted for another {duration(admission.due_s)}"
+        why = due if admission.due_s else "it did not come back in time for this request"
     else:
         return Wait(request.wait_left_s, counts=not admission.loading)  # for as long as its grace
     message, final = _joined(admission.why, why), admission.admit is Admit.REFUSE
@@ -277,9 +282,9 @@ def _may_resend(request: RequestState) -> bool:
 def _resend(target: TargetView, request: RequestState, *, cleared: bool = False) -> ProxyDecision:
     if _may_resend(request):
         return Resend(cleared=cleared)
-    why = request.why_not_again or "it has been sent twice"
+    why = request.why_not_again or "it has been sent twice already"
     fault = confirmed_fault(target) or Admission(why=SERVER_FAILED)
-    message = _joined(fault.why, f"the request is not resent: {why}")
+    message = _joined(fault.why, f"the request was not retried, because {why}")
     return Refuse(503, message, fault.due_s, final=request.why_not_again == SIDE_EFFECTS)
 
 
@@ -316,7 +321,9 @@ def _after_runaway(
             return Wait(_verdict_wait_s(target, request, recheck, now))
         if broken or not request.mid_stream:
             return Resend(after_runaway=not broken)
-    message = f"the reply was ended, since the model {runaway.how}"
+    message = f"the reply was stopped, because the model {runaway.how}"
+    if not target.probe_failed:
+        message += ". Try another prompt, or other sampling settings."
     return Refuse(502, message, final=not target.probe_failed)
 
 
@@ -325,7 +332,7 @@ def _after_failed_connect(
 ) -> ProxyDecision:
     admission = target.admission
     bad_gateway = Refuse(
-        502, f"the server cannot be reached ({failure.cause})", report=failure.cause
+        502, f"the server cannot be reached ({failure.cause.in_words})", report=failure.cause
     )
     if failure.recheck is None:
         return bad_gateway

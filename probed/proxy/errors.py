@@ -11,6 +11,7 @@ from probed.reply.shapes import Dialect
 log = logging.getLogger(__name__)
 
 RETRY_AFTER_MIN_S, RETRY_AFTER_MAX_S = 10, 60  # Anthropic's SDK sleeps for as long as it is told
+TRY_AGAIN = "Try again later; if this lasts, tell whoever runs the server."
 
 _logged_bugs: set[str] = set()  # by line of code
 
@@ -27,8 +28,13 @@ class Refusal(Exception):
         servers_fault: bool = False,
         final: bool = False,
     ) -> None:
-        """`due_s` is the time until the server's restart may begin. `final`: do not retry."""
-        super().__init__(f"probed: {message}")
+        """`due_s` is the time until the server's restart may begin. `final`: do not retry.
+
+        The reader uses the model, and knows nothing of probed. Where a retry is of no use,
+        `message` itself says what to do.
+        """
+        advice = f". {TRY_AGAIN}" if status >= 500 and not final else ""
+        super().__init__(f"probed: {message}{advice}")
         self.status = status
         self.servers_fault = servers_fault  # it counts among the bad replies of an outage
         self.final = final or due_s > RETRY_AFTER_MAX_S

@@ -97,7 +97,7 @@ class Outflow:
                 body = self.splice.feed(body)
             except Fault as fault:
                 self._answer.between_frames = True
-                why = f"the reply was cut, and for its rest the server sent {fault.detail}"
+                why = f"the reply was cut off, and in place of the rest the server sent {fault.detail}"
                 raise Refusal(502, why, servers_fault=True) from None
         await self._answer.send(raw, body)
 
@@ -110,6 +110,6 @@ class Outflow:
                 status = fault.status if fault and fault.status else 502
                 raise Refusal(status, f"the server sent {fault.detail if fault else 'no stream'}")
             if reply.encoded:
-                raise Refusal(502, "the server compressed a stream that had to wait; ask again")
+                raise Refusal(502, "the server compressed a stream that had to wait")
         self.begun = True
         answer.begin(self.head, sse=bool(reply and reply.sse))

@@ -20,7 +20,7 @@ BACKLOG = 2048
 ACCEPT_TURNS = 4  # of the event loop, from accept() until asyncio calls `connection_made`
 
 _FIRST_PASSED_FD = 3
-_REINSTALL = "run `probed install`"
+_REINSTALL = "run `sudo probed install` (for a user service, `probed install --user`)"
 _BIND_FIXES = {
     errno.EADDRINUSE: "the port is in use. Move the server off it, or stop the other proxy",
     errno.EACCES: "permission denied. Use a port above 1023, or let `probed install` bind it",

@@ -1,6 +1,7 @@
 """What a unit's state means for users' requests that come through the proxy.
 
 The reasons reach whoever asks the proxy, so they hold no reply, unit name or other detail.
+That reader has never heard of probes, holds or causes either.
 """
 
 import math
@@ -19,6 +20,11 @@ from probed.recovery.state import Held, Unit
 from probed.recovery.view import View, describe
 
 _RESTARTING = "the server is restarting"
+_FAULTS = {
+    Verdict.DEGENERATE: "the server is giving faulty replies",
+    Verdict.HTTPERROR: "the server is returning errors",
+    Verdict.UNREACHABLE: "the server is not responding",
+}
 
 
 def admit(
@@ -76,10 +82,10 @@ def _of_unit(unit: Unit, target: str, view: View, now: float) -> dict[str, Admis
             return {SERVER: Admission(Admit.WAIT, "the server is stopping")}
         return {SERVER: Admission(Admit.TRY, "the server is stopped")}
     if unit.members[target].sound and any(member.drill for member in unit.members.values()):
-        return {SERVER: Admission(Admit.DRILL, "the server is about to restart, for a drill")}
+        return {SERVER: Admission(Admit.DRILL, "the server is about to restart, as planned")}
     found = {name: _of_model(unit, target, each, view.held, now) for name, each in models.items()}
     if attempt and attempt.target == target:
-        found[attempt.model] = Admission(Admit.WAIT, "the model is being unloaded", cause)
+        found[attempt.model] = Admission(Admit.WAIT, "the model is being reset", cause)
     if all(model.latest.down for model in models.values()):
         found[SERVER] = next(iter(found.values()))
     return {name: each for name, each in found.items() if each.admit is not Admit.PASS}
@@ -106,7 +112,7 @@ def _of_model(
         # Nor does being too busy for a probe, after garbage.
         garbage = model.last_wrong is not None and model.last_wrong.verdict is Verdict.DEGENERATE
         suspect |= garbage and model.condition is Condition.BUSY
-        return Admission(Admit.CHECK, "a probe has failed", cause) if suspect else Admission()
+        return Admission(Admit.CHECK, "the server may be down", cause) if suspect else Admission()
     serves_again = failure.unanswered and model.condition is Condition.BUSY
     if serves_again or preconditions.unmet(unit, target, model, now):
         return Admission()
@@ -116,12 +122,12 @@ def _of_model(
 
 
 def _broken(cause: Cause, held: Held | None, now: float) -> Admission:
-    what = f"the server fails its probes ({cause})"
+    what = _FAULTS[cause.verdict]
     if held is None or held.hold in USERS_WAIT:
         return Admission(Admit.WAIT, f"{what}, and is being restarted", cause)
     due_s = 0 if held.until is None else max(math.ceil(held.until - now), 0)
     admit = Admit.WAIT if held.hold in USERS_WAIT_IF_IN_TIME and held.until else Admit.REFUSE
-    return Admission(admit, f"{what}, and its restart is held ({held.hold})", cause, due_s)
+    return Admission(admit, what, cause, due_s)
 
 
 def _waits_for_load(admission: Admission) -> bool:

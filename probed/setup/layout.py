@@ -136,8 +136,14 @@ class Layout:
             return f"{_this_program() if full_path else 'probed'} {verb}{flag}"
         return f"sudo {_this_program()} {verb}" if full_path else with_sudo(verb)
 
+    def typed_systemctl(self, *arguments: str) -> str:
+        """How to type `systemctl` for a unit of this scope."""
+        return ("sudo " if self.scope == "system" else "") + shlex.join(self.systemctl(*arguments))
+
     def journalctl(self, unit: str) -> str:
-        return f"journalctl --{'user-' if self.scope == 'user' else ''}unit {unit}"
+        """How to read the end of a unit's log."""
+        command = "journalctl --user-unit" if self.scope == "user" else "sudo journalctl -u"
+        return f"{command} {shlex.quote(unit)} -n 50"
 
 
 def shipped(name: str) -> str:

@@ -19,7 +19,10 @@ from probed.control.systemd.names import PLACEHOLDER
 from probed.setup.steps import capture
 
 ACTION = "org.freedesktop.systemd1.manage-units"
-NO_POLKIT = "install polkit (`apt install polkitd`, `dnf install polkit`), then install again"
+NO_POLKIT = (
+    "install polkit (`sudo apt install polkitd` or `sudo dnf install polkit`), "
+    "then run `sudo probed install` again"
+)
 
 _INSTANCE = r"[A-Za-z0-9:_.\\-]+"  # the characters of an escaped model name
 _IS_LISTED = 'units.indexOf(action.lookup("unit")) >= 0'

@@ -15,7 +15,7 @@ from probed.control.port_owner import Listener
 from probed.host.sockets import local_addresses
 from probed.model.units import Scope
 from probed.setup import SetupError, named
-from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET, with_sudo
+from probed.setup.layout import PROXY_SERVICE, PROXY_SOCKET, Layout, with_sudo
 from probed.setup.service import show
 
 ACCEPT_WAIT_S = 20.0  # the proxy may have to start first
@@ -111,7 +111,8 @@ def conflict(target: Target, listener: Listener) -> tuple[str, str]:
     holder, server = listener.unit if is_service else "another program", url_address(target.url)
     how = ""
     if "ollama" in (listener.unit or ""):
-        how = f" (Environment=OLLAMA_HOST={server}, with `systemctl edit {listener.unit}`)"
+        edit = Layout.of(listener.scope).typed_systemctl("edit", listener.unit or "")
+        how = f" (run `{edit}`, and put Environment=OLLAMA_HOST={server} under [Service])"
     return (
         f"{holder} listens on {bound(listener)}, which the proxy of {target.name} needs",
         f"if that is the model server, move it to {server}{how} and restart it; "

@@ -16,6 +16,7 @@ from probed.model.causes import Cause
 from probed.model.probes import Warn
 from probed.model.units import Hold, Phase
 from probed.proxy import decide, guard
+from probed.proxy.errors import TRY_AGAIN
 from tests.support.fake_servers import (
     FakeLlama,
     FakeLlamaSwap,
@@ -144,12 +145,12 @@ async def test_a_server_that_is_down_for_a_moment_is_not_restarted_any_sooner(
         assert ((await asking).text, unit.restarts) == (HELLO, 0)
 
 
-async def test_after_proxy_wait_the_user_gets_a_503_with_the_cause(behind, unit):
+async def test_after_proxy_wait_the_user_gets_a_503_that_says_why(behind, unit):
     async with FakeLlama() as server, behind(server, proxy_wait=20) as (_, user):
         server.text, unit.on_restart = GARBAGE, lambda: setattr(server, "frozen", True)
         answer = await user.ask()
         assert (answer.status, round(answer.took_s)) == (503, 20)
-        assert "will not be back within 20s" in answer.error
+        assert "did not come back in time" in answer.error
         assert int(answer.headers["Retry-After"]) > 0
 
 
@@ -196,7 +197,7 @@ async def test_a_stopped_server_is_named_and_its_start_is_not_waited_for(behind,
         unit.phase = Phase.STOPPED
         answers = [await user.ask() for _ in range(5)]
         assert {(each.status, each.error) for each in answers} == {
-            (503, "probed: the server is stopped")
+            (503, f"probed: the server is stopped. {TRY_AGAIN}")
         }
         assert sum(each.took_s for each in answers) < 1
         await server.start()
@@ -220,7 +221,7 @@ async def test_the_proxy_s_own_lack_of_sockets_is_not_held_against_the_server(
     async with FakeLlama() as server, behind(server) as (daemon, user):
         probes = daemon.probe_count()
         why = f"probed: the proxy cannot open a connection to the server ({os.strerror(code)})"
-        assert await fail_to_connect(user, monkeypatch, code) == {(503, why)}
+        assert await fail_to_connect(user, monkeypatch, code) == {(503, f"{why}. {TRY_AGAIN}")}
         assert (daemon.status().traffic.causes, daemon.probe_count()) == ({}, probes)
         assert caplog.text.count("the proxy cannot open a connection") == 1
 
@@ -228,7 +229,7 @@ async def test_the_proxy_s_own_lack_of_sockets_is_not_held_against_the_server(
 async def test_a_refused_connection_is_held_against_the_server(behind, monkeypatch):
     async with FakeLlama() as server, behind(server) as (daemon, user):
         probes = daemon.probe_count()
-        why = "probed: the server cannot be reached (refused)"
+        why = f"probed: the server cannot be reached ({Cause.REFUSED.in_words}). {TRY_AGAIN}"
         assert await fail_to_connect(user, monkeypatch, errno.ECONNREFUSED) == {(502, why)}
         assert daemon.status().traffic.causes == {Cause.REFUSED: 3}
         assert daemon.probe_count() > probes

@@ -124,7 +124,9 @@ def test_without_root_it_says_what_it_could_not_check(box, install):
 def test_grace_shorter_than_the_units_start(box, install):
     box.add_unit("slow.service", "[Service]\nExecStartPre=sleep 1.5\nExecStart=sleep infinity\n")
     install(pool={"unit": "slow", "grace": "1s"})
-    assert any(re.match(r"FAIL grace 1s;.*fix: set `grace: 1m`", each) for each in doctor(box)[1])
+    assert any(
+        re.match(r"FAIL grace 1s to load.*fix: set `grace: 1m`", each) for each in doctor(box)[1]
+    )
 
 
 def test_a_stopped_service_and_a_bad_config(box, install):

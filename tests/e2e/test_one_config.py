@@ -29,7 +29,7 @@ def test_an_operator_edits_checks_and_extends_the_live_config():
         warnings = sudo(box, alice, "probed", "validate").stderr
         assert f"{HOME} is not used" in warnings and "KEY" not in warnings
         status = probed("status", "--json")
-        assert CONFIG in status.stderr and "llama" in json.loads(status.stdout)["targets"]
+        assert not status.stderr and "llama" in json.loads(status.stdout)["targets"]
         assert ": ok: " in sudo(box, alice, "probed", "check", "llama", "--healthcheck").stdout
         box.systemctl("stop", "probed")
         keyless = probed("check")

@@ -78,7 +78,7 @@ def test_two_commands_get_damaged_models_healed_and_explained(box):
     print(found, box.path("/home/alice/.config/probed/config.yaml").read_text())
     assert f"Found llama at {llama.url}, system unit llama.service: llamacpp" in found
     assert f"Found ollama at {ollama.url}, system unit ollama.service: ollama" in found
-    assert found.count("Found") == 2 and "ollama runs it for one model" in found
+    assert found.count("Found") == 2 and "ollama started it for one model" in found
     assert "Next: sudo probed install" in found
     print(sudo(box, alice, "probed", "install").stdout)
 
@@ -467,7 +467,7 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
 
     configure(box, targets={"chat": chat | {"proxy": "localhost:8080"}}, listen="0.0.0.0:9741")
     told = box.run("probed", "doctor", check=False).stdout
-    assert "nothing listens on localhost:8080" in told and "11434, which is no target's" in told
+    assert "nothing listens on localhost:8080" in told and "11434, but no target has" in told
     assert "No interface has 192.0.2.1" in install("localhost:8080", late=late).stdout
     subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
     urls = (usual, "http://localhost:8080", "http://192.0.2.1")

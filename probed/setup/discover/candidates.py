@@ -133,7 +133,7 @@ def choose(ports: Iterable[Port], only: Collection[int] = ()) -> Selection:
         likely = _looks_like_a_server(port)
         if likely and (launcher := _launcher(port)):
             left_out.append(
-                LeftOut(port.url, f"{launcher} runs it for one model, and answers for it")
+                LeftOut(port.url, f"{launcher} started it for one model; watch {launcher}")
             )
         elif port.number in USUAL_PORTS or (likely and _is_the_api(port, owned[_owner(port)])):
             candidates.append(Candidate(port, likely))

@@ -149,10 +149,14 @@ def _remarks(found: Found) -> Iterator[tuple[str, str]]:
     if found.dormant:
         yield "It was not contacted, because a connection would start it.", ""
     if _container(found):
-        yield "`probed install` will open the engine's socket to probed, which equals root.", ""
+        yield (
+            "To restart it, probed will get access to the container engine, which equals root.",
+            "",
+        )
     elif (inside := found.port.container) and _unit(found):
         yield (
-            "The engine's socket gives its container's CPU time and log, but equals root.",
+            "With `container_socket`, probed can also read its container's CPU time and log. "
+            "That access equals root.",
             f"container_socket: {_scalar(str(inside.socket))}",
         )
     elif not _unit(found):

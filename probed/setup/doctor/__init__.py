@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+import shlex
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import probed
 from probed.config import Fleet, Settings, Target
@@ -43,10 +45,15 @@ Section = tuple[str, list[Diagnosis]]
 
 
 class Doctor:
-    """Runs the checks. `service` is the one that runs this config, if any does."""
+    """Runs the checks. `service` is the one that runs this config, if any does.
 
-    def __init__(self, settings: Settings, service: Service | None) -> None:
-        self._settings, self._service = settings, service
+    `config` is the file, if the operator named it.
+    """
+
+    def __init__(
+        self, settings: Settings, service: Service | None, config: Path | None = None
+    ) -> None:
+        self._settings, self._service, self._config = settings, service, config
         self._managers = Managers()
         self._restart = RestartChecks(settings, service, self._managers)
         self._proxy = ProxyChecks(settings, service.layout if service else None)
@@ -86,29 +93,34 @@ class Doctor:
                 if name in self._service.variables:
                     os.environ[name] = self._service.variables[name]
 
+    def _command(self, verb: str) -> str:
+        """How to type `probed VERB` for this config."""
+        if self._service:
+            return self._service.layout.command(verb)
+        verb += f" -c {shlex.quote(str(self._config))}" if self._config else ""
+        return with_sudo(verb) if verb.split()[0] == "install" else f"probed {verb}"
+
     def _daemon(self) -> Iterator[Diagnosis]:
         service, status = self._service, self._status
         if self._settings.dry_run:
-            yield Diagnosis(
-                "config", Grade.WARN, "dry_run is on, so nothing is restarted", "remove it"
-            )
+            fix = "to let probed restart servers, remove `dry_run` from the config"
+            yield Diagnosis("config", Grade.WARN, "dry_run is on, so nothing is restarted", fix)
         if service is None:
-            detail = "no probed.service runs this config"
-            yield Diagnosis("service", Grade.WARN, detail, f"run `{with_sudo('install')}`")
+            detail = "probed is not installed as a service with this config"
+            yield Diagnosis("service", Grade.WARN, detail, f"run `{self._command('install')}`")
             return
         layout = service.layout
         reinstall = f"run `{layout.command('install')}`"
         if service.state != "active":
             log = layout.journalctl("probed")
-            detail = f"probed.service is {service.state}"
+            detail = f"probed.service is {service.state}, so no server is being watched"
             yield Diagnosis("service", Grade.FAIL, detail, f"see `{log}`, then {reinstall}")
         elif status is None:
             detail = f"probed.service does not answer at {daemon_url(self._settings)}"
             yield Diagnosis("service", Grade.FAIL, detail, reinstall)
         elif status["targets"].keys() != self._settings.targets.keys():
-            yield Diagnosis(
-                "service", Grade.FAIL, "it runs with other targets than the config's", reinstall
-            )
+            detail = "the running probed has not loaded this config: it watches other targets"
+            yield Diagnosis("service", Grade.FAIL, detail, reinstall)
         elif not service.enabled:
             yield Diagnosis("service", Grade.WARN, "it runs, but will not start at boot", reinstall)
         else:
@@ -124,15 +136,16 @@ class Doctor:
         same_code = service is not None and service.program == sys.executable
         if detail and service:
             fix = f"run `{service.layout.command('install', full_path=not same_code)}`"
-            yield Diagnosis("version", Grade.WARN, detail, f"{fix} to restart it as this one")
+            yield Diagnosis(
+                "version", Grade.WARN, detail, f"{fix} to switch the service to this version"
+            )
         elif detail:
-            yield Diagnosis("version", Grade.WARN, detail, "restart the daemon")
+            yield Diagnosis("version", Grade.WARN, detail, "stop `probed run`, and start it again")
 
     async def _gpu(self) -> list[Diagnosis]:
-        install = self._service.layout.command("install") if self._service else with_sudo("install")
         status, now = self._status or {}, time.monotonic()
         reading = gpus.since_escalation(await self._gpus.reading(), status, now)
-        return list(gpus.diagnose(reading, status, f"run `{install}`"))
+        return list(gpus.diagnose(reading, status, self._command))
 
     async def _etcd(self, fleet: Fleet) -> Diagnosis:
         gate = FleetGate(fleet, "doctor")
@@ -141,14 +154,15 @@ class Doctor:
         finally:
             await gate.close()
         if not problem:
-            detail = f"takes requests for the group {fleet.group}; no slot was taken"
+            detail = f"etcd accepts requests for the group {fleet.group}"
             return Diagnosis("etcd", Grade.OK, detail)
         files = filter(None, (fleet.password_file, fleet.key_file))
         if self._service and (
             (fleet.password_env and self._service.variables is None)
             or (os.geteuid() and not all(os.access(file, os.R_OK) for file in files))
         ):
-            return Diagnosis("etcd", Grade.WARN, "only the service can read its secret", as_root())
+            detail = "not checked: this user cannot read its password or key"
+            return Diagnosis("etcd", Grade.WARN, detail, as_root())
         fix = "check `endpoints`, the certificates and the login, which needs readwrite on /probed/"
         return Diagnosis("etcd", Grade.FAIL, problem, fix)
 
@@ -159,9 +173,8 @@ class Doctor:
             model = status.get("model") if target.model == "auto" else target.model
             dormant = listener is not None and await is_dormant(listener)
             if dormant:
-                results = [
-                    Diagnosis("server", Grade.OK, "not asked, as a connection would start it")
-                ]
+                detail = "not asked: it is idle, and a connection would start it"
+                results = [Diagnosis("server", Grade.OK, detail)]
             else:
                 server, probes = await check_once(
                     target,
@@ -172,7 +185,7 @@ class Doctor:
                     read_driver=self._gpus.driver,
                 )
                 model = next(iter(probes)) or model
-                answers = checks.answers(target, server, probes)
+                answers = checks.answers(target, server, probes, self._command)
                 results = [self._as_service(result, target, status) for result in answers]
                 if server == "llamacpp" and not any(result.grade for result in results):
                     results += await _ignored_name(target, transport)
@@ -195,7 +208,7 @@ class Doctor:
         if result.grade is Grade.OK:
             return result
         if os.geteuid() and status and not refused and not _can_read_key(target):
-            return Diagnosis("key", Grade.WARN, "only the service can read it", as_root())
+            return Diagnosis("key", Grade.WARN, "not checked: this user cannot read it", as_root())
         where = f", in {layout.env}" if target.api_key_env else ""
         return replace(result, fix=f"{result.fix}{where}; then {reinstall}")
 
@@ -205,7 +218,8 @@ class Doctor:
             name, what = receiver.type, f"notify[{index}]"
             problem = await check_receiver(receiver, send=send)
             if problem is None:
-                done = "took a test alert" if send else "is set up; --send-test tries an alert"
+                untried = f"is set up; to try it, run `{self._command('doctor --send-test')}`"
+                done = "took a test alert" if send else untried
                 yield Diagnosis(name, Grade.OK, f"{what} {done}")
             elif hidden and (receiver.url_env or receiver.token_env):
                 yield Diagnosis(name, Grade.WARN, f"{what}: {problem}", as_root())

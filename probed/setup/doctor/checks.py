@@ -1,14 +1,14 @@
 """Turn each thing that the doctor has observed into a diagnosis. No I/O."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
 from probed.client.api import VersionMatch, compare_versions
 from probed.config import Address, Target
-from probed.control.errors import systemctl
 from probed.control.port_owner import Listener, may_serve
-from probed.control.systemd.names import PLACEHOLDER
+from probed.control.systemd.names import PLACEHOLDER, resolve_unit
 from probed.model import Json
 from probed.model.causes import Cause
 from probed.model.probes import ProbeResult, Skip
@@ -16,11 +16,13 @@ from probed.model.units import Phase, UnitStatus
 from probed.probe.followups.sequence import RELOADS_FIX, RELOADS_PROBLEM
 from probed.probe.once import was_busy
 from probed.setup import proxy
-from probed.setup.layout import PROXY_SOCKET, Layout
+from probed.setup.layout import PROXY_SOCKET, Layout, with_sudo
 from probed.setup.proxy import SocketUnit
 from probed.text import duration, quote
 
 GRACE_MARGIN = 2  # a cold disk cache easily doubles a load
+
+Typed = Callable[[str], str]  # from a verb such as `install` to the command that is to be typed
 
 _SERVER_FIXES = {
     Cause.REFUSED: "start the server, or correct `url`",
@@ -61,7 +63,10 @@ def version_mismatch(status: Json, installed: str) -> str:
 
 
 def answers(
-    target: Target, server: str | None, results: Mapping[str, ProbeResult]
+    target: Target,
+    server: str | None,
+    results: Mapping[str, ProbeResult],
+    command: Typed = with_sudo,
 ) -> Iterator[Diagnosis]:
     """Diagnose the server, its key and its models from one probe. Stops at the first fault."""
     model, first = next(iter(results.items()))
@@ -72,25 +77,28 @@ def answers(
         fix = f"put the server's key in {key}" if key else "set `api_key_file` or `api_key_env`"
         yield Diagnosis("key", Grade.FAIL, first.detail, fix)
     elif cause and not (model or about_model):
-        yield _failed_probe("server", cause, first.detail, was_busy(first))
+        yield _failed_probe("server", cause, first.detail, was_busy(first), _log(target, model))
     else:
         yield Diagnosis("server", Grade.OK, f"{server} at {target.url}")
         if key:
             yield Diagnosis("key", Grade.OK, f"from {key}, and not refused")
-        yield from (_model(model, result) for model, result in results.items())
+        yield from (_model(target, model, result, command) for model, result in results.items())
 
 
-def _model(model: str, result: ProbeResult) -> Diagnosis:
+def _model(target: Target, model: str, result: ProbeResult, command: Typed) -> Diagnosis:
     name = quote(model)
     if result.skip is Skip.RELOADS:
-        return Diagnosis("model", Grade.WARN, f"{name}: {RELOADS_PROBLEM}", RELOADS_FIX)
+        again = command(f"rebaseline {target.name}")
+        fix = f"{RELOADS_FIX}; to have it probed as usual again, run `{again}`"
+        return Diagnosis("model", Grade.WARN, f"{name}: {RELOADS_PROBLEM}", fix)
     if result.skip:  # asleep, which is no fault
         return Diagnosis("model", Grade.OK, f"{name}: {result.reason}" if model else result.reason)
     if result.cause is Cause.NOT_FOUND:
         fix = "set `model` to one that the server has, or to auto"
         return Diagnosis("model", Grade.FAIL, result.reason, fix)
     if result.cause:
-        return _failed_probe("model", result.cause, f"{name}: {result.reason}", was_busy(result))
+        detail, log = f"{name}: {result.reason}", _log(target, model)
+        return _failed_probe("model", result.cause, detail, was_busy(result), log)
     if result.warnings:
         return Diagnosis(
             "model", Grade.WARN, f"{name}: {'; '.join(result.warnings.values())}", result.advice
@@ -99,28 +107,43 @@ def _model(model: str, result: ProbeResult) -> Diagnosis:
     return Diagnosis("model", Grade.OK, f"{name} answers {said} in {duration(result.total_s)}")
 
 
-def _failed_probe(name: str, cause: Cause, detail: str, busy: bool) -> Diagnosis:
+def _failed_probe(name: str, cause: Cause, detail: str, busy: bool, log: str) -> Diagnosis:
     if busy or cause in {Cause.LOADING, Cause.OVERLOADED}:
         return Diagnosis(
             name, Grade.WARN, detail, "run this again when the server is ready and idle"
         )
-    fix = _SERVER_FIXES.get(cause, "see the server's log; this is a fault that probed restarts for")
-    return Diagnosis(name, Grade.FAIL, f"{cause}: {detail}", fix)
+    fix = _SERVER_FIXES.get(cause, f"restart the server, and look for the reason in {log}")
+    return Diagnosis(name, Grade.FAIL, f"{detail} [{cause}]", fix)
+
+
+def _log(target: Target, model: str) -> str:
+    """Where the server's log is, as a command if that is known."""
+    if target.unit and target.unit != "auto" and (unit := resolve_unit(target.unit, model)):
+        return f"`{Layout.of(target.scope).journalctl(unit)}`"
+    return f"`{_engine(target, 'logs --tail 50')}`" if target.container else "its log"
+
+
+def _engine(target: Target, verb: str) -> str:
+    """How to type a command for the target's container. Only Docker's socket goes unnamed."""
+    socket = target.container_socket or ""
+    sudo = "" if "/run/user/" in socket else "sudo "
+    program = "podman" if "podman" in socket else "docker"
+    return f"{sudo}{program} {verb} {shlex.quote(target.container or '')}"
 
 
 def unit_state(target: Target, unit: str, status: UnitStatus, in_use: bool) -> Diagnosis:
     """Diagnose a unit's state. Of a map of units, only the one `in_use` has to run."""
     if status.phase in {Phase.MISSING, Phase.UNKNOWN}:
         return Diagnosis("unit", Grade.FAIL, status.detail, status.fix)
-    command = systemctl(target.scope)
+    layout = Layout.of(target.scope)
     if status.phase is Phase.CRASHED:
-        return Diagnosis(
-            "unit", Grade.FAIL, f"{unit} has crashed", f"see `{command} status {unit}`"
-        )
+        fix = f"look for the reason in `{layout.journalctl(unit)}`"
+        return Diagnosis("unit", Grade.FAIL, f"{unit} has crashed", fix)
     if status.phase is Phase.RUNNING or status.on_demand or not in_use:
         return Diagnosis("unit", Grade.OK, f"{unit} is {status.phase}")
-    detail = f"{unit} is {status.phase}, and probed leaves it so"
-    return Diagnosis("unit", Grade.WARN, detail, f"`{command} start {unit}` if it should run")
+    detail = f"{unit} is {status.phase}, and probed will not start it"
+    fix = f"if it should be up, run `{layout.typed_systemctl('start', unit)}`"
+    return Diagnosis("unit", Grade.WARN, detail, fix)
 
 
 def no_unit(target: Target, listener: Listener | None) -> Diagnosis:
@@ -131,7 +154,7 @@ def no_unit(target: Target, listener: Listener | None) -> Diagnosis:
         return Diagnosis("unit", Grade.FAIL, f"`unit: auto` finds none: {why}", fix)
     if listener and listener.restartable:
         fix = f"set {_setting(target, listener)}"
-    return Diagnosis("unit", Grade.WARN, "none is set, so probed only watches", fix)
+    return Diagnosis("unit", Grade.WARN, "none is set, so probed cannot restart this server", fix)
 
 
 def port_owner(
@@ -163,7 +186,7 @@ def _setting(target: Target, listener: Listener) -> str:
 
 def grace(target: Target, loads_s: Sequence[float]) -> Diagnosis:
     """Compare `grace` with how long starts and recoveries have taken."""
-    given = duration(target.grace)
+    given = f"{duration(target.grace)} to load a model"
     if not loads_s:
         return Diagnosis("grace", Grade.OK, f"{given}; no load has been timed yet")
     slowest = max(loads_s)
@@ -171,7 +194,7 @@ def grace(target: Target, loads_s: Sequence[float]) -> Diagnosis:
     if target.grace >= slowest * GRACE_MARGIN:
         return Diagnosis("grace", Grade.OK, detail)
     minutes = int(slowest * GRACE_MARGIN // 60) + 1
-    fix = f"set `grace: {minutes}m`, or a load may be taken for a fault"
+    fix = f"set `grace: {minutes}m`, or probed may restart the server while it loads"
     return Diagnosis("grace", Grade.FAIL if slowest > target.grace else Grade.WARN, detail, fix)
 
 
@@ -183,11 +206,13 @@ def container_state(target: Target, status: UnitStatus) -> Diagnosis:
         grade = Grade.WARN if removed else Grade.FAIL
         return Diagnosis("container", grade, status.detail, status.fix)
     if status.phase is Phase.CRASHED:
-        return Diagnosis("container", Grade.FAIL, f"{name} has crashed", "see its log")
+        fix = f"look for the reason in `{_engine(target, 'logs --tail 50')}`"
+        return Diagnosis("container", Grade.FAIL, f"{name} has crashed", fix)
     if status.phase is Phase.RUNNING:
         return Diagnosis("container", Grade.OK, f"{name} is running")
     detail = status.explanation or f"{name} is {status.phase}"
-    return Diagnosis("container", Grade.WARN, detail, "start or unpause it if it should run")
+    fix = f"if it should be up, run `{_engine(target, 'start')}` (or `unpause`, if it is paused)"
+    return Diagnosis("container", Grade.WARN, detail, fix)
 
 
 def proxy_socket(
@@ -208,7 +233,10 @@ def proxy_socket(
         fix = reinstall if unit else f"{reinstall}, or `probed proxy`"
         return Diagnosis("socket", Grade.FAIL, f"nothing listens on {target.proxy}", fix)
     if unit is None or not set(addresses) <= {proxy.bound(e) for e in listeners if unit.holds(e)}:
-        detail = f"{PROXY_SOCKET} does not hold {target.proxy}, so a restart refuses connections"
+        detail = (
+            f"{PROXY_SOCKET} does not hold {target.proxy}, so clients are refused whenever the "
+            "proxy restarts"
+        )
         return Diagnosis("socket", Grade.WARN, detail, reinstall)
     if not unit.enabled:
         return Diagnosis("socket", Grade.WARN, f"{PROXY_SOCKET} will not start at boot", reinstall)

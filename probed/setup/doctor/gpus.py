@@ -7,7 +7,7 @@ from probed.model import Json
 from probed.model.gpus import Gpu, GpuReading, gigabytes
 from probed.model.probes import Warn
 from probed.notify.gpu_wording import gpu_advice
-from probed.setup.doctor.checks import Diagnosis, Grade
+from probed.setup.doctor.checks import Diagnosis, Grade, Typed
 
 
 def since_escalation(reading: GpuReading, status: Json, now: float) -> GpuReading:
@@ -18,7 +18,7 @@ def since_escalation(reading: GpuReading, status: Json, now: float) -> GpuReadin
     return reading.after(now - ago.total_seconds())
 
 
-def diagnose(reading: GpuReading, status: Json, reinstall: str) -> Iterator[Diagnosis]:
+def diagnose(reading: GpuReading, status: Json, command: Typed) -> Iterator[Diagnosis]:
     """Nothing on a machine without a GPU. `status` is the daemon's, or empty if none runs.
 
     Only the daemon may know of a fault, such as a GPU that was listed an hour ago.
@@ -43,11 +43,12 @@ def diagnose(reading: GpuReading, status: Json, reinstall: str) -> Iterator[Diag
     for name, target in status.get("targets", {}).items():
         if Warn.CPU_FALLBACK in target["warnings"]:  # only the daemon knows where it used to run
             why = target.get("warning_details", {}).get(Warn.CPU_FALLBACK) or "it runs on the CPU"
-            fix = f"restart it once the GPU is free; if that is meant, `probed rebaseline {name}`"
+            accept = command(f"rebaseline {name}")
+            fix = f"restart it once the GPU is free; if it should run on the CPU, run `{accept}`"
             yield Diagnosis("gpu", Grade.WARN, f"{name}: {why}", fix)
     if _hidden_from_daemon(reading, status):
         detail = "the running probed cannot read a GPU that this command can"
-        fix = f"{reinstall}; if that does not help, see whether a drop-in hides /dev from it"
+        fix = f"run `{command('install')}`; if that does not help, see whether a drop-in hides /dev"
         yield Diagnosis("service", Grade.FAIL, detail, fix)
 
 

@@ -40,7 +40,7 @@ class ProxyChecks:
                 left -= set(proxy.resolve(target))
         if left:
             listed = ", ".join(sorted(map(str, left)))
-            detail = f"{PROXY_SOCKET} has {listed}, which is no target's `proxy`"
+            detail = f"{PROXY_SOCKET} listens on {listed}, but no target has that as its `proxy`"
             yield Diagnosis("proxy", Grade.FAIL, detail, self._reinstall)
 
     async def run(
@@ -65,10 +65,10 @@ class ProxyChecks:
     ) -> Diagnosis:
         address = next(filter(proxy.is_up, addresses), None)
         if address is None:
-            detail = f"no interface has {addresses[0].host} now"
-            return Diagnosis("proxy", Grade.WARN, detail, "bring it up, or correct `proxy`")
+            detail = f"no network interface has the address {addresses[0].host} now"
+            return Diagnosis("proxy", Grade.WARN, detail, "bring one up, or correct `proxy`")
         if not await asyncio.to_thread(proxy.accepts, address):
-            detail = f"nothing takes the connections to {address}"
+            detail = f"the proxy does not answer at {address}, so clients cannot connect"
             return Diagnosis(
                 "proxy", Grade.FAIL, detail, f"see {self._log}, then {self._reinstall}"
             )
@@ -79,7 +79,7 @@ class ProxyChecks:
             return Diagnosis("proxy", Grade.OK, f"{address} reaches {target.url}")
         direct = await _answer(transport, target.url, target.ca_file)
         if not isinstance(direct, int) or direct in _GATEWAY_ERRORS:
-            detail = f"runs at {address}, but the server is not ready for it"
+            detail = f"runs at {address}, but the server behind it does not answer"
             return Diagnosis("proxy", Grade.WARN, detail, "run this again when the server answers")
         said = f"HTTP {through}" if isinstance(through, int) else quote(through, 160)
         detail = f"the server answers, but not through {address}: {said}"

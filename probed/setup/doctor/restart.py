@@ -65,7 +65,7 @@ class RestartChecks:
         else:
             current = resolve_unit(target.unit, model)
             if model and not current:
-                detail = f"`unit` names none for {quote(model)}"
+                detail = f"`unit` has no entry for the model {quote(model)}"
                 yield Diagnosis("unit", Grade.FAIL, detail, 'add the model, or "*", to the map')
             for unit in _to_check(target, current):
                 results, start_s = await self._unit(target, unit, listener, unit == current)
@@ -132,7 +132,8 @@ class RestartChecks:
             detail = f"the service runs as {SERVICE_USER}, who cannot reach a user's units"
             return Diagnosis("unit", Grade.FAIL, detail, f"run `{with_sudo('install')}`")
         detail = f"only {self._user} can see their own units"
-        return Diagnosis("unit", Grade.WARN, detail, f"run `probed doctor` as {self._user}")
+        fix = f"log in as {self._user}, and run `probed doctor`"
+        return Diagnosis("unit", Grade.WARN, detail, fix)
 
 
 def _to_check(target: Target, current: str | None) -> list[str]:

@@ -29,7 +29,7 @@ def verify(facts: Facts) -> None:
     settings = facts.config.settings
     found = service.find_service(facts.layout.scope)
     if not found or found.state != "active":
-        raise SetupError("probed.service does not run")
+        raise SetupError("probed.service did not start")
     if service.daemon_status(settings) is None:
         raise SetupError(f"probed.service does not answer at {service.daemon_url(settings)}")
     for address in facts.proxy.wanted:
@@ -40,7 +40,7 @@ def verify(facts: Facts) -> None:
     # Ask about the user that it really runs as, which another drop-in may have changed.
     if missing := await_permission(facts, found.user):
         fix = (
-            f"Check that dbus-send is installed, and `systemctl status {HELPER_SOCKET}`"
+            f"Check that dbus-send is installed, and see `sudo systemctl status {HELPER_SOCKET}`"
             if facts.host.old_polkit
             else f"Look for a rule that overrides {facts.layout.rule}, or {polkit.NO_POLKIT}"
         )

@@ -85,7 +85,7 @@ def choose_config(layout: Layout, given: Path | None, receipt: Receipt) -> Chose
         return ChosenConfig(_load_copy(content, layout), content, source)
     if given:
         raise SetupError(
-            f"{layout.config} exists, and is not as install left it; edit that, "
+            f"{layout.config} exists, and may hold edits that would be lost; edit that, "
             f"or move it away to install {source}"
         )
     note = f"Kept {layout.config}, which differs from {source}. The service reads only the first."

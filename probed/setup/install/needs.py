@@ -1,6 +1,7 @@
 """What a config needs beyond the hardened unit, as settings for a drop-in. No I/O."""
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,13 +96,14 @@ def _code(facts: Facts) -> Iterator[Need]:
     if closed := [str(path) for path in (*paths, facts.program.package) if path in facts.closed]:
         raise SetupError(
             f"the user {facts.account.name} may not read {', '.join(closed)}, so the service could "
-            "not start. Open it and the folders above it with `chmod -R a+rX`. Or else: "
+            f"not start. Run `sudo chmod -R a+rX {shlex.join(closed)}`, and let everyone enter "
+            "the folders above too. Or else: "
             f"{_system_wide_fix(facts)}"
         )
     if hidden := list(filter(is_hidden, paths)):
         yield Need(
-            "probed or its Python lies where the unit cannot look, so those folders are mounted "
-            "read-only. Whoever can write to them can run code as the service.",
+            "probed or its Python is in a folder that the service's sandbox hides, so that is "
+            "mounted read-only. Whoever can write there can run code as the service.",
             tuple(f"BindReadOnlyPaths={word(path)}" for path in hidden),
         )
     for path in paths:
@@ -176,7 +178,8 @@ def _secrets(facts: Facts) -> Iterator[Need]:
                 f"systemd cannot pass {path} on; use only A-Z a-z 0-9 . _ - in its name"
             )
         yield Need(
-            f"systemd passes {whole(path)} to the service. After changing it, restart probed.",
+            f"systemd passes {whole(path)} to the service. After changing it, run "
+            "`sudo systemctl restart probed`.",
             # Without the empty fallback, one missing file would keep the whole watchdog down.
             (f"LoadCredential={path.name}:{whole(path)}", rf"SetCredential={path.name}:\n"),
         )
@@ -189,7 +192,7 @@ def _files(facts: Facts) -> Iterator[Need]:
 def _readable(facts: Facts, paths: Iterable[Path]) -> Iterator[Need]:
     for path in paths:
         if is_hidden(path):
-            why = f"{whole(path)} lies where the unit cannot look, so it is mounted read-only."
+            why = f"{whole(path)} is hidden by the sandbox, so it is mounted read-only."
             yield Need(why, (f"BindReadOnlyPaths={word(f'-{path}')}",))
         if path in facts.closed:
             yield Need(
@@ -248,7 +251,8 @@ def _containers(facts: Facts) -> Iterator[Need]:
         if path is None or socket.group is None:
             yield Need(
                 f"There is no container engine's socket{f' at {whole(path)}' if path else ''}. "
-                "Start Docker, or run `systemctl enable --now podman.socket`, then install again."
+                "Start Docker, or run `sudo systemctl enable --now podman.socket`, then run "
+                "`sudo probed install` again."
             )
             continue
         power = f"the user {socket.owner}" if socket.rootless else "root on this machine"
@@ -264,14 +268,15 @@ def _containers(facts: Facts) -> Iterator[Need]:
             ("After=docker.socket podman.socket",),
         )
         if not socket.group_may_use and socket.owner != facts.account.name:
-            yield Need(f"Only its owner may use {whole(path)}. Give it mode 660.")
+            fix = f"sudo chmod 660 {shlex.quote(whole(path))}"
+            yield Need(f"Only its owner may use {whole(path)}. Give it mode 660: `{fix}`.")
         # A person's service has all of /run/user already.
         mounted = facts.account.uid is not None and path.is_relative_to("/run/user")
         if (is_hidden(path) and not mounted) or socket.closed_folder:
             emptied = [socket.closed_folder] if socket.closed_folder else []
             yield Need(
                 "The socket's folder is closed to the service, so the socket alone is mounted. "
-                "If the engine makes a new one, restart probed.",
+                "If the engine makes a new one, run `sudo systemctl restart probed`.",
                 (
                     *(f"TemporaryFileSystem={word(f'{folder}:ro')}" for folder in emptied),
                     f"BindReadOnlyPaths={word(f'-{path}')}",
@@ -283,10 +288,10 @@ def _evidence(facts: Facts) -> Iterator[Need]:
     targets = facts.config.settings.targets.values()
     restarts = any(t.unit or t.container or t.restart_command for t in targets)
     if (restarts or facts.nvidia or facts.amd) and "systemd-journal" in facts.groups:
-        why = "The service may read the journal, for servers' last lines and GPUs' faults."
+        why = "The service may read the journal, to tell you why a server or a GPU failed."
         yield Need(why, ("SupplementaryGroups=systemd-journal",))
     if facts.nvidia and "video" in facts.groups:
-        why = "The service joins the group video, to which some systems keep NVIDIA's devices."
+        why = "The service joins the group video, which some systems require for NVIDIA's GPUs."
         yield Need(why, ("SupplementaryGroups=video",))
 
 

@@ -49,11 +49,13 @@ def install_plan(facts: Facts, port_change: PortChange = _NO_PORT_CHANGE) -> Pla
     own_user = layout.scope == "system" and facts.account.uid is None
     steps = list(port_change.files)
     if own_user:
-        steps += _sync_file(facts, layout.sysusers, facts.shipped["probed.sysusers"], "its user")
+        steps += _sync_file(
+            facts, layout.sysusers, facts.shipped["probed.sysusers"], "the service's user"
+        )
         steps.append(RunCommand(("systemd-sysusers", str(layout.sysusers))))
     steps += [*_config(facts), *_env(facts), *_state_dir(facts)]
     steps += _sync_file(facts, layout.unit, _unit(facts), "the service")
-    steps += _sync_file(facts, layout.drop_in, drop_in(wanted), "what this set-up needs besides")
+    steps += _sync_file(facts, layout.drop_in, drop_in(wanted), "its settings for this machine")
     steps += [*_permission(facts), *_launcher(facts)]
     proxy = _proxy_files(facts) if facts.proxy.wanted else Plan(_proxy_removal(layout, facts.files))
     steps += [*proxy.steps, *_receipt(facts)]
@@ -105,7 +107,9 @@ def uninstall_plan(
         steps += map(Remove, [*data, *([layout.receipt] if layout.receipt in files else [])])
         steps += [RunCommand(("userdel", SERVICE_USER))] if has_user else []
     elif kept := [*map(str, data), *([f"the user {SERVICE_USER}"] if has_user else [])]:
-        notes.append(f"Kept {', '.join(kept)}." + ("" if purge else " --purge removes them too."))
+        # With the full path, since the `probed` on sudo's PATH may be about to go.
+        how = f" To remove them too, run `{layout.command('uninstall --purge', full_path=True)}`."
+        notes.append(f"Kept {', '.join(kept)}.{'' if purge else how}")
     return Plan(tuple(steps), tuple(notes))
 
 
@@ -173,7 +177,10 @@ def _proxy_files(facts: Facts) -> Plan:
         *_sync_file(facts, layout.proxy_socket, socket, f"listen on {', '.join(map(str, wanted))}"),
         *_sync_file(facts, layout.proxy_unit, unit, "the proxy"),
         *_sync_file(
-            facts, layout.proxy_drop_in, drop_in(proxy_needs(facts)), "what it needs besides"
+            facts,
+            layout.proxy_drop_in,
+            drop_in(proxy_needs(facts)),
+            "its settings for this machine",
         ),
     )
     notes = [
@@ -306,7 +313,7 @@ def _receipt(facts: Facts) -> Iterator[Step]:
 def _still_to_do(facts: Facts) -> Iterator[str]:
     """Notes on what the operator must still do or know."""
     layout, settings, user = facts.layout, facts.config.settings, facts.account.name
-    restart = f"`{' '.join(layout.systemctl('restart', 'probed'))}`"
+    restart = f"run `{layout.typed_systemctl('restart', 'probed')}`"
     for name in _unset_variables(facts):
         if name not in facts.variables:
             yield f"A secret is missing. Put {name}=… in {layout.env} (mode 600), then {restart}."

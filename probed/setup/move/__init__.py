@@ -50,7 +50,8 @@ def only_move(layout: Layout) -> Iterator[None]:
         try:
             fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise SetupError("another `probed proxy` command is at work", "let it end") from None
+            problem = "another `probed proxy` command is at work"
+            raise SetupError(problem, "try again when it has finished") from None
         yield
     finally:
         os.close(folder)

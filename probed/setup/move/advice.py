@@ -30,8 +30,8 @@ def to_remove(layout: Layout, target: Target, proxy: Address, why: str) -> str:
     problem = f"cannot take out the proxy of {target.name}, as {why}"
     return (
         f"{_numbered(problem, layout, _paused(layout, target, steps))}\n"
-        f"To leave the server at {url_address(target.url)}, only remove those three keys, run "
-        "`install`, and point applications there."
+        f"To leave the server at {url_address(target.url)}, only remove `proxy`, `fallback` and "
+        f"`end_loops`, run `{layout.command('install')}`, and point applications there."
     )
 
 
@@ -63,7 +63,7 @@ def _how(target: Target, seen: Sighting, server: Address) -> str:
 
 def _paused(layout: Layout, target: Target, steps: list[str]) -> list[str]:
     return [
-        f"Run `{layout.command(f'pause {target.name} --mute')}`, so that the move is no outage.",
+        f"Run `{layout.command(f'pause {target.name} --mute')}`, so that probed sends no alert.",
         *steps,
         f"Run `{layout.command(f'resume {target.name}')}`.",
     ]

@@ -63,7 +63,7 @@ def check_proxy(layout: Layout, settings: Settings, target: Target) -> None:
         return bool((status.get("proxy") or {}).get("connected"))
 
     if daemon_status(settings) is None or not _within(LINK_WAIT_S, linked):
-        raise SetupError("probed.service hears nothing from the proxy", unit=PROXY_SERVICE)
+        raise SetupError("the proxy has not connected to probed.service", unit=PROXY_SERVICE)
 
 
 async def _diagnoses(layout: Layout, settings: Settings, target: Target) -> list[Diagnosis]:

@@ -8,6 +8,8 @@ from probed.activity.proxy_protocol import AdmissionUpdate
 from probed.model.causes import Cause
 from probed.model.traffic import Admission, Admit, Suspicion
 from probed.proxy.decide import (
+    CRASHED_TWICE,
+    NO_RESTART,
     SIDE_EFFECTS,
     WAITING_MAX,
     ConnectFailed,
@@ -77,18 +79,14 @@ def turned_away(why, due_s=0, final=False):
 
 
 def not_resent(fault, why, final=False):
-    return Refuse(503, f"{fault}; the request is not resent: {why}", final=final)
+    return Refuse(503, f"{fault}; the request was not retried, because {why}", final=final)
 
 
 FULL = turned_away("256 requests are waiting already")
-CRASHES = Refuse(
-    422,
-    "the server has crashed twice while it had this request; change the request",
-    servers_fault=False,
-    final=True,
-)
-TOO_LATE = "it will not be back within 2m"
-BAD_GATEWAY = Refuse(502, "the server cannot be reached (refused)", report=Cause.REFUSED)
+CRASHES = Refuse(422, CRASHED_TWICE, servers_fault=False, final=True)
+TOO_LATE = "it did not come back in time for this request"
+NOT_DUE = "it will not be restarted for another 1m"
+BAD_GATEWAY = Refuse(502, "the server cannot be reached (no connection)", report=Cause.REFUSED)
 HEALTH_CHECK = request(ConnectFailed(Cause.REFUSED, None))
 
 # The target, the request, the time, and the decision.
@@ -118,8 +116,8 @@ QUEUED = {
     "broken, full": (target(BROKEN, waiting=WAITING_MAX), queued(), 0, FULL),
     "broken, no time left": (target(BROKEN), queued(wait_left_s=0), 120, turned_away(TOO_LATE)),
     "restart due in time": (target(COOLING), queued(wait_left_s=61), 0, Wait(61)),
-    "restart due too late": (target(COOLING), queued(wait_left_s=60), 0, turned_away(TOO_LATE, 60)),
-    "no restart": (target(HOPELESS), queued(), 0, turned_away("no restart is coming", final=True)),
+    "restart due too late": (target(COOLING), queued(wait_left_s=60), 0, turned_away(NOT_DUE, 60)),
+    "no restart": (target(HOPELESS), queued(), 0, turned_away(NO_RESTART, final=True)),
 }
 WITHHELD = {
     "no verdict yet": (target(checked=NUMBER - 1), withheld(), 50, Wait(120)),
@@ -174,7 +172,9 @@ WITHHELD = {
         target(epoch=EPOCH + 1, checked=NUMBER),
         withheld(sends=2),
         0,
-        not_resent("the server failed while it had this request", "it has been sent twice"),
+        not_resent(
+            "the server failed while handling this request", "it has been sent twice already"
+        ),
     ),
 }
 NOT_CONNECTED = {

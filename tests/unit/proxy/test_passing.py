@@ -338,7 +338,7 @@ async def test_a_server_that_is_down_is_a_502_in_the_route_s_shape(path, shape):
         user.path = path
         answer = await user.ask()
         assert (answer.status, list(answer.frames[0])) == (502, shape)
-        assert answer.error == "probed: the server cannot be reached (refused)"
+        assert answer.error.startswith("probed: the server cannot be reached (no connection). Try")
 
 
 async def test_it_adds_no_key_and_speaks_tls_to_the_server(tmp_path, monkeypatch):
@@ -350,7 +350,7 @@ async def test_it_adds_no_key_and_speaks_tls_to_the_server(tmp_path, monkeypatch
     server._tls = context
     async with server:
         async with proxy_alone(server.url) as user:
-            assert "(tls)" in (await user.ask()).error
+            assert "TLS" in (await user.ask()).error
         settings = {"ca_file": str(tmp_path / "ca.pem"), "api_key_env": "KEY"}
         async with proxy_alone(server.url, **settings) as user:
             assert (await user.ask(stream=True)).text == "Hello there!"

@@ -63,7 +63,7 @@ async def test_a_blocked_driver_fails_at_the_readers_deadline(library, tmp_path,
 
 
 def grades(own, daemons):
-    return [(each.name, each.grade) for each in diagnose(own, gpu_views.gpus(daemons), "install")]
+    return [(each.name, each.grade) for each in diagnose(own, gpu_views.gpus(daemons), str)]
 
 
 def test_nothing_is_said_without_a_gpu():
@@ -73,7 +73,7 @@ def test_nothing_is_said_without_a_gpu():
 def test_a_fault_that_only_the_daemon_remembers_fails_and_one_that_both_see_is_told_once():
     assert grades(SOUND, ONE_LOST) == [("gpu", Grade.FAIL), ("gpu", Grade.OK)]
     assert grades(ONE_LOST, ONE_LOST) == grades(SOUND, ONE_LOST)
-    assert next(diagnose(SOUND, gpu_views.gpus(ONE_LOST), "")).detail == FELL_OFF.detail
+    assert next(diagnose(SOUND, gpu_views.gpus(ONE_LOST), str)).detail == FELL_OFF.detail
 
 
 def test_a_daemon_that_is_shut_out_fails_and_one_that_has_yet_to_read_does_not():
@@ -108,11 +108,11 @@ async def test_require_gpu_in_a_single_probe(reading, owners, says, required):
 @pytest.mark.parametrize(("warning", "found"), [("cpu_fallback", [Grade.WARN]), ("drift", [])])
 def test_a_fall_to_the_cpu_that_only_the_daemon_knows_of_is_told(warning, found):
     status = {"targets": {"chat": {"warnings": [warning]}}}
-    assert [each.grade for each in diagnose(GpuReading(), status, "")] == found
+    assert [each.grade for each in diagnose(GpuReading(), status, str)] == found
 
 
 def test_a_gpu_that_was_lost_before_doctor_could_name_it_is_one_fault():
     by_index = GpuReading(faults=(replace(FELL_OFF, gpu="1", detail="GPU 1 has fallen off"),))
     told = {"kind": FELL_OFF.kind, "gpu": FELL_OFF.gpu, "detail": FELL_OFF.detail, "advice": ""}
-    found = diagnose(by_index, {"gpu_faults": [told]}, "")
+    found = diagnose(by_index, {"gpu_faults": [told]}, str)
     assert [each.detail for each in found] == [FELL_OFF.detail]

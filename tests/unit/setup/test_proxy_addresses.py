@@ -81,7 +81,7 @@ def test_a_name_becomes_addresses_or_an_error(monkeypatch):
         ([SOCKET], Grade.OK, "holds 127.0.0.1:11434"),
         ([listener("init.scope", cgroup="/init.scope")], Grade.OK, "holds"),
         ([listener(None, cgroup="")], Grade.OK, "holds"),
-        ([listener("probed-proxy.service")], Grade.WARN, "a restart refuses connections"),
+        ([listener("probed-proxy.service")], Grade.WARN, "clients are refused whenever"),
         ([listener("probed-proxy.service", scope="user")], Grade.FAIL, "listens on"),
         ([listener("ollama.service")], Grade.FAIL, "ollama.service listens on"),
         ([], Grade.FAIL, "nothing listens"),

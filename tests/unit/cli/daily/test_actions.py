@@ -45,7 +45,7 @@ def test_several_names_or_all(url, backend):
 
 def test_resume_says_when_it_restarts_nothing(url, backend):
     backend.targets["chat"] = broken("chat", hold=Hold.BUDGET)
-    assert "unless you add --refill" in probed("resume", "chat").stdout
+    assert "No restart " in probed("resume", "chat").stdout
     assert "probed resume chat --refill" in probed("status").stdout
 
 

@@ -19,10 +19,11 @@ BREAKOUTS = [
 
 
 def test_the_list_and_one_in_full(url, backend):
-    assert probed("incidents").stdout == "No incidents on record.\n"
+    assert probed("incidents").stdout.startswith("No restarts on record.")
     backend.records = [incident("a1b2"), incident("c3d4", "code", recover_s=None, evidence={})]
     _, first, second = map(str.split, probed("incidents").stdout.splitlines())
-    assert [first[0], *first[-5:]] == ["a1b2", "chat", "char_run", "restart", "cured", "41s"]
+    assert first[0] == "a1b2"
+    assert " ".join(first).endswith("chat one character over and over restart cured 41s")
     assert second[-1] == "-"
     shown = probed("incidents", "a1").stdout
     for words in ("3 probes in a row", 'reply: "GGGG', "Say hello", "slot released", "44.0"):

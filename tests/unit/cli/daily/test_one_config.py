@@ -98,10 +98,10 @@ def test_it_is_read_as_the_service_reads_it(live, tmp_path, monkeypatch):
     assert "were not checked; run `sudo" in probed("validate").stderr
 
 
-def test_check_says_which_file_and_keeps_its_json(live):
+def test_check_means_the_live_file(live):
     result = probed("check", "--json")
     assert list(json.loads(result.stdout)["targets"]) == ["chat"]
-    assert result.stderr == f"Config: {live} (the system service's config)\n"
+    assert result.stderr == ""
     assert probed("check", "chat").stdout.startswith("chat: unreachable (refused)")
     assert probed("check", "-c", live).stderr == ""
 
@@ -112,7 +112,7 @@ def test_no_other_daemon_stands_in_for_the_service(live, url, backend, tmp_path)
         state_folder(tmp_path / "var-lib", services)
         result = probed("status", "--json")
     assert "chat" in json.loads(result.stdout)["targets"]
-    assert result.stderr == f"Config: {live} (the system service's config)\n"
+    assert result.stderr == ""
 
 
 def test_a_closed_file_asks_for_sudo(live, backend, tmp_path, monkeypatch):
@@ -135,5 +135,17 @@ def test_a_closed_file_asks_for_sudo(live, backend, tmp_path, monkeypatch):
     with serving(backend) as url:
         state_folder(tmp_path / "var-lib", url)
         result = probed("status")
-    assert result.exit_code == 0
-    assert "only sudo can read" in result.stderr
+    assert (result.exit_code, result.stderr) == (0, "")
+    assert "check chat --json`" in probed("check", "chat", "--json").stderr
+
+
+def test_the_file_is_named_where_another_could_be_meant(live, home, tmp_path):
+    edited = live.stat().st_mtime + 60
+    os.utime(home, (edited, edited))
+    said = f"Config: {live} (the system service's config); {home} is not used here\n"
+    assert probed("check").stderr == said
+    home.write_text(live.read_text())
+    os.utime(home, (edited, edited))
+    assert probed("check").stderr == ""
+    other = write(tmp_path / "other.yaml", config("other"))
+    assert probed("check", PROBED_CONFIG=str(other)).stderr.startswith(f"Config: {other}; {live}")
