@@ -41,7 +41,7 @@ def _names_or_all(command: Command) -> Command:
 def pause(
     names: tuple[str, ...], every: bool, span: str, mute: bool, config: Path | None, url: str | None
 ) -> None:
-    """Keep probed from restarting targets for a while, as for maintenance.
+    """Keep probed from restarting targets for a while.
 
     Probes go on. The pause ends by itself or with `resume`, but not when probed is restarted.
     """
@@ -84,7 +84,7 @@ def _why_no_restart(target: Json) -> str:
 def resume(
     names: tuple[str, ...], every: bool, refill: bool, config: Path | None, url: str | None
 ) -> None:
-    """End a pause. With --refill, let probed try again after it gave up."""
+    """End a pause or, with --refill, retry after probed gave up."""
     remote = Remote(config, url)
     for name in _target_names(remote, names, every):
         target = _act(remote, name, "resume", {"refill": refill})
@@ -135,7 +135,7 @@ def _targets_are(known: Json) -> str:
 @click.argument("name", shell_complete=complete_target)
 @daemon_options
 def rebaseline(name: str, config: Path | None, url: str | None) -> None:
-    """Learn a target's usual speed and replies (its baseline) anew.
+    """Learn a target's usual speed and replies anew.
 
     Use it after a deliberate change of weights, settings or hardware has raised a `drift` or `slow`
     warning.
@@ -177,7 +177,7 @@ def reload(config: Path | None, url: str | None) -> None:
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @daemon_options
 def drill(name: str, yes: bool, config: Path | None, url: str | None) -> None:
-    """Restart a healthy server, to test that restarts and alerts work.
+    """Test restarts and alerts, by restarting a healthy server.
 
     It waits for users' requests to finish, restarts the real server, confirms a good reply, and
     sends the usual alerts, marked as a drill. It does not count towards `max_restarts`.
@@ -214,6 +214,7 @@ def _confirm_drill(name: str, unit: str) -> None:
     except click.Abort:
         if sys.stdin.isatty():
             raise
+        click.echo()  # ends the question's line
         again = follow_up("drill", name, "--yes")
         raise Problem(f"no answer, so nothing was restarted. To go ahead, run `{again}`") from None
     if not agreed:

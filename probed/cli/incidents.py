@@ -61,9 +61,9 @@ def incidents(
     config: Path | None,
     url: str | None,
 ) -> None:
-    """List probed's restarts, or show the evidence for the one with this ID.
+    """List probed's restarts, or show the evidence for one.
 
-    The first characters of an ID are enough. This works while probed is stopped, too. For outages
+    The first characters of its ID are enough. This works while probed is stopped, too. For outages
     and their length, see `probed report`.
     """
     if markdown and as_json:
@@ -176,7 +176,6 @@ def _facts(incident: Json) -> Iterator[tuple[str, str]]:
     error = incident["server_error"] or {}
     own, for_gpu = error.get("advice") or "", evidence.get("advice") or ""
     where = f"`sudo probed incidents {incident['id']}` shows the line from its log"
-    codes = _joined(": ", incident["verdict"], incident["cause"])
     facts = {
         "Error": error and error_in_words(error, where),
         "GPU fault": gpus.incident_fault(evidence),
@@ -186,10 +185,10 @@ def _facts(incident: Json) -> Iterator[tuple[str, str]]:
         "Unit": incident["unit"],
         "Server": _joined(" ", incident["server"], incident["server_version"]),
         "Model": incident["model"],
-        "Fault": codes and f"{_cause(incident)} [{codes}]",
-        "Reason": incident["reason"],
+        "Fault": _joined(": ", incident["verdict"], incident["cause"]),
+        "Reason": incident["reason"] or _cause(incident),
         "Action": incident["method"],
-        "Outcome": _joined(": ", _outcome(incident), incident["outcome_detail"]),
+        "Outcome": _joined("; ", _outcome(incident), incident["outcome_detail"]),
         "Took": recover_s is not None and f"{duration(recover_s)}, from the action to a good reply",
     }
     return ((label, value) for label, value in facts.items() if value)

@@ -20,7 +20,7 @@ from probed.model.causes import Fault
 @click.option("-v", "--verbose", is_flag=True, help="Log details too.")
 @click.pass_context
 def proxy(context: click.Context, config: Path | None, verbose: bool) -> None:
-    """Run the proxy, which keeps garbage and restarts away from users.
+    """Run the proxy, which shields users from garbage.
 
     It serves each target that has `proxy` in the config. To set it up as a service, use `add`.
 

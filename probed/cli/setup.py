@@ -64,7 +64,7 @@ _dry_run = click.option("-n", "--dry-run", is_flag=True, help="Print the plan, a
 def init(
     config: Path | None, ports: tuple[int, ...], add: bool, force: bool, dry_run: bool
 ) -> None:
-    """Find the model servers on this machine, and write a config for them.
+    """Find this machine's model servers, and write a config.
 
     Contacts only local ports that look like a model server's by their process, unit or number,
     and loads no model. Exits 2 if it finds none.

@@ -97,7 +97,7 @@ class Outflow:
                 body = self.splice.feed(body)
             except Fault as fault:
                 self._answer.between_frames = True
-                why = f"the reply was cut off, and in place of the rest the server sent {fault.detail}"
+                why = f"the reply was cut off, and the server then sent {fault.detail}"
                 raise Refusal(502, why, servers_fault=True) from None
         await self._answer.send(raw, body)
 

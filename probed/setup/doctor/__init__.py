@@ -56,7 +56,8 @@ class Doctor:
         self._settings, self._service, self._config = settings, service, config
         self._managers = Managers()
         self._restart = RestartChecks(settings, service, self._managers)
-        self._proxy = ProxyChecks(settings, service.layout if service else None)
+        layout = service.layout if service else None
+        self._proxy = ProxyChecks(settings, layout, self._command("install"))
         self._gpus = GpuLook()
         self._slots = asyncio.Semaphore(TARGETS_AT_ONCE)
         self._status: Json | None = None

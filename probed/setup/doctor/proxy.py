@@ -11,7 +11,7 @@ from probed.model.causes import Fault
 from probed.setup import SetupError, named, proxy
 from probed.setup.doctor import checks
 from probed.setup.doctor.checks import Diagnosis, Grade
-from probed.setup.layout import PROXY_SOCKET, Layout, with_sudo
+from probed.setup.layout import PROXY_SOCKET, Layout
 from probed.setup.proxy import SocketUnit
 from probed.text import quote
 from probed.transport import Transport, tls_context
@@ -26,10 +26,10 @@ _GATEWAY_ERRORS = {502, 503, 504}
 class ProxyChecks:
     """`layout` is that of the service which runs this config, if one does."""
 
-    def __init__(self, settings: Settings, layout: Layout | None) -> None:
+    def __init__(self, settings: Settings, layout: Layout | None, install: str) -> None:
         self._settings, self._layout = settings, layout or Layout.of("system")
         self._unit = SocketUnit.read(layout.scope) if layout else None
-        self._reinstall = f"run `{layout.command('install') if layout else with_sudo('install')}`"
+        self._reinstall = f"run `{install}`"
         self._log = f"`{layout.journalctl('probed-proxy')}`" if layout else "the proxy's log"
 
     def leftovers(self) -> Iterator[Diagnosis]:

@@ -69,7 +69,8 @@ def check_proxy(layout: Layout, settings: Settings, target: Target) -> None:
 async def _diagnoses(layout: Layout, settings: Settings, target: Target) -> list[Diagnosis]:
     listener = await asyncio.to_thread(port_owner.owner, target.url)
     async with Transport() as transport:
-        return await ProxyChecks(settings, layout).run(target, listener, transport, ask=True)
+        checks = ProxyChecks(settings, layout, layout.command("install"))
+        return await checks.run(target, listener, transport, ask=True)
 
 
 def _within(wait_s: float, done: Callable[[], bool]) -> bool:
