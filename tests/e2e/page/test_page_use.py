@@ -74,6 +74,8 @@ def test_charts_have_scales_and_are_read_by_keyboard(page, url):
     with page.expect_response("**/status"):
         poll(page)
     page.keyboard.press("Tab")
+    expect(page.locator(".target dd a")).to_be_focused()
+    page.keyboard.press("Tab")
     expect(page.locator(".readout")).to_have_text(re.compile(f"{TIME}: 80ms"))
 
 
