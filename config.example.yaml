@@ -6,6 +6,7 @@
 # state_dir: /var/lib/probed                 # default: systemd's StateDirectory, else XDG's
 # dry_run: false                             # true: decide and report, but restart nothing
 # retention: 30d                             # of incidents and history
+# peers: [gpu1, gpu2:9741]                   # other probeds, for `probed status --all` and the page
 
 # Any target key, for every target.
 defaults: {}

@@ -6,9 +6,11 @@ import errno
 import os
 import socket
 import ssl
+import threading
 import zlib
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -98,8 +100,9 @@ class StreamingResponse:
 class _Resolver(aiohttp.ThreadedResolver):
     """Tracks its pending look-ups, so that a silent name server is not blamed on the target."""
 
-    def __init__(self) -> None:
+    def __init__(self, own_threads: bool) -> None:
         super().__init__()
+        self._own_threads = own_threads
         self.pending: Counter[str] = Counter()
 
     async def resolve(
@@ -107,11 +110,33 @@ class _Resolver(aiohttp.ThreadedResolver):
     ) -> list[ResolveResult]:
         self.pending[host] += 1
         try:
-            return await super().resolve(host, port, family)
+            look_up = look_up_apart if self._own_threads else super().resolve
+            return await look_up(host, port, family)
         except UnicodeError:
             raise socket.gaierror(socket.EAI_NONAME, "not a valid host name") from None
         finally:
             self.pending -= Counter([host])
+
+
+async def look_up_apart(
+    host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
+) -> list[ResolveResult]:
+    """Resolve a name in a new thread. In the loop's few, a slow one would hold up the probes'."""
+    found: Future[Any] = Future()
+    found.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            found.set_result(socket.getaddrinfo(host, port, family, socket.SOCK_STREAM))
+        except Exception as error:
+            found.set_exception(error)
+
+    threading.Thread(target=run, name="look-up", daemon=True).start()
+    flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
+    return [
+        ResolveResult(hostname=host, host=at[0], port=at[1], family=kind, proto=proto, flags=flags)
+        for kind, _, proto, _, at in await asyncio.wrap_future(found)
+    ]
 
 
 class Transport:
@@ -121,9 +146,14 @@ class Transport:
     """
 
     def __init__(
-        self, *, use_proxy: bool = False, headers: Mapping[str, str] | None = None
+        self,
+        *,
+        use_proxy: bool = False,
+        headers: Mapping[str, str] | None = None,
+        own_threads: bool = False,
     ) -> None:
-        """`headers` go with every request."""
+        """`headers` go with every request. With `own_threads`, each name is resolved in one."""
+        self._own_threads = own_threads
         self._headers = {**_HEADERS, **(headers or {})}
         self._use_proxy = use_proxy
         self._session: aiohttp.ClientSession | None = None
@@ -213,7 +243,7 @@ class Transport:
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:
-            self._resolver = _Resolver()
+            self._resolver = _Resolver(self._own_threads)
             self._session = aiohttp.ClientSession(
                 # With a limit, hung targets would hold up the others.
                 connector=aiohttp.TCPConnector(limit=0, force_close=True, resolver=self._resolver),

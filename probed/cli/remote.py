@@ -22,6 +22,7 @@ from probed.client.api import (
 )
 from probed.config import unreadable_secrets
 from probed.config.paths import TOKEN_FILE, service_of
+from probed.config.values import probed_url
 from probed.model import Json
 from probed.text import clip, printable
 
@@ -96,6 +97,14 @@ class Remote:
             f"probed does not answer at {' or '.join(failures) or 'any known address'}. "
             "Check `systemctl status probed`, or say where it is with -c or --url"
         )
+
+    def probing(self) -> bool:
+        """Whether the daemon that last answered is probing, for one whose status does not say."""
+        try:
+            api = Api(self.url, self.token)
+            return api.send(Request("GET", "/health"), self._timeout_s).status != 503
+        except OSError:
+            return False
 
     def token_advice(self) -> str:
         """How to get the token that the last request lacked."""
@@ -198,14 +207,27 @@ def _is_from_probed(request: Request, response: ApiResponse) -> bool:
     return any(key in response.body for key in ("schema", "state", "id"))
 
 
-def daemon_options(command: Command) -> Command:
-    """Add -c and --url, which say which daemon is meant."""
+def daemon_options(command: Command, *, several: bool = False) -> Command:
+    """Add -c and --url, which say which daemon is meant. With `several`, `url` is a tuple."""
+
+    def parse(context: click.Context, _: click.Parameter, given: tuple[str, ...]) -> object:
+        try:
+            urls = tuple(dict.fromkeys(map(probed_url, given)))
+        except ValueError as error:
+            raise Problem(f"--url: {error}") from None
+        if len(urls) > 1 and not several:
+            raise Problem(f"`probed {context.info_name}` takes one --url; run it once for each box")
+        return urls if several else next(iter(urls), None)
+
     command = click.option(
         "--url",
         envvar="PROBED_URL",
         show_envvar=True,
+        multiple=True,
+        callback=parse,
         metavar="URL",
-        help="The daemon's address, if not on this machine. Its token goes in $PROBED_TOKEN.",
+        help="The daemon's address, if not on this machine. Its token goes in $PROBED_TOKEN."
+        + " Repeat it for one table of several boxes; then no token is sent." * several,
     )(command)
     return config_file_option(
         "The daemon's config. Default: the installed service's.",
@@ -219,7 +241,12 @@ def complete_target(context: click.Context, _: click.Parameter, typed: str) -> l
     names: Json = {}
     with suppress(Problem):
         given = context.params
-        remote = Remote(given.get("config"), given.get("url"), COMPLETION_TIMEOUT_S, quiet=True)
+        url = given.get("url")
+        if isinstance(url, tuple):  # of several boxes, none may be sent the token
+            if len(url) > 1:
+                return []
+            url = next(iter(url), None)
+        remote = Remote(given.get("config"), url, COMPLETION_TIMEOUT_S, quiet=True)
         names = dict(remote.location.settings.targets) if remote.location.settings else {}
         names = remote.ask_any_version("GET", STATUS)["targets"]
     return [name for name in names if name.startswith(typed) and name.isprintable()]

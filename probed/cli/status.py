@@ -3,6 +3,9 @@
 import json
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from itertools import starmap
 from pathlib import Path
@@ -10,13 +13,15 @@ from pathlib import Path
 import click
 from rich.text import Text
 
-from probed.cli import Problem, gpus
-from probed.cli.remote import STATUS, Remote, Unusable, complete_target, daemon_options
+from probed.cli import Problem, boxes, gpus
+from probed.cli.remote import NO_ANSWER, STATUS, Remote, Unusable, complete_target, daemon_options
 from probed.cli.status_notes import notes, proxy_unresponsive
 from probed.cli.terminal import columns, plain, show, show_live
 from probed.model import Json
 from probed.model.server_errors import error_in_words
 from probed.model.status import State
+from probed.peers.reading import read_box
+from probed.peers.table import Level
 from probed.text import clip, duration, quote
 
 WATCH_S = 2.0
@@ -32,41 +37,120 @@ _STYLES: dict[str, str] = {
 }
 
 
+_CHECK_CODES: dict[str, int] = {Level.ATTENTION: 1, Level.UNKNOWN: 1, Level.WATCH: 4, Level.WELL: 0}
+
+
+@dataclass(frozen=True, slots=True)
+class _Look:
+    """What one asking found."""
+
+    document: Json
+    lines: Callable[[], Iterator[Text]]
+    level: Callable[[], str]
+    answered: bool = True
+
+    def exit_code(self, check: bool) -> int:
+        if not self.answered:
+            return NO_ANSWER
+        return _CHECK_CODES.get(self.level(), 1) if check else 0
+
+
 @click.command()
 @click.argument("names", metavar="[NAME]...", nargs=-1, shell_complete=complete_target)
-@click.option("--json", "as_json", is_flag=True, help="Print what GET /status gives.")
+@click.option("--all", "every_box", is_flag=True, help="One table of this box and its `peers`.")
+@click.option("--check", is_flag=True, help="Exit with 0 only if all is well.")
+@click.option("--json", "as_json", is_flag=True, help="Print what GET /status or /peers gives.")
 @click.option("-w", "--watch", is_flag=True, help="Refresh every 2s until Ctrl-C.")
-@daemon_options
+@partial(daemon_options, several=True)
 def status(
-    names: tuple[str, ...], as_json: bool, watch: bool, config: Path | None, url: str | None
+    names: tuple[str, ...],
+    every_box: bool,
+    check: bool,
+    as_json: bool,
+    watch: bool,
+    config: Path | None,
+    url: tuple[str, ...],
 ) -> None:
     """Show each target's state, and why a restart is held.
 
-    Exits 0 whatever the states, and 2 if probed does not answer. With --json --watch, prints one
-    object a line.
+    Exits 0 whatever the states, and 2 if probed does not answer. With --check, exits 1 if
+    anything needs attention, a silent box included, and 4 if a target is only suspect, starting,
+    in a drill or has a warning.
+
+    With --json --watch, prints one object a line. With --check --watch, ends as soon as not all
+    is well.
     """
-    remote = Remote(config, url)
+    if every_box and len(url) > 1:
+        raise Problem("--all shows one box and its peers; give it one --url, or leave out --all")
+    with ExitStack() as stack:
+        if len(url) > 1:
+            asked = stack.enter_context(boxes.SideBySide(url))
+            look = partial(_of_boxes, names, partial(boxes.of_urls, asked))
+        elif every_box:
+            remote = Remote(config, next(iter(url), None))
+            own = None if url else remote.location.settings
+            peers = boxes.SideBySide(own.peers, own.listen.port) if own else boxes.SideBySide(())
+            ask = partial(boxes.of_daemon, remote, stack.enter_context(peers))
+            look = partial(_of_boxes, names, ask)
+        else:
+            look = partial(_of_one_box, names, Remote(config, next(iter(url), None)), as_json)
+        code = _watch(look, as_json, check) if watch else _once(look(), as_json, check)
+    click.get_current_context().exit(code)
+
+
+def _of_one_box(names: tuple[str, ...], remote: Remote, as_json: bool) -> _Look:
     # The JSON is passed on as it is, so monitoring goes on working during an upgrade.
-    fetch = partial(remote.ask_any_version, "GET", STATUS) if as_json else remote.status
+    status = _only(names, remote.ask_any_version("GET", STATUS) if as_json else remote.status())
 
-    def read() -> Json:
-        return _only(names, fetch())
+    def level() -> str:
+        known = {"probing": status["probing"] if "probing" in status else remote.probing()}
+        if names:  # the box's `ok` speaks of the other targets too
+            known["ok"] = True
+        return read_box(status | known, datetime.now().timestamp()).rows[0].level
 
-    if not watch and as_json:
-        click.echo(json.dumps(read(), indent=2))
-    elif not watch:
-        show(_table(read(), remote.token_advice()))
-    elif as_json:
-        for answer in _poll(read):
-            failed = isinstance(answer, Unusable)
-            click.echo(json.dumps({"ok": False, "error": str(answer)} if failed else answer))
+    return _Look(status, lambda: _table(status, remote.token_advice()), level)
+
+
+def _of_boxes(names: tuple[str, ...], ask: Callable[[], tuple[Json, bool]]) -> _Look:
+    whole, answered = ask()
+    table = boxes.only(names, whole)
+    return _Look(table, lambda: boxes.lines(table), lambda: table["level"], answered)
+
+
+def _once(found: _Look, as_json: bool, check: bool) -> int:
+    if as_json:
+        click.echo(json.dumps(found.document, indent=2))
     else:
-        show_live(
-            [plain(str(answer), "bold red")]
-            if isinstance(answer, Unusable)
-            else _table(answer, remote.token_advice())
-            for answer in _poll(read)
-        )
+        show(found.lines())
+    return found.exit_code(check)
+
+
+def _watch(look: Callable[[], _Look], as_json: bool, check: bool) -> int:
+    code = 0
+
+    def looks() -> Iterator[_Look]:
+        nonlocal code
+        while True:
+            try:
+                found = look()
+            except Unusable as error:
+                found = _failure(str(error))
+            yield found
+            if check and (code := found.exit_code(check)):
+                return
+            time.sleep(WATCH_S)
+
+    if as_json:
+        for found in looks():
+            click.echo(json.dumps(found.document))
+    else:
+        show_live(found.lines() for found in looks())
+    return code
+
+
+def _failure(why: str) -> _Look:
+    document, lines = {"ok": False, "error": why}, [plain(why, "bold red")]
+    return _Look(document, lambda: iter(lines), lambda: Level.UNKNOWN, answered=False)
 
 
 def _only(names: tuple[str, ...], status: Json) -> Json:
@@ -78,16 +162,10 @@ def _only(names: tuple[str, ...], status: Json) -> Json:
     return status | {"targets": {name: targets[name] for name in names or targets}}
 
 
-def _poll(read: Callable[[], Json]) -> Iterator[Json | Unusable]:
-    while True:
-        try:
-            yield read()
-        except Unusable as error:
-            yield error
-        time.sleep(WATCH_S)
-
-
 def _table(status: Json, token_advice: str) -> Iterator[Text]:
+    if not status.get("probing", True):
+        fix = "Restart probed if this lasts"
+        yield plain(f"probed has stopped probing, so these states may be old. {fix}.", "bold red")
     yield from starmap(plain, gpus.fault_lines(status))
     for problem in status["problems"]:
         for line in f"Problem: {problem}".split("\n"):

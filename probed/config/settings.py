@@ -51,6 +51,7 @@ class Form(Enum):
     NAME = auto()
     ORIGIN = auto()
     PATH = auto()
+    PEERS = auto()
     PROXY = auto()
     SERVER_URL = auto()
     SERVICE = auto()
@@ -220,3 +221,4 @@ class Settings:
     retention: Period = 30 * 86400  # of incidents and history
     notify: tuple[Receiver, ...] = ()
     fleet: Fleet | None = None
+    peers: Annotated[tuple[str, ...], Form.PEERS] = ()  # other probeds' URLs

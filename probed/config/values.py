@@ -24,6 +24,7 @@ CONTAINER_MAX_CHARS = 255
 DURATION_MAX_S = 3650 * 86400
 URL_MAX_CHARS = 4096
 GLOBS_MAX = 100
+PEERS_MAX = 100
 
 _UNIT = re.compile(r"(?:[A-Za-z0-9_]|\\x[0-9a-f]{2})(?:[A-Za-z0-9:_.@-]|\\x[0-9a-f]{2}|\{model\})*")
 _CONTAINER = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")  # Docker's and Podman's rule
@@ -78,6 +79,7 @@ def read_form(form: Form, value: Any, folder: Path) -> Any:
         Form.NAME: parse_name,
         Form.ORIGIN: _origin,
         Form.PATH: lambda value: _path(one_line(value), folder),
+        Form.PEERS: _peers,
         Form.PROXY: _proxy,
         Form.SERVER_URL: lambda value: normalize_url(one_line(value)),
         Form.SERVICE: _service,
@@ -270,6 +272,22 @@ def _endpoints(value: Any) -> tuple[str, ...]:
     return tuple(base_url(one_line(word)) for word in words)
 
 
+def _peers(value: Any) -> tuple[str, ...]:
+    entries = value if isinstance(value, list) else [value]
+    if not all(isinstance(entry, str | None) for entry in entries):
+        raise ValueError("expected a list of addresses, without names; write [gpu1, gpu2:9741]")
+    words = [word for entry in entries for word in (entry or "").replace(",", " ").split()]
+    urls = {}
+    for number, word in enumerate(words, 1):
+        try:
+            urls[probed_url(word)] = number
+        except ValueError as error:
+            raise ValueError(f"entry {number}: {error}") from None
+    if len(urls) > PEERS_MAX:
+        raise ValueError(f"has more than {PEERS_MAX} entries; use Prometheus for so many boxes")
+    return tuple(urls)
+
+
 def _command(value: Any, folder: Path) -> tuple[str, ...]:
     words = value if isinstance(value, list) else _split_command(_text(value))
     if not all(isinstance(word, str) for word in words):
@@ -379,6 +397,16 @@ def _sum_of_parts(text: str) -> float | None:
 def normalize_url(url: str) -> str:
     """A model server's base URL: with a scheme, and without a trailing / or API route."""
     return re.sub(_ROUTE, "", base_url(url)).rstrip("/")
+
+
+def probed_url(url: str) -> str:
+    """A probed's base URL. A bare host has probed's usual port, and a pasted route is dropped."""
+    parts = split_url(url)
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("must hold no user, password or ?query; write it like http://gpu1:9741")
+    port = "" if parts.port or "://" in url else f":{Address().port}"
+    path = re.sub(r"/(?:status|peers|health|metrics|index\.html)$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{parts.netloc.lower().removesuffix(':')}{port}{path}"
 
 
 def base_url(url: str) -> str:

@@ -2,10 +2,12 @@
 
 import asyncio
 import secrets
+import socket
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from math import isfinite
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -36,6 +38,7 @@ from probed.model.traffic import Judged, Report
 from probed.model.units import Incident
 from probed.notify import Notifier
 from probed.notify.alert import Kind
+from probed.peers.asking import Peers
 from probed.tasks import Tasks
 from probed.text import duration
 from probed.web.backend import Declined, Rejected, UnknownTarget
@@ -69,6 +72,8 @@ class Daemon:
         self.schedule = Schedule(on_wake=self._probe_all)
         self._reloader = Reloader(settings, read_config, self.configure, mistakes, keep)
         self._installed = _installed()
+        self._instance = secrets.token_hex(8)
+        self.peers = Peers()
         self._drills: dict[str, Drill] = {}  # each target's latest
         self._handovers: defaultdict[str, Handover] = defaultdict(Handover)
         self._tasks = Tasks()
@@ -99,11 +104,13 @@ class Daemon:
         """Targets that stay keep their state. Probes begin once the schedule is started."""
         await self._reporter.history.configure(settings.targets)
         self.settings = settings
+        self.peers.configure(settings.peers, settings.listen.port)
         self._notifier.configure(settings.notify, settings.targets)
         for name in self._loops.keys() - settings.targets.keys():
             self._loops.pop(name).close()
             self._drills.pop(name, None)
             self._handovers.pop(name, None)
+        self._reporter.since.keep_only(settings.targets)
         stored.follow_renames(self._store, settings.targets)
         added = []
         for name, target in settings.targets.items():
@@ -144,6 +151,7 @@ class Daemon:
     async def close(self) -> None:
         self._tasks.cancel()
         await self._tasks.wait()
+        await self.peers.close()
         await self._readiness.close()
         await self._proxy.close()
         for loop in self._loops.values():
@@ -175,7 +183,7 @@ class Daemon:
         problems.add(self._gpus.reading.problem)
         for index, loop in enumerate(list(self._loops.values()), 1):
             if self._loops.get(loop.name) is loop:  # a reload may come between two batches
-                targets[loop.name] = self._reporter.status(loop)
+                targets[loop.name] = self.target(loop.name)
                 problems.add(loop.internal_error)
             if index % BATCH == 0:
                 await asyncio.sleep(0)
@@ -183,6 +191,10 @@ class Daemon:
         return Snapshot(
             at=time.time(),
             targets=targets,
+            host=socket.gethostname(),
+            instance=self._instance,
+            probing=self.alive(),
+            peers=len(self.settings.peers),
             dry_run=self.settings.dry_run,
             problems=tuple(sorted(filter(None, problems))),
             gpus=self._gpus.reading,
@@ -191,7 +203,8 @@ class Daemon:
         )
 
     def target(self, name: str) -> TargetStatus:
-        return self._reporter.status(self._loop(name))
+        status = self._reporter.status(self._loop(name))
+        return replace(status, since=self._reporter.since.note(status))
 
     async def history(self, name: str, since: float) -> list[Sample]:
         return await self._store.history(self._loop(name).name, since)

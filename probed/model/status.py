@@ -91,6 +91,7 @@ class ProxyStatus:
 class TargetStatus:
     name: str
     state: State
+    since: float | None = None  # when it entered that state, or its outage began
     reason: str = ""  # for the state, in plain words
     server_error: ServerError | None = None  # why it died or fails, until it answers well again
     unexplained: bool = False  # it is `stopped`, and nobody was seen to ask for that
@@ -173,6 +174,10 @@ class Snapshot:
 
     at: float
     targets: Mapping[str, TargetStatus]
+    host: str = ""
+    instance: str = ""  # new at each start, so that two addresses of one probed can be told
+    probing: bool = True  # probes are being made on time
+    peers: int = 0  # how many the config lists
     dry_run: bool = False
     problems: tuple[str, ...] = ()  # probed's own, such as a full disk or a refused reload
     gpus: GpuReading = field(default_factory=GpuReading)

@@ -8,6 +8,7 @@ from probed.model.causes import Cause
 from probed.model.status import DrillStatus, Sample, Snapshot, TargetStatus
 from probed.model.traffic import Report
 from probed.model.units import Incident
+from probed.peers.asking import Peers
 
 
 class Rejected(Exception):
@@ -28,6 +29,8 @@ class Declined(Exception):
 
 
 class Backend(Protocol):
+    peers: Peers
+
     def alive(self) -> bool:
         """Whether probes are being made on time."""
 

@@ -15,6 +15,7 @@ from aiohttp import web
 from probed.activity import proxy_protocol
 from probed.model import Json
 from probed.model.status import Snapshot, TargetStatus
+from probed.peers.table import table
 from probed.text import quote
 from probed.web import bodies, report_views, timeline, views
 from probed.web.access import Caller, Permission
@@ -64,6 +65,7 @@ class Routes:
             ("GET", "/static/{file}", Permission.READ, self.page),
             ("GET", "/status", Permission.READ, self.status),
             ("GET", "/status/{name}", Permission.READ, self.target_status),
+            ("GET", "/peers", Permission.READ, self.peers),
             ("GET", "/health", Permission.READ, self.health),
             ("GET", "/health/{name}", Permission.READ, self.target_health),
             # HAProxy's checks use OPTIONS unless told otherwise.
@@ -100,6 +102,13 @@ class Routes:
 
     async def target_status(self, request: web.Request, caller: Caller) -> web.Response:
         return json_response(_target(self._backend.target(_name(request)), caller))
+
+    async def peers(self, request: web.Request, caller: Caller) -> web.Response:
+        peers = self._backend.peers
+        others = await peers.boxes(wait=request.query.get("wait") not in ("0", "false"))
+        # This box is read as its peers read it, so that every box shows the same table.
+        own = await peers.read(b"".join(await self._status[Caller(False, False)].blocks()))
+        return json_response(table([own, *others], time.time()))
 
     async def health(self, request: web.Request, caller: Caller) -> web.Response:
         alive = self._backend.alive()

@@ -38,6 +38,10 @@ def overview(snapshot: Snapshot, trusted: bool) -> Json:
         "schema": SCHEMA,
         "ok": snapshot.ok,
         "time": rfc3339(snapshot.at),
+        "host": snapshot.host,
+        "instance": snapshot.instance,
+        "probing": snapshot.probing,
+        "peers": snapshot.peers,
         "version": __version__,
         "outdated": snapshot.outdated,
         "dry_run": snapshot.dry_run,
@@ -52,6 +56,7 @@ def target(status: TargetStatus, trusted: bool, *, has_token: bool = False) -> J
     probe = status.last_probe
     return {
         "state": status.state,
+        "since": _time(status.since),
         "ok": status.ok,
         "unexplained": status.unexplained,
         "verdict": probe.verdict if probe else None,

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from probed.activity.proxy_protocol import ProxiedReply, TrafficUpdate, decode_message
-from probed.cli.status_notes import notes
+from probed.cli import status_notes
 from probed.config import Address, Target
 from probed.model.causes import Cause
 from probed.model.probes import Warn
@@ -55,7 +55,9 @@ def alerts(hook):
 
 
 def notes(daemon, *, trusted=True):
-    return "\n".join(text for text, _ in notes(views.target(daemon.status(), trusted), ""))
+    return "\n".join(
+        text for text, _ in status_notes.notes(views.target(daemon.status(), trusted), "")
+    )
 
 
 @pytest.mark.parametrize("each", [1, 2], ids=["streamed", "asked-twice"])

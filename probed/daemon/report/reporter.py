@@ -11,6 +11,7 @@ from probed.daemon.proxy_watch import ProxyWatch
 from probed.daemon.report import log as lines
 from probed.daemon.report.history import History
 from probed.daemon.report.server_errors import ServerErrors, as_evidence
+from probed.daemon.report.since import Since
 from probed.daemon.report.status import counted, plus, status_of
 from probed.daemon.supervisor import Transition
 from probed.daemon.target import TargetLoop
@@ -45,6 +46,7 @@ class Reporter:
         self.history = History(store)
         self.proxy = ProxyWatch(loops, self.last_reported, self.refresh, store)
         self.errors = ServerErrors(self.refresh)
+        self.since = Since(store)
         self.problem = ""
 
     def status(self, loop: TargetLoop) -> TargetStatus:
@@ -79,6 +81,7 @@ class Reporter:
         if status.hold and status.hold != (before and before.hold):
             reported.tally = replace(reported.tally, holds=plus(reported.tally.holds, status.hold))
         reported.status = status
+        self.since.note(status)
         try:
             lines.status_changed(before, status)
         finally:

@@ -15,6 +15,7 @@ from probed.model.probes import ProbeResult, Warn
 from probed.model.status import Histogram, Snapshot, State, Tally, TargetStatus
 from probed.model.traffic import Traffic
 from probed.model.units import Hold, Incident, Method, Outcome
+from probed.peers.asking import Peers
 from probed.store.database import read_summary
 from probed.store.memory import Backlog
 from probed.store.records import to_text
@@ -117,6 +118,8 @@ class FakeBackend:
     def __init__(self, *targets):
         self.targets = {target.name: target for target in targets}
         self.is_alive = True
+        self.host = "gpu1"
+        self.peers = Peers()
         self.problems = ()
         self.gpus = GpuReading()
         self.samples = []
@@ -135,7 +138,12 @@ class FakeBackend:
     async def snapshot(self):
         self.snapshots += 1
         return Snapshot(
-            at=time.time(), targets=dict(self.targets), problems=self.problems, gpus=self.gpus
+            at=time.time(),
+            targets=dict(self.targets),
+            host=self.host,
+            probing=self.is_alive,
+            problems=self.problems,
+            gpus=self.gpus,
         )
 
     def target(self, name):
@@ -209,6 +217,7 @@ def serving(backend, host="127.0.0.1", port=0):
         yield f"http://127.0.0.1:{server.port}"
     finally:
         asyncio.run_coroutine_threadsafe(server.close(), loop).result()
+        asyncio.run_coroutine_threadsafe(backend.peers.close(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
