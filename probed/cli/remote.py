@@ -10,7 +10,7 @@ import click
 from probed import __version__
 from probed.cli import USAGE_ERROR, Problem
 from probed.cli.locate import locate
-from probed.cli.options import Command, announce_config, config_file_option
+from probed.cli.options import Command, announce_config, as_root, config_file_option
 from probed.client.api import (
     Api,
     ApiResponse,
@@ -95,7 +95,7 @@ class Remote:
             raise Problem(message, USAGE_ERROR if response.status < 500 else NO_ANSWER)
         raise Unreachable(
             f"probed does not answer at {' or '.join(failures) or 'any known address'}. "
-            "Check `systemctl status probed`, or say where it is with -c or --url"
+            + self._start_advice()
         )
 
     def probing(self) -> bool:
@@ -106,12 +106,16 @@ class Remote:
         except OSError:
             return False
 
+    def restart_advice(self) -> str:
+        restart = self._systemctl("restart")
+        return f"Run `{restart}`" if restart else "Restart probed"
+
     def token_advice(self) -> str:
         """How to get the token that the last request lacked."""
         if os.environ.get("PROBED_TOKEN"):
             return f"$PROBED_TOKEN is not the token of the probed at {self.url}"
         if self._unreadable:
-            return f"no permission to read {self._unreadable}; run this with sudo"
+            return f"no permission to read {self._unreadable}; {as_root()}"
         return (
             f"found no token for the probed at {self.url}; give its config with -c, "
             'or set $PROBED_TOKEN from the file "token" in its state folder'
@@ -148,11 +152,24 @@ class Remote:
     def _upgrade_fix(self) -> str:
         if self._url_given:
             return f"Upgrade and restart the probed at {self.url}, or use a command of its version."
-        service = service_of(self.location.config) if self.location.config else None
-        if service is None:
-            return "Stop the daemon, and start it again with this command's `probed run`."
+        if restart := self._systemctl("restart"):
+            return f"Run `{restart}`. If that does not help, see `probed doctor`."
+        return "Stop the daemon, and start it again with this command's `probed run`."
+
+    def _start_advice(self) -> str:
+        if self._url_given:
+            return "Check that it runs there, and that its `listen` can be reached from here"
+        if status := self._systemctl("status"):
+            return f"Run `{status}` to see why"
+        return "Start it with `probed run`, or say where it is with -c or --url"
+
+    def _systemctl(self, verb: str) -> str:
+        """The command for the daemon's service, or "" if it is not known to be one."""
+        config = None if self._url_given else self.location.config
+        if (service := service_of(config) if config else None) is None:
+            return ""
         systemctl = "systemctl --user" if service.scope == "user" else "sudo systemctl"
-        return f"Run `{systemctl} restart probed`. If that does not help, see `probed doctor`."
+        return f"{systemctl} {verb} probed"
 
     def _try_tokens(self, url: str, request: Request) -> ApiResponse:
         """Try each token in turn: an earlier daemon on this port may have left a stale one."""

@@ -108,7 +108,9 @@ def _of_one_box(names: tuple[str, ...], remote: Remote, as_json: bool) -> _Look:
             known["ok"] = True
         return read_box(status | known, datetime.now().timestamp()).rows[0].level
 
-    return _Look(status, lambda: _table(status, remote.token_advice()), level)
+    return _Look(
+        status, lambda: _table(status, remote.token_advice(), remote.restart_advice()), level
+    )
 
 
 def _of_boxes(names: tuple[str, ...], ask: Callable[[], tuple[Json, bool]]) -> _Look:
@@ -162,17 +164,17 @@ def _only(names: tuple[str, ...], status: Json) -> Json:
     return status | {"targets": {name: targets[name] for name in names or targets}}
 
 
-def _table(status: Json, token_advice: str) -> Iterator[Text]:
+def _table(status: Json, token_advice: str, restart: str = "Restart probed") -> Iterator[Text]:
     if not status.get("probing", True):
-        fix = "Restart probed if this lasts"
+        fix = f"{restart} if this lasts"
         yield plain(f"probed has stopped probing, so these states may be old. {fix}.", "bold red")
     yield from starmap(plain, gpus.fault_lines(status))
     for problem in status["problems"]:
         for line in f"Problem: {problem}".split("\n"):
             yield plain(line, "bold red")
     if status["outdated"]:
-        fix = "`systemctl restart probed` starts the installed one"
-        yield plain(f"The running probed is older than its files; {fix}.", "yellow")
+        fix = f"{restart} to start the installed one"
+        yield plain(f"The running probed is older than its files. {fix}.", "yellow")
     targets = status["targets"]
     head, *rows = columns(_HEADS, [_row(name, target) for name, target in targets.items()])
     yield head

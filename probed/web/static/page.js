@@ -4,9 +4,10 @@ import { Resource, get, hasToken, setToken, errorWords } from "./api.js";
 import { Choice, RowList, byId, fill, html } from "./dom.js";
 import { IncidentRow, LinkedIncident, OutageRow } from "./events.js";
 import { gpuLines, gpuNotice } from "./gpus.js";
+import { Boxes } from "./peers.js";
 import { REPORT_AGE_MS, ReportRow, overall, stillDown, worstFirst } from "./report.js";
 import { TargetRow } from "./target.js";
-import { STATES, badReply, badge, causeWords, clock, duration, isPlanned, plural, spaced, readError, withCommands } from "./words.js";
+import { STATES, badReply, badge, causeWords, clock, duration, isPlanned, plural, spaced, readError, visible, withCommands } from "./words.js";
 
 const POLL_MS = 2000;
 const POLL_MS_PER_TARGET = 5; // a thousand targets are a megabyte, so they are asked for less often
@@ -21,6 +22,7 @@ const UP = new Set(["healthy", "busy", "asleep"]);
 const known = { status: null, alive: true, answeredAt: null, offline: false };
 const incidents = new Resource(draw);
 const report = new Resource(draw);
+const boxes = new Boxes(draw);
 const linked = new LinkedIncident(draw, () => (byId("filter").value = ""));
 const span = new Choice("spans", "3600", draw);
 const range = new Choice("ranges", "7d", draw);
@@ -48,7 +50,7 @@ async function refresh() {
 
 function drawOffline(error) {
   const since = known.answeredAt;
-  document.title = "✕ probed is not answering";
+  document.title = `✕ probed is not answering · ${known.status?.host ?? location.host}`;
   fill(byId("silence"), html("b", {}, "✕ probed is not answering"),
     html("span", {}, `(${errorWords(error)}). ${since ? `What you see is from ${clock(since)} and may be wrong. ` : ""}Still trying. `),
     html("span", {}, withCommands("On that machine, run `systemctl status probed`")));
@@ -60,6 +62,8 @@ function draw() {
   const { status, offline } = known;
   if (!status) return;
   const targets = Object.entries(status.targets);
+  fill(byId("where"), visible(status.host));
+  boxes.draw(status, offline, filter());
   // The lists below are read again as soon as a row above tells a new story.
   const changes = status.text_hidden + targets.map(([name, t]) => [name, UP.has(t.state) || t.state, t.hold, t.restarts, t.crashes]).join();
   const reportPath = `report?since=${range.value}&limit=${OUTAGES_MAX}`;
@@ -77,7 +81,7 @@ function draw() {
   drawReport();
   drawOutages();
   drawIncidents();
-  byId("filter").hidden = !byId("filter").value && Object.values(lists).every((list) => list.rows.size <= OPEN_MAX);
+  byId("filter").hidden = !byId("filter").value && !status.peers && Object.values(lists).every((list) => list.rows.size <= OPEN_MAX);
   fill(byId("version"), `probed ${status.version}`);
 }
 
@@ -95,9 +99,11 @@ function headline(targets) {
     ["✕", !known.alive && "probed has stopped probing"],
     ["✕", some((t) => !t.ok && !(t.drill && t.state === "restarting"), "needs attention", "need attention")],
     ["✕", known.status.gpu_faults.length && "A GPU needs attention"],
+    ["✕", boxes.trouble()],
     ["!", some(badReply, "gave a bad reply", "gave bad replies")],
     ["!", known.status.problems.length && "probed itself needs attention"],
     ["!", some((t) => t.state === "suspect" || t.warnings.length, "may have a problem", "may have problems")],
+    ["!", boxes.doubt()],
     ["↻", some((t) => t.drill, "is in a planned drill", "are in a planned drill")],
     ["↑", some((t) => t.state === "starting", "is starting", "are starting")],
     ["✓", targets.length ? "Nothing needs attention" : "No targets"],
@@ -106,7 +112,7 @@ function headline(targets) {
 
 function drawHeadline(targets) {
   const [sign, words] = headline(targets);
-  document.title = `${sign} ${words} · probed`;
+  document.title = `${sign} ${words} · ${known.status.host}`;
   fill(byId("headline"), words);
 }
 

@@ -50,7 +50,8 @@ export class TargetRow {
     const history = this.history.error ? null : this.history.value;
     const scale = history && timeScale(history, incidents, outages);
     this.node.dataset.tone = appearance(target)[0];
-    fill(parts.state, offline && html("span", { class: "dim" }, "was "), badge(appearance(target), spaced(target.state)));
+    fill(parts.state, offline && html("span", { class: "dim" }, "was "), badge(appearance(target), spaced(target.state)),
+      !target.ok && target.since && html("p", { class: "since dim" }, `since ${clock(target.since)}`));
     fill(parts.who, html("h3", {}, this.name), html("p", { class: "dim" }, visible(target.model ?? target.server ?? "")));
     fill(parts.why, why(target, now), currentIncident(target, outages));
     if (history) {
