@@ -13,7 +13,7 @@ from probed.cli.remote import Remote, Unreachable
 from probed.cli.terminal import columns, plain
 from probed.model import Json
 from probed.peers.reading import trouble
-from probed.peers.table import Box, BoxState, Level, summary, table
+from probed.peers.table import BoxState, BoxView, Level, summary, table
 from probed.text import duration, quote
 
 _HEADS = ("HOST", "TARGET", "STATE", "SINCE", "WHY")
@@ -29,7 +29,7 @@ class SideBySide(ExitStack):
         self.urls, self._own_port = urls, own_port
 
     @cached_property
-    def ask(self) -> Callable[[], list[Box]]:
+    def ask(self) -> Callable[[], list[BoxView]]:
         import asyncio
 
         from probed.peers.asking import Peers  # loads aiohttp, which one box does not need
@@ -53,7 +53,7 @@ def of_daemon(remote: Remote, peers: SideBySide) -> tuple[Json, bool]:
     except Unreachable as error:
         if not peers.urls:
             raise
-        own = Box(trouble(BoxState.NO_ANSWER, str(error)).rows, host="this box")
+        own = BoxView(trouble(BoxState.NO_ANSWER, str(error)).rows, host="this box")
         return table([own, *peers.ask()], time.time()), False
 
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from probed.model.causes import Cause, Fault
 from probed.peers.reading import read_box, trouble
-from probed.peers.table import Box, BoxRow, BoxState, Level
+from probed.peers.table import BoxRow, BoxState, BoxView, Level
 from probed.reply.fields import mapping, parse_json
 from probed.tasks import Tasks
 from probed.transport import LocalError, Transport, look_up_apart
@@ -25,13 +25,13 @@ QUICK_WAIT_S, FULL_WAIT_S = 0.5, 10.0
 LARGE_BYTES = 32 << 10
 REST_FACTOR = 3  # so large answers take at most a quarter of the event loop's time
 
-_ASKING = Box((BoxRow(BoxState.ASKING, Level.UNKNOWN, "waiting for its answer"),))
+_ASKING = BoxView((BoxRow(BoxState.ASKING, Level.UNKNOWN, "waiting for its answer"),))
 _CHECK = "check that the box is up, that probed runs, and that its `listen` is not 127.0.0.1"
 
 
 @dataclass(slots=True)
 class _Asked:
-    box: Box | None = _ASKING  # None: the address is this box's own
+    box: BoxView | None = _ASKING  # None: the address is this box's own
     at: float = -inf  # when that came, on the monotonic clock
     task: asyncio.Task[None] | None = None
 
@@ -65,7 +65,7 @@ class Peers:
         await self._tasks.wait()
         await self._transport.close()
 
-    async def boxes(self, *, wait: bool = True) -> list[Box]:
+    async def boxes(self, *, wait: bool = True) -> list[BoxView]:
         """A box that was silent just now, or without `wait` any box, is awaited only briefly."""
         for url, asked in self._asked.items():
             idle = asked.task is None or asked.task.done()
@@ -78,7 +78,7 @@ class Peers:
         latest = ((url, each.box if each.recent else _ASKING) for url, each in self._asked.items())
         return [replace(box, url=url) for url, box in latest if box]
 
-    async def read(self, body: bytes, probing: bool | None = None) -> Box:
+    async def read(self, body: bytes, probing: bool | None = None) -> BoxView:
         """A status as rows. Parsing blocks the event loop, so large ones take turns, with rests."""
         now = time.time()
         if len(body) <= LARGE_BYTES:
@@ -91,7 +91,7 @@ class Peers:
             return box
 
     async def _refresh(self, url: str, asked: _Asked) -> None:
-        box: Box | None = await self._ask(url)
+        box: BoxView | None = await self._ask(url)
         if box and not box.answered:
             # When it fell silent is known only if somebody was looking then.
             if asked.recent and asked.box:
@@ -101,7 +101,7 @@ class Peers:
                 box = None
         asked.box, asked.at = box, time.monotonic()
 
-    async def _ask(self, url: str) -> Box:
+    async def _ask(self, url: str) -> BoxView:
         try:
             response = await self._transport.fetch(
                 "GET", f"{url}/status", timeout_s=TIMEOUT_S, max_bytes=ANSWER_MAX_BYTES
@@ -123,7 +123,7 @@ class Peers:
         return await self.read(response.body, probing)
 
 
-def _parse(body: bytes, now: float, probing: bool | None) -> Box:
+def _parse(body: bytes, now: float, probing: bool | None) -> BoxView:
     try:
         status = mapping(parse_json(body))
     except Fault as fault:

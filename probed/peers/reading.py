@@ -8,7 +8,7 @@ from typing import Any
 from probed.model import Json
 from probed.model.status import State
 from probed.peers import words
-from probed.peers.table import Box, BoxRow, BoxState, Level
+from probed.peers.table import BoxRow, BoxState, BoxView, Level
 from probed.reply.fields import mapping, sequence
 from probed.text import clip, duration, printable
 
@@ -22,12 +22,12 @@ _NOT_OK = frozenset(state for state in State if not state.ok)
 _CALM = frozenset({State.HEALTHY, State.BUSY, State.ASLEEP, State.STOPPED})
 
 
-def trouble(state: BoxState, why: str) -> Box:
+def trouble(state: BoxState, why: str) -> BoxView:
     """A box of which nothing more is known."""
-    return Box((BoxRow(state, Level.ATTENTION, why),))
+    return BoxView((BoxRow(state, Level.ATTENTION, why),))
 
 
-def read_box(status: Any, now: float) -> Box:
+def read_box(status: Any, now: float) -> BoxView:
     """`now` is when the answer came, on this machine's wall clock."""
     status = mapping(status)
     targets, dated = status.get("targets"), _moment(status.get("time"))
@@ -49,7 +49,7 @@ def read_box(status: Any, now: float) -> Box:
     if rest := rows[ROWS_MAX:]:
         why = f"and {len(rest):,} more targets, none of them worse"
         rows[ROWS_MAX:] = [BoxRow(BoxState.MORE, rest[0].level, why)]
-    return Box(
+    return BoxView(
         tuple(sorted(own + rows, key=lambda row: row.rank)),
         host=_name(status.get("host")),
         instance=_name(status.get("instance")),

@@ -70,7 +70,7 @@ class BoxRow:
 
 
 @dataclass(frozen=True, slots=True)
-class Box:
+class BoxView:
     rows: tuple[BoxRow, ...]  # worst first, and never none
     url: str | None = None  # None: this box
     host: str = ""  # as it names itself
@@ -85,7 +85,7 @@ class Box:
         return (self.url or "").partition("://")[2].removesuffix(":9741")
 
 
-def table(boxes: Sequence[Box], now: float) -> Json:
+def table(boxes: Sequence[BoxView], now: float) -> Json:
     """The answer of `GET /peers`."""
     rows = [(row, box) for box in _named(_once_each(boxes)) for row in box.rows]
     rows.sort(key=lambda each: (each[0].rank, each[1].host))
@@ -114,9 +114,9 @@ def summary(levels: Iterable[str]) -> Json:
     return {"level": worst, "ok": worst is Level.WELL}
 
 
-def _once_each(boxes: Sequence[Box]) -> list[Box]:
+def _once_each(boxes: Sequence[BoxView]) -> list[BoxView]:
     """Of several addresses of one probed, keep the worst news, so that no box can hide another."""
-    kept: dict[object, Box] = {}
+    kept: dict[object, BoxView] = {}
     for box in boxes:
         key = (box.instance, box.host) if box.instance else box.url
         first = kept.setdefault(key, box)
@@ -125,7 +125,7 @@ def _once_each(boxes: Sequence[Box]) -> list[Box]:
     return list(kept.values())
 
 
-def _named(boxes: Sequence[Box]) -> Iterator[Box]:
+def _named(boxes: Sequence[BoxView]) -> Iterator[BoxView]:
     """Give each a name that no other has. An older or silent box has only its address."""
     counts = Counter(box.host or box.address for box in boxes)
     for box in boxes:

@@ -25,7 +25,7 @@ _INTERLUDES = {
 
 
 @dataclass(slots=True)
-class _Spell:
+class _Stretch:
     state: State
     began: float  # on the monotonic clock, as is `saved_at`
     interlude_began: float | None = None
@@ -35,36 +35,36 @@ class _Spell:
 class Since:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._spells: dict[str, _Spell] = {}
+        self._stretches: dict[str, _Stretch] = {}
 
     def note(self, status: TargetStatus) -> float:
         """Take in a target's status. Returns when its state began, on the wall clock."""
         name, now = status.name, time.monotonic()
         state = State.UNHEALTHY if status.state in _FAILING else status.state
-        spell = self._spells.get(name) or self._stored(name)
-        if spell and (spell.state, state) in _INTERLUDES:
-            began = spell.interlude_began = spell.interlude_began or now
+        stretch = self._stretches.get(name) or self._stored(name)
+        if stretch and (stretch.state, state) in _INTERLUDES:
+            began = stretch.interlude_began = stretch.interlude_began or now
         else:
-            if spell is None or spell.state != state:
-                if spell and spell.state in _KEPT:
+            if stretch is None or stretch.state != state:
+                if stretch and stretch.state in _KEPT:
                     self._store.delete(_DOCUMENT, name)
-                spell = _Spell(state, now)
-            began, spell.interlude_began = spell.began, None
-        self._spells[name] = spell
-        if spell.state in _KEPT and now - spell.saved_at >= SAVE_EVERY_S:
-            spell.saved_at = now
-            saved = {"state": spell.state, "lasted_s": now - spell.began, "seen": time.time()}
+                stretch = _Stretch(state, now)
+            began, stretch.interlude_began = stretch.began, None
+        self._stretches[name] = stretch
+        if stretch.state in _KEPT and now - stretch.saved_at >= SAVE_EVERY_S:
+            stretch.saved_at = now
+            saved = {"state": stretch.state, "lasted_s": now - stretch.began, "seen": time.time()}
             self._store.put(_DOCUMENT, name, saved)
         return round(time.time() - now + began, 2)
 
     def keep_only(self, names: Collection[str]) -> None:
-        for name in self._spells.keys() - set(names):
-            del self._spells[name]
+        for name in self._stretches.keys() - set(names):
+            del self._stretches[name]
         for name in set(self._store.keys(_DOCUMENT)) - set(names):
             self._store.delete(_DOCUMENT, name)
 
-    def _stored(self, name: str) -> _Spell | None:
+    def _stored(self, name: str) -> _Stretch | None:
         saved = self._store.get(_DOCUMENT, name)
         if not saved or not 0 <= (away_s := time.time() - saved["seen"]) <= AWAY_MAX_S:
             return None
-        return _Spell(State(saved["state"]), time.monotonic() - away_s - saved["lasted_s"])
+        return _Stretch(State(saved["state"]), time.monotonic() - away_s - saved["lasted_s"])
