@@ -96,7 +96,7 @@ def resume(
             click.echo("  probed checks it again now, and may restart it if it still fails.")
         # Without an end, something else holds it too, or `max_restarts` is 0.
         if target["hold"] in {Hold.BUDGET, Hold.COOLDOWN} and target["hold_until"]:
-            click.echo(f"  To allow a restart now, run `{follow_up('resume', name, '--refill')}`.")
+            click.echo(f"  To allow one sooner, run `{follow_up('resume', name, '--refill')}`.")
 
 
 def _target_names(remote: Remote, names: tuple[str, ...], every: bool) -> list[str]:

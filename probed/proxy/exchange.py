@@ -45,7 +45,7 @@ from probed.reply.shapes import Dialect
 from probed.reply.splice import Delivered, Splice
 
 CANNOT_CONTINUE = "its reply has begun, and cannot be continued"
-FAILED_CHECK = "the model has not passed probed's check that it can continue a reply"
+FAILED_CHECK = "the model could not continue the reply from where it was cut off"
 
 
 class Exchange:

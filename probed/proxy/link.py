@@ -52,7 +52,7 @@ class DaemonOverHttp:
 
     async def ask(self, message: ProxyMessage) -> DaemonAnswer:
         found, self._found = self._found, None
-        problem = "probed has left no token in its state folder, or it cannot be read"
+        problem = "probed is not running yet, or its token cannot be read"
         for url, token in [found] if found else self._find():
             headers = {"Authorization": f"Bearer {keep_secret(token)}"}
             body = encode(message)
@@ -152,9 +152,9 @@ class DaemonLink:
 
     def _log_problem(self, problem: str) -> None:
         if problem and problem != self._problem:
-            log.warning("%s; requests pass unguarded", problem)
+            log.warning("%s; requests pass, but nothing shields users", problem)
         elif not problem and self._problem != "":
-            log.info("probed answers; requests are guarded")
+            log.info("connected to probed; users are shielded")
         self._problem = problem
 
 

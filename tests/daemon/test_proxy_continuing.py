@@ -82,7 +82,7 @@ async def test_a_sound_server_is_never_checked(behind):
 async def test_a_model_that_fails_the_check_is_not_continued(behind, unit):
     async with FakeLlama(text=starts_anew) as server, behind(server) as (_, user):
         answer = await cut_and_asked(server, unit, user)
-        assert answer.text == "".join(TOKENS[:10]) and "probed's check" in answer.error
+        assert answer.text == "".join(TOKENS[:10]) and "could not continue" in answer.error
         assert len(about_the_harbour(server)) == 1
 
 
