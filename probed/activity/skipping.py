@@ -50,23 +50,20 @@ def skip_reason(
 ) -> tuple[Skip, str] | None:
     """Why the model is not to be probed now. `age_s` is the time since its last probe began."""
     if model.residence is Residence.ASLEEP:
-        return Skip.ASLEEP, "the model is not loaded, and a probe loads none"
+        return Skip.ASLEEP, "the model is not loaded; probed checks it once a user loads it"
     if age_s is None:
         return None
     if model.expires and not use.used:
-        return Skip.IDLE, "unused since the last probe; another would keep it from its idle unload"
+        return Skip.IDLE, "idle; not checked until it is used again, so that it can unload"
     if not evicts_cache:
         return None
     if not use.used:
         # It may be surveyed only once an interval, so a little jitter would cost a whole one.
         age_s += survey_interval_s(interval_s) / 2
     if use.used and use.count < USES_PER_PROBE and age_s < max_age_s:
-        return Skip.IN_USE, (
-            f"in use; a probe would evict the cached prompt, so it waits for {USES_PER_PROBE} uses "
-            f"or {duration(max_age_s - age_s)}"
-        )
+        return Skip.IN_USE, f"in use; next check within {duration(max_age_s - age_s)}"
     if age_s < interval_s:
-        return Skip.IN_USE, "in use; the next probe is not due yet"
+        return Skip.IN_USE, f"in use; next check within {duration(interval_s)}"
     return None
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import shlex
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -40,7 +41,8 @@ COMMAND_LINES_MAX = 256
 ID_PREFIX_MIN_CHARS = 8  # a name such as `db` must not pass for the start of another's id
 
 _START_IT = (
-    "start Docker, or run `systemctl enable --now podman.socket`, or correct `container_socket`"
+    "start Docker, or run `sudo systemctl enable --now podman.socket`, or correct "
+    "`container_socket`"
 )
 
 
@@ -57,6 +59,16 @@ def usual_sockets() -> list[Path]:
 
 def find_socket(named: str | None) -> Path | None:
     return _real_path(named) if named else next(iter(usual_sockets()), None)
+
+
+def program_for(socket: Path, *, podman: bool) -> str:
+    """`docker` or `podman`, with sudo and the socket's address where they are needed."""
+    rootless = socket.is_relative_to("/run/user")
+    sudo, address = "" if rootless else "sudo ", shlex.quote(f"unix://{socket}")
+    if podman or socket.name == PODMAN.name:
+        usual = socket == PODMAN or (rootless and socket.parts[4:] == PODMAN.parts[2:])
+        return f"{sudo}podman" if usual else f"{sudo}podman --url {address}"
+    return f"{sudo}docker" if socket == DOCKER else f"{sudo}docker -H {address}"
 
 
 def _real_path(socket: str) -> Path:
@@ -190,6 +202,11 @@ class Engine:
         self.key = hashlib.sha256(bytes(self._api.path or DOCKER)).hexdigest()[:8]
         self._runs: dict[str, _ContainerRun] = {}
         self._timeouts: dict[str, tuple[float, UnitStatus]] = {}
+
+    @property
+    def program(self) -> str:
+        """How an operator's command for this engine begins."""
+        return program_for(self._api.path or DOCKER, podman=self._api.is_podman)
 
     async def close(self) -> None:
         await self._api.close()

@@ -1,5 +1,6 @@
 """What can go wrong when probed reads or restarts a unit."""
 
+from probed.model.commands import LOG_LINES
 from probed.model.units import Outcome, Phase, Scope, UnitStatus
 
 _BUS = "org.freedesktop.DBus.Error."
@@ -82,4 +83,10 @@ def no_bus(scope: Scope, why: str, kind: type[BusError] = BusError) -> BusError:
 
 def systemctl(scope: Scope) -> str:
     """The command to suggest in a fix."""
-    return "systemctl --user" if scope == "user" else "systemctl"
+    return "systemctl --user" if scope == "user" else "sudo systemctl"
+
+
+def journalctl(scope: Scope) -> str:
+    """Likewise, for a unit's log. The unit's name follows."""
+    reader = "journalctl" if scope == "user" else "sudo journalctl"
+    return f"{reader} -n {LOG_LINES} {'--user-unit' if scope == 'user' else '-u'}"

@@ -9,7 +9,7 @@ from probed.config import Target
 from probed.control.container_state import starts_container
 from probed.control.container_wait import ContainerCpuWait
 from probed.control.engine import Engine
-from probed.control.errors import RecoveryError
+from probed.control.errors import RecoveryError, journalctl, systemctl
 from probed.control.siblings import SiblingWatch
 from probed.control.system import LocalSystem
 from probed.control.systemd.manager import Manager
@@ -17,6 +17,7 @@ from probed.control.systemd.names import template_of
 from probed.host import cgroups, memory
 from probed.host.memory import MemoryUse
 from probed.model import Json
+from probed.model.commands import LOG_LINES, Commands, command_for
 from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
 from probed.text import digest, duration, quote, scrub
 
@@ -49,6 +50,11 @@ class Control(ABC):
     @property
     def unit(self) -> str | None:
         return None
+
+    @property
+    def commands(self) -> Commands:
+        """What an operator would type. A `restart_command` is never shown: it may hold a secret."""
+        return self.system.commands
 
     @abstractmethod
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus: ...
@@ -133,6 +139,15 @@ class ContainerControl(Control):
     def unit(self) -> str:
         return self._container
 
+    @property
+    def commands(self) -> Commands:
+        program = self._engine.program
+        return replace(
+            self.system.commands,
+            restart=command_for(f"{program} restart", self._container),
+            log=command_for(f"{program} logs --tail {LOG_LINES}", self._container),
+        )
+
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
         return await self._engine.status(self._container, fresh=fresh)
 
@@ -203,6 +218,16 @@ class SystemdControl(Control):
     @property
     def unit(self) -> str:
         return self._unit
+
+    @property
+    def commands(self) -> Commands:
+        scope = self._manager.scope
+        return replace(
+            self.system.commands,
+            restart=command_for(f"{systemctl(scope)} restart", self._unit),
+            stop=command_for(f"{systemctl(scope)} stop", self._unit),
+            log=command_for(journalctl(scope), self._unit),
+        )
 
     async def status(self, targets: Iterable[Target], *, fresh: bool) -> UnitStatus:
         targets = list(targets)

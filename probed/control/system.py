@@ -10,12 +10,14 @@ from probed.host import command, journal
 from probed.host.command import Completed
 from probed.host.gpus import GpuReader
 from probed.host.scanner import Scanner
+from probed.model.commands import Commands
 
 
 class LocalSystem:
     """systemd, container engines, the kernel's tables and other programs. It connects on use."""
 
-    def __init__(self) -> None:
+    def __init__(self, commands: Commands | None = None) -> None:
+        self.commands = commands or Commands()
         self.scanner = Scanner()
         self.managers = Managers()
         # A thread of its own, so that one target's slow scan hides no other's port owner.

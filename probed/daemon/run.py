@@ -11,11 +11,13 @@ from probed import __version__
 from probed.config import Address, Settings
 from probed.config.paths import ADDRESS_FILE
 from probed.config.shared import leave_for_proxy
+from probed.control.system import LocalSystem
 from probed.daemon.app import Daemon
 from probed.daemon.host import Outside
 from probed.daemon.reload import watched
 from probed.host.notify import ServiceNotifier
 from probed.host.processes import raise_file_limit
+from probed.model.commands import Commands
 from probed.store import Store
 from probed.web.access import load_token, proxy_token
 from probed.web.backend import Declined
@@ -35,6 +37,7 @@ async def serve(
     reload: Callable[[], Settings] | None = None,
     mistakes: str = "",
     keep: Callable[[], None] | None = None,
+    commands: Commands | None = None,
 ) -> None:
     """Run until SIGTERM or SIGINT. Raises StoreError or ListenError if it cannot start."""
     stop, hangup = asyncio.Event(), asyncio.Event()
@@ -47,7 +50,7 @@ async def serve(
     service = ServiceNotifier()
     async with AsyncExitStack() as stack:
         # Starting may wait on the bus or on a status_command, and a stop should not.
-        run = running(settings, reload, mistakes=mistakes, keep=keep)
+        run = running(settings, reload, mistakes=mistakes, keep=keep, commands=commands)
         starting = asyncio.create_task(stack.enter_async_context(run))
         stopping = asyncio.create_task(stop.wait())
         stopping.add_done_callback(lambda _: starting.cancel())
@@ -73,13 +76,16 @@ async def running(
     outside: Outside | None = None,
     mistakes: str = "",
     keep: Callable[[], None] | None = None,
+    commands: Commands | None = None,
 ) -> AsyncIterator[tuple[Daemon, str]]:
     """Run the daemon for the length of the block, and yield it with the URL of its routes.
 
     `outside` defaults to the real world, and is closed at the end.
     """
     async with AsyncExitStack() as stack:
-        outside = outside or Outside(Store.open(settings.state_dir, retention_s=settings.retention))
+        outside = outside or Outside(
+            Store.open(settings.state_dir, retention_s=settings.retention), LocalSystem(commands)
+        )
         stack.push_async_callback(outside.close)
         daemon = Daemon(settings, outside, reload, mistakes, keep)
         stack.push_async_callback(daemon.close)

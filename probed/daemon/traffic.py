@@ -109,7 +109,4 @@ class TrafficLog:
         total, bad, limit = len(self._window), self._window.count("1"), self._target.spike_share
         if not bad or total < self._target.spike_min_reports or bad / total <= limit:
             return None
-        return (
-            f"{bad} of the last {total} reported replies were degenerate "
-            f"({bad / total:.1%}; the limit is {limit * 100:g}%)"
-        )
+        return f"{bad} of the last {total} reported replies were broken ({bad / total:.0%})"

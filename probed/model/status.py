@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
 from probed.model.causes import Cause
+from probed.model.commands import Commands
 from probed.model.gpus import GpuFault, GpuProcess, GpuReading, GpuUse
 from probed.model.probes import Asking, ProbeResult, Warn
 from probed.model.server_errors import ServerError
@@ -97,8 +98,11 @@ class TargetStatus:
     unexplained: bool = False  # it is `stopped`, and nobody was seen to ask for that
     passed_before: bool = False  # this run has, so it is `starting` only because probed is
     hold: Hold | None = None
+    other_holds: frozenset[Hold] = frozenset()  # that stand behind it
     hold_reason: str = ""
-    hold_until: float | None = None
+    hold_until: float | None = None  # when the last of them ends; None if one has no end
+    resume: tuple[str, ...] = ()  # the arguments with which `probed resume` ends them all, if any
+    commands: Commands = field(default_factory=Commands)
     warnings: Mapping[Warn, str] = field(default_factory=dict)
     paused_until: float | None = None
     turns: int = 0  # open leases, and requests in flight through the proxy

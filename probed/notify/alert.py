@@ -1,5 +1,6 @@
 """An alert, as it is stored and handed to every receiver."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum, auto
@@ -69,6 +70,10 @@ class Kind(StrEnum):
 
 # These report something that happened, not a state, so no later alert makes them obsolete.
 EVENTS = frozenset({Kind.RESTARTED, Kind.CRASHED, Kind.DEGENERATE_REPORT, Kind.TEST})
+# Details for programs, which a message leaves out, and those that it gives unless it has said them.
+_FOR_PROGRAMS = {"cause", "detail", "findings", "parameters", "hold", "crashes"}
+_UNLESS_SAID = {"reply", "unit", "model"}
+_SAID_CHARS = 40  # a sentence quotes only the start of a reply
 _PRIORITIES = {
     Kind.GAVE_UP: 9,
     Kind.UNHEALTHY: 8,
@@ -101,10 +106,13 @@ class Alert:
 
     @property
     def message(self) -> str:
-        return "\n".join(
-            f"{name.replace('_', ' ').capitalize().replace('Gpu', 'GPU')}: {value}"
-            for name, value in self.details.items()
-        )
+        lines: list[str] = []
+        for name, value in self.details.items():
+            said = name in _UNLESS_SAID and _is_said(value, " ".join(lines))
+            if not (said or name in _FOR_PROGRAMS):
+                label = name.replace("_", " ").capitalize().replace("Gpu", "GPU")
+                lines.append(f"{label}: {value}")
+        return "\n".join(lines)
 
     def supersedes(self, earlier: "Alert") -> bool:
         """Whether `earlier` would mislead if it arrived after this one."""
@@ -118,3 +126,9 @@ class Alert:
     def from_json(cls, saved: Json) -> Self:
         """Raises one of UNREADABLE."""
         return msgspec.convert({**saved, "details": dict(saved["details"])}, cls)
+
+
+def _is_said(value: str, text: str) -> bool:
+    if value.startswith('"'):
+        return value[:_SAID_CHARS] in text
+    return re.search(rf"(?<!\S)\"?{re.escape(value)}(?![\w.:@-]*\w)", text) is not None

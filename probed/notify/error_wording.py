@@ -23,7 +23,7 @@ _ADVICE = {
     "memory. Start the server with NCCL_DEBUG=INFO to see more.",
     ErrorKind.SIGNAL: "After SIGKILL, look for who sent it, such as the OOM killer in `sudo "
     "journalctl --dmesg`. Other signals suggest a bug in the server, or a build for another CPU.",
-    ErrorKind.OTHER: "Start from that error in the server's log.",
+    ErrorKind.OTHER: "Start from that error in {log}.",
 }
 
 
@@ -35,12 +35,19 @@ def error_advice(status: TargetStatus) -> str:
         faults = status.gpu_faults
         return f"The likely cause: {faults_in_words(faults)}. {gpu_advice(faults)}".strip()
     if error.kind is ErrorKind.PORT_IN_USE and error.port_holder:
-        return f"{error.port_holder} holds the port. Stop it, or give one of the two another port."
+        holder = without_commands(error.port_holder)
+        return f"{holder} holds the port. Stop it, or give one of the two another port."
     if error.kind is ErrorKind.GPU_MEMORY:
         return with_holders(status, _ADVICE[error.kind])
-    return _ADVICE[error.kind]
+    return _ADVICE[error.kind].format(log=status.commands.servers_log)
 
 
 def with_holders(status: TargetStatus, advice: str) -> str:
     """`advice`, after the other processes that hold much GPU memory."""
-    return f"{holders_in_words(status.gpu_rivals)}. {advice}" if status.gpu_rivals else advice
+    holders = without_commands(holders_in_words(status.gpu_rivals))
+    return f"{holders}. {advice}" if holders else advice
+
+
+def without_commands(text: str) -> str:
+    """Others' text, made fit to stand in advice, where backticks mark a command."""
+    return text.replace("`", "'")

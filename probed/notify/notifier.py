@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 
 from probed.config import Receiver, Target
+from probed.model.commands import Commands
 from probed.model.gpus import GpuFault
 from probed.model.status import TargetStatus
 from probed.model.traffic import Judged
@@ -63,8 +64,10 @@ class Notifier:
         alive: Callable[[], bool],
         clock: Callable[[], float] = _steady_time,
         new_transport: Callable[..., Transport] = Transport,
+        commands: Commands | None = None,
     ) -> None:
         self._store = store
+        self._commands = commands or Commands()
         self._alive = alive
         self._clock = clock
         self._new_transport = new_transport
@@ -115,7 +118,8 @@ class Notifier:
     def about_itself(self, kind: Kind, problem: str) -> None:
         """Open an alert about probed itself with its problem, or close it with ""."""
         if bool(problem) != (kind in self._records[_OWN_KEY].open):
-            self._set_own(kind, wording.about_itself(kind, problem) if problem else None)
+            text = wording.about_itself(kind, problem, self._commands)
+            self._set_own(kind, text if problem else None)
 
     def about_gpus(
         self, faults: Collection[GpuFault], targets: Iterable[str], *, again: bool
@@ -131,7 +135,7 @@ class Notifier:
         if text:
             self._records[_OWN_KEY].open[kind] = self._post(_alert(ITSELF, kind, text))
         else:
-            text = wording.AlertText(f"no longer has the alert {kind}", {})
+            text = wording.own_problem_ended(kind)
             self._resolve(_OWN_KEY, Kind.CLEARED, frozenset({kind}), text)
         self._save(_OWN_KEY)
 
@@ -152,7 +156,8 @@ class Notifier:
             text = wording.cleared(changes.cleared, status, changes.missing)
             self._resolve(name, Kind.CLEARED, changes.cleared, text)
         for kind in changes.opened:
-            text, drill = wording.opened(kind, status), status.drill and kind in rules.OUTAGE
+            text = wording.opened(kind, status, time.time())
+            drill = status.drill and kind in rules.OUTAGE
             record.open[kind] = self._post(_alert(name, kind, text, drill=drill))
         if (record.state.open, record.state.failed) != (before.open, before.failed):
             self._save(name)
@@ -205,7 +210,7 @@ class Notifier:
         """Close a drill's alerts, so that a real failure cannot hide behind them."""
         record = self._records[name]
         if kinds := frozenset(kind for kind, alert in record.open.items() if alert.drill):
-            text = wording.AlertText("is no longer in a drill", {"status": "the drill has failed"})
+            text = wording.AlertText("failed its drill", {"status": "it now has a real fault"})
             self._resolve(name, Kind.CLEARED, kinds, text)
             record.state = replace(record.state, open=record.state.open - kinds)
             self._save(name)
@@ -323,9 +328,7 @@ def _alert(target: str, kind: Kind, text: wording.AlertText, *, drill: bool = Fa
         at=time.time(),
         host=host,
         target=target,
-        title=wording.without_markup(f"{'DRILL: ' * drill}{target} on {host} {text.headline}"),
+        title=text.title(target, host, drill=drill),
         drill=drill,
-        details={
-            key: wording.without_markup(str(each)) for key, each in text.details.items() if each
-        },
+        details=text.safe_details(),
     )

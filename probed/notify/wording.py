@@ -3,119 +3,101 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from probed.detect import Finding
-from probed.model.causes import Cause, Verdict
+from probed.model.causes import Cause
+from probed.model.commands import Commands
 from probed.model.gpus import GpuFault
 from probed.model.probes import Warn
-from probed.model.server_errors import WHERE_THE_LINE_IS
 from probed.model.status import SpareState, State, TargetStatus
 from probed.model.traffic import EXCERPT_CHARS, Judged, generation_params
 from probed.model.units import Hold, Incident, Method, Outcome
+from probed.notify.advice import (
+    FROM_ERRORS,
+    NOT_FROM_PROBES,
+    advice_for,
+    general_advice,
+    restart_by_hand,
+    worst_advice,
+)
 from probed.notify.alert import Kind
-from probed.notify.error_wording import error_advice, with_holders
+from probed.notify.error_wording import error_advice, without_commands
 from probed.notify.gpu_wording import faults_in_words, gpu_advice
-from probed.notify.rules import OUTAGE, alerts_for
+from probed.notify.rules import OUTAGE
 from probed.text import clip, duration, printable, quote, redact
 
 DETAIL_CHARS = 400
-DRILL_ADVICE = "This is a drill, and nothing is wrong."
+WITH_DATE_AFTER_S = 12 * 3600.0  # a time that is further off gets its date
 
+# What follows the target's name when an alert opens, and when it ends by itself.
 _HEADLINES = {
     Kind.UNHEALTHY: "is unhealthy",
     Kind.HELD: "is unhealthy and cannot be restarted now",
     Kind.GAVE_UP: "is still failing, and probed gave up",
     Kind.MISCONFIGURED: "is misconfigured",
-    Kind.STOPPED: "has stopped, and nobody was seen to ask for that",
-    Kind.DRIFT: "has drifted from its baseline",
+    Kind.STOPPED: "is down, and probed saw nobody stop it",
+    Kind.DRIFT: "answers differently than it used to",
     Kind.SLOW: "is slow",
     Kind.CPU_FALLBACK: "fell back to the CPU",
     Kind.SAMPLING_LOOP: "loops with its sampling settings",
     Kind.STARVED: "is too busy to be probed",
-    Kind.SPIKE: "has a spike of degenerate replies",
-    Kind.TEMPLATE: "leaks turn markers after its reply",
+    Kind.SPIKE: "gives its users many broken replies",
+    Kind.TEMPLATE: "prints chat-template markers in its replies",
     Kind.PROBE_RELOADS: "has a model that is seldom probed, since a probe reloads it",
     Kind.LOAD_FAILED: "cannot load a model that users ask for",
-    Kind.PROXY_DOWN: "has a proxy that probed does not hear from",
+    Kind.PROXY_DOWN: "may be cut off from its clients: its proxy seems to be down",
     Kind.PROXY_UNRESPONSIVE: "cannot be reached: its proxy is not responding",
     Kind.PROXY_FAILING: "fails nearly every request through the proxy",
     Kind.FLEET: "cannot use etcd",
-    Kind.CONFIG: "runs on its last good config, not on the file",
+    Kind.CONFIG: "cannot use its config file, and runs on the last good one",
     Kind.MEMORY: "is on course to run out of memory",
-    Kind.DEEP: "greets soundly, but fails a deep probe",
-    Kind.TOOLS: "greets soundly, but its tool calls have stopped working",
+    Kind.DEEP: "answers short requests, but fails long or parallel ones",
+    Kind.TOOLS: "answers, but its tool calls have stopped working",
     Kind.NEVER_PASSED: "has a model that has never passed a probe",
     Kind.RECURRING: "keeps needing restarts",
-    Kind.CORRUPTED_REQUESTS: "reports NaN in users' requests",
-    Kind.CANNOT_RESTART: "could not be restarted if it failed",
+    Kind.CORRUPTED_REQUESTS: "outputs NaN for some users' requests",
+    Kind.CANNOT_RESTART: "is unprotected: probed may not restart it",
 }
-_NOT_FROM_PROBES = {
-    Kind.PROXY_DOWN,
-    Kind.PROXY_UNRESPONSIVE,
-    Kind.PROXY_FAILING,
-    Kind.SPIKE,
-    Kind.CANNOT_RESTART,
+_RESOLVED = {
+    Kind.DRIFT: "answers as expected",
+    Kind.SLOW: "runs at its expected speed",
+    Kind.CPU_FALLBACK: "runs its model on the expected hardware",
+    Kind.SAMPLING_LOOP: "replies without looping",
+    Kind.STARVED: "answers probes again",
+    Kind.SPIKE: "gives its users few or no broken replies",
+    Kind.TEMPLATE: "replies without chat-template markers",
+    Kind.PROBE_RELOADS: "is probed as usual",
+    Kind.LOAD_FAILED: "has had no failed load lately",
+    Kind.PROXY_DOWN: "is not cut off by its proxy now",
+    Kind.PROXY_UNRESPONSIVE: "can be reached again",
+    Kind.PROXY_FAILING: "has stopped failing requests through the proxy",
+    Kind.FLEET: "can use etcd again",
+    Kind.CONFIG: "runs on its config file again",
+    Kind.GPU: "finds no GPU fault now",
+    Kind.MEMORY: "is not running out of memory now",
+    Kind.DEEP: "has stopped failing long or parallel requests",
+    Kind.TOOLS: "has stopped failing tool calls",
+    Kind.NEVER_PASSED: "runs only models that have passed a probe",
+    Kind.RECURRING: "has needed fewer restarts lately",
+    Kind.CORRUPTED_REQUESTS: "has output no NaN lately",
+    Kind.CANNOT_RESTART: "is protected again",
+}
+# These warnings, or their advice, already say what probed will do.
+_TELL_WHAT_IS_NEXT = {
+    Kind.CPU_FALLBACK,
+    Kind.MEMORY,
     Kind.NEVER_PASSED,
     Kind.RECURRING,
     Kind.CORRUPTED_REQUESTS,
+    Kind.CANNOT_RESTART,
 }
-_FROM_ERRORS = {*OUTAGE, Kind.LOAD_FAILED}  # the server's error, where one is known, explains these
-_PENALTIES = "If replies loop, raise the temperature or add a frequency or presence penalty."
-_ADVICE: Mapping[Kind | Hold | Verdict | None, str] = {
-    Kind.GAVE_UP: "Restarts have not cured it. Check the model file, the GPU and the server's log, "
-    "then run `probed resume NAME --refill`",
-    Kind.MISCONFIGURED: "No restart can cure this. Check the URL, model and key: probed doctor",
-    Kind.STOPPED: "It may have been stopped on purpose, so probed leaves it down. The server's "
-    "log should say why. Start it if it should run.",
-    Kind.CRASHED: "Look for the cause in the server's and kernel's logs.",
-    Kind.DRIFT: "If you changed the model or the server on purpose, run `probed rebaseline NAME`",
-    Kind.SLOW: "Check the GPU for throttling, and for other programs that use it.",
-    Kind.CPU_FALLBACK: "Check the GPU's driver and free memory. If the model is meant to run as it "
-    "does now, run `probed rebaseline NAME`",
-    Kind.SAMPLING_LOOP: _PENALTIES,
-    Kind.STARVED: "Give the server another slot, or less load.",
-    Kind.SPIKE: "While probes pass, suspect the prompts or the sampling settings. If one "
-    f"conversation keeps causing it, start that one afresh. {_PENALTIES}",
-    Kind.TEMPLATE: "Check the model's chat template and stop tokens. No restart cures this.",
-    Kind.PROBE_RELOADS: "Give `extra_body` the load options that your clients send.",
-    Kind.LOAD_FAILED: "The server's log should say why. Check free memory and the model's file.",
-    Kind.PROXY_DOWN: "Its users are unguarded, or not served at all. Run: probed doctor",
-    Kind.PROXY_UNRESPONSIVE: "systemd restarts a frozen proxy. If this lasts, read `journalctl -u "
-    "probed-proxy`, and run `sudo systemctl restart probed-proxy`",
-    Kind.PROXY_FAILING: "The proxy passes on the client's Host header. If `url` names a gateway "
-    "that routes by name, point it at the server itself. Otherwise the server's log should say "
-    "why; it may be one client's mistake.",
-    Kind.CONFIG: "Check the file with `probed validate`, mend it or free the port that it names, "
-    "and run `probed reload`",
-    Kind.MEMORY: "probed will restart it between two requests once memory is short. Restart it "
-    "sooner if another time suits you better.",
-    Kind.DEEP: "It has not been seen to pass, so a restart may not cure it. Suspect the server's "
-    "flags: context size, KV cache type, flash attention, parallel slots.",
-    Kind.TOOLS: "Check the chat template and the server's flags for tools, such as --jinja or "
-    "--tool-call-parser. If the change is intended, run `probed rebaseline NAME`",
-    Kind.NEVER_PASSED: "probed restarts nothing for this. If it is meant to chat, check its chat "
-    "template and its file's checksum. Otherwise set a `prompt` that it can complete.",
-    Kind.RECURRING: "probed goes on restarting it for as long as the cures hold. Look for the "
-    "cause with `probed report` and `probed incidents`",
-    Kind.CORRUPTED_REQUESTS: "probed restarts it only if its own probes fail too. Look at the "
-    "server's log and the GPU's error counts. If it goes on, restart the server.",
-    Kind.CANNOT_RESTART: "Until this is mended, probed only watches it. Check with `probed doctor`",
-    Kind.FLEET: "Check `fleet` and etcd with `probed doctor`",
-    Kind.DEGENERATE_REPORT: f"One bad reply can come from its prompt. {_PENALTIES}",
-    Hold.DENIED: "Restart it yourself, then find out what probed lacks with `probed doctor`",
-    Hold.NO_UNIT: "Restart it yourself. With a unit or a restart_command, probed would.",
-    Hold.DRY_RUN: "Restart it yourself. Without dry_run, probed would.",
-    Hold.PAUSED: "To let probed restart it, run `probed resume NAME`",
-    Hold.PROOF: "Restart it yourself if nobody is being served. With `unit` or `container`, or "
-    "the server's metrics switched on, probed could tell.",
-    Hold.GRACE: "The restart waits until `grace` is over. Restart it yourself if that is too late, "
-    "and shorten `grace` if the server loads faster.",
-    Hold.BUDGET: "It keeps failing after restarts. Look for the pattern with `probed report`. To "
-    "let probed restart it now, run `probed resume NAME --refill`",
-    Verdict.DEGENERATE: "If this comes back, check the model file's checksum and the GPU's memory.",
-    Verdict.HTTPERROR: "The server's log should say why it fails requests.",
-    Verdict.UNREACHABLE: "Look for the cause in the server's and kernel's logs.",
+_ATTEMPTS = {  # when it was made, and when it failed
+    Method.RESTART: ("was restarted", "could not be restarted"),
+    Method.UNLOAD: ("had its failing model unloaded", "could not unload its failing model"),
+    Method.ESCALATE: ("had its escalation unit started", "is still failing: its escalation failed"),
 }
+_OWN_WORDS = {"advice", "error"}  # in these details, only probed puts anything between backticks
 
 _LOOKALIKES = str.maketrans("<>[]*`~|", "‹›［］∗'∼¦")
 # An @ or _ inside a word is not markup, and is kept for the sake of unit and model names.
@@ -123,6 +105,7 @@ _MARKUP = re.compile(
     r"(?i)(?<![a-z0-9])@|@(?=everyone|here|channel|all|room)|&(?=#?\w+;)"
     r"|(?<![a-z0-9])_|_(?![a-z0-9])|:(?=//)"
 )
+_MENTION = re.compile(r"(?i)@(?=(?:everyone|here|channel|all|room)\b)")
 _FULL_WIDTH = {"@": "＠", "&": "＆", "_": "＿", ":": "："}
 
 
@@ -130,6 +113,18 @@ _FULL_WIDTH = {"@": "＠", "&": "＆", "_": "＿", ":": "："}
 class AlertText:
     headline: str  # follows the target's name
     details: Mapping[str, str | None]
+    resolved: bool = False  # it may say so, since the trouble is known to be over
+
+    def title(self, target: str, host: str, *, drill: bool = False) -> str:
+        lead = "DRILL: " * drill + "Resolved: " * self.resolved
+        return without_markup(f"{lead}{target} on {host} {self.headline}")
+
+    def safe_details(self) -> dict[str, str]:
+        return {
+            key: (_with_commands if key in _OWN_WORDS else without_markup)(str(text))
+            for key, text in self.details.items()
+            if text
+        }
 
 
 def without_markup(text: str) -> str:
@@ -138,31 +133,42 @@ def without_markup(text: str) -> str:
     return _MARKUP.sub(lambda found: _FULL_WIDTH[found[0]], line)
 
 
-def opened(kind: Kind, status: TargetStatus) -> AlertText:
-    evidence: dict[str, str | None]
+def _with_commands(own_words: str) -> str:
+    """`without_markup`, but what stands between backticks is neither changed nor cut."""
+    parts = own_words.split("`")
+    parts[::2] = map(without_markup, parts[::2])
+    # A shell drops the empty quotes, and a chat service sees no mention in a unit's name.
+    parts[1::2] = (_MENTION.sub("@''", printable(redact(each))) for each in parts[1::2])
+    return "`".join(parts)
+
+
+def opened(kind: Kind, status: TargetStatus, now: float) -> AlertText:
+    details: dict[str, str | None]
+    error = _error(status) if kind in FROM_ERRORS else ""
     if kind is Kind.STOPPED:  # the last probe is from before the stop
-        evidence = {"status": status.full_reason or status.state}
+        details = {"status": status.reason or status.state, "error": error}
     elif kind in OUTAGE:
-        evidence = {"status": status.full_reason, "hold": status.hold, **_probe(status)}
-        evidence["gpu"] = faults_in_words(status.gpu_faults)
-        evidence["spare"] = _spare(status)
+        details = {"status": _failure(status), "error": error, "hold": status.hold}
+        details |= _probe(status)
+        details |= {"gpu": faults_in_words(status.gpu_faults), "spare": _spare(status)}
+        details["next"] = None if kind is Kind.MISCONFIGURED else _next_restart(status, now)
     else:
-        evidence = {"warning": status.warnings[Warn(kind)], "status": status.full_reason}
-        evidence |= {} if kind in _NOT_FROM_PROBES else _probe(status)
-    if kind in _FROM_ERRORS:
-        evidence = {"error": _error(status), **evidence}
-    advice = _advice(kind, status, _own_advice(status))
-    return AlertText(_HEADLINES[kind], {**evidence, **_identity(status), "advice": advice})
+        details = {"warning": status.warnings[Warn(kind)], "error": error, "status": _now(status)}
+        details |= {} if kind in NOT_FROM_PROBES else _probe(status)
+        if kind not in _TELL_WHAT_IS_NEXT:
+            details["next"] = "probed restarts the server only if its probes fail"
+    advice = advice_for(kind, status, without_commands(_own_advice(status)))
+    return AlertText(_HEADLINES[kind], {**details, "advice": advice, **_identity(status)})
 
 
 def next_step(status: TargetStatus) -> str:
     """What to do about the target: the advice of its worst alert, else of its last probe."""
-    return _worst_advice(status, _own_advice(status))
+    return worst_advice(status, _own_advice(status))
 
 
 def state_advice(status: TargetStatus) -> str:
     """`next_step` without the last probe's own advice, which can quote the model."""
-    return _worst_advice(status, own="")
+    return worst_advice(status, own="")
 
 
 def about_gpus(faults: Collection[GpuFault], targets: Iterable[str]) -> AlertText:
@@ -171,27 +177,36 @@ def about_gpus(faults: Collection[GpuFault], targets: Iterable[str]) -> AlertTex
     return AlertText("has found a GPU fault", {**details, "advice": gpu_advice(faults)})
 
 
-def about_itself(kind: Kind, problem: str) -> AlertText:
+def about_itself(kind: Kind, problem: str, commands: Commands) -> AlertText:
     """For an alert about probed itself."""
-    return AlertText(_HEADLINES[kind], {"status": problem, "advice": _ADVICE[kind]})
+    advice = general_advice(kind, commands)
+    return AlertText(_HEADLINES[kind], {"status": problem, "advice": advice})
+
+
+def own_problem_ended(kind: Kind) -> AlertText:
+    return AlertText(_RESOLVED[kind], {"status": "there is nothing more to do"}, resolved=True)
 
 
 def restarted(status: TargetStatus, incident: Incident) -> AlertText:
-    verb = {Method.UNLOAD: "unloaded", Method.ESCALATE: "escalated"}.get(
-        incident.method, "restarted"
-    )
-    advice = f"The evidence is kept. See: probed incidents {incident.id}"
     failed = incident.outcome in {Outcome.FAILED, Outcome.DENIED, Outcome.STOPPED}
+    advice = [
+        gpu_advice(status.gpu_faults),
+        status.commands.spell(f"For the evidence, run `probed incidents {incident.id}`."),
+        restart_by_hand(status.commands, "To try it yourself") if failed else "",
+    ]
     return AlertText(
-        f"could not be {verb}" if failed else f"was {verb}",
+        _ATTEMPTS[incident.method][failed],
         {
-            "error": _error(status),
             "reason": incident.reason,
+            "error": _error(status),
             "outcome": incident.outcome_detail,
             **_probe(status),
-            **_identity(status),
             "gpu": faults_in_words(status.gpu_faults),
-            "advice": f"{gpu_advice(status.gpu_faults)} {advice}".strip(),
+            "next": "probed tries again if it still fails, within its restart budget"
+            if failed
+            else "probed waits for a good reply, and tells you when it has one",
+            "advice": " ".join(filter(None, advice)),
+            **_identity(status),
         },
     )
 
@@ -205,8 +220,9 @@ def crashed(status: TargetStatus, count: int) -> AlertText:
             "error": error.kind.in_words if error else None,
             "crashes": str(count),
             "status": "its service manager started it again, not probed",
+            "next": "probed restarts the server only if its probes fail",
+            "advice": error_advice(status) or general_advice(Kind.CRASHED, status.commands),
             **_identity(status),
-            "advice": error_advice(status) or _ADVICE[Kind.CRASHED],
         },
     )
 
@@ -226,33 +242,81 @@ def recovered(status: TargetStatus, after_s: float, failed: Iterable[str] = ()) 
 
 
 def cleared(
-    kinds: Iterable[Kind], status: TargetStatus | None, missing: Iterable[str] = ()
+    kinds: Collection[Kind], status: TargetStatus | None, missing: Iterable[str] = ()
 ) -> AlertText:
-    """`status` is None if the target was removed from the config."""
-    headline = f"no longer has the alert {', '.join(sorted(kinds))}"
+    """Says how the target is now. `status` is None if it was removed from the config."""
     if status is None:
-        return AlertText(headline, {"status": "the target was removed from the config"})
-    details = {"status": status.full_reason or status.state, **_identity(status)}
+        return AlertText("is no longer watched", {"status": "it was removed from the config"})
+    details = {"status": _now(status), **_identity(status)}
     if models := ", ".join(sorted(missing)):
-        details["status"] = "the model that failed is gone, and nothing confirmed a cure"
+        details["status"] = f"the model that failed, {models}, is not being served now"
         details["model"] = models
-    return AlertText(headline, details)
+    # An alert also ends when there is nothing left to measure, which resolves nothing.
+    if status.state is State.STOPPED:
+        return AlertText("is now stopped", details)
+    if status.state is State.ASLEEP:
+        return AlertText("is now idle, and will be checked when it is next used", details)
+    if OUTAGE.isdisjoint(kinds):
+        headline = " and ".join(_RESOLVED[kind] for kind in sorted(kinds))
+        return AlertText(headline, details, resolved=status.ok)
+    results = status.models.values() or [status.last_probe]
+    passing = ", ".join(each.model for each in results if each and each.model and not each.cause)
+    if status.state is State.HEALTHY and passing:
+        return AlertText(f"is now serving {passing}", details, resolved=status.ok)
+    if Warn.NEVER_PASSED in status.warnings:
+        return AlertText("answers again, with a model that has never passed a probe", details)
+    return AlertText(f"is now {status.state}", details)
 
 
 def degenerate_report(status: TargetStatus, judged: Judged) -> AlertText:
+    what = judged.cause.in_words if judged.cause else "a broken reply"
+    parameters = _parameters(judged.params)
     return AlertText(
-        "gave an application a degenerate reply",
+        "gave an application a broken reply",
         {
+            "status": f"it got {what}{f' ({parameters})' if parameters else ''}",
             "cause": judged.cause,
             "findings": _findings(judged.findings),
             "reply": judged.excerpt and quote(judged.excerpt, EXCERPT_CHARS),
-            "parameters": _parameters(judged.params),
-            "status": "a report restarts nothing; it brings the next probe forward",
+            "parameters": parameters,
+            "next": "probed checks the server early, and restarts it only if its probes fail",
+            "advice": general_advice(Kind.DEGENERATE_REPORT, status.commands),
             **_identity(status),
             "model": judged.model or status.model,
-            "advice": _ADVICE[Kind.DEGENERATE_REPORT],
         },
     )
+
+
+def _now(status: TargetStatus) -> str:
+    if status.state is State.HEALTHY:
+        return "the server passes its probes"
+    return f"{status.state.replace('_', ' ')}: {status.full_reason}".removesuffix(": ")
+
+
+def _failure(status: TargetStatus) -> str:
+    """The reason, which during a restart no longer says what failed."""
+    cause = status.last_probe and status.last_probe.cause
+    if cause and status.state is State.RESTARTING and not status.drill:
+        return f"{cause.in_words}; {status.reason}"
+    return status.reason
+
+
+def _next_restart(status: TargetStatus, now: float) -> str:
+    """What probed will do about an outage, and when."""
+    why = status.hold_reason
+    if status.state is State.RESTARTING:
+        return "probed waits for a good reply, and tells you when it has one"
+    if not why:
+        return "probed restarts it as soon as no user's request or other restart is in the way"
+    if status.hold_until is None:
+        return f"no restart for now: {why}"
+    left_s = max(status.hold_until - now, 0)
+    form = "%Y-%m-%d %H:%M %Z" if left_s > WITH_DATE_AFTER_S else "%H:%M %Z"
+    when = datetime.fromtimestamp(status.hold_until).astimezone().strftime(form)
+    when += f" (in {duration(round(left_s))})"
+    if status.hold is Hold.TURN:
+        return f"{why}; probed restarts it when that ends, by {when} at the latest"
+    return f"no restart before {when}: {why}"
 
 
 def _identity(status: TargetStatus) -> dict[str, str | None]:
@@ -267,7 +331,8 @@ def _error(status: TargetStatus) -> str:
     """Only the kind, since the line itself may hold a prompt or a key."""
     if (error := status.server_error) is None:
         return ""
-    return f"{error.kind.in_words}; {WHERE_THE_LINE_IS}" if error.logged else error.kind.in_words
+    where = status.commands.spell(f"`probed status {status.name}` shows the line from its log")
+    return f"{error.kind.in_words}; {where}" if error.logged else error.kind.in_words
 
 
 def _spare(status: TargetStatus) -> str:
@@ -302,47 +367,5 @@ def _parameters(params: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:g}" for name, value in params.items())
 
 
-def _needs_a_person(status: TargetStatus) -> list[Kind]:
-    """The target's alerts, worst first, except for an outage that a restart is dealing with."""
-    restarting = status.state is State.RESTARTING
-    return [kind for kind in alerts_for(status) if not (restarting and kind in OUTAGE)]
-
-
 def _own_advice(status: TargetStatus) -> str:
     return status.last_probe.advice if status.last_probe else ""
-
-
-def _worst_advice(status: TargetStatus, own: str) -> str:
-    kinds = _needs_a_person(status)
-    if status.server_error and not (kinds and kinds[0] in _FROM_ERRORS):
-        return error_advice(status)
-    return _advice(kinds[0], status, own) if kinds else own
-
-
-def _after_mending(kind: Kind, status: TargetStatus) -> str:
-    """What brings the server back once the cause of its error is gone, unless probed does."""
-    if kind is Kind.GAVE_UP or status.hold is Hold.BUDGET:
-        return f"Then run `probed resume {status.name} --refill`"
-    queued = status.hold in {None, Hold.FLEET, Hold.TURN}
-    return "" if queued and kind is not Kind.STOPPED else "Then restart the server."
-
-
-def _advice(kind: Kind, status: TargetStatus, own: str) -> str:
-    if kind is Kind.GPU or status.hold is Hold.GPU:
-        return gpu_advice(status.gpu_faults)
-    if status.server_error and kind in _FROM_ERRORS and not status.drill:
-        return f"{error_advice(status)} {_after_mending(kind, status)}".strip()
-    if kind is Kind.LOAD_FAILED:
-        return with_holders(status, _ADVICE[kind])
-    if kind in _NOT_FROM_PROBES or kind is Kind.STOPPED:
-        return _ADVICE[kind]
-    if kind not in OUTAGE:
-        return own or _ADVICE[kind].replace("NAME", status.name)
-    if status.drill:
-        return DRILL_ADVICE
-    verdict = status.last_probe.verdict if status.last_probe else None
-    hold = None if status.hold is Hold.FLEET else status.hold  # the same key as Kind.FLEET
-    general = next((_ADVICE[key] for key in (kind, hold, verdict) if key in _ADVICE), "")
-    general = general.replace("NAME", status.name)
-    # The general advice comes last, since it may end in a command.
-    return " ".join(filter(None, [gpu_advice(status.gpu_faults), own and f"{own}.", general]))

@@ -77,7 +77,7 @@ class Baseline:
         if distance is None:
             return Drift(None, was if self.repeats and now.text != then.text else "")
         limit = max(_limit(then, threshold), NOISE_MARGIN * self.noise)
-        moved = f"moved by {distance:.2f} from the baseline (threshold {limit:.2g})"
+        moved = f"moved by {distance:.2f} from the baseline"
         if then.vector:
             return Drift(None, f"the embedding {moved}" if distance > limit else "")
         if distance <= limit:

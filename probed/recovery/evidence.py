@@ -101,15 +101,17 @@ class ModelEvidence:
     def deadlines(self, policy: Policy) -> Deadlines:
         return deadlines(self.latest.signs, Patience(policy.turn_wait_s, policy.busy_limit_s))
 
-    def summary(self, policy: Policy) -> str:
-        """Its failure in plain words."""
+    def summary(self, policy: Policy, server: str | None) -> str:
+        """Its failure in plain words. `server` is the unit's name."""
         flaky = f"{sum(self.recent)} of the last {len(self.recent)} probes"
         if (failure := self.failure) is None:
             return f"{flaky} failed"
-        what = failure.cause.in_words if failure.cause else failure.fatal_warning
+        if failure.cause is Cause.CRASH_LOOP:
+            return f"{server or 'the server'} exits soon after each start"
+        what = failure.cause.in_words if failure.cause else f"the warning {failure.fatal_warning}"
         if not self.sustained(policy):
-            count = f"{self.streak} of {policy.failure_threshold} in a row"
-        elif self.streak < policy.failure_threshold:
+            return f"{what}: {failure.reason}"
+        if self.streak < policy.failure_threshold:
             count = flaky
         else:
             count = f"{self.streak} probes in a row" if self.streak > 1 else "1 probe"
@@ -120,16 +122,15 @@ class ModelEvidence:
         if self.busy_since is None and self.silent_since is None:
             return ""
         signs, warn_s = self.latest.signs, self.deadlines(policy).warn
+        limit = duration(policy.busy_limit_s)
         if _since(self.busy_since, now) >= policy.busy_limit_s:
-            return "the server has been too busy for a probe for over `busy_limit`"
+            return f"the server has been too busy to answer a probe for over {limit}"
         if signs is Signs.IDLE and _since(self.busy_since, now) >= warn_s:
-            return (
-                "requests have been turned away for over `turn_wait`, although the engine is idle"
-            )
+            return f"the server is idle, yet has turned requests away for over {duration(warn_s)}"
         if signs is Signs.CONNECTED and _since(self.silent_since, now) >= warn_s:
             return (
-                "no probe has been served for over `turn_wait`; others are connected and no sign "
-                "of work can be read, so a restart waits until `busy_limit`"
+                f"no probe has been answered for over {duration(warn_s)}; it may be serving other "
+                f"clients, so probed restarts it only after {limit}"
             )
         return ""
 

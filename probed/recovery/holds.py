@@ -54,7 +54,7 @@ class Due:
 @dataclass(frozen=True, slots=True)
 class Decision:
     due: Due | None = None
-    holds: tuple[Held, ...] = ()  # the first is the one that people are shown
+    holds: tuple[Held, ...] = ()  # the first is the status's `hold`
 
     @property
     def held(self) -> Held | None:
@@ -186,7 +186,7 @@ def _gave_up(unit: Unit) -> Held | None:
     if not (ledger.gave_up(unit) and (last := unit.last_uncured)):
         return None
     window_s = ledger.limits(unit).window_s
-    reason = f"probed now tries once in {duration(window_s)}"
+    reason = f"probed now tries only once every {duration(window_s)}"
     return Held(Hold.BUDGET, reason, last.began + window_s)
 
 
@@ -194,9 +194,10 @@ def _budget(unit: Unit, now: float) -> Held | None:
     allowed, used = ledger.limits(unit), ledger.spent(unit, now)
     if len(used) < allowed.max_restarts:
         return None
+    if not allowed.max_restarts:
+        return Held(Hold.BUDGET, "`max_restarts` is 0")
     reason = f"the restart budget is spent ({ledger.budget_used(unit, now)})"
-    until = used[-allowed.max_restarts].began + allowed.window_s if allowed.max_restarts else None
-    return Held(Hold.BUDGET, reason, until)
+    return Held(Hold.BUDGET, reason, used[-allowed.max_restarts].began + allowed.window_s)
 
 
 def _cooldown(unit: Unit) -> Held | None:
@@ -206,7 +207,7 @@ def _cooldown(unit: Unit) -> Held | None:
     if last is None:
         if unit.ledger_lost_at is None:
             return None
-        reason = "the restart ledger could not be read, so probed assumes a recent restart"
+        reason = "probed could not read its record of restarts, so it assumes a recent one"
         return Held(Hold.COOLDOWN, reason, unit.ledger_lost_at + allowed.cooldown_s)
     doubled_s = allowed.cooldown_s * 2 ** min(max(unit.uncured_attempts - 1, 0), DOUBLINGS_MAX)
     cooldown_s = min(doubled_s, max(allowed.window_s, allowed.cooldown_s))
@@ -217,7 +218,7 @@ def _cooldown(unit: Unit) -> Held | None:
 def _grace(evidence: ModelEvidence, now: float) -> Held | None:
     if evidence.grace is None or not evidence.in_grace(now):
         return None
-    reason = "the server has only just started, and its errors may end by themselves"
+    reason = f"it started {duration(now - evidence.grace.began)} ago, and may still be warming up"
     return Held(Hold.GRACE, reason, evidence.grace.until)
 
 
@@ -234,8 +235,8 @@ def _leak(unit: Unit, target: str, now: float) -> Due | None:
         return None
     result = ProbeResult(
         fatal_warning=Warn.MEMORY,
-        detail=f"memory: {leak}",
-        request_ruled_out="the kernel counts its memory, and no file cache is in that",
+        detail=leak,
+        request_ruled_out="the kernel reports this memory, and it excludes file cache",
     )
     return Due(Motive.LEAK, SERVER, result, not unit.members[target].policy.restart_leaking)
 
@@ -246,7 +247,7 @@ def _cpu_fallback(unit: Unit, target: str, now: float) -> Due | None:
         return None
     result = ProbeResult(
         fatal_warning=Warn.CPU_FALLBACK,
-        detail=f"cpu_fallback: {quote(model)} had the GPU, and now runs on the CPU",
+        detail=f"{quote(model)} had the GPU, and now runs on the CPU",
         request_ruled_out="a probe has no say in where a model runs",
     )
     return Due(Motive.CPU_FALLBACK, model, result, needs_gap=True)

@@ -38,8 +38,9 @@ class Leak:
     def __str__(self) -> str:
         left = duration(self.room / self.grown * self.span_s)
         return (
-            f"its own memory has grown steadily, by {self.grown / 1e6:,.0f} MB in "
-            f"{duration(self.span_s)}; at that pace the last {self.room / 1e6:,.0f} MB last {left}"
+            f"its memory has grown steadily, by {self.grown / 1e6:,.0f} MB in "
+            f"{duration(self.span_s)}; at that pace, the {self.room / 1e6:,.0f} MB that are left "
+            f"will be gone in {left}"
         )
 
 

@@ -39,7 +39,6 @@ from probed.recovery.evidence import UP, Condition, Grace, ModelEvidence, add_re
 from probed.recovery.holds import Due, Motive, decide
 from probed.recovery.ledger import Step
 from probed.recovery.state import Held, Member, Unit
-from probed.text import duration
 
 UNLOADED_MAX = 64  # for each target
 # Caps `turn_wait` when a turn's start is unknown, and every probe gets garbage.
@@ -238,11 +237,10 @@ def _recover(unit: Unit, target: str, due: Due, attempt_id: str, now: float) -> 
         for_gpu=due.motive is Motive.CPU_FALLBACK,
     )
     evidence = replace(member.models.get(due.model) or ModelEvidence(), failure=due.result)
-    reason = evidence.summary(member.policy) if due.motive is Motive.FAILURE else due.result.reason
-    waited = None
-    if unit.turn_since is not None:
-        waited = f"the turns under way had {duration(now - unit.turn_since)}"
-    known = preconditions.explain(unit, target, evidence, waited)
+    failed = due.motive is Motive.FAILURE
+    reason = evidence.summary(member.policy, unit.name) if failed else due.result.reason
+    waited_s = None if unit.turn_since is None else now - unit.turn_since
+    known = preconditions.explain(unit, target, evidence, waited_s)
 
     unit = ledger.begin(unit, attempt).with_member(target, drill=False)
     unit = replace(unit, acting=True, waiting=None, turn_since=None)

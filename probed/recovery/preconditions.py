@@ -18,12 +18,10 @@ from probed.recovery.state import Held, Unit
 from probed.text import duration
 
 _MAY_BE_SERVING = {
-    Signs.NONE: "somebody may be being served: no sign of work can be read, nor who is connected",
-    Signs.CONNECTED: (
-        "somebody may be being served: others are connected, and no sign of work can be read"
-    ),
-    Signs.INDIRECT: "somebody may be being served: it shows signs of work",
-    Signs.BATCH: "a request may be running, and its batch may yet end",
+    Signs.NONE: "it may be busy with other clients: probed can see neither them nor its work",
+    Signs.CONNECTED: "it may be busy with other clients: some are connected",
+    Signs.INDIRECT: "it may be busy with other clients: it shows signs of work",
+    Signs.BATCH: "it may be busy with a long request, which shows no progress until its batch ends",
 }
 
 
@@ -81,13 +79,15 @@ def next_port_facts(
     return found
 
 
-def explain(unit: Unit, target: str, evidence: ModelEvidence, waited: str | None) -> dict[str, str]:
-    """How each is known, for the incident. `waited` says how long users' turns were given."""
-    request_ruled_out = evidence.failure and evidence.failure.request_ruled_out
+def explain(
+    unit: Unit, target: str, evidence: ModelEvidence, waited_s: float | None
+) -> dict[str, str]:
+    """A sentence on how each is known, for the incident. Users' turns were given `waited_s`."""
+    ruled_out = (evidence.failure and evidence.failure.request_ruled_out) or "none was served"
     return {
         "right_server": _right_server(unit, target),
-        "nobody_served": _nobody_served(unit, target, evidence, waited),
-        "not_our_doing": request_ruled_out or "no request was served",
+        "nobody_served": _nobody_served(unit, target, evidence, waited_s),
+        "not_our_doing": f"The probe's own request was not to blame: {ruled_out}.",
         "not_on_purpose": _not_on_purpose(unit),
     }
 
@@ -95,34 +95,43 @@ def explain(unit: Unit, target: str, evidence: ModelEvidence, waited: str | None
 def _right_server(unit: Unit, target: str) -> str:
     member = unit.members[target]
     if not member.answered:
-        return f"{unit.name} itself has crashed"
+        return f"It was the right server: {unit.name} itself had crashed."
+    known = "It was the right server: the URL had answered as a model server"
     if member.port.ours:
-        return f"the URL has answered as a model server, and {unit.name} held its port"
-    return "the URL has answered as a model server, and nothing shows its port to be another's"
+        return f"{known}, and {unit.name} held its port."
+    return f"{known}, and no other server was seen on its port."
 
 
-def _nobody_served(unit: Unit, target: str, evidence: ModelEvidence, waited: str | None) -> str:
+def _nobody_served(unit: Unit, target: str, evidence: ModelEvidence, waited_s: float | None) -> str:
     policy, failure = unit.members[target].policy, evidence.failure
     if unit.status.phase is Phase.CRASHED:
-        return f"{unit.name} is down"
+        return f"Nobody was being served: {unit.name} was down."
     if failure and (failure.cause in SILENCE or evidence.silent_since is not None):
         known = {
-            Signs.STILL: "its signs of work stood still",
+            Signs.STILL: "the server made no progress",
             Signs.ALONE: "nobody else was connected",
             Signs.SPINS: "it used CPU time, but nobody else was connected",
-            Signs.BATCH: f"its signs of work stood still for {duration(policy.turn_wait_s)}",
+            Signs.BATCH: f"the server made no progress for {duration(policy.turn_wait_s)}",
         }
-        unknown = f"unknown, but no probe was served for {duration(policy.busy_limit_s)}"
-        return known.get(failure.signs, unknown)
-    if not waited:
-        return "no user's turn was open, and none was seen just before"
+        if failure.signs in known:
+            return f"Nobody was being served: {known[failure.signs]}."
+        return (
+            "It is not known whether others were being served, but no probe had been answered "
+            f"for {duration(policy.busy_limit_s)}."
+        )
+    if waited_s is None:
+        return "No user's request was seen to be under way."
+    waited = f"Users' requests under way were given {duration(waited_s)} to finish"
     if failure and failure.fatal_warning is Warn.MEMORY:
-        return f"its memory is running out, and {waited}"
-    degenerate = failure and failure.verdict is Verdict.DEGENERATE
-    return f"its replies are {'garbage' if degenerate else 'failing'}, and {waited}"
+        return f"{waited}, as its memory was running out."
+    if failure and failure.cause:
+        garbage = failure.verdict is Verdict.DEGENERATE
+        return f"{waited}, while its replies were {'garbage' if garbage else 'failing'}."
+    return f"{waited}."
 
 
 def _not_on_purpose(unit: Unit) -> str:
     if unit.status.assumed:
-        return "no target is paused; without a `status_command`, a stop cannot be seen"
-    return f"no target is paused, and just before, {unit.name} was {unit.status.phase}"
+        return "Nobody had paused it. Without a `status_command`, probed cannot see a stop."
+    phase = "had crashed" if unit.status.phase is Phase.CRASHED else f"was {unit.status.phase}"
+    return f"Nobody had paused or stopped it: {unit.name} {phase}."

@@ -1,12 +1,14 @@
 """A target's state in plain words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 from probed.model.status import State
-from probed.model.units import Attempt, Hold, Method, Outcome, Phase, Policy
+from probed.model.units import Attempt, Hold, Method, Outcome, Phase
 from probed.recovery import ledger, preconditions, runs
 from probed.recovery.evidence import Condition, ModelEvidence
-from probed.recovery.holds import decide
+from probed.recovery.holds import decide, unit_holds
 from probed.recovery.state import Held, Member, Unit
 from probed.text import duration, quote
 
@@ -31,13 +33,25 @@ _STATE_OF = {
     Condition.MISTAKE: State.MISCONFIGURED,
     Condition.UNPROVEN: State.MISCONFIGURED,
 }
+_ENDED_BY_REFILL = {Hold.BUDGET, Hold.COOLDOWN}
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """All the holds of a restart taken together, as people are told of them."""
+
+    reason: str = ""
+    until: float | None = None  # when the last one ends; None if one has no end
+    other_holds: frozenset[Hold] = frozenset()  # beside the first
+    resume: tuple[str, ...] = ()  # the arguments with which `probed resume` ends them all, if any
 
 
 @dataclass(frozen=True, slots=True)
 class View:
     state: State
     reason: str
-    held: Held | None = None
+    held: Held | None = None  # the first hold, which the proxy and the schedule go by
+    wait: Wait = Wait()
     starved: str = ""  # the text of that warning
     # The text of the warning `never_passed`. Empty if a mistake in the config is also to blame.
     unproven_warning: str = ""
@@ -55,9 +69,9 @@ def describe(unit: Unit, target: str, now: float) -> View:
     if not unit.acting and (phase is Phase.STOPPING or unit.stopped_for(target)):
         return _of_stopped(unit, member, now)
     if member.cannot_probe:
-        return View(State.MISCONFIGURED, f"probed cannot tell how it is: {member.internal_error}")
+        return View(State.MISCONFIGURED, f"probed cannot check it: {member.internal_error}")
 
-    view = _of_models(member, now)
+    view = _of_models(unit, target, now)
     wrong = preconditions.wrong_unit(unit, target)
     if view.state is State.UNHEALTHY and (never := preconditions.never_answered(unit, target)):
         wrong = wrong or f"{never}; {view.reason}"
@@ -67,9 +81,11 @@ def describe(unit: Unit, target: str, now: float) -> View:
     if attempted := _of_attempts(unit, target, view):
         view = replace(attempted, unproven_warning=view.unproven_warning)
     if view.state in {State.UNHEALTHY, State.GAVE_UP}:
-        held = decide(unit, target, now).held
+        decision = decide(unit, target, now)
+        held, wait = decision.held, _wait(unit, target, decision.holds, now)
         needs_person = held and held.hold is Hold.GPU and not unit.pending
-        return replace(view, state=State.GAVE_UP if needs_person else view.state, held=held)
+        state = State.GAVE_UP if needs_person else view.state
+        return replace(view, state=state, held=held, wait=wait)
     if view.state is State.RESTARTING:
         return view
     if phase is Phase.MISSING:
@@ -87,10 +103,28 @@ def attempt_in_words(attempt: Attempt, unit: str | None) -> str:
     }[attempt.method]
 
 
-def _of_models(member: Member, now: float) -> View:
+def _wait(unit: Unit, target: str, holds: Sequence[Held], now: float) -> Wait:
+    """A restart comes only when every hold has ended, so the first one alone would mislead."""
+    if not holds:
+        return Wait()
+    holds = [held for held in holds if not held.from_last_try] or holds
+    first, kinds = holds[0], frozenset(held.hold for held in holds)
+    last = max(holds, key=lambda held: inf if held.until is None else held.until)
+    reason = first.reason if last.hold is first.hold else f"{first.reason}; also, {last.reason}"
+    resume: list[str] = []
+    if last.until is not None and kinds <= {Hold.PAUSED, *_ENDED_BY_REFILL}:
+        paused = [name for name, each in unit.members.items() if now < (each.paused_until or now)]
+        # A resume calls off an escalation, which leaves the spent budget in the way.
+        refill = bool(kinds & _ENDED_BY_REFILL or ledger.escalator(unit))
+        resume = (paused or [target]) + ["--refill"] * refill
+    return Wait(reason, last.until, kinds - {first.hold}, tuple(resume))
+
+
+def _of_models(unit: Unit, target: str, now: float) -> View:
     """The state of the target's worst model."""
+    member = unit.members[target]
     views = {
-        name: _of_model(each, member.policy, now) for name, each in member.representative.items()
+        name: _of_model(unit, target, each, now) for name, each in member.representative.items()
     }
     name = min(views, key=lambda name: views[name].rank)
     mistaken = any(each.condition is Condition.MISTAKE for each in member.models.values())
@@ -107,25 +141,35 @@ def _unproven_warning(member: Member) -> str:
     return "; ".join(f"{quote(name)}: {each.latest.reason}" for name, each in unproven)
 
 
-def _of_model(evidence: ModelEvidence, policy: Policy, now: float) -> View:
+def _of_model(unit: Unit, target: str, evidence: ModelEvidence, now: float) -> View:
     condition, detail = evidence.condition, evidence.latest.reason
+    policy = unit.members[target].policy
     starved = evidence.starved(policy, now)
     if condition not in {Condition.MISTAKE, Condition.UNPROVEN} and evidence.sustained(policy):
-        return View(State.UNHEALTHY, evidence.summary(policy), starved=starved)
+        return View(State.UNHEALTHY, evidence.summary(policy, unit.name), starved=starved)
     if condition is Condition.BUSY and evidence.streak:
-        reason = f"{evidence.summary(policy)}; now busy: {detail}"
+        reason = f"{_not_yet_sustained(unit, target, evidence, now)}; now busy: {detail}"
         return View(State.SUSPECT, reason, starved=starved)
     if condition in _STATE_OF:
         return View(_STATE_OF[condition], detail, starved=starved)
     if evidence.grace and evidence.in_grace(now):
         left = duration(evidence.grace.until - now)
-        return View(State.STARTING, f"{detail or 'not probed yet'}; {left} of grace left")
+        return View(State.STARTING, f"{detail or 'not probed yet'}; it has {left} more to start")
     if evidence.streak:
-        return View(State.SUSPECT, evidence.summary(policy))
+        return View(State.SUSPECT, _not_yet_sustained(unit, target, evidence, now))
     if condition is Condition.SILENT:
         wait = duration(policy.turn_wait_s)
-        return View(State.SUSPECT, f"{detail}; it may be busy, so this counts only after {wait}")
+        reason = f"{detail}; it may just be busy, so this counts as a failure only after {wait}"
+        return View(State.SUSPECT, reason)
     return View(State.STARTING, detail or "not probed yet")
+
+
+def _not_yet_sustained(unit: Unit, target: str, evidence: ModelEvidence, now: float) -> str:
+    policy = unit.members[target].policy
+    times = "once" if evidence.streak == 1 else f"{evidence.streak} times"
+    then = "counts as unhealthy" if unit_holds(unit, target, now) else "restarts"
+    outlook = f"failed {times}, {then} after {policy.failure_threshold} in a row"
+    return f"{evidence.summary(policy, unit.name)}; {outlook}"
 
 
 def _of_stopped(unit: Unit, member: Member, now: float) -> View:
@@ -138,13 +182,17 @@ def _of_stopped(unit: Unit, member: Member, now: float) -> View:
             return View(State.STOPPED, reason, unexplained=True)
         return View(State.STOPPED, f"{unit.name} is stopping")
     if any(each.condition is Condition.OK or each.latest.skip for each in member.models.values()):
-        reason = f"the server answers although {unit.name} is stopped; name the unit that runs it"
+        reason = (
+            f"the server answers although {unit.name} is stopped; set `unit` to the one it runs in"
+        )
         return View(State.MISCONFIGURED, reason)
     paused = any(now < (each.paused_until or now) for each in unit.members.values())
     if unit.last_uncured and unit.last_uncured.method is Method.ESCALATE:
-        reason = f"{unit.name} is stopped since the escalation"
+        reason = f"{unit.name} has been down since its `escalate_unit` ran"
         return View(State.STOPPED, reason, unexplained=not paused)
-    reason = unit.status.explanation or f"{unit.name} is stopped, and probed leaves it so"
+    if unit.status.unasked and unit.status.detail and not paused:
+        return View(State.STOPPED, unit.status.detail, unexplained=True)  # the advice has the fix
+    reason = unit.status.explanation or f"{unit.name} was stopped, so probed leaves it down"
     return View(State.STOPPED, reason, unexplained=unit.status.unasked and not paused)
 
 

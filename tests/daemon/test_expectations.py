@@ -197,7 +197,7 @@ async def test_a_leak_is_recycled_at_a_quiet_moment_or_in_time(watch, unit, busy
         assert (unit.restarts, daemon.status().ok) == (0, True)
         await asyncio.sleep(240)
         [incident] = await daemon.core.incidents(None, 5)
-        assert (incident.outcome, incident.reason[:7]) == (Outcome.CURED, "memory:")
+        assert (incident.outcome, incident.reason[:10]) == (Outcome.CURED, "its memory")
         assert (daemon.status().state, daemon.status().warnings) == (State.HEALTHY, {})
 
 

@@ -63,7 +63,7 @@ async def test_silence_with_no_signal_to_read_waits_for_turn_wait(watch):
     async with FakeMinimal(hang=True) as server, watch(server, timeout=0.5) as daemon:
         status = await daemon.probes(3)
     assert status.state == "suspect"
-    assert "counts only after 5m" in status.reason
+    assert "counts as a failure only after 5m" in status.reason
 
 
 async def test_a_server_that_loads_a_model_is_starting(watch):

@@ -48,7 +48,7 @@ async def test_a_url_that_never_answered_is_misconfigured(tmp_path, systemd, uni
         unit.phase = Phase.CRASHED
         await after(1, daemon)
         [incident] = await daemon.incidents()
-    assert "itself has crashed" in incident.evidence["proofs"]["right_server"]
+    assert "itself had crashed" in incident.evidence["proofs"]["right_server"]
 
 
 async def test_another_service_that_fails_is_no_model_server(watch, unit):
@@ -132,7 +132,7 @@ async def test_others_connected_and_no_signal_is_told_early_and_restarted_late(
         assert unit.restarts == 0
         await after(6, daemon)
         [incident] = await daemon.incidents()
-    assert incident.evidence["proofs"]["nobody_served"].startswith("unknown")
+    assert incident.evidence["proofs"]["nobody_served"].startswith("It is not known")
 
 
 async def test_a_silence_where_nothing_can_be_read_is_held_for_proof(watch, systemd, unit):
@@ -159,7 +159,7 @@ async def test_a_silence_with_nobody_else_connected_is_restarted(watch, unit):
         server.hang = True
         await after(9, daemon)
         [incident] = await daemon.incidents()
-    assert incident.evidence["proofs"]["nobody_served"] == "nobody else was connected"
+    assert incident.evidence["proofs"]["nobody_served"].endswith("nobody else was connected.")
     assert all(incident.evidence["proofs"].values()) and len(incident.evidence["proofs"]) == 4
 
 

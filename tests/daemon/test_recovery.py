@@ -74,7 +74,7 @@ async def test_the_log_tells_the_story_and_nothing_else(watch, server, caplog):
     told = [(record.levelname, record.getMessage()) for record in caplog.records]
     expected = [
         ("INFO", "chat: healthy"),
-        ("WARNING", "chat: suspect: one character over and over, 1 of 3 in a row"),
+        ("WARNING", "chat: suspect: one character over and over: "),
         ("ERROR", "chat: unhealthy: one character over and over, 3 probes in a row"),
         ("WARNING", "chat: restarting the server (1 of 3 allowed in 1h"),
         ("INFO", "chat: ok again"),

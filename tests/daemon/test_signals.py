@@ -90,7 +90,9 @@ async def test_reloads_forget_no_failure(tmp_path, server, restarter, chat):
         server.text = "GGGGGGGG"
         for failures in (1, 2):
             await daemon.call("POST", "/targets/chat/probe")
-            await daemon.shows(lambda status, n=failures: f"{n} of 3" in status["reason"])
+            await daemon.shows(
+                lambda status, n=failures: f"failed {'once' if n == 1 else n}" in status["reason"]
+            )
             await daemon.reload()
         await daemon.call("POST", "/targets/chat/probe")
         await until(lambda: restarter.count)

@@ -33,7 +33,7 @@ async def test_a_leak_is_recycled_before_the_kernel_kills_it(tmp_path, podman):
         await eventually(daemon.outcomes, lambda outcomes: "cured" in outcomes)
         first = (await daemon.get("/incidents"))["incidents"][-1]
         incident = await daemon.get(f"/incidents/{first['id']}")
-    assert incident["reason"].startswith("memory: its own memory has grown steadily")
+    assert incident["reason"].startswith("its memory has grown steadily")
     state = incident["evidence"]["unit"]
     assert (state["Status"], state.get("OOMKilled", False)) == ("running", False)
 

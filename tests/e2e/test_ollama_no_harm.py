@@ -98,7 +98,7 @@ async def test_clients_load_options_cost_one_reload(ollama_server, tmp_path, dry
     target |= {"max_tokens": 2, "timeout": 60}  # two threads crawl on a busy machine
     async with Process(tmp_path, top, chat=target) as daemon:
         status = await daemon.shows(warned)
-        assert "extra_body" in status["warning_details"]["probe_reloads"]
+        assert "reload" in status["warning_details"]["probe_reloads"]
         assert loads(ollama_server) == 2
         await use()  # which loads it the clients' way again
         await requests(ollama_server, "/api/ps", 5)

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from probed.control.errors import RecoveryError
 from probed.host.command import Completed
 from probed.host.sockets import Flow
+from probed.model.commands import Commands
 from probed.model.gpus import GpuReading
 from probed.model.units import Outcome, Phase, PortFacts, UnitStatus
 from tests.simulation.referee import Violation
@@ -36,6 +37,7 @@ class SimulatedSystem:
 
     close = _nothing
     gpu_faults = _no_lines
+    commands = Commands()
 
     def __init__(self, world):
         self._units = Units(world)
@@ -58,7 +60,7 @@ class SimulatedSystem:
 class Units:
     """Both systemd's `Manager` and a container `Engine`."""
 
-    scope, key = "system", "simulated"
+    scope, key, program = "system", "simulated", "docker"
     refusal = cgroup = wrapped_by = _nothing
     command_lines = logs = _no_lines
 

@@ -17,6 +17,7 @@ All times here are monotonic microseconds.
 
 import os
 import re
+import shlex
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -284,23 +285,23 @@ def _ending_after(entry: Json, before: Ending) -> Ending | None:
 
 
 def missing_status(unit: Json, scope: Scope) -> UnitStatus:
-    name, command = unit["Id"], systemctl(scope)
+    name, typed, command = unit["Id"], shlex.quote(unit["Id"]), systemctl(scope)
     if unit["LoadState"] == "not-found":
         detail = f"{name} does not exist"
         fix = f"set `unit` and `scope` to a unit that `{command} list-unit-files` shows"
     elif unit["LoadState"] == "masked":
-        detail, fix = f"{name} is masked", f"`{command} unmask {name}` lets it run again"
+        detail, fix = f"{name} is masked", f"`{command} unmask {typed}` lets it run again"
     else:
-        detail, fix = f"{name} has an invalid unit file", f"`{command} status {name}` says why"
+        detail, fix = f"{name} has an invalid unit file", f"`{command} status {typed}` says why"
     return UnitStatus(phase=Phase.MISSING, detail=detail, fix=fix)
 
 
 def unasked_status(unit: Json, scope: Scope, what: str, *, exited: bool = False) -> UnitStatus:
     """For a unit that is down, where nothing shows that it crashed or that someone stopped it."""
-    name, command = unit["Id"], systemctl(scope)
+    name, typed, command = unit["Id"], shlex.quote(unit["Id"]), systemctl(scope)
     fix = (
-        f"see `{command} status {name}`, then `{command} start {name}` if it should run, "
-        f"or `{command} stop {name}` if not"
+        f"see `{command} status {typed}`, then `{command} start {typed}` if it should run, "
+        f"or `{command} stop {typed}` if not"
     )
     detail = f"{name} {what}"
     return UnitStatus(phase=Phase.STOPPED, detail=detail, fix=fix, unasked=True, exited=exited)

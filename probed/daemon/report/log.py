@@ -8,8 +8,11 @@ from probed.control.kinds import Control
 from probed.model.probes import Warn
 from probed.model.status import State, TargetStatus
 from probed.model.units import Attempt, Method, Outcome, Phase, UnitStatus
+from probed.notify.advice import advice_for
+from probed.notify.alert import Kind
 from probed.notify.error_wording import error_advice
 from probed.notify.gpu_wording import gpu_advice
+from probed.notify.wording import next_step
 from probed.recovery.events import Recover
 from probed.recovery.view import attempt_in_words
 from probed.text import duration, quote
@@ -54,7 +57,8 @@ def status_changed(before: TargetStatus | None, now: TargetStatus) -> None:
     for warning, detail in now.warnings.items():
         if warning not in had:
             level = logging.ERROR if warning is Warn.PROXY_UNRESPONSIVE else logging.WARNING
-            log.log(level, "%s: warning %s: %s", now.name, warning, detail, extra=_fields(now))
+            words = f"{detail}; advice: {advice_for(Kind(warning), now)}"
+            log.log(level, "%s: warning %s: %s", now.name, warning, words, extra=_fields(now))
     for warning in had.keys() - now.warnings.keys():
         log.info("%s: the warning %s has cleared", now.name, warning, extra=_fields(now))
 
@@ -94,10 +98,13 @@ def reach_changed(control: Control, before: UnitStatus, now: UnitStatus) -> None
     was_lost = before.phase is Phase.UNKNOWN and bool(before.detail)
     if now.phase is Phase.UNKNOWN and not was_lost:
         log.error(
-            "%s cannot be restarted: %s", control.name, now.detail, extra={"unit": control.unit}
+            "probed cannot restart %s: %s",
+            control.name,
+            now.explanation,
+            extra={"unit": control.unit},
         )
     elif now.phase is not Phase.UNKNOWN and was_lost:
-        log.info("%s is within reach again", control.name, extra={"unit": control.unit})
+        log.info("probed can restart %s again", control.name, extra={"unit": control.unit})
 
 
 def crashed(status: TargetStatus, control: Control) -> None:
@@ -117,14 +124,18 @@ def _headline(status: TargetStatus | None) -> object:
         return None  # nothing to log before the first probe
     if status.state in {State.STARTING, State.STOPPED, State.BUSY, State.ASLEEP}:
         return status.state, status.unexplained
-    return status.state, status.hold, status.last_probe and status.last_probe.verdict
+    verdict = status.last_probe and status.last_probe.verdict
+    return status.state, status.hold, status.resume, verdict
 
 
 def _more(status: TargetStatus) -> str:
     left_s = status.hold_until and status.hold_until - time.time()
     until = f" (for up to {duration(left_s)})" if left_s else ""
-    advice = status.last_probe.advice if status.last_probe else ""
-    advice = f"{gpu_advice(status.gpu_faults)} {advice}".strip()
+    if status.server_ok:  # each warning has a line of its own
+        own = status.last_probe.advice if status.last_probe else ""
+        advice = f"{gpu_advice(status.gpu_faults)} {own}".strip()
+    else:
+        advice = next_step(status)
     return f"{until}; advice: {advice}" if advice else until
 
 

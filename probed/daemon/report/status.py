@@ -10,7 +10,7 @@ from probed.daemon.proxy_watch import ProxyWatch
 from probed.daemon.target import TargetLoop
 from probed.model.probes import SERVER, Asking, ProbeResult, Warn
 from probed.model.status import LATENCY_BUCKETS_S, Histogram, State, Tally, TargetStatus
-from probed.probe.followups.sequence import RELOADS
+from probed.probe.followups.sequence import RELOADS_PROBLEM
 from probed.recovery import ledger
 from probed.recovery.view import describe
 
@@ -24,8 +24,10 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
     view, unit = views[worst], loop.units[worst].name
     named = unit and len(views) > 1 and view.state is not State.HEALTHY
 
+    wall_now = time.time()
+
     def wall_time(until: float | None) -> float | None:
-        return time.time() + until - now if until is not None and until > now else None
+        return wall_now + until - now if until is not None and until > now else None
 
     states = prober.models.judged
     warnings = {k: v for s in states.values() if s.result for k, v in s.result.warnings.items()}
@@ -36,7 +38,7 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
     asking = {model: prober.models.safe_asking(model) for model in states if model != SERVER}
     # Also while a user's own reload has it off the list.
     if any(prober.models.safe_asking(m.name) is Asking.NONE for m in prober.models.last_running):
-        warnings[Warn.PROBE_RELOADS] = RELOADS
+        warnings[Warn.PROBE_RELOADS] = RELOADS_PROBLEM
     if spike := loop.traffic.spike:
         warnings[Warn.SPIKE] = spike
     if why := prober.models.corruption(now):
@@ -68,8 +70,11 @@ def status_of(loop: TargetLoop, tally: Tally, proxy: ProxyWatch) -> TargetStatus
         unexplained=any(each.unexplained for each in views.values()),
         passed_before=all(each.passed_before for each in views.values()),
         hold=view.held.hold if view.held else None,
-        hold_reason=view.held.reason if view.held else "",
-        hold_until=wall_time(view.held.until) if view.held else None,
+        other_holds=view.wait.other_holds,
+        hold_reason=view.wait.reason,
+        hold_until=wall_time(view.wait.until),
+        resume=view.wait.resume,
+        commands=worst.control.commands,
         warnings=proxy.warnings(loop, now) | warnings,  # the first one's advice is shown
         paused_until=paused_until,
         muted=paused_until is not None and loop.pause_mutes,

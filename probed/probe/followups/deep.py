@@ -349,7 +349,7 @@ class DeepProbes:
             words = {Flaw.CRASH: "the server broke off or hung", Flaw.ONCE: "one reply was garbage"}
             what = words.get(miss.flaw, "it fails")
             found.warnings.setdefault(
-                Warn.DEEP, f"the greeting is sound, but {what} with {trial}: {miss.detail}"
+                Warn.DEEP, f"a short request works, but {what} with {trial}: {miss.detail}"
             )
 
     def _smallest_missed(self, depth: Depth) -> float:

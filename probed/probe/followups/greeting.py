@@ -41,10 +41,10 @@ RELOAD_S = 0.2  # a model load this long, right after an error, shows that the e
 
 _UNANSWERED = SILENCE | {Cause.OVERLOADED, Cause.LOADING, Cause.REFUSED, Cause.RESET}
 
-_LEAKS = "it replies soundly, then leaks turn markers and further turns"
+_LEAKS = "it replies well, then prints chat-template markers and goes on with the chat itself"
 _KEPT_PLAIN = (
     "probed now asks without logprobs or a thinking switch, since the server broke on a request "
-    "with them; it tries them again later, or after `probed rebaseline`"
+    "with them; it tries them again later"
 )
 
 
@@ -191,7 +191,7 @@ class Greeter:
             return None
         reply = await send(record.style.plain().ask(self._target, self._target.prompt))
         found = Observation(assess(reply, self._target.prompt, self._target))
-        found.request_ruled_out = "the plainest request failed too"
+        found.request_ruled_out = "a request without special options failed too"
         if found.greeting.degenerate:
             return None
         if found.passed:
@@ -305,10 +305,10 @@ def _kept_plain(record: Learned) -> Learned:
 def _request_ruled_out(first: ProbeAssessment, record: Learned) -> str:
     """What shows that probed's own options did not cause this failure."""
     if first.cause is Cause.REFUSED or first.cut_off:
-        return "no request reached the engine"
+        return "it never reached the model"
     if record.style.is_plain:
-        return "the request was of the plainest kind"
+        return "it had no special options"
     if first.engine_error or (first.degenerate and not record.style_passed):
-        return "a plain request did no better"
+        return "a request without special options failed too"
     passed = record.style_passed
-    return "the same request used to pass" if passed else "no reply came that an option could spoil"
+    return "the same request used to pass" if passed else "no reply came at all"

@@ -36,11 +36,9 @@ PASSAGES = ("Bananas are yellow and grow in bunches.", "Paris is the capital of 
 
 RELOADS_PROBLEM = "a probe makes the server reload this model, so probed seldom asks it"
 RELOADS_FIX = (
-    "give `extra_body` the load options that its clients send, such as "
-    "{options: {num_thread: 4}}, or run `probed rebaseline` if they send none"
+    "give `extra_body` the load options that its clients send, such as {options: {num_thread: 4}}"
 )
 RELOADS = f"{RELOADS_PROBLEM}; {RELOADS_FIX}"
-_IF_INTENDED = "if the change is intended, run `probed rebaseline`"
 
 
 class ProbeSequence:
@@ -251,7 +249,7 @@ class ProbeSequence:
         reply, wall, self.suspected = found.greeting.reply, time.time(), False
         if reply.reloaded:
             self.record = replace(self.record, reloads=True).harmed(Harm.RELOADS, wall)
-            found.warnings[Warn.PROBE_RELOADS] = RELOADS
+            found.warnings[Warn.PROBE_RELOADS] = RELOADS_PROBLEM
         elif not reply.fault and self.record.may_try(Harm.RELOADS, wall, EARLY_SHARE):
             self.record = replace(self.record, reloads=False)
         return reply.reloaded
@@ -281,8 +279,6 @@ class ProbeSequence:
             return
         if self._quiz.failure:
             found.missed = f"{found.warnings[Warn.DRIFT]}; it {self._quiz.failure}"
-        else:
-            found.advice.append(_IF_INTENDED)
 
     async def _learn_from(self, found: Observation, asker: Asker, model: Model, now: float) -> None:
         """Learn from a model that shows no sign of a fault."""
@@ -332,7 +328,6 @@ class ProbeSequence:
             # Only a warning: the operator may have meant it, and a restart would change nothing.
             found.drift = distance
             found.warnings[Warn.DRIFT] = f"since its start, {changed}; it {self._quiz.failure}"
-            found.advice.append(_IF_INTENDED)
 
     def _adopt_baseline(self, new: Baseline) -> None:
         self.record = self.record.learned(new)

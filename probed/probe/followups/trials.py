@@ -132,7 +132,7 @@ async def _long_reply(asker: Asker, tokens: int, rng: Random) -> Miss | None:
     miss = _miss_in_reply(assessed)
     if miss and assessed.degenerate:
         end = quote((assessed.reply.text or assessed.reply.reasoning)[-SHOWN_CHARS:])
-        return Miss(miss.flaw, f"{assessed.cause}, ending in {end}")
+        return Miss(miss.flaw, f"{assessed.cause and assessed.cause.in_words}, ending in {end}")
     return miss
 
 

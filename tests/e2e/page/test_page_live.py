@@ -29,7 +29,7 @@ async def test_it_tells_of_a_cure_and_of_a_spent_budget(tmp_path):
             await page.goto(daemon.url)
             await expect(page.locator(".garbage")).to_have_text(re.compile("^@+$"))
             await expect(page.locator(".target .reason")).to_contain_text("one character over")
-            await expect(page.locator(".advice code").last).to_have_text(
+            await expect(page.locator(".advice code").last).to_contain_text(
                 "probed resume chat --refill"
             )
             await expect(page.locator(".record")).to_contain_text("2 × one character over and over")

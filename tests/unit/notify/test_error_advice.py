@@ -24,11 +24,11 @@ def failing(kind, state=State.UNHEALTHY, port_holder="", **fields):
 def test_alerts_have_the_kind_and_never_the_line(kind):
     target = failing(kind)
     for text in (
-        wording.opened(Kind.UNHEALTHY, target),
+        wording.opened(Kind.UNHEALTHY, target, 0),
         wording.crashed(target, 1),
         wording.restarted(target, incident()),
     ):
-        assert next(iter(text.details.values())).startswith(kind.in_words)
+        assert text.details["error"].startswith(kind.in_words)
         assert "prompt" not in str(text)
     assert "prompt" not in repr(target.server_error)
 
@@ -58,7 +58,8 @@ def test_a_taken_port_names_its_holder_if_known():
 
 @pytest.mark.parametrize("state", [State.STARTING, State.RESTARTING, State.GAVE_UP])
 def test_the_advice_is_there_in_every_state(state):
-    advice = wording.next_step(failing(ErrorKind.BAD_FLAG, state))
+    held = {"hold": Hold.BUDGET, "resume": ("chat", "--refill")} if state is State.GAVE_UP else {}
+    advice = wording.next_step(failing(ErrorKind.BAD_FLAG, state, **held))
     assert advice.startswith("Correct the flag")
     assert advice.endswith("--refill`") == (state is State.GAVE_UP)
 

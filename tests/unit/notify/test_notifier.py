@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import socket
 import sys
 import time
@@ -97,17 +98,15 @@ async def test_an_episode_tells_a_person_what_they_need(daemon, hook):
     first, _, last = hook.bodies
     assert first["title"] == f"chat on {socket.gethostname()} is unhealthy"
     assert first["message"].splitlines() == [
-        "Status: degenerate, 3 probes in a row; restart held: a turn",
-        "Cause: loop",
-        'Detail: "again" repeated 100 times',
-        "Findings: repetition_ratio 0.99 (threshold 0.5)",
+        "Status: degenerate, 3 probes in a row",
         f'Reply: "{BAD.text[:199]}…"',
-        "Parameters: temperature 0, top_p 0.9",
+        "Next: no restart for now: a turn",
+        "Advice: If this comes back, check the model file's checksum and the GPU's memory.",
         "Unit: llama@smol.service",
         "Model: smol-Q8_0",
         "Server: llamacpp b1234",
-        "Advice: If this comes back, check the model file's checksum and the GPU's memory.",
     ]
+    assert first["details"]["findings"] == "repetition_ratio 0.99 (threshold 0.5)"
     assert last["resolves"] == ["restarted", "unhealthy"]
     assert hook.heard[0].headers["Authorization"] == f"Bearer {TOKEN}"
 
@@ -334,7 +333,7 @@ async def test_apprise_delivers_and_logs_no_url(daemon, hook, caplog):
     (await daemon.start(Receiver(type="apprise", url=url))).observe(status("unhealthy"))
     await daemon.delivered()
     assert [body["type"] for body in hook.bodies] == ["failure", "failure"]
-    assert "Cause: loop" in hook.bodies[1]["message"]
+    assert "Model: smol-Q8_0" in hook.bodies[1]["message"]
     assert "apprise could not deliver" in caplog.text
     assert SECRET_PATH not in caplog.text
 
@@ -407,7 +406,8 @@ async def test_the_model_that_failed_is_remembered_across_a_restart(daemon, hook
     await until(lambda: len(hook.heard) == 2)
     assert kinds(hook) == ["unhealthy", "cleared"]
     details = hook.bodies[1]["details"]
-    assert details["status"] == "the model that failed is gone, and nothing confirmed a cure"
+    assert re.fullmatch("Resolved: chat on .* is now serving other", hook.bodies[1]["title"])
+    assert details["status"] == "the model that failed, smol-Q8_0, is not being served now"
     assert details["model"] == BAD.model
 
 
@@ -426,7 +426,7 @@ async def test_an_unexplained_stop_is_critical(daemon, hook):
     await daemon.delivered()
     [body] = hook.bodies
     assert (body["kind"], body["severity"]) == ("stopped", "critical")
-    assert "Start it" in body["details"]["advice"]
+    assert "probed leaves it down" in body["details"]["advice"]
 
 
 async def test_crashes_are_rate_limited_and_none_goes_untold(daemon, hook):

@@ -42,17 +42,17 @@ def test_a_detail_is_short_and_holds_no_secret():
 
 @pytest.mark.parametrize("warning", sorted(set(Warn) - {Warn.GPU}))  # that is the machine's
 def test_every_warning_has_figures_and_advice(warning):
-    words = wording.opened(Kind(warning), status("healthy", warnings={warning: "3.1 times"}))
+    words = wording.opened(Kind(warning), status("healthy", warnings={warning: "3.1 times"}), 0)
     assert words.details["warning"] == "3.1 times"
     assert words.details["advice"]
 
 
 def test_advice_follows_the_hold_else_the_verdict():
-    def advice(hold):
-        return wording.opened(Kind.UNHEALTHY, status("unhealthy", hold=hold)).details["advice"]
+    def advice(hold, **fields):
+        return wording.next_step(status("unhealthy", hold=hold, hold_until=9, **fields))
 
-    assert "probed resume chat" in advice(Hold.PAUSED)
-    assert "`grace`" in advice(Hold.GRACE)
+    assert "probed resume chat" in advice(Hold.PAUSED, resume=("chat",))
+    assert "by hand" in advice(Hold.GRACE)
     assert "nobody is being served" in advice(Hold.PROOF)
     assert "checksum" in advice(Hold.TURN)
 
@@ -61,7 +61,7 @@ def test_advice_follows_the_hold_else_the_verdict():
     ("fields", "headline"),
     [
         ({}, "was restarted"),
-        ({"method": Method.UNLOAD}, "was unloaded"),
+        ({"method": Method.UNLOAD}, "had its failing model unloaded"),
         ({"outcome": Outcome.FAILED}, "could not be restarted"),
     ],
 )

@@ -68,7 +68,7 @@ async def test_drift_alone_is_a_warning_with_figures():
     calm, moved = await shifted(watch, 0.49, 0.6)
     assert calm.warnings == {}
     assert (moved.cause, moved.drift) == (None, pytest.approx(0.6))
-    assert "moved by 0.60 from the baseline (threshold 0.5)" in moved.warnings[Warn.DRIFT]
+    assert "moved by 0.60 from the baseline" in moved.warnings[Warn.DRIFT]
 
 
 async def test_the_baseline_does_not_slide():

@@ -106,9 +106,7 @@ def test_a_spike_ends_as_the_window_moves_on_or_shrinks(store):
     log = TrafficLog(TARGET, store)
     for report in [LOOP] * 50 + [GOOD] * 169:
         log.add(judge_report(report, TARGET))
-    assert (
-        log.spike == "31 of the last 200 reported replies were degenerate (15.5%; the limit is 15%)"
-    )
+    assert log.spike == "31 of the last 200 reported replies were broken (16%)"
     log.add(judge_report(GOOD, TARGET))
     assert log.spike is None
     log.configure(replace(TARGET, spike_window=60))

@@ -44,7 +44,7 @@ def test_several_names_or_all(url, backend):
 
 
 def test_resume_says_when_it_restarts_nothing(url, backend):
-    backend.targets["chat"] = broken("chat", hold=Hold.BUDGET)
+    backend.targets["chat"] = broken("chat", hold=Hold.BUDGET, resume=("chat", "--refill"))
     assert "No restart " in probed("resume", "chat").stdout
     assert "probed resume chat --refill" in probed("status").stdout
 
