@@ -18,11 +18,11 @@ def _proxy_note(target: Json) -> tuple[str, str]:
     proxy = target["proxy"]
     name = f"the proxy on {proxy['address']}"
     if proxy_unresponsive(target):
-        return f"needs attention: {name} is down", "bold red"
+        return f"needs attention: {name} is down, so clients cannot reach the server", "bold red"
     if not proxy["connected"]:
-        return f"{name} is not connected", "yellow"
+        return f"{name} is not connected to probed", "yellow"
     if proxy["waiting"]:
-        return f"{name} holds {proxy['waiting']} requests", "yellow"
+        return f"{name} holds {proxy['waiting']} requests until the server is ready", "yellow"
     return f"{name} is up", "dim"
 
 
@@ -30,7 +30,7 @@ def _rescue_notes(proxy: Json) -> Iterator[tuple[str, str]]:
     answered = f"requests it has answered: {proxy['spared']}"
     if proxy["spare"] == SpareState.FAILED:
         why = f": {proxy['spare_problem']}" if proxy["spare_problem"] else ""
-        yield f"the spare failed its latest request{why}; check it with `probed doctor`", "yellow"
+        yield f"the spare failed its latest request{why}", "yellow"
     elif proxy["spare"] == SpareState.STANDING_IN:
         yield f"the spare is standing in; {answered}", "yellow"
     elif proxy["spare"]:
@@ -47,14 +47,15 @@ def notes(target: Json, now: str, said: str = "") -> Iterator[tuple[str, str]]:
     if reason and target["state"] != State.HEALTHY:
         yield reason, ""
     if target["unexplained"]:
-        yield "needs attention: nobody was seen to ask for this stop", "bold red"
+        yield "needs attention: it is down, and probed saw nobody stop it", "bold red"
     # The bad reply, unless the reason above already quotes its start.
     if target["cause"] and probe.get("text") and quote(probe["text"], 20)[:-2] not in reason:
         yield f"reply: {quote(probe['text'], 60)}", ""
     if hold:
         end = f" {until(target['hold_until'], now)}" if target["hold_until"] else ""
+        end += " at most" if end and hold == Hold.TURN else ""
         yield f"restart held{end}: {held}", "yellow"
-    if target["paused_until"] and not (hold == Hold.PAUSED and target["hold_until"]):
+    if target["paused_until"] and target["paused_until"] != target["hold_until"]:
         yield f"paused {until(target['paused_until'], now)}", "yellow"
     if target["muted"]:
         yield "alerts are muted until the pause ends", "yellow"
@@ -62,7 +63,7 @@ def notes(target: Json, now: str, said: str = "") -> Iterator[tuple[str, str]]:
         yield _proxy_note(target)
         yield from _rescue_notes(target["proxy"])
     if target["turns"]:
-        yield f"open turns: {target['turns']}", ""
+        yield f"users' turns under way: {target['turns']}", ""
     if len(target["models"]) > 1:
         verdicts = (
             f"{name} {model['cause'] or model['verdict'] or 'not yet probed'}"

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from probed.model.causes import Verdict
 from probed.model.commands import Commands
-from probed.model.status import State, TargetStatus
+from probed.model.status import SpareState, State, TargetStatus
 from probed.model.units import Hold
 from probed.notify.alert import Kind
 from probed.notify.error_wording import error_advice, with_holders
@@ -95,7 +95,11 @@ def worst_advice(status: TargetStatus, own: str) -> str:
     kinds = [kind for kind in alerts_for(status) if not (restarting and kind in OUTAGE)]
     if status.server_error and not (kinds and kinds[0] in FROM_ERRORS):
         return error_advice(status)
-    return advice_for(kinds[0], status, own) if kinds else own
+    if kinds:
+        return advice_for(kinds[0], status, own)
+    if status.proxy and status.proxy.spare is SpareState.FAILED:
+        return status.commands.spell("To test the spare: `probed doctor`")
+    return own
 
 
 def advice_for(kind: Kind, status: TargetStatus, own: str = "") -> str:

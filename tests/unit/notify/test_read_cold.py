@@ -11,6 +11,7 @@ import pytest
 
 from probed.cli import cli
 from probed.cli.run import commands_for
+from probed.cli.status_notes import notes
 from probed.config.paths import Installed
 from probed.control.engine import program_for
 from probed.control.kinds import SystemdControl
@@ -26,6 +27,8 @@ from probed.model.units import Hold, Method, Outcome
 from probed.notify import wording
 from probed.notify.alert import Alert, Kind
 from probed.notify.rules import OUTAGE
+from probed.text import rfc3339
+from probed.web import views
 from tests.support.statuses import BAD, GOOD, incident, status
 
 NOW = time.time()
@@ -122,6 +125,26 @@ def test_the_status_has_the_same_advice_and_only_a_fleet_alert_names_etcd():
         assert advice == wording.opened(kind, target, NOW).details["advice"]
         assert advice and "etcd" not in advice
     assert "etcd" in wording.about_itself(Kind.FLEET, "down", Commands()).details["advice"]
+
+
+def status_lines(target):
+    return [line for line, _ in notes(views.target(target, trusted=True), rfc3339(NOW))]
+
+
+def test_every_trouble_in_the_status_ends_in_advice_whose_commands_parse():
+    for _, target in troubles(unit_commands()):
+        lines = status_lines(target)
+        print(target.state, *lines, sep="\n  ")
+        assert lines[-1].startswith("advice: ")
+        for words in commands_in(lines[-1]):
+            assert_parses(words)
+    assert status_lines(status("healthy")) == []
+
+
+@pytest.mark.parametrize(("held_s", "lines"), [(60, 0), (600, 1)])
+def test_a_pause_shows_its_own_end_only_if_another_hold_outlasts_it(held_s, lines):
+    target = status("gave_up", hold=Hold.PAUSED, paused_until=NOW + 60, hold_until=NOW + held_s)
+    assert sum(line.startswith("paused until") for line in status_lines(target)) == lines
 
 
 def test_an_alert_says_when_and_how_and_says_nothing_twice():
