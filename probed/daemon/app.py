@@ -80,7 +80,11 @@ class Daemon:
         self._store = store
         self._loops: dict[str, TargetLoop] = {}
         self._notifier = Notifier(
-            settings.notify, store, alive=self.alive, new_transport=outside.new_transport
+            settings.notify,
+            store,
+            alive=self.alive,
+            new_transport=outside.new_transport,
+            commands=system.commands,
         )
         self._reporter = Reporter(self._loops, self._notifier, store)
         self._proxy = self._reporter.proxy

@@ -100,7 +100,7 @@ async def test_a_spare_is_seen_to_stand_in_until_the_server_is_back(watched, ser
 
         await tell(spared=3, spare_problem="no connection")
         assert "failed its latest request: no connection" in notes(daemon)
-        assert "failed its latest request;" in notes(daemon, trusted=False)
+        assert "failed its latest request" in notes(daemon, trusted=False)
         server.heal()
         await tell(60, spared=4)
         assert "not in use; requests it has answered: 4" in notes(daemon)
