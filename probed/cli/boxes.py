@@ -43,7 +43,11 @@ class SideBySide(ExitStack):
 def of_urls(boxes: SideBySide) -> tuple[Json, bool]:
     """The table, and whether any probed answered."""
     asked = boxes.ask()
-    return table(asked, time.time()), any(box.answered for box in asked)
+    return table(asked, time.time()), any(_is_probed(box) for box in asked)
+
+
+def _is_probed(box: BoxView) -> bool:
+    return box.answered and box.rows[0].state != BoxState.UNREADABLE
 
 
 def of_daemon(remote: Remote, peers: SideBySide) -> tuple[Json, bool]:

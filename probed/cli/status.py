@@ -106,7 +106,9 @@ def _of_one_box(names: tuple[str, ...], remote: Remote, as_json: bool) -> _Look:
         known = {"probing": status["probing"] if "probing" in status else remote.probing()}
         if names:  # the box's `ok` speaks of the other targets too
             known["ok"] = True
-        return read_box(status | known, datetime.now().timestamp()).rows[0].level
+        # By its own clock, since this table has no line that would explain a difference.
+        now = datetime.fromisoformat(status["time"]).timestamp()
+        return read_box(status | known, now).rows[0].level
 
     return _Look(
         status, lambda: _table(status, remote.token_advice(), remote.restart_advice()), level

@@ -120,6 +120,7 @@ class FakeBackend:
         self.is_alive = True
         self.host = "gpu1"
         self.peers = Peers()
+        self.peer_count = 0
         self.problems = ()
         self.gpus = GpuReading()
         self.samples = []
@@ -142,6 +143,7 @@ class FakeBackend:
             targets=dict(self.targets),
             host=self.host,
             probing=self.is_alive,
+            peers=self.peer_count,
             problems=self.problems,
             gpus=self.gpus,
         )

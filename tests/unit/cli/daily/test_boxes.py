@@ -80,6 +80,8 @@ def test_with_this_probed_down_the_peers_are_still_shown(tmp_path, other, down):
     assert [row[2] for row in cells(result)[1:3]] == ["unhealthy", "no_answer"]
     assert result.exit_code == 2
     assert probed("status", "--url", down, "--url", f"{down}/b").exit_code == 2
+    other.routes["*"] = Response("<html>")
+    assert probed("status", "--url", down, "--url", f"{other.url}/b").exit_code == 2
 
 
 def test_check_with_watch_ends_when_not_all_is_well(url, backend, monkeypatch):
