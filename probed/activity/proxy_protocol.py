@@ -83,6 +83,7 @@ class TrafficUpdate:
     bad_replies: int = 0  # garbage and errors that clients got, since the last message
     cost: Cost = field(default_factory=Cost)  # since this proxy started
     open_requests: int = 0  # of those in `cost`
+    unharmed: int = 0  # of those in `cost`: they have ended, and are in no other field of it
     spared: int = 0  # requests that the spare answered, since this proxy started
     continued: int = 0  # cut streams that were finished, since this proxy started
     spare_problem: str = ""  # why the spare failed its latest request, in probed's words

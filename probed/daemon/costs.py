@@ -24,6 +24,8 @@ class CostLog:
         # By proxy, the longest unheard first.
         self._totals = {proxy: Cost(**total) for proxy, total in stored.get("totals", ())}
         self._open: dict[str, tuple[int, float]] = {}  # by proxy, with the time of its update
+        self._unharmed: dict[str, int] = {}  # by proxy
+        self._unharmed_untaken = 0
         self._unsaved = False
 
     def receive(self, update: TrafficUpdate, now: float) -> None:
@@ -31,9 +33,13 @@ class CostLog:
         before = self._totals.pop(update.instance, Cost())
         rise = _rise(before, update.cost)
         self._totals[update.instance] = before + rise
+        unharmed = self._unharmed.get(update.instance, 0)
+        self._unharmed[update.instance] = max(update.unharmed, unharmed)
+        self._unharmed_untaken += max(update.unharmed - unharmed, 0)
         if len(self._totals) > PROXIES_MAX:
-            self._open.pop(oldest := next(iter(self._totals)), None)
-            del self._totals[oldest]
+            oldest = next(iter(self._totals))
+            for table in (self._totals, self._open, self._unharmed):
+                table.pop(oldest, None)
         if rise != Cost():
             self.total += rise
             self._untaken += rise
@@ -46,6 +52,11 @@ class CostLog:
         self._unsaved = True
         self.save()
         return cost
+
+    def take_unharmed(self) -> int:
+        """Requests that have ended well since the last call. The first covers each proxy's life."""
+        unharmed, self._unharmed_untaken = self._unharmed_untaken, 0
+        return unharmed
 
     def open_requests(self, now: float) -> int:
         return sum(count for count, _ in self._live(now).values())

@@ -17,6 +17,7 @@ class Costs:
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.total = Cost()
         self.open_requests = 0
+        self.unharmed = 0  # requests that have ended, and met none of the other facts
         self.on_change = on_change
 
 
@@ -42,4 +43,5 @@ class RequestCost:
         if costs := self._costs:
             self._costs = None
             costs.open_requests -= 1
+            costs.unharmed += self._counted == {"requests"}
             costs.on_change()

@@ -255,6 +255,7 @@ class Guard:
             bad_replies=self.bad_replies,
             cost=self.costs.total,
             open_requests=self.costs.open_requests,
+            unharmed=self.costs.unharmed,
             spared=self._spared,
             continued=self.continued,
             spare_problem=self._spare_problem,
