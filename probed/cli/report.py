@@ -1,24 +1,26 @@
-"""`probed report`: a line for each target, then the outages, newest first."""
+"""`probed report`: a line for each target, then the outages, open ones first."""
 
 import json
 import math
 import time
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 from rich.text import Text
 
 from probed.cli import Problem
-from probed.cli.options import seconds
 from probed.cli.remote import Remote, Unreachable, complete_target, daemon_options
 from probed.cli.terminal import clock, columns, plain, show
 from probed.client.api import route
-from probed.history.outages import PLANNED
+from probed.config import parse_duration
+from probed.history.outages import Healer, Kind, kind_of
 from probed.model import Json
 from probed.model.units import Hold
-from probed.text import duration, quote
-from probed.web import report_views
+from probed.text import duration, quote, rfc3339
+from probed.web import ranges, report_views
 
 CHANGE_MIN = 0.1  # a trend that changes by a smaller share is noise
 
@@ -32,6 +34,12 @@ _TARGET_HEADS = (
     "TO CURE",
     "BAD REPLIES",
 )
+_HARMS = {
+    "garbage": "got garbage",
+    "waited": "waited",
+    "spared": "went to the spare",
+    "refused": "got an error",
+}
 _DAY_HEADS = ("DAY (UTC)", "AVAILABLE", "OUTAGES", "DOWN", "FIRST TOKEN", "TOK/S", "PEAK MEMORY")
 _OUTAGE_HEADS = (
     "BEGAN",
@@ -47,7 +55,14 @@ _OUTAGE_HEADS = (
 
 @click.command()
 @click.argument("name", required=False, shell_complete=complete_target)
-@click.option("--since", default="7d", show_default=True, metavar="DURATION", help="Such as 12h.")
+@click.option(
+    "--since",
+    default="7d",
+    metavar="WHEN",
+    help='How long ago, such as 12h, or a time, such as 02:00 or "2026-12-30 22:00 UTC". '
+    "Default: 7 days before the end.",
+)
+@click.option("--until", metavar="WHEN", help="The end, in the same forms. Default: now.")
 @click.option("--json", "as_json", is_flag=True, help="Print what GET /report gives.")
 @click.option(
     "-n",
@@ -59,6 +74,7 @@ _OUTAGE_HEADS = (
 def report(
     name: str | None,
     since: str,
+    until: str | None,
     as_json: bool,
     limit: int | None,
     config: Path | None,
@@ -69,28 +85,43 @@ def report(
     It covers every outage, whoever cured it. With NAME, it also shows each day. While probed is not
     running, this reads its store.
     """
-    since_s = seconds("--since", since)
-    if not 0 < since_s <= report_views.SINCE_MAX_S:
-        raise Problem("--since must be above 0 and at most 3650d")
+    typed = click.get_current_context().get_parameter_source("since") is not ParameterSource.DEFAULT
+    try:
+        first, last = ranges.parse_range(since if typed else None, until, time.time(), "--")
+    except ValueError as error:
+        raise Problem(str(error)) from None
     limit = limit or (report_views.OUTAGES_DEFAULT if as_json else 20)
     remote = Remote(config, url)
-    path = route("report", since=f"{since_s:f}", limit=limit, target=name or None)
+    path = route(
+        "report",
+        since=_for_daemon(since, first) if typed else None,
+        until=until and _for_daemon(until, last),
+        limit=limit,
+        target=name or None,
+    )
     try:
         answer = remote.ask("GET", path)
     except Unreachable as error:
         with remote.offline_store(error) as state_dir:
-            answer = _from_store(state_dir, name, since_s, limit)
+            answer = _from_store(state_dir, name or None, first, last, limit)
     if as_json:
         click.echo(json.dumps(answer, indent=2))
     else:
         show(_tables(answer, by_day=name is not None))
 
 
-def _from_store(state_dir: Path, name: str | None, since_s: float, limit: int) -> Json:
+def _for_daemon(text: str, at: float) -> str:
+    """A duration goes by the daemon's clock, and a time by this machine's zone."""
+    try:
+        return f"{parse_duration(text):f}"
+    except ValueError:
+        return rfc3339(at)
+
+
+def _from_store(state_dir: Path, name: str | None, since: float, until: float, limit: int) -> Json:
     from probed.store.store import read_past
 
-    now = time.time()
-    summary = read_past(state_dir, name, now - since_s, now)
+    summary = read_past(state_dir, name, since, until)
     if name and name not in summary.targets:
         raise Problem(f"nothing is on record for {quote(name)}")
     return report_views.report(summary, limit, True)
@@ -98,6 +129,14 @@ def _from_store(state_dir: Path, name: str | None, since_s: float, limit: int) -
 
 def _time(span_s: float | None) -> str:
     return "-" if span_s is None else duration(span_s)
+
+
+def _between(least_s: float | None, most_s: float | None) -> str:
+    if least_s is None:
+        return "-"
+    if most_s is None:
+        return f"{duration(least_s)} or more"
+    return " to ".join(dict.fromkeys(map(duration, (least_s, most_s))))
 
 
 def _count(value: float | None) -> str:
@@ -120,7 +159,8 @@ _TRENDS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 def _tables(report: Json, *, by_day: bool) -> Iterator[Text]:
     targets, outages = report["targets"], report["outages"]
-    yield plain(f"From {clock(report['since'])} to {clock(report['until'])}", "dim")
+    since, until = (datetime.fromisoformat(report[end]).timestamp() for end in ("since", "until"))
+    yield plain(f"From {ranges.written(since)} to {ranges.written(until)}", "dim")
     head, *rows = columns(
         _TARGET_HEADS, [_target_row(name, each) for name, each in targets.items()]
     )
@@ -135,25 +175,44 @@ def _tables(report: Json, *, by_day: bool) -> Iterator[Text]:
     if not outages:
         yield plain("No outage is on record for this time.")
         return
-    yield from columns(_OUTAGE_HEADS, [_outage_row(outage) for outage in outages])
+    head, *rows = columns(_OUTAGE_HEADS, [_outage_row(outage) for outage in outages])
+    yield head
+    for row, outage in zip(rows, outages, strict=True):
+        yield row
+        yield from (plain(f"  {line}") for line in _details(outage))
     if more := report["outages_total"] - len(outages):
         yield plain(f"{more} earlier; -n lists more.", "dim")
 
 
 def _target_row(name: str, target: Json) -> list[Text]:
+    bad_replies = dict.fromkeys(map(_count, target["bad_replies_range"] or [None]))
     cells = (
         _percent(target["availability"]),
         _time(target["watched_s"]),
         _count(target["outages"]),
-        *map(_time, (target["down_s"] or None, target["notice_s"], target["cure_s"])),
-        _count(target["bad_replies"]),
+        _time(target["down_s"] or None),
+        _between(target["notice_s"], target["notice_max_s"]),
+        _between(target["cure_s"], target["cure_max_s"]),
+        " to ".join(bad_replies),
     )
     return [plain(name, "bold"), *map(plain, cells)]
 
 
 def _notes(target: Json) -> Iterator[str]:
-    for label, planned in (("causes", False), ("planned", True)):
-        counts = [f"{c} {n}" for c, n in target["causes"].items() if (c in PLANNED) is planned]
+    if target["ongoing"] == Kind.FAULT:
+        yield "still down"
+    if target["removed"]:
+        yield "no longer in the config"
+    if target["misconfigured_s"] or target["ongoing"] == Kind.MISCONFIGURED:
+        still = ", and still is" if target["ongoing"] == Kind.MISCONFIGURED else ""
+        yield (
+            f"misconfigured for {duration(target['misconfigured_s'])}{still}; "
+            "probed cannot tell whether it was available in that time"
+        )
+    if target["estimated"]:
+        yield "the time watched is an estimate: the record does not say when its gaps were"
+    for label, kind in (("causes", Kind.FAULT), ("planned", Kind.PLANNED)):
+        counts = [f"{c} {n}" for c, n in target["causes"].items() if kind_of(c) is kind]
         if counts:
             yield f"{label}: {', '.join(counts)}"
     trends = {key: halves for key in _TRENDS if (halves := target["trend"].get(key))}
@@ -182,22 +241,49 @@ def _day_row(day: Json) -> list[Text]:
 
 def _outage_row(outage: Json) -> list[Text]:
     holds = [hold for hold in outage["holds"] if hold != Hold.DRY_RUN]
+    failed = outage["restarts_failed"]
     notes = (
+        outage["planned"] and "planned",
+        failed and f"{failed} restart{'s' * (failed > 1)} failed",
         Hold.DRY_RUN in outage["holds"] and "dry run: probed would have restarted it",
         holds and f"restart held: {', '.join(holds)}",
         outage["incidents"] and f"incident {', '.join(outage['incidents'])}",
     )
-    ended_by = outage["ended_by"]
     return [
         plain(clock(outage["began"])),
         plain(outage["target"], "bold"),
-        plain(outage["cause"], "cyan" if outage["cause"] in PLANNED else ""),
+        plain(outage["cause"], "cyan" if outage["planned"] else ""),
         plain(_time(outage["down_s"])),
-        plain(_time(outage["notice_s"])),
-        plain(ended_by.replace("_", " ")) if ended_by else plain("not yet", "bold red"),
+        plain(_between(outage["notice_s"], outage["notice_max_s"])),
+        _ended_by(outage),
         plain(_count(outage["bad_replies"])),
         plain("; ".join(note for note in notes if isinstance(note, str))),
     ]
+
+
+def _ended_by(outage: Json) -> Text:
+    if (healer := outage["ended_by"]) is None:
+        return plain("not yet", "" if outage["planned"] else "bold red")
+    if healer == Healer.UNKNOWN:
+        return plain("end not seen")
+    return plain("-" if outage["kind"] == Kind.MISCONFIGURED else healer.replace("_", " "))
+
+
+def _details(outage: Json) -> Iterator[str]:
+    if outage["kind"] == Kind.MISCONFIGURED:
+        yield outage["reason"] or ", ".join(outage["causes"])
+    elif len(outage["causes"]) > 1:
+        yield f"causes, in order: {', '.join(outage['causes'])}"
+    if outage["last_good"]:
+        good, failed = clock(outage["last_good"]), clock(outage["began"])
+        if good != failed:
+            yield f"the fault began between {good} (the last good probe) and {failed}"
+    if outage["unwatched_s"]:
+        yield f"not counted: {duration(outage['unwatched_s'])} in which probed was not watching"
+    if cost := outage["cost"]:
+        harms = [f"{cost[key]:,} {words}" for key, words in _HARMS.items() if cost[key]]
+        count = f"{'at least ' * cost['partial']}{cost['requests']:,}"
+        yield f"requests through the proxy: {', '.join([f'{count} in all', *harms])}"
 
 
 def _percent(share: float | None) -> str:

@@ -220,8 +220,12 @@ class Daemon:
         return await self._store.incident(id)
 
     async def past(self, target: str | None, since: float, until: float) -> Summary | None:
-        names = [self._loop(target).name] if target else dict.fromkeys(self._loops)
-        return await self._store.summary(names, since, until)
+        loops = (loop for name, loop in self._loops.items() if target in (None, name))
+        await self._reporter.history.catch_up(loops)
+        summary = await self._store.summary(dict.fromkeys(self._loops), since, until, target)
+        if target and summary and target not in summary.targets:
+            raise UnknownTarget(target)
+        return summary
 
     def begin_drill(self, name: str, *, dry_run: bool) -> DrillStatus:
         if (earlier := self._drills.get(name)) and earlier.running:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 CLOCK_CHECK_S = 1.0
 CLOCK_STEP_MIN_S = 0.5
+ABSENCE_MIN_S = 5.0  # a shorter stall is no gap in watching
 OVERDUE_S = 30.0  # a job this late means that the scheduler is stuck
 
 
@@ -55,6 +56,7 @@ class Schedule:
         self._clock_task: asyncio.Task[None] | None = None
         self._check_due = inf
         self._frozen_s = 0.0
+        self._absences, self._ran_at = 0, inf
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         self._scheduler = AsyncIOScheduler(
             timezone=UTC,  # it raises on a POSIX TZ such as UTC+3
@@ -101,6 +103,14 @@ class Schedule:
         """For how long in all probed could not run: stopped, swapped out or blocked."""
         return self._frozen_s + max(time.monotonic() - self._check_due, 0)
 
+    def absences(self) -> int:
+        """How often probed has been frozen, or the machine suspended, for more than a moment."""
+        if self._clock_task:
+            now = time.monotonic() + _offsets()[1]
+            self._absences += now - self._ran_at > ABSENCE_MIN_S
+            self._ran_at = now
+        return self._absences
+
     def _late_s(self) -> float:
         return time.monotonic() - min((job.due for job in self._jobs.values()), default=inf)
 
@@ -108,6 +118,7 @@ class Schedule:
         wall, slept = _offsets()
         while True:
             self._frozen_s, self._check_due = self.frozen_s(), time.monotonic() + CLOCK_CHECK_S
+            self.absences()
             await asyncio.sleep(CLOCK_CHECK_S)
             (wall_was, slept_was), (wall, slept) = (wall, slept), _offsets()
             if abs(wall - wall_was) >= CLOCK_STEP_MIN_S or self._late_s() > 0:
@@ -176,6 +187,10 @@ class Rounds:
         """Have a round begin by then, unless one is in flight."""
         if not self._tasks:
             self._extra_within(delay_s)
+
+    def absences(self) -> int:
+        """It goes up whenever no round could run for a while."""
+        return self._schedule.absences()
 
     def abandon(self) -> None:
         """Drop the round in flight."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -23,6 +22,7 @@ from probed.model.causes import MISTAKES, SILENCE, Cause, Fault
 from probed.model.probes import AT_WORK, SERVER, Asking, ProbeResult, RoundPlan, Signs, Skip
 from probed.model.servers import Model, Residence
 from probed.model.traffic import RequestShape
+from probed.probe.failures import RecentFailures
 from probed.probe.followups.sequence import RELOADS
 from probed.probe.learned import DocumentStore
 from probed.probe.lookout import Lookout
@@ -37,7 +37,6 @@ from probed.text import digest, duration, quote
 from probed.transport import Transport
 
 UNLOAD_WAIT_S = 60.0
-FAILURES_KEPT = 8
 _EVIDENCE_KEYS = {
     "at",
     "model",
@@ -85,7 +84,7 @@ class Prober:
         self.progress = ProgressMonitor(host, self.proxied)
         self._surveyor = Surveyor(target, transport, host, self.models, self.progress, self.proxied)
         self._open = OpenRequests()
-        self._failures: deque[tuple[float, ProbeResult]] = deque(maxlen=FAILURES_KEPT)
+        self._failures = RecentFailures()
         self._loaded_for = ""  # the id of the attempt for which a model was last loaded
         self._put_off_until = inf  # the soonest end of a wait that the latest round began
 
@@ -120,7 +119,9 @@ class Prober:
         """Keep a round's results, for the status and for the next incident."""
         probed = {name: None if result.skip else result for name, result in results.items()}
         self.models.keep(probed, now)
-        self._failures += [(now, r) for r in probed.values() if r and (r.cause or r.warnings)]
+        for name, result in probed.items():
+            if result:
+                self._failures.add(name, result, now)
 
     def next_round_s(self, observed: Mapping[str, Observation]) -> float:
         """How soon the prober itself wants the next round, whatever the verdicts."""
@@ -235,12 +236,14 @@ class Prober:
         self._confirm_anew([name])
 
     def evidence(self, model: str, since: float) -> Json:
-        """For an incident: the failures after `since`, the signals and the model's baseline."""
+        """For an incident: its failures after `since`, the signals and the model's baseline."""
+        failures = self._failures.behind_restart(
+            model, since, in_a_row=self.target.failure_threshold, flaky=self.target.flaky_threshold
+        )
         probes = [
             {key: value for key, value in asdict(result).items() if key in _EVIDENCE_KEYS}
             | {"verdict": result.verdict}
-            for at, result in self._failures
-            if at > since
+            for result in failures
         ]
         evidence: Json = {"probes": probes, "signals": self.progress.evidence()}
         if baseline := self.models.baseline(model):

@@ -18,7 +18,7 @@ def is_up(status: TargetStatus) -> bool:
 
 
 def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
-    """Why the target is down. None if it is up, or if nothing shows either way."""
+    """Why the target is down or cannot be judged. None if it is up, or if nothing shows yet."""
     target, member = status.name, unit.members[status.name]
     seen = partial(
         Downtime,
@@ -27,19 +27,26 @@ def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
         reason=status.reason,
         confirmed=not status.server_ok,
     )
+    if status.state is State.MISCONFIGURED:
+        refusal = status.last_probe.cause if status.last_probe else None
+        return seen(cause=outages.MISCONFIGURED, symptom=refusal or "")
     if status.state is State.STOPPED:
         if status.unexplained:
-            return seen(cause=outages.EXIT)
+            return seen(cause=outages.EXIT, symptom=outages.EXIT)
         return seen(cause=outages.STOPPED, stopped=True) if unit.stopped_for(target) else None
     if status.drill:
         return seen(cause=outages.DRILL)
     for name, evidence in member.models.items():
         if evidence.failing and (failure := evidence.failure):
             cause = _of_crash(unit) or failure.cause or str(failure.fatal_warning)
-            starting_s = now - evidence.grace.began if evidence.grace else 0
-            for_s = _failing_s(evidence, now)
             return seen(
-                cause=cause, model=name, for_s=for_s, starting_s=starting_s, hold=status.hold
+                cause=cause,
+                symptom="" if unit.acting else cause,
+                model=name,
+                for_s=_failing_s(evidence, now),
+                starting_s=now - evidence.grace.began if evidence.grace else 0,
+                only_deep=failure.only_deep,
+                hold=status.hold,
             )
     if status.state is State.RESTARTING and unit.acting:
         return seen(cause=Warn.MEMORY if member.leak else outages.RESTART)
@@ -71,6 +78,7 @@ def of_restart(unit: Unit, status: TargetStatus, by: Healer, now: float) -> Down
         target=status.name,
         unit=status.unit,
         cause=outages.CRASH if crashed else outages.STOPPED,
+        symptom=outages.CRASH if crashed else "",
         reason=f"{unit.name} {'crashed, and was started again' if crashed else 'was started anew'}",
         for_s=now - (unit.status.started or now),
         confirmed=crashed,

@@ -5,6 +5,7 @@ ledger can be read from a full or read-only disk.
 """
 
 import json
+import math
 import shutil
 import sqlite3
 import tempfile
@@ -14,7 +15,9 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from probed.history.outages import Outage, from_incidents
+from probed.history import upgrade
+from probed.history.outages import Outage
+from probed.history.stretches import TOUCH_S
 from probed.history.summary import DAY_S, Day, Summary, summarise
 from probed.model.causes import Cause
 from probed.model.status import Sample, State
@@ -118,6 +121,7 @@ def check_format(path: Path) -> None:
 class Database:
     def __init__(self, path: Path, options: str = "mode=rw") -> None:
         self._path = path
+        self._old_probes_counted = False
         self._sql = sqlite3.connect(
             f"{path.absolute().as_uri()}?{options}",
             uri=True,
@@ -202,6 +206,8 @@ class Database:
         self._sql.execute("BEGIN IMMEDIATE")
         with self._sql:
             tables = self.report_tables() or self._migrate()
+            if not self._old_probes_counted:
+                self._count_old_probes(tables)
             # A real write even for an empty backlog, so that success proves that the disk works.
             self._sql.execute(f"PRAGMA user_version = {FORMAT}")
             if expire_before is not None:
@@ -225,6 +231,7 @@ class Database:
             for target, samples in backlog.samples.items():
                 keep = min(TARGET_SAMPLES_MAX, SAMPLES_MAX // len(backlog.samples))
                 self._write_samples(to_blob(target), samples[-keep:], keep)
+        self._old_probes_counted = True
 
     def _migrate(self) -> "ReportTables":
         """Migrate from format 1, and reconstruct its outages from its incidents."""
@@ -232,8 +239,31 @@ class Database:
             self._sql.execute(table)
         rows = self._sql.execute("SELECT body FROM incidents ORDER BY at")
         tables = ReportTables(self._sql)
-        tables.write(list(from_incidents(to_incident(text) for (text,) in rows)), {})
+        tables.write(list(upgrade.from_incidents(to_incident(text) for (text,) in rows)), {})
         return tables
+
+    def _count_old_probes(self, tables: "ReportTables") -> None:
+        """Make days and outages of the probes that 0.1.0 stored. 0.2.0 left them uncounted."""
+        for (blob,) in self._sql.execute("SELECT DISTINCT target FROM samples").fetchall():
+            target = from_blob(blob)
+            oldest = tables.oldest_day(target)
+            if oldest and oldest.first <= self._oldest_sample_at(blob) + TOUCH_S:
+                continue
+            before = oldest.first if oldest else math.inf
+            samples = [each for each in self.samples(target, 0) if each.at < before]
+            if not samples:
+                continue
+            days = Backlog()
+            for day in upgrade.days_from_samples(samples):
+                days.add_day(target, day)
+            known = [each for each in tables.outages(target, samples[0].at) if each.began < before]
+            known.sort(key=lambda each: each.began)
+            tables.delete(known)
+            tables.write(upgrade.outages_from_samples(target, samples, known), days.days)
+
+    def _oldest_sample_at(self, target: bytes) -> float:
+        query = "SELECT at FROM samples WHERE target = ? ORDER BY number LIMIT 1"
+        return float(self._sql.execute(query, (target,)).fetchone()[0])
 
     def _write_incident(self, row: IncidentRow) -> None:
         self._sql.execute(
@@ -294,6 +324,15 @@ class ReportTables:
             for (text,) in self._sql.execute(query, (to_blob(target), since // DAY_S))
         )
 
+    def oldest_day(self, target: str) -> Day | None:
+        query = "SELECT body FROM days WHERE target = ? ORDER BY number LIMIT 1"
+        row = self._sql.execute(query, (to_blob(target),)).fetchone()
+        return from_text(row[0], Day) if row else None
+
+    def delete(self, outages: Iterable[Outage]) -> None:
+        keys = ((to_blob(outage.target), outage.began) for outage in outages)
+        self._sql.executemany("DELETE FROM outages WHERE target = ? AND began = ?", keys)
+
     def write(self, outages: Iterable[Outage], days: Mapping[tuple[str, int], Day]) -> None:
         any_ended = False
         for outage in outages:
@@ -326,16 +365,28 @@ class ReportTables:
 
 
 def read_summary(
-    tables: ReportTables | None, held: Backlog, names: Collection[str], since: float, until: float
+    tables: ReportTables | None,
+    held: Backlog,
+    names: Collection[str],
+    since: float,
+    until: float,
+    only: str | None = None,
 ) -> Summary:
     """Summarise what is stored plus what is still `held` in the backlog.
 
+    It covers `names`, and any former target with an outage in the range, or `only` one of those.
     Days are read for one target at a time, to bound memory.
     """
-    since = max(since, tables.complete_since() if tables else 0)
-    only = next(iter(names)) if len(names) == 1 else None
+    since = min(max(since, tables.complete_since() if tables else 0), until)
     found = {(o.target, o.began): o for o in (tables.outages(only, since) if tables else ())}
-    outages = [o for o in (found | held.outages).values() if o.until >= since and o.target in names]
+    outages = [
+        outage
+        for outage in (found | held.outages).values()
+        if only in (None, outage.target)
+        and outage.began <= until
+        and (outage.until >= since or not outage.ended)
+    ]
+    outages.sort(key=lambda outage: (not outage.ended, outage.began), reverse=True)
     by_target = defaultdict(list)
     for outage in outages:
         by_target[outage.target].append(outage)
@@ -347,11 +398,13 @@ def read_summary(
         merged: dict[int, Day] = {}
         for day in (*(tables.days(name, since) if tables else ()), *held_days[name]):
             merged[day.number] = merged[day.number] + day if day.number in merged else day
-        return [day for _, day in sorted(merged.items()) if day.last >= since]
+        return [
+            day for _, day in sorted(merged.items()) if since <= day.last and day.first <= until
+        ]
 
-    return Summary(
-        since=since,
-        until=until,
-        targets={name: summarise(by_target[name], days(name), since) for name in names},
-        outages=sorted(outages, key=lambda outage: outage.began, reverse=True),
-    )
+    targets = {
+        name: summarise(by_target[name], days(name), since, until, removed=name not in names)
+        for name in dict.fromkeys((*names, *by_target))
+        if only in (None, name)
+    }
+    return Summary(since=since, until=until, targets=targets, outages=outages)

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
-from probed.history.outages import Outage
+from probed.history.outages import Outage, end_unwatched
 from probed.history.summary import Day, Summary
 from probed.model import Json
 from probed.model.status import Sample
@@ -181,14 +181,16 @@ class Store:
 
         return await self._writer.call(lambda: self._disk.read(query)) or []
 
-    async def summary(self, names: Collection[str], since: float, until: float) -> Summary | None:
+    async def summary(
+        self, names: Collection[str], since: float, until: float, only: str | None = None
+    ) -> Summary | None:
         """The report for a range. None if the disk cannot be read: an empty one would mislead."""
 
         def query(database: Database) -> list[Summary]:
             with self._memory.lock:
                 backlog = self._memory.backlog
                 held = Backlog(outages=dict(backlog.outages), days=dict(backlog.days))
-            return [read_summary(database.report_tables(), held, names, since, until)]
+            return [read_summary(database.report_tables(), held, names, since, until, only)]
 
         found = await self._writer.call(lambda: self._disk.read(query))
         return found[0] if found else None
@@ -242,13 +244,15 @@ def read_incident(state_dir: Path, id_or_prefix: str) -> Incident | None:
 
 
 def read_past(state_dir: Path, target: str | None, since: float, until: float) -> Summary:
-    """The report of one target, or of all on record. Raises StoreError."""
+    """The report of one target, or of all on record, while no probed runs. Raises StoreError."""
 
     def query(database: Database) -> list[Summary]:
         if (tables := database.report_tables()) is None:
             return []
-        names = dict.fromkeys(name for name in tables.targets() if target in (None, name))
-        return [read_summary(tables, Backlog(), names, since, until)]
+        unseen = Backlog()
+        for outage in tables.outages(target, math.inf):
+            unseen.add_outage(end_unwatched(outage))
+        return [read_summary(tables, unseen, dict.fromkeys(tables.targets()), since, until, target)]
 
     if found := _read(state_dir, query):
         return found[0]

@@ -48,7 +48,7 @@ class Backend(Protocol):
         """One incident with its evidence, by its id or a unique prefix of it."""
 
     async def past(self, target: str | None, since: float, until: float) -> Summary | None:
-        """Outages and daily figures for the report, or None if the store cannot be read."""
+        """The report, which covers former targets too. None if the store cannot be read."""
 
     async def reload(self) -> None:
         """Read the config again, and wait for the proxy to follow. Raises Declined."""

@@ -17,7 +17,7 @@ from probed.model import Json
 from probed.model.status import Snapshot, TargetStatus
 from probed.peers.table import table
 from probed.text import quote
-from probed.web import bodies, report_views, timeline, views
+from probed.web import bodies, ranges, report_views, timeline, views
 from probed.web.access import Caller, Permission
 from probed.web.backend import Backend, Rejected
 from probed.web.bodies import JSON, CachedView, encode, json_response, send
@@ -126,10 +126,13 @@ class Routes:
         span = request.query.get("span")
         span_s = max(1, bodies.seconds("span", span, default_s=SPAN_DEFAULT_S, max_s=SPAN_MAX_S))
         async with self._reading_store:
-            start = time.time() - span_s
-            samples = await self._backend.history(_name(request), start - timeline.LOOK_BACK_S)
+            name, end = _name(request), time.time()
+            start = end - span_s
+            samples = await self._backend.history(name, start - timeline.LOOK_BACK_S)
+            summary = await self._backend.past(name, start, end)
+            record = summary.targets[name] if summary else None
             return json_response(
-                await asyncio.to_thread(timeline.timeline, samples, start, start + span_s)
+                await asyncio.to_thread(timeline.timeline, samples, start, end, record)
             )
 
     async def incidents(self, request: web.Request, caller: Caller) -> web.StreamResponse:
@@ -161,18 +164,18 @@ class Routes:
         return json_response(views.incident(record, caller) | views.hidden(caller))
 
     async def summary(self, request: web.Request, caller: Caller) -> web.Response:
-        query, now = request.query, time.time()
-        since_s = bodies.seconds(
-            "since",
-            query.get("since"),
-            default_s=report_views.SINCE_DEFAULT_S,
-            max_s=report_views.SINCE_MAX_S,
-        )
+        query = request.query
         limit = bodies.limit(
             query.get("limit"), default=report_views.OUTAGES_DEFAULT, most=report_views.OUTAGES_MAX
         )
         async with self._reading_store:
-            summary = await self._backend.past(query.get("target"), now - since_s, now)
+            try:
+                since, until = ranges.parse_range(
+                    query.get("since"), query.get("until"), time.time()
+                )
+            except ValueError as error:
+                raise Rejected(400, str(error)) from None
+            summary = await self._backend.past(query.get("target") or None, since, until)
             if summary is None:
                 raise Rejected(503, "probed cannot read its store; `probed status` says why")
             return json_response(report_views.report(summary, limit, caller.trusted))

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from statistics import median
 
-from probed.history.summary import known_median
+from probed.history.stretches import TOUCH_S
+from probed.history.summary import TargetSummary, known_median
+from probed.history.upgrade import max_gap_s
 from probed.model import Json
 from probed.model.causes import Verdict
 from probed.model.status import Sample, State
 from probed.text import rfc3339
+from probed.web.report_views import share
 from probed.web.views import SCHEMA, number
 
 SLOTS = 90
-GAP_MIN_S = 60.0
 LOOK_BACK_S = 3600.0
 _UNRATED = {State.ASLEEP, State.STOPPED, State.MISCONFIGURED}  # neither up nor down
 
@@ -24,19 +24,21 @@ class _Slot:
     probes: list[Sample] = field(default_factory=list)
 
 
-def timeline(samples: Sequence[Sample], start: float, end: float) -> Json:
-    """The slots and the availability, taking each probe's result to hold until the next.
+def timeline(
+    samples: Sequence[Sample], start: float, end: float, record: TargetSummary | None
+) -> Json:
+    """The slots, taking each probe's result to hold until the next, while probed watched.
 
-    So `samples` should begin `LOOK_BACK_S` before `start`. Counting probes instead would overstate
-    outages, since failures are probed more often.
+    So `samples` should begin `LOOK_BACK_S` before `start`. `record` is the report for the same
+    range, or None if the store cannot be read.
     """
     samples = sorted((s for s in samples if s.at <= end), key=lambda sample: sample.at)
     slot_s = (end - start) / SLOTS
     slots = [_Slot() for _ in range(SLOTS)]
-    max_gap_s = _max_gap_s(samples)
-    up_s = rated_s = 0.0
+    holds_s = max_gap_s(samples)
     for sample, following in zip(samples, [*(s.at for s in samples[1:]), end], strict=False):
-        since, until = max(sample.at, start), min(following, sample.at + max_gap_s)
+        since = max(sample.at, start)
+        until = min(following, sample.at + holds_s, _watched_until(record, since, end))
         first = min(int((since - start) / slot_s), SLOTS - 1)
         if sample.at >= start:
             slots[first].probes.append(sample)
@@ -45,23 +47,22 @@ def timeline(samples: Sequence[Sample], start: float, end: float) -> Json:
         for slot in slots[first : int((until - start) / slot_s) + 1]:
             if slot.worst is None or _severity(sample) >= _severity(slot.worst):
                 slot.worst = sample
-        if sample.state not in _UNRATED:
-            rated_s += until - since
-            up_s += 0 if _failed(sample) else until - since
     return {
         "schema": SCHEMA,
         "start": rfc3339(start),
         "slot_s": slot_s,
         "probes": sum(len(slot.probes) for slot in slots),
-        "availability": number(up_s / rated_s) if rated_s else None,
+        "availability": share(record.availability) if record else None,
         "slots": [_slot(slot) for slot in slots],
     }
 
 
-def _max_gap_s(samples: Sequence[Sample]) -> float:
-    """How long a result can hold. Beyond three usual intervals, probed was not watching."""
-    gaps = [after.at - before.at for before, after in pairwise(samples) if before.cause is None]
-    return max(GAP_MIN_S, 3 * median(gaps)) if gaps else GAP_MIN_S
+def _watched_until(record: TargetSummary | None, at: float, end: float) -> float:
+    """For how long after `at` probed watched without a break."""
+    if record is None:
+        return end
+    around = (each.last for each in record.watched if each.first - TOUCH_S <= at <= each.last)
+    return max(around, default=at)
 
 
 def _failed(sample: Sample) -> bool:

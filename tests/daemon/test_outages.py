@@ -42,7 +42,7 @@ async def test_a_sound_server_has_none(watch, server):
         await asyncio.sleep(605)
         chat = (await report(daemon))["targets"]["chat"]
     assert (chat["availability"], chat["outages"], chat["bad_replies"]) == (1, 0, None)
-    assert chat["watched_s"] == about(600)
+    assert chat["watched_s"] == about(605)
 
 
 async def test_a_held_restart_is_part_of_the_outage(watch, server, unit):
@@ -205,7 +205,7 @@ async def test_a_hang_begins_with_the_probe_that_got_no_reply(watch, server):
 @pytest.mark.parametrize(
     ("away_s", "expected"),
     [
-        (60, [("itself", about(120, 35))]),
+        (60, [("itself", about(80, 5))]),
         (3600, [("unknown", about(10)), ("itself", about(60, 35))]),
     ],
 )

@@ -7,7 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
+import pytest
+
 from probed.history.outages import Outage
+from probed.history.summary import Day
 from probed.model.causes import Cause
 from probed.model.units import Method, Outcome
 from probed.store import database, memory, read_incident, read_incidents, records
@@ -182,7 +185,26 @@ async def test_the_incidents_of_format_1_become_outages_once(reopen, state):
         assert [(o.cause, list(o.incidents), o.healer) for o in summary.outages] == [
             ("char_run", ids, "unknown")
         ]
-        assert summary.targets["chat"].availability is None  # its watch was not recorded
+        chat = summary.targets["chat"]  # 12 good probes in 0.636 s, then 12 bad ones in 0.59 s
+        assert (chat.watched_s, chat.down_s, summary.outages[0].restarts_failed) == (1.226, 0.59, 3)
+
+
+async def test_a_store_that_0_2_0_has_migrated_comes_right_too(reopen, state):
+    state.mkdir()
+    shutil.copy(Path(__file__).parents[2] / "daemon/state-0.1.0.db", state / "probed.db")
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(database.Database, "_count_old_probes", lambda *_: None)
+        store, upgraded = await reopen(retention_s=1e10), 1798197200
+        store.add_day("chat", Day(first=upgraded, last=upgraded + 0.1, watched_s=0.1))
+        await store.flush()
+        chat = (await store.summary(["chat"], 0, 1e10)).targets["chat"]
+        assert (chat.watched_s, chat.down_s) == (
+            0.1,
+            0,
+        )  # its outage was before any watch on record
+    for _ in range(2):
+        chat = (await (await reopen(retention_s=1e10)).summary(["chat"], 0, 1e10)).targets["chat"]
+        assert (chat.watched_s, chat.down_s, chat.outages) == (1.326, 0.59, 1)
 
 
 async def test_a_migration_that_fails_leaves_format_1_whole(reopen, state, monkeypatch):
@@ -197,7 +219,7 @@ async def test_a_migration_that_fails_leaves_format_1_whole(reopen, state, monke
         assert "disk is full" in store.problem and len(store.attempts(UNIT)) == 2
         assert (state / "probed.db").read_bytes() == fixture.read_bytes()
     await store.flush()
-    assert (store.problem, len((await store.summary(["chat"], 0, 1e10)).outages)) == (None, 1)
+    assert (store.problem, len((await store.summary(["chat"], 0, 1e10)).outages)) == (None, 2)
 
 
 async def test_outages_are_bounded_and_the_range_shrinks_with_them(reopen, monkeypatch):

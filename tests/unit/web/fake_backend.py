@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from probed.config import Address
 from probed.detect import Finding, judge_text
+from probed.history import upgrade
 from probed.model.causes import Cause
 from probed.model.gpus import GpuReading
 from probed.model.probes import ProbeResult, Warn
@@ -164,8 +165,17 @@ class FakeBackend:
         return next((record for record in self.records if record.id.startswith(id)), None)
 
     async def past(self, target, since, until):
-        names = [self.target(target).name] if target else self.targets
-        return read_summary(None, self.held, names, since, until)
+        """What `held` holds, or else what the samples show."""
+        held = self.held
+        if target:
+            self.target(target)
+        if target and self.samples and not held.days:
+            held, samples = Backlog(), [*self.samples, replace(self.samples[-1], at=until)]
+            for day in upgrade.days_from_samples(samples):
+                held.add_day(target, day)
+            for outage in upgrade.outages_from_samples(target, samples, []):
+                held.add_outage(outage)
+        return read_summary(None, held, self.targets, since, until, target)
 
     def begin_turn(self, name, ttl_s):
         self._note("begin_turn", name, ttl_s)

@@ -1,8 +1,23 @@
+from dataclasses import replace
+
 import pytest
 
+from probed.history import upgrade
+from probed.history.stretches import Stretch
+from probed.history.summary import Day, summarise
 from probed.model.causes import Cause
 from probed.model.status import Sample, State
-from probed.web.timeline import SLOTS, timeline
+from probed.web import timeline as view_of
+from probed.web.timeline import SLOTS
+
+
+def timeline(samples, start, end, watched=None):
+    """With the report that the samples show, for a probed that watched all the time."""
+    stretches = tuple(Stretch(a, b, b - a) for a, b in watched or [(0, end)]) if samples else ()
+    held = [*sorted(samples, key=lambda s: s.at), *(replace(s, at=end) for s in samples[-1:])]
+    outages = upgrade.outages_from_samples("chat", held, [])
+    record = summarise(outages, [Day(first=0, last=end, watched=stretches)], start, end)
+    return view_of.timeline(samples, start, end, record)
 
 
 def probes(times, state=State.HEALTHY, cause=None, speed=10.0):
@@ -28,7 +43,8 @@ def test_availability_weighs_time_so_quick_retries_do_not_inflate_an_outage():
         (State.BUSY, Cause.TIMEOUT, 1),
         (State.MISCONFIGURED, Cause.AUTH, 1),
         (State.STOPPED, Cause.REFUSED, 1),
-        (State.STARTING, Cause.LOADING, 0.5),
+        (State.STARTING, Cause.LOADING, 1),
+        (State.STARTING, Cause.CHAR_RUN, 0.5),
     ],
 )
 def test_what_counts_as_down(state, cause, availability):
@@ -58,6 +74,11 @@ def test_a_probe_covers_its_interval_but_not_the_time_that_probed_was_down():
     assert all(slots[:18])
     assert not any(slots[19:84])
     assert all(slots[84:])
+
+
+def test_nothing_is_drawn_where_probed_did_not_watch():
+    slots = timeline(probes([0, 30, 70, 100]), 0, 180, watched=[(0, 31), (70, 180)])["slots"]
+    assert all(slots[:16]) and not any(slots[16:35]) and all(slots[35:80])
 
 
 def test_a_clock_that_stepped_back_breaks_nothing():
