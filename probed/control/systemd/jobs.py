@@ -5,6 +5,7 @@ A restart replaces one given invocation, and never overrides an operator's stop.
 
 import asyncio
 import re
+import shlex
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -91,7 +92,7 @@ class Jobs:
             detail = f"{unit} was not started ({error}); `sudo probed doctor` checks the permission"
             raise RecoveryError(Outcome.FAILED, detail) from error
         if before.watch.result_of(job) not in {None, "done"} or after.status.phase is Phase.CRASHED:
-            detail = f"{unit} failed; `{self._systemctl} status {unit}` says why"
+            detail = f"{unit} failed; `{self._systemctl} status {shlex.quote(unit)}` says why"
             raise RecoveryError(Outcome.FAILED, detail)
 
     async def refusal(self, unit: str, verbs: tuple[str, ...]) -> BusRefused | None:
@@ -120,7 +121,7 @@ class Jobs:
         raise RecoveryError(
             Outcome.FAILED,
             f"{unit} did not start (the job's result: {result or 'unknown'}); "
-            f"`{self._systemctl} status {unit}` says why",
+            f"`{self._systemctl} status {shlex.quote(unit)}` says why",
         )
 
     async def _job_wait_s(self, unit: str) -> float:

@@ -1,6 +1,7 @@
 """Read units from systemd, and cache each reading until a D-Bus signal says that it has changed."""
 
 import asyncio
+import shlex
 import time
 from collections import deque
 from dataclasses import dataclass, field, replace
@@ -315,7 +316,7 @@ class UnitReader:
         if phase is Phase.MISSING:
             status = rules.missing_status(unit, self.scope)
         elif phase is Phase.STOPPED:
-            fix = f"`{errors.systemctl(self.scope)} thaw {name}` ends that"
+            fix = f"`{errors.systemctl(self.scope)} thaw {shlex.quote(name)}` ends that"
             status = replace(status, detail=f"{name} is frozen", fix=fix)
         return status, LastRun(Ending.UNKNOWN)
 
