@@ -38,8 +38,8 @@ FOLLOW_S, FOLLOW_POLL_S = 15.0, 0.05  # for the proxy to read the config after t
 _NOT_YET = -inf  # as a time: the server is not at fault, but its latest probe was no pass
 _SERVED = "proxy_served"  # in the store: the addresses at which a proxy has run
 _UNANSWERED = (
-    "the proxy has not confirmed the reload; it may not be running. See `systemctl status "
-    "probed-proxy`, and for a new `proxy`, run `probed install`"
+    "the proxy has not confirmed the reload, and may not be running; to see why, run "
+    "`probed doctor`"
 )
 
 
@@ -110,7 +110,8 @@ class ProxyWatch:
         began = time.monotonic()
         while self._watched and self._followed != self.loaded_at:
             if time.monotonic() > min(max(self._heard_at, began) + STALE_S, began + FOLLOW_S):
-                self.unanswered = _UNANSWERED
+                units = (unit for loop in self._loops.values() for unit in loop.units)
+                self.unanswered = next(units).control.commands.spell(_UNANSWERED)
                 log.warning("%s", self.unanswered)
                 return
             await asyncio.sleep(FOLLOW_POLL_S)

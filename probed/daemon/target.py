@@ -254,7 +254,7 @@ class TargetLoop:
             return {SERVER: Observation.skipped(Skip.ASLEEP, why)}
         may_skip = port.idle_exit and plan.routine and self._port_known(plan)
         if may_skip and SERVER not in judged and await self.prober.unused():
-            why = "unused since the last probe; another would keep it from its idle exit"
+            why = "idle; not checked until it is used again, so that it can exit"
             return {model: Observation.skipped(Skip.IDLE, why) for model in judged}
         return {}
 
