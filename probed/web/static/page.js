@@ -99,7 +99,6 @@ function headline(targets) {
     ["✕", !known.alive && "probed has stopped probing"],
     ["✕", some((t) => !t.ok && !(t.drill && t.state === "restarting"), "needs attention", "need attention")],
     ["✕", known.status.gpu_faults.length && "A GPU needs attention"],
-    ["✕", boxes.trouble()],
     ["!", some(badReply, "gave a bad reply", "gave bad replies")],
     ["!", known.status.problems.length && "probed itself needs attention"],
     ["!", some((t) => t.state === "suspect" || t.warnings.length, "may have a problem", "may have problems")],
@@ -111,7 +110,10 @@ function headline(targets) {
 }
 
 function drawHeadline(targets) {
-  const [sign, words] = headline(targets);
+  let [sign, words] = headline(targets);
+  // Trouble on another box joins trouble here, and outranks anything milder.
+  const elsewhere = boxes.trouble();
+  if (elsewhere) [sign, words] = ["✕", sign === "✕" ? `${words}, and ${elsewhere}` : elsewhere];
   document.title = `${sign} ${words} · ${known.status.host}`;
   fill(byId("headline"), words);
 }
@@ -182,7 +184,7 @@ function drawReport() {
   const [matches, all] = [filter(), records()];
   const matching = all.filter(([name, { causes }]) =>
     matches(name, known.status.targets[name], ...Object.keys(causes).flatMap((cause) => [cause, causeWords(cause)])));
-  fill(byId("report-note"), readError("The report", report), matching.length && overall(report.value, matching));
+  fill(byId("report-note"), readError("The report", report), matching.length && overall(range.value, report.value.until, matching));
   lists.report.draw(worstFirst(matching), {
     make: (name) => new ReportRow(name),
     context: range.value,

@@ -24,11 +24,11 @@ export const worstFirst = (entries) =>
     (a.availability ?? 2) - (b.availability ?? 2) || b.outages - a.outages);
 
 // Summed from the targets, whose figures leave out stops on purpose and drills.
-export function overall({ since, until }, records) {
+export function overall(range, until, records) {
   const [total, downS] = ["outages", "down_s"].map((key) => records.reduce((sum, [, record]) => sum + record[key], 0));
   const open = records.filter(([, record]) => stillDown(record)).length;
   return html("p", { class: "dim" },
-    `From ${clock(since)} to ${clock(until)}: ${total ? plural(total, "outage") : "no outage on record"}`,
+    `In the last ${range}, as of ${clock(until)}: ${total ? plural(total, "outage") : "no outage on record"}`,
     downS && `, ${duration(downS)} down in all`, open && `, ${plural(open, "target")} still down`, ".");
 }
 

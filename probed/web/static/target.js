@@ -60,7 +60,7 @@ export class TargetRow {
     } else fill(parts.past, readError("History", this.history) || html("p", { class: "dim" }, "Reading…"));
     fill(parts.figures,
       html("p", { class: "share" },
-        record?.availability == null ? "–" : [html("b", {}, availability(record)), html("span", { class: "dim" }, ` available in ${range}`)]),
+        record?.availability == null ? "–" : [html("b", {}, availability(record)), html("span", { class: "dim" }, ` available, last ${range}`)]),
       html("p", { class: "age dim" }, probe ? `probed ${ago(Math.max((probe.age_s ?? 0) + ageS, offline ? 1 : 0))}` : "no probe yet"));
     if (!this.node.open) return;
     fill(parts.facts, facts(details(target, incidents[0])));

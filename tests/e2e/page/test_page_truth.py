@@ -138,3 +138,14 @@ def test_when_probed_is_down_the_page_is_legible_and_ages_are_true(page, url, ba
     expect(chat.locator(".state")).to_have_text(re.compile("was .healthy"))
     assert not re.search(r"\bnow\b", page.locator("main").inner_text())
     assert_legible()
+
+
+def test_the_headline_names_trouble_here_and_on_another_box(page, url, backend):
+    row = {"host": "gpu2", "url": "http://gpu2", "state": "no_answer", "level": "attention"}
+    table = {"time": "2026-01-01T00:00:00Z", "rows": [row | {"why": "it timed out"}]}
+    page.route("**/peers?*", lambda route: route.fulfill(json=table))
+    page.route("**/status", lambda route: route.fulfill(json=route.fetch().json() | {"peers": 1}))
+    page.goto(url)
+    expect(page.locator("h1")).to_have_text("gpu2 does not answer")
+    backend.targets["chat"] = garbling("chat")
+    expect(page.locator("h1")).to_have_text("chat needs attention, and gpu2 does not answer")
