@@ -7,8 +7,9 @@ freeze or a suspend, watching begins with the first fresh verdict.
 import asyncio
 import time
 from collections.abc import Collection, Iterable
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 
+from probed.activity.proxied import STALE_S
 from probed.daemon.supervisor import Transition
 from probed.daemon.target import TargetLoop
 from probed.history import outages
@@ -42,7 +43,9 @@ class _Watch:
     cost: Cost | None = None
     cost_partial: bool = False
     proxy_heard: bool = False
-    just_ended: Outage | None = None  # until the next probe
+    just_ended: Outage | None = None  # until its late cost is in
+    left_open: int = 0  # requests, when it ended
+    ended_at: float = 0.0  # on the monotonic clock
 
 
 class History:
@@ -106,13 +109,16 @@ class History:
             self._store.add_day(loop.name, part)
             watch.bad_replies = known_sum(watch.bad_replies, bad)
 
-        cost = loop.take_cost()
+        cost, unharmed = loop.take_cost(), loop.costs.take_unharmed()
         if cost and not watch.proxy_heard:
             # Its first count covers probed's whole absence, so only an older outage can own it.
             watch.proxy_heard = True
             if watch.watching or not watch.outage:
                 cost, watch.cost_partial = Cost(requests=loop.open_requests()), True
+                unharmed = 0
         watch.cost = watch.cost + cost if watch.cost and cost else watch.cost or cost
+        if watch.cost and not watch.outage:  # the next one owns only the open and the harmed
+            watch.cost = replace(watch.cost, requests=max(watch.cost.requests - unharmed, 0))
 
     def _count(self, watch: _Watch, name: str, seconds: float) -> None:
         """The last `seconds` were watched."""
@@ -149,15 +155,15 @@ class History:
             if ended:
                 self._store.save_outage(ended)
                 watch.up_at = watch.at
-            if before is None and watch.cost:
-                watch.cost = _without_sound_traffic(watch.cost, loop.open_requests())
         if outage is None:
             return
         outage = _with_attempts(replace(outage, healer=by or outage.healer), status, step)
         urgent, outage = outage != before, _charged(watch, outage)
         if not seen and is_up(status):
             watch.outage, watch.up_at, watch.good_at = None, watch.at, {}
-            watch.just_ended = outages.end(outage)
+            watch.just_ended, watch.left_open = outages.end(outage), loop.open_requests()
+            watch.ended_at = watch.at
+            watch.cost = outage.cost and Cost(requests=watch.left_open)
             self._store.save_outage(watch.just_ended)
         else:
             watch.just_ended = None
@@ -183,16 +189,21 @@ class History:
             watch.up_at = watch.at
         if watch.outage is None and (good or status.state is State.HEALTHY):
             if watch.cost:
-                self._charge_late(watch, watch.cost.refused)
+                self._charge_late(watch, watch.cost)
                 watch.cost = Cost(requests=loop.open_requests())
             watch.bad_replies, watch.cost_partial = None, False
 
-    def _charge_late(self, watch: _Watch, refused: int) -> None:
-        """A stream that waited for the cure, and cannot be continued, is refused only after it."""
-        ended, watch.just_ended = watch.just_ended, None
-        if ended and ended.cost and (late := min(refused, ended.cost.waited)):
-            refused = min(ended.cost.refused + late, ended.cost.requests)
-            self._store.save_outage(replace(ended, cost=replace(ended.cost, refused=refused)))
+    def _charge_late(self, watch: _Watch, since: Cost) -> None:
+        """A request that outlasts an outage can be harmed after it, as when it cannot go on."""
+        ended = watch.just_ended
+        late = {name: min(count, watch.left_open) for name, count in asdict(since).items()}
+        if ended and ended.cost and (harm := Cost(**late | {"requests": 0})) != Cost():
+            total = asdict(ended.cost + harm)
+            cost = Cost(**{name: min(n, ended.cost.requests) for name, n in total.items()})
+            watch.just_ended = replace(ended, cost=cost)
+            self._store.save_outage(watch.just_ended)
+        if watch.at > watch.ended_at + STALE_S:  # by then the proxy has told of it
+            watch.just_ended = None
 
     def _keep(self, watch: _Watch, outage: Outage, *, urgent: bool) -> None:
         watch.outage = outage
@@ -231,12 +242,6 @@ def _charged(watch: _Watch, outage: Outage) -> Outage:
     bad_replies = known_sum(outage.bad_replies, watch.bad_replies)
     watch.bad_replies = watch.cost = None
     return replace(outage, bad_replies=bad_replies, cost=cost, cost_partial=partial)
-
-
-def _without_sound_traffic(cost: Cost, still_open: int) -> Cost:
-    """Of the requests before the first failed probe, only those that the fault can have touched."""
-    harmed = cost.garbage + cost.waited + cost.spared + cost.refused
-    return replace(cost, requests=min(cost.requests, harmed + still_open))
 
 
 def _with_attempts(outage: Outage, status: TargetStatus, step: Transition) -> Outage:
