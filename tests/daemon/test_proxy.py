@@ -165,7 +165,7 @@ async def test_with_no_restart_coming_it_refuses_at_once_and_sees_the_cure(behin
         assert (first.status, second.status, len(sent_by_users(server))) == (503, 503, 1)
         assert second.took_s < 0.1
         assert all(type(second.frames[0][key]) is value for key, value in shape.items())
-        assert "char_run" in str(second.frames) and "GGGG" not in str(second.frames)
+        assert "faulty replies" in str(second.frames) and "GGGG" not in str(second.frames)
         server.heal()
         await asyncio.sleep(6)
         assert (await user.ask()).text == HELLO
