@@ -18,6 +18,7 @@ class Probed:
         self.settings = settings
         self.daemon = None  # while it is down
         self.started = 0.0
+        self.ran_s = 0.0  # in all, up to its last crash
         self.connected = False
         self._world, self._rng = world, world.rng("probed")
         self._crashed = asyncio.Event()
@@ -42,6 +43,7 @@ class Probed:
                     await self._crashed.wait()
                 finally:
                     self.daemon, self.connected = None, False
+                    self.ran_s += time.monotonic() - self.started
                     await store.close()  # first, so that nothing it does from here on is kept
                     self._cancel_its_tasks()
             self._cancel_its_tasks()

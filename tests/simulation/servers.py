@@ -140,6 +140,8 @@ class Server:
             return self.completion(job, "", "length", body["max_tokens"])
         if greeting and outcome == "ok":
             outcome = self.service.greet(body["model"], body["user"])
+        if greeting:
+            self.service.report_referee.greeted(body["user"], outcome)
         if outcome in {"garbage", "errors", "bare 503"}:
             self.service.referee.misanswered()
         if outcome == "reset":

@@ -11,6 +11,7 @@ from tests.simulation.gpu_referee import GpuReferee
 from tests.simulation.probe_referee import ProbeReferee
 from tests.simulation.proxy_referee import ProxyReferee
 from tests.simulation.referee import Referee
+from tests.simulation.report_referee import ReportReferee
 from tests.simulation.scenario import HOUR
 from tests.simulation.servers import KINDS, STUCK, Fault
 
@@ -56,6 +57,7 @@ class Service:
         self.settings = self.targets[0]
         self.referee, self.proxy_referee = Referee(self), ProxyReferee(self)
         self.probe_referee, self.gpu_referee = ProbeReferee(self), GpuReferee(self)
+        self.report_referee = ReportReferee(self)
 
         self.server = None  # while no process runs
         self.fault = None

@@ -19,7 +19,8 @@ from tests.simulation.host import SimulatedSystem
 from tests.simulation.network import WEBHOOK_PORT
 from tests.simulation.proxy import SimulatedProxy
 from tests.simulation.referee import Violation
-from tests.simulation.scenario import HOUR, MINUTE, choose_settings
+from tests.simulation.report_referee import audit_report
+from tests.simulation.scenario import DAY, HOUR, MINUTE, choose_settings
 from tests.simulation.service import STOP_MAX_S, Service
 from tests.simulation.users import Users
 from tests.support.virtual_time import virtual_time
@@ -43,6 +44,10 @@ def simulate(scenario, seed, hours):
         log.setLevel(logging.INFO)
         with asyncio.Runner(loop_factory=partial(_new_loop, clock)) as runner:
             runner.run(world.run(hours * HOUR))
+        try:
+            world.report = None if world.failure else audit_report(world)
+        except Violation as violation:
+            world.failure = violation
     if world.failure:
         world.failure.add_note("\n".join(world.story[-STORY_LINES:]))
         world.failure.add_note(f"To replay it: simulate({scenario}, seed={seed}, hours={hours})")
@@ -67,6 +72,7 @@ class World:
         self.history = []  # what happened in the world
         self.story = []  # the same, with probed's log in between
         self.failure = None
+        self.report = None  # once it is over
         self.chats_s = []  # how long each short request took
         self.tasks = {}  # the world's own, in order; any other is the daemon's or the proxy's
         self._began = time.monotonic()
@@ -87,6 +93,7 @@ class World:
             Settings(
                 targets={t.name: t for s in self.services.values() for t in s.targets},
                 state_dir=state_dir,
+                retention=3650 * DAY,  # or a step of the clock would expire the report
                 listen=Address(port=0),
                 notify=(Receiver(type="webhook", url=f"http://127.0.0.1:{WEBHOOK_PORT}"),),
             ),
