@@ -67,7 +67,9 @@ def only(names: Sequence[str], boxes: Json) -> Json:
     for name in names:
         if not any(row["target"] == name or row["state"] in _UNLISTED for row in rows):
             raise Problem(f"no box has a target {quote(name)}")
-    return boxes | summary(row["level"] for row in rows) | {"rows": rows}
+    # A name that no row shows may be a slip, so it is never well.
+    unseen = [Level.UNKNOWN for name in names if all(row["target"] != name for row in rows)]
+    return boxes | summary([*unseen, *(row["level"] for row in rows)]) | {"rows": rows}
 
 
 def lines(boxes: Json) -> Iterator[Text]:

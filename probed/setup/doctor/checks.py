@@ -1,4 +1,4 @@
-"""Turn each thing that the doctor has observed into a diagnosis. No I/O."""
+"""Turn each thing that the doctor has observed into a diagnosis."""
 
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from enum import IntEnum
 
 from probed.client.api import VersionMatch, compare_versions
 from probed.config import Address, Target
+from probed.control.engine import DOCKER, find_socket, program_for
 from probed.control.port_owner import Listener, may_serve
 from probed.control.systemd.names import PLACEHOLDER, resolve_unit
 from probed.model import Json
@@ -124,11 +125,9 @@ def _log(target: Target, model: str) -> str:
 
 
 def _engine(target: Target, verb: str) -> str:
-    """How to type a command for the target's container. Only Docker's socket goes unnamed."""
-    socket = target.container_socket or ""
-    sudo = "" if "/run/user/" in socket else "sudo "
-    program = "podman" if "podman" in socket else "docker"
-    return f"{sudo}{program} {verb} {shlex.quote(target.container or '')}"
+    """How to type a command for the target's container."""
+    program = program_for(find_socket(target.container_socket) or DOCKER, podman=False)
+    return f"{program} {verb} {shlex.quote(target.container or '')}"
 
 
 def unit_state(target: Target, unit: str, status: UnitStatus, in_use: bool) -> Diagnosis:

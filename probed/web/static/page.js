@@ -53,7 +53,7 @@ function drawOffline(error) {
   document.title = `✕ probed is not answering · ${known.status?.host ?? location.host}`;
   fill(byId("silence"), html("b", {}, "✕ probed is not answering"),
     html("span", {}, `(${errorWords(error)}). ${since ? `What you see is from ${clock(since)} and may be wrong. ` : ""}Still trying. `),
-    html("span", {}, withCommands("On that machine, run `systemctl status probed`")));
+    html("span", {}, withCommands("On that machine, run `sudo systemctl status probed`")));
   fill(byId("pulse"), since ? `No answer for ${duration(Math.max(1, Math.round((Date.now() - since) / 1000)))}` : "No answer");
   fill(byId("headline"), "State unknown");
 }

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from probed.cli.boxes import only
 from probed.model.status import State
 from tests.support.boxes import status_of
 from tests.support.fake_servers.http import HttpServer, Response, in_thread
@@ -99,3 +100,11 @@ def test_a_second_url_is_never_silently_dropped(url, backend, down, command):
     result = probed(*command.split(), "--url", down, "--url", url)
     assert (result.exit_code, backend.calls) == (3, [])
     assert "one --url" in result.stderr
+
+
+def test_a_name_that_a_long_list_may_hide_is_not_taken_to_be_well():
+    rows = [
+        {"target": "chat", "state": "healthy", "level": "well"},
+        {"target": None, "state": "more", "level": "well"},
+    ]
+    assert [only([name], {"rows": rows})["ok"] for name in ("chat", "typo")] == [True, False]
