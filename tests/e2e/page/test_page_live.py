@@ -33,9 +33,14 @@ async def test_it_tells_of_a_cure_and_of_a_spent_budget(tmp_path):
                 "probed resume chat --refill"
             )
             await expect(page.locator(".record")).to_contain_text("2 × one character over and over")
+            await expect(page.locator(".record")).to_contain_text("still down")
             await expect(page.locator(".outage")).to_contain_text(["still down", "cured by probed"])
             await expect(page.locator(".incident").last).to_contain_text("outage of")
             await page.locator(".incident summary").last.click()
             await expect(page.locator(".incident").last).to_contain_text("'@' repeated")
             assert (await page.inner_text(".target")).count("repeated") == 1
             assert not re.search("null|undefined|NaN", await page.text_content("main"))
+
+            server.heal()
+            await expect(page.locator("h1")).to_have_text("Nothing needs attention")
+            await expect(page.locator("main")).not_to_contain_text("still down")
