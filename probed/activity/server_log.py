@@ -101,7 +101,7 @@ _CONTAINER_SIGNALS = {132: "SIGILL", 134: "SIGABRT", 135: "SIGBUS", 137: "SIGKIL
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class LogSpan:
     """The part of a log that may explain a failure, on the wall clock."""
 
     died: bool  # the run that last ended by itself; otherwise the one that is still going
@@ -117,10 +117,10 @@ class _Line:
     by_manager: bool
 
 
-def decisive_error(log: Iterable[str], stretch: Stretch) -> ServerError | None:
+def decisive_error(log: Iterable[str], span: LogSpan) -> ServerError | None:
     """`log` is a unit's journal or a container's log, oldest first, with its timestamps."""
-    runs = _runs(_lines(log, stretch))
-    if stretch.died and any(line.by_manager for run in runs for line in run):
+    runs = _runs(_lines(log, span))
+    if span.died and any(line.by_manager for run in runs for line in run):
         runs = [run for run in runs if _by_manager(run, _ENDED)]
     run = runs[-1] if runs else []
     own = _cause(list(_errors(_since_ready(run))))
@@ -162,7 +162,7 @@ def message_of(logged: str) -> str:
     return clip(_split(logged[stamp.end() if stamp else 0 :])[1].strip(), SHOWN_MAX_CHARS)
 
 
-def _lines(log: Iterable[str], stretch: Stretch) -> Iterator[_Line]:
+def _lines(log: Iterable[str], span: LogSpan) -> Iterator[_Line]:
     at = -inf
     for logged in log:
         journal = re.match(_JOURNAL, logged)
@@ -173,7 +173,7 @@ def _lines(log: Iterable[str], stretch: Stretch) -> Iterator[_Line]:
             except ValueError:
                 continue
         # A journal's times are rounded down to the second.
-        if at + 1 > stretch.since if journal else stretch.since <= at < stretch.until:
+        if at + 1 > span.since if journal else span.since <= at < span.until:
             by_manager = journal is not None and journal[2] == "systemd"
             yield _Line(logged, at, logged[stamp.end() if stamp else 0 :], by_manager)
 

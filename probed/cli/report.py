@@ -16,7 +16,7 @@ from probed.cli.remote import Remote, Unreachable, complete_target, daemon_optio
 from probed.cli.terminal import clock, columns, plain, show
 from probed.client.api import route
 from probed.config import parse_duration
-from probed.history.outages import Healer, Kind, kind_of
+from probed.history.outages import Healer, OutageKind, kind_of
 from probed.model import Json
 from probed.model.units import Hold
 from probed.text import duration, quote, rfc3339
@@ -199,19 +199,19 @@ def _target_row(name: str, target: Json) -> list[Text]:
 
 
 def _notes(target: Json) -> Iterator[str]:
-    if target["ongoing"] == Kind.FAULT:
+    if target["ongoing"] == OutageKind.FAULT:
         yield "still down"
     if target["removed"]:
         yield "no longer in the config"
-    if target["misconfigured_s"] or target["ongoing"] == Kind.MISCONFIGURED:
-        still = ", and still is" if target["ongoing"] == Kind.MISCONFIGURED else ""
+    if target["misconfigured_s"] or target["ongoing"] == OutageKind.MISCONFIGURED:
+        still = ", and still is" if target["ongoing"] == OutageKind.MISCONFIGURED else ""
         yield (
             f"misconfigured for {duration(target['misconfigured_s'])}{still}; "
             "probed cannot tell whether it was available in that time"
         )
     if target["estimated"]:
         yield "the time watched is an estimate: the record does not say when its gaps were"
-    for label, kind in (("causes", Kind.FAULT), ("planned", Kind.PLANNED)):
+    for label, kind in (("causes", OutageKind.FAULT), ("planned", OutageKind.PLANNED)):
         counts = [f"{c} {n}" for c, n in target["causes"].items() if kind_of(c) is kind]
         if counts:
             yield f"{label}: {', '.join(counts)}"
@@ -266,11 +266,11 @@ def _ended_by(outage: Json) -> Text:
         return plain("not yet", "" if outage["planned"] else "bold red")
     if healer == Healer.UNKNOWN:
         return plain("end not seen")
-    return plain("-" if outage["kind"] == Kind.MISCONFIGURED else healer.replace("_", " "))
+    return plain("-" if outage["kind"] == OutageKind.MISCONFIGURED else healer.replace("_", " "))
 
 
 def _details(outage: Json) -> Iterator[str]:
-    if outage["kind"] == Kind.MISCONFIGURED:
+    if outage["kind"] == OutageKind.MISCONFIGURED:
         yield outage["reason"] or ", ".join(outage["causes"])
     elif len(outage["causes"]) > 1:
         yield f"causes, in order: {', '.join(outage['causes'])}"

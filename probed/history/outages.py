@@ -27,7 +27,7 @@ BREAK_S = 900.0
 INCIDENTS_MAX = 20  # listed by one outage
 
 
-class Kind(StrEnum):
+class OutageKind(StrEnum):
     """Only a fault is time down. The others are neither up nor down."""
 
     FAULT = auto()
@@ -35,10 +35,10 @@ class Kind(StrEnum):
     MISCONFIGURED = auto()
 
 
-def kind_of(cause: str) -> Kind:
+def kind_of(cause: str) -> OutageKind:
     if cause == MISCONFIGURED:
-        return Kind.MISCONFIGURED
-    return Kind.PLANNED if cause in {STOPPED, DRILL} else Kind.FAULT
+        return OutageKind.MISCONFIGURED
+    return OutageKind.PLANNED if cause in {STOPPED, DRILL} else OutageKind.FAULT
 
 
 class Healer(StrEnum):
@@ -77,7 +77,7 @@ class Outage:
     cost_partial: bool = False  # the proxy's count of some of it is missing
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> OutageKind:
         return kind_of(self.cause)
 
     @property
@@ -139,13 +139,13 @@ def begin_or_extend(
         watched = (Stretch.of_time(seen.for_s, now),)
         return None, _extend(_begin(seen, now - seen.for_s, now, watched), seen, now)
     kind = kind_of(seen.cause)
-    if kind is Kind.MISCONFIGURED and outage.kind is Kind.FAULT:
+    if kind is OutageKind.MISCONFIGURED and outage.kind is OutageKind.FAULT:
         if outage.notice_s is not None:
             return _split(replace(outage, healer=Healer.UNKNOWN), seen, now, now)
         outage = replace(outage, cause=seen.cause, reason=seen.reason)
-    if kind is not outage.kind and Kind.MISCONFIGURED in (kind, outage.kind):
+    if kind is not outage.kind and OutageKind.MISCONFIGURED in (kind, outage.kind):
         return _split(outage, seen, now - seen.for_s, now)
-    if outage.kind is Kind.PLANNED and kind is Kind.FAULT and seen.confirmed:
+    if outage.kind is OutageKind.PLANNED and kind is OutageKind.FAULT and seen.confirmed:
         return _split(outage, seen, now - max(seen.for_s, seen.starting_s), now)
     if outage.stopped_at and seen.stopped and now - outage.stopped_at > BREAK_S:
         return _split(outage, seen, outage.stopped_at, now)
@@ -195,7 +195,7 @@ def _split(outage: Outage, seen: Downtime, at: float, now: float) -> tuple[Outag
 
 
 def _begin(seen: Downtime, at: float, now: float, watched: Stretches) -> Outage:
-    dated = kind_of(seen.cause) is Kind.FAULT and not seen.only_deep
+    dated = kind_of(seen.cause) is OutageKind.FAULT and not seen.only_deep
     return Outage(
         target=seen.target,
         began=at,
@@ -213,10 +213,10 @@ def _begin(seen: Downtime, at: float, now: float, watched: Stretches) -> Outage:
 
 def _extend(outage: Outage, seen: Downtime, now: float) -> Outage:
     """Add an observation. The cause is fixed once confirmed, so a restart cannot overwrite it."""
-    if outage.kind is Kind.PLANNED:
+    if outage.kind is OutageKind.PLANNED:
         return outage
     outage = with_symptom(outage, seen.symptom)
-    if outage.notice_s is None and kind_of(seen.cause) is Kind.FAULT:
+    if outage.notice_s is None and kind_of(seen.cause) is OutageKind.FAULT:
         outage = replace(outage, cause=seen.cause, reason=seen.reason, model=seen.model)
         if seen.confirmed:
             outage = replace(outage, notice_s=outage.down_s, notice_max_s=outage.down_max_s)

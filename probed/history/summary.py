@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from probed.history.outages import Healer, Kind, Outage
+from probed.history.outages import Healer, Outage, OutageKind
 from probed.history.stretches import TOUCH_S, Stretch, Stretches, clipped, joined, total
 
 DAY_S = 86400
@@ -120,7 +120,7 @@ class TargetSummary:
     down_s: float
     misconfigured_s: float
     estimated: bool  # the range cuts a record that does not say when its gaps were
-    ongoing: Kind | None  # of the outage that is still open
+    ongoing: OutageKind | None  # of the outage that is still open
     removed: bool  # from the config
     outages: int
     causes: Mapping[str, int]
@@ -161,7 +161,7 @@ def summarise(
     removed: bool = False,
 ) -> TargetSummary:
     """One target's report, from the outages and days (oldest first) that overlap the range."""
-    faults = [outage for outage in outages if outage.kind is Kind.FAULT]
+    faults = [outage for outage in outages if outage.kind is OutageKind.FAULT]
     daily = [_summarise_day(day, outages, since, until) for day in days]
     cured = [each for each in faults if each.ended and each.healer is not Healer.UNKNOWN]
     timed = [each for each in cured if each.notice_s is not None and not each.unwatched_s]
@@ -202,18 +202,18 @@ def _summarise_day(day: Day, outages: Sequence[Outage], since: float, until: flo
     watched = clipped(day.stretches, since, until)
     today = [outage for outage in outages if outage.until >= start and outage.began < start + DAY_S]
 
-    def time_s(kind: Kind) -> float:
+    def time_s(kind: OutageKind) -> float:
         return sum(_time_in(each, watched, first, last) for each in today if each.kind is kind)
 
-    misconfigured_s = time_s(Kind.MISCONFIGURED)
-    watched_s = max(total(watched) - time_s(Kind.PLANNED) - misconfigured_s, 0)
+    misconfigured_s = time_s(OutageKind.MISCONFIGURED)
+    watched_s = max(total(watched) - time_s(OutageKind.PLANNED) - misconfigured_s, 0)
     watched_s = watched_s if watched_s >= WATCHED_MIN_S else 0
     return DaySummary(
         start=start,
         watched_s=round(watched_s, 3),
-        down_s=round(min(time_s(Kind.FAULT), watched_s), 3),
+        down_s=round(min(time_s(OutageKind.FAULT), watched_s), 3),
         misconfigured_s=misconfigured_s,
-        outages=sum(outage.began >= start and outage.kind is Kind.FAULT for outage in today),
+        outages=sum(outage.began >= start and outage.kind is OutageKind.FAULT for outage in today),
         bad_replies_range=_bad_replies(day, since, until, watched=bool(watched)),
         first_token_s=day.first_token_s.value,
         tokens_per_s=day.tokens_per_s.value,

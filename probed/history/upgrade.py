@@ -71,7 +71,7 @@ def outages_from_samples(
     found, unmatched = [], list(known)
     for outage in _runs_of_failures(target, samples):
         same = [o for o in unmatched if o.until >= outage.began and o.began <= outage.until]
-        if same and outage.kind is outages.Kind.FAULT:
+        if same and outage.kind is outages.OutageKind.FAULT:
             unmatched = [each for each in unmatched if each not in same]
             found.append(_with_details(outage, same, older=same[0].began < samples[0].at))
         else:
@@ -109,7 +109,11 @@ def _runs_of_failures(target: str, samples: Sequence[Sample]) -> Iterator[Outage
             healer=Healer.OPERATOR if cause == outages.STOPPED else Healer.ITSELF,
         )
         last_good = None
-        if outage.kind is outages.Kind.FAULT and outage.notice_s is None and not sample.state.ok:
+        if (
+            outage.kind is outages.OutageKind.FAULT
+            and outage.notice_s is None
+            and not sample.state.ok
+        ):
             outage = replace(outage, notice_s=outage.down_s, notice_max_s=outage.down_max_s)
     if outage:
         yield end_unwatched(outage)

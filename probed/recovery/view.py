@@ -37,7 +37,7 @@ _ENDED_BY_REFILL = {Hold.BUDGET, Hold.COOLDOWN}
 
 
 @dataclass(frozen=True, slots=True)
-class Wait:
+class HeldRestart:
     """All the holds of a restart taken together, as people are told of them."""
 
     reason: str = ""
@@ -51,7 +51,7 @@ class View:
     state: State
     reason: str
     held: Held | None = None  # the first hold, which the proxy and the schedule go by
-    wait: Wait = Wait()
+    wait: HeldRestart = HeldRestart()
     starved: str = ""  # the text of that warning
     # The text of the warning `never_passed`. Empty if a mistake in the config is also to blame.
     unproven_warning: str = ""
@@ -103,10 +103,10 @@ def attempt_in_words(attempt: Attempt, unit: str | None) -> str:
     }[attempt.method]
 
 
-def _wait(unit: Unit, target: str, holds: Sequence[Held], now: float) -> Wait:
+def _wait(unit: Unit, target: str, holds: Sequence[Held], now: float) -> HeldRestart:
     """A restart comes only when every hold has ended, so the first one alone would mislead."""
     if not holds:
-        return Wait()
+        return HeldRestart()
     holds = [held for held in holds if not held.from_last_try] or holds
     first, kinds = holds[0], frozenset(held.hold for held in holds)
     last = max(holds, key=lambda held: inf if held.until is None else held.until)
@@ -117,7 +117,7 @@ def _wait(unit: Unit, target: str, holds: Sequence[Held], now: float) -> Wait:
         # A resume calls off an escalation, which leaves the spent budget in the way.
         refill = bool(kinds & _ENDED_BY_REFILL or ledger.escalator(unit))
         resume = (paused or [target]) + ["--refill"] * refill
-    return Wait(reason, last.until, kinds - {first.hold}, tuple(resume))
+    return HeldRestart(reason, last.until, kinds - {first.hold}, tuple(resume))
 
 
 def _of_models(unit: Unit, target: str, now: float) -> View:

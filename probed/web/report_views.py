@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from probed.history.outages import Kind, Outage
+from probed.history.outages import Outage, OutageKind
 from probed.history.summary import DaySummary, Summary, TargetSummary
 from probed.model import Json
 from probed.text import rfc3339, scrub
@@ -73,7 +73,7 @@ def _outage(outage: Outage, trusted: bool) -> Json:
         "unit": outage.unit,
         "model": outage.model,
         "kind": outage.kind,
-        "planned": outage.kind is Kind.PLANNED,
+        "planned": outage.kind is OutageKind.PLANNED,
         "cause": outage.cause,
         "causes": list(outage.causes),
         "reason": scrub(outage.reason) if trusted else None,

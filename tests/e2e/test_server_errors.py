@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from probed.activity.server_log import Stretch, message_of
+from probed.activity.server_log import LogSpan, message_of
 from probed.control.kinds import ContainerControl
 from probed.control.system import LocalSystem
 from probed.daemon.report.server_errors import read_error
@@ -161,10 +161,10 @@ async def test_a_real_containers_log_is_read_from_the_run_that_died():
         control = ContainerControl(system, system.engine(podman.socket), "llm")
         podman.run("llm", "sh", "-c", script)
         podman("wait", "llm")
-        first, again_at = await read_error(control, Stretch(died=True)), time.time()
+        first, again_at = await read_error(control, LogSpan(died=True)), time.time()
         podman("start", "llm")
         podman("wait", "llm")
-        second = await read_error(control, Stretch(died=True, since=again_at))
+        second = await read_error(control, LogSpan(died=True, since=again_at))
         await system.close()
     assert (first.kind, message_of(first.logged)) == ("bad_flag", "Error: unknown flag")
     assert second.kind == "signal"

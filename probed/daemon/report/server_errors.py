@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from weakref import WeakKeyDictionary
 
-from probed.activity.server_log import Stretch, decisive_error, kind_of, with_container_exit
+from probed.activity.server_log import LogSpan, decisive_error, kind_of, with_container_exit
 from probed.control.kinds import ContainerControl, Control
 from probed.daemon.supervisor import Supervisor, Transition
 from probed.daemon.target import TargetLoop
@@ -56,7 +56,7 @@ class _LogWatch:
     failure: _Symptom | None = None
     error: ServerError | None = None
     last_crash: ServerError | None = None  # outlasts the failure, for the alert `crashed`
-    wanted: tuple[_Symptom, Stretch] | None = None  # a read that has not begun
+    wanted: tuple[_Symptom, LogSpan] | None = None  # a read that has not begun
     read_at: float = -inf
     task: asyncio.Task[None] | None = None
     alerts_wait: bool = False
@@ -119,11 +119,11 @@ class ServerErrors:
         before, now, event = step.before.status, step.after.status, step.event
 
         if now.phase is Phase.CRASHED or now.unasked:
-            stretch = Stretch(True, max(watch.good_at, _began(now)))
-            self._explain(loop, supervisor, _Symptom(now.invocation, died=True), stretch)
+            span = LogSpan(True, max(watch.good_at, _began(now)))
+            self._explain(loop, supervisor, _Symptom(now.invocation, died=True), span)
         elif before.invocation and now.auto_restarts > before.auto_restarts:
-            stretch = Stretch(True, max(watch.good_at, _began(before)), _began(now, unknown=inf))
-            self._explain(loop, supervisor, _Symptom(before.invocation, died=True), stretch)
+            span = LogSpan(True, max(watch.good_at, _began(before)), _began(now, unknown=inf))
+            self._explain(loop, supervisor, _Symptom(before.invocation, died=True), span)
         elif now.phase is Phase.STOPPED:
             watch.failure = watch.error = None
         elif watch.died and member.port.foreign:
@@ -143,22 +143,22 @@ class ServerErrors:
         causes = {result.cause for result in results if result.cause}
         if watch.died and any(r.down or r.cause in _NOT_UP for r in results):
             return  # the next run has yet to get further
-        stretch = Stretch(False, max(watch.good_at, _began(status)))
+        span = LogSpan(False, max(watch.good_at, _began(status)))
         counted = any(model.streak for model in step.after.members[loop.name].models.values())
         if causes & _ERRORS or (counted and causes & {*SILENCE, Cause.REFUSED}):
             failure = _Symptom(status.invocation, died=False, silent=not causes & _ERRORS)
-            self._explain(loop, supervisor, failure, stretch)
+            self._explain(loop, supervisor, failure, span)
         elif loop.prober.proxied.load_failures():
-            stretch = Stretch(False, max(time.time() - FAILED_LOAD_S, _began(status)))
+            span = LogSpan(False, max(time.time() - FAILED_LOAD_S, _began(status)))
             failure = _Symptom(status.invocation, died=False, load=True)
-            self._explain(loop, supervisor, failure, stretch)
+            self._explain(loop, supervisor, failure, span)
         elif not causes & {Cause.REFUSED, Cause.LOADING}:
             watch.failure = watch.error = None
         if not causes and not all(result.skip for result in results):
             watch.good_at = time.time() - ended.took_s
 
     def _explain(
-        self, loop: TargetLoop, supervisor: Supervisor, failure: _Symptom, stretch: Stretch
+        self, loop: TargetLoop, supervisor: Supervisor, failure: _Symptom, span: LogSpan
     ) -> None:
         watch = self._watches[loop][supervisor]
         settled = watch.error and (failure.died or failure.load)
@@ -171,7 +171,7 @@ class ServerErrors:
             watch.task = self._tasks.start(self._read(loop, supervisor, watch))
         elif failure == watch.failure:
             return
-        watch.failure, watch.wanted = failure, (failure, stretch)
+        watch.failure, watch.wanted = failure, (failure, span)
 
     async def _read(self, loop: TargetLoop, supervisor: Supervisor, watch: _LogWatch) -> None:
         def release() -> None:
@@ -198,9 +198,9 @@ class ServerErrors:
         async with self._reads:
             if watch.wanted is None:
                 return
-            (failure, stretch), watch.wanted = watch.wanted, None
+            (failure, span), watch.wanted = watch.wanted, None
             watch.read_at = time.monotonic()
-            error = await read_error(supervisor.control, stretch)
+            error = await read_error(supervisor.control, span)
         if failure.died:
             watch.last_crash = error
         if watch.failure:  # or it has answered well meanwhile
@@ -217,11 +217,11 @@ def as_evidence(status: TargetStatus, incident: Incident) -> Json:
     return {"server_error": {"kind": error.kind, "advice": error_advice(status), **where}}
 
 
-async def read_error(control: Control, stretch: Stretch) -> ServerError | None:
-    found = (decisive_error(log, stretch) for log in await control.long_logs())
+async def read_error(control: Control, span: LogSpan) -> ServerError | None:
+    found = (decisive_error(log, span) for log in await control.long_logs())
     error = next(filter(None, found), None)
     # The engine forgets how a container ended once it runs again.
-    if isinstance(control, ContainerControl) and stretch.died and stretch.until == inf:
+    if isinstance(control, ContainerControl) and span.died and span.until == inf:
         return with_container_exit(error, await control.describe())
     return error
 

@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from probed.activity.server_log import Stretch, decisive_error, message_of, with_container_exit
+from probed.activity.server_log import LogSpan, decisive_error, message_of, with_container_exit
 from probed.model.server_errors import ErrorKind, ServerError
 
 T0 = 1_800_000_000
-DIED, ALIVE = Stretch(died=True), Stretch(died=False)
+DIED, ALIVE = LogSpan(died=True), LogSpan(died=False)
 START = "!Starting llm.service...\n!Started llm.service.\n"
 EXIT = (
     "\n!llm.service: Main process exited, code=exited, status=1/FAILURE"
@@ -180,15 +180,15 @@ def test_only_the_run_that_died_counts():
     assert picked(journal(first + START), ALIVE) is None
     assert picked(journal(first + START + EXIT)) is None
     assert picked(journal(first + "!Started llm.service." + EXIT)) is None
-    assert picked(journal(first), Stretch(True, since=T0 + 0.9))[1] == FLAG
-    assert picked(journal(first), Stretch(True, since=T0 + 1)) is None
+    assert picked(journal(first), LogSpan(True, since=T0 + 0.9))[1] == FLAG
+    assert picked(journal(first), LogSpan(True, since=T0 + 1)) is None
 
 
 def test_a_containers_runs_are_told_apart_by_time():
     log = container_log(FLAG) + container_log("Error: second", T0 + 0.2)
-    assert picked(log, Stretch(True, until=T0 + 0.1))[1] == FLAG
-    assert picked(log, Stretch(True, since=T0 + 0.1))[1] == "Error: second"
-    assert picked(log, Stretch(True, since=T0 + 0.3)) is None
+    assert picked(log, LogSpan(True, until=T0 + 0.1))[1] == FLAG
+    assert picked(log, LogSpan(True, since=T0 + 0.1))[1] == "Error: second"
+    assert picked(log, LogSpan(True, since=T0 + 0.3)) is None
 
 
 def test_a_stop_is_no_death():
