@@ -210,7 +210,7 @@ def _notes(target: Json) -> Iterator[str]:
             "probed cannot tell whether it was available in that time"
         )
     if target["estimated"]:
-        yield "the time watched is an estimate: the record does not say when its gaps were"
+        yield "these figures are an estimate: some records do not say when probed was watching"
     for label, kind in (("causes", OutageKind.FAULT), ("planned", OutageKind.PLANNED)):
         counts = [f"{c} {n}" for c, n in target["causes"].items() if kind_of(c) is kind]
         if counts:

@@ -119,7 +119,7 @@ class TargetSummary:
     watched_s: float
     down_s: float
     misconfigured_s: float
-    estimated: bool  # the range cuts a record that does not say when its gaps were
+    estimated: bool  # a record does not say when its gaps were, or an outage is older than any
     ongoing: OutageKind | None  # of the outage that is still open
     removed: bool  # from the config
     outages: int
@@ -173,7 +173,8 @@ def summarise(
         watched_s=sum(day.watched_s for day in daily),
         down_s=sum(day.down_s for day in daily),
         misconfigured_s=sum(day.misconfigured_s for day in daily),
-        estimated=any(each.has_gaps and each.cut_by(since, until) for each in watched),
+        estimated=any(each.has_gaps and each.cut_by(since, until) for each in watched)
+        or any(o.watched is None and not _time_in(o, tuple(watched), since, until) for o in faults),
         ongoing=next((outage.kind for outage in outages if not outage.ended), None),
         removed=removed,
         outages=len(faults),

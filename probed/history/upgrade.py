@@ -9,7 +9,7 @@ from probed.history import outages
 from probed.history.outages import BREAK_S, Healer, Outage, end, end_unwatched
 from probed.history.stretches import Stretch
 from probed.history.summary import Day, Mean, days_watched
-from probed.model.causes import Verdict
+from probed.model.causes import SILENCE, Verdict
 from probed.model.status import Sample, State
 from probed.model.units import Incident, Outcome
 
@@ -47,11 +47,11 @@ def from_incidents(incidents: Iterable[Incident]) -> Iterator[Outage]:
     yield from map(end_unwatched, uncured.values())
 
 
-def days_from_samples(samples: Sequence[Sample]) -> Iterator[Day]:
+def days_from_samples(samples: Sequence[Sample], known: Sequence[Outage] = ()) -> Iterator[Day]:
     """Parts of days. The time between two probes was watched, unless it is far too long."""
     most_s = max_gap_s(samples)
     for sample, following in pairwise(samples):
-        if 0 <= following.at - sample.at <= most_s:
+        if _watched(sample, following, most_s, known):
             yield from days_watched(Stretch(sample.at, following.at, following.at - sample.at))
     for sample in samples:
         good = sample.cause is None
@@ -69,7 +69,7 @@ def outages_from_samples(
 ) -> list[Outage]:
     """The outages that the probes show. Those `known` from incidents lend them their details."""
     found, unmatched = [], list(known)
-    for outage in _runs_of_failures(target, samples):
+    for outage in _runs_of_failures(target, samples, known):
         same = [o for o in unmatched if o.until >= outage.began and o.began <= outage.until]
         if same and outage.kind is outages.OutageKind.FAULT:
             unmatched = [each for each in unmatched if each not in same]
@@ -85,10 +85,21 @@ def max_gap_s(samples: Sequence[Sample]) -> float:
     return max(GAP_MIN_S, 3 * median(gaps)) if gaps else GAP_MIN_S
 
 
-def _runs_of_failures(target: str, samples: Sequence[Sample]) -> Iterator[Outage]:
+def _watched(sample: Sample, following: Sample, most_s: float, known: Sequence[Outage]) -> bool:
+    """A sample is stored only when a probe ends, so a hang or a restart leaves longer gaps."""
+    gap_s = following.at - sample.at
+    if not sample.cause or not most_s < gap_s <= BREAK_S:
+        return 0 <= gap_s <= most_s
+    middle = sample.at + gap_s / 2
+    return following.cause in SILENCE or any(o.began <= middle <= o.until for o in known)
+
+
+def _runs_of_failures(
+    target: str, samples: Sequence[Sample], known: Sequence[Outage]
+) -> Iterator[Outage]:
     most_s, outage, last_good = max_gap_s(samples), None, None
-    for sample in samples:
-        if outage and not 0 <= sample.at - outage.until <= most_s:
+    for before, sample in pairwise([*samples[:1], *samples]):
+        if outage and not _watched(before, sample, most_s, known):
             yield end_unwatched(outage)
             outage = None
         cause = _cause(sample, outage)

@@ -14,7 +14,7 @@ _UP = frozenset({State.HEALTHY, State.BUSY, State.ASLEEP})
 
 
 def is_up(status: TargetStatus) -> bool:
-    return status.state in _UP
+    return status.state in _UP and not status.proxy_unresponsive
 
 
 def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
@@ -34,6 +34,9 @@ def downtime(unit: Unit, status: TargetStatus, now: float) -> Downtime | None:
         if status.unexplained:
             return seen(cause=outages.EXIT, symptom=outages.EXIT)
         return seen(cause=outages.STOPPED, stopped=True) if unit.stopped_for(target) else None
+    if status.state in _UP and status.proxy_unresponsive:  # its clients cannot reach it
+        cut_off = Warn.PROXY_UNRESPONSIVE
+        return seen(cause=cut_off, symptom=cut_off, reason=status.warnings[cut_off], confirmed=True)
     if status.drill:
         return seen(cause=outages.DRILL)
     for name, evidence in member.models.items():

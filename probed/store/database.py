@@ -253,11 +253,11 @@ class Database:
             samples = [each for each in self.samples(target, 0) if each.at < before]
             if not samples:
                 continue
-            days = Backlog()
-            for day in upgrade.days_from_samples(samples):
-                days.add_day(target, day)
             known = [each for each in tables.outages(target, samples[0].at) if each.began < before]
             known.sort(key=lambda each: each.began)
+            days = Backlog()
+            for day in upgrade.days_from_samples(samples, known):
+                days.add_day(target, day)
             tables.delete(known)
             tables.write(upgrade.outages_from_samples(target, samples, known), days.days)
 
@@ -353,7 +353,8 @@ class ReportTables:
             )
 
     def expire(self, before: float) -> None:
-        self._sql.execute("DELETE FROM outages WHERE until < ?", (before,))
+        # Both by whole days. A day that outlived its outages would read as one without any.
+        self._sql.execute("DELETE FROM outages WHERE until < ?", (before // DAY_S * DAY_S,))
         self._sql.execute("DELETE FROM days WHERE number < ?", (before // DAY_S,))
         self._keep_latest("days", "1", DAYS_MAX)
 

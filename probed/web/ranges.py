@@ -29,7 +29,7 @@ def parse_range(
     """Both ends on the wall clock. Raises ValueError, which names the end with `prefix` before it.
 
     A duration counts back from now. A time without a date is the last time that the clock showed
-    it, and one without a zone is local.
+    it, except that such an `until` is never before `since`. A time without a zone is local.
     """
     ends = {}
     for name, text in (("since", since), ("until", until)):
@@ -44,12 +44,19 @@ def parse_range(
             f"{prefix}since: {written(first)} is not in the past; "
             "write an earlier time, or a duration above 0"
         )
+    if first >= last and until and _is_time_of_day(until.strip()):
+        last = now  # as at three in the morning, with 22:00 until 06:00
     if first >= last:
         raise ValueError(
             f"{prefix}since ({written(first)}) must be before {prefix}until ({written(last)}); "
             "swap them, or give each a date"
         )
     return first, last
+
+
+def _is_time_of_day(text: str) -> bool:
+    match = _CLOCK_TIME.fullmatch(text)
+    return bool(match and match["time"] and not match["day"])
 
 
 def written(at: float) -> str:

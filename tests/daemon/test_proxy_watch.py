@@ -82,6 +82,10 @@ async def test_a_proxy_that_does_not_respond_is_told_within_15_s(box, unit, froz
             await asyncio.sleep(4)
             assert box.alerts[1:] == [("cleared", "info")]
             assert daemon.status().ok and daemon.status().takes_traffic
+            await asyncio.sleep(35)
+            [outage] = (await box.call("GET", "/report"))[1]["outages"]
+            assert (outage["cause"], bool(outage["ended"])) == ("proxy_unresponsive", True)
+            assert outage["down_s"] == pytest.approx(130, abs=35)
     assert not unit.restarts
 
 

@@ -18,6 +18,7 @@ export const STATES = {
 
 // Why a probe failed, in the daemon's own words, or why an outage began.
 const CAUSES = {
+  proxy_unresponsive: "its proxy did not respond",
   empty: "an empty reply",
   char_run: "one character over and over",
   loop: "a reply that loops",

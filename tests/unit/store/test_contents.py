@@ -14,6 +14,7 @@ from probed.history.summary import Day
 from probed.model.causes import Cause
 from probed.model.units import Method, Outcome
 from probed.store import database, memory, read_incident, read_incidents, records
+from probed.store.database import _ADDED_IN_FORMAT_2, ReportTables
 from probed.store.ledger import Clock
 from tests.support.waiting import until
 from tests.unit.store.records import UNIT, attempt, clock, incident, sample
@@ -109,6 +110,17 @@ async def test_retention_runs_by_elapsed_time_not_by_a_leaping_clock(reopen):
         now.update(monotonic=elapsed, wall=NOON + 10**8)
         await store.record(attempt())
         assert len(await store.history("chat", 0)) == len(await store.incidents()) == left
+
+
+def test_a_day_does_not_outlive_its_outages():
+    sql = sqlite3.connect(":memory:")
+    sql.executescript(";".join(_ADDED_IN_FORMAT_2))
+    tables = ReportTables(sql)
+    outage = Outage(target="chat", began=NOON - 7200, until=NOON - 3600, cause="nan", ended=True)
+    tables.write([outage], {})
+    for before, left in ((NOON, [outage]), (NOON + 86400, [])):
+        tables.expire(before)
+        assert list(tables.outages("chat", 0)) == left
 
 
 async def test_incidents(reopen, state):

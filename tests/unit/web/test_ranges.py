@@ -44,6 +44,8 @@ def test_forms(text, utc):
 
 def test_the_ends():
     assert parse_range("22:00", "06:00", NOW) == (NOW - 11 * 3600, NOW - 3 * 3600)
+    at_three = NOW - 6 * 3600
+    assert parse_range("22:00", "06:00", at_three) == (NOW - 11 * 3600, at_three)
     assert parse_range(None, "1d", NOW) == (NOW - 8 * 86400, NOW - 86400)
     assert parse_range(written(NOW - 5), "2027-01-01", NOW) == (NOW - 5, NOW)
 
@@ -62,7 +64,7 @@ def test_the_ends():
         ("02:00 IST", None, "not the local time zone"),
         ("02:00 Mars/Olympus", None, "no time zone"),
         ("2027-01-01", None, "not in the past"),
-        ("08:00", "06:00", "must be before until .2026-12-31 06:00:00 CET"),
+        ("08:00", "today 06:00", "must be before until .2026-12-31 06:00:00 CET"),
     ],
 )
 def test_mistakes_are_named(since, until, words):
