@@ -42,6 +42,8 @@ def test_damaged_weights_on_llama_server(box, mode, causes):
     assert healed_once(probed, llama)["cause"] in causes
 
     story = box.journal("PROBED_TARGET=chat", "PROBED_UNIT=llama.service")
+    # Mild damage is first caught by its answers, and that comes with the warning `drift`.
+    story = [entry for entry in story if "warning drift" not in entry["MESSAGE"]]
     told = [
         (entry["PRIORITY"], entry["MESSAGE"].split()[1], entry["PROBED_VERDICT"]) for entry in story
     ]
