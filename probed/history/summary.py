@@ -91,38 +91,41 @@ def days_watched(stretch: Stretch) -> Iterator[Day]:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class DaySummary:
-    start: float
+class Figures:
+    """What a report says of one day, and of the whole range."""
+
     watched_s: float  # without the time in which it was stopped on purpose or misconfigured
     down_s: float
     misconfigured_s: float
     outages: int
     bad_replies_range: tuple[int, int] | None  # at least, at most
+
+    @property
+    def availability(self) -> float | None:
+        return 1 - self.down_s / self.watched_s if self.watched_s else None
+
+    @property
+    def bad_replies(self) -> int | None:
+        bounds = self.bad_replies_range
+        return bounds[0] if bounds and bounds[0] == bounds[1] else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DaySummary(Figures):
+    start: float
     first_token_s: float | None
     tokens_per_s: float | None
     memory_bytes: float | None
 
-    @property
-    def availability(self) -> float | None:
-        return _availability(self.down_s, self.watched_s)
-
-    @property
-    def bad_replies(self) -> int | None:
-        return _exact(self.bad_replies_range)
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class TargetSummary:
+class TargetSummary(Figures):
     """One target's report. Only faults count as outages, but `causes` counts every kind."""
 
     watched: Stretches  # when probed was looking at it
-    watched_s: float
-    down_s: float
-    misconfigured_s: float
     estimated: bool  # a record does not say when its gaps were, or an outage is older than any
     ongoing: OutageKind | None  # of the outage that is still open
     removed: bool  # from the config
-    outages: int
     causes: Mapping[str, int]
     # Medians over the same outages: those that were confirmed, and watched to their end. Each is
     # counted from the first failed probe, and as `_max_s` from the last good one.
@@ -131,17 +134,8 @@ class TargetSummary:
     cure_s: float | None
     cure_max_s: float | None
     longest_s: float | None
-    bad_replies_range: tuple[int, int] | None
     trend: Mapping[str, tuple[float, float] | None]  # the earlier half of the days, then the later
     days: Sequence[DaySummary]
-
-    @property
-    def availability(self) -> float | None:
-        return _availability(self.down_s, self.watched_s)
-
-    @property
-    def bad_replies(self) -> int | None:
-        return _exact(self.bad_replies_range)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -237,14 +231,6 @@ def _bad_replies(day: Day, since: float, until: float, *, watched: bool) -> tupl
     return (
         (round(least), round(most)) if most or (watched and day.bad_replies is not None) else None
     )
-
-
-def _exact(bounds: tuple[int, int] | None) -> int | None:
-    return bounds[0] if bounds and bounds[0] == bounds[1] else None
-
-
-def _availability(down_s: float, watched_s: float) -> float | None:
-    return 1 - down_s / watched_s if watched_s else None
 
 
 def _median_of_bounds(bounds: Iterable[float | None]) -> float | None:

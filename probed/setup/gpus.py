@@ -5,10 +5,10 @@ import asyncio
 from probed.config import Target
 from probed.control.kinds import ContainerControl, Control, NoUnit, SystemdControl
 from probed.control.system import LocalSystem
-from probed.control.systemd.names import resolve_unit
 from probed.host.cgroups import CgroupOwner
 from probed.model.gpus import GpuReading
 from probed.probe.placement import DriverView
+from probed.setup.named import unit_for
 
 
 class GpuLook:
@@ -41,7 +41,7 @@ class GpuLook:
 
     def _control(self, target: Target, model: str) -> Control:
         system = self._system
-        if target.unit not in (None, "auto") and (unit := resolve_unit(target.unit, model)):
+        if unit := unit_for(target, model):
             return SystemdControl(system, system.managers[target.scope], unit)
         if target.container:
             engine = system.engine(target.container_socket)

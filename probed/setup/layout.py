@@ -17,6 +17,7 @@ from probed.config.paths import (
     user_config_home,
     user_state_dir,
 )
+from probed.model.commands import LOG_LINES
 from probed.model.units import Scope
 
 SERVICE = UNIT
@@ -143,7 +144,7 @@ class Layout:
     def journalctl(self, unit: str) -> str:
         """How to read the end of a unit's log."""
         command = "journalctl --user-unit" if self.scope == "user" else "sudo journalctl -u"
-        return f"{command} {shlex.quote(unit)} -n 50"
+        return f"{command} {shlex.quote(unit)} -n {LOG_LINES}"
 
 
 def shipped(name: str) -> str:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from probed.config import Settings, Target
 from probed.config.secrets import named_secrets
+from probed.control.systemd.names import resolve_unit
 
 
 def units(target: Target) -> list[str]:
@@ -49,3 +50,10 @@ def plain_files(settings: Settings) -> list[Path]:
         files += [fleet.ca_file, fleet.cert_file, fleet.key_file]
     files += [command[0] for command in commands(settings) if "/" in command[0]]
     return sorted({Path(file) for file in files if file})
+
+
+def unit_for(target: Target, model: str | None) -> str | None:
+    """The unit that the config itself names for this model."""
+    if target.unit is None or target.unit == "auto":
+        return None
+    return resolve_unit(target.unit, model)

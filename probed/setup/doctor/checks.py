@@ -9,19 +9,22 @@ from probed.client.api import VersionMatch, compare_versions
 from probed.config import Address, Target
 from probed.control.engine import DOCKER, find_socket, program_for
 from probed.control.port_owner import Listener, may_serve
-from probed.control.systemd.names import PLACEHOLDER, resolve_unit
+from probed.control.systemd.names import PLACEHOLDER
 from probed.model import Json
 from probed.model.causes import Cause
+from probed.model.commands import LOG_LINES
 from probed.model.probes import ProbeResult, Skip
 from probed.model.units import Phase, UnitStatus
 from probed.probe.followups.sequence import RELOADS_FIX, RELOADS_PROBLEM
 from probed.probe.once import was_busy
 from probed.setup import proxy
 from probed.setup.layout import PROXY_SOCKET, Layout, with_sudo
+from probed.setup.named import unit_for
 from probed.setup.proxy import SocketUnit
 from probed.text import duration, quote
 
 GRACE_MARGIN = 2  # a cold disk cache easily doubles a load
+_LAST_LINES = f"logs --tail {LOG_LINES}"
 
 Typed = Callable[[str], str]  # from a verb such as `install` to the command that is to be typed
 
@@ -119,9 +122,9 @@ def _failed_probe(name: str, cause: Cause, detail: str, busy: bool, log: str) ->
 
 def _log(target: Target, model: str) -> str:
     """Where the server's log is, as a command if that is known."""
-    if target.unit and target.unit != "auto" and (unit := resolve_unit(target.unit, model)):
+    if unit := unit_for(target, model):
         return f"`{Layout.of(target.scope).journalctl(unit)}`"
-    return f"`{_engine(target, 'logs --tail 50')}`" if target.container else "its log"
+    return f"`{_engine(target, _LAST_LINES)}`" if target.container else "its log"
 
 
 def _engine(target: Target, verb: str) -> str:
@@ -205,7 +208,7 @@ def container_state(target: Target, status: UnitStatus) -> Diagnosis:
         grade = Grade.WARN if removed else Grade.FAIL
         return Diagnosis("container", grade, status.detail, status.fix)
     if status.phase is Phase.CRASHED:
-        fix = f"look for the reason in `{_engine(target, 'logs --tail 50')}`"
+        fix = f"look for the reason in `{_engine(target, _LAST_LINES)}`"
         return Diagnosis("container", Grade.FAIL, f"{name} has crashed", fix)
     if status.phase is Phase.RUNNING:
         return Diagnosis("container", Grade.OK, f"{name} is running")

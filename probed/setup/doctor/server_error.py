@@ -9,13 +9,13 @@ from probed.config import Target
 from probed.control.engine import Engine
 from probed.control.kinds import SEARCHED_LINES
 from probed.control.systemd.manager import Manager, Managers
-from probed.control.systemd.names import resolve_unit
 from probed.model import Json
 from probed.model.server_errors import ServerError, error_in_words
 from probed.model.status import State, TargetStatus
 from probed.model.units import Phase
 from probed.notify.error_wording import error_advice
 from probed.setup.doctor.checks import Diagnosis, Grade
+from probed.setup.named import unit_for
 
 _VAGUER = {"server", "unit", "container"}  # checks that can only guess at a fix
 
@@ -33,7 +33,7 @@ def led_by(error: Json | None, results: list[Diagnosis]) -> list[Diagnosis]:
 async def read_error(target: Target, model: str | None, managers: Managers) -> Json | None:
     """A crashed server's `server_error`, for when no daemon has one. It needs access to the log."""
     error = None
-    if target.unit and target.unit != "auto" and (unit := resolve_unit(target.unit, model)):
+    if unit := unit_for(target, model):
         error = await _of_crashed(managers[target.scope], unit)
     elif target.container:
         engine = Engine(target.container_socket)
