@@ -89,6 +89,7 @@ def test_the_filter_narrows_every_list(page, url, backend):
 def test_show_more_keeps_the_focus_and_hands_it_on_at_the_end(page, url, backend):
     backend.records = [incident(f"id{n}") for n in range(20)]
     page.goto(url)
+    expect(page.locator("#more-incidents")).to_be_visible()  # `press` does not wait for that
     page.locator("#more-incidents").press("Enter")
     expect(page.locator(".incident")).to_have_count(16)
     expect(page.locator("#more-incidents")).to_be_focused()
