@@ -3,6 +3,7 @@
 store     the interface for the daemon, and direct reads for commands
 disk      the writer thread, the folder's lock, and recovery from a failing disk or a corrupt file
 database  the SQLite file: its format and its tables
+copies    copies of the file from before a conversion, for going back to an older release
 memory    the documents, and the writes that are not yet on disk
 ledger    restart attempts, their times across reboots, and their spare copy
 records   converts values to and from stored text

@@ -4,8 +4,11 @@ It uses a rollback journal. Unlike a write-ahead log, that needs no write in ord
 ledger can be read from a full or read-only disk.
 """
 
+import errno
 import json
 import math
+import os
+import shlex
 import shutil
 import sqlite3
 import tempfile
@@ -22,6 +25,7 @@ from probed.history.summary import DAY_S, Day, Summary, summarise
 from probed.model.causes import Cause
 from probed.model.status import Sample, State
 from probed.model.units import Incident
+from probed.store.copies import copies_of
 from probed.store.ledger import Entry
 from probed.store.memory import TARGET_SAMPLES_MAX, Backlog, Name
 from probed.store.records import (
@@ -37,7 +41,9 @@ from probed.store.records import (
 from probed.text import clip
 
 FILE_NAME = "probed.db"
-FORMAT = 2
+# Raise this whenever the last release could not read what this one writes. Format 3 has the tables
+# of format 2, but records with new fields, for which 0.2.0 would set the file aside as corrupt.
+FORMAT = 3
 INCIDENTS_MAX = 1000
 SAMPLES_MAX = 300_000  # shared among the targets that are being probed
 OUTAGES_MAX = 20_000
@@ -112,10 +118,18 @@ def check_format(path: Path) -> None:
     if found > FORMAT:
         raise StoreError(
             f"{path} has format {found}, from a newer probed, and this one reads format {FORMAT}; "
-            "upgrade probed, or use another state_dir"
+            f"upgrade probed, or {_way_back(path)}"
         )
     if found < 1:
         raise Corrupt("not probed's database")
+
+
+def _way_back(path: Path) -> str:
+    usable = [copy.path for copy in copies_of(path) if copy.format <= FORMAT]
+    if not usable:
+        return "replace that file with a backup from before the upgrade, or use another state_dir"
+    command = shlex.join(["sudo", "cp", "-p", "--backup=numbered", str(usable[-1]), str(path)])
+    return f"stop it and go back to the store from before the upgrade: `{command}`"
 
 
 class Database:
@@ -132,11 +146,15 @@ class Database:
 
     @classmethod
     def create(cls, path: Path) -> "Database":
+        with closing(cls._empty(path)) as database:
+            database._sql.executescript(_FORMAT_1)
+        return cls(path)
+
+    @classmethod
+    def _empty(cls, path: Path) -> "Database":
         for leftover in (path, Path(f"{path}-journal")):
             leftover.unlink(missing_ok=True)
         path.touch(0o600, exist_ok=False)
-        with closing(cls(path)) as database:
-            database._sql.executescript(_FORMAT_1)
         return cls(path)
 
     @classmethod
@@ -148,6 +166,18 @@ class Database:
 
     def close(self) -> None:
         self._sql.close()
+
+    def back_up(self, path: Path) -> None:
+        """Write a consistent, private copy, which is synced before this returns."""
+        disk = shutil.disk_usage(path.parent)
+        if disk.total and disk.free < self._path.stat().st_size:  # or each retry would fill it up
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with closing(self._empty(path)) as copy, self._sql:
+            copy._sql.execute("PRAGMA journal_mode = OFF")
+            # Take the read lock first, because `backup` would wait for it without a limit.
+            self._sql.execute("BEGIN")
+            self._sql.execute("SELECT count(*) FROM sqlite_master").fetchall()
+            self._sql.backup(copy._sql)
 
     def format(self) -> int:
         return int(self._sql.execute("PRAGMA user_version").fetchone()[0])

@@ -1,7 +1,8 @@
 """Keeps the database in step with memory, on one thread, so that a slow disk never delays a probe.
 
 When the disk fails, probed goes on from memory and retries. When the file is corrupt, what can be
-read is copied into a new one. Everything but `Writer`'s coroutines blocks.
+read is copied into a new one. A file of an older format is copied before the first write to it.
+Everything but `Writer`'s coroutines blocks.
 """
 
 import asyncio
@@ -9,18 +10,20 @@ import fcntl
 import logging
 import os
 import queue
+import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
+from probed.store.copies import add_copy, expire_copies, unused_name
 from probed.store.database import (
     DATABASE_ERRORS,
     FILE_NAME,
+    FORMAT,
     Database,
     StoreError,
     check_format,
@@ -29,7 +32,7 @@ from probed.store.database import (
 from probed.store.ledger import Clock
 from probed.store.memory import HELD_INCIDENTS_MAX, Backlog, SharedState
 from probed.store.records import incident_row
-from probed.text import printable
+from probed.text import duration, printable
 
 WAIT_MAX_S = 10.0  # for any one answer from the disk
 JOBS_MAX = 4096
@@ -105,6 +108,7 @@ class Disk:
         self._database: Database | None = None
         self._corruption: Exception | None = None
         self._aside: Path | None = None
+        self._copied = False  # so that the retries of a conversion make no further copies
 
     def claim(self) -> None:
         """Lock the folder. Raises StoreError, with nothing changed, if it must not be used."""
@@ -125,8 +129,7 @@ class Disk:
         if error and (was_open or is_corruption(error)):
             error = self._try_write()  # this reopens the file, or replaces it
         if error:
-            reason = getattr(error, "strerror", None) or error
-            self.fail(str(reason))
+            self.fail(_reason(error))
         elif self.failure:
             self.failure = None
             log.warning("%s works again, and what was held back is written", self._path)
@@ -162,16 +165,43 @@ class Disk:
         memory, batch = self._memory, Backlog()
         try:
             database = self._connect()
+            if database.format() < FORMAT and not self._copied:
+                self._keep_copy(database)
             with memory.lock:
                 batch, memory.backlog = memory.backlog, batch
-            database.write(batch, self._expire_before())
+            expire_before = self._expire_before()
+            database.write(batch, expire_before)
         except (StoreError, *DATABASE_ERRORS) as error:
             self._disconnect(error)
             with memory.lock:
                 batch.extend(memory.backlog)
                 memory.backlog = batch
             return error
+        self._copied = False
+        if expire_before is not None:
+            expire_copies(self._path, expire_before)
         return None
+
+    def _keep_copy(self, database: Database) -> None:
+        """Raises StoreError, so that a copy that fails is never taken for a corrupt store."""
+        draft = Path(f"{self._path}.new")
+        try:
+            database.back_up(draft)
+            copy = add_copy(self._path, draft, database.format(), self._clock.wall())
+        except (OSError, sqlite3.Error) as error:
+            with suppress(OSError):
+                draft.unlink()
+            raise StoreError(
+                f"it is from an older probed, and must be copied first ({_reason(error)})"
+            ) from None
+        self._copied = True
+        log.info(
+            "kept the older probed's store as %s, so that you can go back; it may hold users' "
+            "prompts from servers' logs, so it is deleted in %s (`retention`)",
+            copy,
+            duration(self._retention_s),
+        )
+        self._folder.sync()
 
     def _expire_before(self) -> float | None:
         now = self._clock.monotonic()
@@ -225,6 +255,10 @@ class Disk:
         self._folder.sync()
 
 
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error)
+
+
 def _is_absent(path: Path) -> bool:
     """Whether the file is certainly missing. A folder that cannot be searched may hold it."""
     try:
@@ -262,8 +296,7 @@ def _replace_file(path: Path, contents: Backlog) -> Path | None:
     draft = Path(f"{path}.new")
     with closing(Database.create(draft)) as database:
         database.write(contents)
-    stem = f"{path}.corrupt-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}"
-    aside = next(name for n in count(1) if not (name := Path(f"{stem}-{n}")).exists())
+    aside = unused_name(path, "corrupt", time.time())
     existed = path.exists()
     if existed:
         try:

@@ -66,10 +66,10 @@ async def test_a_second_probed_is_refused(reopen, state):
 @pytest.mark.parametrize("journal", ["delete", "wal"])
 def test_a_newer_store_is_refused_and_untouched(used, state, tmp_path, journal):
     with closing(sqlite3.connect(state / "probed.db")) as sql:
-        sql.executescript(f"PRAGMA journal_mode={journal}; PRAGMA user_version=3")
+        sql.executescript(f"PRAGMA journal_mode={journal}; PRAGMA user_version=99")
         newer = shutil.copytree(state, tmp_path / "newer")  # as a crash would leave it
     before = contents(newer)
-    with pytest.raises(StoreError, match="format 3, from a newer probed"):
+    with pytest.raises(StoreError, match="format 99, from a newer probed"):
         Store.open(newer, retention_s=1)
     with pytest.raises(StoreError, match="newer"):
         read_incidents(newer)
