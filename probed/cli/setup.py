@@ -18,6 +18,7 @@ from probed.config.document import CannotExtend
 from probed.config.loader import load
 from probed.config.paths import installed, service_of
 from probed.setup import SetupError
+from probed.setup.backups import Backup
 from probed.setup.discover import discover, starter
 from probed.setup.doctor import Doctor
 from probed.setup.doctor.checks import Diagnosis, Grade
@@ -59,7 +60,7 @@ _dry_run = click.option("-n", "--dry-run", is_flag=True, help="Print the plan, a
     help="Look at this local port and no others. Can be repeated.",
 )
 @click.option("--add", is_flag=True, help="Add new servers to the config, and keep the rest.")
-@click.option("--force", is_flag=True, help="Replace an existing config, keeping it as FILE.bak.")
+@click.option("--force", is_flag=True, help="Replace the config, and keep a copy as FILE.bak[.N].")
 @click.option("-n", "--dry-run", is_flag=True, help="Print the config, and write nothing.")
 def init(
     config: Path | None, ports: tuple[int, ...], add: bool, force: bool, dry_run: bool
@@ -105,13 +106,27 @@ def _write_config(
         return
 
     try:
-        if exists:
-            click.echo(f"Kept the old config as {path.replace(f'{path}.bak')}")
-        apply(Write(path, text.encode(), "the config"))
-    except (OSError, SetupError) as error:
-        raise Problem(str(error)) from None
+        _replace_config(path, text.encode())
+    except (OSError, SetupError, CannotExtend) as error:
+        why = getattr(error, "strerror", None) or error
+        raise Problem(f"{config_name(path)} is unchanged: {why}" if exists else str(why)) from None
     install = _install_command(path, starter.targets(discovery.found).values())
     click.echo(f"Wrote {config_name(path)}\nNext: {install}{option}")
+
+
+def _replace_config(path: Path, content: bytes) -> None:
+    """An old config stays in place until its copy and the new one are both on the disk."""
+    if path.exists():
+        if not path.is_file():
+            raise SetupError("it is not a plain file")
+        old, found, copy = path.read_bytes(), path.stat(), Backup(path).destination()
+        apply(Backup(path))
+        click.echo(f"Kept the old config as {printable(str(copy))}")
+        mine = os.geteuid() in {0, found.st_uid} and os.access(path.resolve().parent, os.W_OK)
+        if mine and found.st_nlink == 1:
+            replace_file(path, old, content)
+            return
+    apply(Write(path, content, "the config"))
 
 
 def _add_to_config(path: Path, ports: tuple[int, ...], option: str, *, dry_run: bool) -> None:
@@ -180,8 +195,8 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
     The service may restart the units in the config, and no others. If a target has `proxy`, this
     also sets up the proxy.
 
-    Run it again after adding a unit or upgrading. It keeps the service's config, unless you name
-    another with -c.
+    Run it again after a change, or an upgrade with pip or pipx: it does only what that needs. It
+    keeps the service's config, unless you name another with -c.
 
     Exits 2 if a step fails or the service does not come up, and 3 if it could not begin.
     """
@@ -193,25 +208,29 @@ def install(config: Path | None, user: bool, dry_run: bool) -> None:
         facts = gather(layout, config)
         plan = install_plan(facts)
     try:
-        # The last step starts the daemon. Wait for polkit first, or it reports a missing right.
+        # The daemon's step is the last. Wait for polkit first, or it reports a missing right.
         _run_plan(plan, dry_run, lambda: await_permission(facts, facts.account.name))
-        if dry_run:
-            return
-        verify(facts)
+        if not dry_run:
+            verify(facts)
     except SetupError as error:
         raise Problem(with_journal(layout, error), STEP_FAILED) from None
-    settings = facts.config.settings
-    click.echo(
-        f"\nprobed is running, with {printable(str(layout.config))}.\n"
-        f"See `probed status` or {daemon_url(settings)}/, "
-        f"and check the whole set-up with `{layout.command('doctor')}`."
-    )
+    path = printable(str(layout.config))
+    if not plan.steps:
+        click.echo(f"Nothing to do: probed is up to date and running, with {path}.")
+    elif not dry_run:
+        click.echo(
+            f"\nprobed is running, with {path}.\n"
+            f"See `probed status` or {daemon_url(facts.config.settings)}/, "
+            f"and check the whole set-up with `{layout.command('doctor')}`."
+        )
 
 
 @click.command()
 @_user
 @_dry_run
-@click.option("--purge", is_flag=True, help="Also remove the config, history and user.")
+@click.option(
+    "--purge", is_flag=True, help="Also remove the config, its backups, history and user."
+)
 def uninstall(user: bool, dry_run: bool, purge: bool) -> None:
     """Stop and remove the services. Keeps the config and the history.
 
@@ -278,7 +297,7 @@ def show_step(step: Step) -> None:
 
 def show_notes(plan: Plan) -> None:
     if plan.notes:
-        click.echo("\n" + "\n".join(map(printable, plan.notes)))
+        click.echo("\n" * bool(plan.steps) + "\n".join(map(printable, plan.notes)))
 
 
 def with_journal(layout: Layout, error: SetupError) -> str:

@@ -3,6 +3,7 @@
 A field's type, and the `Form` and `Bounds` in its annotation, tell the loader how to check it.
 """
 
+import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -222,3 +223,15 @@ class Settings:
     notify: tuple[Receiver, ...] = ()
     fleet: Fleet | None = None
     peers: Annotated[tuple[str, ...], Form.PEERS] = ()  # other probeds' URLs
+
+
+FIXED_AT_START = ("listen", "state_dir", "retention", "fleet")  # a reload does not apply these
+
+
+def start_digest(settings: Settings) -> str:
+    """Differs between two configs if going from one to the other takes a restart.
+
+    Anybody may see it: these settings name secrets, but hold none.
+    """
+    fixed = [getattr(settings, key) for key in FIXED_AT_START]
+    return hashlib.sha256(repr(fixed).encode()).hexdigest()[:16]

@@ -204,6 +204,8 @@ class Daemon:
             gpus=self._gpus.reading,
             escalated_at=escalated_at if isfinite(escalated_at) else None,
             outdated=_installed() != self._installed,
+            reloaded_at=self._reloader.reloaded_at,
+            start_settings=self._reloader.start_settings,
         )
 
     def target(self, name: str) -> TargetStatus:

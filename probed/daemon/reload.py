@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from probed.config import ConfigError, Settings
+from probed.config.settings import FIXED_AT_START, start_digest
 from probed.web.backend import Declined
 
 log = logging.getLogger(__name__)
-
-_FIXED_AT_START = ("listen", "state_dir", "retention", "fleet")
 
 
 class Reloader:
@@ -29,7 +29,9 @@ class Reloader:
         self.start_problem = mistakes and (
             f"probed started from its last good config, since {' '.join(mistakes.split())}"
         )
-        self._fixed = {key: getattr(settings, key) for key in _FIXED_AT_START}
+        self._fixed = {key: getattr(settings, key) for key in FIXED_AT_START}
+        self._start_digest = start_digest(settings)
+        self.reloaded_at: float | None = None  # when the last reload that was applied began
         self._read, self._apply = read, apply
         self._keep, self._kept = keep, False
         self._lock = asyncio.Lock()
@@ -39,6 +41,11 @@ class Reloader:
         """Whether all of what was last read is in force, but is not yet the last good config."""
         unsettled = self.problem or self.start_problem or self._lock.locked()
         return bool(self._keep) and not (self._kept or unsettled)
+
+    @property
+    def start_settings(self) -> str | None:
+        """For `install`, which restarts a daemon that has other settings, or not the file's."""
+        return None if self.start_problem else self._start_digest
 
     async def keep(self) -> None:
         if self._keep and self.on_trial:
@@ -52,6 +59,7 @@ class Reloader:
             log.warning("there is no config to reload")
             raise Declined("probed was started without a config; restart it with one")
         async with self._lock:
+            began = time.time()
             try:
                 settings = await asyncio.to_thread(self._read)
                 await self._apply(replace(settings, **self._fixed))
@@ -65,7 +73,7 @@ class Reloader:
                 self.problem = "a bug in probed spoiled the last reload"
                 log.exception(self.problem)
                 raise Declined(self.problem) from None
-        self.start_problem, self._kept = "", False
+        self.start_problem, self._kept, self.reloaded_at = "", False, began
         log.info("config reloaded; watching %s", watched(settings))
         changed = [key for key, value in self._fixed.items() if getattr(settings, key) != value]
         self.problem = f"restart probed to apply {', '.join(changed)}" if changed else ""

@@ -187,6 +187,8 @@ class Snapshot:
     gpus: GpuReading = field(default_factory=GpuReading)
     escalated_at: float | None = None  # the last time; it ends the faults logged before then
     outdated: bool = False  # probed was installed anew since this one started
+    reloaded_at: float | None = None
+    start_settings: str | None = None  # a digest of those that a reload cannot change
 
     @property
     def ok(self) -> bool:

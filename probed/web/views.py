@@ -44,6 +44,8 @@ def overview(snapshot: Snapshot, trusted: bool) -> Json:
         "peers": snapshot.peers,
         "version": __version__,
         "outdated": snapshot.outdated,
+        "reloaded_at": _time(snapshot.reloaded_at),
+        "start_settings": snapshot.start_settings,
         "dry_run": snapshot.dry_run,
         "problems": [_text(problem, trusted) or HIDDEN_PROBLEM for problem in snapshot.problems],
         "text_hidden": not trusted,

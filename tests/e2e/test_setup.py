@@ -382,7 +382,9 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
 
     def files():
         return box.run(
-            "sh", "-c", "find /etc/systemd /etc/probed -printf '%p %m %g\\n' | sort"
+            "sh",
+            "-c",
+            "find /etc/systemd /etc/probed ! -name '*.bak*' -printf '%p %m %g\\n' | sort",
         ).stdout
 
     def answering(port):

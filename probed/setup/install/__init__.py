@@ -1,6 +1,7 @@
 """Install probed as a service.
 
 `facts` reads the machine, and `plan` turns that into steps, with the drop-in from `needs`.
+`running` finds what the services have in force, and `activate` adds the steps that update them.
 This module has the checks that come before and after the steps.
 """
 

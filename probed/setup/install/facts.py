@@ -16,9 +16,11 @@ from probed.control.systemd.manager import Manager
 from probed.control.systemd.names import PLACEHOLDER, SOME_MODEL, template_of
 from probed.host.gpus.cards import Cards, nvidia_on_bus
 from probed.setup import SetupError, named
+from probed.setup.backups import backups_of
 from probed.setup.install.config import ChosenConfig, Receipt, choose_config
 from probed.setup.install.containers import EngineSocket, engine_sockets, wrapper_notes
 from probed.setup.install.host import Host, Launcher, Program, find_launcher, is_closed
+from probed.setup.install.running import Running, read_running
 from probed.setup.layout import (
     HELPER_SCRIPT,
     HELPER_SERVICE,
@@ -70,6 +72,10 @@ class Facts:
     closed: frozenset[Path] = frozenset()  # paths that the account may not read
     missing: frozenset[Path] = frozenset()
     state_dir_taken: bool = False  # it has files, and another owner
+    state_dir_ready: bool = False  # it is the account's alone
+    has_account: bool = False  # its user and its group exist
+    receipt_is_open: bool = False  # to other users
+    running: Running = field(default_factory=Running)
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)  # secrets in this shell
     groups: frozenset[str] = frozenset()  # those useful to the service that exist here
     sockets: tuple[EngineSocket, ...] = ()  # of the container engines that the config asks for
@@ -98,6 +104,8 @@ def facts_for(
     needed = [*named.secret_files(settings), *named.plain_files(settings), *program.paths]
     needed += [program.package, layout.config, layout.config.parent]
     variables, cards = named.secret_variables(settings), Cards.find()
+    closed = frozenset(path for path in needed if is_closed(path, account.name))
+    sockets = engine_sockets(settings, account.name)
     return Facts(
         layout=layout,
         config=config,
@@ -107,12 +115,16 @@ def facts_for(
         account=account,
         receipt=Receipt.read(layout.receipt),
         files=read_files(layout),
-        closed=frozenset(path for path in needed if is_closed(path, account.name)),
+        closed=closed,
         missing=frozenset(path for path in needed if not os.path.lexists(path)),
         state_dir_taken=_is_taken(settings.state_dir, account.name),
+        state_dir_ready=_is_ready(settings.state_dir, account.name),
+        has_account=_is_user(account.name) and _is_group(account.group),
+        receipt_is_open=_is_open(layout.receipt),
+        running=read_running(layout, settings, program, sockets, closed),
         variables={name: os.environ[name] for name in variables if os.environ.get(name)},
         groups=frozenset(filter(_is_group, ("systemd-journal", "docker", "video"))),
-        sockets=engine_sockets(settings, account.name),
+        sockets=sockets,
         proxy=proxy,
         host=Host.this(layout, program.python),
         launcher=find_launcher(layout, program),
@@ -125,7 +137,7 @@ def facts_for(
 def read_files(layout: Layout) -> dict[Path, bytes]:
     """The content of each file of the installation that exists and can be read."""
     files = {}
-    for path in layout.files:
+    for path in (*layout.files, *backups_of(layout.config)):
         with suppress(OSError):
             files[path] = path.read_bytes()
     return files
@@ -241,6 +253,27 @@ def _is_taken(folder: Path, user: str) -> bool:
         return False
     except (OSError, KeyError):
         return os.geteuid() == 0  # without root this is a dry run, which cannot look inside
+
+
+def _is_ready(folder: Path, user: str) -> bool:
+    try:
+        return folder.owner() == user and not _is_open(folder)
+    except (OSError, KeyError):
+        return False
+
+
+def _is_open(path: Path) -> bool:
+    try:
+        return bool(path.stat().st_mode & 0o077)
+    except OSError:
+        return False
+
+
+def _is_user(name: str) -> bool:
+    try:
+        return bool(pwd.getpwnam(name))
+    except KeyError:
+        return False
 
 
 def _is_group(name: str) -> bool:

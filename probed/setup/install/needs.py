@@ -24,6 +24,7 @@ class Need:
     why: str
     service: tuple[str, ...] = ()  # lines for [Service]
     unit: tuple[str, ...] = ()  # lines for [Unit]
+    once: bool = False  # advice that asks for nothing, and so is printed only with new units
 
 
 def needs(facts: Facts) -> list[Need]:
@@ -114,7 +115,8 @@ def _code(facts: Facts) -> Iterator[Need]:
 def _system_wide_fix(facts: Facts) -> str:
     python = facts.program.system_python
     return (
-        f"Install probed for everyone: `sudo sh -c 'umask 022; {python} -m venv /opt/probed && "
+        "Install probed's package, or install probed for everyone: "
+        f"`sudo sh -c 'umask 022; {python} -m venv /opt/probed && "
         "/opt/probed/bin/pip install SOURCE'`, where SOURCE is the checkout or the wheel, then "
         "`sudo /opt/probed/bin/probed install`"
     )
@@ -123,11 +125,13 @@ def _system_wide_fix(facts: Facts) -> str:
 def _old_systemd(facts: Facts) -> Iterator[Need]:
     if facts.host.systemd_before(STATE_VARIABLE_SINCE):
         variable = word(f"STATE_DIRECTORY={facts.layout.state_dir}")
-        yield Need("This systemd may not name the state folder.", (f"Environment={variable}",))
+        lines = (f"Environment={variable}", "Environment=RUNTIME_DIRECTORY=/run/probed")
+        yield Need("This systemd may not name the state and runtime folders.", lines)
     if facts.host.systemd_before(WHOLE_SANDBOX_SINCE):
         yield Need(
             f"systemd {facts.host.systemd} lacks a few of the sandbox's settings. It logs each "
-            "as unknown, and applies the rest."
+            "as unknown, and applies the rest.",
+            once=True,
         )
 
 
@@ -230,7 +234,8 @@ def _commands(facts: Facts) -> Iterator[Need]:
         yield Need(
             f"Commands run as {facts.account.name}, on a read-only file system. "
             "So does a server that they leave running. "
-            "`sudo systemctl edit probed` can allow them more."
+            "`sudo systemctl edit probed` can allow them more.",
+            once=True,
         )
     if any(target.restart_command for target in facts.config.settings.targets.values()):
         yield Need(

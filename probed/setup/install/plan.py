@@ -6,13 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from probed.config import Address
+from probed.config import Address, Settings
 from probed.config.values import parse_address
 from probed.setup import named, polkit, unitfile
+from probed.setup.backups import Backup, backup_number
+from probed.setup.install.activate import (
+    changed_by,
+    is_unit_file,
+    load_units,
+    update_daemon,
+    update_proxy,
+)
 from probed.setup.install.config import digest
 from probed.setup.install.facts import Facts
 from probed.setup.install.host import launcher_script
-from probed.setup.install.needs import drop_in, needs, proxy_needs
+from probed.setup.install.needs import Need, drop_in, needs, proxy_needs
 from probed.setup.layout import (
     HELPER_SCRIPT,
     HELPER_SERVICE,
@@ -44,35 +52,41 @@ _NO_PORT_CHANGE = PortChange()
 
 
 def install_plan(facts: Facts, port_change: PortChange = _NO_PORT_CHANGE) -> Plan:
-    """Write the files that differ, then restart, which applies a new config or version."""
-    layout, wanted = facts.layout, needs(facts)
-    own_user = layout.scope == "system" and facts.account.uid is None
-    steps = list(port_change.files)
-    if own_user:
-        steps += _sync_file(
-            facts, layout.sysusers, facts.shipped["probed.sysusers"], "the service's user"
-        )
-        steps.append(RunCommand(("systemd-sysusers", str(layout.sysusers))))
-    steps += [*_config(facts), *_env(facts), *_state_dir(facts)]
-    steps += _sync_file(facts, layout.unit, _unit(facts), "the service")
-    steps += _sync_file(facts, layout.drop_in, drop_in(wanted), "its settings for this machine")
+    """Write the files that differ, and put in force whatever the services do not have yet."""
+    layout, wanted, settings = facts.layout, needs(facts), facts.config.settings
+    user, config, state = list(_user(facts)), list(_config(facts)), list(_state_dir(facts))
+    steps = [*port_change.files, *user, *config, *_env(facts), *state]
+    steps += _service_files(facts, layout.unit, _unit(facts), "the service", layout.drop_in, wanted)
     steps += [*_permission(facts), *_launcher(facts)]
     proxy = _proxy_files(facts) if facts.proxy.wanted else Plan(_proxy_removal(layout, facts.files))
     steps += [*proxy.steps, *_receipt(facts)]
-    steps += [
-        RunCommand(layout.systemctl("daemon-reload")),
-        RunCommand(layout.systemctl("enable", SERVICE)),
-    ]
-    if _needs_helper(facts):
-        steps += (RunCommand(layout.systemctl(v, HELPER_SOCKET)) for v in ("enable", "restart"))
+    by_commands = ((layout.sysusers, user), (layout.config, config), (settings.state_dir, state))
+    changed = changed_by(steps) | {path for path, its_steps in by_commands if its_steps}
+    steps += load_units(facts, changed, helper=_needs_helper(facts))
     # The proxy first: applications depend on it, even if the daemon then fails to start.
-    steps += [*port_change.before_proxy, *_proxy_start(facts), *port_change.after_proxy]
-    steps.append(RunCommand(layout.systemctl("restart", SERVICE)))
+    steps += [*port_change.before_proxy, *update_proxy(facts, changed), *port_change.after_proxy]
+    steps += update_daemon(facts, changed)
     gone = _proxy_gone(layout, facts.files, facts.proxy.wanted, port_change)
-    notes = (*facts.config.notes, *facts.units.notes, *(need.why for need in wanted))
-    return Plan(
-        tuple(steps), (*notes, *proxy.notes, *port_change.notes, *gone, *_still_to_do(facts))
-    )
+    notes = [*facts.config.notes, *facts.units.notes, *_news(facts, wanted, changed), *proxy.notes]
+    notes += [*port_change.notes, *gone, *_still_to_do(facts, changed, acts=bool(steps))]
+    return Plan(tuple(steps), tuple(notes))
+
+
+def refreshed_units(facts: Facts) -> Iterator[Step]:
+    """This release's text for the units that install wrote. It needs no config."""
+    layout = facts.layout
+    old = {p: c.decode(errors="replace") for p, c in facts.files.items() if is_ours(c)}
+    texts = {
+        layout.unit: _unit(facts),
+        layout.proxy_unit: _proxy_unit(facts),
+        layout.helper_unit: _helper_unit(facts),
+    }
+    for path, key in ((layout.proxy_socket, "ListenStream"), (layout.helper_socket, "SocketUser")):
+        if values := re.findall(rf"(?m)^{key}=(.+)$", old.get(path, "")):
+            lines = f"\n{key}=".join(values)
+            texts[path] = unitfile.with_setting(facts.shipped[path.name], key, lines)
+    for path, text in texts.items():
+        yield from _sync_file(facts, path, text, "as this release has it") if path in old else ()
 
 
 def uninstall_plan(
@@ -94,16 +108,18 @@ def uninstall_plan(
     units = [*_proxy_removal(layout, files), *_helper_removal(layout, files), *port_change.files]
     steps = [*units, *map(Remove, ours)]
     if layout.unit in ours:  # first, or it would report that the proxy is down
-        steps.insert(0, RunCommand(layout.systemctl("disable", "--now", SERVICE)))
+        steps.insert(0, _disable(layout, SERVICE))
     steps += (Remove(path) for path in layout.launchers if is_ours(files.get(path, b"")))
     notes += [*port_change.notes, *_proxy_gone(layout, files, (), port_change)]
-    if layout.unit in ours or units:
+    if any(map(is_unit_file, changed_by(steps))):
         steps += [RunCommand(layout.systemctl("daemon-reload")), *port_change.after_proxy]
 
     data = [path for path in (layout.config, layout.env) if path in files]
+    data += (path for path in files if backup_number(path, layout.config))
     data += [layout.state_dir] if has_state else []
     # Never purge under a service that was installed by hand, and so stays.
     if purge and not {layout.unit, layout.proxy_unit} & (set(found) - set(ours)):
+        steps = [step for step in steps if step != Backup(layout.config)]
         steps += map(Remove, [*data, *([layout.receipt] if layout.receipt in files else [])])
         steps += [RunCommand(("userdel", SERVICE_USER))] if has_user else []
     elif kept := [*map(str, data), *([f"the user {SERVICE_USER}"] if has_user else [])]:
@@ -111,6 +127,29 @@ def uninstall_plan(
         how = f" To remove them too, run `{layout.command('uninstall --purge', full_path=True)}`."
         notes.append(f"Kept {', '.join(kept)}.{'' if purge else how}")
     return Plan(tuple(steps), tuple(notes))
+
+
+def _disable(layout: Layout, *units: str) -> Step:
+    return RunCommand(layout.systemctl("disable", "--now", "--no-reload", *units))
+
+
+def _user(facts: Facts) -> Iterator[Step]:
+    if facts.layout.scope == "system" and facts.account.uid is None:
+        path = facts.layout.sysusers
+        yield from _sync_file(facts, path, facts.shipped["probed.sysusers"], "the service's user")
+        if not facts.has_account:
+            yield RunCommand(("systemd-sysusers", str(path)))
+
+
+def _service_files(
+    facts: Facts, unit: Path, text: str, why: str, its_drop_in: Path, wanted: list[Need]
+) -> list[Step]:
+    steps = list(_sync_file(facts, unit, text, why))
+    rest = list(_sync_file(facts, its_drop_in, drop_in(wanted), "its settings for this machine"))
+    if not steps and Remove(its_drop_in) in rest:
+        # A file that is gone has no time, so after an interruption nothing would ask for a restart.
+        steps.append(Write(unit, facts.files[unit], f"{why}, which needs its drop-in no more"))
+    return steps + rest
 
 
 def _unit(facts: Facts) -> str:
@@ -142,8 +181,7 @@ def _permission(facts: Facts) -> Iterator[Step]:
         yield from _helper_removal(layout, facts.files)
         return
     script = polkit.helper_script(shipped[HELPER_SCRIPT], units, started)
-    command = unitfile.command_line(["/bin/sh", str(layout.helper_script)])
-    unit = unitfile.with_setting(shipped[HELPER_SERVICE], "ExecStart", command)
+    unit = _helper_unit(facts)
     socket = unitfile.with_setting(shipped[HELPER_SOCKET], "SocketUser", unitfile.whole(user))
     yield from _sync_file(facts, layout.rule, "", "")
     yield from _sync_file(facts, layout.helper_script, script, f"{user} may {may}")
@@ -151,10 +189,15 @@ def _permission(facts: Facts) -> Iterator[Step]:
     yield from _sync_file(facts, layout.helper_socket, socket, f"only {user} may ask for that")
 
 
+def _helper_unit(facts: Facts) -> str:
+    command = unitfile.command_line(["/bin/sh", str(facts.layout.helper_script)])
+    return unitfile.with_setting(facts.shipped[HELPER_SERVICE], "ExecStart", command)
+
+
 def _helper_removal(layout: Layout, files: Mapping[Path, bytes]) -> Iterator[Step]:
     ours = [path for path in layout.helper_files if is_ours(files.get(path, b""))]
     if layout.helper_socket in ours:
-        yield RunCommand(layout.systemctl("disable", "--now", HELPER_SOCKET))
+        yield _disable(layout, HELPER_SOCKET)
     yield from map(Remove, ours)
 
 
@@ -170,19 +213,15 @@ def _proxy_files(facts: Facts) -> Plan:
     layout, wanted = facts.layout, facts.proxy.wanted
     lines = "\nListenStream=".join(map(_listen_stream, wanted))
     socket = unitfile.with_setting(facts.shipped[PROXY_SOCKET], "ListenStream", lines)
-    unit = facts.shipped[PROXY_SERVICE if layout.scope == "system" else "probed-proxy-user.service"]
-    argv = facts.program.argv("proxy", "-c", str(layout.config))
-    unit = unitfile.with_setting(unit, "ExecStart", unitfile.command_line(argv))
+    unit, its_needs = _proxy_unit(facts), proxy_needs(facts)
     steps = (
         *_sync_file(facts, layout.proxy_socket, socket, f"listen on {', '.join(map(str, wanted))}"),
-        *_sync_file(facts, layout.proxy_unit, unit, "the proxy"),
-        *_sync_file(
-            facts,
-            layout.proxy_drop_in,
-            drop_in(proxy_needs(facts)),
-            "its settings for this machine",
+        *_service_files(
+            facts, layout.proxy_unit, unit, "the proxy", layout.proxy_drop_in, its_needs
         ),
     )
+    if set(wanted) == facts.proxy.held:
+        return Plan(steps)
     notes = [
         f"Applications reach {target.name} through the proxy at {target.proxy}."
         for target in named.proxied(facts.config.settings)
@@ -194,18 +233,16 @@ def _proxy_files(facts: Facts) -> Plan:
     return Plan(steps, tuple(notes))
 
 
+def _proxy_unit(facts: Facts) -> str:
+    layout = facts.layout
+    unit = facts.shipped[PROXY_SERVICE if layout.scope == "system" else "probed-proxy-user.service"]
+    argv = facts.program.argv("proxy", "-c", str(layout.config))
+    return unitfile.with_setting(unit, "ExecStart", unitfile.command_line(argv))
+
+
 def _listen_stream(address: Address) -> str:
     """To systemd, a port alone is `[::]`, or `0.0.0.0` if the kernel has booted without IPv6."""
     return str(address.port if address.host == "::" else address)
-
-
-def _proxy_start(facts: Facts) -> Iterator[Step]:
-    """Restart the socket only if its addresses change: it holds connections meanwhile."""
-    if facts.proxy.wanted:
-        both = (PROXY_SOCKET, PROXY_SERVICE)
-        rebind = set(facts.proxy.wanted) != facts.proxy.held
-        yield RunCommand(facts.layout.systemctl("enable", *both))
-        yield RunCommand(facts.layout.systemctl("restart", *(both if rebind else [PROXY_SERVICE])))
 
 
 def _proxy_removal(layout: Layout, files: Mapping[Path, bytes]) -> tuple[Step, ...]:
@@ -214,7 +251,7 @@ def _proxy_removal(layout: Layout, files: Mapping[Path, bytes]) -> tuple[Step, .
     if units := [path.name for path in ours if path != layout.proxy_drop_in]:
         # A proxy from before a restart may still be finishing requests, and outlives the stop.
         kill = RunCommand(layout.systemctl("kill", PROXY_SERVICE), may_fail=True)
-        steps[:0] = [RunCommand(layout.systemctl("disable", "--now", *units)), kill]
+        steps[:0] = [_disable(layout, *units), kill]
     return tuple(steps)
 
 
@@ -250,8 +287,8 @@ def _sync_file(facts: Facts, path: Path, text: str, why: str) -> Iterator[Step]:
     comment = "//" if path == facts.layout.rule else "#"
     shebang = "#!/bin/sh\n" if text.startswith("#!") else ""
     content = f"{shebang}{comment} {MARK}\n{text.removeprefix(shebang)}".encode()
-    if now is not None and not is_ours(now):
-        yield Write(Path(f"{path}.bak"), now, "a copy of what was there", 0o600, shown=False)
+    if now and not is_ours(now):
+        yield Backup(path)
     if content != now:
         yield Write(path, content, why, 0o755 if shebang else 0o644)
 
@@ -261,10 +298,11 @@ def _config(facts: Facts) -> Iterator[Step]:
     group = facts.account.group if layout.scope == "system" else None
     if config.content is not None:
         why = f"a copy of {config.source}" if config.source else "the servers that were found"
-        # A receiver's URL, or a word of a command, may be a secret.
-        private = any(r.url for r in config.settings.notify) or named.commands(config.settings)
+        private = _may_hold_secret(config.settings)
         mode = (0o640 if group else 0o600) if private else 0o644
         shown = config.source is None
+        if layout.config in facts.files:
+            yield Backup(layout.config)
         yield Write(layout.config, config.content, why, mode, group if private else None, shown)
     for path, access in ((layout.config.parent, "g+rx"), (layout.config, "g+r")):
         replaced = path == layout.config and config.content is not None
@@ -273,6 +311,11 @@ def _config(facts: Facts) -> Iterator[Step]:
                 RunCommand(("chgrp", group, str(path))),
                 RunCommand(("chmod", access, str(path))),
             )
+
+
+def _may_hold_secret(settings: Settings) -> bool:
+    """A receiver's URL, or a word of a command, may be one."""
+    return any(r.url for r in settings.notify) or bool(named.commands(settings))
 
 
 def _env(facts: Facts) -> Iterator[Step]:
@@ -295,7 +338,11 @@ def _unset_variables(facts: Facts) -> list[str]:
 
 def _state_dir(facts: Facts) -> Iterator[Step]:
     folder, account = facts.config.settings.state_dir, facts.account
-    if facts.layout.scope == "system" and folder != facts.layout.state_dir:
+    if (
+        facts.layout.scope == "system"
+        and folder != facts.layout.state_dir
+        and not facts.state_dir_ready
+    ):
         yield RunCommand(
             ("install", "-d", "-m700", "-o", account.name, "-g", account.group, str(folder))
         )
@@ -305,12 +352,27 @@ def _receipt(facts: Facts) -> Iterator[Step]:
     receipt, config = replace(facts.receipt, owners=facts.units.owners), facts.config
     if config.content is not None:
         receipt = replace(receipt, digest=digest(config.content), source=str(config.source or ""))
-    if receipt != facts.receipt:
-        why = "a record for the next install"
-        yield Write(facts.layout.receipt, receipt.encode(), why, shown=False)
+    # Whoever can read a digest can test guesses at what it was made of.
+    content = config.content or facts.files.get(facts.layout.config, b"")
+    secret = _may_hold_secret(config.settings) and receipt.digest == digest(content)
+    if receipt != facts.receipt or (secret and facts.receipt_is_open):
+        was_private = facts.layout.receipt in facts.files and not facts.receipt_is_open
+        mode, why = 0o600 if secret or was_private else 0o644, "a record for the next install"
+        yield Write(facts.layout.receipt, receipt.encode(), why, mode, shown=False)
 
 
-def _still_to_do(facts: Facts) -> Iterator[str]:
+def _news(facts: Facts, wanted: list[Need], changed: Collection[Path]) -> Iterator[str]:
+    """The grants that the drop-in does not have yet, and advice."""
+    layout = facts.layout
+    granted = set(facts.files.get(layout.drop_in, b"").decode(errors="replace").splitlines())
+    for need in wanted:
+        if lines := {*need.service, *need.unit}:
+            yield from [] if lines <= granted else [need.why]
+        elif not need.once or layout.unit in changed or layout.drop_in in changed:
+            yield need.why
+
+
+def _still_to_do(facts: Facts, changed: Collection[Path], *, acts: bool) -> Iterator[str]:
     """Notes on what the operator must still do or know."""
     layout, settings, user = facts.layout, facts.config.settings, facts.account.name
     restart = f"run `{layout.typed_systemctl('restart', 'probed')}`"
@@ -324,9 +386,10 @@ def _still_to_do(facts: Facts) -> Iterator[str]:
         source = facts.config.source
         unread = f" {source} is no longer read." if source else ""
         yield f"From now on, edit {layout.config}, then run `sudo systemctl reload probed`.{unread}"
-    if settings.dry_run:
+    if settings.dry_run and acts:
         yield "The config says `dry_run: true`, so nothing will be restarted."
-    if layout.scope == "system" and facts.account.uid and facts.units.system:
+    new_rights = layout.rule in changed or layout.helper_script in changed
+    if layout.scope == "system" and facts.account.uid and facts.units.system and new_rights:
         yield f"Every program of {user} may restart the system units that the config names."
     if layout.scope == "user" and facts.units.system and facts.account.uid:
         units = ", ".join(sorted(facts.units.system))

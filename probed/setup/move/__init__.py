@@ -16,6 +16,7 @@ from probed.config.settings import PROXY_KEYS
 from probed.control import port_owner
 from probed.host import processes, programs, sockets
 from probed.setup import SetupError, proxy
+from probed.setup.backups import Backup
 from probed.setup.install.config import ChosenConfig, Receipt, choose_config, load_as_service
 from probed.setup.install.facts import Facts, facts_for, restartable
 from probed.setup.install.plan import PortChange, install_plan
@@ -171,7 +172,7 @@ def _config_step(layout: Layout, move: Move) -> list[Step]:
         for name, to in move.changes.items()
     )
     new = edited(old, move.changes)
-    return [Rewrite(layout.config, old, new, why)] if new != old else []
+    return [Backup(layout.config), Rewrite(layout.config, old, new, why)] if new != old else []
 
 
 def _restart(layout: Layout, move: Move) -> tuple[Step, ...]:
@@ -197,6 +198,8 @@ def _plan(
     units = replace(units, owners={urls.get(url, url): u for url, u in units.owners.items()})
     addresses = proxy.proxy_addresses(new, layout.scope, leaving=unit)
     facts = facts_for(layout, ChosenConfig(new), units, addresses)
+    if unit:
+        facts = replace(facts, running=facts.running.with_daemon_stopped())
     plan = install_plan(facts, port_change)
     if unit:
         # A daemon that is not running takes the move for no outage. The last step starts it.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from probed.setup import SetupError
+from probed.setup.install.activate import changed_by, is_unit_file
 from probed.setup.layout import HELPER_SOCKET, PROXY_SERVICE, PROXY_SOCKET, SERVICE, Layout
 from probed.setup.move.checks import AwaitOllama
 from probed.setup.service import show
@@ -26,7 +27,7 @@ class _UnitWas:
 
 
 class Rollback:
-    """Applies steps, and remembers how to undo each that it has begun.
+    """Applies steps, and remembers how to undo each that it has begun. Backups stay.
 
     `server` is the wait for the server at its old address, if the plan restarts it.
     """
@@ -35,11 +36,14 @@ class Rollback:
         self._layout, self._server = layout, server
         self._units = {unit: _state(layout, unit) for unit in _OWN_UNITS}
         self._touched: set[str] = set()
+        self._switched: set[str] = set()  # enabled or disabled
         self._files: list[Step] = []
 
     def apply(self, step: Step) -> None:
         if isinstance(step, RunCommand):
             self._touched.update(step.argv)
+            if {"enable", "disable"} & set(step.argv):
+                self._switched.update(step.argv)
         elif isinstance(step, Rewrite):
             self._files.append(replace(step, old=step.new, new=step.old, why="as it was"))
         elif isinstance(step, Write | Remove):
@@ -71,16 +75,18 @@ class Rollback:
         for unit in [*reversed(own), *([server.unit] if server else [])]:
             yield self._run("stop", unit, may_fail=True)
             yield self._run("reset-failed", unit, may_fail=True)
-            if unit in own and not own[unit].enabled:
-                yield self._run("disable", unit, may_fail=True)
+        switched = {unit: was for unit, was in own.items() if unit in self._switched}
+        for unit in (unit for unit, was in switched.items() if not was.enabled):
+            yield self._run("disable", "--no-reload", unit, may_fail=True)
         yield from reversed(self._files)
-        yield self._run("daemon-reload")
+        for unit in (unit for unit, was in switched.items() if was.enabled):
+            yield self._run("enable", "--no-reload", unit)
+        if switched or any(map(is_unit_file, changed_by(self._files))):
+            yield self._run("daemon-reload")
         if server:
             yield self._run("start", server.unit)
             yield server
         for unit, was in own.items():
-            if was.enabled:
-                yield self._run("enable", unit)
             if was.active:
                 yield self._run("start", unit)
 

@@ -30,10 +30,10 @@ class PretendBox:
         self.layout, self.port = layout, 11434
         self.active, self.enabled = {SERVICE, OLLAMA}, {SERVICE}
         self.left, self.mishap = -1, None  # the number of actions before the mishap
-        self.watched_the_move = False
+        self.watched_the_move, self.reloads = False, 0
 
     def state(self):
-        paths = self.layout.etc.rglob("*")
+        paths = (path for path in self.layout.etc.rglob("*") if ".bak" not in path.name)
         files = {p: (p.is_file() and p.read_bytes(), p.stat().st_mode) for p in paths}
         return files, set(self.active), set(self.enabled), self.port
 
@@ -48,6 +48,8 @@ class PretendBox:
             state = "active" if units <= self.active else "inactive"
             enabled = "enabled" if units <= self.enabled else "disabled"
             return 0, f"ActiveState={state}\nUnitFileState={enabled}"
+        implied = verb in {"enable", "disable"} and "--no-reload" not in argv
+        self.reloads += verb == "daemon-reload" or implied
         if OLLAMA in units and verb in {"stop", "restart"}:
             self.watched_the_move |= SERVICE in self.active
         if verb in {"stop", "restart"} or "--now" in argv:
@@ -118,11 +120,13 @@ def test_a_failure_at_any_step_puts_everything_back(box, command, mishap, code):
         assert box.run(proxy_setup.add).exit_code == 0
     before, box.mishap = box.state(), mishap
     for box.left in count():
-        step = box.left
+        step, box.reloads = box.left, 0
         if (done := box.run(command)).exit_code == 0:
             break
         assert (done.exit_code, box.state()) == (code, before), done.output
         assert "Everything is as it was before" in done.output
+        assert box.reloads <= (2 if step else 0)  # the plan's and the rollback's
+    assert box.reloads == 1
     assert step > 6 and box.state() != before and not box.watched_the_move
 
 
@@ -136,6 +140,16 @@ def test_each_command_does_nothing_the_second_time_and_remove_undoes_add(box):
         assert box.port == port and (PROXY_SERVICE in box.active) == (port == 11435)
         assert "Nothing was changed" in box.run(command).output and box.state() == after
     assert box.state() == before
+
+
+def test_the_config_is_copied_before_each_edit_but_no_text_twice(box):
+    box.run(proxy_setup.add)
+    proxied = box.layout.config.read_text()
+    for command in (proxy_setup.remove, proxy_setup.add):
+        box.run(command)
+    copies = sorted(box.layout.config.parent.glob("*.bak*"))
+    assert [each.read_text() for each in copies] == [CONFIG, proxied]
+    assert {each.stat().st_mode & 0o777 for each in copies} == {0o640}
 
 
 def test_remove_does_not_start_an_ollama_that_was_stopped(box):

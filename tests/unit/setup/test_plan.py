@@ -301,7 +301,9 @@ def test_the_proxy_is_stopped_and_removed_with_a_word_on_applications(layout, un
     assert all(path.exists() for path in layout.proxy_files)
     assert ("User=probed" in settings_in(layout.proxy_unit)) == (scope == "system")
     plan = undo(layout)
-    stop = layout.systemctl("disable", "--now", "probed-proxy.socket", "probed-proxy.service")
+    stop = layout.systemctl(
+        "disable", "--now", "--no-reload", "probed-proxy.socket", "probed-proxy.service"
+    )
     assert plan.steps.index(RunCommand(stop)) < plan.steps.index(Remove(layout.proxy_socket))
     assert not list(layout.etc.rglob("probed-proxy*"))
     assert any("127.0.0.1:8080" in note and "back at the server" in note for note in plan.notes)
