@@ -5,6 +5,7 @@ this process has ended. So it ends at once, and leaves its open requests to a fo
 """
 
 import asyncio
+import codecs
 import gc
 import logging
 import os
@@ -32,6 +33,8 @@ PINGS_PER_WATCHDOG = 10
 FORK_DRAIN_S = 3600  # for open requests after a restart; nobody waits for them
 FORK_LIFE_S = FORK_DRAIN_S + 60  # the kernel then ends it, since no watchdog does
 LAST_UPDATE_S = 1.5  # for the daemon to hear that the last turn has ended
+# Python imports a codec at its first use, and by then an upgrade may have taken its files away.
+CODECS = ("idna", "unicode_escape", "utf-8-sig", "utf-16", "utf-16-be")
 
 LoadTargets = Callable[[], Iterable[Target]]
 
@@ -49,6 +52,8 @@ def serve(
     those of `last_good` are.
     """
     raise_file_limit()
+    for name in CODECS:
+        codecs.lookup(name)
     log.info("probed %s, as a proxy", __version__)
     loop, threads = asyncio.new_event_loop(), ThreadPoolExecutor()
     loop.set_default_executor(threads)

@@ -1,6 +1,7 @@
 """`probed proxy` as a process of its own, beside the daemon's."""
 
 import asyncio
+import encodings
 import os
 import re
 import signal
@@ -117,6 +118,33 @@ async def test_at_a_restart_it_ends_at_once_and_its_stream_goes_on_as_a_known_tu
                     stream.cancel()
                     with suppress(ProcessLookupError):
                         os.kill(fork, signal.SIGKILL)
+
+
+async def test_once_it_serves_it_imports_nothing_that_an_upgrade_could_take_away(
+    tmp_path, monkeypatch
+):
+    def imported(log):
+        return set(re.findall(r"(?m)^import time:.*\| +(\S+)$", log))
+
+    user = User(free_port(), None)
+    async with FakeLlama(text=by_prompt(WORDS, "Hello!"), drip_s=0.02) as server:
+        chat = {"url": server.url.replace("127.0.0.1", "localhost"), "proxy": user.port}
+        with socket.create_server(("127.0.0.1", user.port)) as passed:
+            async with Process(tmp_path, chat=chat | {"interval": 30}) as daemon:
+                monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+                async with proxy(daemon.config, passed) as old:
+                    await until(lambda: "passes to" in old.log())
+                    await user.ask("Hi")
+                    stream = await streaming(user, server)
+                    old.send_signal(signal.SIGINT)
+                    assert (await stream).text == "".join(WORDS)
+                    await until(lambda: "stopped" in old.log())
+    at_start, _, later = old.log().partition("passes to")
+    assert imported(later) == set()
+    # Rare replies need codecs that these did not.
+    source = "".join(file.read_text() for file in (CHECKOUT / "probed").rglob("*.py"))
+    named = set(re.findall(r'\.(?:en|de)code\("([\w-]+)"', source)) - {"ascii", "latin-1"}
+    assert {f"encodings.{encodings.normalize_encoding(n)}" for n in named} <= imported(at_start)
 
 
 async def test_a_config_without_the_key_is_a_usage_error(tmp_path):
