@@ -33,6 +33,7 @@ _MODULES = {
     "rebaseline": "actions",
     "scan": "scan",
 }
+_HIDDEN = {"package-hook": "package_hook"}
 
 
 class Problem(click.ClickException):
@@ -52,21 +53,22 @@ class _LazyGroup(click.Group):
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
+        if not (name := (_MODULES | _HIDDEN).get(cmd_name)):
             return None
         # Imports make no garbage, and collecting during them costs a tenth of start-up.
         gc.disable()
-        module = import_module(f"probed.cli.{_MODULES[cmd_name]}")
+        module = import_module(f"probed.cli.{name}")
         gc.freeze()
         gc.enable()
-        command: click.Command = getattr(module, cmd_name)
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 
 
 @click.group(
     cls=_LazyGroup,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog='Shell completion: eval "$(_PROBED_COMPLETE=bash_source probed)", or zsh_source.',
+    epilog="Shell completion comes with the package. Without it, use "
+    'eval "$(_PROBED_COMPLETE=bash_source probed)", or zsh_source.',
 )
 @click.version_option(__version__, prog_name="probed")
 def cli() -> None:

@@ -17,6 +17,9 @@ import probed
 from probed.setup.layout import Layout, is_ours, sudo_path
 from probed.setup.steps import capture
 
+PACKAGE_FOLDER = Path("/usr/lib/probed")  # of the .deb and the .rpm, with their own Python
+PACKAGE_COMMAND = Path("/usr/bin/probed")
+
 HOMES = (Path("/home"), Path("/root"), Path("/run/user"), Path("/var/home"))
 TEMPORARY = (Path("/tmp"), Path("/var/tmp"))
 LINKS_MAX = 40  # the kernel's own limit
@@ -98,6 +101,10 @@ class Program:
         paths = _outermost(filter(Path.is_dir, folders))
         return cls(python, package, paths, tuple(python_path), system)
 
+    @property
+    def packaged(self) -> bool:
+        return self.python.is_relative_to(PACKAGE_FOLDER)
+
     def argv(self, *arguments: str) -> list[str]:
         # -P, or a folder called probed in the service's working folder would be imported instead.
         return [str(self.python), "-P", "-m", "probed", *arguments]
@@ -167,10 +174,10 @@ class Launcher:
 
 
 def find_launcher(layout: Layout, program: Program) -> Launcher | None:
-    """Where to put the launcher. None if sudo finds another `probed`, or no folder is fit."""
+    """Where to put the launcher. None if there is another `probed`, or no folder is fit."""
     searched = sudo_path()
     found = shutil.which("probed", path=searched)
-    if layout.scope == "user" or (found and not _is_free(Path(found))):
+    if layout.scope == "user" or program.packaged or (found and not _is_free(Path(found))):
         return None
     owners = (path.stat().st_uid for path in (program.package, *program.paths))
     for path in layout.launchers:
