@@ -12,7 +12,13 @@ from probed.cli import Problem
 from probed.cli.options import is_closed, read_config
 from probed.config import Address, Settings, default_state_dir, find_config
 from probed.config.paths import ADDRESS_FILE, SYSTEM_CONFIG, SYSTEM_STATE_DIR, service_of
-from probed.config.shared import PROXY_TOKEN_FILE, SHARED_FOLDER, places, shared_dir
+from probed.config.shared import (
+    PROXY_TOKEN_FILE,
+    SHARED_FOLDER,
+    SYSTEM_RUNTIME_DIR,
+    places,
+    shared_dir,
+)
 from probed.config.values import base_url
 
 
@@ -24,6 +30,7 @@ class DaemonLocation:
     state_dirs: tuple[Path, ...]  # likeliest first
     settings: Settings | None
     config: Path | None = None  # the file that was tried; `settings` is None if that failed
+    service_url: str | None = None  # where the running system service says that it listens
 
     @property
     def config_remark(self) -> str:
@@ -34,6 +41,9 @@ class DaemonLocation:
             # A service leaves its address where everybody can read it.
             return "" if service_of(self.config) else ", which only root can read"
         return ", which is not valid; see `probed validate`"
+
+    def is_system_service(self, url: str) -> bool:
+        return _same_listener(url, self.service_url)
 
     def state_dirs_of(self, url: str) -> Iterator[Path]:
         """The state folders of the daemon at `url`. Only their tokens may be sent there."""
@@ -46,14 +56,31 @@ class DaemonLocation:
 def locate(config: Path | None, url: str | None) -> DaemonLocation:
     """Locate the daemon. If the user gave `config` or `url`, no other daemon is considered."""
     path = find_config(config)
-    settings = _load(path, asked_for=config is not None) if path else None
+    service = service_of(path) if path else None
+    # The service is found without its config, which is closed if it may hold a secret.
+    closed = bool(path and service and is_closed(path))
+    settings = _load(path, asked_for=config is not None and not closed) if path else None
     where = replace(locate_by(settings, config, url), config=path)
-    if path and settings and url is None and service_of(path):
-        # Only the service's addresses, but somebody may have run its config by hand.
-        urls = filter(None, (_recorded_url(settings.state_dir), _configured_url(settings.listen)))
-        state_dirs = dict.fromkeys([*where.state_dirs, default_state_dir()])
-        return replace(where, urls=tuple(dict.fromkeys(urls)), state_dirs=tuple(state_dirs))
-    return where
+    if service is None:
+        return where
+    if service.scope == "system":
+        where = replace(where, service_url=_recorded_url(SYSTEM_RUNTIME_DIR))
+    if url is not None:
+        return where
+    # Only the service's addresses: another daemon may have the default port.
+    if settings:  # somebody may have run its config by hand
+        urls = [_recorded_url(settings.state_dir), _configured_url(settings.listen)]
+        state_dirs = [*where.state_dirs, default_state_dir()]
+    else:
+        state_dirs = [service.state_dir]
+        urls = list(map(_recorded_url, places(state_dirs)))
+    if where.service_url:
+        urls = [where.service_url]
+    return replace(
+        where,
+        urls=tuple(dict.fromkeys(filter(None, urls))),
+        state_dirs=tuple(dict.fromkeys(state_dirs)),
+    )
 
 
 def locate_by(settings: Settings | None, config: Path | None, url: str | None) -> DaemonLocation:
@@ -114,10 +141,10 @@ def _load(path: Path, *, asked_for: bool) -> Settings | None:
         return settings
 
 
-def _recorded_url(state_dir: Path) -> str | None:
-    """The address that a daemon wrote into its state folder."""
+def _recorded_url(folder: Path) -> str | None:
+    """The address that a daemon wrote into this folder of its own."""
     try:
-        return base_url((state_dir / ADDRESS_FILE).read_text())
+        return base_url((folder / ADDRESS_FILE).read_text())
     except (OSError, ValueError):
         return None
 

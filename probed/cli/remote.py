@@ -10,7 +10,7 @@ import click
 from probed import __version__
 from probed.cli import USAGE_ERROR, Problem
 from probed.cli.locate import locate
-from probed.cli.options import Command, announce_config, as_root, config_file_option
+from probed.cli.options import Command, announce_config, as_root, config_file_option, is_closed
 from probed.client.api import (
     Api,
     ApiResponse,
@@ -21,8 +21,9 @@ from probed.client.api import (
     is_status,
 )
 from probed.config import unreadable_secrets
-from probed.config.paths import TOKEN_FILE, service_of
+from probed.config.paths import TOKEN_FILE, UNIT, service_of
 from probed.config.values import probed_url
+from probed.host.sockets import is_strangers
 from probed.model import Json
 from probed.text import clip, printable
 
@@ -79,6 +80,8 @@ class Remote:
 
         Raises Unreachable, or Problem if the daemon refuses.
         """
+        if not self.location.urls:
+            raise self._no_address()
         failures = []
         for url in self.location.urls:
             try:
@@ -94,8 +97,7 @@ class Remote:
             message = self.token_advice() if response.status == 401 else "\n".join(lines)
             raise Problem(message, USAGE_ERROR if response.status < 500 else NO_ANSWER)
         raise Unreachable(
-            f"probed does not answer at {' or '.join(failures) or 'any known address'}. "
-            + self._start_advice()
+            f"probed does not answer at {' or '.join(failures)}. {self._start_advice()}"
         )
 
     def probing(self) -> bool:
@@ -116,6 +118,8 @@ class Remote:
             return f"$PROBED_TOKEN is not the token of the probed at {self.url}"
         if self._unreadable:
             return f"no permission to read {self._unreadable}; {as_root()}"
+        if os.geteuid() != 0 and self.location.is_system_service(self.url):
+            return f"no permission to read the service's token; {as_root()}"
         return (
             f"found no token for the probed at {self.url}; give its config with -c, "
             'or set $PROBED_TOKEN from the file "token" in its state folder'
@@ -156,6 +160,20 @@ class Remote:
             return f"Run `{restart}`. If that does not help, see `probed doctor`."
         return "Stop the daemon, and start it again with this command's `probed run`."
 
+    def _no_address(self) -> Unusable:
+        """Why no address is known. A service of an older release runs without publishing one."""
+        from probed.setup.service import show  # it runs systemctl
+
+        config, state = self.location.config, None
+        if config and (service := service_of(config)):
+            state = dict(show(service.scope, UNIT, "ActiveState")).get("ActiveState")
+            if state in {"active", "reloading"} and is_closed(config):
+                return Unusable(
+                    f"{UNIT} is running, but only root can read where it listens; {as_root()}"
+                )
+        why = f": {UNIT} is {printable(state)}" if state else " at any known address"
+        return Unreachable(f"probed does not answer{why}. {self._start_advice()}")
+
     def _start_advice(self) -> str:
         if self._url_given:
             return "Check that it runs there, and that its `listen` can be reached from here"
@@ -186,10 +204,13 @@ class Remote:
             return [given.strip()]
         tokens: list[str | None] = []
         for state_dir in self.location.state_dirs_of(url):
+            file = state_dir / TOKEN_FILE
             try:
-                tokens.append((state_dir / TOKEN_FILE).read_text(errors="replace").strip())
+                token = file.read_text(errors="replace").strip()
+                if not is_strangers(url, file.stat().st_uid):
+                    tokens.append(token)
             except PermissionError:
-                self._unreadable = state_dir / TOKEN_FILE
+                self._unreadable = file
             except OSError:
                 continue
         return tokens

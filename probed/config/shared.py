@@ -1,7 +1,7 @@
-"""The files that the daemon leaves for the proxy.
+"""The files that the daemon leaves for the proxy, and for other users' commands.
 
-They lie in the state folder. A service has them in a folder inside its own, since that is all of
-the state that the proxy's sandbox shows.
+The proxy's lie in the state folder. A service has them in a folder inside its own, since that is
+all of the state that the proxy's sandbox shows.
 """
 
 import os
@@ -14,6 +14,7 @@ from probed.config.paths import ADDRESS_FILE, default_state_dir
 
 SHARED_FOLDER = "shared"
 PROXY_TOKEN_FILE = "proxy-token"
+SYSTEM_RUNTIME_DIR = Path("/run/probed")
 
 
 def shared_dir() -> Path:
@@ -36,6 +37,17 @@ def leave_for_proxy(state_dir: Path, url: str, proxy_token: str) -> None:
     for path, line in files:
         with suppress(OSError):
             write_private(path, f"{line}\n".encode())
+
+
+def publish_address(url: str) -> None:
+    """Tell every user where a service listens, since its config and state may be closed to them.
+
+    The runtime folder is in RAM, so a full disk does not matter, and systemd removes it at a stop.
+    """
+    if folder := os.environ.get("RUNTIME_DIRECTORY", "").split(":")[0]:
+        with suppress(OSError):
+            write_private(path := Path(folder, ADDRESS_FILE), f"{url}\n".encode())
+            path.chmod(0o644)
 
 
 def write_private(path: Path, content: bytes) -> None:

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from probed import __version__
 from probed.config import Address, Settings
 from probed.config.paths import ADDRESS_FILE
-from probed.config.shared import leave_for_proxy
+from probed.config.shared import leave_for_proxy, publish_address
 from probed.control.system import LocalSystem
 from probed.daemon.app import Daemon
 from probed.daemon.host import Outside
@@ -99,6 +99,7 @@ async def running(
         with suppress(OSError):  # the store logs a bad state_dir, and commands can use the config
             (settings.state_dir / ADDRESS_FILE).write_text(f"{url}\n")
         leave_for_proxy(settings.state_dir, url, proxy_token(token))
+        publish_address(url)
         log.info("probed %s watches %s; status at %s", __version__, watched(settings), url)
         daemon.start()
         yield daemon, url

@@ -74,6 +74,15 @@ def listening_socket(url: str) -> TcpSocket | None:
     return next((s for address in addresses for s in candidates if _accepts(s, address)), None)
 
 
+def is_strangers(url: str, owner: int) -> bool:
+    """Whether a user other than `owner`, root and this one listens there, so no token may go.
+
+    Anybody can take the port of a stopped daemon. Root forwards a container's.
+    """
+    listening = listening_socket(url)
+    return listening is not None and listening.uid not in {owner, 0, os.geteuid()}
+
+
 def flows(url: str) -> dict[int, Flow] | None:
     """Other processes' connections to a local URL's port, by socket cookie. None if unknown."""
     listening = listening_socket(url)

@@ -22,6 +22,8 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(f"{module}.SYSTEM_CONFIG", tmp_path / "etc.yaml")
     monkeypatch.setattr("probed.config.paths.SYSTEM_UNIT_DIRS", (tmp_path / "units",))
     monkeypatch.setattr("probed.config.paths.SYSTEM_STATE_DIR", tmp_path / "var-lib")
+    monkeypatch.setattr("probed.cli.locate.SYSTEM_RUNTIME_DIR", tmp_path / "run")
+    monkeypatch.setattr("probed.setup.service.show", lambda *_: [])  # no systemd
     exchange = Remote._exchange
 
     def guarded(self, url, *rest):
