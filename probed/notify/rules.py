@@ -181,13 +181,14 @@ def _is_absent(
         # The failed model will not be probed again, so no good probe can close it.
         gone = status.state in _UNPROBED or bool(missing and _passes(status))
         return (status.server_ok and gone) or (_cannot_pass(status) and proven <= missing)
-    if Warn(kind) in status.warnings:
-        return False
-    return (
-        kind in {Kind.SPIKE, Kind.CANNOT_RESTART, Kind.PROXY_UNRESPONSIVE}
-        or _answered_well(status)
-        or status.state in _UNPROBED
-    )
+    unprobed = status.state in _UNPROBED and Warn(kind) not in status.warnings
+    return unprobed or has_cleared(Warn(kind), status)
+
+
+def has_cleared(warning: Warn, status: TargetStatus) -> bool:
+    """Whether a warning is known to be over. A worse failure only hides it."""
+    needs_no_probe = warning in {Warn.SPIKE, Warn.CANNOT_RESTART, Warn.PROXY_UNRESPONSIVE}
+    return warning not in status.warnings and (needs_no_probe or _answered_well(status))
 
 
 def _clear_after_s(kind: Kind, spike_cooldown: float) -> float:

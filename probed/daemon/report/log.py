@@ -12,6 +12,7 @@ from probed.notify.advice import advice_for
 from probed.notify.alert import Kind
 from probed.notify.error_wording import error_advice
 from probed.notify.gpu_wording import gpu_advice
+from probed.notify.rules import has_cleared
 from probed.notify.wording import next_step
 from probed.recovery.events import Recover
 from probed.recovery.view import attempt_in_words
@@ -59,8 +60,14 @@ def status_changed(before: TargetStatus | None, now: TargetStatus) -> None:
             level = logging.ERROR if warning is Warn.PROXY_UNRESPONSIVE else logging.WARNING
             words = f"{detail}; advice: {advice_for(Kind(warning), now)}"
             log.log(level, "%s: warning %s: %s", now.name, warning, words, extra=_fields(now))
-    for warning in had.keys() - now.warnings.keys():
+
+
+def warnings_cleared(standing: frozenset[Warn], now: TargetStatus) -> frozenset[Warn]:
+    """Log which of the `standing` warnings are over, and return those that stand now."""
+    over = {warning for warning in standing if has_cleared(warning, now)}
+    for warning in sorted(over):
         log.info("%s: the warning %s has cleared", now.name, warning, extra=_fields(now))
+    return standing.union(now.warnings) - over
 
 
 def attempt_began(status: TargetStatus, control: Control, action: Recover) -> None:

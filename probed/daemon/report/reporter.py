@@ -15,6 +15,7 @@ from probed.daemon.report.since import Since
 from probed.daemon.report.status import counted, plus, status_of
 from probed.daemon.supervisor import Transition
 from probed.daemon.target import TargetLoop
+from probed.model.probes import Warn
 from probed.model.status import Sample, Tally, TargetStatus
 from probed.model.units import Outcome
 from probed.notify import Notifier
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class _Reported:
     status: TargetStatus | None = None  # as the log and the alerts last got it
+    warnings: frozenset[Warn] = frozenset()  # logged, and not yet known to be over
     tally: Tally = field(default_factory=Tally)
 
 
@@ -84,6 +86,7 @@ class Reporter:
         self.since.note(status)
         try:
             lines.status_changed(before, status)
+            reported.warnings = lines.warnings_cleared(reported.warnings, status)
         finally:
             if not self.errors.alerts_wait(loop):
                 self._notifier.observe(status)
