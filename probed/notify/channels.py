@@ -17,14 +17,17 @@ from probed.config import Receiver, SecretError, read_secret
 from probed.model import Json
 from probed.model.causes import Fault
 from probed.notify.alert import EVENTS, Alert, Kind
-from probed.text import keep_secret, rfc3339
+from probed.text import duration, keep_secret, rfc3339
 from probed.transport import LocalError, Response, Transport
 
 TIMEOUT_S = 10.0
+LATE_AFTER_S = 60.0
 SECRET_PART_MIN_CHARS = 16  # shorter parts of a URL are words such as "services"
 
 _PLAIN_IN_QUERY = "/?:@!$'()*,"  # aiohttp leaves these unescaped, and redaction must match it
 _TRY_AGAIN = frozenset({408, 425, 429})
+# These turn away every alert until the URL or the token is corrected, so the queue must last.
+_WRONG_PLACE = frozenset({*range(300, 400), 401, 403, 404, 405, 407, 410})
 
 
 class Undelivered(Exception):
@@ -41,7 +44,7 @@ class Undelivered(Exception):
     ) -> None:
         super().__init__(reason)
         self.answered = answered or refused  # it is up, so only this alert may be at fault
-        self.refused = refused  # a 4xx, which says that retrying is no use, but may be wrong
+        self.refused = refused  # it says that retrying this alert is no use, but may be wrong
         self.final = final  # never retry
         self.wait_s = wait_s  # from Retry-After
 
@@ -64,7 +67,8 @@ class Channel:
     async def send(self, alert: Alert) -> None:
         match self.receiver.type:
             case "gotify":
-                await self._request("POST", "/message", gotify_body(alert))
+                body = gotify_body(alert) | {"message": dated_message(alert)}
+                await self._request("POST", "/message", body)
             case "webhook":
                 await self._request("POST", "", webhook_body(alert))
             case "alertmanager":
@@ -144,6 +148,14 @@ class Channel:
         return _secret(self.receiver.token_env, self.receiver.token_file)
 
 
+def dated_message(alert: Alert) -> str:
+    """For services that show only when a message arrived."""
+    if (age_s := time.time() - alert.at) < LATE_AFTER_S:
+        return alert.message
+    when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(alert.at))
+    return f"Sent late: this is from {when} ({duration(round(age_s))} ago)\n{alert.message}"
+
+
 def gotify_body(alert: Alert) -> Json:
     return {"title": alert.title, "message": alert.message, "priority": alert.kind.priority}
 
@@ -189,7 +201,7 @@ def _expect_success(response: Response) -> None:
         wait_s = float(wait) if wait.isdecimal() else 0
         raise Undelivered(f"HTTP {status}", answered=status >= 500 and not wait_s, wait_s=wait_s)
     hint = "check the token" if status in {401, 403} else "check the URL"
-    raise Undelivered(f"HTTP {status}; {hint}", refused=True)
+    raise Undelivered(f"HTTP {status}; {hint}", answered=True, refused=status not in _WRONG_PLACE)
 
 
 # Alertmanager notifies people only of what is firing when it next flushes a group, and merges
@@ -250,7 +262,7 @@ async def _apprise_send(url: str, alert: Alert) -> None:
     def deliver() -> None:
         if not _apprise_service(url).notify(
             title=alert.title,
-            body=alert.message,
+            body=dated_message(alert),
             notify_type=_APPRISE_TYPES[alert.kind.severity],
             body_format="text",  # so that apprise escapes it for services that take HTML
         ):
@@ -270,7 +282,10 @@ def _apprise_service(url: str) -> Any:
     try:
         import apprise
     except ImportError:
-        raise Undelivered("apprise is not installed; run: pip install 'probed[apprise]'") from None
+        raise Undelivered(
+            "apprise is not installed; add it to probed's Python, as with "
+            "`pipx inject probed apprise` or `sudo /opt/probed/bin/pip install apprise`"
+        ) from None
     service = apprise.Apprise()
     if not service.add(url):
         raise Undelivered("apprise does not know this kind of URL, or a part of it is missing")

@@ -15,10 +15,11 @@ from probed.model.gpus import GpuFault
 from probed.model.status import TargetStatus
 from probed.model.traffic import Judged
 from probed.model.units import Incident
-from probed.notify import outbox, rules, wording
+from probed.notify import rules, wording
 from probed.notify.alert import UNREADABLE, Alert, Kind
 from probed.notify.channels import Channel, Undelivered
-from probed.notify.outbox import Outbox, receiver_id
+from probed.notify.identity import receiver_id
+from probed.notify.outbox import Outbox, hand_over
 from probed.store import Store
 from probed.tasks import Tasks
 from probed.transport import Transport
@@ -48,6 +49,7 @@ class _TargetAlerts:
     state: rules.AlertState = field(default_factory=rules.AlertState)
     open: dict[Kind, Alert] = field(default_factory=dict)
     status: TargetStatus | None = None  # kept while an alert waits only for time to pass
+    muted: bool = False
     report_alert_at: float = float("-inf")
     crash_alert_at: float | None = None
     crashes: int = 0  # since the last crash alert
@@ -143,6 +145,8 @@ class Notifier:
         """Open and close the target's alerts to match its status."""
         if (record := self._record(status.name)) is None:
             return
+        if status.muted != record.muted:
+            self._set_muted(status.name, status.muted)
         if not (status.drill or status.server_ok):
             self._end_drill(status.name)
         name, before = status.name, record.state
@@ -162,6 +166,13 @@ class Notifier:
         if (record.state.open, record.state.failed) != (before.open, before.failed):
             self._save(name)
         self._announce_crashes(record, status)
+
+    def _set_muted(self, name: str, muted: bool) -> None:
+        self._records[name].muted = muted
+        if self._records[name].open:  # a receiver may be owed these, now or after a restart
+            self._save(name)
+            for box in self._outboxes.values():
+                box.wake()
 
     def restarted(self, status: TargetStatus, incident: Incident) -> None:
         """Send an alert for this attempt. It stays open until the outage ends."""
@@ -232,15 +243,17 @@ class Notifier:
 
     def _post(self, alert: Alert) -> Alert:
         for box in self._outboxes.values():
-            receiver = box.channel.receiver
-            wanted = receiver.degenerate_reports or alert.kind is not Kind.DEGENERATE_REPORT
-            if wanted and receiver.type != "heartbeat":
-                box.add(alert)
+            box.add(alert)
         return alert
 
     def _firing(self) -> Iterator[Alert]:
         for record in self._records.values():
             yield from record.open.values()
+
+    def _unmuted(self) -> Iterator[Alert]:
+        for record in self._records.values():
+            if not record.muted:
+                yield from record.open.values()
 
     async def _review(self) -> None:
         """Apply the rules again now and then: time alone can close an alert between probes."""
@@ -258,15 +271,14 @@ class Notifier:
                 Channel(receiver, self._new_transport),
                 self._store,
                 firing=self._firing,
+                unmuted=self._unmuted,
                 alive=self._alive,
             )
             box.configure(receiver, f"notify[{index}] ({receiver.type})")
             self._outboxes[key] = box
         for key in self._deliveries.keys() - self._outboxes.keys():
             self._deliveries.pop(key).cancel()
-        for key in self._store.keys(outbox.STORED_AS):
-            if key.partition("/")[0] not in self._outboxes:
-                self._store.delete(outbox.STORED_AS, key)
+        hand_over(self._store, self._outboxes)
         if self._started:
             self._start_deliveries()
 
@@ -281,6 +293,7 @@ class Notifier:
             "spike_at": record.state.spike_at,
             "failed": sorted(record.state.failed),
             "proven": sorted(record.state.proven),
+            "muted": record.muted,
             "crashes": record.crashes,
             "crash_alert_at": record.crash_alert_at,
         }
@@ -299,6 +312,7 @@ class Notifier:
                     proven=frozenset(saved.get("proven", ())),
                 ),
                 alerts,
+                muted=bool(saved.get("muted")),
                 crashes=int(saved.get("crashes", 0)),
                 crash_alert_at=saved.get("crash_alert_at"),
             )

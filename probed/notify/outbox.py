@@ -1,23 +1,27 @@
 """One receiver's alerts, delivered in order, retried, and kept across restarts.
 
 An alert that the receiver keeps rejecting stays queued, but is skipped so that later ones go out.
+A new or changed receiver is owed the open alerts, and gets each as soon as it is not muted.
 """
 
 import asyncio
 import contextlib
-import hashlib
+import heapq
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from itertools import groupby
 
 from probed.config import Receiver
-from probed.notify.alert import EVENTS, UNREADABLE, Alert
+from probed.notify.alert import EVENTS, UNREADABLE, Alert, Kind
 from probed.notify.channels import Channel, Undelivered
+from probed.notify.identity import fingerprint, receiver_id
 from probed.store import Store
 
 log = logging.getLogger(__name__)
 
 STORED_AS = "outbox"
+KNOWN_AS = "receivers"  # each one's fingerprint, and the open alerts that it is owed
 ALERTS_MAX = 2000
 RETRY_FIRST_S = 1.0
 RETRY_MAX_S = 60.0
@@ -29,12 +33,7 @@ REFUSED_RETRIES = 3
 ERROR_RETRIES = 6
 SKIPPED_MAX = 20  # if more alerts than this fail in one pass, the receiver is at fault
 
-
-def receiver_id(receiver: Receiver) -> str:
-    """A hash that identifies a receiver in the store without revealing its URL."""
-    destination = (receiver.type, receiver.url, receiver.url_env, receiver.url_file)
-    token = (receiver.token_env, receiver.token_file)
-    return hashlib.sha256(repr(destination + token).encode()).hexdigest()[:16]
+_LISTED = "/listed"  # the key that says that KNOWN_AS names every receiver, even if there is none
 
 
 class Outbox:
@@ -44,20 +43,31 @@ class Outbox:
         store: Store,
         *,
         firing: Callable[[], Iterable[Alert]],
+        unmuted: Callable[[], Iterable[Alert]],
         alive: Callable[[], bool],
     ) -> None:
+        """`firing` gives the open alerts, and `unmuted` those of them that may be sent now."""
         self.channel = channel
         self.name: str = channel.receiver.type  # for messages
         self.problem: str | None = None
         self._store = store
         self._firing = firing
+        self._unmuted = unmuted
         self._alive = alive
-        self._prefix = f"{receiver_id(channel.receiver)}/"
+        self._id = receiver_id(channel.receiver)
+        self._prefix = f"{self._id}/"
         self._queue = sorted(store.keys(STORED_AS, self._prefix))  # only keys are kept in memory
         self._count = int(self._queue[-1].removeprefix(self._prefix)) if self._queue else 0
         self._retries = 0  # since the queue was last empty
         self._wake = asyncio.Event()
         self._idle = asyncio.Event()
+        known = store.get(KNOWN_AS, self._id)
+        self.is_new = known is None and not self._queue
+        self._fingerprint = ""
+        self._owed: set[str] = set()  # the ids of open alerts that have yet to be queued
+        if known:
+            with contextlib.suppress(*UNREADABLE):
+                self._fingerprint, self._owed = str(known["fingerprint"]), set(known["owed"])
 
     @property
     def waiting(self) -> bool:
@@ -65,13 +75,32 @@ class Outbox:
 
     def configure(self, receiver: Receiver, name: str) -> None:
         self.name = name
-        if receiver != self.channel.receiver:
-            self.channel.receiver = receiver
-            self._wake.set()
+        self.channel.receiver = receiver
+        self.wake()  # a secret may have changed, even if the config has not
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def welcome(self, queues: Iterable[list[str]], *, owe_open_alerts: bool) -> None:
+        """Start a new receiver off with the alerts under these keys of the store."""
+        self.is_new = False
+        self._merge(*(self._read_all(keys) for keys in queues))
+        if owe_open_alerts:
+            self._owe_open_alerts()
+        self._save()
 
     def add(self, alert: Alert) -> None:
+        """Queue an alert, if the receiver takes that kind."""
+        receiver = self.channel.receiver
+        wanted = receiver.degenerate_reports or alert.kind is not Kind.DEGENERATE_REPORT
+        if not wanted or receiver.type == "heartbeat":
+            return
         if len(self._queue) >= ALERTS_MAX:
             self._fail(f"over {ALERTS_MAX} alerts are waiting; dropping the oldest")
+            oldest = self._read(self._queue[0])
+            if oldest and self._is_open(oldest):
+                self._owed.add(oldest.id)
+                self._save()
             self._remove(self._queue[0])
         self._count += 1
         key = f"{self._prefix}{self._count:012d}"
@@ -118,7 +147,12 @@ class Outbox:
     async def _try_queue(self) -> Undelivered | None:
         """Try each alert once, oldest first. Returns the failure that holds up the rest."""
         skipped: dict[str, Alert] = {}
-        while key := next((key for key in self._queue if key not in skipped), None):
+        while True:
+            # Here no alert is in flight, and a secret that changed is seen before it is used.
+            if self._catch_up():
+                skipped.clear()
+            if (key := next((key for key in self._queue if key not in skipped), None)) is None:
+                return None
             if (alert := self._read(key)) is None:
                 self._remove(key)
                 continue
@@ -134,7 +168,40 @@ class Outbox:
                 skipped[key] = alert
             else:
                 return error
-        return None
+
+    def _catch_up(self) -> bool:
+        """Queue the open alerts that are owed. Returns whether that changed the queue's keys."""
+        earlier = self._fingerprint
+        self._fingerprint = fingerprint(self.channel.receiver, earlier)
+        if earlier and self._fingerprint != earlier:
+            self._owe_open_alerts()
+        due: list[Alert] = []
+        room = ALERTS_MAX // 2  # with many open alerts, they go in batches that cannot overflow
+        if self._owed and len(self._queue) <= room:
+            owed = (alert for alert in self._unmuted() if alert.id in self._owed)
+            if due := sorted(owed, key=_began)[:room]:
+                self._merge(due)
+            self._owed -= {alert.id for alert in due}
+            self._owed &= {alert.id for alert in self._firing()}
+        self._save()
+        return bool(due)
+
+    def _owe_open_alerts(self) -> None:
+        queued = {alert.id for alert in self._read_all(self._queue)}
+        self._owed = {alert.id for alert in self._firing()} - queued
+
+    def _merge(self, *more: Iterable[Alert]) -> None:
+        """Put alerts into the queue by their times, each once."""
+        old, self._queue, self._retries = self._queue, [], 0
+        merged = heapq.merge(self._read_all(old), *more, key=_began)
+        for alert in {alert.id: alert for alert in merged}.values():
+            self.add(alert)
+        for key in old:
+            self._store.delete(STORED_AS, key)
+
+    def _save(self) -> None:
+        known = {"fingerprint": self._fingerprint, "owed": sorted(self._owed)}
+        self._store.put(KNOWN_AS, self._id, known)
 
     def _may_skip(self, error: Undelivered, too_many: bool) -> bool:
         if error.refused:
@@ -145,8 +212,14 @@ class Outbox:
         short = error.refused or self.channel.receiver.type == "apprise"
         old = time.time() - alert.at > (REFUSED_GIVE_UP_AFTER_S if short else GIVE_UP_AFTER_S)
         if old or (error.refused and too_many):
-            return error.final or all(each.id != alert.id for each in self._firing())
+            return error.final or not self._is_open(alert)
         return error.final
+
+    def _is_open(self, alert: Alert) -> bool:
+        return any(each.id == alert.id for each in self._firing())
+
+    def _read_all(self, keys: Iterable[str]) -> list[Alert]:
+        return list(filter(None, map(self._read, keys)))
 
     def _read(self, key: str) -> Alert | None:
         if (saved := self._store.get(STORED_AS, key)) is None:
@@ -198,3 +271,30 @@ class Outbox:
             self._store.delete(STORED_AS, key)
         if not self._queue:
             self._retries = 0
+
+
+def hand_over(store: Store, boxes: Mapping[str, Outbox]) -> None:
+    """Welcome the new receivers among `boxes`, and forget those that are no longer there.
+
+    What a removed receiver had waiting goes to those that came with the same change of config,
+    since a corrected URL looks like one receiver removed and another added.
+    """
+    by_id = groupby(store.keys(STORED_AS), lambda key: key.partition("/")[0])
+    left = [list(keys) for id, keys in by_id if id not in boxes]
+    # Earlier releases listed no receivers, and had sent each open alert to all that they had.
+    listed = store.get(KNOWN_AS, _LISTED) is not None
+    new = [box for box in boxes.values() if box.is_new]
+    for box in new:
+        box.welcome(left, owe_open_alerts=listed)
+    for keys in left:
+        if not new:
+            log.warning("dropped the alerts that waited for a removed receiver: %d", len(keys))
+        for key in keys:
+            store.delete(STORED_AS, key)
+    for id in set(store.keys(KNOWN_AS)) - boxes.keys() - {_LISTED}:
+        store.delete(KNOWN_AS, id)
+    store.put(KNOWN_AS, _LISTED, {})
+
+
+def _began(alert: Alert) -> float:
+    return alert.at

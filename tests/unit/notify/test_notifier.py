@@ -342,7 +342,7 @@ async def test_apprise_problems_come_with_the_fix(monkeypatch):
     receiver = Receiver(type="apprise", url="nonsense://a")
     assert "does not know" in await check_receiver(receiver, send=False)
     monkeypatch.setitem(sys.modules, "apprise", None)
-    assert "pip install 'probed[apprise]'" in await check_receiver(receiver, send=False)
+    assert "pipx inject probed apprise" in await check_receiver(receiver, send=False)
 
 
 async def test_a_check_names_the_problem_and_sends_only_if_asked(hook, monkeypatch):
@@ -388,7 +388,7 @@ async def test_a_refused_alert_never_follows_its_end(daemon, hook, caplog):
 
 async def test_only_an_open_alert_outlasts_the_patience(daemon, hook, monkeypatch):
     monkeypatch.setattr(outbox, "REFUSED_GIVE_UP_AFTER_S", 0)
-    hook.answer = answering(404, 404, 404)
+    hook.answer = answering(400, 400, 400)
     alerts = await daemon.start(webhook(hook))
     alerts.crashed(status("starting"))
     alerts.observe(status("unhealthy"))
