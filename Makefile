@@ -8,10 +8,13 @@ DAYS ?= 100
 # These give a real model server seconds to answer, so nothing may compete for its processor.
 E2E_ALONE := $(patsubst %,tests/e2e/test_%.py,application healing no_harm proxy servers)
 
-.PHONY: demo test lint simulate e2e e2e-together e2e-alone lock
+.PHONY: demo package test lint simulate e2e e2e-together e2e-alone lock
 
 demo: $(VENV)/.run  ## Watch probed notice and heal a broken server
 	@$(BIN)/probed demo
+
+package:  ## A .deb and an .rpm in dist/; needs micromamba, dpkg-deb and rpmbuild
+	@packaging/build dist
 
 test: lint  ## Linter, type checker and the tests that need no root
 	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal

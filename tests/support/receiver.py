@@ -17,13 +17,15 @@ class Heard:
 class Listener:
     """`answer(heard)` gives (status, headers, body); the body may be an iterator of bytes."""
 
-    def __init__(self, answer=None):
+    def __init__(self, answer=None, tls=None):
         self.heard = []
         self.answer = answer or (lambda heard: (200, {}, b"{}"))
         self.hung_up = threading.Event()  # set once a caller leaves before the end of a body
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.listener = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
