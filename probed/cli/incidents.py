@@ -38,7 +38,7 @@ _OUTCOMES = {  # those whose names do not explain themselves
 
 @click.command()
 @click.argument("id", required=False)
-@click.option("--markdown", is_flag=True, help="For a bug report; without ID, the latest incident.")
+@click.option("--markdown", is_flag=True, help="To post, with no logs. Without ID, the latest.")
 @click.option("--json", "as_json", is_flag=True, help="Print what GET /incidents gives.")
 @click.option(
     "--target", metavar="NAME", shell_complete=complete_target, help="Only this target's."
@@ -145,10 +145,7 @@ def _for_terminal(incident: Json) -> Iterator[Text]:
 
 
 def _as_markdown(incident: Json) -> str:
-    if error := incident["server_error"]:  # its line may hold a prompt, and the journal holds it
-        evidence = (incident["evidence"] or {}) | {"journal": None}
-        hidden = error | {"line": error["line"] and None}
-        incident = incident | {"server_error": hidden, "evidence": evidence}
+    incident = _without_logs(incident)
     parts = [
         f"## probed incident {_code_span(incident['id'])}",
         "\n".join(f"- **{label}:** {_code_span(value)}" for label, value in _facts(incident)),
@@ -157,7 +154,18 @@ def _as_markdown(incident: Json) -> str:
         text = "\n".join(scrub(printable(line)) for line in lines)
         fence = _fence(text, at_least=3)
         parts += [f"### {title}", f"{fence}text\n{text}\n{fence}"]
-    return "\n\n".join(parts)
+    return "\n\n".join([*parts, "Logs are left out, since they can hold users' text."])
+
+
+def _without_logs(incident: Json) -> Json:
+    """Earlier releases stored logs, and the output of a `restart_command`, as they came."""
+    error = incident["server_error"]
+    has_output = incident["unit"] == "restart_command" and incident["outcome"] == "failed"
+    return incident | {
+        "server_error": error and error | {"line": error["line"] and None},
+        "evidence": (incident["evidence"] or {}) | {"journal": None, "kernel": None},
+        "outcome_detail": None if has_output else incident["outcome_detail"],
+    }
 
 
 def _code_span(text: str) -> str:

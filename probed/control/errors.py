@@ -86,7 +86,8 @@ def systemctl(scope: Scope) -> str:
     return "systemctl --user" if scope == "user" else "sudo systemctl"
 
 
-def journalctl(scope: Scope) -> str:
+def journalctl(scope: Scope, *, whole: bool = False) -> str:
     """Likewise, for a unit's log. The unit's name follows."""
     reader = "journalctl" if scope == "user" else "sudo journalctl"
-    return f"{reader} -n {LOG_LINES} {'--user-unit' if scope == 'user' else '-u'}"
+    tail = "" if whole else f" -n {LOG_LINES}"
+    return f"{reader}{tail} {'--user-unit' if scope == 'user' else '-u'}"

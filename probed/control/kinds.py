@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from probed.activity.log_lines import READ_LINES, excerpt, kept_lines
 from probed.config import Target
 from probed.control.container_state import starts_container
 from probed.control.container_wait import ContainerCpuWait
@@ -23,7 +24,7 @@ from probed.text import digest, duration, quote, scrub
 
 RESTART_COMMAND_S = 300.0
 STATUS_COMMAND_S = 10.0
-JOURNAL_LINES = 40
+OUTPUT_LINES = 2  # of a restart_command that failed
 SEARCHED_LINES = 2000  # for the cause of a failure, above any traceback or usage text
 CONTAINER_SEARCHES = 6  # for a unit's container after each start; later, only when a probe fails
 
@@ -93,6 +94,7 @@ class Control(ABC):
         return {}
 
     async def journal(self) -> list[str]:
+        """What an incident may keep of the end of its log."""
         return []
 
     async def long_logs(self) -> list[list[str]]:
@@ -191,7 +193,8 @@ class ContainerControl(Control):
         return await self._engine.describe(self._container)
 
     async def journal(self) -> list[str]:
-        return await self._engine.logs(self._container, JOURNAL_LINES)
+        command = command_for(f"{self._engine.program} logs", self._container)
+        return excerpt(await self._engine.logs(self._container, READ_LINES), command)
 
     async def long_logs(self) -> list[list[str]]:
         return [await self._engine.logs(self._container, SEARCHED_LINES)]
@@ -340,7 +343,8 @@ class SystemdControl(Control):
     async def journal(self) -> list[str]:
         if self._wrapped and (lines := await self._wrapped.journal()):
             return lines
-        return await self._manager.logs(self.unit, JOURNAL_LINES)
+        command = command_for(journalctl(self._manager.scope, whole=True), self.unit)
+        return excerpt(await self._manager.logs(self.unit, READ_LINES), command)
 
     async def long_logs(self) -> list[list[str]]:
         inner = await self._wrapped.long_logs() if self._wrapped else []
@@ -390,8 +394,8 @@ class CommandControl(Control):
             detail = f"restart_command was killed after {duration(RESTART_COMMAND_S)}"
             raise RecoveryError(Outcome.FAILED, detail)
         if done.code:
-            output = f": {quote(scrub(done.output.strip()), 200)}" if done.output.strip() else ""
-            raise RecoveryError(Outcome.FAILED, f"restart_command exited with {done.code}{output}")
+            detail = f"restart_command exited with {done.code}{_errors_in(done.output)}"
+            raise RecoveryError(Outcome.FAILED, detail)
 
     async def _status_of(self, targets: list[Target]) -> UnitStatus:
         """STOPPED if any target is, since the shared command would start that server too."""
@@ -421,6 +425,16 @@ class CommandControl(Control):
             detail = f"status_command did not end within {duration(STATUS_COMMAND_S)}"
             return UnitStatus(phase=Phase.UNKNOWN, detail=detail)
         return UnitStatus(phase=Phase.STOPPED) if done.code else _RUNNING
+
+
+def _errors_in(output: str) -> str:
+    """A command's output may be the server's log, and so falls under the same rule."""
+    lines = [line for line in scrub(output).splitlines() if line.strip()]
+    kept = kept_lines(lines)[-OUTPUT_LINES:]
+    said = f": {quote('; '.join(kept), 200)}" if kept else ""
+    if kept == lines:
+        return said
+    return f"{said} ({len(kept)} of {len(lines)} lines kept; run it yourself to see all)"
 
 
 def _cannot_run(key: str, argv: tuple[str, ...], error: OSError) -> UnitStatus:

@@ -40,8 +40,8 @@ _IN_WORDS = {
 @dataclass(frozen=True, slots=True)
 class ServerError:
     kind: ErrorKind
-    # The log's whole line; empty if the log has none. It can hold a user's prompt or a
-    # key, so only a caller with the token may see it.
+    # What may be kept of the log's line; empty if there is none. It can hold paths and a command
+    # line, so only a caller with the token may see it.
     logged: str = field(default="", repr=False)
     port_holder: str = ""  # the other unit that listens on the target's port
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from probed.activity.log_lines import READ_LINES, excerpt
 from probed.client.api import Api, Request, is_status
 from probed.config import Settings
 from probed.config.paths import ADDRESS_FILE, TOKEN_FILE
@@ -14,7 +15,7 @@ from probed.host import journal
 from probed.model import Json
 from probed.model.units import Scope
 from probed.setup import unitfile
-from probed.setup.layout import SERVICE, Layout
+from probed.setup.layout import PROXY_SERVICE, SERVICE, Layout
 from probed.setup.steps import capture
 
 ANSWER_WAIT_S = 10.0
@@ -90,7 +91,11 @@ def daemon_status(settings: Settings, *, with_token: bool = False) -> Json | Non
 
 
 def journal_tail(scope: Scope, unit: str) -> list[str]:
-    return asyncio.run(journal.tail(unit, scope, JOURNAL_LINES, ANSWER_WAIT_S))
+    """The end of a unit's journal. Only probed's own is sure to hold no user's text."""
+    if unit in {SERVICE, PROXY_SERVICE}:
+        return asyncio.run(journal.tail(unit, scope, JOURNAL_LINES, ANSWER_WAIT_S))
+    log = asyncio.run(journal.tail(unit, scope, READ_LINES, ANSWER_WAIT_S))
+    return excerpt(log, Layout.of(scope).journalctl(unit))
 
 
 def _variables(environment: str, files: list[str]) -> dict[str, str] | None:

@@ -1,6 +1,6 @@
-"""A server's error as JSON. Its line can hold a prompt or a key, and so needs the token."""
+"""A server's error as JSON. Its line can hold a command line, and so needs the token."""
 
-from probed.activity.server_log import message_of
+from probed.activity.log_lines import message_of
 from probed.model import Json
 from probed.model.server_errors import ErrorKind, ServerError
 from probed.model.status import TargetStatus

@@ -11,9 +11,12 @@ import pytest
 
 from probed.cli.incidents import _as_markdown, _for_terminal
 from probed.cli.status import _table
-from probed.control.kinds import SEARCHED_LINES
+from probed.control.errors import RecoveryError
+from probed.control.kinds import SEARCHED_LINES, CommandControl
+from probed.control.system import LocalSystem
 from probed.control.systemd.manager import Manager
 from probed.daemon.report.server_errors import READ_GAP_S
+from probed.host.command import Completed
 from probed.model.server_errors import ErrorKind, ServerError
 from probed.model.units import Phase, PortFacts
 from probed.web import views
@@ -130,6 +133,41 @@ async def test_an_incident_keeps_the_line_once(alerting, server, crash, usage_li
     assert error.endswith(f"the server rejects a flag: {FLAG}")
     assert "Correct the flag" in advice
     assert FLAG not in json.dumps(views.incident(incident, LOCAL))
+
+
+async def test_no_prompt_reaches_the_store_or_the_status(alerting, server, crash, tmp_path):
+    async with alerting(server) as daemon:
+        await daemon.probes(1)
+        await crash("prompt: my diagnosis", "  what():  Failed to parse input at pos 0: diagnosis")
+        await asyncio.sleep(120)
+        incident = (await daemon.incidents())[-1]
+        assert daemon.status().server_error.logged.endswith("what():  Failed to parse …")
+    *kept, rest = incident.evidence["journal"]
+    assert kept[incident.evidence["server_error"]["journal_index"]].endswith("Failed to parse …")
+    assert "1 of the last 4 lines" in rest and "`sudo journalctl -u " in rest
+    assert b"diagnosis" not in (tmp_path / "state/probed.db").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("output", "told"),
+    [
+        ("sh: 1: serve: not found", ': "sh: 1: serve: not found"'),
+        ("", ""),
+        ("my diagnosis", " (0 of 1 lines kept; run it yourself to see all)"),
+        (
+            "my diagnosis\nError: cannot parse my diagnosis",
+            ': "Error: cannot parse …" (1 of 2 lines kept; run it yourself to see all)',
+        ),
+    ],
+)
+async def test_a_restart_commands_output_is_kept_like_a_log(monkeypatch, output, told):
+    async def run(*_, **__):
+        return Completed(1, output)
+
+    monkeypatch.setattr(LocalSystem, "run", run)
+    with pytest.raises(RecoveryError) as raised:
+        await CommandControl(LocalSystem(), ("serve",)).restart("")
+    assert str(raised.value) == f"restart_command exited with 1{told}"
 
 
 async def test_a_sound_server_has_its_log_left_alone(alerting, server, journal):

@@ -1,7 +1,10 @@
 """The main job: probed, as its unprivileged user under the shipped unit, heals real servers."""
 
+import json
+
 import pytest
 
+from probed.activity.log_lines import READ_LINES
 from tests.support.box import QUICK
 from tests.support.rig import http
 from tests.support.waiting import wait_for
@@ -56,6 +59,44 @@ def test_damaged_weights_on_llama_server(box, mode, causes):
     ]
     assert story[-3]["PROBED_CAUSE"] in causes
     assert {entry["_UID"] for entry in story} == {box.run("id", "-u", "probed").stdout.strip()}
+
+
+def test_a_crash_leaves_no_prompt_behind(box):
+    llama = box.llama("--verbose")
+    config = {"defaults": QUICK, "targets": {"chat": llama.target(interval="1m")}}
+    probed = box.probed(config, service="SupplementaryGroups=systemd-journal")
+    probed.wait_state("chat", "healthy")
+    pasted = (
+        "Quokka error, why?\nTraceback (most recent call last):\n"
+        '  File "/home/Quokka.py", line 1, in f\nRuntimeError: CUDA out of memory, Quokka\n'
+        "0.00.004.763 E Quokka failed\nerror: invalid argument: --Quokka"
+    )
+    # The prompt is logged on one line, and a grammar as it came, line by line.
+    chat = {"messages": [{"role": "user", "content": pasted}], "grammar": pasted, "max_tokens": 1}
+    assert http(f"{llama.url}/v1/chat/completions?q=Quokka", chat)[0] == 200
+
+    def logged():
+        return [str(entry["MESSAGE"]) for entry in llama.journal()[-READ_LINES + 50 :]]
+
+    wait_for(lambda: any('"content": "Quokka' in line for line in logged()), timeout=10)
+    assert "RuntimeError: CUDA out of memory, Quokka" in logged()
+    box.run("kill", "-SEGV", llama.show("MainPID"))
+    wait_for(lambda: llama.show("ActiveState") == "failed" or llama.starts > 1)
+    probed.post("/targets/chat/probe")
+    id = healed_once(probed, llama)["id"]
+
+    whole, shared = (probed.cli("incidents", id, *flag).stdout for flag in ([], ["--markdown"]))
+    assert "status=11/SEGV" in whole and "`sudo journalctl -u llama.service`" in whole
+    assert "failed to parse grammar" in whole and "Traceback" not in whole
+    assert "model-server[" not in shared and "systemd[" not in shared
+    state = box.path(probed.state_dir)
+    token = {"Authorization": f"Bearer {(state / 'token').read_text().strip()}"}
+    routes = ("/status", "/incidents?evidence=1", f"/incidents/{id}", "/report", "/metrics")
+    answers = [http(probed.url + route, headers=token) for route in routes]
+    assert {code for code, _ in answers} == {200}
+    assert "Quokka" not in json.dumps([whole, shared, answers, probed.messages()])
+    stored = b"".join(file.read_bytes() for file in state.rglob("*") if file.is_file())
+    assert b"status=11/SEGV" in stored and b"Quokka" not in stored
 
 
 def test_nan_on_ollama(box):

@@ -10,7 +10,8 @@ import time
 
 import pytest
 
-from probed.activity.server_log import LogSpan, message_of
+from probed.activity.log_lines import message_of
+from probed.activity.server_log import LogSpan
 from probed.control.kinds import ContainerControl
 from probed.control.system import LocalSystem
 from probed.daemon.report.server_errors import read_error

@@ -4,7 +4,8 @@ import time
 from dataclasses import replace
 from math import inf
 
-from probed.activity.server_log import LogSpan, decisive_error, message_of, with_container_exit
+from probed.activity.log_lines import message_of
+from probed.activity.server_log import LogSpan, decisive_error, with_container_exit
 from probed.config import Target
 from probed.control.engine import Engine
 from probed.control.kinds import SEARCHED_LINES

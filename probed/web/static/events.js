@@ -158,12 +158,13 @@ function details(incident) {
     ["Last reply", last?.text && reply(last.text)],
     ["Finding", last && finding(last, last.cause, !CODED.test(incident.reason) ? incident.reason : null)],
     ["Checks before restarting", checks(proofs)],
-    ["Journal", journal === null ? withCommands(`Hidden here, since it may hold prompts and keys. To read it, run \`${command}\``) : block(journal?.join("\n"))],
+    ["Journal", journal === null ? withCommands(`Hidden here, since it needs the token. To read it, run \`${command}\``) : block(journal?.join("\n"))],
     ["Kernel", block(kernel?.join("\n"))],
     ["GPU", gpus ? incidentGpus(gpus) : block(gpu)], // earlier releases kept nvidia-smi's text
     ["Evidence", incident.evidence === null && "needs the token"],
     ["Detector", last && detector(last)],
-    ["In full", html("code", {}, `${command} --markdown`)],
+    ["In full", html("code", {}, command)],
+    ["To post", html("code", {}, `${command} --markdown`)],
   ];
 }
 

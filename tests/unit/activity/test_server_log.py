@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from probed.activity.server_log import LogSpan, decisive_error, message_of, with_container_exit
+from probed.activity.log_lines import message_of
+from probed.activity.server_log import LogSpan, decisive_error, with_container_exit
 from probed.model.server_errors import ErrorKind, ServerError
 
 T0 = 1_800_000_000
@@ -219,7 +220,7 @@ def test_so_do_a_container_engines():
 
 
 def test_a_long_line_is_clipped():
-    assert len(picked(journal(f"Error: {'x' * 900}"))[1]) == 300
+    assert len(picked(journal(START + FLAG + "x" * 900 + EXIT))[1]) == 300
 
 
 @pytest.mark.parametrize(

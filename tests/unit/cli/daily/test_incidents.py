@@ -4,6 +4,7 @@ import json
 import pytest
 from markdown_it import MarkdownIt
 
+from probed.model.units import Outcome
 from probed.store import Store
 from tests.support.ports import free_port
 from tests.unit.cli.daily.shell import probed
@@ -95,4 +96,21 @@ def test_journals_and_command_lines_need_the_token(backend):
             assert "exit" in open_to_all.stdout and "command line are hidden" in open_to_all.stderr
             assert "my prompt" not in open_to_all.stdout and "8080" not in open_to_all.stdout
             whole = probed("incidents", *arguments, "--url", url, PROBED_TOKEN=TOKEN).stdout
-            assert "my prompt" in whole and "8080" in whole and "abcdefgh" not in whole
+            assert "8080" in whole and "abcdefgh" not in whole
+            assert ("my prompt" in whole) == (arguments != ["--markdown"])
+
+
+@pytest.mark.parametrize("where", [None, {"journal_index": 0}, {"line": "raw error"}])
+def test_markdown_holds_no_log_that_an_earlier_release_stored(backend, where):
+    evidence = {"journal": ["raw prompt"], "kernel": ["raw Xid"], "unit": {"Result": "signal"}}
+    if where:
+        evidence["server_error"] = {"kind": "gpu_memory", "advice": "", **where}
+    failed = {"outcome": Outcome.FAILED, "outcome_detail": 'exited with 1: "raw output"'}
+    backend.records = [incident(evidence=evidence, unit="restart_command", **failed)]
+    with serving(backend) as url:
+        whole = probed("incidents", "a1", "--url", url, PROBED_TOKEN=TOKEN).stdout
+        shared = probed("incidents", "a1", "--markdown", "--url", url, PROBED_TOKEN=TOKEN).stdout
+    assert all(f"raw {each}" in whole for each in ("prompt", "Xid", "output"))
+    assert "raw " not in shared
+    assert "Result: signal" in shared and "could not restart" in shared
+    assert ("ran out of GPU memory" in shared) == bool(where)
