@@ -56,6 +56,13 @@ def with_host(head: h11.Request, raw: bytes, host: bytes) -> bytes:
     return _set(raw, b"host", host)
 
 
+def with_clients_host(head: h11.Request, response: bytes, host: bytes) -> bytes:
+    """Undo `with_host` in a `Location`, which would send the client to its own loopback."""
+    asked = dict(head.headers).get(b"host")
+    start = rb"(?im)^(location:[ \t]*(?:https?:)?//)%s(?=[/?#\s])" % re.escape(host)
+    return re.sub(start, lambda found: found[1] + asked, response) if asked else response
+
+
 def as_last(head: h11.Request, raw: bytes) -> bytes:
     """Ask for `Connection: close`. The server repeats it, which tells the client in good time."""
     fields = dict(head.headers)

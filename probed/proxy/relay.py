@@ -13,7 +13,7 @@ import h11
 from probed.activity.proxy_protocol import ProxiedReply
 from probed.model.causes import MISTAKES, Cause
 from probed.model.traffic import Suspicion
-from probed.proxy import decide, spare
+from probed.proxy import decide, heads, spare
 from probed.proxy.answer import SLOW_CLIENT_S
 from probed.proxy.decide import SERVER_FAILED, Dropped, Recheck, Runaway, Wait, Withheld
 from probed.proxy.errors import Refusal
@@ -187,6 +187,8 @@ class Relay:
             await self._tunnel()
             return
         out.head = head
+        if request.sent_host and header(head, b"location"):
+            raw = heads.with_clients_host(request.head, raw, request.sent_host)
         if origin := header(request.head, b"origin"):
             self._guard.note_origin(origin, header(head, b"access-control-allow-origin"))
         if request.route.work:

@@ -190,6 +190,7 @@ class ClientRequest:
     head: h11.Request
     route: Route
     upload: Upload
+    sent_host: bytes | None = None  # what the server gets in place of the client's `Host`
     continued: bool = False  # the client has had its 100 Continue
     answer: ClientAnswer = field(init=False)
     cost: RequestCost = field(default_factory=RequestCost)

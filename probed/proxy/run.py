@@ -293,7 +293,8 @@ class Clients:
         if last:
             raw = heads.as_last(head, raw)
         route = route_of(head.method, head.target)
-        return ClientRequest(peer, head, route, Upload(reader, raw, route, self._budget))
+        upload = Upload(reader, raw, route, self._budget)
+        return ClientRequest(peer, head, route, upload, entrance.host)
 
 
 class _Accepted(Peer):

@@ -28,9 +28,9 @@ async def echo_head(reader, writer):
 
 
 @asynccontextmanager
-async def before_an_echo(*addresses, passed=()):
+async def before_an_echo(*addresses, passed=(), serve=echo_head):
     """Yields the proxy. Its `move_to(addresses)` reloads it."""
-    async with await asyncio.start_server(echo_head, "127.0.0.1", 0) as server:
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         host = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
         def targets(addresses):
@@ -129,6 +129,35 @@ async def test_host_is_set_only_beyond_loopback(sent, arrives):
         assert await seen_by_server(near.port, sent) == sent
         expected = arrives.replace(b"SERVER", proxy.server_host)
         assert await seen_by_server(wide.port, sent) == expected
+
+
+@pytest.mark.parametrize(
+    ("location", "arrives"),
+    [
+        (b"http://SERVER/docs/?a=SERVER", b"http://gpubox.lan:80/docs/?a=SERVER"),
+        (b"http://SERVER", b"http://gpubox.lan:80"),
+        (b"http://SERVER0/docs", None),
+        (b"http://llm.invalid/?back=http://SERVER/", None),
+        (b"/docs", None),
+    ],
+)
+async def test_a_redirect_to_the_server_leads_back_through_the_proxy(location, arrives):
+    def redirect(to):
+        head = b"HTTP/1.1 307 Moved\r\nLocation: %s\r\nContent-Length: 0\r\n\r\n" % to
+        return head.replace(b"SERVER", proxy.server_host)
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(redirect(location))
+        writer.close()
+
+    near, wide = local(), Address("0.0.0.0", free_port())
+    async with before_an_echo(near, wide, serve=serve) as proxy:
+        for address, expected in (near, location), (wide, arrives or location):
+            reader, writer = await asyncio.open_connection("127.0.0.1", address.port)
+            writer.write(GET + b"Host: gpubox.lan:80\r\n\r\n")
+            assert await reader.readuntil(b"\r\n\r\n") == redirect(expected)
+            writer.close()
 
 
 @pytest.mark.parametrize(
