@@ -28,6 +28,7 @@ TIMER_PATTERN = "llama-server|--sleep-idle-seconds"  # the command lines that `i
 CORRUPTION_TOLD_S = 3600.0  # after the last corrupted request
 _KIND = "residents"
 _SLEEP_FLAG = re.compile(r"--sleep-idle-seconds[=\s]+(-?\d{1,9})\b")
+_NO_CACHE_FLAG = re.compile(r"\s(--cache-ram|-cram)[=\s]+0(\s|$)")
 _SEVERITY = {verdict: rank for rank, verdict in enumerate(Verdict)}
 _RNG = Random()  # shared, since one for each of 1,000 targets would take megabytes
 
@@ -327,6 +328,11 @@ def idle_timer(command_lines: Sequence[str]) -> float | None:
         if flag := _SLEEP_FLAG.search(line):
             return max(int(flag[1]), 0)
     return 0 if any("llama-server" in line for line in command_lines) else None
+
+
+def lacks_ram_cache(command_lines: Sequence[str]) -> bool:
+    """Whether llama-server has nowhere to put the cached prompt that a probe displaces."""
+    return any(map(_NO_CACHE_FLAG.search, command_lines))
 
 
 def _severity(result: ProbeResult) -> int:

@@ -10,7 +10,7 @@ from probed.config import Target
 from probed.model.causes import Fault
 from probed.model.probes import SERVER
 from probed.model.servers import Model, Residence
-from probed.probe.models import TIMER_PATTERN, LoadedModels, idle_timer
+from probed.probe.models import TIMER_PATTERN, LoadedModels, idle_timer, lacks_ram_cache
 from probed.probe.progress import ProgressMonitor
 from probed.probe.verdict import Observation
 from probed.servers.base import Server, Survey
@@ -70,11 +70,12 @@ class Surveyor:
                 raise
         if not self._recognised:
             self._recognised = True
-            plain_llama = self.server.kind == "llamacpp" and not self.server.on_demand
-            # No other server hides an idle timer. The rest sleep when they are told to.
-            self._models.timer_s = (
-                idle_timer(await self._host.command_lines(TIMER_PATTERN)) if plain_llama else 0
-            )
+            if self.server.kind == "llamacpp" and not self.server.on_demand:
+                lines = await self._host.command_lines(TIMER_PATTERN)
+                self._models.timer_s = idle_timer(lines)
+                self.server.evicts_cache = lacks_ram_cache(lines)
+            else:  # No other server hides an idle timer. The rest sleep when they are told to.
+                self._models.timer_s = 0
         self.version = survey.version
         return self.server, survey
 

@@ -84,7 +84,7 @@ class Server(ABC):
 
     kind: ClassVar[str]
     # A probe replaces the user's cached prompt, so probes are sent seldom.
-    evicts_cache: ClassVar[bool] = False
+    evicts_cache: bool = False
     # Hanging up ends the generation, and does nothing else.
     hang_up_is_harmless: ClassVar[bool] = False
     # A model may answer to a name that its list does not show.
