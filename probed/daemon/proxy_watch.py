@@ -53,10 +53,11 @@ class _Watched:
     rescues: Rescues = field(default_factory=Rescues)
     silent_ticks: int = 0
     unresponsive: bool = False
+    responded_at: float = field(default_factory=lambda: time.monotonic())
     reported: tuple[bool, frozenset[Warn]] = (False, frozenset())
 
     def heard(self) -> None:
-        self.silent_ticks, self.unresponsive = 0, False
+        self.silent_ticks, self.unresponsive, self.responded_at = 0, False, time.monotonic()
 
 
 class ProxyWatch:
@@ -64,9 +65,10 @@ class ProxyWatch:
         self,
         loops: Mapping[str, TargetLoop],
         last_reported: Callable[[TargetLoop], TargetStatus | None],
-        changed: Callable[[TargetLoop], None],
+        changed: Callable[[TargetLoop, float], None],
         store: Store,
     ) -> None:
+        """`changed` also gets the seconds since the target's proxy last responded."""
         self._store = store
         self.loaded_at = 0.0  # when this changes, the proxy reads the config again
         self.config_problem: str | None = None  # None: the proxy has not yet said
@@ -217,6 +219,8 @@ class ProxyWatch:
         may_have_moved = watched.address != watched.wanted and not self.config_problem
         if not responds and may_have_moved and (responds := await _responds(watched.wanted)):
             watched.address = watched.wanted
+        if responds:
+            watched.responded_at = time.monotonic()
         # One that has never run has no clients to lose.
         lost = not responds and self._has_served(watched)
         watched.unresponsive = lost and watched.silent_ticks > SILENT_TICKS
@@ -230,7 +234,7 @@ class ProxyWatch:
         found = loop.prober.proxied.connected(now), frozenset(self.warnings(loop, now))
         if found != watched.reported and all(unit.observed for unit in loop.units):
             watched.reported = found
-            self._changed(loop)
+            self._changed(loop, now - watched.responded_at)
 
 
 def _sound_at(status: TargetStatus | None, loop: TargetLoop, now: float) -> float | None:

@@ -85,8 +85,29 @@ async def test_a_proxy_that_does_not_respond_is_told_within_15_s(box, unit, froz
             await asyncio.sleep(35)
             [outage] = (await box.call("GET", "/report"))[1]["outages"]
             assert (outage["cause"], bool(outage["ended"])) == ("proxy_unresponsive", True)
-            assert outage["down_s"] == pytest.approx(130, abs=35)
+            assert outage["down_s"] == pytest.approx(133, abs=4)
     assert not unit.restarts
+
+
+@pytest.mark.parametrize(("down_s", "expected"), [(4, []), (16, [pytest.approx(17, abs=3)])])
+@pytest.mark.parametrize("probe_meanwhile", [False, True])
+async def test_a_proxy_that_fails_between_two_probes_is_an_outage(
+    box, down_s, expected, probe_meanwhile
+):
+    async with box.daemon() as daemon:
+        async with box.proxy():
+            await daemon.probes(1)
+            await asyncio.sleep(3)
+        with box.frozen_proxy():
+            await asyncio.sleep(3)
+            if probe_meanwhile:  # which passes, before the proxy is missed
+                daemon.core.probe("chat")
+            await asyncio.sleep(down_s - 3)
+        async with box.proxy():
+            await asyncio.sleep(4)
+            outages = (await box.call("GET", "/report"))[1]["outages"]
+    assert [each["down_s"] for each in outages] == expected
+    assert all(each["ended"] and each["cause"] == "proxy_unresponsive" for each in outages)
 
 
 async def test_a_slow_start_and_restarts_of_either_raise_nothing(box):

@@ -16,7 +16,7 @@ from probed.history import outages
 from probed.history.outages import BREAK_S, Downtime, Healer, Outage
 from probed.history.stretches import Stretch
 from probed.history.summary import Day, Mean, days_watched, known_sum
-from probed.model.probes import ProbeResult
+from probed.model.probes import ProbeResult, Warn
 from probed.model.status import State, TargetStatus
 from probed.model.traffic import Cost
 from probed.model.units import Outcome
@@ -33,6 +33,7 @@ class _Watch:
 
     outage: Outage | None = None
     watching: bool = False  # the time since the last update counts
+    watching_since: float = 0.0
     absences: int = -1  # of probed, as of the last update
     at: float = 0.0  # of the last update
     wall: float = 0.0  # the same moment
@@ -93,6 +94,23 @@ class History:
         if probed and isinstance(event, RoundEnded):
             self._note_round(watch, loop, status, event)
 
+    def follow_proxy(self, loop: TargetLoop, status: TargetStatus, silent_s: float) -> None:
+        """A proxy can fail and come back between two rounds."""
+        if (watch := self._watches.get(loop.name)) is None:
+            return
+        was_cut_off = watch.outage and Warn.PROXY_UNRESPONSIVE in watch.outage.causes
+        if not (status.proxy_unresponsive or was_cut_off):
+            return
+        self._advance(watch, loop)
+        seen = _downtime(loop, status)
+        if seen and seen.cause == Warn.PROXY_UNRESPONSIVE:  # good probes say nothing of the proxy
+            for_s = min(silent_s, watch.at - max(watch.watching_since, watch.ended_at))
+            seen = replace(seen, for_s=for_s, good_s=for_s)
+        elif seen:
+            return  # the server's own failure, which its rounds record
+        if watch.watching:
+            self._update_outage(watch, loop, status, None, seen, None)
+
     def _advance(self, watch: _Watch, loop: TargetLoop) -> None:
         """Take in the time, and what users met, since the last update."""
         now, wall, absences = time.monotonic(), time.time(), loop.rounds.absences()
@@ -137,7 +155,8 @@ class History:
         if watch.outage and watch.outage.healer is Healer.ITSELF and started_unseen:
             watch.outage = replace(watch.outage, healer=Healer.UNKNOWN)
         for_s = seen.for_s if seen else 0
-        watch.watching, watch.up_at = True, watch.at - for_s
+        watch.watching = True
+        watch.watching_since = watch.up_at = watch.at - for_s
         self._count(watch, name, for_s)
 
     def _update_outage(
@@ -145,7 +164,7 @@ class History:
         watch: _Watch,
         loop: TargetLoop,
         status: TargetStatus,
-        step: Transition,
+        step: Transition | None,
         seen: Downtime | None,
         by: Healer | None,
     ) -> None:
@@ -157,7 +176,8 @@ class History:
                 watch.up_at = watch.at
         if outage is None:
             return
-        outage = _with_attempts(replace(outage, healer=by or outage.healer), status, step)
+        if step:
+            outage = _with_attempts(replace(outage, healer=by or outage.healer), status, step)
         urgent, outage = outage != before, _charged(watch, outage)
         if not seen and is_up(status):
             watch.outage, watch.up_at, watch.good_at = None, watch.at, {}

@@ -46,7 +46,7 @@ class Reporter:
         self._loops, self._notifier, self._store = loops, notifier, store
         self._reported: WeakKeyDictionary[TargetLoop, _Reported] = WeakKeyDictionary()
         self.history = History(store)
-        self.proxy = ProxyWatch(loops, self.last_reported, self.refresh, store)
+        self.proxy = ProxyWatch(loops, self.last_reported, self._proxy_changed, store)
         self.errors = ServerErrors(self.refresh)
         self.since = Since(store)
         self.problem = ""
@@ -90,6 +90,14 @@ class Reporter:
         finally:
             if not self.errors.alerts_wait(loop):
                 self._notifier.observe(status)
+
+    def _proxy_changed(self, loop: TargetLoop, silent_s: float) -> None:
+        try:
+            self.refresh(loop)
+            if status := self.last_reported(loop):
+                self.history.follow_proxy(loop, status, silent_s)
+        except Exception as error:
+            self._blame_probed(error)
 
     def _count(self, step: Transition) -> None:
         if isinstance(step.event, RoundEnded) and (loop := self._loops.get(step.event.target)):
