@@ -304,6 +304,7 @@ class Daemon:
     async def rebaseline(self, name: str) -> None:
         self._loop(name).prober.models.rebaseline()
         self._loop(name).gpus.forget()
+        self._gpus.forget_missing()
         self.probe(name)
         lines.operator(self.target(name), "the baseline is forgotten, and will be learned anew")
         await self._store.flush()

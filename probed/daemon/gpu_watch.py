@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 EVERY_MIN_S, EVERY_MAX_S = 5.0, 30.0  # between those, as often as the most probed target
 PAUSE_S = 2.0  # between two readings, however often one is asked for
-_ESCALATION = "gpu", "escalated"  # its kind and key in the store
+_ESCALATION, _MISSING = ("gpu", "escalated"), ("gpu", "missing")  # kinds and keys in the store
 
 # Gets the present faults when one is new, and none once all are over. The flag says that this
 # probed has sent the alert before, so that the same words are news.
@@ -33,6 +33,8 @@ class GpuWatch:
         self.escalated_at = store.get_moment(*_ESCALATION) or -inf
         self._store = store
         self._reader, self._alert = reader, alert
+        reader.missing = store.get(*_MISSING) or {}  # no driver tells of a GPU that it has lost
+        self._watched_since = time.monotonic()
         self._every_s = EVERY_MAX_S
         self._wanted = asyncio.Event()
         self._tasks = Tasks()
@@ -54,6 +56,14 @@ class GpuWatch:
     def read_soon(self) -> None:
         if self.reading.gpus:
             self._wanted.set()
+
+    def forget_missing(self) -> None:
+        """Take it that the GPUs which are no longer listed were removed on purpose."""
+        for card in self._reader.missing:
+            log.info("GPU %s is no longer expected", card)
+        self._reader.missing = {}
+        self._store_missing()
+        self.read_soon()
 
     @asynccontextmanager
     async def released(self) -> AsyncIterator[None]:
@@ -90,9 +100,14 @@ class GpuWatch:
                 async with asyncio.timeout(self._every_s - PAUSE_S):
                     await self._wanted.wait()
 
+    def _store_missing(self) -> None:
+        if self._reader.missing != (self._store.get(*_MISSING) or {}):
+            self._store.put(*_MISSING, self._reader.missing)
+
     def _take(self, reading: GpuReading, began: float) -> None:
         if reading.problem and reading.problem != self.reading.problem:
             log.warning("%s", reading.problem)
+        self._store_missing()
         reading = reading.after(self.escalated_at)
         self.reading, self.read_at = reading, began
         # A fault is over only after a quiet spell, so a driver that answers now and then sends
@@ -106,5 +121,7 @@ class GpuWatch:
             log.error("%s; advice: %s", fault.detail, gpu_advice([fault]))
         if told and not self._seen_at:
             log.info("the GPUs show no fault any more")
-        if new or not (self._seen_at or blind):
+        # An earlier probed's alert needs that spell too: just after boot, no driver says a thing.
+        watched_enough = began - self._watched_since >= CLEAR_AFTER_S
+        if new or (watched_enough and not (self._seen_at or blind)):
             self._alert(reading.faults, bool(told))

@@ -15,7 +15,8 @@ _BY_CURE = {
     "reboot.",
 }
 _BY_KIND = {
-    GpuFaultKind.LOST: f"Unless it was taken away on purpose, read {_KERNEL_LOG} and reboot.",
+    GpuFaultKind.LOST: f"Read {_KERNEL_LOG} and reboot. If it was taken away on purpose, run "
+    "probed's `rebaseline` for any target.",
     GpuFaultKind.NO_DRIVER: "Load it with `sudo modprobe nvidia`. After a kernel upgrade, the "
     "driver may have to be installed again.",
     GpuFaultKind.NO_ANSWER: f"Read {_KERNEL_LOG}. If the driver stays stuck, reboot.",

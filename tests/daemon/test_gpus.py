@@ -151,6 +151,44 @@ async def test_a_fault_that_returns_is_told_though_another_has_stood(watch, serv
     assert alerts(hook) == ["gpu", "gpu"]
 
 
+async def test_a_fault_that_shows_late_after_a_reboot_gives_no_all_clear(
+    watch, server, cards, hook
+):
+    for faults in [(), (LOST,)], [(), (LOST,)], [(), (), ()]:
+        assert "cleared" not in alerts(hook)
+        async with watch(server):
+            for cards.faults in faults:
+                await asyncio.sleep(130)
+    assert alerts(hook) == ["gpu", "cleared"]
+
+
+@pytest.mark.parametrize("removed", [False, True], ids=["it comes back", "rebaseline"])
+async def test_a_gpu_that_is_no_longer_listed_stays_a_fault(
+    watch, server, cards, hook, monkeypatch, removed
+):
+    async def read(reader):
+        gpus, lost = reader._with_missing(list((await cards.read()).gpus), all_nvidia=True)
+        return GpuReading(gpus=tuple(gpus), faults=tuple(lost))
+
+    monkeypatch.setattr(GpuReader, "read", read)
+    monkeypatch.setattr("probed.host.gpus.cards.driver_of", lambda _: "")
+    async with watch(server, interval=300) as daemon:
+        await settle(daemon)
+        cards.ids = [FIRST]
+        await asyncio.sleep(4200)
+    async with watch(server, interval=300) as daemon:
+        await asyncio.sleep(400)
+        assert alerts(hook) == ["gpu"]
+        if removed:
+            await daemon.core.rebaseline("chat")
+        else:
+            cards.ids = [FIRST, SECOND]
+        await asyncio.sleep(400)
+    async with watch(server, interval=300):
+        await asyncio.sleep(60)
+    assert alerts(hook) == ["gpu", "cleared"]
+
+
 @pytest.mark.parametrize("phase", [Phase.RUNNING, Phase.CRASHED])
 async def test_a_dead_server_has_rivals_even_if_its_processes_are_unknown(
     watch, server, unit, cards, monkeypatch, phase

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # Without persistence mode, the driver takes seconds to start each idle GPU, one after another.
 DEADLINE_S, DEADLINE_PER_GPU_S = 15.0, 5.0
 REAP_S, RELEASE_S = 1.0, 5.0
-MISSED_S = 3600.0  # for how long a GPU that is no longer listed is a fault
+MISSING_MAX = 64
 BOOT_S = 120.0  # until then, the driver may be on its way
 # A library with nothing behind it is asked less and less often, until the kernel shows a change.
 IDLE_FIRST_S, IDLE_MAX_S = 15.0, 6 * 3600.0
@@ -30,14 +30,15 @@ _NO_DEVICES = "probed cannot open /dev/nvidiactl, though NVIDIA's driver is load
 
 class GpuReader:
     def __init__(self, unit_processes: UnitProcesses | None = None) -> None:
+        # The GPUs that are no longer listed, as names by id. Each is a fault while it is here.
+        self.missing: dict[str, str] = {}
         self._holders, self._kernel = GpuHolders(unit_processes), KernelFaults()
         self._turn = asyncio.Lock()
         self._child: QueryProcess | None = None
         self._releases = 0
         self._last = GpuReading()
-        self._names: dict[str, str] = {}  # of the GPUs that were listed, by id
+        self._names: dict[str, str] = {}  # of the other GPUs that were listed, by id
         self._amd: set[str] = set()  # which of those are AMD's
-        self._missed_since: dict[str, float] = {}
         self._cards = Cards()
         self._idle_s = self._idle_until = 0.0
 
@@ -108,11 +109,10 @@ class GpuReader:
         return GpuReading(gpus=tuple(gpus), faults=(*faults, *lost), problem=found.problem)
 
     def _of_nvidia(self, said: dict[str, Json]) -> DriverFindings:
-        known = self._names.keys() - self._amd - self._missed_since.keys()
-        found = answers.of_nvidia(said, known, self._cards.nvidia)
+        found = answers.of_nvidia(said, self._names.keys() - self._amd, self._cards.nvidia)
         if said.get("nvidia", {}).get("error") == NOT_LOADED:
             found = self._without_driver()
-        no_card = not self._cards.nvidia and self._names.keys() <= self._amd
+        no_card = not self._cards.nvidia and {*self._names, *self.missing} <= self._amd
         if found == DriverFindings() and no_card:
             self._idle_s = min(max(self._idle_s * 2, IDLE_FIRST_S), IDLE_MAX_S)
             self._idle_until = time.monotonic() + self._idle_s
@@ -129,19 +129,19 @@ class GpuReader:
 
     def _with_missing(self, gpus: list[Gpu], all_nvidia: bool) -> tuple[list[Gpu], list[GpuFault]]:
         """Add the GPUs that were listed earlier, and fill in the names that were."""
-        now, listed = time.monotonic(), {gpu.id: gpu for gpu in gpus}
-        self._names |= {g.id: g.name or self._names.get(g.id, "") for g in gpus if ":" in g.id}
-        gone = [c for c in self._names if c not in listed and (all_nvidia or c in self._amd)]
-        self._missed_since = {card: self._missed_since.get(card, now) for card in gone}
-        for card in gone:
-            given_away = cards.driver_of(card) not in {"", "nvidia", "amdgpu"}  # as to a VM
-            if given_away or now - self._missed_since[card] > MISSED_S:
-                del self._names[card], self._missed_since[card]
-        for card, name in self._names.items():
+        listed, names = {gpu.id: gpu for gpu in gpus}, self.missing | self._names
+        names |= {gpu.id: gpu.name or names.get(gpu.id, "") for gpu in gpus if ":" in gpu.id}
+        would_be_listed = names.keys() if all_nvidia else {*self._amd, *self.missing}
+        gone = [card for card in names if card in would_be_listed and card not in listed]
+        self._names = {card: name for card, name in names.items() if card not in gone}
+        # One with another driver was given away, as to a virtual machine.
+        missed = [card for card in gone if cards.driver_of(card) in {"", "nvidia", "amdgpu"}]
+        self.missing = {card: names[card] for card in missed[:MISSING_MAX]}
+        for card, name in (self._names | self.missing).items():
             listed[card] = replace(listed.get(card) or Gpu(id=card), name=name)
         lost = [
             answers.fault(card, GpuFaultKind.LOST, None, "is no longer listed by its driver")
-            for card in self._missed_since
+            for card in self.missing
         ]
         return [listed[card] for card in sorted(listed)], lost
 

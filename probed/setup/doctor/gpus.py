@@ -21,7 +21,7 @@ def since_escalation(reading: GpuReading, status: Json, now: float) -> GpuReadin
 def diagnose(reading: GpuReading, status: Json, command: Typed) -> Iterator[Diagnosis]:
     """Nothing on a machine without a GPU. `status` is the daemon's, or empty if none runs.
 
-    Only the daemon may know of a fault, such as a GPU that was listed an hour ago.
+    Only the daemon may know of a fault, such as a GPU that is no longer listed.
     """
     # A GPU that is already lost gives only its index, while the daemon remembers its address.
     told = {each["kind"] for each in status.get("gpu_faults", ())}

@@ -215,13 +215,23 @@ async def test_an_old_driver_gives_what_it_has(reader, nvml):
     assert [each.pid for each in reading.gpus[0].processes] == [ME]
 
 
-async def test_a_gpu_that_is_no_longer_listed_is_lost_for_a_while(reader, nvml, monkeypatch):
+async def test_a_gpu_that_is_no_longer_listed_is_lost_until_it_is_back(reader, nvml):
     nvml.set(Card(), Card())
     await reader.read()
     nvml.set(Card(bus=2))
-    for _ in range(2):
-        assert faults(await reader.read()) == [("lost", FIRST, None)]
-    monkeypatch.setattr(gpus, "MISSED_S", 0)
+    assert faults(await reader.read()) == [("lost", FIRST, None)]
+    nvml.set(init=codes.UNKNOWN)  # a driver that lists nothing has not found it
+    assert faults(await reader.read()) == [("lost", FIRST, None)]
+    nvml.set(Card(), Card())
+    assert (faults(await reader.read()), reader.missing) == ([], {})
+
+
+async def test_a_missing_gpu_can_be_handed_to_a_new_reader_and_forgotten(reader, nvml):
+    reader.missing = {FIRST: NAME}
+    nvml.set(Card(bus=2))
+    reading = await reader.read()
+    assert (faults(reading), reading.gpus[0].name) == ([("lost", FIRST, None)], NAME)
+    reader.missing = {}
     reading = await reader.read()
     assert ([gpu.id for gpu in reading.gpus], reading.faults) == ([SECOND], ())
 
