@@ -20,6 +20,25 @@ class Handover:
     def __init__(self) -> None:
         self._leader, self._led_at = "", -inf
         self._draining: dict[str, tuple[TrafficUpdate, float]] = {}  # by instance, with its time
+        self._counted: dict[str, tuple[int, int]] = {}  # by instance, the longest unheard first
+
+    def without_repeats(self, update: TrafficUpdate) -> TrafficUpdate:
+        """A proxy sends its replies until it gets an answer, and an answer can be lost or late."""
+        if update.counted_before is None:
+            return update
+        replies_before, bad_before = update.counted_before
+        replies, bad = self._counted.pop(update.instance, (0, 0))
+        self._counted[update.instance] = (
+            max(replies, replies_before + len(update.replies)),
+            max(bad, bad_before + update.bad_replies),
+        )
+        if len(self._counted) > DRAINING_MAX + 1:
+            del self._counted[next(iter(self._counted))]
+        return replace(
+            update,
+            replies=update.replies[max(replies - replies_before, 0) :],
+            bad_replies=max(update.bad_replies - max(bad - bad_before, 0), 0),
+        )
 
     def merge(self, update: TrafficUpdate, now: float) -> TrafficUpdate | None:
         """The update with the other proxies' traffic in it. None: it is kept for the leader's."""

@@ -81,6 +81,8 @@ class TrafficUpdate:
     replies: tuple[ProxiedReply, ...] = ()  # since the last message
     waiting: int = 0  # requests and replies that are being held
     bad_replies: int = 0  # garbage and errors that clients got, since the last message
+    # How many `replies` and `bad_replies` this proxy had before these. It tells a repeat.
+    counted_before: tuple[int, int] | None = None
     cost: Cost = field(default_factory=Cost)  # since this proxy started
     open_requests: int = 0  # of those in `cost`
     unharmed: int = 0  # of those in `cost`: they have ended, and are in no other field of it

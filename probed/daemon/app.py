@@ -276,10 +276,13 @@ class Daemon:
 
     def proxy_update(self, name: str, update: TrafficUpdate) -> AdmissionUpdate | None:
         loop, now = self._loops.get(name), time.monotonic()
-        if loop:
-            self._proxy.receive_update(loop, update, now)
-        if loop is None or loop.target.url != update.url:
+        if loop is None:
             return None
+        if loop.target.url != update.url:
+            self._proxy.receive_update(loop, update, now)
+            return None
+        update = self._handovers[name].without_repeats(update)
+        self._proxy.receive_update(loop, update, now)
         if merged := self._handovers[name].merge(update, now):
             self._count(loop, users.receive_update(loop, merged, now))
             return users.admission_update(loop, now)

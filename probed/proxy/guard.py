@@ -80,6 +80,7 @@ class Guard:
         self._outputs: Counter[str] = Counter()  # of turns that have ended, by model
         self._replies: deque[ProxiedReply] = deque(maxlen=REPLIES_MAX)
         self._replies_sent = self._bad_replies_sent = 0  # in the message that is under way
+        self._replies_recorded = self._bad_replies_acknowledged = 0  # since this proxy started
         self._rechecks: dict[str, _OpenRecheck] = {}  # by model, until a probe answers them
         self._sound_after: dict[str, int] = {}  # those that a sound and varied reply has followed
         self._next_retry_at = -inf
@@ -184,6 +185,7 @@ class Guard:
         if len(self._replies) == REPLIES_MAX and self._replies_sent:
             self._replies_sent -= 1  # the oldest, which is dropped now, was among them
         self._replies.append(reply)
+        self._replies_recorded += 1
         if reply.varied and (model := self._known_as(reply.model)) in self._rechecks:
             self._sound_after[model] = self._last_recheck
             self._wake_requests()
@@ -246,6 +248,7 @@ class Guard:
             _add_turn(traffic, turn, now, 0 if turn.suspect and accused else self.target.timeout)
         replies = tuple(islice(self._replies, replies_max))
         self._replies_sent, self._bad_replies_sent = len(replies), self.bad_replies
+        replies_before = self._replies_recorded - len(self._replies)
         return TrafficUpdate(
             instance=self._instance,
             url=self.target.url,
@@ -253,6 +256,7 @@ class Guard:
             replies=replies,
             waiting=self._waiting,
             bad_replies=self.bad_replies,
+            counted_before=(replies_before, self._bad_replies_acknowledged),
             cost=self.costs.total,
             open_requests=self.costs.open_requests,
             unharmed=self.costs.unharmed,
@@ -267,6 +271,7 @@ class Guard:
             for _ in range(self._replies_sent):
                 self._replies.popleft()
             self.bad_replies -= self._bad_replies_sent
+            self._bad_replies_acknowledged += self._bad_replies_sent
         self._replies_sent = self._bad_replies_sent = 0
         checked = update.checked if update else self._last_recheck
         self._rechecks = {m: each for m, each in self._rechecks.items() if each.number > checked}

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 from probed.model.probes import Warn
-from probed.proxy.link import DaemonOverHttp
+from probed.proxy.link import DaemonOverHttp, NoDaemon
 from probed.proxy.run import running
 from probed.proxy.tcp import TcpNetwork
 from probed.transport import Transport
@@ -108,6 +108,28 @@ async def test_a_proxy_that_fails_between_two_probes_is_an_outage(
             outages = (await box.call("GET", "/report"))[1]["outages"]
     assert [each["down_s"] for each in outages] == expected
     assert all(each["ended"] and each["cause"] == "proxy_unresponsive" for each in outages)
+
+
+@pytest.mark.parametrize("lost", [0, 3])
+async def test_a_reply_counts_once_though_the_daemons_answers_are_lost(box, server, lost):
+    async def ask(message):
+        nonlocal lost
+        answer = await link.ask(message)
+        if lost and message.targets["chat"].bad_replies:
+            lost -= 1
+            raise NoDaemon("the answer came too late")
+        return answer
+
+    server.text = by_prompt("G" * 64, "Hello!")
+    async with box.daemon() as daemon, Transport() as transport:
+        link = DaemonOverHttp(transport, lambda: [(daemon.url, box.token)])
+        async with box.proxy(ask):
+            await daemon.reaches("healthy")
+            for _ in range(2):
+                await box.user.ask()
+                await asyncio.sleep(10)
+            report = (await box.call("GET", "/report"))[1]["targets"]["chat"]
+            assert (lost, report["bad_replies"], daemon.status().traffic.window) == (0, 2, 2)
 
 
 async def test_a_slow_start_and_restarts_of_either_raise_nothing(box):

@@ -1,5 +1,7 @@
 """Two proxies around a restart, as the daemon is to see them."""
 
+from dataclasses import replace
+
 from probed.activity.handover import DRAINING_MAX, Handover, without_rechecks
 from probed.activity.proxied import STALE_S
 from probed.activity.proxy_protocol import (
@@ -46,6 +48,24 @@ def test_what_has_ended_is_counted_once():
     assert handover.merge(update("new"), 1) == update("new", (REPLY, REPLY), turns=1, outputs=10)
     assert handover.merge(update("new"), 2) == update("new", turns=1)
     assert handover.merge(update("new"), 1 + STALE_S) == update("new")
+
+
+def test_a_repeated_or_late_update_adds_only_what_is_new():
+    handover, replies = Handover(), tuple(ProxiedReply(model=str(n)) for n in range(9))
+
+    def new_part(instance, first, end):
+        sent = update(instance, replies[first:end])
+        sent = replace(sent, bad_replies=end - first, counted_before=(first, first))
+        new = handover.without_repeats(sent)
+        assert new.bad_replies == len(new.replies)
+        return new.replies
+
+    assert new_part("one", 2, 4) == replies[2:4]  # an earlier daemon had the first two
+    assert new_part("one", 2, 5) == replies[4:5]
+    assert new_part("one", 2, 3) == ()
+    assert new_part("one", 4, 6) == replies[5:6]
+    assert new_part("one", 8, 9) == replies[8:9]
+    assert new_part("another", 0, 2) == replies[0:2]
 
 
 def test_old_proxies_are_bounded():
