@@ -12,6 +12,7 @@ from probed.client.api import Api, Request, is_status
 from probed.config import Settings
 from probed.config.paths import ADDRESS_FILE, TOKEN_FILE
 from probed.host import journal
+from probed.host.sockets import is_strangers
 from probed.model import Json
 from probed.model.units import Scope
 from probed.setup import unitfile
@@ -79,14 +80,21 @@ def daemon_url(settings: Settings) -> str:
 
 def daemon_status(settings: Settings, *, with_token: bool = False) -> Json | None:
     """GET /status, or None if no probed answers. `with_token`: if this user may read it."""
-    token = None
-    if with_token:
-        with suppress(OSError, ValueError):
-            token = (settings.state_dir / TOKEN_FILE).read_text().strip()
+    token = _token(settings) if with_token else None
     with suppress(OSError, ValueError):
         response = Api(daemon_url(settings), token).send(Request("GET", "/status"), ANSWER_WAIT_S)
         if is_status(response.body):
             return response.body
+    return None
+
+
+def _token(settings: Settings) -> str | None:
+    """The daemon's token, unless something else may be at the config's address."""
+    url, file = daemon_url(settings), settings.state_dir / TOKEN_FILE
+    with suppress(OSError, ValueError):
+        recorded = (settings.state_dir / ADDRESS_FILE).read_text().strip()
+        if recorded == url and not is_strangers(url, file.stat().st_uid):
+            return file.read_text().strip()
     return None
 
 

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from probed.config import Address, Settings
 from probed.config.shared import publish_address
 from probed.setup import service
 from tests.support.ports import free_port
-from tests.unit.cli.daily.shell import probed
+from tests.unit.cli.daily.shell import probed, state_folder
 from tests.unit.cli.daily.test_one_config import write
-from tests.unit.web.fake_backend import FakeBackend, healthy, serving
+from tests.unit.web.fake_backend import TOKEN, FakeBackend, healthy, serving
 
 STRANGER = 54321
 
@@ -89,3 +90,13 @@ def test_with_no_address_systemd_says_why(closed, url, monkeypatch, state, said)
 def test_no_token_goes_to_a_stranger_on_the_daemons_port(url, monkeypatch, uid, code):
     monkeypatch.setattr("probed.host.sockets.listening_socket", lambda _: SimpleNamespace(uid=uid))
     assert probed("resume", "chat").exit_code == code
+
+
+def test_doctor_sends_the_token_only_where_the_daemon_listens(tmp_path, monkeypatch):
+    def token(port, uid=0):
+        listener = SimpleNamespace(uid=uid)
+        monkeypatch.setattr("probed.host.sockets.listening_socket", lambda _: listener)
+        return service._token(Settings(targets={}, state_dir=state, listen=Address(port=port)))
+
+    state = state_folder(tmp_path / "own", "http://127.0.0.1:1")
+    assert [token(1), token(2), token(1, STRANGER)] == [TOKEN, None, None]
