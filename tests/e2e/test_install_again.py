@@ -32,20 +32,16 @@ class Site:
         }
         self.box.write(CONFIG, json.dumps({"targets": targets, **top}))
 
-    def reloads(self):
-        self.box.run("journalctl", "--sync")
-        return sum(entry["MESSAGE"] == "Reloading." for entry in self.box.journal("_PID=1"))
-
     def runs(self):
         return [self.box.show(unit, "InvocationID") for unit in UNITS]
 
     def probed(self, *command):
         """Returns how often systemd was reloaded, and the units that were restarted."""
-        reloads, runs = self.reloads(), self.runs()
+        reloads, runs = self.box.reloads(), self.runs()
         self.said = self.box.run("probed", *command or ["install"]).stdout
         print(self.said)
         anew = [unit for unit, a, b in zip(UNITS, runs, self.runs(), strict=True) if a != b]
-        return self.reloads() - reloads, anew
+        return self.box.reloads() - reloads, anew
 
     def is_settled(self):
         return self.probed() == (0, []) and self.said == NOTHING
@@ -88,6 +84,8 @@ def test_each_change_takes_effect_by_the_least_means(box):
     assert site.probed() == (0, [DAEMON]) and "A secret is missing" in site.said
     box.write(ENV, "OTHER_KEY=two", mode=0o600)
     box.run("touch", "--date=2001-01-01", f"{site.packages}/probed/proxy/run.py")
+    assert site.probed() == (0, [DAEMON, PROXY])
+    box.run("usermod", "--append", "--groups", "staff", "probed")
     assert site.probed() == (0, [DAEMON, PROXY])
 
     # What an install leaves if it is interrupted before systemd's reload, and after it.

@@ -167,6 +167,7 @@ def test_a_new_unit_is_missed_by_doctor_until_the_next_install_and_uninstall_end
     assert permissions() == ["ok", "ok", "FAIL"]
     install(box, targets)
     assert permissions() == ["ok", "ok", "ok"]
+    assert "Nothing to do" in box.run("probed", "install").stdout
     now, dropped = ask(box, "may:other.service", "may:a.service")
     assert now == "" and "does not let" in dropped
 

@@ -231,6 +231,7 @@ def test_secrets_and_a_state_folder_elsewhere_reach_the_service(box):
         probed.wait_state(name, "misconfigured" if name.startswith("no-") else "healthy")
     assert probed.status()["problems"] == [] and box.path("/srv/watch dog/token").exists()
     assert box.run("stat", "-c", "%a %U", "/etc/probed/env").stdout == "600 root\n"
+    assert "Nothing to do" in box.run("probed", "install", env=env).stdout
 
 
 def test_a_python_under_a_closed_home_runs_and_the_rest_of_it_stays_hidden(box):
@@ -301,6 +302,8 @@ def test_a_users_own_unit_is_healed(box, scope):
     probed.wait_state("llama", "healthy", restarts=1)
     assert llama.starts == 2
     assert "8080 reaches" in box.run("probed", "doctor", user=alice).stdout
+    again = ("probed", "install", *["--user"] * (scope == "user"))
+    assert "Nothing to do" in box.run(*again, user=alice if scope == "user" else None).stdout
     if scope == "user":
         box.run("probed", "uninstall", "--user", "--purge", user=alice)
         assert box.run("find", "/home/alice", "-name", "*probed*").stdout == ""
@@ -409,7 +412,7 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
     assert answering(11434) == everywhere and probed.status("chat")["proxy"] is None
     box.run("rm", "-r", "/etc/systemd/system/probed-proxy.service.d")
 
-    before, starts = files(), ollama.starts
+    before, starts, reloads = files(), ollama.starts, box.reloads()
     print(box.run("probed", "proxy", "add", "chat").stdout)
     assert (answering(11434), answering(11435)) == (everywhere, ["127.0.0.1"])
     assert http(f"{usual}/api/version", headers={"Host": "gpubox.lan"})[0] == 200
@@ -418,6 +421,7 @@ def test_the_proxy_takes_ollamas_port_refuses_nobody_and_gives_it_back(box):
     print(box.run("probed", "proxy", "remove", "chat").stdout)
     assert (files(), box.path(CONFIG).read_text()) == (before, plain)
     assert (answering(11434), answering(11435)) == (everywhere, [])
+    assert box.reloads() == reloads + 2
     assert ollama.starts == starts + 2 and probed.get("/incidents")[1]["incidents"] == []
     assert not box.journal("_SYSTEMD_UNIT=probed.service", *(f"PRIORITY={n}" for n in (2, 3, 4)))
 

@@ -198,6 +198,11 @@ class Box:
         output = self.run("journalctl", "--quiet", "--all", "--output=json", *matches).stdout
         return [json.loads(line) for line in output.split("\n") if line]
 
+    def reloads(self):
+        """How often the system's manager has been reloaded."""
+        self.run("journalctl", "--sync")
+        return sum(entry["MESSAGE"] == "Reloading." for entry in self.journal("_PID=1"))
+
     def log(self, lines=150):
         """The end of the journal, for people, without the model servers' chatter."""
         output = self.run("journalctl", "--output=short-precise", check=False).stdout

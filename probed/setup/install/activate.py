@@ -65,7 +65,8 @@ def update_daemon(facts: Facts, changed: Collection[Path]) -> Iterator[Step]:
 
 def _needs_start(facts: Facts, name: str, changed: Collection[Path]) -> bool:
     unit = facts.running.unit(name)
-    return not unit.active or unit.unloaded_edit or _any_newer(unit.reads, unit.started_at, changed)
+    outdated = unit.unloaded_edit or unit.lacks_group
+    return not unit.active or outdated or _any_newer(unit.reads, unit.started_at, changed)
 
 
 def _any_newer(files: Mapping[Path, float], since: float, changed: Collection[Path]) -> bool:

@@ -1,6 +1,8 @@
 """What probed's own units are running now, and when the files that they read last changed."""
 
 import os
+import pwd
+import re
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -30,6 +32,7 @@ class OwnUnit:
     active: bool = False
     enabled: bool = False
     unloaded_edit: bool = False  # its files differ from what systemd has loaded
+    lacks_group: bool = False  # its user has joined one since it started
     started_at: float = 0.0
     # The files that it reads only at its start, each with the time of its last change.
     reads: Mapping[Path, float] = field(default_factory=dict)
@@ -151,7 +154,7 @@ def _named_times(paths: Iterable[Path]) -> dict[Path, float]:
 
 def _read_unit(layout: Layout, name: str, reads: Mapping[Path, float]) -> OwnUnit:
     start = "ExecMainStartTimestamp" if name.endswith(".service") else "ActiveEnterTimestamp"
-    states = ("LoadState", "ActiveState", "UnitFileState", "NeedDaemonReload")
+    states = ("LoadState", "ActiveState", "UnitFileState", "NeedDaemonReload", "User", "MainPID")
     files = ("DropInPaths", "EnvironmentFiles")
     pairs = show(layout.scope, name, *states, *files, start, f"{start}Monotonic")
     found, file = dict(pairs), layout.unit.with_name(name)
@@ -167,6 +170,7 @@ def _read_unit(layout: Layout, name: str, reads: Mapping[Path, float]) -> OwnUni
         active=found.get("ActiveState") in {"active", "reloading"},
         enabled=enabled and capture(layout.systemctl("is-enabled", name))[0] == 0,
         unloaded_edit=found.get("NeedDaemonReload") == "yes" or unseen,
+        lacks_group=_lacks_group(found.get("User", ""), found.get("MainPID", "")),
         started_at=started_at(found.get(start, ""), found.get(f"{start}Monotonic", "")),
         reads={
             **reads,
@@ -185,6 +189,15 @@ def started_at(stamp: str, monotonic_us: str) -> float:
         return min(wall + 1, time.time() - time.monotonic() + int(monotonic_us) / 1e6)
     except ValueError:
         return 0.0
+
+
+def _lacks_group(user: str, pid: str) -> bool:
+    try:
+        gid, status = pwd.getpwnam(user).pw_gid, Path(f"/proc/{pid}/status").read_text()
+    except (OSError, KeyError):
+        return False
+    held = " ".join(re.findall(r"(?m)^(?:Gid|Groups):(.*)", status)).split()
+    return any(str(each) not in held for each in os.getgrouplist(user, gid) if each != gid)
 
 
 def _has_withdrawn_secret(layout: Layout, settings: Settings) -> bool:
