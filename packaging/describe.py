@@ -35,6 +35,8 @@ def for_man(command: click.Command) -> click.Command:
     command.short_help = command.get_short_help_str(SUMMARY_MAX_CHARS)
     text = cleandoc(command.help or "").replace("\\", "\\e")
     command.help = re.sub(r"(?s)\x08\n(.*?)(?=\n\n|\Z)", r".nf\n\1\n.fi", text)
+    for subcommand in getattr(command, "commands", {}).values():
+        for_man(subcommand)
     return command
 
 
@@ -43,7 +45,7 @@ def write_manual(cli: click.Group, version: str, folder: Path) -> None:
     context = click.Context(cli)
     for name in cli.list_commands(context):
         if (command := cli.get_command(context, name)) and not command.hidden:
-            cli.add_command(for_man(command), name)
+            cli.add_command(command, name)
     folder.mkdir(parents=True)
     write_man_pages("probed", for_man(cli), version=version, target_dir=folder)
     with (folder / "probed.1").open("a") as page:

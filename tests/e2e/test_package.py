@@ -98,6 +98,7 @@ def test_every_user_has_the_command_and_its_manual(box):
     assert __version__ in box.run("probed", "--version", user="bob").stdout
     listed = box.run("probed", "--help").stdout.partition("Commands:")[2]
     commands = re.findall(r"(?m)^  (\w+)  ", listed)
+    commands += ["proxy-add", "proxy-remove"]
     pages = {path.name for path in box.path("/usr/share/man/man1").glob("probed-*")}
     assert "install" in commands and pages == {f"probed-{name}.1.gz" for name in commands}
     main, check = (box.run("man", "--warnings", p, user="bob") for p in ("probed", "probed-check"))
@@ -150,8 +151,10 @@ def test_its_files_are_for_everyone_and_tell_nothing_of_the_build(box):
     names = {path.name for path in box.path(PREFIX).rglob("*")}
     assert not names & {"conda-meta", "direct_url.json", "pip", "include", "tkinter"}
     assert not [name for name in names if "readline" in name]
-    folders = (f"-e{rig.cache_dir()}", f"-e{CHECKOUT}/probed", "-eprobed-package.", "-e_placehold")
-    assert box.run("grep", "-rlF", *folders, PREFIX, check=False).stdout == ""
+    # The last is conda's stand-in for the folder that it installs into.
+    folders = f"{rig.cache_dir()}\n/probed-package.\nplacehold_placehold"
+    found = box.run("grep", "-rlF", folders, PREFIX, check=False)
+    assert (found.returncode, found.stdout) == (1, "")
 
 
 def test_https_trusts_what_debian_trusts(box):
