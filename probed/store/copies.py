@@ -20,20 +20,20 @@ _SUFFIX = re.compile(r"\.format-(\d+)-(\d{8}T\d{6}Z)-(\d+)")
 log = logging.getLogger(__name__)
 
 
-class Copy(NamedTuple):
+class StoreCopy(NamedTuple):
     stamp: str
     number: int  # among those of the same second
     format: int
     path: Path
 
 
-def copies_of(store: Path) -> list[Copy]:
+def copies_of(store: Path) -> list[StoreCopy]:
     """Oldest first."""
     found = []
     with suppress(OSError):
         for path in store.parent.iterdir():
             if match := _SUFFIX.fullmatch(path.name.removeprefix(store.name)):
-                found.append(Copy(match[2], int(match[3]), int(match[1]), path))
+                found.append(StoreCopy(match[2], int(match[3]), int(match[1]), path))
     return sorted(found)
 
 
@@ -57,7 +57,7 @@ def expire_copies(store: Path, before: float) -> None:
     _delete(expired, "it is older than `retention`")
 
 
-def _delete(copies: Iterable[Copy], why: str) -> None:
+def _delete(copies: Iterable[StoreCopy], why: str) -> None:
     for copy in copies:
         with suppress(OSError):
             copy.path.unlink()
