@@ -20,7 +20,7 @@ from probed.activity.log_words import CUT, is_known, known_part
 from probed.text import clip
 
 SHOWN_MAX_CHARS = 300
-READ_LINES = 500  # of a log, to find the few that are kept
+READ_LINES = 2000  # of a log, to reach a failure's cause above any traceback or usage text
 KEPT_LINES = 40
 ENTRY_S = 2.0  # the lines of one entry reach the log within this time
 
@@ -45,9 +45,12 @@ _OLLAMA_FIELD = rf' ("[^"]*"|[^\s=]+)=({_VALUE})'
 _OLLAMA_FAILED_LOAD = r"(?i)load failed|NewLlamaServer failed|model request too large"
 
 # The shapes of errors that have no level. An abort is printed past the logger, at any moment.
-_ABORT = r"\s*what\(\): |\S+\.(?:c|cpp|cu|cuh|h):\d+: |Memory access fault by GPU"
+_ABORT = (
+    r"\s*what\(\): |\S+\.(?:c|cpp|cu|cuh|h):\d+: |Memory access fault by GPU"
+    r"|(?:panic|fatal error|SIG[A-Z]+): "  # Go's
+)
 _ERROR = (
-    r"(?i:error|fatal error|panic)(?::| while handling )|SIG[A-Z]+: "
+    r"(?i:error|fatal error|panic)(?::| while handling )"
     r"|\S+(?: serve)?: error(?::| while loading shared)|\S+: Failed (?:at step|to )"
     r"|\S+: (?:line )?\d+: .*(?:not found|No such file|Permission denied)"
     r"|\S*python[\d.]*: (?:can't open file|No module named)|exec \S+: "
@@ -81,7 +84,10 @@ _LABEL = (
     r"(?i)\b(?:prompt|message|content|text|input(?:_value|_ids)?|request|response|grammar)s?"
     r"""["']?(?: [\w-]*\d[\w-]*)? ?[:=](?! (?:GET|POST) )"""
 )
-_SERVING = r'(?i:listening|running on|startup complete|fired up|\bready\b)|(?:GET|POST) +"?/'
+_SERVING = (
+    r"(?i:listening|running on|startup complete|fired up|\bready\b|throughput)"
+    r'|(?:GET|POST) +"?/'
+)
 _FAILED_START = (
     r"(?i)invalid (?:argument: -|parameter for)|error while (?:handling (?:arg|env)|loading shared)"
     r"|unknown (?:argument|(?:shorthand )?flag|command)|unrecognized arguments|error: argument "
@@ -175,8 +181,10 @@ def _failed_start(run: Sequence[Line], began: bool) -> bool:
     """Whether the run ended before any request. A quiet log alone does not show that."""
     own = [line.body for line in run if not line.by_manager]
     ended = any(line.by_manager and re.search(ENDED, line.body) for line in run)
+    # No line marks a container's start, so only a short log is known to go back to it.
+    short = len(run) < READ_LINES and not any(line.in_journal for line in run)
     return (
-        ((began and ended) or not any(line.in_journal for line in run))
+        ((began and ended) or short)
         and not any(re.search(_SERVING, body) or re.search(_LABEL, body) for body in own)
         and any(re.search(_FAILED_START, body) for body in own)
     )
@@ -199,7 +207,9 @@ def _sifted(run: Iterable[Line], whole: bool) -> Iterator[Line]:
             aborts = not level and bool(re.match(_ABORT, message))
             yield replace(line, is_error=True, kept=_kept(line, whole)) if aborts else line
             continue
-        labelled = not line.head.startswith("time=") and bool(re.search(_LABEL, message))
+        is_source = open_tracebacks and message[:1].isspace()  # such as `model(input_ids=ids)`
+        may_quote = not (is_source or line.head.startswith("time="))
+        labelled = may_quote and bool(re.search(_LABEL, message))
         quoting = line if not whole and (labelled or re.match(_LLAMA, line.head)) else None
 
         is_error = tells = False

@@ -50,8 +50,10 @@ _CODE = (
     r"|(?i:cuda|cublas|nccl|nvml|rocm)\b|(?:cuda|cublas|hip|nccl)[A-Z]\w+|CUDA(?=\d)"
     r"|(?:[a-z_][a-z_\d]*\.){0,6}[A-Z]\w{1,40}(?:Error|Exception)(?=:|$)|PyTorch|WorkNCCL|[KMG]i?B\b"
 )
+# Not one that is long or in groups, as the numbers of cards and telephones are.
+_NUMBER = r"\d{1,12}(?![ -]?\d)"
 _PIECE = (
-    rf"{_CODE}|(?P<word>[A-Za-z]+(?:'t)?)|0x[\da-f]+|[\d\s.,:;()=/|%+*_!\]-]|\[(?=[A-Za-z])"
+    rf"{_CODE}|(?P<word>[A-Za-z]+(?:'t)?)|0x[\da-f]+|{_NUMBER}|[\s.,:;()=/|%+*_!\]-]|\[(?=[A-Za-z])"
     r"""|(?P<quoted>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")(?!\w)"""
 )
 

@@ -25,7 +25,6 @@ from probed.text import digest, duration, quote, scrub
 RESTART_COMMAND_S = 300.0
 STATUS_COMMAND_S = 10.0
 OUTPUT_LINES = 2  # of a restart_command that failed
-SEARCHED_LINES = 2000  # for the cause of a failure, above any traceback or usage text
 CONTAINER_SEARCHES = 6  # for a unit's container after each start; later, only when a probe fails
 
 _RUNNING = UnitStatus(phase=Phase.RUNNING)
@@ -197,7 +196,7 @@ class ContainerControl(Control):
         return excerpt(await self._engine.logs(self._container, READ_LINES), command)
 
     async def long_logs(self) -> list[list[str]]:
-        return [await self._engine.logs(self._container, SEARCHED_LINES)]
+        return [await self._engine.logs(self._container, READ_LINES)]
 
 
 @dataclass
@@ -348,7 +347,7 @@ class SystemdControl(Control):
 
     async def long_logs(self) -> list[list[str]]:
         inner = await self._wrapped.long_logs() if self._wrapped else []
-        return [*inner, await self._manager.logs(self.unit, SEARCHED_LINES)]
+        return [*inner, await self._manager.logs(self.unit, READ_LINES)]
 
     async def _find_container(self, targets: Iterable[Target]) -> ContainerControl | None:
         """The container that the unit wraps, once it runs. At the unit's start there is none."""

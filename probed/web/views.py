@@ -196,7 +196,7 @@ def incident(record: Incident, caller: Caller, *, evidence: bool = True) -> Json
 
 
 def _without_logs_and_commands(evidence: Json) -> Json:
-    """Hide the journal, which holds users' prompts, and command lines, which may hold keys."""
+    """Hide the journal, where old incidents may hold prompts, and command lines with their keys."""
 
     def unit(facts: Any) -> Any:
         if not isinstance(facts, Mapping):

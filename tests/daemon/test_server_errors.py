@@ -12,7 +12,7 @@ import pytest
 from probed.cli.incidents import _as_markdown, _for_terminal
 from probed.cli.status import _table
 from probed.control.errors import RecoveryError
-from probed.control.kinds import SEARCHED_LINES, CommandControl
+from probed.control.kinds import CommandControl, SystemdControl
 from probed.control.system import LocalSystem
 from probed.control.systemd.manager import Manager
 from probed.daemon.report.server_errors import READ_GAP_S
@@ -48,16 +48,20 @@ class Journal:
         self.add("Started llm.service.", by="systemd[1]")
 
     async def read(self, _unit, count):
-        if count == SEARCHED_LINES:
-            self.searches.append(time.monotonic())
-            await asyncio.sleep(self.takes_s)
         return self.lines[-count:]
 
 
 @pytest.fixture
 def journal(systemd, monkeypatch):
-    journal = Journal()
+    journal, long_logs = Journal(), SystemdControl.long_logs
+
+    async def search(control):
+        journal.searches.append(time.monotonic())
+        await asyncio.sleep(journal.takes_s)
+        return await long_logs(control)
+
     monkeypatch.setattr(Manager, "logs", journal.read)
+    monkeypatch.setattr(SystemdControl, "long_logs", search)
     return journal
 
 

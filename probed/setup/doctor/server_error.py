@@ -4,11 +4,10 @@ import time
 from dataclasses import replace
 from math import inf
 
-from probed.activity.log_lines import message_of
+from probed.activity.log_lines import READ_LINES, message_of
 from probed.activity.server_log import LogSpan, decisive_error, with_container_exit
 from probed.config import Target
 from probed.control.engine import Engine
-from probed.control.kinds import SEARCHED_LINES
 from probed.control.systemd.manager import Manager, Managers
 from probed.model import Json
 from probed.model.server_errors import ServerError, error_in_words
@@ -53,7 +52,7 @@ async def _of_crashed(manager: Manager | Engine, name: str) -> ServerError | Non
     if status.phase is not Phase.CRASHED and not status.unasked:
         return None
     began = -inf if status.started is None else time.time() - time.monotonic() + status.started
-    error = decisive_error(await manager.logs(name, SEARCHED_LINES), LogSpan(True, began))
+    error = decisive_error(await manager.logs(name, READ_LINES), LogSpan(True, began))
     if isinstance(manager, Engine):
         return with_container_exit(error, await manager.describe(name))
     return error

@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from probed.activity.log_lines import KEPT_LINES, excerpt, kept_lines, message_of
+from probed.activity.log_lines import KEPT_LINES, READ_LINES, excerpt, kept_lines, message_of
 from probed.activity.server_log import decisive_error
 from probed.model.server_errors import ErrorKind
 from probed.setup.service import journal_tail
@@ -63,6 +63,9 @@ QUOTING = {
     f"{E}failed to open 'it's Quokka' at all": "failed to open …",
     f"{E}failed to read http://127.0.0.1/?4111": "failed to read …",
     f"{VLLM}Invalid tokens [4111, 2]": "Invalid tokens …",
+    f"{VLLM}Failed to parse: 4111 1111 1111 1111": "Failed to parse: …",
+    f"{VLLM}Failed to read 4111111111111111": "Failed to read …",
+    f"{VLLM}Failed to decode 4111-45-6789": "Failed to decode …",
     traceback("ValueError: 1 error [type=missing, input=Quokka]"): (
         "ValueError: 1 error [type=missing, …"
     ),
@@ -148,6 +151,30 @@ def test_no_mix_of_lines_lets_a_users_words_through():
 def test_a_crash_in_the_middle_of_a_prompt_is_kept():
     log = journal(f"{START}{READY}{DEBUG}prompt: a\n/a/ggml.c:12: GGML_ASSERT(n > 0) failed{EXIT}")
     assert decisive_error(log, DIED).logged == log[-3]
+
+
+@pytest.mark.parametrize("crash", ["panic: runtime error", "fatal error: out of memory"])
+def test_a_crash_of_ollamas_runner_just_after_a_line_of_llama_cpp_is_kept(crash):
+    log = journal(f"{START}{READY}{INFO}slot launch_slot_: processing task\n{crash}{EXIT}")
+    assert message_of(decisive_error(log, DIED).logged) == crash
+
+
+@pytest.mark.parametrize("head", ["", VLLM])
+def test_source_code_in_a_traceback_is_not_taken_for_a_prompt(head):
+    lines = [
+        "Traceback (most recent call last):",
+        '  File "/lib/vllm/worker.py", line 7, in run',
+        "    hidden = self.model(input_ids=input_ids)",
+        "torch.OutOfMemoryError: CUDA out of memory.",
+    ]
+    log = journal(START + READY + "\n".join(head + line for line in lines) + EXIT)
+    assert decisive_error(log, DIED).kind is ErrorKind.GPU_MEMORY
+
+
+@pytest.mark.parametrize(("before", "whole"), [(0, True), (READ_LINES - 1, False)])
+def test_the_end_of_a_containers_long_log_is_not_taken_for_a_failed_start(before, whole):
+    log = container_log("step\n" * before + f"{VLLM}ImportError: No module named Quokka")
+    assert ("Quokka" in kept_lines(log)[-1]) == whole
 
 
 def test_an_error_well_after_a_prompt_is_not_part_of_it():
