@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,11 +37,11 @@ class Backup:
         except BaseException:
             copy.unlink()
             raise
-        # Otherwise it stays private. A link's target may be guarded by the folder that it is in.
+        # Only its owner may read it: closing the original later would not close its copies.
+        # A link's target may be guarded by the folder that it is in, so that copy stays ours.
         if not self.path.is_symlink():
             with suppress(OSError):
                 os.chown(copy, status.st_uid, status.st_gid)
-                shutil.copystat(self.path, copy)
 
 
 def backup_number(path: Path, original: Path) -> int:

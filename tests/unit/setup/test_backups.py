@@ -43,13 +43,13 @@ def mode(path):
     return path.stat().st_mode & 0o777
 
 
-def test_init_force_again_and_again_keeps_every_config_once_and_as_private(config):
+def test_init_force_again_and_again_keeps_every_config_once_and_private(config):
     assert f"as {config}.bak\n" in force(config).stdout
     found = config.read_text()
     assert f"as {config}.bak.2\n" in force(config).stdout
     force(config)
     assert kept(config) == ["mine", found]
-    assert {mode(path) for path in (config, *backups_of(config))} == {0o640}
+    assert [mode(path) for path in (config, *backups_of(config))] == [0o640, 0o600, 0o600]
 
 
 def test_the_highest_number_is_the_newest_also_after_a_gap(config):
