@@ -128,8 +128,10 @@ def _way_back(path: Path) -> str:
     usable = [copy.path for copy in copies_of(path) if copy.format <= FORMAT]
     if not usable:
         return "replace that file with a backup from before the upgrade, or use another state_dir"
-    command = shlex.join(["sudo", "cp", "-p", "--backup=numbered", str(usable[-1]), str(path)])
-    return f"stop it and go back to the store from before the upgrade: `{command}`"
+    # SQLite would apply a journal that the newer release left to the restored file.
+    tidy = shlex.join(["sudo", "rm", "-f", f"{path}-journal"])
+    copy = shlex.join(["sudo", "cp", "-p", "--backup=numbered", str(usable[-1]), str(path)])
+    return f"stop it and go back to the store from before the upgrade: `{tidy} && {copy}`"
 
 
 class Database:

@@ -1,7 +1,6 @@
 """An older release's store is copied before it is converted."""
 
 import logging
-import shlex
 import shutil
 import sqlite3
 import stat
@@ -174,5 +173,5 @@ async def test_the_error_for_a_newer_store_names_a_way_back_that_works(reopen, s
     with pytest.raises(StoreError) as refusal:
         Store.open(state, retention_s=1)
     command = str(refusal.value).split("`")[1].removeprefix("sudo ")
-    subprocess.run(shlex.split(command), check=True)
+    subprocess.run(command.replace("sudo ", ""), shell=True, check=True)
     assert ids(await reopen()) == ["a"]
