@@ -268,6 +268,9 @@ def test_the_package_is_upgraded_under_a_stream_then_removed_and_purged(box):
     assert not box.run("find", "/etc/systemd", "/etc/polkit-1", "-name", "*probed*").stdout
     assert box.path(STORE).exists() and box.path(CONFIG).exists()
 
+    held = ("flock", "/var/lib/probed", "sh", "/var/lib/dpkg/info/probed.postrm", "purge")
+    assert "another probed is using them" in box.run(*held).stdout and box.path(STORE).exists()
+
     box.run("dpkg", "--purge", "probed")
     assert not any(box.path(f"/{each}/probed").exists() for each in ("etc", "var/lib", "usr/lib"))
     assert box.run("id", "probed", check=False).returncode
