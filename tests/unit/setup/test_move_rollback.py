@@ -149,7 +149,7 @@ def test_the_config_is_copied_before_each_edit_but_no_text_twice(box):
         box.run(command)
     copies = sorted(box.layout.config.parent.glob("*.bak*"))
     assert [each.read_text() for each in copies] == [CONFIG, proxied]
-    assert {each.stat().st_mode & 0o777 for each in copies} == {0o640}
+    assert {each.stat().st_mode & 0o777 for each in copies} == {0o600}
 
 
 def test_remove_does_not_start_an_ollama_that_was_stopped(box):
