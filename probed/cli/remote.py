@@ -21,7 +21,7 @@ from probed.client.api import (
     is_status,
 )
 from probed.config import unreadable_secrets
-from probed.config.paths import TOKEN_FILE, UNIT, service_of
+from probed.config.paths import TOKEN_FILE, UNIT, Installed, service_of
 from probed.config.values import probed_url
 from probed.host.sockets import is_strangers
 from probed.model import Json
@@ -156,8 +156,10 @@ class Remote:
     def _upgrade_fix(self) -> str:
         if self._url_given:
             return f"Upgrade and restart the probed at {self.url}, or use a command of its version."
-        if restart := self._systemctl("restart"):
-            return f"Run `{restart}`. If that does not help, see `probed doctor`."
+        if service := self._service():
+            # A restart would only start the old release again, if that is installed elsewhere.
+            install = "probed install --user" if service.scope == "user" else "sudo probed install"
+            return f"Run `{install}` to start this one, or restart a unit that you wrote yourself."
         return "Stop the daemon, and start it again with this command's `probed run`."
 
     def _no_address(self) -> Unusable:
@@ -181,10 +183,14 @@ class Remote:
             return f"Run `{status}` to see why"
         return "Start it with `probed run`, or say where it is with -c or --url"
 
-    def _systemctl(self, verb: str) -> str:
-        """The command for the daemon's service, or "" if it is not known to be one."""
+    def _service(self) -> Installed | None:
+        """The daemon's service, if it is known to be one."""
         config = None if self._url_given else self.location.config
-        if (service := service_of(config) if config else None) is None:
+        return service_of(config) if config else None
+
+    def _systemctl(self, verb: str) -> str:
+        """The command for the daemon's service, or "" if it has none."""
+        if (service := self._service()) is None:
             return ""
         systemctl = "systemctl --user" if service.scope == "user" else "sudo systemctl"
         return f"{systemctl} {verb} probed"

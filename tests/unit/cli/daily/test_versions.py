@@ -25,7 +25,7 @@ def test_the_fix_for_a_service_and_for_another_box(url, tmp_path, monkeypatch):
     (tmp_path / "etc.yaml").write_text(f"listen: {url}\ntargets: {{chat: {{url: '127.0.0.1:1'}}}}")
     (tmp_path / "units").mkdir()
     (tmp_path / "units/probed.service").write_text("[Service]\nExecStart=/bin/probed run\n")
-    assert "`sudo systemctl restart probed`" in probed("status").stderr
+    assert "`sudo probed install`" in probed("status").stderr
 
 
 def test_json_status_works_with_an_older_daemon(url, monkeypatch):
