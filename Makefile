@@ -13,7 +13,7 @@ E2E_ALONE := $(patsubst %,tests/e2e/test_%.py,application healing no_harm proxy 
 demo: $(VENV)/.run  ## Watch probed notice and heal a broken server
 	@$(BIN)/probed demo
 
-package:  ## A .deb and an .rpm in dist/; needs micromamba, dpkg-deb and rpmbuild
+package:  ## A .deb and an .rpm in dist/; needs x86_64, micromamba, binutils, dpkg-deb and rpmbuild
 	@packaging/build dist
 
 test: lint  ## Linter, type checker and the tests that need no root

@@ -138,7 +138,7 @@ def rebaseline(name: str, config: Path | None, url: str | None) -> None:
     """Learn a target's usual speed and replies anew.
 
     Use it after a deliberate change of weights, settings or hardware has raised a `drift` or `slow`
-    warning.
+    warning. It also forgets any GPU that is no longer listed, so use it after removing one.
     """
     _act(Remote(config, url), name, "rebaseline")
     click.echo(f"{name}: baseline forgotten; the next good probes set a new one.")

@@ -267,7 +267,8 @@ async def _apprise_send(url: str, alert: Alert) -> None:
             body_format="text",  # so that apprise escapes it for services that take HTML
         ):
             raise Undelivered(
-                "apprise could not deliver; try the URL with: apprise -vv -b test", answered=True
+                'apprise could not deliver; to learn why, see "Apprise" in docs/setup.md',
+                answered=True,
             )
 
     await _in_thread(deliver)

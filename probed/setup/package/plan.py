@@ -151,7 +151,7 @@ def _next_steps(machine: Machine) -> Iterator[str]:
             )
     elif machine.commands:
         yield f"Next: `{probed} install` moves the service from another probed to this one."
-        yield "Then remove the other, as with `pipx uninstall probed`, or its owner still gets it."
+        yield "Then remove the other (`pipx uninstall probed`), or its owner's shell still runs it."
     elif not machine.processes:
         init = "" if machine.layout.config in machine.files else f"`{probed} init`, then "
         yield f"Next: {init}`{probed} install`."
