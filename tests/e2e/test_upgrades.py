@@ -1,6 +1,7 @@
 """The .deb over earlier releases and over itself, and then removed and purged, on real systemd."""
 
 import json
+import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import pytest
 
 from probed import __version__
 from tests.support import packages, releases, rig
-from tests.support.box import QUICK, Box, Probed
+from tests.support.box import CHECKOUT, QUICK, Box, Probed
 from tests.support.own_network import own_network, sudo
 from tests.support.receiver import Listener
 from tests.support.rig import http
@@ -71,8 +72,16 @@ def reloads(box):
     return sum(str(each["MESSAGE"]).startswith("Reloading.") for each in box.journal("_PID=1"))
 
 
+def restore_as_the_manual_says(box):
+    """Run the commands of docs/upgrading.md that put back the store's copy."""
+    manual = (CHECKOUT / "docs/upgrading.md").read_text()
+    commands = re.findall(r"(?m)^ +sudo (.*/var/lib/probed.*)", manual)
+    [copy] = re.findall(r"probed\.db\.format-\S+", box.run("sh", "-c", commands[0]).stdout)
+    box.run("sh", "-ec", "\n".join(commands[1:]).replace("COPY", copy))
+
+
 @pytest.mark.parametrize("release", releases.COMMITS, indirect=True)
-def test_an_earlier_releases_service_moves_to_the_package_whole(box, release):
+def test_an_earlier_releases_service_moves_to_the_package_whole_and_back(box, release):
     version, folder = release
     alice, probed = box.add_user(), daemon_at(box)
     chat = serve(box, "chat", program=f"env BROKEN_WHILE=/share/broken {PROGRAM}")
@@ -131,6 +140,14 @@ def test_an_earlier_releases_service_moves_to_the_package_whole(box, release):
         (box.share / "broken").unlink()
         [recovered] = wait_for(lambda: alerts("recovered"), what="the open alert to end")
         assert "unhealthy" in recovered["resolves"] and len(alerts("unhealthy")) == 1
+        assert runs(box, "chat", "other") == servers
+
+        box.run("dpkg", "--remove", "probed")
+        restore_as_the_manual_says(box)
+        sudo(box, alice, *releases.as_with_pipx(box, alice, folder), "install")
+        probed.wait_state("chat", "healthy")
+        assert (probed.status()["version"], probed.status()["problems"]) == (version, [])
+        assert incidents() == before[0] and pause_ends() == pytest.approx(before[1], abs=1)
         assert runs(box, "chat", "other") == servers
 
 
