@@ -29,9 +29,9 @@ async def system():
 async def test_a_unit_that_ends_with_its_container(box, system, asked, options):
     with Podman(box.share / "api.sock") as podman, closing(Manager("system", box.bus_address)) as m:
         podman.run("llm", *EXITS_ON_TERM, options=options)
-        box.add_unit(
-            "llm.service", "[Service]\nExecStart=podman --url unix:///share/api.sock wait llm"
-        )
+        # `podman wait` ends with 125 if the container is removed before it has begun to wait.
+        wait = "podman --url unix:///share/api.sock wait llm"
+        box.add_unit("llm.service", f"[Service]\nExecStart={wait}\nSuccessExitStatus=125")
         targets = [Target(name="a", url="", container="llm", container_socket=podman.socket)]
         control = SystemdControl(system, m, "llm.service")
         await eventually(lambda: m.command_lines("llm.service"), bool)
