@@ -272,9 +272,11 @@ class SystemdControl(Control):
             return status
         inner = await wrapped.status((), fresh=fresh)
         # If a process of the unit waits on the container, its exit will show why that is gone.
-        if inner.phase is Phase.MISSING and (status.exited or not (fell or self._has_process)):
+        if inner.phase is Phase.MISSING and (fell or not self._has_process):
             asked = await wrapped.was_stopped()
-            if asked is not False or not status.exited:
+            # A failed unit is a crash unless the engine shows a stop, and a clean exit only if
+            # the engine rules one out.
+            if asked or not fell or (status.exited and asked is None):
                 detail = f"{wrapped.name} was {'stopped and ' if asked else ''}removed"
                 inner = UnitStatus(phase=Phase.STOPPED, detail=detail, unasked=not asked)
         if fell and inner.phase not in {Phase.STOPPING, Phase.STOPPED}:

@@ -6,9 +6,11 @@ import pytest
 
 from probed.config import Settings, Target
 from probed.control import siblings
+from probed.control.engine import Engine
 from probed.control.kinds import SystemdControl
 from probed.model.units import Phase, PortFacts, UnitStatus
 from probed.setup.install import facts
+from tests.support.fake_docker import FakeDocker
 
 PLAIN, WRAPS = "/usr/bin/vllm serve", "sh -c '/usr/bin/docker run --rm vllm'"
 
@@ -26,6 +28,33 @@ async def test_the_exit_of_an_unseen_containers_client_may_be_a_stop(command):
     manager = SimpleNamespace(status=gives(exited), describe=gives({"ExecStart": command}))
     status = await SystemdControl(None, manager, "llm.service").status((), fresh=True)
     assert (status.unasked, status.exited) == (True, command == PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("events", "phase"),
+    [
+        (["kill:15", "kill:9", "die", "stop"], Phase.STOPPED),
+        (["kill:9", "die"], Phase.STOPPED),
+        (["die"], Phase.CRASHED),
+        (["kill:1", "die"], Phase.CRASHED),
+        ([], Phase.CRASHED),
+    ],
+)
+async def test_a_unit_that_fails_with_a_removed_container_is_judged_by_its_events(events, phase):
+    manager = SimpleNamespace(
+        status=gives(UnitStatus(phase=Phase.RUNNING)), command_lines=gives([WRAPS])
+    )
+    targets = [Target(name="chat", url="", container="llm")]
+    async with FakeDocker() as docker:
+        engine = Engine(docker.socket)
+        control = SystemdControl(SimpleNamespace(engine=lambda _: engine), manager, "llm.service")
+        await control.status(targets, fresh=True)
+        docker.happened(*events, ago_s=0)
+        docker.answers["json"] = 404, b'{"message": "No such container: llm"}'
+        manager.status = gives(UnitStatus(phase=Phase.CRASHED))
+        status = await control.status(targets, fresh=True)
+        await engine.close()
+    assert (status.phase, status.unasked) == (phase, False)
 
 
 @pytest.mark.parametrize("command", [PLAIN, WRAPS])
