@@ -82,6 +82,14 @@ def manager(shared_box, connect):
 
 
 @pytest.fixture(autouse=True)
+def no_leftovers(shared_box):
+    """End each test's units. They poll, and together would starve the tests beside these."""
+    yield
+    shared_box.systemctl("stop", "--no-block", "test-*", check=False)
+    shared_box.systemctl("kill", "--signal=KILL", "test-*.service", check=False)
+
+
+@pytest.fixture(autouse=True)
 def unreadable_journal(monkeypatch):
     """As for the shipped unit. These tests run outside the box, whose journal is not the host's."""
 
