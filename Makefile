@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint requi
 # One more than two cores, since a test of a real process also waits.
 JOBS ?= 3
 DAYS ?= 100
-# These give a real model server seconds to answer, so nothing may compete for its processor.
+# These give a real model server seconds to answer, so they run one at a time.
 E2E_ALONE := $(patsubst %,tests/e2e/test_%.py,application healing no_harm proxy servers)
 
 .PHONY: demo package test lint simulate e2e e2e-together e2e-alone lock
@@ -31,7 +31,7 @@ simulate: $(VENV)/.dev  ## The real daemon through DAYS simulated days
 e2e: e2e-together e2e-alone  ## Real systemd, real model servers; needs root and micromamba
 
 e2e-together: $(VENV)/.dev
-	$(BIN)/pytest tests/e2e --numprocesses 2 --dist loadfile $(E2E_ALONE:%=--ignore=%)
+	$(BIN)/pytest tests/e2e --numprocesses $(JOBS) --dist loadfile $(E2E_ALONE:%=--ignore=%)
 
 e2e-alone: $(VENV)/.dev
 	$(BIN)/pytest $(E2E_ALONE)
